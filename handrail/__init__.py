@@ -1,0 +1,57 @@
+"""Run a team of agents on a goal: it ends, inside one budget, with work that was checked."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from handrail.agents import Turn
+    from handrail.errors import Divergence, InputError, RunBusy
+    from handrail.graph import Run, Team
+    from handrail.state import (
+        Done,
+        Failed,
+        Goal,
+        Handoff,
+        Limits,
+        Price,
+        Result,
+        Role,
+        Task,
+        Transfer,
+        Verdict,
+        Workspace,
+    )
+
+__all__ = [
+    "Divergence",
+    "Done",
+    "Failed",
+    "Goal",
+    "Handoff",
+    "InputError",
+    "Limits",
+    "Price",
+    "Result",
+    "Role",
+    "Run",
+    "RunBusy",
+    "Task",
+    "Team",
+    "Transfer",
+    "Turn",
+    "Verdict",
+    "Workspace",
+]
+
+
+def __getattr__(name: str) -> object:
+    """LangGraph takes a second to import, which `handrail --help` should not wait for."""
+    if name in __all__:
+        for package in ("errors", "state", "agents", "graph"):
+            if found := getattr(import_module(f"handrail.{package}"), name, None):
+                return found
+    raise AttributeError(f"module 'handrail' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,46 @@
+"""The errors that handrail raises. A reached cap is not one of them: it is a `Result`."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class InputError(ValueError):
+    """The goal, team, spec or arguments cannot work as given."""
+
+
+class RunBusy(InputError):
+    """Another driver holds the run."""
+
+
+class Divergence(Exception):
+    """A replay decided something other than the recorded run did."""
+
+    def __init__(self, step: int, field: str, recorded: object, replayed: object) -> None:
+        super().__init__(step, field, recorded, replayed)
+        self.step = step
+        self.field = field
+        self.recorded = recorded
+        self.replayed = replayed
+
+    def __str__(self) -> str:
+        return (
+            f"step {self.step}, {self.field}: "
+            f"recorded {self.recorded!r}, replayed {self.replayed!r}"
+        )
+
+
+def unknown(what: str, name: object, known: Iterable[str]) -> str:
+    """Say that `name` is unknown, and offer the nearest name that is known."""
+    names = list(known)
+    by_folded = {each.casefold(): each for each in names}
+    if nearest := get_close_matches(str(name).casefold(), by_folded, n=1):
+        return f"unknown {what} {name!r}; did you mean {by_folded[nearest[0]]!r}?"
+    if not names:
+        return f"unknown {what} {name!r}; there are none"
+    more = ", ..." if len(names) > 15 else ""
+    return f"unknown {what} {name!r}; choose from {', '.join(names[:15])}{more}"
+
+
+def printable(text: str) -> str:
+    """With control characters spelt out, so that a message cannot drive a terminal."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)

@@ -1,0 +1,34 @@
+"""Pure merge functions for any LangGraph state: `notes: Annotated[list[str], append]`."""
+
+from handrail.reducers.channel import Reducer, delta
+from handrail.reducers.merging import (
+    QueueChange,
+    add,
+    append,
+    deep_merge,
+    maximum,
+    merge_by_id,
+    merge_by_key,
+    record_id,
+    replace,
+    sorted_queue,
+    union,
+    write_once,
+)
+
+__all__ = [
+    "QueueChange",
+    "Reducer",
+    "add",
+    "append",
+    "deep_merge",
+    "delta",
+    "maximum",
+    "merge_by_id",
+    "merge_by_key",
+    "record_id",
+    "replace",
+    "sorted_queue",
+    "union",
+    "write_once",
+]

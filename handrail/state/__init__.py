@@ -1,0 +1,85 @@
+"""The records of a run, and the state dict that binds each key to its reducer."""
+
+from handrail.state.arrivals import (
+    Arrival,
+    Audit,
+    Change,
+    CheckRun,
+    Finished,
+    Halt,
+    HaltReason,
+    Landing,
+    Opened,
+    Receipt,
+    Starved,
+    read_arrival,
+)
+from handrail.state.briefing import handoff_for, proposed_handoff
+from handrail.state.frontier import Lease, Planned, Progress, Stage, TaskReason, TaskStatus
+from handrail.state.goal import Goal, Task
+from handrail.state.handoff import Gate, Handoff, Remaining
+from handrail.state.ledger import Entry, Kind
+from handrail.state.limits import Limits
+from handrail.state.record import Json
+from handrail.state.result import Result, RunReason, RunStatus, TaskResult
+from handrail.state.returns import Done, Failed, Return, Transfer, Verdict, Work
+from handrail.state.role import Price, Role
+from handrail.state.roster import Roster
+from handrail.state.schema import TeamInput, TeamOutput, TeamState, Update
+from handrail.state.spend import Charge, Spend, Usage
+from handrail.state.view import StateView
+from handrail.state.workspace import Workspace
+
+__all__ = [
+    "Arrival",
+    "Audit",
+    "Change",
+    "Charge",
+    "CheckRun",
+    "Done",
+    "Entry",
+    "Failed",
+    "Finished",
+    "Gate",
+    "Goal",
+    "Halt",
+    "HaltReason",
+    "Handoff",
+    "Json",
+    "Kind",
+    "Landing",
+    "Lease",
+    "Limits",
+    "Opened",
+    "Planned",
+    "Price",
+    "Progress",
+    "Receipt",
+    "Remaining",
+    "Result",
+    "Return",
+    "Role",
+    "Roster",
+    "RunReason",
+    "RunStatus",
+    "Spend",
+    "Stage",
+    "Starved",
+    "StateView",
+    "Task",
+    "TaskReason",
+    "TaskResult",
+    "TaskStatus",
+    "TeamInput",
+    "TeamOutput",
+    "TeamState",
+    "Transfer",
+    "Update",
+    "Usage",
+    "Verdict",
+    "Work",
+    "Workspace",
+    "handoff_for",
+    "proposed_handoff",
+    "read_arrival",
+]

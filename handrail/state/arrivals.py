@@ -1,0 +1,137 @@
+"""Everything slow or uncertain enters the state through `collect`, as one of these records.
+
+The decisions are a pure function of the goal, the team and this list, which is why it is all that
+a replay needs.
+"""
+
+from enum import StrEnum
+from typing import Annotated, Literal
+
+from pydantic import Field, TypeAdapter
+
+from handrail.state.record import Json, Record, Tagged
+from handrail.state.returns import Return
+from handrail.state.spend import BudgetCap, Charge, Usage
+
+
+class CheckRun(Record):
+    """One run of a check or a guard."""
+
+    command: str
+    exit_code: int | None
+    """None if it ran out of time."""
+    output: str
+
+    @property
+    def passed(self) -> bool:
+        return self.exit_code == 0
+
+    def __str__(self) -> str:
+        ending = "ran out of time" if self.exit_code is None else f"exited {self.exit_code}"
+        return f"`{self.command}` {ending}:\n{self.output}".rstrip(":\n")
+
+
+class Change(Record):
+    """What a turn did to its clone, read from the tree and not from the agent's account."""
+
+    base: str
+    """The commit it started from."""
+    files: list[str]
+    """Every path that it touched."""
+    forbidden: list[str]
+    """Those of them that the task may not change."""
+    digest: str
+    """Equal for equal edits, whatever commit they were made on."""
+    diff: str
+    """The permitted edits, for reading."""
+    patch: str
+    """The permitted edits, byte for byte: a binary patch, deflated, in base 64."""
+
+
+class Starved(Tagged):
+    """The budget ended a turn. It is no fault of the agent's, so no attempt is used."""
+
+    kind: Literal["starved"] = "starved"
+    cap: BudgetCap
+    needs: Usage
+    """What must be free for the turn to get further next time."""
+
+
+class _Stamped(Tagged):
+    seconds: float = 0.0
+    """How long the run had been driven."""
+    charges: list[Charge] = Field(default_factory=list)
+    """What was charged since the arrival before, in any lane."""
+
+
+class Opened(_Stamped):
+    """A driver has taken the run, for the first time or to resume it."""
+
+    kind: Literal["opened"] = "opened"
+    run_id: str
+    limits: Json = Field(default_factory=dict)
+    """The limits that the user changed on resuming."""
+    branch: str | None = None
+    head: str | None = None
+    notices: list[str] = Field(default_factory=list)
+
+
+class Receipt(_Stamped):
+    """A turn has finished."""
+
+    kind: Literal["receipt"] = "receipt"
+    lease_id: str
+    task_id: str
+    role: str
+    returned: Annotated[Return | Starved, Field(discriminator="kind")]
+    change: Change | None = None
+    check: CheckRun | None = None
+
+
+class Landing(_Stamped):
+    """Approved work was tried on the head of the branch."""
+
+    kind: Literal["landing"] = "landing"
+    lease_id: str
+    task_id: str
+    base: str
+    head: str
+    """The new commit, or `base` if the work was refused or changes nothing."""
+    refusal: str | None = None
+
+
+class Audit(_Stamped):
+    """The accepted tasks' checks ran once more, on everything together."""
+
+    kind: Literal["audit"] = "audit"
+    lease_id: str
+    red: CheckRun | None = None
+    broken: str | None = None
+    """The task whose check is red. None if it is the goal's."""
+    culprit: str | None = None
+    """The task whose landing turned it red. The branch is back where it was before that."""
+
+
+class HaltReason(StrEnum):
+    MAX_SECONDS = "max_seconds"
+    CANCELLED = "cancelled"
+    RECURSION_LIMIT = "recursion_limit"
+    WORKSPACE = "workspace"
+
+
+class Halt(_Stamped):
+    """The driver can go no further. Open leases stay in the state for a resume."""
+
+    kind: Literal["halt"] = "halt"
+    reason: HaltReason
+    detail: str = ""
+
+
+Finished = Receipt | Landing | Audit
+Arrival = Opened | Finished | Halt
+
+_ARRIVAL: TypeAdapter[Arrival] = TypeAdapter(Annotated[Arrival, Field(discriminator="kind")])
+
+
+def read_arrival(stored: Json) -> Arrival:
+    return _ARRIVAL.validate_python(stored)

@@ -1,0 +1,52 @@
+"""The hard caps of a run."""
+
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BeforeValidator
+
+from handrail.state.record import Authored
+
+
+def _not_a_switch(given: Any) -> Any:
+    if isinstance(given, bool):
+        raise ValueError("must be a number")
+    return given
+
+
+def _positive(limit: float) -> float:
+    if limit <= 0:
+        raise ValueError(f"must be greater than 0, not {limit:g} (zero never means unlimited)")
+    return limit
+
+
+Count = Annotated[int, BeforeValidator(_not_a_switch), AfterValidator(_positive)]
+Amount = Annotated[float, BeforeValidator(_not_a_switch), AfterValidator(_positive)]
+
+
+class Limits(Authored):
+    """Reaching one of these ends a task or the run with a reason, never with an exception."""
+
+    max_children: Count = 1
+    """Turns that run at once."""
+    max_steps: Count | None = None
+    """Turns started. By default, twice what the tasks' own caps allow."""
+    max_tokens: Count | None = None
+    """Tokens, over all lanes."""
+    max_usd: Amount | None = None
+    """Dollars, over all lanes."""
+    max_seconds: Amount = 24 * 3600
+    """Time spent being driven. The time between a stop and a resume does not count."""
+    max_tasks: Count = 100_000
+    """Tasks in the goal."""
+    max_depth: Count = 3
+    """Levels of tasks. A goal's own tasks are the first level."""
+    max_attempts: Count = 3
+    """Times that one task's work may be refused or fail."""
+    max_handoffs: Count = 8
+    """Transfers of one task between workers."""
+    max_task_usd: Amount | None = None
+    """Dollars on one task, its reviews included."""
+    turn_seconds: Amount = 3600
+    """Time for one call of an agent."""
+    check_seconds: Amount = 600
+    """Time for one check, guard or setup command."""

@@ -1,0 +1,71 @@
+"""Agents' values as plain JSON, so that they read the same from memory and from a database."""
+
+import dataclasses
+import json
+import math
+from collections.abc import Iterator, Mapping, Set
+from typing import Any
+
+from pydantic import BaseModel
+from pydantic_core import to_jsonable_python
+
+MAX_NESTING = 100
+_STORABLE_INTEGERS = range(-(2**63), 2**64)  # checkpoints are MessagePack
+
+
+class NotJson(ValueError):
+    """A value that has no JSON form."""
+
+
+def plain(value: Any, depth: int = 0) -> Any:
+    """A fresh JSON copy of `value`."""
+    if depth > MAX_NESTING:
+        raise NotJson(f"the value contains itself, or is nested more than {MAX_NESTING} deep")
+    if value is None or isinstance(value, bool):
+        return value
+    if type(value) is str:
+        return value.encode(errors="replace").decode()
+    if type(value) is int or type(value) is float:
+        return _number(value)
+    if isinstance(value, Mapping):
+        return _object(value, depth + 1)
+    if isinstance(value, list | tuple):
+        return [plain(item, depth + 1) for item in value]
+    if isinstance(value, Set):
+        return sorted((plain(item, depth + 1) for item in value), key=json.dumps)
+    return plain(_simpler(value), depth + 1)
+
+
+def as_text(output: Any) -> str:
+    """An output as a check or a model reads it: text as it is, anything else as JSON."""
+    return output if isinstance(output, str) else json.dumps(output, ensure_ascii=False)
+
+
+def _number(value: float) -> float:
+    if value in _STORABLE_INTEGERS if isinstance(value, int) else math.isfinite(value):
+        return value
+    what = "an int of more than 64 bits" if isinstance(value, int) else f"the float {value}"
+    raise NotJson(f"{what} cannot be stored; give it as a string")
+
+
+def _object(value: Mapping[Any, Any], depth: int) -> dict[str, Any]:
+    made = {as_text(plain(key, depth)): plain(item, depth) for key, item in value.items()}
+    if len(made) < len(value):
+        raise NotJson("two keys of a dict are the same once they are text")
+    return made
+
+
+def _simpler(value: Any) -> Any:
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if hasattr(value, "tolist"):  # NumPy's numbers and arrays, and their kin
+        return value.tolist()
+    refusal = NotJson(f"a value of type {type(value).__name__} cannot be stored as JSON")
+    if isinstance(value, Iterator):  # pydantic would drain an open file into a list
+        raise refusal
+    try:
+        if isinstance(value, BaseModel):
+            return value.model_dump(by_alias=True)
+        return to_jsonable_python(value)
+    except ValueError:
+        raise refusal from None

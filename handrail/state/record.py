@@ -1,0 +1,84 @@
+"""The bases of all records: frozen pydantic models at the edges, plain JSON in the state."""
+
+from typing import Annotated, Any
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    SerializerFunctionWrapHandler,
+    ValidationError,
+    model_serializer,
+    model_validator,
+)
+
+from handrail.errors import unknown
+
+Json = dict[str, Any]
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True
+    )
+
+    def to_json(self) -> Json:
+        """The form that the state holds. Defaults are left out."""
+        return self.model_dump(mode="json", exclude_defaults=True)
+
+
+class Tagged(Record):
+    """One of several records, told apart by `kind`."""
+
+    kind: str
+
+    @model_serializer(mode="wrap")
+    def _keep_kind(self, serialize: SerializerFunctionWrapHandler) -> Json:
+        return {"kind": self.kind, **serialize(self)}
+
+
+class Authored(Record):
+    """A record that people type, so a wrong key is answered with the nearest right one."""
+
+    model_config = ConfigDict(coerce_numbers_to_str=True, hide_input_in_errors=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, given: Any) -> Any:
+        if isinstance(given, dict):
+            for key in given:
+                if key not in cls.model_fields:
+                    raise ValueError(unknown("key", key, cls.model_fields))
+        return given
+
+
+def explain(error: ValidationError) -> str:
+    """The first fault of a failed validation, on one line: `tasks[2].id: must not be blank`."""
+    fault = error.errors()[0]
+    place = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in fault["loc"])
+    message = fault["msg"].removeprefix("Value error, ")
+    return f"{place.lstrip('.')}: {message}" if place else message
+
+
+def _not_blank(text: str) -> str:
+    if not text.strip():
+        raise ValueError("must not be blank")
+    return text
+
+
+def _printable(name: str) -> str:
+    if not name.isprintable():
+        raise ValueError(f"{name!r} must be one line of printable text")
+    return name.strip()
+
+
+def _listed(given: Any) -> Any:
+    return [given] if isinstance(given, str) else given
+
+
+OneOrMany = BeforeValidator(_listed)
+Text = Annotated[str, AfterValidator(_not_blank)]
+Name = Annotated[Text, AfterValidator(_printable)]
+Names = Annotated[list[Name], OneOrMany]
+Lines = Annotated[list[str], OneOrMany]

@@ -1,0 +1,68 @@
+"""What an agent can return. Only these change the flow of a run; its text never does."""
+
+from typing import Any, Literal
+
+from pydantic import Field, StrictBool
+
+from handrail.state.record import Json, Lines, Tagged, Text
+
+
+class Work(Tagged):
+    """What `Done` and `Transfer` have in common."""
+
+    output: Any = None
+    tried: Lines = Field(default_factory=list)
+    """Approaches that need no second try. Later workers see them; reviewers never do."""
+    decided: Lines = Field(default_factory=list)
+    """Choices that later workers should keep to."""
+    open_questions: Lines = Field(default_factory=list)
+    signals: Lines = Field(default_factory=list)
+    """Labels for the ledger."""
+    shared: Json = Field(default_factory=dict)
+    """Updates to the team's shared keys."""
+
+
+class Done(Work):
+    """The work is ready for its check and its reviewers."""
+
+    kind: Literal["done"] = "done"
+
+    def __init__(self, output: Any = None, **fields: Any) -> None:
+        super().__init__(output=output, **fields)
+
+
+class Transfer(Work):
+    """Pass the task to one of the role's `transfers_to`. With no output, the last one stands."""
+
+    kind: Literal["transfer"] = "transfer"
+    to: Text
+    brief: str = ""
+    expects: str = ""
+    """What the receiver should produce."""
+
+    def __init__(self, to: str = "", brief: str = "", output: Any = None, **fields: Any) -> None:
+        super().__init__(**dict(fields, to=to, brief=brief, output=output))
+
+
+class Failed(Tagged):
+    """The turn produced no work. This uses up an attempt."""
+
+    kind: Literal["failed"] = "failed"
+    reason: str = ""
+
+    def __init__(self, reason: str = "", **fields: Any) -> None:
+        super().__init__(**dict(fields, reason=reason))
+
+
+class Verdict(Tagged):
+    """A reviewer's answer. The findings of a rejection reach the worker as feedback."""
+
+    kind: Literal["verdict"] = "verdict"
+    approved: StrictBool
+    findings: Lines = Field(default_factory=list)
+
+    def __init__(self, approved: bool | None = None, findings: Any = (), **fields: Any) -> None:
+        super().__init__(**dict(fields, approved=approved, findings=findings))
+
+
+Return = Done | Transfer | Failed | Verdict

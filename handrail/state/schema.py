@@ -1,0 +1,71 @@
+"""The state of a run: each key with its reducer. Every value that is saved is plain JSON."""
+
+from typing import Annotated, Any, Literal
+
+from langgraph.channels import EphemeralValue, UntrackedValue
+from langgraph.managed import RemainingSteps
+from typing_extensions import TypedDict
+
+from handrail.reducers import (
+    add,
+    append,
+    deep_merge,
+    delta,
+    merge_by_key,
+    replace,
+    sorted_queue,
+    write_once,
+)
+from handrail.state.goal import Goal
+from handrail.state.record import Json
+from handrail.state.result import Result
+
+
+class TeamInput(TypedDict, total=False):
+    goal: Annotated[Goal | Json, EphemeralValue]
+
+
+class TeamOutput(TypedDict, total=False):
+    result: Annotated[Result, UntrackedValue]
+
+
+class TeamState(TeamInput, TeamOutput, total=False):
+    """Read it through `StateView`. Keys under `delta` are saved as writes, so steps stay cheap."""
+
+    surface: Annotated[Json, delta(write_once)]
+    """The `Goal` without its tasks."""
+    limits: Annotated[Json, delta(deep_merge)]
+    tasks: Annotated[dict[str, Json], delta(merge_by_key)]
+    """A `Planned` task by id."""
+    frontier: Annotated[dict[str, Json], delta(deep_merge)]
+    """Each task's `Progress`."""
+    queue: Annotated[list[list[Any]], delta(sorted_queue)]
+    """The tasks that are ready for a lease, most urgent first."""
+    leases: Annotated[dict[str, Json], delta(merge_by_key)]
+    arrivals: Annotated[list[Json], delta(append)]
+    """All that `collect` brought in. Outputs and diffs are stored here and nowhere else."""
+    seen: Annotated[dict[str, int], delta(merge_by_key)]
+    """The repeat guard's memory: the arrival at which each fingerprint was first seen."""
+    shared: Annotated[dict[str, Json], delta(merge_by_key)]
+    """Each admitted `SharedWrite`, by the index of its receipt."""
+    ledger: Annotated[list[Json], delta(append)]
+
+    spend: Annotated[Json, deep_merge]
+    default_steps: Annotated[int, replace]
+    """What `max_steps` is when the user gives none."""
+    last_charge: Annotated[int, replace]
+    """The number of the last journal charge that `spend` includes."""
+    step: Annotated[int, add]
+    """Turns collected."""
+    closed: Annotated[int, add]
+    """Tasks that were worked to an end, which gives the mean cost of one."""
+    head: Annotated[str, replace]
+    """In a workspace, the commit that the run's branch is at."""
+    audit: Annotated[Literal["due", "passed", "failed"], replace]
+    phase: Annotated[Literal["opening", "running", "over"], replace]
+    supersteps_left: RemainingSteps
+    """Set by LangGraph and never saved, so only `collect` may read it."""
+
+
+Update = dict[str, Any]
+"""What a node returns: a write for each key that it changes."""

@@ -1,0 +1,50 @@
+"""Tokens and dollars."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from handrail.state.record import Record
+
+BudgetCap = Literal["max_tokens", "max_usd", "max_task_usd"]
+
+
+def dollars(amount: float) -> float:
+    """Round away float noise, so that three charges of $0.10 fit a cap of $0.30."""
+    return round(amount, 12)
+
+
+class Usage(Record):
+    tokens: int = Field(default=0, ge=0)
+    usd: float = Field(default=0.0, ge=0)
+
+    def __add__(self, other: "Usage") -> "Usage":
+        return Usage(tokens=self.tokens + other.tokens, usd=dollars(self.usd + other.usd))
+
+    def __str__(self) -> str:
+        cost = f"{self.usd:.6f}".rstrip("0")
+        return f"{self.tokens:,} tokens, ${cost.ljust(cost.index('.') + 3, '0')}"
+
+
+class Spend(Usage):
+    """All that a run has used."""
+
+    steps: int = 0
+    """Turns started."""
+    seconds: float = 0.0
+    """Time spent being driven."""
+
+    def __str__(self) -> str:
+        return f"{self.steps:,} turns, {super().__str__()}, {self.seconds:.1f} s"
+
+
+class Charge(Record):
+    """One line of the bill."""
+
+    number: int
+    """Its place in the journal."""
+    task_id: str
+    role: str
+    usage: Usage
+    basis: Literal["settled", "estimated", "uncertain"] = "settled"
+    """`estimated` was never settled, and `uncertain` was open when its driver died."""

@@ -1,0 +1,21 @@
+"""The git repository that a team works on."""
+
+from pathlib import Path
+
+from pydantic import Field
+
+from handrail.state.record import Authored, Text
+from handrail.state.scopes import Globs
+
+
+class Workspace(Authored):
+    """Work starts from the repository's `HEAD`, and lands on the branch `handrail/<run id>`."""
+
+    repo: Path = Path()
+    """The repository's top folder."""
+    protected: Globs = Field(default_factory=list)
+    """Files that no task may change, whatever its `writes`."""
+    setup: Text | None = None
+    """A shell command that prepares each private clone, once."""
+    guard: Text | None = None
+    """A shell command that must stay green after every landing."""

@@ -1,0 +1,90 @@
+"""Threads that never keep the process alive, and waits that can be cut short."""
+
+import asyncio
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+class Stopped(Exception):
+    """The run is ending, so the wait was given up."""
+
+
+class OutOfTime(Exception):
+    """The leash's deadline passed."""
+
+
+@dataclass(frozen=True)
+class Leash:
+    """What a job runs under: the run's stop signal, a deadline, and a loop for async agents."""
+
+    loop: asyncio.AbstractEventLoop | None = None
+    deadline: float | None = None
+    _pulled: Future[None] = field(default_factory=Future)
+
+    def within(self, seconds: float) -> "Leash":
+        return replace(self, deadline=time.monotonic() + min(seconds, threading.TIMEOUT_MAX / 2))
+
+    def pull(self) -> None:
+        """End every wait on this leash and on those made from it."""
+        if not self._pulled.done():
+            self._pulled.set_result(None)
+
+    def check(self) -> None:
+        if self._pulled.done():
+            raise Stopped
+
+    def wait_for(self, work: Future[T]) -> T:
+        timeout = None if self.deadline is None else self.deadline - time.monotonic()
+        either: list[Future[Any]] = [work, self._pulled]
+        wait(either, timeout, FIRST_COMPLETED)
+        if work.done():
+            return work.result()
+        self.check()
+        raise OutOfTime
+
+
+def spawn(work: Callable[[], T]) -> Future[T]:
+    """Run `work` in a daemon thread. A pool's threads would be joined at exit, however stuck."""
+    future: Future[T] = Future()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="handrail", daemon=True).start()
+    return future
+
+
+async def in_thread(work: Callable[[], T], on_cancel: Callable[[], object]) -> T:
+    """Await blocking work. If cancelled, tell it to end, and wait until it has."""
+    future = asyncio.wrap_future(spawn(work))
+    try:
+        return await asyncio.shield(future)
+    except asyncio.CancelledError:
+        on_cancel()
+        with suppress(Exception):
+            await future
+        raise
+
+
+_loop_lock = threading.Lock()
+_loops: list[asyncio.AbstractEventLoop] = []
+
+
+def background_loop() -> asyncio.AbstractEventLoop:
+    """One loop for the life of the process, so an async agent can keep a client between runs."""
+    with _loop_lock:
+        if not _loops:
+            _loops.append(asyncio.new_event_loop())
+            spawn(_loops[0].run_forever)
+        return _loops[0]
