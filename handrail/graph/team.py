@@ -1,0 +1,111 @@
+"""The front door."""
+
+import os
+import re
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from functools import partial
+
+from handrail.errors import InputError
+from handrail.graph.replay import replay
+from handrail.graph.run import Run
+from handrail.graph.wiring import TeamGraph, wire
+from handrail.runtime import LocalExecutor, Site, new_run_id
+from handrail.state import Goal, Json, Limits, Result, Role, Roster, Workspace
+from handrail.store import Database, Store
+
+# It names a branch and a file.
+_RUN_ID = re.compile(r"(?!.*(\.\.|\.$|\.lock$))\w[\w.-]{0,99}", re.ASCII)
+
+
+class Team:
+    """Roles under limits, ready to work on goals.
+
+    `shared` is a `TypedDict` of the user's own keys and reducers. `folder` is where relative paths
+    start, and where commands and checks run if there is no workspace: by default, the current one.
+    Without `db`, a run lives in memory for as long as the team does.
+    """
+
+    def __init__(
+        self,
+        roles: Sequence[Role],
+        limits: Limits | None = None,
+        workspace: Workspace | None = None,
+        shared: type | None = None,
+        folder: str | os.PathLike[str] | None = None,
+    ) -> None:
+        self.roles = [Role.model_validate(role) for role in roles]
+        self.roster = Roster(self.roles, limits, shared)
+        self._site = Site(workspace, folder)
+        self.limits, self.workspace, self.shared = self.roster.limits, self._site.workspace, shared
+        self._memory: Store | None = None
+        self._memory_lock = threading.Lock()
+
+    def run(self, goal: Goal, db: Database | None = None, run_id: str | None = None) -> Result:
+        return self.start(goal, db, run_id).finish()
+
+    async def arun(
+        self, goal: Goal, db: Database | None = None, run_id: str | None = None
+    ) -> Result:
+        return await self.start(goal, db, run_id).afinish()
+
+    def resume(
+        self, run_id: str, db: Database | None = None, limits: Limits | None = None
+    ) -> Result:
+        """Go on with a run. The fields that are given in `limits` change, and the rest stay."""
+        return self.open(run_id, db, limits).finish()
+
+    def start(
+        self,
+        goal: Goal,
+        db: Database | None = None,
+        run_id: str | None = None,
+        *,
+        spec: Json | None = None,
+    ) -> Run:
+        """A new run, not yet driven. `spec` is stored with it, for `handrail resume`."""
+        goal = Goal.model_validate(goal)
+        self.roster.check_goal(goal)
+        run_id = new_run_id(goal.id) if run_id is None else _checked(run_id)
+        store = partial(self._store, db, create=True)
+        return Run(run_id, self.roster, self._site, store, goal=goal, spec=spec)
+
+    def open(self, run_id: str, db: Database | None = None, limits: Limits | None = None) -> Run:
+        """A stored run, not yet driven."""
+        with self._store(db, create=False) as opened:
+            opened.require_run(run_id)
+        store = partial(self._store, db, create=False)
+        return Run(run_id, self.roster, self._site, store, limits=limits)
+
+    def replay(self, run_id: str, db: Database | None = None) -> Result:
+        """Re-run the decisions on the recorded turns. Raises `Divergence` if one differs."""
+        with self._store(db, create=False) as store:
+            store.require_run(run_id)
+            return replay(partial(wire, self.roster), store.saver, run_id)
+
+    def graph(self, db: Database | None = None) -> TeamGraph:
+        """The uncompiled graph: `{"goal": goal}` in, `{"result": Result}` out.
+
+        `db` holds the journal and the lock. The checkpointer is the one that it is compiled with.
+        """
+        return wire(self.roster, LocalExecutor(self.roster, self.workspace, db, self._site.folder))
+
+    @contextmanager
+    def _store(self, db: Database | None, *, create: bool) -> Iterator[Store]:
+        if db is None or db == ":memory:":
+            with self._memory_lock:
+                self._memory = self._memory or Store()
+            yield self._memory
+        else:
+            with closing(Store(db, create=create)) as store:
+                yield store
+
+
+def _checked(run_id: str) -> str:
+    if not _RUN_ID.fullmatch(run_id):
+        raise InputError(
+            f"the run id {run_id!r} cannot name a branch: "
+            "use up to 100 letters, digits, '-', '_' and single dots"
+        )
+    return run_id

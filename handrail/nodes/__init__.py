@@ -1,0 +1,27 @@
+"""Factories for the graph's nodes. Only `collect` and `finish` touch the executor."""
+
+from handrail.nodes.advance import accept, hand_off
+from handrail.nodes.collect import Executor, collect
+from handrail.nodes.draft import Draft
+from handrail.nodes.finish import finish, result_of
+from handrail.nodes.lanes import auditor, lander, reviewer, worker
+from handrail.nodes.orchestrator import orchestrator
+from handrail.nodes.send_back import Fault, refuse, send_back
+
+__all__ = [
+    "Draft",
+    "Executor",
+    "Fault",
+    "accept",
+    "auditor",
+    "collect",
+    "finish",
+    "hand_off",
+    "lander",
+    "orchestrator",
+    "refuse",
+    "result_of",
+    "reviewer",
+    "send_back",
+    "worker",
+]

@@ -1,0 +1,90 @@
+"""The nodes behind a gate that admits: the task moves on to its next stage."""
+
+from handrail.nodes.draft import Draft, Node
+from handrail.nodes.repeats import move
+from handrail.state import (
+    Kind,
+    Landing,
+    Roster,
+    Stage,
+    TaskStatus,
+    TeamState,
+    Transfer,
+    Update,
+    Work,
+)
+
+
+def hand_off(roster: Roster) -> Node:
+    """Pass a worker's work to a peer, or to its reviewers."""
+
+    def pass_on(state: TeamState) -> Update:
+        draft = Draft(state)
+        receipt = draft.receipt()
+        task_id, sender, work = receipt.task_id, receipt.role, receipt.returned
+        assert isinstance(work, Work), "the gate before hand_off admitted a turn with no work"
+        draft.merge("leases", {receipt.lease_id: None})
+        draft.patch(task_id, failure=None)
+        receiver = roster.receiver(sender, work.to) if isinstance(work, Transfer) else None
+        if receiver and receiver.lane == "worker":
+            handoffs = draft.progress(task_id).handoffs + 1
+            draft.patch(task_id, role=receiver.id, transfer=draft.now, handoffs=handoffs)
+            draft.merge("seen", {move(draft, receiver.id): draft.now})
+            draft.log(Kind.HANDED_OFF, f"to {receiver.id}", task_id, sender)
+            _admit_shared(draft, task_id)
+        else:
+            reviewers = roster.reviewers_for(draft.task(task_id), sender, work)
+            draft.patch(task_id, feedback=[])
+            if reviewers:
+                draft.log(Kind.HANDED_OFF, f"to {', '.join(reviewers)} for review", task_id, sender)
+            _await_reviewers(draft, task_id, reviewers)
+        return draft.update()
+
+    return pass_on
+
+
+def accept() -> Node:
+    """Count an approval, or a landing."""
+
+    def take(state: TeamState) -> Update:
+        draft = Draft(state)
+        if isinstance(landing := draft.arrival, Landing):
+            draft.merge("leases", {landing.lease_id: None})
+            draft.patch(landing.task_id, landing=draft.now)
+            changed = landing.head != landing.base
+            _close(draft, landing.task_id, "it is on the branch" if changed else "no file changed")
+        else:
+            receipt = draft.receipt()
+            draft.merge("leases", {receipt.lease_id: None})
+            draft.patch(receipt.task_id, failure=None)
+            remarks = getattr(receipt.returned, "findings", None) or ["no findings"]
+            draft.log(Kind.APPROVED, "\n".join(remarks), receipt.task_id, receipt.role)
+            _await_reviewers(draft, receipt.task_id, draft.progress(receipt.task_id).reviewers[1:])
+        return draft.update()
+
+    return take
+
+
+def _await_reviewers(draft: Draft, task_id: str, reviewers: list[str]) -> None:
+    draft.patch(task_id, reviewers=reviewers, failed_reviews=0)
+    if reviewers:
+        draft.patch(task_id, stage=Stage.REVIEW)
+        return
+    _admit_shared(draft, task_id)
+    if draft.head is not None:
+        draft.patch(task_id, stage=Stage.LAND)
+    else:
+        _close(draft, task_id, "it passed every gate")
+
+
+def _admit_shared(draft: Draft, task_id: str) -> None:
+    if write := draft.shared_write(task_id):
+        draft.merge("shared", {str(draft.progress(task_id).work): write.to_json()})
+
+
+def _close(draft: Draft, task_id: str, reason: str) -> None:
+    draft.patch(task_id, status=TaskStatus.ACCEPTED, owns=False)
+    draft.count("closed")
+    draft.log(Kind.ACCEPTED, reason, task_id, draft.progress(task_id).role)
+    if draft.head is not None or draft.goal.check:
+        draft.writes["audit"] = "due"

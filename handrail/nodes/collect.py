@@ -1,0 +1,72 @@
+"""The rim of the graph: the one node through which the outside world gets in."""
+
+from typing import Any, Protocol
+
+from langchain_core.runnables import Runnable, RunnableConfig
+
+from handrail.nodes.draft import Draft
+from handrail.state import Arrival, Kind, Opened, Receipt, StateView, TeamState, Update, Usage
+
+# One more lap and an orderly stop take seven supersteps. The rest is for the user's own nodes.
+_SUPERSTEPS_TO_STOP = 10
+
+
+class Executor(Protocol):
+    """Runs the leases, outside the graph's supersteps. A replay swaps it for a recording."""
+
+    def collect(self, view: StateView, *, wind_up: bool) -> Arrival:
+        """Start each lease that is not running yet, and return the first thing to happen.
+
+        With `wind_up`, start nothing, let the running turns finish, and return a `Halt`.
+        """
+
+    async def acollect(self, view: StateView, *, wind_up: bool) -> Arrival:
+        """The same, without blocking the event loop."""
+
+    def close(self, run_id: str) -> None:
+        """End whatever still runs, and let go of the run."""
+
+
+def collect(executor: Executor) -> Runnable[TeamState, Update]:
+    return _Collect(executor)
+
+
+class _Collect(Runnable[TeamState, Update]):
+    """With no async twin, concurrent `ainvoke` calls would queue for the loop's few threads."""
+
+    name = "collect"
+
+    def __init__(self, executor: Executor) -> None:
+        self._executor = executor
+
+    def invoke(self, input: TeamState, config: RunnableConfig | None = None, **_: Any) -> Update:
+        arrival = self._executor.collect(StateView(input), wind_up=_must_wind_up(input))
+        return _book(input, arrival)
+
+    async def ainvoke(
+        self, input: TeamState, config: RunnableConfig | None = None, **_: Any
+    ) -> Update:
+        arrival = await self._executor.acollect(StateView(input), wind_up=_must_wind_up(input))
+        return _book(input, arrival)
+
+
+def _must_wind_up(state: TeamState) -> bool:
+    return state["supersteps_left"] < _SUPERSTEPS_TO_STOP
+
+
+def _book(state: TeamState, arrival: Arrival) -> Update:
+    draft = Draft(state)
+    draft.writes["arrivals"] = [arrival.to_json()]
+    if isinstance(arrival, Receipt):
+        draft.count("step")
+    if isinstance(arrival, Opened):
+        draft.writes |= {"phase": "running", "limits": arrival.limits, "head": arrival.head or ""}
+    total = Usage(tokens=draft.spend.tokens, usd=draft.spend.usd)
+    for charge in arrival.charges:
+        total += charge.usage
+        draft.writes["last_charge"] = charge.number
+        draft.patch(charge.task_id, spent=draft.progress(charge.task_id).spent + charge.usage)
+        reason = f"{charge.usage} ({charge.basis})"
+        draft.log(Kind.CHARGED, reason, charge.task_id, charge.role, charge.usage)
+    draft.merge("spend", {**total.model_dump(), "seconds": arrival.seconds})
+    return draft.update()

@@ -1,0 +1,81 @@
+"""How a node builds its update."""
+
+from bisect import bisect_left
+from typing import Any, Protocol
+
+from pydantic_core import to_jsonable_python
+
+from handrail.reducers import sorted_queue
+from handrail.state import Entry, Json, Kind, Progress, StateView, TaskStatus, TeamState, Update
+from handrail.state.spend import Usage
+
+
+class Node(Protocol):
+    def __call__(self, state: TeamState) -> Update: ...
+
+
+class Draft(StateView):
+    """Collects a node's writes. The frontier and the queue read as if they had been applied."""
+
+    def __init__(self, state: TeamState) -> None:
+        super().__init__(state)
+        self.writes: Update = {}
+        self._patches: dict[str, Json] = {}
+        self._queued: dict[tuple[Any, ...], bool] = {}
+
+    def progress(self, task_id: str) -> Progress:
+        stored = self.state["frontier"][task_id]
+        return Progress.model_validate({**stored, **self._patches.get(task_id, {})})
+
+    def status(self, task_id: str) -> TaskStatus:
+        patched = self._patches.get(task_id, {}).get("status")
+        return TaskStatus(patched) if patched else super().status(task_id)
+
+    def patch(self, task_id: str, **fields: Any) -> None:
+        """Change a task's `Progress`. Only the fields that differ are stored."""
+        current = self.progress(task_id)
+        changed = {name: new for name, new in fields.items() if getattr(current, name) != new}
+        if changed:
+            self._patches.setdefault(task_id, {}).update(to_jsonable_python(changed))
+
+    def merge(self, key: str, entries: Json) -> None:
+        """Write entries of a key that holds a dict."""
+        self.writes.setdefault(key, {}).update(entries)
+
+    def count(self, key: str, by: int = 1) -> None:
+        self.writes[key] = self.writes.get(key, 0) + by
+
+    def log(
+        self,
+        kind: Kind,
+        reason: str,
+        task_id: str | None = None,
+        role: str | None = None,
+        usage: Usage | None = None,
+    ) -> None:
+        step = self.state["step"] + self.writes.get("step", 0)
+        entry = Entry(step=step, kind=kind, task_id=task_id, role=role, reason=reason, usage=usage)
+        self.writes.setdefault("ledger", []).append(entry.to_json())
+
+    def enqueue(self, item: list[Any]) -> None:
+        self._queued[tuple(item)] = True
+
+    def dequeue(self, item: list[Any]) -> None:
+        self._queued[tuple(item)] = False
+
+    def queue(self) -> list[list[Any]]:
+        return sorted_queue(self.state["queue"], self._queue_change())
+
+    def update(self) -> Update:
+        built = {"frontier": self._patches, "queue": self._queue_change()}
+        return {**self.writes, **{key: write for key, write in built.items() if write}}
+
+    def _queue_change(self) -> Any:
+        queue = self.state["queue"]
+        change: dict[str, list[Any]] = {}
+        for key, wanted in self._queued.items():
+            item = list(key)
+            place = bisect_left(queue, item)
+            if wanted != (queue[place : place + 1] == [item]):
+                change.setdefault("add" if wanted else "drop", []).append(item)
+        return change

@@ -1,0 +1,47 @@
+"""A goal becomes the first state of a run."""
+
+from statistics import fmean
+
+from handrail.errors import InputError
+from handrail.state import Goal, Planned, Roster, StateView, TeamState, Update
+from handrail.state.goal import in_task_order
+
+
+def take_in(state: TeamState, roster: Roster) -> Update:
+    """Start from the goal that was given, or go on with the one that the state holds."""
+    goal = Goal.model_validate(state["goal"]) if state.get("goal") else None
+    if state["surface"]:
+        if goal is not None and goal != StateView(state).whole_goal():
+            raise InputError("this thread holds a run of another goal; give a new thread_id")
+        return {"phase": "opening"}
+    if goal is None:
+        raise InputError('the graph needs a goal: invoke it with {"goal": goal}')
+    roster.check_goal(goal)
+    planned = _plan(goal)
+    return {
+        "phase": "opening",
+        "surface": goal.model_copy(update={"tasks": []}).to_json(),
+        "limits": roster.limits.model_dump(),
+        "tasks": {task.id: planned[task.id].to_json() for task in goal.tasks},
+        "frontier": {task.id: {} for task in goal.tasks},
+        # LangGraph searches the whole history for a delta key that was never written.
+        **{key: [] for key in ("arrivals", "ledger")},
+        **{key: {} for key in ("queue", "leases", "seen", "shared")},
+    }
+
+
+def _plan(goal: Goal) -> dict[str, Planned]:
+    ordered = in_task_order(goal.tasks)
+    dependants: dict[str, list[str]] = {task.id: [] for task in ordered}
+    for task in ordered:
+        for needed in dict.fromkeys(task.after):
+            dependants[needed].append(task.id)
+    usual = fmean([task.estimate for task in ordered if task.estimate is not None] or [1])
+    planned: dict[str, Planned] = {}
+    for order, task in reversed(list(enumerate(ordered))):
+        rest = max((planned[later].path for later in dependants[task.id]), default=0)
+        path = rest + (usual if task.estimate is None else task.estimate)
+        planned[task.id] = Planned(
+            task=task, order=order, path=path, dependants=dependants[task.id]
+        )
+    return planned

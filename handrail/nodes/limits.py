@@ -1,0 +1,107 @@
+"""Which limit a task or the run has reached."""
+
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from handrail.state import (
+    Halt,
+    Progress,
+    Roster,
+    RunReason,
+    Stage,
+    StateView,
+    TaskReason,
+    TaskStatus,
+    Usage,
+)
+from handrail.state.spend import dollars
+
+Reason = TypeVar("Reason", RunReason, TaskReason)
+
+
+@dataclass(frozen=True)
+class Reached(Generic[Reason]):
+    reason: Reason
+    detail: str
+
+    def __str__(self) -> str:
+        return f"{self.reason}: {self.detail}"
+
+
+def default_steps(view: StateView, roster: Roster) -> int:
+    """Twice what the tasks' caps allow: a turn that the budget ends is a step but no attempt."""
+    limits = view.limits
+    a_task = limits.max_attempts * (1 + len(roster.reviewers)) + limits.max_handoffs
+    return 2 * a_task * len(view.state["tasks"])
+
+
+def task_cap(view: StateView, progress: Progress, roster: Roster) -> Reached[TaskReason] | None:
+    """Why this task may have no further turn."""
+    limits = view.limits
+    if progress.reason == TaskReason.REPEAT:
+        return Reached(TaskReason.REPEAT, progress.failure or "")
+    if progress.stage == Stage.LAND:
+        return None
+    if progress.attempt > limits.max_attempts:
+        return Reached(TaskReason.MAX_ATTEMPTS, f"none of {progress.attempt - 1} attempts passed")
+    if progress.failed_reviews >= limits.max_attempts:
+        return Reached(TaskReason.MAX_ATTEMPTS, f"{progress.failed_reviews} reviews had no verdict")
+    if progress.handoffs > limits.max_handoffs:
+        return Reached(TaskReason.MAX_HANDOFFS, f"only {limits.max_handoffs} transfers are allowed")
+    if limits.max_task_usd is not None:
+        free = dollars(limits.max_task_usd - progress.spent.usd)
+        needs = progress.starved.needs.usd if progress.starved else 0
+        if needs > max(free, 0) or (free <= 0 and not is_metered_review(progress, roster)):
+            detail = f"${progress.spent.usd:g} of ${limits.max_task_usd:g} is spent on it"
+            return Reached(TaskReason.MAX_TASK_USD, detail)
+    return None
+
+
+def is_metered_review(progress: Progress, roster: Roster) -> bool:
+    """Such a turn may start on an empty budget: it costs nothing, or `reserve` will end it."""
+    return progress.stage == Stage.REVIEW and not roster.roles[progress.reviewers[0]].is_command
+
+
+def budget_cap(view: StateView, needs: Usage | None = None) -> Reached[RunReason] | None:
+    """The cap that is used up, or that leaves less than `needs`."""
+    limits, spend, needs = view.limits, view.spend, needs or Usage()
+    if (cap := limits.max_tokens) and (spend.tokens >= cap or spend.tokens + needs.tokens > cap):
+        more = f", and a turn needs {needs.tokens:,} more" if needs.tokens else ""
+        return Reached(RunReason.MAX_TOKENS, f"{spend.tokens:,} of {cap:,} tokens are spent{more}")
+    if (usd := limits.max_usd) and (spend.usd >= usd or dollars(spend.usd + needs.usd) > usd):
+        more = f", and a turn needs ${needs.usd:g} more" if needs.usd else ""
+        return Reached(RunReason.MAX_USD, f"${spend.usd:g} of ${usd:g} is spent{more}")
+    return None
+
+
+def time_cap(view: StateView) -> Reached[RunReason] | None:
+    if view.spend.seconds < view.limits.max_seconds:
+        return None
+    return Reached(RunReason.MAX_SECONDS, f"the run has had its {view.limits.max_seconds:g} s")
+
+
+def stop_reason(view: StateView) -> Reached[RunReason] | None:
+    """Why a run that goes no further is not done. None if it is."""
+    state = view.state
+    if isinstance(halt := view.arrival, Halt):
+        return Reached(RunReason(halt.reason), halt.detail)
+    if state["queue"] or state["leases"] or state.get("audit") == "due":
+        return _cap_on_open_work(view) or Reached(RunReason.CANCELLED, "the graph ended early")
+    if failed := [name for name in state["tasks"] if view.status(name) == TaskStatus.FAILED]:
+        named = ", ".join(failed[:10]) + (", ..." if len(failed) > 10 else "")
+        return Reached(RunReason.TASKS_FAILED, f"{len(failed)} failed: {named}")
+    if state.get("audit") == "failed":
+        return Reached(RunReason.GOAL_CHECK, f"`{view.goal.check}` does not pass")
+    return None
+
+
+def _cap_on_open_work(view: StateView) -> Reached[RunReason] | None:
+    if reached := time_cap(view):
+        return reached
+    for *_, task_id in view.state["queue"]:
+        starved = view.progress(task_id).starved
+        if starved and (reached := budget_cap(view, starved.needs)):
+            return reached
+    if view.spend.steps >= view.max_steps:
+        return Reached(RunReason.MAX_STEPS, f"all {view.max_steps:,} turns were started")
+    return budget_cap(view)

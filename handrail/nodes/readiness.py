@@ -1,0 +1,70 @@
+"""Which tasks are ready for a lease, and which can go no further."""
+
+from handrail.nodes.draft import Draft
+from handrail.nodes.limits import task_cap
+from handrail.nodes.schedule import queue_item
+from handrail.state import Kind, Roster, TaskReason, TaskStatus
+
+_LOST = (TaskStatus.FAILED, TaskStatus.BLOCKED)
+
+
+def follow_up(draft: Draft, roster: Roster, task_id: str) -> None:
+    """Place a task that has just come back, and those that wait for it."""
+    if draft.status(task_id) != TaskStatus.ACCEPTED:
+        _place(draft, roster, task_id)
+        return
+    for later in draft.planned(task_id).dependants:
+        draft.patch(later, waits=draft.progress(later).waits - 1)
+        _place(draft, roster, later)
+
+
+def survey(draft: Draft, roster: Roster) -> None:
+    """Place every task afresh. Limits may have changed, or landings been undone."""
+    for item in draft.state["queue"]:
+        draft.dequeue(item)
+    leased = {lease.task_id for lease in draft.leases.values()}
+    tasks = draft.state["tasks"]
+    for task_id in sorted(tasks, key=lambda name: tasks[name]["order"]):
+        status = draft.status(task_id)
+        if status == TaskStatus.ACCEPTED or task_id in leased:
+            continue
+        needed = [draft.status(name) for name in set(draft.task(task_id).after)]
+        if status in _LOST:
+            if any(each in _LOST for each in needed):
+                continue
+            if status == TaskStatus.FAILED and task_cap(draft, draft.progress(task_id), roster):
+                continue
+            _reopen(draft, task_id)
+        draft.patch(task_id, waits=len(needed) - needed.count(TaskStatus.ACCEPTED))
+        _place(draft, roster, task_id)
+
+
+def _place(draft: Draft, roster: Roster, task_id: str) -> None:
+    progress = draft.progress(task_id)
+    if progress.status != TaskStatus.OPEN or progress.waits:
+        return
+    if reached := task_cap(draft, progress, roster):
+        draft.patch(task_id, status=TaskStatus.FAILED, reason=reached.reason, owns=False)
+        draft.count("closed")
+        draft.log(Kind.FAILED, str(reached), task_id, progress.role)
+        _block_dependants(draft, task_id)
+    else:
+        draft.enqueue(queue_item(draft.planned(task_id), progress))
+
+
+def _block_dependants(draft: Draft, failed: str) -> None:
+    reason = TaskReason.DEPENDENCY_FAILED
+    pending = [failed]
+    while pending:
+        for later in draft.planned(pending.pop()).dependants:
+            if draft.status(later) == TaskStatus.OPEN:
+                draft.patch(later, status=TaskStatus.BLOCKED, reason=reason)
+                draft.log(Kind.BLOCKED, f"{reason}: it needs {failed}", later)
+                pending.append(later)
+
+
+def _reopen(draft: Draft, task_id: str) -> None:
+    if draft.status(task_id) == TaskStatus.FAILED:
+        draft.count("closed", -1)
+    draft.log(Kind.REOPENED, f"{draft.progress(task_id).reason} no longer holds", task_id)
+    draft.patch(task_id, status=TaskStatus.OPEN, reason=None)

@@ -1,0 +1,150 @@
+"""Who gets a lease next. The scheduler finishes before it starts."""
+
+from collections import Counter
+from enum import IntEnum
+from itertools import takewhile
+from typing import Any
+
+from handrail.nodes.draft import Draft
+from handrail.nodes.limits import budget_cap, is_metered_review, time_cap
+from handrail.state import Kind, Lease, Planned, Progress, Roster, Stage
+from handrail.state.scopes import overlap
+from handrail.state.spend import dollars
+
+
+class Urgency(IntEnum):
+    LANDING = 0
+    REVIEW = 1
+    REWORK = 2
+    FRESH = 3
+
+
+def queue_item(planned: Planned, progress: Progress) -> list[Any]:
+    """A task's place in the queue. Landings keep the order in which their work was done."""
+    task = planned.task
+    if progress.stage == Stage.LAND:
+        return [Urgency.LANDING.value, progress.work, task.id]
+    if progress.stage == Stage.REVIEW:
+        urgency = Urgency.REVIEW
+    else:
+        urgency = Urgency.REWORK if progress.leases else Urgency.FRESH
+    return [urgency.value, -task.priority, -planned.path, planned.order, task.id]
+
+
+class Scheduler:
+    """One pass over the queue, granting what the lanes, the scopes and the budget allow."""
+
+    def __init__(self, draft: Draft, roster: Roster) -> None:
+        self._draft, self._roster = draft, roster
+        self._queue = draft.queue()
+        self._leases = list(draft.leases.values())
+        self._steps = draft.spend.steps
+        queued = takewhile(lambda item: item[0] != Urgency.FRESH, self._queue)
+        self._waiting = [item[-1] for item in queued]
+        self._begun = {lease.task_id for lease in self._leases if lease.task_id} | {*self._waiting}
+
+    def assign(self) -> None:
+        if time_cap(self._draft) or self._held(Stage.AUDIT):
+            return
+        for item in self._queue:
+            urgency, task_id = item[0], item[-1]
+            if urgency != Urgency.LANDING and not self._has_room():
+                break
+            if urgency == Urgency.FRESH and not self._can_finish_another(task_id):
+                break
+            if self._may_go(task_id) and not self._scope_is_taken(task_id):
+                self._draft.dequeue(item)
+                self._grant(task_id)
+        if not self._leases and self._draft.state.get("audit") == "due":
+            self._record(Lease(id=f"audit-{self._draft.now}", stage=Stage.AUDIT, since=0))
+
+    def _held(self, *stages: Stage) -> list[Lease]:
+        return [lease for lease in self._leases if lease.stage in stages]
+
+    def _has_room(self) -> bool:
+        turns = self._held(Stage.WORK, Stage.REVIEW)
+        return len(turns) < self._draft.limits.max_children and self._steps < self._draft.max_steps
+
+    def _may_go(self, task_id: str) -> bool:
+        progress = self._draft.progress(task_id)
+        if progress.stage == Stage.LAND:
+            return not self._held(Stage.LAND)
+        if progress.starved:
+            # Alone, it either gets through or shows that the budget really is too small.
+            alone = not self._held(Stage.WORK, Stage.REVIEW)
+            return alone and not budget_cap(self._draft, progress.starved.needs)
+        return not budget_cap(self._draft) or is_metered_review(progress, self._roster)
+
+    def _scope_is_taken(self, task_id: str) -> bool:
+        draft = self._draft
+        writes = draft.task(task_id).writes
+        if not writes or draft.progress(task_id).owns:
+            return False
+        return any(
+            overlap(writes, draft.task(other).writes) and draft.progress(other).owns
+            for other in self._begun
+        )
+
+    def _can_finish_another(self, task_id: str) -> bool:
+        """Whether the budget should cover a fresh task on top of all that are begun."""
+        draft = self._draft
+        if budget_cap(draft) or any(draft.progress(name).starved for name in self._waiting):
+            return False
+        return not self._begun or (self._steps_suffice(task_id) and self._money_suffices())
+
+    def _steps_suffice(self, task_id: str) -> bool:
+        tasks = [task_id, *self._begun]
+        free = self._draft.max_steps - self._steps
+        if len(tasks) * (1 + len(self._roster.reviewers)) <= free:
+            return True
+        running = {lease.task_id for lease in self._held(Stage.WORK, Stage.REVIEW)}
+        return sum(map(self._turns_to_finish, tasks)) - len(running) <= free
+
+    def _turns_to_finish(self, task_id: str) -> int:
+        progress = self._draft.progress(task_id)
+        if progress.stage == Stage.WORK:
+            return 1 + len(self._roster.reviewers_of(self._draft.task(task_id)))
+        return len(progress.reviewers)
+
+    def _money_suffices(self) -> bool:
+        """Each begun task, and the fresh one, is expected to cost the mean of those closed."""
+        draft = self._draft
+        closed = draft.state["closed"] + draft.writes.get("closed", 0)
+        for unit, cap in (("tokens", draft.limits.max_tokens), ("usd", draft.limits.max_usd)):
+            if cap is None or not closed:
+                continue
+            spent = getattr(draft.spend, unit)
+            so_far = [getattr(draft.progress(name).spent, unit) for name in sorted(self._begun)]
+            mean = (spent - sum(so_far)) / closed
+            if dollars(spent + mean + sum(max(mean - cost, 0) for cost in so_far)) > cap:
+                return False
+        return True
+
+    def _grant(self, task_id: str) -> None:
+        draft = self._draft
+        progress = draft.progress(task_id)
+        worker = progress.role or draft.task(task_id).role or self._least_busy_worker()
+        number = progress.leases + 1
+        lease = Lease(
+            id=f"{task_id}/{number}",
+            stage=progress.stage,
+            task_id=task_id,
+            role=progress.reviewers[0] if progress.stage == Stage.REVIEW else worker,
+            since=draft.now + 1,
+        )
+        draft.patch(task_id, leases=number, owns=True, role=worker, starved=None)
+        self._begun.add(task_id)
+        self._record(lease)
+        if lease.is_turn:
+            self._steps += 1
+            draft.merge("spend", {"steps": self._steps})
+            reason = f"{lease.stage}, attempt {progress.attempt}"
+            draft.log(Kind.ASSIGNED, reason, task_id, lease.role)
+
+    def _record(self, lease: Lease) -> None:
+        self._leases.append(lease)
+        self._draft.merge("leases", {lease.id: lease.to_json()})
+
+    def _least_busy_worker(self) -> str:
+        busy = Counter(lease.role for lease in self._held(Stage.WORK))
+        return min(self._roster.workers, key=busy.__getitem__)

@@ -1,0 +1,121 @@
+"""The node behind every gate that refuses."""
+
+from enum import StrEnum
+
+from langgraph.types import Send
+
+from handrail.nodes.draft import Node
+from handrail.nodes.repeats import fingerprint
+from handrail.state import (
+    Audit,
+    Entry,
+    Json,
+    Kind,
+    Landing,
+    Receipt,
+    Stage,
+    StateView,
+    TaskReason,
+    TeamState,
+    Update,
+)
+from handrail.state.record import Record
+
+
+class Fault(StrEnum):
+    """What was wrong, which decides what it costs the task."""
+
+    WORK = "work"
+    """The work did not pass. It uses an attempt, and the same work again is a repeat."""
+    REJECTED = "rejected"
+    """A reviewer said no. The same, and that work will not be reviewed again."""
+    TURN = "turn"
+    """The turn brought nothing to judge. It uses an attempt."""
+    REVIEW = "review"
+    """The review brought no verdict. It is asked for again, at no cost to the worker."""
+    CONFLICT = "conflict"
+    """Another task got to a shared key first. No attempt is used."""
+    BUDGET = "budget"
+    """The turn could not reserve. No attempt is used."""
+    REPEAT = "repeat"
+    """The task is going round in circles, and ends."""
+
+
+class Refusal(Record):
+    """What a gate sends to `send_back`: the entry for the ledger, and what follows from it."""
+
+    task_id: str
+    lease_id: str
+    entry: Entry
+    progress: Json
+    seen: dict[str, int]
+    withdrawn: int | None
+    """The receipt whose shared updates no longer count."""
+
+
+def refuse(state: TeamState, *feedback: str, fault: Fault = Fault.WORK) -> Send:
+    """For a gate to return. An edge cannot write to the state, so the reason travels with it."""
+    view = StateView(state)
+    arrival = view.arrival
+    assert isinstance(arrival, Receipt | Landing | Audit), "only finished work can be refused"
+    task_id = arrival.culprit if isinstance(arrival, Audit) else arrival.task_id
+    assert task_id is not None, "an audit with no culprit has nothing to send back"
+    progress = view.progress(task_id)
+    changes = _consequences(view, task_id, list(feedback), fault)
+    seen = {}
+    if fault in (Fault.WORK, Fault.REJECTED):
+        seen[mark := fingerprint(view, task_id, fault)] = view.now
+        if mark in state["seen"]:
+            changes |= {"reason": TaskReason.REPEAT, "failure": "the same work was refused twice"}
+    entry = Entry(
+        step=state["step"],
+        kind=Kind.REFUSED,
+        task_id=task_id,
+        role=arrival.role if isinstance(arrival, Receipt) else progress.role,
+        reason="\n".join(feedback),
+    )
+    refusal = Refusal(
+        task_id=task_id,
+        lease_id=arrival.lease_id,
+        entry=entry,
+        progress=changes,
+        seen=seen,
+        withdrawn=progress.work if progress.stage == Stage.LAND else None,
+    )
+    return Send("send_back", refusal.to_json())
+
+
+def _consequences(view: StateView, task_id: str, feedback: list[str], fault: Fault) -> Json:
+    progress = view.progress(task_id)
+    failure = "\n".join(feedback)
+    rework: Json = {"stage": Stage.WORK, "reviewers": [], "failed_reviews": 0}
+    match fault:
+        case Fault.WORK | Fault.REJECTED:
+            return rework | {"attempt": progress.attempt + 1, "feedback": feedback, "failure": None}
+        case Fault.TURN:
+            return rework | {"attempt": progress.attempt + 1, "failure": failure}
+        case Fault.REVIEW:
+            return {"failed_reviews": progress.failed_reviews + 1, "failure": failure}
+        case Fault.CONFLICT:
+            return rework | {"failure": failure}
+        case Fault.BUDGET:
+            return {"starved": view.receipt().returned}
+        case Fault.REPEAT:
+            return {"reason": TaskReason.REPEAT, "failure": failure}
+
+
+def send_back() -> Node:
+    """Its input is not the state, but the `Refusal` that a gate sent."""
+
+    def record_refusal(state: object) -> Update:
+        refusal = Refusal.model_validate(state)
+        update = {
+            "leases": {refusal.lease_id: None},
+            "frontier": {refusal.task_id: refusal.progress},
+            "ledger": [refusal.entry.to_json()],
+            "seen": refusal.seen,
+            "shared": {} if refusal.withdrawn is None else {str(refusal.withdrawn): None},
+        }
+        return {key: write for key, write in update.items() if write}
+
+    return record_refusal

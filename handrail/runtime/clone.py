@@ -1,0 +1,169 @@
+"""One private clone: putting it at a commit, and reading back what was done to it.
+
+Each has two git folders. The `.git` inside is the agent's to use or to wreck, and is made anew for
+every turn. The runtime reads the tree through its own, which lies outside.
+"""
+
+import os
+import re
+import shutil
+import zlib
+from base64 import b64decode, b64encode
+from collections.abc import Callable
+from contextlib import suppress
+from hashlib import blake2b
+from pathlib import Path
+from typing import NamedTuple
+
+from handrail.runtime.git import GitError, git, line
+from handrail.state import Change
+
+CACHES = (
+    "__pycache__/",
+    "*.py[co]",
+    "*.egg-info/",
+    ".coverage",
+    ".coverage.*",
+    ".hypothesis/",
+    ".ipynb_checkpoints/",
+    ".mypy_cache/",
+    ".nox/",
+    ".pytest_cache/",
+    ".ruff_cache/",
+    ".tox/",
+    ".venv/",
+    ".eslintcache",
+    "node_modules/",
+    ".DS_Store",
+)
+"""What tools leave behind. Unless it is tracked, it neither lands nor trips the gate."""
+
+_SYMLINK, _SUBMODULE = b"120000", b"160000"
+
+
+class _Edit(NamedTuple):
+    old_mode: bytes
+    new_mode: bytes
+    old_blob: bytes
+    new_blob: bytes
+    path: bytes
+
+
+class Clone:
+    def __init__(self, home: Path, template: Path, name: str) -> None:
+        self.path = home / "work" / name
+        self.gitdir = home / "git"
+        self._template = template
+        self._kept: list[str] = []
+        self._setup_patch = b""
+        self.path.mkdir(parents=True)
+        shutil.copytree(template, self.gitdir)
+        self._exclude(list(CACHES))
+
+    def reset(self, commit: str, tree: str | None = None) -> None:
+        """Check out `commit`, or `tree` as edits on top of it. Only what setup made survives."""
+        self._git("read-tree", "--reset", "-u", tree or commit)
+        self._git("clean", "-ffdxq", *(f"--exclude={pattern}" for pattern in self._kept))
+        self._renew_agents_git(commit)
+        self._apply_setup_patch()
+
+    def keep_what_setup_left(self) -> None:
+        """Its files stay from turn to turn, and are never taken for an agent's work."""
+        left = self._git("ls-files", "-z", "--others", "--directory").split(b"\0")[:-1]
+        paths = [os.fsdecode(path) for path in left]
+        # Old bytecode would pass for an edit of the same size that is made in the same second.
+        paths = [path for path in paths if not re.search(r"(__pycache__/|\.py[co])$", path)]
+        self._kept = ["/" + re.sub(r"([\\*?\[ ])", r"\\\1", path) for path in paths]
+        self._exclude(self._kept)
+        self._setup_patch = self._git("diff-files", "--patch", "--binary")
+
+    def tree(self, commit: str, change: Change | None) -> str | None:
+        """The tree of `commit` with the change applied. None if it no longer applies."""
+        if change is None or not (patch := zlib.decompress(b64decode(change.patch))):
+            return commit
+        scratch = {"GIT_INDEX_FILE": str(self.gitdir / "scratch")}
+        git(self.gitdir, "read-tree", commit, env=self._bare | scratch)
+        try:
+            git(self.gitdir, "apply", "--cached", stdin=patch, env=self._bare | scratch)
+        except GitError:
+            return None
+        return line(git(self.gitdir, "write-tree", env=self._bare | scratch))
+
+    def commit(self, tree: str, parent: str, message: str, author: str) -> str:
+        """Make a commit, and leave it under `refs/landing` for the repository to fetch."""
+        who = {"NAME": "handrail", "EMAIL": "handrail@localhost"}
+        env = {f"GIT_{part}_{key}": who[key] for part in ("AUTHOR", "COMMITTER") for key in who}
+        env |= self._bare | {"GIT_AUTHOR_NAME": f"{author} (handrail)"}
+        arguments = ("commit-tree", "--no-gpg-sign", "-p", parent, tree)
+        made = line(git(self.gitdir, *arguments, stdin=message.encode(), env=env))
+        git(self.gitdir, "update-ref", "refs/landing", made, env=self._bare)
+        return made
+
+    def change(self, base: str, is_forbidden: Callable[[str], bool]) -> Change:
+        """What differs from `base` now, whether or not the agent committed it."""
+        self._git("add", "--all")
+        self._apply_setup_patch("--cached", "--reverse")
+        edits = self._edits(base)
+        refused = [e for e in edits if is_forbidden(os.fsdecode(e.path)) or self._leads_out(e)]
+        if refused:
+            undo = b"".join(b"%s %s\t%s\0" % (e.old_mode, e.old_blob, e.path) for e in refused)
+            self._git("update-index", "-z", "--index-info", stdin=undo)
+        tree = line(self._git("write-tree"))
+        # With no work tree, a `.gitattributes` cannot hide a file's diff from the reviewer.
+        diff = ("diff-tree", "-r", "--patch", "--no-renames", base, tree)
+        patch = git(self.gitdir, *diff, "--binary", env=self._bare)
+        outcome = b"\0".join(edit.new_mode + edit.new_blob + edit.path for edit in edits)
+        return Change(
+            base=base,
+            files=[edit.path.decode(errors="replace") for edit in edits],
+            forbidden=[edit.path.decode(errors="replace") for edit in refused],
+            digest=blake2b(outcome, digest_size=12).hexdigest(),
+            diff=git(self.gitdir, *diff, env=self._bare).decode(errors="replace"),
+            patch=b64encode(zlib.compress(patch)).decode(),
+        )
+
+    def _edits(self, base: str) -> list[_Edit]:
+        fields = self._git("diff-index", "--cached", "-z", "--no-renames", base).split(b"\0")
+        edits = []
+        for header, path in zip(fields[::2], fields[1::2], strict=False):
+            old_mode, new_mode, old_blob, new_blob, _ = header.removeprefix(b":").split()
+            edits.append(_Edit(old_mode, new_mode, old_blob, new_blob, path))
+        return edits
+
+    def _leads_out(self, edit: _Edit) -> bool:
+        if edit.new_mode != _SYMLINK:
+            return edit.new_mode == _SUBMODULE
+        link = self.path / os.fsdecode(edit.path)
+        target = Path(os.path.realpath(link))
+        return link.readlink().is_absolute() or not target.is_relative_to(self.path)
+
+    def _renew_agents_git(self, commit: str) -> None:
+        theirs = self.path / ".git"
+        if theirs.is_symlink() or theirs.is_file():
+            theirs.unlink()
+        shutil.rmtree(theirs, ignore_errors=True)
+        shutil.copytree(self._template, theirs)
+        config = theirs / "config"
+        config.write_text(config.read_text().replace("bare = true", "bare = false"))
+        (theirs / "HEAD").write_text(f"{commit}\n")
+        (theirs / "objects/info/alternates").write_text(f"{self.gitdir / 'objects'}\n")
+        for name in ("index", "info/exclude"):
+            shutil.copy2(self.gitdir / name, theirs / name)
+
+    def _apply_setup_patch(self, *how: str) -> None:
+        """Setup's edits to tracked files. They give way where a task has edited the same lines."""
+        if self._setup_patch:
+            with suppress(GitError):
+                self._git("apply", *how, stdin=self._setup_patch)
+
+    def _exclude(self, patterns: list[str]) -> None:
+        with (self.gitdir / "info/exclude").open("ab") as file:
+            file.writelines(b"\n" + os.fsencode(pattern) for pattern in patterns)
+
+    @property
+    def _bare(self) -> dict[str, str]:
+        return {"GIT_DIR": str(self.gitdir)}
+
+    def _git(self, *arguments: str, stdin: bytes = b"") -> bytes:
+        env = self._bare | {"GIT_WORK_TREE": str(self.path)}
+        return git(self.path, *arguments, stdin=stdin, env=env)

@@ -1,0 +1,72 @@
+"""The executor for a graph that the user compiles and invokes."""
+
+import asyncio
+import os
+import weakref
+from contextlib import ExitStack, closing
+
+from handrail.runtime.session import Session, new_run_id
+from handrail.runtime.site import Site
+from handrail.state import Arrival, Roster, StateView, Workspace
+from handrail.store import Database, Store
+from handrail.threads import in_thread
+
+
+class LocalExecutor:
+    """Runs turns in this process, for any number of invocations at once.
+
+    `db` holds the journal and the lock. Without it they last only as long as this object.
+    """
+
+    def __init__(
+        self,
+        roster: Roster,
+        workspace: Workspace | None = None,
+        db: Database | None = None,
+        folder: str | os.PathLike[str] | None = None,
+    ) -> None:
+        self._roster, self._site, self._db = roster, Site(workspace, folder), db
+        self._memory = None if db else Store()
+        self._sessions: dict[str, tuple[Session, ExitStack]] = {}
+        # An invocation that dies in one of the user's own nodes never reaches `finish`.
+        weakref.finalize(self, _close_all, self._sessions)
+
+    def collect(self, view: StateView, *, wind_up: bool) -> Arrival:
+        session = self._session(view)
+        try:
+            return session.collect(view, wind_up=wind_up)
+        except BaseException:
+            self.close(session.run_id)
+            raise
+
+    async def acollect(self, view: StateView, *, wind_up: bool) -> Arrival:
+        session = self._running(view) or await in_thread(lambda: self._session(view), lambda: None)
+        try:
+            return await session.acollect(view, wind_up=wind_up)
+        except BaseException:
+            await asyncio.to_thread(self.close, session.run_id)
+            raise
+
+    def close(self, run_id: str) -> None:
+        if run_id in self._sessions:
+            self._sessions.pop(run_id)[1].close()
+
+    def _running(self, view: StateView) -> Session | None:
+        found = view.opened and self._sessions.get(view.opened.run_id)
+        return found[0] if found else None
+
+    def _session(self, view: StateView) -> Session:
+        if session := self._running(view):
+            return session
+        run_id = view.opened.run_id if view.opened else new_run_id(view.goal.id)
+        with ExitStack() as held:
+            store = self._memory or held.enter_context(closing(Store(self._db)))
+            session = held.enter_context(Session(run_id, self._roster, self._site, store))
+            session.prepare(view.whole_goal(), view.limits, view.opened, changes={})
+            self._sessions[run_id] = (session, held.pop_all())
+        return session
+
+
+def _close_all(sessions: dict[str, tuple[Session, ExitStack]]) -> None:
+    while sessions:
+        sessions.popitem()[1][1].close()

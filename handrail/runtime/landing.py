@@ -1,0 +1,77 @@
+"""Putting approved work on the run's branch, and checking the branch as a whole."""
+
+from bisect import bisect_left
+from textwrap import shorten
+
+from handrail.runtime.workspace import GitWorkspace
+from handrail.state import Audit, CheckRun, Landing, Lease, StateView, Task
+
+
+def land(workspace: GitWorkspace, view: StateView, lease: Lease) -> Landing:
+    """One commit on the head, if the task's check and the guard pass there."""
+    task, head, work = view.task(lease.task_id), view.head, view.progress(lease.task_id).work
+    assert head is not None and work is not None
+    change = view.receipt(work).change
+
+    def outcome(commit: str = head, refusal: str | None = None) -> Landing:
+        return Landing(lease_id=lease.id, task_id=task.id, base=head, head=commit, refusal=refusal)
+
+    trailer = f"Handrail-Lease: {lease.id}"
+    if commit := workspace.repository.landed(head, trailer):
+        return outcome(commit)
+    with workspace.for_checks.at(head) as clone:
+        tree = clone.tree(head, change)
+        if tree is None:
+            return outcome(refusal="its edits no longer apply to the branch; make them again")
+        is_empty = tree == head
+        commit = head if is_empty else clone.commit(tree, head, _message(task, trailer), lease.role)
+        guard = None if is_empty else workspace.settings.guard
+        for name, command in (("check", task.check), ("guard", guard)):
+            if command:
+                clone.reset(commit)
+                if not (ran := workspace.run(command, clone.path)).passed:
+                    return outcome(refusal=f"on the head of the branch, the {name} {ran}")
+        if not is_empty:
+            workspace.repository.advance(clone.gitdir, "refs/landing")
+    return outcome(commit)
+
+
+def audit(workspace: GitWorkspace, view: StateView, lease: Lease) -> Audit:
+    """Run every accepted task's check on the head, and undo the landing that broke one."""
+    head, landings = view.head, view.landings()
+    assert head is not None
+    # A check that passed when the head landed needs no second run.
+    green = {view.task(landing.task_id).check for landing in landings if landing.head == head}
+    for place, landing in enumerate(landings):
+        check = view.task(landing.task_id).check
+        if check is None or check in green:
+            continue
+        if not (ran := workspace.check(check, head)).passed:
+            culprit = _first_red(workspace, ran, landings[place:])
+            workspace.repository.rewind(head, to=culprit.base)
+            return Audit(
+                lease_id=lease.id, red=ran, broken=landing.task_id, culprit=culprit.task_id
+            )
+        green.add(check)
+    workspace.repository.require_at(head)
+    if view.goal.check and view.all_accepted():
+        ran = workspace.check(view.goal.check, head)
+        return Audit(lease_id=lease.id, red=None if ran.passed else ran)
+    return Audit(lease_id=lease.id)
+
+
+def _first_red(workspace: GitWorkspace, red: CheckRun, landings: list[Landing]) -> Landing:
+    """By bisection. The last of these is the head, where the check is known to be red."""
+
+    def is_red(landing: Landing) -> bool:
+        return not workspace.check(red.command, landing.head).passed
+
+    return landings[bisect_left(landings, True, hi=len(landings) - 1, key=is_red)]
+
+
+def _message(task: Task, trailer: str) -> str:
+    brief = task.brief.replace("\0", "").strip()
+    whole = f"{task.id}: {brief}".removesuffix(": ")
+    subject = shorten(whole.splitlines()[0], max(72, len(task.id) + 8), placeholder=" ...")
+    body = "" if subject == whole else f"{brief}\n\n"
+    return f"{subject}\n\n{body}Handrail-Task: {task.id}\n{trailer}\n"

@@ -1,0 +1,200 @@
+"""One stretch of driving one run: from taking its lock to letting it go."""
+
+import asyncio
+import re
+import secrets
+import threading
+import time
+from concurrent.futures import Future, wait
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from datetime import datetime
+from queue import Empty, SimpleQueue
+from typing import Self
+
+from handrail.agents import agent_for
+from handrail.budget import Budget
+from handrail.errors import InputError
+from handrail.runtime import preflight
+from handrail.runtime.checks import run_check
+from handrail.runtime.git import WorkspaceError
+from handrail.runtime.jobs import Job, Means
+from handrail.runtime.site import Site
+from handrail.runtime.workspace import GitWorkspace
+from handrail.state import (
+    Arrival,
+    CheckRun,
+    Goal,
+    Halt,
+    HaltReason,
+    Json,
+    Lease,
+    Limits,
+    Opened,
+    Roster,
+    StateView,
+)
+from handrail.store import Store
+from handrail.threads import Leash, in_thread, spawn
+
+
+def new_run_id(goal_id: str) -> str:
+    name = re.sub(r"[^a-z0-9]+", "-", goal_id.lower())[:40].strip("-") or "run"
+    return f"{name}-{datetime.now():%m%d-%H%M}-{secrets.token_hex(3)}"
+
+
+class Session:
+    """The executor of one run, with a thread for each lease. Enter it, then `prepare` it."""
+
+    def __init__(self, run_id: str, roster: Roster, site: Site, store: Store) -> None:
+        self.run_id = run_id
+        self.loop: asyncio.AbstractEventLoop | None = None
+        """Where async agents run. By default, a loop of handrail's own."""
+        self.has_opened = False
+        """Whether the graph has been told of this session."""
+        self._roster, self._site, self._store = roster, site, store
+        self._journal = store.journal(run_id)
+        self._leash = Leash()
+        self._held = ExitStack()
+        self._jobs: dict[str, Future[Arrival]] = {}
+        self._finished: SimpleQueue[str | None] = SimpleQueue()
+        self._is_cancelled = False
+        self._seconds_before = 0.0
+        self._since = time.monotonic()
+
+    def __enter__(self) -> Self:
+        self._held.enter_context(self._store.driving(self.run_id))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._held:
+            self._end_jobs()
+
+    def prepare(self, goal: Goal, limits: Limits, opened: Opened | None, changes: Json) -> None:
+        """Raises `InputError` for what cannot work. `opened` is given for a run that has begun."""
+        roster, folder = self._roster, self._site.folder
+        agents = {name: agent_for(role, limits, folder) for name, role in roster.roles.items()}
+        try:
+            workspace = self._open_workspace(limits, opened)
+
+            def run(command: str) -> CheckRun:
+                if workspace is None:
+                    return run_check(command, folder, self._leash, limits.check_seconds)
+                return workspace.check(command, workspace.repository.start)
+
+            preflight.require_check_commands(goal, run)
+            self._notices = [] if opened else preflight.notices(roster, limits, workspace)
+        except WorkspaceError as error:
+            raise InputError(str(error)) from None
+        self._changes = changes
+        budget = Budget(self._journal, limits)
+        self._means = Means(self.run_id, roster, agents, budget, folder, workspace)
+
+    def cancel(self) -> None:
+        """Make the run stop. Safe from any thread, and from a signal handler."""
+        self._is_cancelled = True
+        self._finished.put(None)
+
+    def collect(self, view: StateView, *, wind_up: bool) -> Arrival:
+        if not self.has_opened or view.state["phase"] == "opening":
+            arrival: Arrival = self._open(view)
+        else:
+            arrival = self._next(view, wind_up)
+        if isinstance(arrival, Halt):
+            self._end_jobs()
+        charges = self._journal.charges(after=view.state["last_charge"])
+        return arrival.model_copy(update={"seconds": self._seconds(), "charges": charges})
+
+    async def acollect(self, view: StateView, *, wind_up: bool) -> Arrival:
+        self.loop = asyncio.get_running_loop()
+        return await in_thread(lambda: self.collect(view, wind_up=wind_up), self.cancel)
+
+    def close(self, run_id: str) -> None:
+        if self._jobs:
+            self._end_jobs()
+
+    def _open_workspace(self, limits: Limits, opened: Opened | None) -> GitWorkspace | None:
+        settings = self._site.workspace
+        if opened and (opened.branch is None) != (settings is None):
+            began = "in a workspace" if opened.branch else "with no workspace"
+            raise InputError(f"run {self.run_id!r} began {began}, and must go on that way")
+        if settings is None:
+            return None
+        workspace = GitWorkspace(settings, self.run_id, self._leash, limits.check_seconds)
+        self._held.callback(workspace.close)
+        repository = workspace.repository
+        if opened is None:
+            if repository.tip() and not self._store.has_run(self.run_id):
+                raise InputError(f"the branch {repository.branch} exists; give another run id")
+            preflight.require_fresh_start(workspace)
+        elif repository.tip() is None:
+            raise InputError(f"{repository.path} has no branch {repository.branch} to go on with")
+        return workspace
+
+    def _open(self, view: StateView) -> Opened:
+        self.has_opened = True
+        self._seconds_before, self._since = view.spend.seconds, time.monotonic()
+        branch, head = None, view.head
+        if workspace := self._means.workspace:
+            branch = workspace.repository.branch
+            head = head or workspace.repository.create_branch()
+        return Opened(
+            run_id=self.run_id,
+            limits=self._changes,
+            branch=branch,
+            head=head,
+            notices=self._notices,
+        )
+
+    def _next(self, view: StateView, wind_up: bool) -> Arrival:
+        cap = view.limits.max_seconds
+        if wind_up:
+            wait(self._jobs.values(), min(cap - self._seconds(), threading.TIMEOUT_MAX))
+            detail = "the caller's recursion_limit is near; raise it, or use Team.run"
+            return Halt(reason=HaltReason.RECURSION_LIMIT, detail=detail)
+        while True:
+            left = cap - self._seconds()
+            is_over = self._is_cancelled or left <= 0
+            if not is_over:
+                self._start(view)
+            with suppress(Empty):
+                timeout = None if is_over else min(left, threading.TIMEOUT_MAX)
+                if lease_id := self._finished.get(block=not is_over, timeout=timeout):
+                    return self._jobs.pop(lease_id).result()
+            if self._is_cancelled:
+                return Halt(reason=HaltReason.CANCELLED, detail="the run was told to stop")
+            if is_over:
+                return Halt(reason=HaltReason.MAX_SECONDS, detail=f"the run has had its {cap:g} s")
+
+    def _start(self, view: StateView) -> None:
+        """A first start and a recovery are the same: a lease that has no job gets one."""
+        lanes = view.limits.max_children
+        for lease in view.leases.values():
+            # There are more turns than lanes only when a resume has narrowed the run.
+            lanes -= lease.is_turn
+            if lease.id not in self._jobs and (lanes >= 0 or not lease.is_turn):
+                self._launch(view, lease)
+
+    def _launch(self, view: StateView, lease: Lease) -> None:
+        job = Job(self._means, view, lease, replace(self._leash, loop=self.loop))
+
+        def do() -> Arrival:
+            if recorded := self._journal.recorded(lease.id):
+                return recorded
+            try:
+                finished = job()
+            except WorkspaceError as error:
+                return Halt(reason=HaltReason.WORKSPACE, detail=str(error))
+            self._journal.record(finished)
+            return finished
+
+        self._jobs[lease.id] = spawn(do)
+        self._jobs[lease.id].add_done_callback(lambda _: self._finished.put(lease.id))
+
+    def _end_jobs(self) -> None:
+        """A job that is cut short records nothing, and runs again on a resume."""
+        self._leash.pull()
+        wait(self._jobs.values())
+
+    def _seconds(self) -> float:
+        return round(self._seconds_before + time.monotonic() - self._since, 3)

@@ -1,0 +1,104 @@
+"""The journal stands beside the checkpoints and never rewinds.
+
+It holds what has really happened, written before the graph sees it: open reservations, charges, and
+the receipt of every finished lease.
+"""
+
+import json
+import sqlite3
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import NamedTuple
+
+from handrail.state import Arrival, Charge, Finished, Usage, read_arrival
+
+TABLES = """
+CREATE TABLE IF NOT EXISTS handrail_reservations (
+    id INTEGER PRIMARY KEY, run_id TEXT NOT NULL,
+    lease_id TEXT NOT NULL, task_id TEXT NOT NULL, role TEXT NOT NULL,
+    tokens INTEGER NOT NULL, usd REAL NOT NULL
+);
+CREATE TABLE IF NOT EXISTS handrail_charges (
+    number INTEGER PRIMARY KEY, run_id TEXT NOT NULL,
+    lease_id TEXT NOT NULL, task_id TEXT NOT NULL, role TEXT NOT NULL,
+    tokens INTEGER NOT NULL, usd REAL NOT NULL, basis TEXT NOT NULL
+);
+CREATE INDEX IF NOT EXISTS handrail_charges_by_run ON handrail_charges (run_id, number);
+CREATE TABLE IF NOT EXISTS handrail_receipts (
+    run_id TEXT NOT NULL, lease_id TEXT NOT NULL, body TEXT NOT NULL,
+    PRIMARY KEY (run_id, lease_id)
+);
+"""
+
+
+class Payer(NamedTuple):
+    lease_id: str
+    task_id: str
+    role: str
+
+
+class Journal:
+    """One run's part of it."""
+
+    def __init__(
+        self, transaction: Callable[[], AbstractContextManager[sqlite3.Connection]], run_id: str
+    ) -> None:
+        self._transaction = transaction
+        self._run_id = run_id
+
+    def reserve(self, payer: Payer, usage: Usage) -> int:
+        with self._transaction() as sql:
+            row = (self._run_id, *payer, usage.tokens, usage.usd)
+            added = sql.execute("INSERT INTO handrail_reservations VALUES (NULL,?,?,?,?,?,?)", row)
+        assert added.lastrowid is not None
+        return added.lastrowid
+
+    def charge(self, payer: Payer, usage: Usage, basis: str, reservation: int | None) -> None:
+        """Add a charge, and close its reservation in the same transaction."""
+        with self._transaction() as sql:
+            sql.execute("DELETE FROM handrail_reservations WHERE id = ?", (reservation,))
+            row = (self._run_id, *payer, usage.tokens, usage.usd, basis)
+            sql.execute("INSERT INTO handrail_charges VALUES (NULL,?,?,?,?,?,?,?)", row)
+
+    def charge_abandoned(self) -> None:
+        """A dead driver's open reservations may have been spent, so they count in full."""
+        with self._transaction() as sql:
+            sql.execute(
+                "INSERT INTO handrail_charges"
+                " SELECT NULL, run_id, lease_id, task_id, role, tokens, usd, 'uncertain'"
+                " FROM handrail_reservations WHERE run_id = ?",
+                (self._run_id,),
+            )
+            sql.execute("DELETE FROM handrail_reservations WHERE run_id = ?", (self._run_id,))
+
+    def charges(self, after: int = 0) -> list[Charge]:
+        with self._transaction() as sql:
+            rows = sql.execute(
+                "SELECT number, task_id, role, tokens, usd, basis FROM handrail_charges"
+                " WHERE run_id = ? AND number > ? ORDER BY number",
+                (self._run_id, after),
+            ).fetchall()
+        return [
+            Charge(
+                number=number,
+                task_id=task_id,
+                role=role,
+                usage=Usage(tokens=tokens, usd=usd),
+                basis=basis,
+            )
+            for number, task_id, role, tokens, usd, basis in rows
+        ]
+
+    def record(self, finished: Finished) -> None:
+        body = json.dumps(finished.to_json(), ensure_ascii=False, separators=(",", ":"))
+        with self._transaction() as sql:
+            row = (self._run_id, finished.lease_id, body)
+            sql.execute("INSERT INTO handrail_receipts VALUES (?,?,?)", row)
+
+    def recorded(self, lease_id: str) -> Arrival | None:
+        with self._transaction() as sql:
+            row = sql.execute(
+                "SELECT body FROM handrail_receipts WHERE run_id = ? AND lease_id = ?",
+                (self._run_id, lease_id),
+            ).fetchone()
+        return None if row is None else read_arrival(json.loads(row[0]))

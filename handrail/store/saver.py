@@ -1,0 +1,36 @@
+"""LangGraph's SQLite saver, made to suit long runs."""
+
+import sqlite3
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from langchain_core.runnables import RunnableConfig
+from langgraph.checkpoint.base import DeltaChannelHistory
+from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
+from langgraph.checkpoint.sqlite import SqliteSaver
+
+# LangGraph snapshots a delta channel every 5,000 supersteps, and its query for the writes since
+# takes one SQL variable a checkpoint for each channel.
+_VARIABLES_A_CHANNEL = 5_010
+
+
+class Saver(SqliteSaver):
+    def __init__(self, connection: sqlite3.Connection) -> None:
+        # The state is JSON, so loading has no need to import any class that a file names.
+        super().__init__(connection, serde=JsonPlusSerializer(allowed_msgpack_modules=None))
+
+    def get_next_version(self, current: Any, channel: None) -> Any:
+        """Whole numbers. The stock versions take 50 bytes for each key of each checkpoint."""
+        return (current or 0) + 1
+
+    def get_delta_channel_history(
+        self, *, config: RunnableConfig, channels: Sequence[str]
+    ) -> Mapping[str, DeltaChannelHistory]:
+        """A few channels at a time: most builds of SQLite allow 32,766 variables in a query."""
+        allowed = self.conn.getlimit(sqlite3.SQLITE_LIMIT_VARIABLE_NUMBER)
+        at_once = max(allowed // _VARIABLES_A_CHANNEL, 1)
+        histories: dict[str, DeltaChannelHistory] = {}
+        for start in range(0, len(channels), at_once):
+            some = channels[start : start + at_once]
+            histories |= super().get_delta_channel_history(config=config, channels=some)
+        return histories

@@ -1,0 +1,110 @@
+"""A chat model that says what it is told to, and bills like a real one."""
+
+import json
+import math
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from langchain_core.language_models import BaseChatModel, LanguageModelInput
+from langchain_core.messages import AIMessage, BaseMessage
+from langchain_core.outputs import ChatGeneration, ChatResult
+from langchain_core.runnables import Runnable
+from langchain_core.utils.function_calling import convert_to_openai_tool
+from pydantic import Field, PrivateAttr
+
+_BYTES_A_TOKEN = 4
+
+
+@dataclass(frozen=True)
+class ModelCall:
+    """One request, as the model got it."""
+
+    messages: list[BaseMessage]
+    tools: list[str]
+    max_tokens: int | None
+
+    @property
+    def text(self) -> str:
+        return "\n".join(message.text for message in self.messages)
+
+
+Reply = str | AIMessage | Exception
+Script = Sequence[Reply] | Callable[[ModelCall], Reply]
+
+
+def tool_call(name: str, /, **arguments: Any) -> AIMessage:
+    """A reply that calls one tool."""
+    return AIMessage("", tool_calls=[{"name": name, "args": arguments, "id": None}])
+
+
+class ScriptedModel(BaseChatModel):
+    """`script` is the replies in order, or a function from a `ModelCall` to the reply.
+
+    A reply is text, an `AIMessage`, or an exception to raise. Unless it brings its own usage, it is
+    billed at four bytes a token, and text past the call's `max_tokens` is cut off.
+    """
+
+    script: Any
+    model_name: str = "scripted"
+    """Name a real model to be charged its listed price."""
+    max_tokens: int | None = None
+    reports_usage: bool = True
+    calls: list[ModelCall] = Field(default_factory=list)
+    """Every request so far."""
+    _lock: threading.Lock = PrivateAttr(default_factory=threading.Lock)
+
+    def __init__(self, script: Script, **settings: Any) -> None:
+        super().__init__(script=[script] if isinstance(script, str) else script, **settings)
+
+    @property
+    def _llm_type(self) -> str:
+        return "scripted"
+
+    def bind_tools(
+        self, tools: Sequence[Any], *, tool_choice: str | None = None, **settings: Any
+    ) -> Runnable[LanguageModelInput, AIMessage]:
+        return self.bind(tools=[convert_to_openai_tool(tool) for tool in tools], **settings)
+
+    def _generate(
+        self, messages: list[BaseMessage], stop: Any = None, run_manager: Any = None, **given: Any
+    ) -> ChatResult:
+        tools = given.get("tools", [])
+        names = [tool["function"]["name"] for tool in tools]
+        call = ModelCall(messages, names, given.get("max_tokens", self.max_tokens))
+        with self._lock:
+            self.calls.append(call)
+            number = len(self.calls)
+        reply = self._reply(call, number)
+        for place, made in enumerate(reply.tool_calls):
+            made["id"] = made["id"] or f"call-{number}-{place}"
+        if reply.usage_metadata is None:
+            self._bill(reply, call, tools)
+        return ChatResult(generations=[ChatGeneration(message=reply)])
+
+    def _reply(self, call: ModelCall, number: int) -> AIMessage:
+        if not callable(self.script) and number > len(self.script):
+            raise IndexError(f"the script has {len(self.script)} replies; this is call {number}")
+        reply: Reply = self.script(call) if callable(self.script) else self.script[number - 1]
+        if isinstance(reply, Exception):
+            raise reply
+        return AIMessage(reply) if isinstance(reply, str) else reply.model_copy(deep=True)
+
+    def _bill(self, reply: AIMessage, call: ModelCall, tools: list[Any]) -> None:
+        read, written = _tokens(call.text, tools), _tokens(reply.text, reply.tool_calls)
+        if call.max_tokens is not None and written > call.max_tokens:
+            written = call.max_tokens
+            reply.content = reply.text.encode()[: written * _BYTES_A_TOKEN].decode(errors="ignore")
+            reply.tool_calls = []
+            reply.response_metadata["finish_reason"] = "length"
+        if self.reports_usage:
+            reply.usage_metadata = {
+                "input_tokens": read,
+                "output_tokens": written,
+                "total_tokens": read + written,
+            }
+
+
+def _tokens(text: str, attached: Sequence[Any]) -> int:
+    return math.ceil(len((text + "".join(map(json.dumps, attached))).encode()) / _BYTES_A_TOKEN)
