@@ -1,0 +1,85 @@
+"""Driving a run from the command line."""
+
+import os
+import shlex
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import TextIO
+
+from pydantic import ValidationError
+from rich.console import Console
+
+from handrail.errors import InputError
+from handrail.graph import Run
+from handrail.spec import Spec, load_spec
+from handrail.state import Json, Limits, Result, RunReason, RunStatus
+from handrail.state.record import explain
+from handrail.store import Store
+from handrail.views import summary, watching
+
+_RAISABLE = (RunReason.MAX_STEPS, RunReason.MAX_TOKENS, RunReason.MAX_USD, RunReason.MAX_SECONDS)
+
+
+def run(path: Path, db: Path, run_id: str | None, *, as_json: bool) -> int:
+    with _json_output(as_json) as document:
+        spec = load_spec(path)
+        return _report(spec.team.start(spec.goal, db, run_id, spec=spec.stored), db, document)
+
+
+def resume(run_id: str, db: Path, changes: Json, *, as_json: bool) -> int:
+    try:
+        limits = Limits(**changes)
+    except ValidationError as error:
+        raise InputError(explain(error)) from None
+    with closing(Store(db, create=False)) as store:
+        stored = store.spec(run_id)
+    if stored is None:
+        raise InputError(f"run {run_id!r} was started from Python; resume it with Team.resume")
+    with _json_output(as_json) as document:
+        return _report(Spec.from_stored(stored).team.open(run_id, db, limits), db, document)
+
+
+def drive(run: Run, console: Console) -> Result:
+    """To the end, in view. Ctrl-C or SIGTERM stops the run so that it can be resumed."""
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: run.cancel())
+    with watching(console) as watch:
+        result = run.finish(watch)
+    console.print()
+    for line in summary(result):
+        console.print(line, soft_wrap=True)
+    return result
+
+
+def _report(run: Run, db: Path, document: TextIO | None) -> int:
+    console = Console(highlight=False, markup=False, emoji=False)
+    result = drive(run, console)
+    if flags := _way_on(result):
+        command = shlex.join(["handrail", "resume", result.run_id, "--db", str(db)])
+        console.print(f"To go on: {command} {' '.join(flags)}".rstrip(), soft_wrap=True)
+    if document:
+        print(result.model_dump_json(), file=document)
+    return 0 if result.status == RunStatus.DONE else 1
+
+
+def _way_on(result: Result) -> list[str]:
+    """The flags with which a resume would get further. None if no resume would."""
+    if result.reason in (RunReason.CANCELLED, RunReason.WORKSPACE):
+        return [""]
+    reasons = {result.reason} if result.reason in _RAISABLE else set()
+    caps = {*reasons, *(task.reason for task in result.tasks.values())}
+    return sorted(f"--{cap.replace('_', '-')} MORE" for cap in caps if cap in Limits.model_fields)
+
+
+@contextmanager
+def _json_output(wanted: bool) -> Iterator[TextIO | None]:
+    """Keep standard output for one document. All else, agents' prints too, goes to stderr."""
+    if not wanted:
+        yield None
+        return
+    with os.fdopen(os.dup(sys.stdout.fileno()), "w", encoding="utf-8") as document:
+        os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+        yield document

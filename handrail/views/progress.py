@@ -1,0 +1,99 @@
+"""A run as it goes: a live view on a terminal, and one line a ledger entry anywhere else."""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from handrail.state import Kind, Lease, Stage, StateView, TaskStatus
+from handrail.views.text import COLOURS, entry_line
+
+# The lanes and the spend already show these.
+_ROUTINE = (Kind.ASSIGNED, Kind.CHARGED, Kind.RETURNED, Kind.HANDED_OFF, Kind.APPROVED, Kind.LANDED)
+_DOING = {Stage.WORK: "working", Stage.REVIEW: "reviewing", Stage.LAND: "landing"}
+_MOST_ROWS = 12
+
+
+@contextmanager
+def watching(console: Console) -> Iterator[Callable[[StateView], None]]:
+    """Gives the `watch` for `Run.finish`."""
+    board = _Board(console)
+    if not console.is_interactive:
+        yield board.watch
+        return
+    with Live(board, console=console, transient=True, refresh_per_second=5):
+        yield board.watch
+
+
+class _Board:
+    def __init__(self, console: Console) -> None:
+        self._console = console
+        self._printed: int | None = None
+        self._view: StateView | None = None
+        self._seen_at = time.monotonic()
+        self._granted_at: dict[str, float] = {}
+
+    def watch(self, view: StateView) -> None:
+        if self._printed is None:  # a resumed run's past is not news
+            self._printed = len(view.state["ledger"]) if view.now else 0
+        for entry in view.ledger(self._printed):
+            self._printed += 1
+            if not (self._console.is_interactive and entry.kind in _ROUTINE):
+                self._console.print(entry_line(entry), soft_wrap=True)
+        now = time.monotonic()
+        self._granted_at = {key: self._granted_at.get(key, now) for key in view.state["leases"]}
+        self._view, self._seen_at = view, now
+
+    def __rich__(self) -> RenderableType:
+        if (view := self._view) is None:
+            return Text("Preparing...", "dim")
+        return Group(Text(), self._lanes(view), Text(), _tasks(view), self._spend(view))
+
+    def _lanes(self, view: StateView) -> Table:
+        turns = [lease for lease in view.leases.values() if lease.is_turn]
+        others = [lease for lease in view.leases.values() if not lease.is_turn]
+        lanes = view.limits.max_children
+        table = Table(box=None, header_style="dim", pad_edge=False)
+        for title in (f"lanes: {len(turns)} of {lanes} busy", "role", "task", "attempt", "time"):
+            table.add_column(title, no_wrap=True)
+        for lease in (others + turns)[:_MOST_ROWS]:
+            table.add_row(*map(Text, self._lane(view, lease)))
+        for _ in range(min(lanes, _MOST_ROWS) - len(turns)):
+            table.add_row(Text("idle", "dim"))
+        return table
+
+    def _lane(self, view: StateView, lease: Lease) -> list[str]:
+        now = time.monotonic()
+        took = f"{now - self._granted_at.get(lease.id, now):.0f} s"
+        if lease.stage == Stage.AUDIT:
+            return ["checking it all", "", "", "", took]
+        attempt = f"{view.progress(lease.task_id).attempt} of {view.limits.max_attempts}"
+        return [_DOING[lease.stage], lease.role, lease.task_id, attempt, took]
+
+    def _spend(self, view: StateView) -> Text:
+        spend, limits = view.spend, view.limits
+        tokens = f"{spend.tokens:,}" + (f" of {limits.max_tokens:,}" if limits.max_tokens else "")
+        usd = f"${spend.usd:.2f}" + (f" of ${limits.max_usd:.2f}" if limits.max_usd else "")
+        seconds = spend.seconds + time.monotonic() - self._seen_at
+        turns = f"{spend.steps:,} of {view.max_steps:,} turns"
+        return Text.assemble(
+            ("spend  ", "dim"), f"{usd}, {tokens} tokens, {turns}, {seconds:.0f} s"
+        )
+
+
+def _tasks(view: StateView) -> Table:
+    counts = Counter(map(view.status, view.state["tasks"]))
+    words = [
+        Text(f"{counts[each]} {each}", COLOURS.get(each, "")) for each in TaskStatus if counts[each]
+    ]
+    total = counts.total()
+    bar = ProgressBar(total, total - counts[TaskStatus.OPEN], width=24, complete_style="cyan")
+    row = Table.grid(padding=(0, 2))
+    row.add_row(Text("tasks", "dim"), bar, Text(", ").join(words))
+    return row

@@ -1,0 +1,40 @@
+"""A result in a few lines."""
+
+from collections.abc import Iterator
+
+from rich.text import Text
+
+from handrail.state import Result, TaskResult, TaskStatus
+from handrail.state.plain import as_text
+from handrail.views.text import COLOURS, one_line
+
+_MOST_TASKS = 40
+
+
+def summary(result: Result) -> Iterator[Text]:
+    accepted = sum(task.status == TaskStatus.ACCEPTED for task in result.tasks.values())
+    outcome = f"{result.status} ({result.reason})" if result.reason else result.status
+    yield Text.assemble(
+        f"Run {result.run_id}: ",
+        (outcome, f"bold {COLOURS[result.status]}"),
+        f". {accepted} of {len(result.tasks)} tasks accepted; {result.spend}.",
+    )
+    # What needs the user comes first, so that a long list never hides it.
+    urgency = [TaskStatus.FAILED, TaskStatus.BLOCKED, TaskStatus.OPEN, TaskStatus.ACCEPTED]
+    tasks = sorted(result.tasks.items(), key=lambda item: urgency.index(item[1].status))
+    width = max(len(task_id) for task_id, _ in tasks[:_MOST_TASKS])
+    for task_id, task in tasks[:_MOST_TASKS]:
+        status = (f"{task.status:<10}", COLOURS.get(task.status, ""))
+        yield Text.assemble("  ", status, f"{task_id:<{width}}  {_detail(task)}".rstrip())
+    if tasks[_MOST_TASKS:]:
+        yield Text(f"  and {len(tasks) - _MOST_TASKS} more; --json lists them all", "dim")
+    if result.branch:
+        yield Text(f"Accepted work is on the branch {result.branch}.")
+
+
+def _detail(task: TaskResult) -> str:
+    if task.status != TaskStatus.ACCEPTED:
+        return ": ".join(filter(None, [task.reason, *map(one_line, task.feedback[-1:])]))
+    if task.commit:
+        return task.commit[:10]
+    return "" if task.output is None else one_line(as_text(task.output))
