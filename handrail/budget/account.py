@@ -79,18 +79,30 @@ class Account:
     _spent: Usage = field(default_factory=Usage)
     _waiting: int = 0
 
-    def try_reserve(self, want: Want) -> Hold | None:
-        """Reserve, or return None if it is worth waiting for other turns' refunds."""
-        with self._budget.changed:
-            return self._admit(want, patient=True)
-
-    def reserve(self, want: Want, *, patient: bool = True) -> Hold:
-        with self._budget.changed:
-            while (hold := self._admit(want, patient=patient)) is None:
-                self._waiting += 1
-                self._budget.changed.wait()
-                self._waiting -= 1
+    def reserve(self, want: Want, *, patient: bool = True) -> Hold | None:
+        """Reserve, or raise `OutOfBudget`. None means that a refund is worth waiting for."""
+        budget = self._budget
+        with budget.changed:
+            if self._is_over():
+                raise OutOfBudget("the turn is over")
+            if patient and self._should_wait(want):
+                return None
+            fit = self._fit(want, sum((other._held() for other in self._others()), Usage()))
+            if fit.short_of:
+                needs = self._spent + self._held() + want.usage(want.least)
+                self.starved = Starved(cap=fit.short_of, needs=needs)
+                raise OutOfBudget(f"{fit.short_of}: the turn needs {needs}")
+            usage = want.usage(fit.output_tokens)
+            hold = Hold(budget.journal.reserve(self._payer, usage), usage, fit.output_tokens)
+            self._holds[hold.id] = hold
             return hold
+
+    def wait(self, want: Want) -> None:
+        """Block until `reserve` is worth another try."""
+        with self._budget.changed:
+            self._waiting += 1
+            self._budget.changed.wait_for(lambda: self._is_over() or not self._should_wait(want))
+            self._waiting -= 1
 
     def settle(self, hold: Hold, usage: Usage | None) -> None:
         """Charge what was used. With no figure, the reservation counts in full."""
@@ -119,25 +131,20 @@ class Account:
         self._budget.count(self._payer.task_id, usage)
         self._budget.changed.notify_all()
 
-    def _admit(self, want: Want, *, patient: bool) -> Hold | None:
-        budget = self._budget
-        if self.starved or self not in budget.accounts:
-            raise OutOfBudget("the turn is over")
-        others = [other for other in budget.accounts if other is not self and other._holds]
-        now = best = self._fit(want, sum((other._held() for other in others), Usage()))
+    def _is_over(self) -> bool:
+        return self.starved is not None or self not in self._budget.accounts
+
+    def _should_wait(self, want: Want) -> bool:
+        others = self._others()
         # Turns that all wait on each other would never refund anything.
-        if patient and not all(other._waiting for other in others):
-            best = self._fit(want, Usage())
-        if best.short_of:
-            needs = self._spent + self._held() + want.usage(want.least)
-            self.starved = Starved(cap=best.short_of, needs=needs)
-            raise OutOfBudget(f"{best.short_of}: the turn needs {needs}")
-        if now.output_tokens < best.output_tokens:
-            return None
-        usage = want.usage(now.output_tokens)
-        hold = Hold(budget.journal.reserve(self._payer, usage), usage, now.output_tokens)
-        self._holds[hold.id] = hold
-        return hold
+        if all(other._waiting for other in others):
+            return False
+        now = self._fit(want, sum((other._held() for other in others), Usage()))
+        return now.output_tokens < self._fit(want, Usage()).output_tokens
+
+    def _others(self) -> list["Account"]:
+        """The other turns that hold reservations."""
+        return [other for other in self._budget.accounts if other is not self and other._holds]
 
     def _held(self) -> Usage:
         return sum((hold.usage for hold in self._holds.values()), Usage())
@@ -158,7 +165,7 @@ class Account:
                 continue
             room = dollars(cap - used - fixed)
             if a_token:
-                fitting = min(fitting, math.floor(room / a_token))
+                fitting = min(fitting, math.floor(round(room / a_token, 6)))
             if used >= cap or room < 0 or fitting < want.least:
                 return _Fit(-1, name)
         return _Fit(fitting)

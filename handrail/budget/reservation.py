@@ -1,7 +1,6 @@
 """What `turn.reserve` returns."""
 
 import asyncio
-from concurrent.futures import Future
 from typing import Self
 
 from handrail.budget.account import Account, Hold, Want
@@ -36,32 +35,25 @@ class Reservation:
 
     def __enter__(self) -> Self:
         # Blocking an event loop would stop the very turns whose refunds are awaited.
-        return self._take(self._account.reserve(self._want, patient=not _on_event_loop()))
+        while not self._take(patient=not _on_event_loop()):
+            self._account.wait(self._want)
+        return self
 
     def __exit__(self, *_: object) -> None:
         self._is_settled = True
         self._account.settle(self._entered(), None)
 
     async def __aenter__(self) -> Self:
-        if hold := self._account.try_reserve(self._want):
-            return self._take(hold)
-        granted = spawn(lambda: self._account.reserve(self._want))
-        try:
-            return self._take(await asyncio.wrap_future(granted))
-        except asyncio.CancelledError:
-            granted.add_done_callback(self._hand_back)
-            raise
+        while not self._take(patient=True):
+            await asyncio.wrap_future(spawn(lambda: self._account.wait(self._want)))
+        return self
 
     async def __aexit__(self, *_: object) -> None:
         self.__exit__()
 
-    def _take(self, hold: Hold) -> Self:
-        self._hold, self._is_settled = hold, False
-        return self
-
-    def _hand_back(self, granted: Future[Hold]) -> None:
-        if granted.exception() is None:
-            self._account.settle(granted.result(), Usage())
+    def _take(self, *, patient: bool) -> bool:
+        self._hold, self._is_settled = self._account.reserve(self._want, patient=patient), False
+        return self._hold is not None
 
     def _entered(self) -> Hold:
         if self._hold is None:

@@ -12,6 +12,7 @@ from typing import TextIO
 from pydantic import ValidationError
 from rich.console import Console
 
+from handrail.cli.commands import DEFAULT_DB
 from handrail.errors import InputError
 from handrail.graph import Run
 from handrail.spec import Spec, load_spec
@@ -19,8 +20,6 @@ from handrail.state import Json, Limits, Result, RunReason, RunStatus
 from handrail.state.record import explain
 from handrail.store import Store
 from handrail.views import summary, watching
-
-_RAISABLE = (RunReason.MAX_STEPS, RunReason.MAX_TOKENS, RunReason.MAX_USD, RunReason.MAX_SECONDS)
 
 
 def run(path: Path, db: Path, run_id: str | None, *, as_json: bool) -> int:
@@ -57,21 +56,21 @@ def drive(run: Run, console: Console) -> Result:
 def _report(run: Run, db: Path, document: TextIO | None) -> int:
     console = Console(highlight=False, markup=False, emoji=False)
     result = drive(run, console)
-    if flags := _way_on(result):
-        command = shlex.join(["handrail", "resume", result.run_id, "--db", str(db)])
-        console.print(f"To go on: {command} {' '.join(flags)}".rstrip(), soft_wrap=True)
+    if command := _way_on(result, db):
+        console.print(f"To go on: {command}", soft_wrap=True)
     if document:
         print(result.model_dump_json(), file=document)
     return 0 if result.status == RunStatus.DONE else 1
 
 
-def _way_on(result: Result) -> list[str]:
-    """The flags with which a resume would get further. None if no resume would."""
-    if result.reason in (RunReason.CANCELLED, RunReason.WORKSPACE):
-        return [""]
-    reasons = {result.reason} if result.reason in _RAISABLE else set()
-    caps = {*reasons, *(task.reason for task in result.tasks.values())}
-    return sorted(f"--{cap.replace('_', '-')} MORE" for cap in caps if cap in Limits.model_fields)
+def _way_on(result: Result, db: Path) -> str | None:
+    """The command that would get further, if one would."""
+    reasons = {result.reason, *(task.reason for task in result.tasks.values())}
+    caps = sorted(reason for reason in reasons if reason and reason in Limits.model_fields)
+    if not caps and result.reason not in (RunReason.CANCELLED, RunReason.WORKSPACE):
+        return None
+    words = ["handrail", "resume", result.run_id, *(["--db", str(db)] if db != DEFAULT_DB else [])]
+    return " ".join([shlex.join(words), *(f"--{cap.replace('_', '-')} MORE" for cap in caps)])
 
 
 @contextmanager

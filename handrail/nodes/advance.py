@@ -51,6 +51,7 @@ def accept() -> Node:
         if isinstance(landing := draft.arrival, Landing):
             draft.merge("leases", {landing.lease_id: None})
             draft.patch(landing.task_id, landing=draft.now)
+            _admit_shared(draft, landing.task_id)  # again, if an earlier landing was undone
             changed = landing.head != landing.base
             _close(draft, landing.task_id, "it is on the branch" if changed else "no file changed")
         else:
@@ -78,8 +79,9 @@ def _await_reviewers(draft: Draft, task_id: str, reviewers: list[str]) -> None:
 
 
 def _admit_shared(draft: Draft, task_id: str) -> None:
-    if write := draft.shared_write(task_id):
-        draft.merge("shared", {str(draft.progress(task_id).work): write.to_json()})
+    receipt = str(draft.progress(task_id).work)
+    if receipt not in draft.state["shared"] and (write := draft.shared_write(task_id)):
+        draft.merge("shared", {receipt: write.to_json()})
 
 
 def _close(draft: Draft, task_id: str, reason: str) -> None:

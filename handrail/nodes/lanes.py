@@ -88,6 +88,7 @@ def _undo(draft: Draft, culprit: str) -> None:
     draft.writes |= {"head": landings[first].base, "audit": "due"}
     for landing in landings[first:]:
         draft.patch(landing.task_id, status=TaskStatus.OPEN, landing=None)
+        draft.merge("shared", {str(draft.progress(landing.task_id).work): None})
         draft.count("closed", -1)
         reason = "it broke a check" if landing.task_id == culprit else f"it landed after {culprit}"
         draft.log(Kind.UNDONE, reason, landing.task_id)

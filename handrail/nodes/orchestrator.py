@@ -10,7 +10,7 @@ from handrail.state import Audit, Halt, Kind, Opened, Roster, TeamState, Update
 
 def orchestrator(roster: Roster) -> Node:
     def decide(state: TeamState) -> Update:
-        if state.get("goal") or state["phase"] != "running":
+        if state.get("goal") or state.get("phase") != "running":
             return take_in(state, roster)
         draft = Draft(state)
         match arrival := draft.arrival:
@@ -34,7 +34,8 @@ def _open(draft: Draft, roster: Roster, opened: Opened) -> None:
     draft.max_steps = draft.limits.max_steps or draft.writes["default_steps"]
     if draft.now == 0:
         where = f", on {opened.branch} from {opened.head}" if opened.branch else ""
-        draft.log(Kind.OPENED, f"goal {draft.goal.id}, {len(draft.state['tasks'])} tasks{where}")
+        count = len(draft.state["tasks"])
+        draft.log(Kind.OPENED, f"goal {draft.goal.id}, {count} task{'s' * (count > 1)}{where}")
     elif opened.limits or draft.leases:
         changes = [f"{name} is now {value}" for name, value in opened.limits.items()]
         taken_up = [f"taking up {lease_id}" for lease_id in draft.leases]

@@ -1,0 +1,172 @@
+import json
+import os
+import pty
+import re
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+
+from handrail.spec import load_spec
+from tests.kit import git, goal, is_running, team, until, write
+
+HANDRAIL = [sys.executable, "-m", "handrail"]
+
+
+def spec(agent, tasks="ab", **keys):
+    role = {
+        "agent_id": "fixer",
+        **({"python": agent} if isinstance(agent, str) else {"command": agent}),
+    }
+    listed = [{"id": name, "writes": [name]} for name in tasks]
+    write(
+        ".", {"spec.json": json.dumps({"goal_id": "g", "roles": [role], "tasks": listed, **keys})}
+    )
+    return "spec.json"
+
+
+def test_piped_output_is_one_plain_line_an_entry_and_agents_text_stays_text(cli):
+    ran = cli("run", spec(["printf", "\\033[2J[bold]x"], tasks="a"), "--run-id", "r")
+    assert ran.returncode == 0
+    assert ran.stdout.splitlines()[:3] == [
+        "   0 opened     goal g, 1 task",
+        "   0 assigned   a (fixer): work, attempt 1",
+        "   1 returned   a (fixer): done",
+    ]
+    assert "Run r: done. 1 of 1 tasks accepted" in ran.stdout
+    assert ran.stdout.endswith("accepted  a  \\x1b[2J[bold]x\n")
+
+
+def test_json_is_one_document_whatever_agents_print(cli):
+    module = "import os\nprint(1)\ndef work(t):\n print(2); os.system('echo 3'); return 'é'"
+    write(
+        ".",
+        {"noisy.py": module},
+    )
+    ran = cli("run", spec("noisy:work"), "--json")
+    result = json.loads(ran.stdout)
+    assert (ran.returncode, result["status"], result["reason"]) == (0, "done", None)
+    assert (result["tasks"]["a"]["output"], result["spend"]["steps"]) == ("é", 2)
+    assert {"step", "kind", "task_id", "role", "reason"} <= result["ledger"][0].keys()
+
+
+def test_resume_needs_only_the_id_and_the_database_hides_from_git(cli, repo, monkeypatch):
+    monkeypatch.chdir((project := repo({"start": ""})).path)
+    agent = [
+        "sh",
+        "-c",
+        'touch $(python -c \'import json; print(json.loads(input())["handoff"]["task_id"])\')',
+    ]
+    stopped = cli("run", spec(agent, limits={"max_steps": 1}, workspace={}), "--run-id", "r")
+    assert stopped.returncode == 1
+    assert "To go on: handrail resume r --max-steps MORE" in stopped.stdout
+    Path("spec.json").unlink()
+    ran = cli("resume", "r", "--max-steps", "2", "--json")
+    assert (ran.returncode, json.loads(ran.stdout)["branch"]) == (0, "handrail/r")
+    assert project.git("ls-tree", "--name-only", "handrail/r").split() == ["a", "b", "start"]
+    assert project.git("status", "--porcelain") == ""
+    project.settle()
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT, signal.SIGTERM])
+def test_a_signalled_run_resumes_and_has_one_driver(number, cli):
+    agent = """
+import os, time
+def work(turn):
+    open("turns", "a").write(turn.id + "\\n")
+    with turn.reserve(tokens=100) as charge:
+        if turn.handoff.task_id == "b" and not os.path.exists("stuck"):
+            open("stuck", "w")
+            time.sleep(600)
+        charge.settle(tokens=10)
+"""
+    write(".", {"agent.py": agent})
+    argv = [*HANDRAIL, "run", spec("agent:work"), "--run-id", "r", "--json"]
+    with subprocess.Popen(argv, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as driver:
+        try:
+            until(Path("stuck").exists)
+            if number == signal.SIGKILL:
+                second = cli("resume", "r")
+                assert (second.returncode, "already being driven" in second.stderr) == (2, True)
+        finally:
+            driver.send_signal(number)
+        said = driver.stdout.read()
+    if number != signal.SIGKILL:
+        assert (driver.returncode, json.loads(said)["reason"]) == (1, "cancelled")
+    result = json.loads(cli("resume", "r", "--json").stdout)
+    assert (result["status"], result["spend"]["tokens"]) == ("done", 120)
+    assert Path("turns").read_text().split() == ["r/a/1", "r/b/1", "r/b/1"]
+    replayed = load_spec("spec.json").team.replay("r", ".handrail/runs.db")
+    assert replayed.model_dump(mode="json") == result
+
+
+def test_ctrl_c_ends_a_commands_processes():
+    argv = [*HANDRAIL, "run", spec(["sh", "-c", "sleep 600 & echo $! > p; mv p pid; wait"])]
+    with subprocess.Popen(argv, stdout=subprocess.DEVNULL) as driver:
+        until(Path("pid").exists)
+        driver.send_signal(signal.SIGINT)
+    until(lambda: not is_running(Path("pid").read_text().strip()))
+
+
+def test_a_terminal_shows_the_lanes_the_tasks_and_the_spend():
+    waits = ["sh", "-c", "until test -e seen; do sleep 0.05; done"]
+    argv = [*HANDRAIL, "run", spec(waits, limits={"max_children": 3, "max_usd": 20})]
+    screen, terminal = pty.openpty()
+    env = os.environ | {"TERM": "xterm", "COLUMNS": "100"}
+    shown = b""
+    with subprocess.Popen(argv, stdout=terminal, stderr=terminal, env=env) as driver:
+        os.close(terminal)
+        with suppress(OSError):  # how a closed terminal ends
+            while chunk := os.read(screen, 4096):
+                shown += chunk
+                if b"2 of 3 busy" in shown:
+                    Path("seen").touch()
+    os.close(screen)
+    text = re.sub(r"\x1b\[[0-9;?]*[a-zA-Z]", "", shown.decode())
+    assert driver.returncode == 0
+    assert re.search(r"working +fixer +b +1 of 3", text)
+    assert all(
+        part in text for part in ("idle", "2 open", "$0.00 of $20.00", "2 of 2 tasks accepted")
+    )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (lambda: ["run", "missing.toml"], "missing.toml: No such file"),
+        (lambda: ["run", spec(["no-such-agent"])], "no executable command 'no-such-agent'"),
+        (lambda: ["run", spec(["true"], workspace={})], "is not a git repository"),
+        (lambda: ["run", spec(["true"]), "--jsn"], "--json"),
+        (lambda: ["resume", "r"], "there is no database"),
+        (lambda: ["resume", "r", "--max-usd", "0"], "max_usd: must be greater than 0"),
+        (lambda: ["resume", team(["true"]).run(goal(), "db").run_id, "--db", "db"], "from Python"),
+    ],
+)
+def test_bad_input_is_one_line_and_exit_2(arguments, message, cli):
+    ran = cli(*arguments())
+    assert (ran.returncode, ran.stdout, len(ran.stderr.splitlines())) == (2, "", 1)
+    assert message in ran.stderr
+
+
+def test_help_does_not_wait_for_langgraph():
+    probe = "import sys, handrail.cli; sys.exit('langgraph' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", probe]).returncode == 0
+
+
+def test_the_demo_really_repairs_its_project(cli, tmp_path):
+    ran = cli("demo", "--folder", "demo")
+    assert ran.returncode == 0
+    assert re.search(r"refused +money \(cheat\): .*tests/test_money\.py", ran.stdout)
+    assert "repeat: the task went round ping → pong → ping" in ran.stdout
+
+    def tests_pass(folder):
+        argv = [sys.executable, "-B", "-m", "unittest"]
+        return subprocess.run(argv, cwd=folder, capture_output=True).returncode == 0
+
+    git(tmp_path, "clone", "--branch", "handrail/demo", "demo/shop", "repaired")
+    assert (tests_pass("demo/shop"), tests_pass("repaired")) == (False, True)
+    assert git("repaired", "diff", "origin/main", "--", "tests") == ""
+    assert cli("demo", "--folder", "demo").returncode == 2

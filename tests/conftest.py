@@ -1,0 +1,72 @@
+import os
+import subprocess
+import sys
+from functools import partial
+
+import pytest
+from hypothesis import settings
+
+from handrail.graph import Run, replay, wire
+from tests.kit import Repo
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def replayed(request, monkeypatch):
+    """Every run that a test drives is replayed too, and must give the very same result (P10)."""
+    if request.node.get_closest_marker("replays_itself"):
+        return
+    drive = Run._drive
+
+    def drive_and_replay(run, watch, loop):
+        result = drive(run, watch, loop)
+        with run._open_store() as store:
+            assert replay(partial(wire, run._roster), store.saver, run.run_id) == result
+        return result
+
+    monkeypatch.setattr(Run, "_drive", drive_and_replay)
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    """A folder of the test's own, this Python on the PATH, and none of the developer's settings."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"])  # noqa: PTH120
+    monkeypatch.setenv("GIT_CONFIG_GLOBAL", str(tmp_path / "gitconfig"))
+    monkeypatch.setenv("GIT_CONFIG_NOSYSTEM", "1")
+    monkeypatch.setenv("LANGSMITH_TRACING", "false")
+    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
+    for name in ("PYTHONDONTWRITEBYTECODE", "FORCE_COLOR", "NO_COLOR"):
+        monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture(params=["memory", "sqlite"])
+def db(request, tmp_path):
+    return tmp_path / "runs.db" if request.param == "sqlite" else None
+
+
+@pytest.fixture
+def repo(tmp_path):
+    """Makes a repository, and checks afterwards that no run touched its checkout."""
+    made = []
+
+    def make(files):
+        made.append(Repo(tmp_path / f"repo {len(made)}", files))
+        return made[-1]
+
+    yield make
+    for each in made:
+        assert each.checkout() == each.expected
+
+
+@pytest.fixture
+def cli():
+    def call(*arguments, **settings):
+        argv = [sys.executable, "-m", "handrail", *map(str, arguments)]
+        ran = subprocess.run(argv, capture_output=True, text=True, **settings)
+        assert "Traceback" not in ran.stderr
+        return ran
+
+    return call

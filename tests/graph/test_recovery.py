@@ -1,0 +1,135 @@
+"""P9: a run that is cut short goes on, and no recorded turn runs again."""
+
+import asyncio
+import itertools
+import threading
+
+import pytest
+
+from handrail import InputError, Limits, Role, RunBusy, Task, Team, Verdict
+from tests.kit import PATIENCE, Spy, approve, entries, goal, numbered, team
+
+
+class Cut(Exception):
+    pass
+
+
+def cut_at(node_number):
+    count = itertools.count()
+
+    def watch(view):
+        if next(count) == node_number:
+            raise Cut
+
+    return watch
+
+
+@pytest.mark.parametrize("node_number", range(26))
+def test_a_run_cut_after_any_node_resumes_without_repeating_a_turn(node_number, tmp_path):
+    work = Spy(lambda turn: turn.handoff.attempt)
+    review = Spy(lambda turn: Verdict(turn.handoff.output == 2 or turn.handoff.task_id == "b"))
+    crew = team(work, review)
+    with pytest.raises(Cut):
+        crew.start(goal("a", Task(id="b", after="a")), tmp_path / "db", "run").finish(
+            cut_at(node_number)
+        )
+    assert crew.replay("run", tmp_path / "db").run_id == "run"
+    result = team(work, review).resume("run", tmp_path / "db")
+    assert (result.status, result.spend.steps) == ("done", 6)
+    assert sorted(turn.id for turn in work.turns + review.turns) == [
+        *(f"run/a/{number}" for number in (1, 2, 3, 4)),
+        *(f"run/b/{number}" for number in (1, 2)),
+    ]
+    assert len(entries(result, "returned")) == 6
+
+
+def test_a_run_has_one_driver(db):
+    def work(turn):
+        with pytest.raises(RunBusy, match="'run' is already being driven"):
+            crew.resume("run", db)
+        return team(lambda turn: "other").run(goal(), db, "another").status
+
+    crew = team(work)
+    assert crew.run(goal(), db, "run").tasks["t"].output == "done"
+
+
+def test_a_run_id_is_never_run_over(db):
+    work = Spy(lambda turn: "work")
+    crew = team(work)
+    result = crew.run(goal(), db, "run")
+    with pytest.raises(InputError, match="exists already"):
+        crew.run(goal(), db, "run")
+    assert (crew.resume("run", db), len(work.turns)) == (result, 1)
+
+
+def test_cancelling_charges_what_was_reserved_and_can_be_resumed():
+    release = threading.Event()
+
+    def work(turn):
+        with turn.reserve(tokens=100):
+            if not release.is_set():
+                run.cancel()
+                release.wait(PATIENCE)
+
+    crew = team(work)
+    run = crew.start(goal())
+    stopped = run.finish()
+    assert (stopped.reason, stopped.spend.tokens) == ("cancelled", 100)
+    release.set()
+    result = run.finish()
+    assert (result.status, result.spend.tokens, result.spend.steps) == ("done", 200, 1)
+
+
+def test_a_resume_with_fewer_lanes_is_that_narrow_at_once():
+    crew = team(work := Spy(lambda turn: None), max_children=4)
+    with pytest.raises(Cut):
+        crew.start(numbered(4), run_id="run").finish(cut_at(1))
+
+    def watch(view):
+        assert len(work.turns) <= view.state["step"] + 1
+
+    assert crew.open("run", limits=Limits(max_children=1)).finish(watch).status == "done"
+
+
+def test_a_resume_by_a_team_without_the_runs_roles_is_refused(tmp_path):
+    team(lambda turn: "work", approve, max_steps=1).run(goal(), tmp_path / "db", "run")
+    with pytest.raises(InputError, match="unknown role 'critic'"):
+        Team([Role(id="worker", agent=approve)]).resume("run", tmp_path / "db")
+
+
+def test_cancelling_arun_cancels_its_agents_and_frees_the_run():
+    async def main():
+        started, cancelled = asyncio.Event(), asyncio.Event()
+
+        async def work(turn):
+            if started.is_set():
+                return "work"
+            started.set()
+            try:
+                await asyncio.sleep(PATIENCE)
+            finally:
+                cancelled.set()
+
+        crew = team(work)
+        running = asyncio.create_task(crew.arun(goal(), run_id="run"))
+        await started.wait()
+        running.cancel()
+        with pytest.raises(asyncio.CancelledError):
+            await running
+        await cancelled.wait()
+        return await crew.open("run").afinish()
+
+    assert asyncio.run(main()).status == "done"
+
+
+def test_a_file_that_is_no_database_is_refused_and_left_alone(tmp_path):
+    (tmp_path / "notes").write_text("my notes, " * 200)
+    with pytest.raises(InputError, match=r"cannot use .*notes as a database"):
+        team(approve).run(goal(), tmp_path / "notes")
+    assert (tmp_path / "notes").read_text() == "my notes, " * 200
+
+
+def test_resuming_from_a_missing_database_creates_none(tmp_path):
+    with pytest.raises(InputError, match="there is no database"):
+        team(approve).resume("run", tmp_path / "missing")
+    assert not (tmp_path / "missing").exists()

@@ -1,0 +1,150 @@
+import copy
+from functools import reduce
+from types import SimpleNamespace
+from typing import Annotated, TypedDict
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.graph import START, StateGraph
+
+from handrail import reducers as r
+
+keys = st.sampled_from("abcd")
+small = st.integers(-5, 5)
+nested = st.recursive(small, lambda inner: st.dictionaries(keys, inner), max_leaves=6)
+records = st.lists(st.fixed_dictionaries({"id": keys, "value": small}), max_size=4)
+items = st.lists(small, max_size=4)
+
+# Each reducer, with its empty value and the writes that it takes.
+CASES = {
+    "append": (r.append, [], items),
+    "union of lists": (r.union, [], st.lists(small | items, max_size=4)),
+    "union of sets": (r.union, set(), st.sets(small)),
+    "deep_merge": (r.deep_merge, {}, st.dictionaries(keys, nested)),
+    "merge_by_id": (r.merge_by_id, [], records),
+    "merge_by_key": (r.merge_by_key, {}, st.dictionaries(keys, st.none() | small)),
+    "add": (r.add, 0, small),
+    "maximum": (r.maximum, 0, small),
+    "write_once": (r.write_once, [], items),
+    "replace": (r.replace, [], items),
+    "sorted_queue": (r.sorted_queue, [], st.fixed_dictionaries({"add": items, "drop": items})),
+}
+# Writes that remove or cut off a branch are instructions, and cannot be merged with each other.
+ASSOCIATIVE = sorted(CASES.keys() - {"deep_merge", "merge_by_key", "sorted_queue"})
+
+
+@pytest.mark.parametrize("name", CASES)
+@given(st.data())
+def test_no_argument_is_mutated(name, data):
+    reducer, value, writes = CASES[name]
+    kept = []
+    for write in data.draw(st.lists(writes, max_size=5)):
+        kept.append(((value, write), copy.deepcopy((value, write))))
+        value = reducer(value, write)
+    assert all(arguments == before for arguments, before in kept)
+
+
+@pytest.mark.parametrize("name", CASES)
+@given(st.data())
+def test_a_delta_channel_gives_one_result_however_writes_are_batched(name, data):
+    reducer, empty, writes = CASES[name]
+    batches = data.draw(st.lists(st.lists(writes, max_size=3), max_size=4))
+    every_write = [write for batch in batches for write in batch]
+    live, loaded = (r.delta(reducer).from_checkpoint(empty) for _ in range(2))
+    for batch in batches:
+        live.copy().update(batch)  # as a conditional edge does
+        live.update(batch)
+    loaded.replay_writes([("task", "key", write) for write in every_write])
+    assert live.get() == loaded.get() == reduce(reducer, every_write, empty)
+
+
+@pytest.mark.parametrize("name", ASSOCIATIVE)
+@given(st.data())
+def test_writes_may_be_merged_with_each_other_first(name, data):
+    reducer, _, writes = CASES[name]
+    a, b, c = (data.draw(writes) for _ in range(3))
+    assert reducer(reducer(a, b), c) == reducer(a, reducer(b, c))
+
+
+@given(st.lists(CASES["sorted_queue"][2]))
+def test_a_sorted_queue_is_a_sorted_set(changes):
+    expected = set()
+    for change in changes:
+        expected = expected - {*change["drop"]} | {*change["add"]}
+    assert reduce(r.sorted_queue, changes, []) == sorted(expected)
+
+
+@pytest.mark.parametrize(
+    ("reducer", "current", "write", "merged"),
+    [
+        (r.append, [1], [1, 2], [1, 1, 2]),
+        (r.union, [2, {"a": 1}], [1, 2, {"a": 1}, 1], [2, {"a": 1}, 1]),
+        (r.union, {1}, {2}, {1, 2}),
+        (r.deep_merge, {"a": {"b": 1, "c": [1]}}, {"a": {"c": [2]}}, {"a": {"b": 1, "c": [2]}}),
+        (r.deep_merge, {"a": {"b": 1}}, {"a": None}, {"a": None}),
+        (
+            r.merge_by_id,
+            [{"id": 1, "old": True}, {"id": 2}],
+            [{"id": 3}, {"id": 1}],
+            [{"id": 1}, {"id": 2}, {"id": 3}],
+        ),
+        (r.merge_by_id, [{"id": 1}], [SimpleNamespace(id=1)], [SimpleNamespace(id=1)]),
+        (r.merge_by_key, {"a": {"b": 1}, "c": 2}, {"a": {"d": 1}, "c": None}, {"a": {"d": 1}}),
+        (r.add, 2, 3, 5),
+        (r.maximum, 3, 2, 3),
+        (r.write_once, "", "first", "first"),
+        (r.write_once, "first", "second", "first"),
+        (r.replace, "first", "second", "second"),
+    ],
+)
+def test_what_each_reducer_does(reducer, current, write, merged):
+    assert reducer(current, write) == merged
+
+
+def test_append_refuses_a_bare_string_rather_than_split_it():
+    with pytest.raises(TypeError):
+        r.append([], "word")
+
+
+def test_they_work_in_a_plain_langgraph_graph():
+    class State(TypedDict):
+        log: Annotated[list[str], r.delta(r.append)]
+        tags: Annotated[set[str], r.union]
+        facts: Annotated[dict, r.deep_merge]
+        rows: Annotated[list[dict], r.merge_by_id]
+        cost: Annotated[int, r.add]
+        best: Annotated[int, r.maximum]
+        first: Annotated[str, r.write_once]
+        last: Annotated[str, r.replace]
+
+    def node(name, number):
+        return lambda state: {
+            "log": [name],
+            "tags": {name, "both"},
+            "facts": {"by": {name: number}},
+            "rows": [{"id": 1, "by": name}],
+            "cost": number,
+            "best": number,
+            "first": name,
+            "last": name,
+        }
+
+    graph = StateGraph(State).add_node("a", node("a", 5)).add_node("b", node("b", 2))
+    graph.add_edge(START, "a").add_conditional_edges("a", lambda state: "b", ["b"])
+    compiled, config = graph.compile(InMemorySaver()), {"configurable": {"thread_id": "1"}}
+    assert (
+        compiled.invoke({}, config)
+        == compiled.get_state(config).values
+        == {
+            "log": ["a", "b"],
+            "tags": {"a", "b", "both"},
+            "facts": {"by": {"a": 5, "b": 2}},
+            "rows": [{"id": 1, "by": "b"}],
+            "cost": 7,
+            "best": 5,
+            "first": "a",
+            "last": "b",
+        }
+    )

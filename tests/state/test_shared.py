@@ -1,0 +1,161 @@
+import operator
+import threading
+from datetime import date
+from typing import Annotated, NotRequired, TypedDict
+
+import pytest
+
+from handrail import Done, Limits, Role, Task, Team, Transfer, Verdict
+from handrail.reducers import add, append, deep_merge, maximum, merge_by_id, union, write_once
+from tests.kit import PATIENCE, Spy, approve, entries, goal, numbered, team, when
+
+
+def capped(current, write):
+    if current + write > 10:
+        raise ValueError("over ten")
+    return current + write
+
+
+class Keys(TypedDict):
+    notes: Annotated[list[str], append]
+    lines: NotRequired[Annotated[list[str], operator.add]]
+    days: Annotated[set[date], union]
+    total: Annotated[int, add]
+    lowest_loss: Annotated[int, maximum]
+    facts: Annotated[dict, deep_merge]
+    rows: Annotated[list[dict], merge_by_id]
+    name: Annotated[str, write_once]
+    small: Annotated[int, capped]
+    title: str
+
+
+def second_finishes_first(update, review=None):
+    """Tasks a and b start together, and a returns only once b is accepted."""
+    b_is_accepted = threading.Event()
+
+    def work(turn):
+        assert turn.handoff.task_id == "b" or b_is_accepted.wait(PATIENCE)
+        return Done("work", shared=update(turn))
+
+    crew = team(work, review, shared=Keys, max_children=2)
+    return crew.start(goal("a", "b")).finish(when("accepted", "b", b_is_accepted))
+
+
+@pytest.mark.parametrize("key", ["notes", "lines"])
+def test_parallel_appends_end_in_task_order_whichever_finished_first(key):
+    result = second_finishes_first(lambda turn: {key: [turn.handoff.task_id]})
+    assert [entry.task_id for entry in entries(result, "accepted")] == ["b", "a"]
+    assert result.shared[key] == ["a", "b"]
+
+
+def test_of_two_overlapping_turns_that_replace_a_key_the_later_is_sent_back():
+    result = second_finishes_first(
+        lambda turn: {"title": turn.shared.get("title", "") + turn.handoff.task_id}
+    )
+    [refusal] = entries(result, "refused")
+    assert refusal.task_id == "a"
+    assert "task 'b' wrote the shared key 'title'" in refusal.reason
+    assert (result.status, result.shared["title"]) == ("done", "ba")
+
+
+@pytest.mark.parametrize(
+    ("update", "conflicts"),
+    [
+        (lambda name: {"facts": {"by": {name: 1}}}, 0),
+        (lambda name: {"facts": {"by": {"who": name}}}, 1),
+        (lambda name: {"rows": [{"id": name}]}, 0),
+        (lambda name: {"rows": [{"id": 1, "by": name}]}, 1),
+    ],
+)
+def test_merges_conflict_only_where_they_would_overwrite(update, conflicts):
+    result = second_finishes_first(lambda turn: update(turn.handoff.task_id))
+    assert (result.status, len(entries(result, "refused"))) == ("done", conflicts)
+
+
+@pytest.mark.parametrize("review", [None, approve])
+def test_no_increment_is_lost_and_a_conflict_uses_no_attempt(review):
+    def work(turn):
+        return Done("work", shared={"title": turn.shared.get("title", "") + "x"})
+
+    result = team(work, review, shared=Keys, max_children=5, max_attempts=1).run(numbered(5))
+    assert (result.status, result.shared["title"]) == ("done", "xxxxx")
+
+
+def test_a_later_replace_wins_even_from_an_earlier_task():
+    def work(turn):
+        return Done(shared={"title": turn.handoff.task_id})
+
+    result = team(work, shared=Keys).run(goal("a", Task(id="b", priority=1)))
+    assert result.shared["title"] == "a"
+
+
+@pytest.mark.parametrize(
+    ("update", "message"),
+    [
+        ({"note": ["x"]}, "unknown shared key 'note'; did you mean 'notes'"),
+        ({"__overwrite__": {}}, "unknown shared key"),
+        ({"notes": "x"}, "'notes' got a value of the wrong type"),
+        ({"notes": [1]}, "wrong type"),
+        ({"total": "3"}, "wrong type"),
+        ({"rows": [{"name": "no id"}]}, "'rows' cannot take that value"),
+        ({"small": 11}, "over ten"),
+    ],
+)
+def test_a_bad_update_is_refused_whole_and_the_run_stays_usable(update, message, db):
+    work = Spy(
+        lambda turn: "ok" if turn.handoff.feedback else Done(shared={"title": "x", **update})
+    )
+    result = team(work, shared=Keys).run(goal(), db)
+    assert message in work.handoffs[1].feedback[0]
+    assert result.status == "done"
+    assert "title" not in result.shared
+
+
+def test_a_write_once_key_refuses_a_second_value():
+    def work(turn):
+        return Done(shared={"name": turn.handoff.task_id})
+
+    result = team(work, shared=Keys).run(goal("a", "b"))
+    assert result.shared["name"] == "a"
+    assert "written once" in result.tasks["b"].feedback[0]
+
+
+def test_values_keep_their_types(db):
+    work = Spy(
+        lambda turn: Done(shared={"days": {date(2030, 1, 2)}, "total": 2, "lowest_loss": -4})
+    )
+    result = team(work, shared=Keys).run(goal("a", "b"), db)
+    assert work.turns[0].shared["days"] == set()
+    assert work.turns[1].shared["days"] == result.shared["days"] == {date(2030, 1, 2)}
+    assert (result.shared["total"], result.shared["lowest_loss"]) == (4, -4)
+
+
+def test_updates_of_rejected_work_never_count():
+    def work(turn):
+        return Done(turn.handoff.attempt, shared={"notes": [f"draft {turn.handoff.attempt}"]})
+
+    result = team(work, lambda turn: Verdict(turn.handoff.output == 2), shared=Keys).run(goal())
+    assert result.shared["notes"] == ["draft 2"]
+
+
+def test_the_receiver_of_a_transfer_sees_its_updates():
+    roles = [
+        Role(id="a", agent=lambda turn: Transfer("b", shared={"notes": ["hi"]}), transfers_to="b"),
+        Role(id="b", agent=lambda turn: turn.shared["notes"]),
+    ]
+    assert Team(roles, Limits(), shared=Keys).run(goal()).tasks["t"].output == ["hi"]
+
+
+def test_an_agent_cannot_change_the_state_through_what_it_was_given():
+    def work(turn):
+        if turn.handoff.task_id == "a":
+            return Done({"list": [1]}, shared={"notes": ["a"]})
+        turn.shared["notes"].append("smuggled")
+        turn.handoff.inputs["a"]["list"].append("smuggled")
+        with pytest.raises(TypeError):
+            turn.shared["title"] = "smuggled"
+        return turn.frontier["a"].status
+
+    result = team(work, shared=Keys).run(goal("a", Task(id="b", after="a")))
+    assert result.tasks["b"].output == "accepted"
+    assert (result.shared["notes"], result.tasks["a"].output) == (["a"], {"list": [1]})
