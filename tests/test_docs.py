@@ -1,0 +1,40 @@
+"""The examples in the docs run as they stand."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from handrail.spec import load_spec
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def examples(language):
+    return [
+        pytest.param(code, id=f"{page.stem}-{number}")
+        for page in PAGES
+        for number, code in enumerate(
+            re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.S)
+        )
+    ]
+
+
+@pytest.mark.parametrize("code", examples("python"))
+def test_python_examples(code):
+    assert "assert " in code
+    exec(code, {"__name__": "example"})
+
+
+@pytest.mark.parametrize("text", examples("toml"))
+def test_spec_examples(text):
+    Path("spec.toml").write_text(text)
+    assert load_spec("spec.toml").goal.tasks
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\(([\w/]+\.md)#?([\w-]*)\)", page.read_text()):
+        headings = re.findall(r"^#+ (.*)", (page.parent / file).read_text(), re.M)
+        assert anchor in ["", *(heading.lower().replace(" ", "-") for heading in headings)]
