@@ -33,7 +33,9 @@ def unknown(what: str, name: object, known: Iterable[str]) -> str:
     """Say that `name` is unknown, and offer the nearest name that is known."""
     names = list(known)
     by_folded = {each.casefold(): each for each in names}
-    if nearest := get_close_matches(str(name).casefold(), by_folded, n=1):
+    folded = str(name).casefold()
+    longer = [each for each in by_folded if folded in each.split("_")]
+    if nearest := get_close_matches(folded, by_folded, n=1) or longer:
         return f"unknown {what} {name!r}; did you mean {by_folded[nearest[0]]!r}?"
     if not names:
         return f"unknown {what} {name!r}; there are none"
@@ -44,3 +46,7 @@ def unknown(what: str, name: object, known: Iterable[str]) -> str:
 def printable(text: str) -> str:
     """With control characters spelt out, so that a message cannot drive a terminal."""
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

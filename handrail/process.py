@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 from collections.abc import Sequence
+from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -67,6 +68,9 @@ def run(
         try:
             with suppress(OutOfTime):
                 exit_code = leash.wait_for(exited)
+                if exit_code == -signal.SIGINT:
+                    # A Ctrl-C can catch it before it has left our session. Then a stop follows.
+                    leash.within(1).wait_for(Future())
         finally:
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(process.pid, signal.SIGKILL)

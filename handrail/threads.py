@@ -1,6 +1,7 @@
 """Threads that never keep the process alive, and waits that can be cut short."""
 
 import asyncio
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -25,11 +26,13 @@ class Leash:
     """What a job runs under: the run's stop signal, a deadline, and a loop for async agents."""
 
     loop: asyncio.AbstractEventLoop | None = None
-    deadline: float | None = None
+    seconds_left: Callable[[], float] = lambda: math.inf
     _pulled: Future[None] = field(default_factory=Future)
 
-    def within(self, seconds: float) -> "Leash":
-        return replace(self, deadline=time.monotonic() + min(seconds, threading.TIMEOUT_MAX / 2))
+    def within(self, seconds: float, excused: Callable[[], float] = lambda: 0) -> "Leash":
+        """With a deadline, which is put off by the seconds that are `excused`."""
+        deadline = time.monotonic() + seconds
+        return replace(self, seconds_left=lambda: deadline + excused() - time.monotonic())
 
     def pull(self) -> None:
         """End every wait on this leash and on those made from it."""
@@ -41,13 +44,13 @@ class Leash:
             raise Stopped
 
     def wait_for(self, work: Future[T]) -> T:
-        timeout = None if self.deadline is None else self.deadline - time.monotonic()
         either: list[Future[Any]] = [work, self._pulled]
-        wait(either, timeout, FIRST_COMPLETED)
-        if work.done():
-            return work.result()
-        self.check()
-        raise OutOfTime
+        while not work.done():
+            self.check()
+            if (left := self.seconds_left()) <= 0:
+                raise OutOfTime
+            wait(either, min(left, threading.TIMEOUT_MAX), FIRST_COMPLETED)
+        return work.result()
 
 
 def spawn(work: Callable[[], T]) -> Future[T]:

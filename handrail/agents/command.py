@@ -2,7 +2,9 @@
 
 import json
 import os
+import re
 import shutil
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -18,7 +20,7 @@ from handrail.threads import Leash, OutOfTime
 
 MAX_OUTPUT_BYTES = 16_000_000
 _ERROR_CHARACTERS = 4_000
-_KINDS = ("done", "failed", "transfer", "verdict")
+_KINDS = ("done", "failed", "transfer", "split", "ask", "verdict")
 _RETURN: TypeAdapter[Return] = TypeAdapter(Annotated[Return, Field(discriminator="kind")])
 
 
@@ -41,12 +43,9 @@ class CommandAgent:
             keep=MAX_OUTPUT_BYTES,
         )
         stated = _stated_return(ran.stdout)
-        try:
-            # Before anything else: a turn that went wrong has still cost what it reports.
-            if stated and (usage := stated.pop("usage", None)) is not None:
-                turn.account.charge(Usage.model_validate(usage))
-        except ValidationError as error:
-            return Failed(f"the command's usage is not valid: {explain(error)}")
+        # Before anything else: a turn that went wrong has still cost what it reports.
+        if stated and (fault := _charge(turn, stated.pop("usage", None))):
+            return Failed(f"the command's usage is not valid: {fault}")
         if ran.exit_code is None:
             raise OutOfTime
         return _implied_return(ran, turn.role) if stated is None else _validated(stated)
@@ -73,19 +72,38 @@ def envelope(turn: Turn) -> Json:
         "role": turn.role.id,
         "lane": turn.role.lane,
         "instructions": turn.role.instructions,
+        "hints": turn.role.hints,
+        "skill": None,
+        "contract": {"max_children": turn.limits.max_children},
         "transfers_to": turn.role.transfers_to,
         "handoff": turn.handoff.model_dump(mode="json"),
         "frontier": {"counts": turn.frontier.counts(), "tasks": plain(nearest)},
         "shared": plain(turn.shared),
+        "inbox": [],
     }
 
 
 def _stated_return(stdout: str) -> Json | None:
-    try:
-        last: Any = json.loads(stdout.rstrip().rpartition("\n")[2])
-    except (ValueError, RecursionError):
-        return None
-    return last if isinstance(last, dict) and last.get("kind") in _KINDS else None
+    """The last line, or all of the output where a return was printed with indentation."""
+    for text in (stdout.rstrip().rpartition("\n")[2], stdout):
+        with suppress(ValueError, RecursionError):
+            if isinstance(said := json.loads(text), dict) and said.get("kind") in _KINDS:
+                return said
+    return None
+
+
+def _charge(turn: Turn, usage: Any) -> str | None:
+    """Charge each figure that is valid, and say what is wrong with the rest."""
+    if not isinstance(usage, dict):
+        return None if usage is None else "it must be an object with `tokens` and `usd`"
+    valid, fault = Usage(), None
+    for name, figure in usage.items():
+        try:
+            valid += Usage.model_validate({} if figure is None else {name: figure})
+        except ValidationError as error:
+            fault = explain(error)
+    turn.account.charge(valid)
+    return fault
 
 
 def _validated(stated: Json) -> Return:
@@ -100,6 +118,11 @@ def _implied_return(ran: process.Ran, role: Role) -> Return:
         return Failed(f"the command printed more than {MAX_OUTPUT_BYTES:,} bytes")
     output = ran.stdout.removesuffix("\n")
     if role.lane == "reviewer":
+        if ran.exit_code == 0 and re.search(r'"approved"\s*:\s*false', output):
+            return Failed(
+                'it printed "approved": false but exited 0; '
+                'a verdict must be the last line, and have "kind": "verdict"'
+            )
         findings = output.strip() or (
             ran.stderr.strip()[-_ERROR_CHARACTERS:] if ran.exit_code else ""
         )

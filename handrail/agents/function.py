@@ -2,11 +2,18 @@
 
 import asyncio
 import inspect
+import logging
+import sysconfig
+import traceback
 from collections.abc import Awaitable, Callable
+from pathlib import Path
 
 from handrail.agents.turn import Turn
 from handrail.state import Done, Failed, Return
 from handrail.threads import Leash, background_loop, spawn
+
+_log = logging.getLogger("handrail")
+_LIBRARIES = (*map(sysconfig.get_path, ("stdlib", "purelib")), f"{Path(__file__).parents[1]}/")
 
 
 class FunctionAgent:
@@ -41,4 +48,10 @@ async def _await(pending: Awaitable[object]) -> object:
 
 
 def failure(error: BaseException) -> Failed:
-    return Failed(f"{type(error).__name__}: {error}".removesuffix(": "))
+    """The error and where the user's code raised it. The whole traceback goes to the log."""
+    _log.info("an agent raised", exc_info=error)
+    said = f"{type(error).__name__}: {error}".removesuffix(": ")
+    frames = traceback.extract_tb(error.__traceback__)
+    if own := [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)]:
+        said += f" (at {Path(own[-1].filename).name}:{own[-1].lineno}, in {own[-1].name})"
+    return Failed(said)

@@ -1,5 +1,6 @@
 """Which kind of agent a role has."""
 
+import inspect
 from collections.abc import Callable
 from pathlib import Path
 
@@ -26,8 +27,18 @@ def agent_for(role: Role, limits: Limits, folder: Path) -> Agent:
     if role.is_command:
         return CommandAgent(role, folder)
     if callable(role.agent):
+        _require_one_argument(role)
         return FunctionAgent(role.agent)
     raise InputError(
         f"role {role.id!r}: an agent is a function of a Turn, a chat model, 'provider:name' "
-        f"or a command as a list, not a {type(role.agent).__name__}"
+        f"or a command as a list, not a value of type {type(role.agent).__name__}"
     )
+
+
+def _require_one_argument(role: Role) -> None:
+    try:
+        inspect.signature(role.agent).bind(None)
+    except TypeError as error:
+        raise InputError(f"role {role.id!r}: its agent must take one Turn: {error}") from None
+    except ValueError:  # some built-in callables have no signature
+        return

@@ -34,6 +34,7 @@ def request(turn: Turn) -> str:
         "Task": handoff.task_brief or handoff.task_id,
         f"Request from {handoff.sender}": handoff.brief if was_transferred else "",
         "What is expected": handoff.expects if was_transferred else "",
+        "Hints": _bullets(turn.role.hints),
         "Rubric": handoff.rubric,
         "Files that may change": _bullets(handoff.writes),
         "Check that must pass": handoff.check,

@@ -9,7 +9,7 @@ from types import MappingProxyType
 from typing import Any
 
 from handrail.budget import Account, Reservation, Want
-from handrail.state import Handoff, Role, Stage, StateView, TaskStatus, Usage
+from handrail.state import Handoff, Limits, Role, Stage, StateView, TaskStatus, Usage
 from handrail.state.record import Record
 
 
@@ -75,6 +75,7 @@ class Turn:
     goal_id: str
     role: Role = field(repr=False)
     handoff: Handoff
+    limits: Limits = field(repr=False)
     workdir: Path
     """The turn's private clone or, with no workspace, the team's folder."""
     frontier: Frontier = field(repr=False)

@@ -2,6 +2,7 @@
 
 import math
 import threading
+import time
 from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -78,6 +79,8 @@ class Account:
     _holds: dict[int, Hold] = field(default_factory=dict)
     _spent: Usage = field(default_factory=Usage)
     _waiting: int = 0
+    _waiting_since: float = 0.0
+    _waited: float = 0.0
 
     def reserve(self, want: Want, *, patient: bool = True) -> Hold | None:
         """Reserve, or raise `OutOfBudget`. None means that a refund is worth waiting for."""
@@ -100,9 +103,18 @@ class Account:
     def wait(self, want: Want) -> None:
         """Block until `reserve` is worth another try."""
         with self._budget.changed:
+            if not self._waiting:
+                self._waiting_since = time.monotonic()
             self._waiting += 1
             self._budget.changed.wait_for(lambda: self._is_over() or not self._should_wait(want))
             self._waiting -= 1
+            if not self._waiting:
+                self._waited += time.monotonic() - self._waiting_since
+
+    def seconds_waited(self) -> float:
+        """For other turns' refunds, which is no part of this turn's own time."""
+        with self._budget.changed:
+            return self._waited + (time.monotonic() - self._waiting_since if self._waiting else 0)
 
     def settle(self, hold: Hold, usage: Usage | None) -> None:
         """Charge what was used. With no figure, the reservation counts in full."""
@@ -166,6 +178,6 @@ class Account:
             room = dollars(cap - used - fixed)
             if a_token:
                 fitting = min(fitting, math.floor(round(room / a_token, 6)))
-            if used >= cap or room < 0 or fitting < want.least:
+            if room < 0 or fitting < want.least:
                 return _Fit(-1, name)
         return _Fit(fitting)

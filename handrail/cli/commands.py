@@ -1,5 +1,6 @@
 """The commands and their flags. LangGraph is imported only once a command runs."""
 
+import io
 import sys
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -16,6 +17,7 @@ app = App(
     name="handrail",
     help="Run a team of agents on a goal. Exit codes: 0 done, 1 stopped, 2 bad input.",
     default_parameter=Parameter(negative=()),
+    suppress_keyboard_interrupt=False,
     result_action="return_value",
 )
 
@@ -92,9 +94,14 @@ def demo(*, folder: Path | None = None) -> int:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # whatever the locale, a run goes on
     try:
         code = app(exit_on_error=False, print_error=False)
     except (InputError, CycloptsError) as error:
         print("handrail:", "\n".join(map(printable, str(error).splitlines())), file=sys.stderr)
         code = BAD_INPUT
+    except KeyboardInterrupt:
+        print("handrail: interrupted before any turn", file=sys.stderr)
+        code = 1
     sys.exit(code)

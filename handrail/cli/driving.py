@@ -5,7 +5,7 @@ import shlex
 import signal
 import sys
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import TextIO
 
@@ -16,7 +16,7 @@ from handrail.cli.commands import DEFAULT_DB
 from handrail.errors import InputError
 from handrail.graph import Run
 from handrail.spec import Spec, load_spec
-from handrail.state import Json, Limits, Result, RunReason, RunStatus
+from handrail.state import Json, Limits, Result, RunReason, RunStatus, StateView
 from handrail.state.record import explain
 from handrail.store import Store
 from handrail.views import summary, watching
@@ -38,14 +38,30 @@ def resume(run_id: str, db: Path, changes: Json, *, as_json: bool) -> int:
     if stored is None:
         raise InputError(f"run {run_id!r} was started from Python; resume it with Team.resume")
     with _json_output(as_json) as document:
+        with suppress(InputError):  # the file may be gone
+            if load_spec(stored["path"]).stored != stored:
+                print(f"{stored['path']} has changed; the run keeps the spec it began with.")
         return _report(Spec.from_stored(stored).team.open(run_id, db, limits), db, document)
 
 
 def drive(run: Run, console: Console) -> Result:
     """To the end, in view. Ctrl-C or SIGTERM stops the run so that it can be resumed."""
+    has_begun = False
+
+    def stop(*_: object) -> None:
+        if not has_begun:  # still in the setup, say, where there is nothing to wind up
+            raise KeyboardInterrupt
+        run.cancel()
+
     for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: run.cancel())
-    with watching(console) as watch:
+        signal.signal(number, stop)
+    with watching(console) as show:
+
+        def watch(view: StateView) -> None:
+            nonlocal has_begun
+            has_begun = True
+            show(view)
+
         result = run.finish(watch)
     console.print()
     for line in summary(result):

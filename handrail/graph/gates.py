@@ -21,6 +21,7 @@ from handrail.state import (
     Work,
     proposed_handoff,
 )
+from handrail.state.scopes import covers
 
 Edge = Callable[[TeamState], str | Send]
 Objections = Iterator[tuple[Fault, str]]
@@ -64,8 +65,12 @@ def verdict_gate(roster: Roster) -> Edge:
 
 def landing_gate(state: TeamState) -> str | Send:
     """After `lander`: to `accept` or `send_back`."""
-    refusal = StateView(state).landing().refusal
-    return "accept" if refusal is None else refuse(state, refusal)
+    landing = StateView(state).landing()
+    if landing.refusal is None:
+        return "accept"
+    return refuse(
+        state, landing.refusal, fault=Fault.CONFLICT if landing.is_conflict else Fault.WORK
+    )
 
 
 def audit_gate(state: TeamState) -> str | Send:
@@ -98,17 +103,22 @@ def _objections_to_turn(view: StateView, roster: Roster, gates: tuple[Gate, ...]
 def _objections_to_files(view: StateView, receipt: Receipt) -> Objections:
     if receipt.change and (paths := receipt.change.forbidden):
         named = ", ".join(paths[:50]) + (f" and {len(paths) - 50} more" if paths[50:] else "")
-        allowed = ", ".join(view.task(receipt.task_id).writes) or "nothing"
-        yield (
-            Fault.WORK,
-            f"it changed files that this task may not change: {named}. Those edits are dropped. "
-            f"It may write {allowed}, but no protected file and no link out of the repository",
-        )
+        writes = view.task(receipt.task_id).writes
+        rules = {
+            "They are protected, or lead out of the repository"
+            if covers(writes, path)
+            else f"Its writes are {', '.join(writes) or 'empty, so it is read-only'}"
+            for path in paths
+        }
+        said = [f"it changed files that this task may not change: {named}", *sorted(rules)]
+        yield Fault.WORK, ". ".join([*said, "Those edits are dropped"])
 
 
 def _objections_to_shared(view: StateView, roster: Roster, task_id: str) -> Objections:
     if write := view.shared_write(task_id):
         admitted = view.state["shared"]
+        if landing := view.landing_write():
+            admitted = {**admitted, "landing": landing.to_json()}
         if fault := roster.shared.fault(write, admitted):
             yield Fault.WORK, fault
         elif conflict := roster.shared.conflict(write, admitted, view.progress(task_id).since):
@@ -137,8 +147,9 @@ def _objections_to_transfer(
     sender = roster.roles[view.receipt().role]
     receiver = roster.receiver(sender.id, transfer.to)
     if receiver is None:
-        allowed = ", ".join(sender.transfers_to) or "no one"
-        yield Fault.TURN, f"{sender.id} cannot transfer to {transfer.to!r}, only to {allowed}"
+        allowed = ", ".join(sender.transfers_to)
+        why = f"only to {allowed}" if allowed else "as its transfers_to is empty"
+        yield Fault.TURN, f"{sender.id} cannot transfer to {transfer.to!r}, {why}"
         return
     yield from _objections_of_gates(view, [*gates, *sender.gates], receiver.id)
     if roles := cycle(view, receiver.id):

@@ -2,6 +2,7 @@
 
 import asyncio
 import sys
+import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
@@ -106,12 +107,21 @@ class Run:
             reviewers = [*progress.reviewers, *(task.reviewers or ())]
             self._roster.check_roles(task.id, progress.role or task.role, reviewers)
         limits = Limits.model_validate(view.limits.model_dump() | self._changes)
+        self._warn_of_ignored_limits(view)
         session.prepare(goal, limits, view.opened, self._changes)
         if saved.tasks:
             result = self._stream(graph, None, watch)
             if session.has_opened:
                 return result
         return self._stream(graph, {}, watch)
+
+    def _warn_of_ignored_limits(self, view: StateView) -> None:
+        resumes = (arrival.get("limits", {}) for arrival in view.state["arrivals"])
+        changed = set(self._changes).union(*resumes)
+        for name, value in self._roster.limits.model_dump(exclude_unset=True).items():
+            if name not in changed and value != (kept := getattr(view.limits, name)):
+                said = f"the run keeps its own {name} of {kept}; give `limits=` to change it"
+                warnings.warn(said, stacklevel=6)
 
     def _stream(self, graph: Compiled, given: Json | None, watch: Watcher | None) -> Result:
         config = config_for(self.run_id)

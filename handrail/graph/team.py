@@ -56,6 +56,11 @@ class Team:
         """Go on with a run. The fields that are given in `limits` change, and the rest stay."""
         return self.open(run_id, db, limits).finish()
 
+    async def aresume(
+        self, run_id: str, db: Database | None = None, limits: Limits | None = None
+    ) -> Result:
+        return await self.open(run_id, db, limits).afinish()
+
     def start(
         self,
         goal: Goal,

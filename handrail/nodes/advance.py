@@ -51,7 +51,6 @@ def accept() -> Node:
         if isinstance(landing := draft.arrival, Landing):
             draft.merge("leases", {landing.lease_id: None})
             draft.patch(landing.task_id, landing=draft.now)
-            _admit_shared(draft, landing.task_id)  # again, if an earlier landing was undone
             changed = landing.head != landing.base
             _close(draft, landing.task_id, "it is on the branch" if changed else "no file changed")
         else:
@@ -70,21 +69,19 @@ def _await_reviewers(draft: Draft, task_id: str, reviewers: list[str]) -> None:
     draft.patch(task_id, reviewers=reviewers, failed_reviews=0)
     if reviewers:
         draft.patch(task_id, stage=Stage.REVIEW)
-        return
-    _admit_shared(draft, task_id)
-    if draft.head is not None:
+    elif draft.head is not None:
         draft.patch(task_id, stage=Stage.LAND)
     else:
         _close(draft, task_id, "it passed every gate")
 
 
 def _admit_shared(draft: Draft, task_id: str) -> None:
-    receipt = str(draft.progress(task_id).work)
-    if receipt not in draft.state["shared"] and (write := draft.shared_write(task_id)):
-        draft.merge("shared", {receipt: write.to_json()})
+    if write := draft.shared_write(task_id):
+        draft.merge("shared", {str(draft.progress(task_id).work): write.to_json()})
 
 
 def _close(draft: Draft, task_id: str, reason: str) -> None:
+    _admit_shared(draft, task_id)
     draft.patch(task_id, status=TaskStatus.ACCEPTED, owns=False)
     draft.count("closed")
     draft.log(Kind.ACCEPTED, reason, task_id, draft.progress(task_id).role)

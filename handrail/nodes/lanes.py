@@ -8,6 +8,7 @@ from handrail.state import (
     Failed,
     Kind,
     Receipt,
+    Stage,
     Starved,
     TaskStatus,
     TeamState,
@@ -68,12 +69,14 @@ def auditor() -> Node:
         draft = Draft(state)
         audit = Audit.model_validate(state["arrivals"][-1])
         draft.merge("leases", {audit.lease_id: None})
-        draft.writes["audit"] = "failed" if audit.red and not audit.culprit else "passed"
         if audit.red is None:
+            draft.writes["audit"] = "passed"
             draft.log(Kind.AUDITED, "the checks pass on everything together")
         else:
+            # After an undo, what remains may still hold a red check of another task's.
+            draft.writes["audit"] = "due" if audit.culprit else "failed"
             draft.log(Kind.AUDITED, f"on everything together, {audit.red}", audit.broken)
-        if audit.culprit is not None:
+        if audit.culprit:
             _undo(draft, audit.culprit)
         return draft.update()
 
@@ -81,17 +84,20 @@ def auditor() -> Node:
 
 
 def _undo(draft: Draft, culprit: str) -> None:
-    """The branch is back before the culprit. What landed after it keeps its approval."""
+    """The branch is back before the culprit. Later work that did not need it keeps its approval."""
     landings = draft.landings()
     first = [landing.task_id for landing in landings].index(culprit)
-    # What remains may still hold a red check of another task's.
-    draft.writes |= {"head": landings[first].base, "audit": "due"}
+    draft.writes["head"] = landings[first].base
     for landing in landings[first:]:
         draft.patch(landing.task_id, status=TaskStatus.OPEN, landing=None)
         draft.merge("shared", {str(draft.progress(landing.task_id).work): None})
         draft.count("closed", -1)
         reason = "it broke a check" if landing.task_id == culprit else f"it landed after {culprit}"
         draft.log(Kind.UNDONE, reason, landing.task_id)
+    stale = f"task {culprit!r}, which this work was built on, was undone; see its new output"
+    for later in draft.downstream(culprit):
+        if draft.progress(later).leases:
+            draft.patch(later, stage=Stage.WORK, reviewers=[], owns=False, failure=stale)
 
 
 def _note_return(draft: Draft) -> Receipt:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
+from handrail.errors import plural
 from handrail.state import (
     Halt,
     Progress,
@@ -43,15 +44,23 @@ def task_cap(view: StateView, progress: Progress, roster: Roster) -> Reached[Tas
     if progress.stage == Stage.LAND:
         return None
     if progress.attempt > limits.max_attempts:
-        return Reached(TaskReason.MAX_ATTEMPTS, f"none of {progress.attempt - 1} attempts passed")
+        return Reached(
+            TaskReason.MAX_ATTEMPTS, f"it has had {plural(progress.attempt - 1, 'attempt')}"
+        )
     if progress.failed_reviews >= limits.max_attempts:
-        return Reached(TaskReason.MAX_ATTEMPTS, f"{progress.failed_reviews} reviews had no verdict")
+        return Reached(
+            TaskReason.MAX_ATTEMPTS, f"no verdict from {plural(progress.failed_reviews, 'review')}"
+        )
     if progress.handoffs > limits.max_handoffs:
-        return Reached(TaskReason.MAX_HANDOFFS, f"only {limits.max_handoffs} transfers are allowed")
+        return Reached(
+            TaskReason.MAX_HANDOFFS, f"it has had its {plural(limits.max_handoffs, 'transfer')}"
+        )
     if limits.max_task_usd is not None:
         free = dollars(limits.max_task_usd - progress.spent.usd)
         needs = progress.starved.needs.usd if progress.starved else 0
-        if needs > max(free, 0) or (free <= 0 and not is_metered_review(progress, roster)):
+        if (progress.starved and needs > free) or (
+            free <= 0 and not is_metered_review(progress, roster)
+        ):
             detail = f"${progress.spent.usd:g} of ${limits.max_task_usd:g} is spent on it"
             return Reached(TaskReason.MAX_TASK_USD, detail)
     return None
@@ -66,10 +75,10 @@ def budget_cap(view: StateView, needs: Usage | None = None) -> Reached[RunReason
     """The cap that is used up, or that leaves less than `needs`."""
     limits, spend, needs = view.limits, view.spend, needs or Usage()
     if (cap := limits.max_tokens) and (spend.tokens >= cap or spend.tokens + needs.tokens > cap):
-        more = f", and a turn needs {needs.tokens:,} more" if needs.tokens else ""
+        more = f", and a turn needs {needs.tokens:,} free" if needs.tokens else ""
         return Reached(RunReason.MAX_TOKENS, f"{spend.tokens:,} of {cap:,} tokens are spent{more}")
     if (usd := limits.max_usd) and (spend.usd >= usd or dollars(spend.usd + needs.usd) > usd):
-        more = f", and a turn needs ${needs.usd:g} more" if needs.usd else ""
+        more = f", and a turn needs ${needs.usd:g} free" if needs.usd else ""
         return Reached(RunReason.MAX_USD, f"${spend.usd:g} of ${usd:g} is spent{more}")
     return None
 
@@ -103,5 +112,5 @@ def _cap_on_open_work(view: StateView) -> Reached[RunReason] | None:
         if starved and (reached := budget_cap(view, starved.needs)):
             return reached
     if view.spend.steps >= view.max_steps:
-        return Reached(RunReason.MAX_STEPS, f"all {view.max_steps:,} turns were started")
+        return Reached(RunReason.MAX_STEPS, f"the run has had its {plural(view.max_steps, 'turn')}")
     return budget_cap(view)

@@ -1,5 +1,6 @@
 """The one decider: it takes in the goal, places what came back, and grants the leases."""
 
+from handrail.errors import plural
 from handrail.nodes.draft import Draft, Node
 from handrail.nodes.intake import take_in
 from handrail.nodes.limits import budget_cap, default_steps
@@ -34,12 +35,14 @@ def _open(draft: Draft, roster: Roster, opened: Opened) -> None:
     draft.max_steps = draft.limits.max_steps or draft.writes["default_steps"]
     if draft.now == 0:
         where = f", on {opened.branch} from {opened.head}" if opened.branch else ""
-        count = len(draft.state["tasks"])
-        draft.log(Kind.OPENED, f"goal {draft.goal.id}, {count} task{'s' * (count > 1)}{where}")
+        tasks = plural(len(draft.state["tasks"]), "task")
+        draft.log(Kind.OPENED, f"goal {draft.goal.id}, {tasks}{where}")
     elif opened.limits or draft.leases:
         changes = [f"{name} is now {value}" for name, value in opened.limits.items()]
         taken_up = [f"taking up {lease_id}" for lease_id in draft.leases]
         draft.log(Kind.OPENED, "resumed: " + ", ".join(changes + taken_up))
+    if draft.state.get("audit") == "failed":
+        draft.writes["audit"] = "due"
     for notice in opened.notices:
         draft.log(Kind.NOTICE, notice)
     for *_, task_id in draft.state["queue"]:

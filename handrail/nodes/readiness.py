@@ -54,13 +54,10 @@ def _place(draft: Draft, roster: Roster, task_id: str) -> None:
 
 def _block_dependants(draft: Draft, failed: str) -> None:
     reason = TaskReason.DEPENDENCY_FAILED
-    pending = [failed]
-    while pending:
-        for later in draft.planned(pending.pop()).dependants:
-            if draft.status(later) == TaskStatus.OPEN:
-                draft.patch(later, status=TaskStatus.BLOCKED, reason=reason)
-                draft.log(Kind.BLOCKED, f"{reason}: it needs {failed}", later)
-                pending.append(later)
+    for later in draft.downstream(failed):
+        if draft.status(later) == TaskStatus.OPEN:
+            draft.patch(later, status=TaskStatus.BLOCKED, reason=reason)
+            draft.log(Kind.BLOCKED, f"{reason}: it needs {failed}", later)
 
 
 def _reopen(draft: Draft, task_id: str) -> None:

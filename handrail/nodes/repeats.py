@@ -6,6 +6,11 @@ from hashlib import blake2b
 from handrail.state import Receipt, StateView, Transfer, read_arrival
 
 
+def is_in_sight(view: StateView, task_id: str) -> bool:
+    """With no workspace, a task that writes files does work which the runtime cannot compare."""
+    return view.head is not None or not view.task(task_id).writes
+
+
 def fingerprint(view: StateView, task_id: str, *event: str, with_output: bool = False) -> str:
     """Names an event, such as being refused, together with the task's latest work."""
     index = view.progress(task_id).work
@@ -31,9 +36,9 @@ def move(view: StateView, receiver: str) -> str:
 def cycle(view: StateView, receiver: str) -> list[str] | None:
     """The roles that the task went round, if it has made this very move before."""
     first = view.state["seen"].get(move(view, receiver))
-    if first is None:
-        return None
     task_id = view.receipt().task_id
+    if first is None or not is_in_sight(view, task_id):
+        return None
     ours = (stored for stored in view.state["arrivals"][first:] if stored.get("task_id") == task_id)
     return [
         arrival.role

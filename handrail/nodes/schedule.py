@@ -11,6 +11,9 @@ from handrail.state import Kind, Lease, Planned, Progress, Roster, Stage
 from handrail.state.scopes import overlap
 from handrail.state.spend import dollars
 
+# One task that the budget cannot cover may just be a large one. Several mean that it is spent.
+_SPARE_TRIES = 2
+
 
 class Urgency(IntEnum):
     LANDING = 0
@@ -38,6 +41,7 @@ class Scheduler:
         self._draft, self._roster = draft, roster
         self._queue = draft.queue()
         self._leases = list(draft.leases.values())
+        self._taken: set[str] = set()
         self._steps = draft.spend.steps
         queued = takewhile(lambda item: item[0] != Urgency.FRESH, self._queue)
         self._waiting = [item[-1] for item in queued]
@@ -46,16 +50,21 @@ class Scheduler:
     def assign(self) -> None:
         if time_cap(self._draft) or self._held(Stage.AUDIT):
             return
+        has_room = self._has_room()
         for item in self._queue:
             urgency, task_id = item[0], item[-1]
-            if urgency != Urgency.LANDING and not self._has_room():
+            if urgency != Urgency.LANDING and not has_room:
                 break
+            if self._scope_is_taken(task_id):
+                continue
             if urgency == Urgency.FRESH and not self._can_finish_another(task_id):
                 break
-            if self._may_go(task_id) and not self._scope_is_taken(task_id):
+            if self._may_go(task_id):
                 self._draft.dequeue(item)
                 self._grant(task_id)
-        if not self._leases and self._draft.state.get("audit") == "due":
+                has_room = self._has_room()
+        audit = self._draft.writes.get("audit", self._draft.state.get("audit"))
+        if not self._leases and audit == "due":
             self._record(Lease(id=f"audit-{self._draft.now}", stage=Stage.AUDIT, since=0))
 
     def _held(self, *stages: Stage) -> list[Lease]:
@@ -76,19 +85,22 @@ class Scheduler:
         return not budget_cap(self._draft) or is_metered_review(progress, self._roster)
 
     def _scope_is_taken(self, task_id: str) -> bool:
+        """One shared file can hold up the whole queue, so the common answer parses nothing."""
         draft = self._draft
-        writes = draft.task(task_id).writes
-        if not writes or draft.progress(task_id).owns:
+        writes = draft.state["tasks"][task_id]["task"].get("writes")
+        if not writes or (task_id in self._begun and draft.progress(task_id).owns):
             return False
-        return any(
-            overlap(writes, draft.task(other).writes) and draft.progress(other).owns
-            for other in self._begun
-        )
+        if self._taken.isdisjoint(writes):
+            owners = (other for other in self._begun if draft.progress(other).owns)
+            owned = [glob for other in owners for glob in draft.task(other).writes]
+            self._taken.update(glob for glob in writes if overlap([glob], owned))
+        return not self._taken.isdisjoint(writes)
 
     def _can_finish_another(self, task_id: str) -> bool:
         """Whether the budget should cover a fresh task on top of all that are begun."""
         draft = self._draft
-        if budget_cap(draft) or any(draft.progress(name).starved for name in self._waiting):
+        starved = sum(bool(draft.progress(name).starved) for name in self._waiting)
+        if budget_cap(draft) or starved >= draft.limits.max_children + _SPARE_TRIES:
             return False
         return not self._begun or (self._steps_suffice(task_id) and self._money_suffices())
 

@@ -5,7 +5,7 @@ from enum import StrEnum
 from langgraph.types import Send
 
 from handrail.nodes.draft import Node
-from handrail.nodes.repeats import fingerprint
+from handrail.nodes.repeats import fingerprint, is_in_sight
 from handrail.state import (
     Audit,
     Entry,
@@ -34,7 +34,7 @@ class Fault(StrEnum):
     REVIEW = "review"
     """The review brought no verdict. It is asked for again, at no cost to the worker."""
     CONFLICT = "conflict"
-    """Another task got to a shared key first. No attempt is used."""
+    """Another task got there first. No attempt is used."""
     BUDGET = "budget"
     """The turn could not reserve. No attempt is used."""
     REPEAT = "repeat"
@@ -49,8 +49,6 @@ class Refusal(Record):
     entry: Entry
     progress: Json
     seen: dict[str, int]
-    withdrawn: int | None
-    """The receipt whose shared updates no longer count."""
 
 
 def refuse(state: TeamState, *feedback: str, fault: Fault = Fault.WORK) -> Send:
@@ -63,7 +61,7 @@ def refuse(state: TeamState, *feedback: str, fault: Fault = Fault.WORK) -> Send:
     progress = view.progress(task_id)
     changes = _consequences(view, task_id, list(feedback), fault)
     seen = {}
-    if fault in (Fault.WORK, Fault.REJECTED):
+    if fault in (Fault.WORK, Fault.REJECTED) and is_in_sight(view, task_id):
         seen[mark := fingerprint(view, task_id, fault)] = view.now
         if mark in state["seen"]:
             changes |= {"reason": TaskReason.REPEAT, "failure": "the same work was refused twice"}
@@ -80,7 +78,6 @@ def refuse(state: TeamState, *feedback: str, fault: Fault = Fault.WORK) -> Send:
         entry=entry,
         progress=changes,
         seen=seen,
-        withdrawn=progress.work if progress.stage == Stage.LAND else None,
     )
     return Send("send_back", refusal.to_json())
 
@@ -114,7 +111,6 @@ def send_back() -> Node:
             "frontier": {refusal.task_id: refusal.progress},
             "ledger": [refusal.entry.to_json()],
             "seen": refusal.seen,
-            "shared": {} if refusal.withdrawn is None else {str(refusal.withdrawn): None},
         }
         return {key: write for key, write in update.items() if write}
 

@@ -38,7 +38,7 @@ CACHES = (
 )
 """What tools leave behind. Unless it is tracked, it neither lands nor trips the gate."""
 
-_SYMLINK, _SUBMODULE = b"120000", b"160000"
+_FILES, _SYMLINK, _SUBMODULE = (b"100644", b"100755"), b"120000", b"160000"
 
 
 class _Edit(NamedTuple):
@@ -55,15 +55,21 @@ class Clone:
         self.gitdir = home / "git"
         self._template = template
         self._kept: list[str] = []
+        self._left_by_setup: set[bytes] = set()
         self._setup_patch = b""
+        self._checked_out_at = 0
         self.path.mkdir(parents=True)
         shutil.copytree(template, self.gitdir)
-        self._exclude(list(CACHES))
+        with (self.gitdir / "info/exclude").open("a") as excludes:
+            excludes.writelines(f"\n{pattern}" for pattern in CACHES)
 
     def reset(self, commit: str, tree: str | None = None) -> None:
         """Check out `commit`, or `tree` as edits on top of it. Only what setup made survives."""
         self._git("read-tree", "--reset", "-u", tree or commit)
+        self._checked_out_at = (self.gitdir / "index").stat().st_mtime_ns
         self._git("clean", "-ffdxq", *(f"--exclude={pattern}" for pattern in self._kept))
+        for path in self._new_files() if self._kept else ():  # those inside setup's folders
+            (self.path / os.fsdecode(path)).unlink()
         self._renew_agents_git(commit)
         self._apply_setup_patch()
 
@@ -74,7 +80,7 @@ class Clone:
         # Old bytecode would pass for an edit of the same size that is made in the same second.
         paths = [path for path in paths if not re.search(r"(__pycache__/|\.py[co])$", path)]
         self._kept = ["/" + re.sub(r"([\\*?\[ ])", r"\\\1", path) for path in paths]
-        self._exclude(self._kept)
+        self._left_by_setup = set(self._new_files())
         self._setup_patch = self._git("diff-files", "--patch", "--binary")
 
     def tree(self, commit: str, change: Change | None) -> str | None:
@@ -101,12 +107,16 @@ class Clone:
 
     def change(self, base: str, is_forbidden: Callable[[str], bool]) -> Change:
         """What differs from `base` now, whether or not the agent committed it."""
-        self._git("add", "--all")
+        self._git("add", "--update")
+        if new := self._new_files():
+            listed = ("--pathspec-from-file=-", "--pathspec-file-nul")
+            self._git("add", *listed, stdin=b"\0".join(b":(literal)" + path for path in new))
         self._apply_setup_patch("--cached", "--reverse")
-        edits = self._edits(base)
+        found = self._edits(base)
+        edits = [edit for edit in found if not self._is_only_normalised(edit)]
         refused = [e for e in edits if is_forbidden(os.fsdecode(e.path)) or self._leads_out(e)]
-        if refused:
-            undo = b"".join(b"%s %s\t%s\0" % (e.old_mode, e.old_blob, e.path) for e in refused)
+        if dropped := {*found}.difference(edits).union(refused):
+            undo = b"".join(b"%s %s\t%s\0" % (e.old_mode, e.old_blob, e.path) for e in dropped)
             self._git("update-index", "-z", "--index-info", stdin=undo)
         tree = line(self._git("write-tree"))
         # With no work tree, a `.gitattributes` cannot hide a file's diff from the reviewer.
@@ -129,6 +139,20 @@ class Clone:
             old_mode, new_mode, old_blob, new_blob, _ = header.removeprefix(b":").split()
             edits.append(_Edit(old_mode, new_mode, old_blob, new_blob, path))
         return edits
+
+    def _new_files(self) -> list[bytes]:
+        others = self._git("ls-files", "-z", "--others", "--exclude-standard").split(b"\0")[:-1]
+        return [path for path in others if path not in self._left_by_setup]
+
+    def _is_only_normalised(self, edit: _Edit) -> bool:
+        """Git reports an untouched file whose stored line endings predate its `.gitattributes`."""
+        file = self.path / os.fsdecode(edit.path)
+        if edit.old_mode != edit.new_mode or edit.new_mode not in _FILES:
+            return False
+        if file.stat().st_ctime_ns > self._checked_out_at:
+            return False
+        name = f"--path={os.fsdecode(edit.path)}"
+        return file.read_bytes() == self._git("cat-file", "--filters", name, edit.old_blob.decode())
 
     def _leads_out(self, edit: _Edit) -> bool:
         if edit.new_mode != _SYMLINK:
@@ -155,10 +179,6 @@ class Clone:
         if self._setup_patch:
             with suppress(GitError):
                 self._git("apply", *how, stdin=self._setup_patch)
-
-    def _exclude(self, patterns: list[str]) -> None:
-        with (self.gitdir / "info/exclude").open("ab") as file:
-            file.writelines(b"\n" + os.fsencode(pattern) for pattern in patterns)
 
     @property
     def _bare(self) -> dict[str, str]:

@@ -1,6 +1,7 @@
 """Calling git, in a way that the user's own configuration cannot change."""
 
 import os
+import signal
 import subprocess
 from pathlib import Path
 
@@ -38,6 +39,8 @@ def git(
         env=environment() | (env or {}),
         start_new_session=True,  # a Ctrl-C is for the driver, which lets git finish
     )
+    if ran.returncode == -signal.SIGINT:  # a Ctrl-C caught it before it had left our session
+        return git(cwd, *arguments, stdin=stdin, env=env)
     if ran.returncode:
         raise GitError(f"git {arguments[0]}: {ran.stderr.decode(errors='replace').strip()}")
     return ran.stdout

@@ -54,13 +54,23 @@ class Job:
     leash: Leash
 
     def __call__(self) -> Finished:
+        """What the journal has is not done again, so a stop during a check keeps the work."""
+        journal = self.means.budget.journal
+        if (finished := journal.recorded(self.lease.id)) is None:
+            journal.record(finished := self._do())
+        if isinstance(finished, Receipt) and not finished.check and (ran := self._check(finished)):
+            journal.record(finished := finished.model_copy(update={"check": ran}))
+        return finished
+
+    def _do(self) -> Finished:
         workspace = self.means.workspace
         if self.lease.is_turn:
             return self._turn()
         if workspace is None:
             return self._check_goal()
-        do = landing.land if self.lease.stage == Stage.LAND else landing.audit
-        return do(workspace, self.view, self.lease)
+        if self.lease.stage == Stage.LAND:
+            return landing.land(workspace, self.view, self.lease, self.means.roster)
+        return landing.audit(workspace, self.view, self.lease)
 
     def _turn(self) -> Receipt:
         lease, workspace = self.lease, self.means.workspace
@@ -78,7 +88,6 @@ class Job:
             role=lease.role,
             returned=returned,
             change=change,
-            check=self._check(returned, change) if isinstance(returned, Work) else None,
         )
 
     def _call_agent_in_clone(
@@ -112,6 +121,7 @@ class Job:
             goal_id=view.goal.id,
             role=means.roster.roles[lease.role],
             handoff=handoff_for(view, lease),
+            limits=view.limits,
             workdir=workdir,
             frontier=Frontier(view),
             protected=tuple(means.workspace.settings.protected) if means.workspace else None,
@@ -119,7 +129,7 @@ class Job:
             read_shared=lambda: {} if is_review else means.roster.shared.read(view.state["shared"]),
         )
         try:
-            leash = self.leash.within(view.limits.turn_seconds)
+            leash = self.leash.within(view.limits.turn_seconds, excused=account.seconds_waited)
             returned = _storable(means.agents[lease.role](turn, leash))
         except (OutOfTime, Stopped):
             raise
@@ -127,16 +137,17 @@ class Job:
             returned = _storable(failure(error))
         finally:
             account.close()
-        # What a turn returns while the run is being stopped may be only the noise of that.
-        self.leash.check()
+        if isinstance(returned, Failed):
+            self.leash.check()  # the stop itself may be why it failed
         return account.starved or returned
 
-    def _check(self, work: Work, change: Change | None) -> CheckRun | None:
+    def _check(self, receipt: Receipt) -> CheckRun | None:
         """Run the task's check, unless the gate will refuse the work before it looks at that."""
         view, lease, means = self.view, self.lease, self.means
-        command = view.task(lease.task_id).check
-        is_handed_in = lease.stage == Stage.WORK and means.roster.hands_in(lease.role, work)
-        if command is None or not is_handed_in or (change and change.forbidden):
+        command, work, change = view.task(lease.task_id).check, receipt.returned, receipt.change
+        if command is None or lease.stage != Stage.WORK or not isinstance(work, Work):
+            return None
+        if not means.roster.hands_in(lease.role, work) or (change and change.forbidden):
             return None
         if means.workspace and change:
             return means.workspace.check(command, change.base, change)

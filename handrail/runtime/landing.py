@@ -4,10 +4,10 @@ from bisect import bisect_left
 from textwrap import shorten
 
 from handrail.runtime.workspace import GitWorkspace
-from handrail.state import Audit, CheckRun, Landing, Lease, StateView, Task
+from handrail.state import Audit, CheckRun, Landing, Lease, Roster, StateView, Task
 
 
-def land(workspace: GitWorkspace, view: StateView, lease: Lease) -> Landing:
+def land(workspace: GitWorkspace, view: StateView, lease: Lease, roster: Roster) -> Landing:
     """One commit on the head, if the task's check and the guard pass there."""
     task, head, work = view.task(lease.task_id), view.head, view.progress(lease.task_id).work
     assert head is not None and work is not None
@@ -16,13 +16,22 @@ def land(workspace: GitWorkspace, view: StateView, lease: Lease) -> Landing:
     def outcome(commit: str = head, refusal: str | None = None) -> Landing:
         return Landing(lease_id=lease.id, task_id=task.id, base=head, head=commit, refusal=refusal)
 
+    def conflict(refusal: str) -> Landing:
+        return outcome(refusal=refusal).model_copy(update={"is_conflict": True})
+
     trailer = f"Handrail-Lease: {lease.id}"
     if commit := workspace.repository.landed(head, trailer):
         return outcome(commit)
+    # The gate could not refuse this afterwards: the commit would be on the branch.
+    if write := view.shared_write(task.id):
+        admitted, since = view.state["shared"], view.progress(task.id).since
+        fault = roster.shared.fault(write, admitted)
+        if said := fault or roster.shared.conflict(write, admitted, since):
+            return conflict(said)
     with workspace.for_checks.at(head) as clone:
         tree = clone.tree(head, change)
         if tree is None:
-            return outcome(refusal="its edits no longer apply to the branch; make them again")
+            return conflict("its edits no longer apply to the branch; make them again")
         is_empty = tree == head
         commit = head if is_empty else clone.commit(tree, head, _message(task, trailer), lease.role)
         guard = None if is_empty else workspace.settings.guard

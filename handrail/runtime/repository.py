@@ -27,8 +27,19 @@ class Repository:
     def tip(self) -> str | None:
         return self._commit(f"refs/heads/{self.branch}")
 
+    def files(self) -> list[str]:
+        return self._ask("ls-tree", "-rz", "--name-only", self.start).split("\0")[:-1]
+
     def is_dirty(self) -> bool:
         return bool(self._ask("status", "--porcelain", "--untracked-files=normal"))
+
+    def require_free_name(self) -> None:
+        if self.tip():
+            raise InputError(f"the branch {self.branch} exists; give another run id")
+        if self._commit("refs/heads/handrail"):
+            raise InputError(
+                f"git cannot make {self.branch} beside the branch handrail; rename that"
+            )
 
     def create_branch(self) -> str:
         """At the user's `HEAD`, unless a driver that died at once has made it already."""

@@ -3,7 +3,6 @@
 import asyncio
 import re
 import secrets
-import threading
 import time
 from concurrent.futures import Future, wait
 from contextlib import ExitStack, suppress
@@ -35,7 +34,9 @@ from handrail.state import (
     StateView,
 )
 from handrail.store import Store
-from handrail.threads import Leash, in_thread, spawn
+from handrail.threads import Leash, Stopped, in_thread, spawn
+
+_HEARTBEAT_SECONDS = 5  # the most driven time that a kill can lose
 
 
 def new_run_id(goal_id: str) -> str:
@@ -69,6 +70,8 @@ class Session:
     def __exit__(self, *_: object) -> None:
         with self._held:
             self._end_jobs()
+            if self.has_opened:
+                self._journal.clock(self._seconds())
 
     def prepare(self, goal: Goal, limits: Limits, opened: Opened | None, changes: Json) -> None:
         """Raises `InputError` for what cannot work. `opened` is given for a run that has begun."""
@@ -83,7 +86,8 @@ class Session:
                 return workspace.check(command, workspace.repository.start)
 
             preflight.require_check_commands(goal, run)
-            self._notices = [] if opened else preflight.notices(roster, limits, workspace)
+            preflight.require_scripts(roster, folder, run)
+            self._notices = [] if opened else [*preflight.notices(goal, roster, limits, workspace)]
         except WorkspaceError as error:
             raise InputError(str(error)) from None
         self._changes = changes
@@ -124,8 +128,8 @@ class Session:
         self._held.callback(workspace.close)
         repository = workspace.repository
         if opened is None:
-            if repository.tip() and not self._store.has_run(self.run_id):
-                raise InputError(f"the branch {repository.branch} exists; give another run id")
+            if not self._store.has_run(self.run_id):
+                repository.require_free_name()
             preflight.require_fresh_start(workspace)
         elif repository.tip() is None:
             raise InputError(f"{repository.path} has no branch {repository.branch} to go on with")
@@ -133,7 +137,10 @@ class Session:
 
     def _open(self, view: StateView) -> Opened:
         self.has_opened = True
-        self._seconds_before, self._since = view.spend.seconds, time.monotonic()
+        self._seconds_before, self._since = (
+            self._journal.clock(view.spend.seconds),
+            time.monotonic(),
+        )
         branch, head = None, view.head
         if workspace := self._means.workspace:
             branch = workspace.repository.branch
@@ -148,23 +155,25 @@ class Session:
 
     def _next(self, view: StateView, wind_up: bool) -> Arrival:
         cap = view.limits.max_seconds
-        if wind_up:
-            wait(self._jobs.values(), min(cap - self._seconds(), threading.TIMEOUT_MAX))
-            detail = "the caller's recursion_limit is near; raise it, or use Team.run"
-            return Halt(reason=HaltReason.RECURSION_LIMIT, detail=detail)
-        while True:
-            left = cap - self._seconds()
-            is_over = self._is_cancelled or left <= 0
-            if not is_over:
+        while not self._is_cancelled and (left := cap - self._seconds()) > 0:
+            if wind_up:
+                if not wait(self._jobs.values(), min(left, _HEARTBEAT_SECONDS)).not_done:
+                    detail = "the caller's recursion_limit is near; raise it, or use Team.run"
+                    return Halt(reason=HaltReason.RECURSION_LIMIT, detail=detail)
+            else:
                 self._start(view)
-            with suppress(Empty):
-                timeout = None if is_over else min(left, threading.TIMEOUT_MAX)
-                if lease_id := self._finished.get(block=not is_over, timeout=timeout):
-                    return self._jobs.pop(lease_id).result()
-            if self._is_cancelled:
-                return Halt(reason=HaltReason.CANCELLED, detail="the run was told to stop")
-            if is_over:
-                return Halt(reason=HaltReason.MAX_SECONDS, detail=f"the run has had its {cap:g} s")
+                with suppress(Empty):
+                    if lease_id := self._finished.get(timeout=min(left, _HEARTBEAT_SECONDS)):
+                        return self._jobs.pop(lease_id).result()
+            self._journal.clock(self._seconds())
+        self._end_jobs()
+        # What did finish, a landing above all, belongs in the result.
+        for lease_id, job in self._jobs.items():
+            if not wind_up and not isinstance(job.exception(), Stopped):
+                return self._jobs.pop(lease_id).result()
+        if self._is_cancelled:
+            return Halt(reason=HaltReason.CANCELLED, detail="the run was told to stop")
+        return Halt(reason=HaltReason.MAX_SECONDS, detail=f"the run has had its {cap:g} s")
 
     def _start(self, view: StateView) -> None:
         """A first start and a recovery are the same: a lease that has no job gets one."""
@@ -179,20 +188,16 @@ class Session:
         job = Job(self._means, view, lease, replace(self._leash, loop=self.loop))
 
         def do() -> Arrival:
-            if recorded := self._journal.recorded(lease.id):
-                return recorded
             try:
-                finished = job()
+                return job()
             except WorkspaceError as error:
                 return Halt(reason=HaltReason.WORKSPACE, detail=str(error))
-            self._journal.record(finished)
-            return finished
 
         self._jobs[lease.id] = spawn(do)
         self._jobs[lease.id].add_done_callback(lambda _: self._finished.put(lease.id))
 
     def _end_jobs(self) -> None:
-        """A job that is cut short records nothing, and runs again on a resume."""
+        """What is cut short runs again on a resume."""
         self._leash.pull()
         wait(self._jobs.values())
 

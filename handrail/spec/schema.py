@@ -11,7 +11,11 @@ from handrail.state.role import RoleSettings
 
 
 def _words(given: Any) -> Any:
-    return shlex.split(given) if isinstance(given, str) else given
+    if not isinstance(given, str):
+        return given
+    if {"&&", "||", "|", ";", "<", ">", ">>"}.intersection(shlex.split(given, posix=False)):
+        raise ValueError('no shell reads a command; write it as ["sh", "-c", "..."]')
+    return shlex.split(given)
 
 
 class RoleSpec(RoleSettings):

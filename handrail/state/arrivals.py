@@ -98,6 +98,8 @@ class Landing(_Stamped):
     head: str
     """The new commit, or `base` if the work was refused or changes nothing."""
     refusal: str | None = None
+    is_conflict: bool = False
+    """Whether it was refused only because another task got there first."""
 
 
 class Audit(_Stamped):

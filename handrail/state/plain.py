@@ -42,10 +42,11 @@ def as_text(output: Any) -> str:
 
 
 def _number(value: float) -> float:
-    if value in _STORABLE_INTEGERS if isinstance(value, int) else math.isfinite(value):
-        return value
-    what = "an int of more than 64 bits" if isinstance(value, int) else f"the float {value}"
-    raise NotJson(f"{what} cannot be stored; give it as a string")
+    if isinstance(value, int) and value not in _STORABLE_INTEGERS:
+        raise NotJson("an int of more than 64 bits cannot be stored; give it as a string")
+    if not math.isfinite(value):
+        raise NotJson(f"the float {value} cannot be stored; give it as a string")
+    return value
 
 
 def _object(value: Mapping[Any, Any], depth: int) -> dict[str, Any]:

@@ -50,6 +50,12 @@ class Authored(Record):
             for key in given:
                 if key not in cls.model_fields:
                     raise ValueError(unknown("key", key, cls.model_fields))
+            # YAML reads `objective:` with nothing after it as null.
+            return {
+                key: value
+                for key, value in given.items()
+                if value is not None or cls.model_fields[key].default is None
+            }
         return given
 
 

@@ -1,12 +1,13 @@
 """A role binds an agent to a kind of lane."""
 
+import inspect
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, field_validator
 
 from handrail.state.handoff import Gate
 from handrail.state.limits import Count
-from handrail.state.record import Authored, Name, Names
+from handrail.state.record import Authored, Lines, Name, Names
 
 Lane = Annotated[
     Literal["worker", "reviewer"],
@@ -29,6 +30,8 @@ class RoleSettings(Authored):
     """A model's system prompt. Commands get it in their envelope."""
     transfers_to: Names = Field(default_factory=list)
     """The only roles that it may pass a task to."""
+    hints: Lines = Field(default_factory=list)
+    """Shown to its agent."""
     price: Price | None = None
     """Needed under a dollar cap where the model's price is not known."""
     base_url: str | None = None
@@ -47,6 +50,13 @@ class Role(RoleSettings):
     """LangChain tools for a chat model."""
     gates: list[Gate] = Field(default_factory=list)
     """They judge the work that a worker hands on, or that a reviewer is about to get."""
+
+    @field_validator("gates")
+    @classmethod
+    def _not_async(cls, gates: list[Gate]) -> list[Gate]:
+        if any(map(inspect.iscoroutinefunction, gates)):
+            raise ValueError("a gate is a pure function, and cannot be async")
+        return gates
 
     @property
     def is_command(self) -> bool:

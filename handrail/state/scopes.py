@@ -24,6 +24,8 @@ def _inside_repository(glob: str) -> str:
         raise ValueError(f"{glob!r} must start at the repository root and stay inside it")
     if glob.startswith("!") or "\\" in glob:
         raise ValueError(f"{glob!r}: globs use forward slashes, and cannot be negated")
+    if re.search(r"\{.*,.*\}", glob):
+        raise ValueError(f"{glob!r}: globs have no braces; list each one")
     return glob
 
 

@@ -7,7 +7,9 @@ what lets parallel appends end in task order, and lets an undone task's updates 
 import json
 import operator
 from collections.abc import Iterator
+from copy import deepcopy
 from functools import reduce
+from itertools import pairwise
 from typing import Annotated, Any, NotRequired, Required, get_args, get_origin, get_type_hints
 
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
@@ -17,23 +19,8 @@ from handrail import reducers
 from handrail.errors import InputError, unknown
 from handrail.state.record import Json, Record, explain
 
-# These can lose an earlier value, so they fold in the order admitted and are watched for conflicts.
-_OVERWRITING = (
-    reducers.replace,
-    reducers.deep_merge,
-    reducers.merge_by_id,
-    reducers.merge_by_key,
-    reducers.write_once,
-)
-# These take any value of the right type, so a write needs no trial on the key's whole history.
-_TOTAL = (
-    reducers.append,
-    reducers.union,
-    reducers.add,
-    reducers.maximum,
-    reducers.replace,
-    operator.add,
-)
+# These lose nothing and take any value of the right type, so a write needs no closer look.
+_ACCUMULATING = (reducers.append, reducers.union, reducers.add, reducers.maximum, operator.add)
 
 
 class SharedWrite(Record):
@@ -83,8 +70,10 @@ class SharedKeys:
         """What these updates would overwrite that their turn never saw."""
         for other in _admitted_since(writes, since):
             for name in write.values:
-                ours, key = write.values[name], self._keys[name]
-                if name in other.values and key.overwrites(ours, other.values[name]):
+                key = self._keys[name]
+                if name in other.values and key.overwrites(
+                    key.typed(write.values[name]), key.typed(other.values[name])
+                ):
                     return (
                         f"task {other.task_id!r} wrote the shared key {name!r} while this turn "
                         "ran; read it again and redo the update"
@@ -118,18 +107,22 @@ class _Key:
         return {self._name: kind()} if has_empty else {}
 
     def history(self, writes: dict[str, Json]) -> list[Any]:
+        """The key's typed writes: in task order where they pile up, and otherwise as admitted."""
         ours = [write for write in writes.values() if self._name in write["values"]]
-        if self._reducer not in _OVERWRITING:
-            ours.sort(key=operator.itemgetter("order"))
-        return [write["values"][self._name] for write in ours]
+        typed = [(write["order"], self.typed(write["values"][self._name])) for write in ours]
+        if self._piles_up([value for _, value in typed]):
+            typed.sort(key=operator.itemgetter(0))
+        return [value for _, value in typed]
 
     def fold(self, history: list[Any]) -> Any:
+        if self._reducer is reducers.write_once:
+            return history[0]
         start = [] if self._reducer is reducers.maximum else self.empty().values()
-        return reduce(self._reducer, [*start, *map(self._typed, history)])
+        return reduce(self._reducer, [*start, *history])
 
     def try_out(self, value: Any, write: SharedWrite, writes: dict[str, Json]) -> None:
-        typed = self._typed(value)
-        if self._reducer in _TOTAL:
+        typed = self.typed(value)
+        if self._reducer in (*_ACCUMULATING, reducers.replace):
             self._reducer(typed, typed)
             return
         folded = self.fold(self.history({**writes, "trial": write.to_json()}))
@@ -137,24 +130,36 @@ class _Key:
             raise ValueError(f"it is written once, and already holds {folded!r}")
 
     def overwrites(self, ours: Any, theirs: Any) -> bool:
-        match self._reducer:
-            case reducers.replace:
-                return True
-            case reducers.merge_by_id:
-                return not {*map(reducers.record_id, ours)}.isdisjoint(
-                    map(reducers.record_id, theirs)
-                )
-            case reducers.merge_by_key:
-                return not ours.keys().isdisjoint(theirs)
-            case reducers.deep_merge:
-                return _share_a_leaf(ours, theirs)
-        return False
+        """Found by trying the reducer both ways round, so that it works for a user's own too."""
+        if self._reducer in (*_ACCUMULATING, reducers.write_once):
+            return False
+        if self._reducer is reducers.merge_by_id:
+            return not {*map(reducers.record_id, ours)}.isdisjoint(map(reducers.record_id, theirs))
+        try:
+            forwards = self._reducer(deepcopy(theirs), ours)
+            backwards = self._reducer(deepcopy(ours), theirs)
+        except Exception:  # a reducer that refuses a pair overwrites nothing
+            return False
+        return _last_wins(ours, theirs, forwards, backwards)
 
-    def _typed(self, value: Any) -> Any:
+    def typed(self, value: Any) -> Any:
         return self._adapter.validate_json(json.dumps(value), strict=True)
 
+    def _piles_up(self, values: list[Any]) -> bool:
+        if self._reducer in _ACCUMULATING:
+            return True
+        return (
+            self._reducer not in (reducers.write_once, reducers.merge_by_id, reducers.replace)
+            and all(isinstance(value, list | tuple | str) for value in values)
+            and not any(self.overwrites(*pair) for pair in pairwise(values))
+        )
 
-def _share_a_leaf(ours: Any, theirs: Any) -> bool:
-    if isinstance(ours, dict) and isinstance(theirs, dict):
-        return any(_share_a_leaf(ours[key], theirs[key]) for key in ours.keys() & theirs.keys())
-    return True
+
+def _last_wins(ours: Any, theirs: Any, forwards: Any, backwards: Any) -> bool:
+    """Whether, at some place that both wrote, the result is simply whichever came last."""
+    values = (ours, theirs, forwards, backwards)
+    if (ours, theirs) != ([], []) and forwards == ours and backwards == theirs:
+        return True
+    return all(isinstance(value, dict) for value in values) and any(
+        _last_wins(*(value.get(key) for value in values)) for key in ours.keys() & theirs.keys()
+    )

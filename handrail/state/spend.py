@@ -4,6 +4,7 @@ from typing import Literal
 
 from pydantic import Field
 
+from handrail.errors import plural
 from handrail.state.record import Record
 
 BudgetCap = Literal["max_tokens", "max_usd", "max_task_usd"]
@@ -35,7 +36,7 @@ class Spend(Usage):
     """Time spent being driven."""
 
     def __str__(self) -> str:
-        return f"{self.steps:,} turns, {super().__str__()}, {self.seconds:.1f} s"
+        return f"{plural(self.steps, 'turn')}, {super().__str__()}, {self.seconds:.1f} s"
 
 
 class Charge(Record):

@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Any, cast
 
 from handrail.state.arrivals import Arrival, Landing, Opened, Receipt, read_arrival
-from handrail.state.frontier import Lease, Planned, Progress, TaskStatus
+from handrail.state.frontier import Lease, Planned, Progress, Stage, TaskStatus
 from handrail.state.goal import Goal, Task
 from handrail.state.ledger import Entry
 from handrail.state.limits import Limits
@@ -77,6 +77,16 @@ class StateView:
     def status(self, task_id: str) -> TaskStatus:
         return TaskStatus(self.state["frontier"][task_id].get("status", TaskStatus.OPEN))
 
+    def downstream(self, task_id: str) -> list[str]:
+        """The tasks that depend on this one, however indirectly."""
+        found: dict[str, None] = {}
+        pending = [task_id]
+        while pending:
+            new = [later for later in self.planned(pending.pop()).dependants if later not in found]
+            found |= dict.fromkeys(new)
+            pending += new
+        return list(found)
+
     def all_accepted(self) -> bool:
         return all(self.status(task_id) == TaskStatus.ACCEPTED for task_id in self.state["tasks"])
 
@@ -97,6 +107,11 @@ class StateView:
             return None
         order = self.planned(task_id).order
         return SharedWrite(task_id=task_id, order=order, admitted=self.now, values=work.shared)
+
+    def landing_write(self) -> SharedWrite | None:
+        """The shared updates of the work that is landing now, which are as good as admitted."""
+        landing = (lease for lease in self.leases.values() if lease.stage == Stage.LAND)
+        return next((self.shared_write(lease.task_id) for lease in landing), None)
 
     def landings(self) -> list[Landing]:
         """Those of the accepted tasks, oldest first."""

@@ -1,7 +1,7 @@
 """The journal stands beside the checkpoints and never rewinds.
 
-It holds what has really happened, written before the graph sees it: open reservations, charges, and
-the receipt of every finished lease.
+It holds what has really happened, written before the graph sees it: open reservations, charges, the
+clock, and the receipt of every finished lease.
 """
 
 import json
@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import NamedTuple
 
-from handrail.state import Arrival, Charge, Finished, Usage, read_arrival
+from handrail.state import Charge, Finished, Usage, read_arrival
 
 TABLES = """
 CREATE TABLE IF NOT EXISTS handrail_reservations (
@@ -28,6 +28,7 @@ CREATE TABLE IF NOT EXISTS handrail_receipts (
     run_id TEXT NOT NULL, lease_id TEXT NOT NULL, body TEXT NOT NULL,
     PRIMARY KEY (run_id, lease_id)
 );
+CREATE TABLE IF NOT EXISTS handrail_clocks (run_id TEXT PRIMARY KEY, seconds REAL NOT NULL);
 """
 
 
@@ -89,16 +90,27 @@ class Journal:
             for number, task_id, role, tokens, usd, basis in rows
         ]
 
+    def clock(self, seconds: float) -> float:
+        """Note how long the run has been driven, and return the most that was ever noted."""
+        with self._transaction() as sql:
+            row = sql.execute(
+                "SELECT seconds FROM handrail_clocks WHERE run_id = ?", (self._run_id,)
+            )
+            seconds = max([seconds, *(row.fetchone() or ())])
+            sql.execute("REPLACE INTO handrail_clocks VALUES (?,?)", (self._run_id, seconds))
+        return seconds
+
     def record(self, finished: Finished) -> None:
         body = json.dumps(finished.to_json(), ensure_ascii=False, separators=(",", ":"))
         with self._transaction() as sql:
             row = (self._run_id, finished.lease_id, body)
-            sql.execute("INSERT INTO handrail_receipts VALUES (?,?,?)", row)
+            sql.execute("REPLACE INTO handrail_receipts VALUES (?,?,?)", row)
 
-    def recorded(self, lease_id: str) -> Arrival | None:
+    def recorded(self, lease_id: str) -> Finished | None:
         with self._transaction() as sql:
             row = sql.execute(
                 "SELECT body FROM handrail_receipts WHERE run_id = ? AND lease_id = ?",
                 (self._run_id, lease_id),
             ).fetchone()
-        return None if row is None else read_arrival(json.loads(row[0]))
+        found = row and read_arrival(json.loads(row[0]))
+        return found if isinstance(found, Finished) else None

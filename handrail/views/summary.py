@@ -28,13 +28,13 @@ def summary(result: Result) -> Iterator[Text]:
         yield Text.assemble("  ", status, f"{task_id:<{width}}  {_detail(task)}".rstrip())
     if tasks[_MOST_TASKS:]:
         yield Text(f"  and {len(tasks) - _MOST_TASKS} more; --json lists them all", "dim")
-    if result.branch:
+    if any(task.commit for task in result.tasks.values()):
         yield Text(f"Accepted work is on the branch {result.branch}.")
 
 
 def _detail(task: TaskResult) -> str:
     if task.status != TaskStatus.ACCEPTED:
-        return ": ".join(filter(None, [task.reason, *map(one_line, task.feedback[-1:])]))
+        return ": ".join(filter(None, [task.reason, *map(one_line, task.feedback[:1])]))
     if task.commit:
         return task.commit[:10]
     return "" if task.output is None else one_line(as_text(task.output))

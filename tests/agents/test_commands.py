@@ -34,6 +34,10 @@ def test_the_envelope_arrives_on_standard_input():
         "role": "echo",
         "lane": "worker",
         "instructions": "Be kind; $(never run this)",
+        "hints": [],
+        "skill": None,
+        "contract": {"max_children": 1},
+        "inbox": [],
         "transfers_to": [],
         "shared": {"notes": []},
     }
@@ -64,6 +68,7 @@ def test_what_a_command_prints_is_its_output(command, output):
     [
         (sh("echo broken >&2; exit 3"), "the command exited 3: broken"),
         (says(kind="failed", reason="stuck"), "stuck"),
+        (["echo", json.dumps({"kind": "failed", "reason": "indented"}, indent=1)], "indented"),
         (says(kind="done", outptu="typo"), "outptu"),
         (says(kind="transfer"), "to: must not be blank"),
         (says(kind="done", usage={"tokens": -1}), "usage is not valid"),
@@ -98,9 +103,11 @@ def test_a_command_as_reviewer(command, status, feedback):
     assert (task.status, task.feedback) == (status, feedback)
 
 
-@pytest.mark.parametrize("fields", [{"approved": "true"}, {}])
+@pytest.mark.parametrize(
+    "fields", [{"approved": "true"}, {}, {"kind": "Verdict", "approved": False}]
+)
 def test_a_malformed_verdict_is_no_approval_though_the_command_exits_0(fields):
-    result = team(lambda turn: "work", says(kind="verdict", **fields)).run(goal())
+    result = team(lambda turn: "work", says(**{"kind": "verdict", **fields})).run(goal())
     assert result.tasks["t"].status == "failed"
 
 
@@ -111,8 +118,14 @@ def test_reported_usage_is_charged_and_the_overshoot_is_stated_first():
     assert "a cap can be passed" in result.ledger[1].reason
 
 
-def test_usage_is_charged_even_when_the_return_is_wrong():
-    command = says(kind="done", wrong=True, usage={"usd": 0.5})
+@pytest.mark.parametrize(
+    "command",
+    [
+        says(kind="done", wrong=True, usage={"usd": 0.5}),
+        says(kind="done", usage={"usd": 0.5, "tokens": -1, "input_tokens": 2}),
+    ],
+)
+def test_usage_is_charged_even_when_the_return_is_wrong(command):
     result = team(command, max_attempts=9, max_task_usd=1).run(goal())
     assert (result.tasks["t"].reason, result.spend.usd) == ("max_task_usd", 1)
 

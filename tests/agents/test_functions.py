@@ -1,5 +1,6 @@
 import asyncio
 import functools
+import re
 import sys
 
 from tests.kit import PATIENCE, goal, numbered, team
@@ -50,7 +51,9 @@ def test_an_async_agent_that_exits_takes_no_other_turn_with_it():
         return sys.exit(1) if turn.handoff.task_id == "a" else "work"
 
     result = team(work).run(goal("a", "b"))
-    assert (result.tasks["a"].feedback, result.tasks["b"].status) == (["SystemExit: 1"], "accepted")
+    assert result.tasks["b"].status == "accepted"
+    [feedback] = result.tasks["a"].feedback
+    assert re.fullmatch(r"SystemExit: 1 \(at test_functions.py:\d+, in work\)", feedback)
 
 
 def test_an_async_agent_is_cancelled_when_its_time_is_up():

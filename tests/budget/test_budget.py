@@ -9,6 +9,7 @@ from handrail import Limits, Task, Verdict
 from handrail.budget import Budget, OutOfBudget, Want
 from handrail.state import Usage
 from handrail.store import Payer, Store
+from handrail.threads import Leash, spawn
 from tests.kit import PATIENCE, Spy, approve, entries, goal, numbered, statuses, team, until
 
 
@@ -75,10 +76,10 @@ def test_a_turn_waits_for_a_refund_rather_than_end():
         with turn.reserve(tokens=900) as charge:
             if not reserved.is_set():
                 reserved.set()
-                until(lambda: any(other._waiting for other in [*turn.account._budget.accounts]))
+                until(lambda: any(other.account.seconds_waited() for other in spy.turns))
             charge.settle(tokens=50)
 
-    result = team(work, max_children=2, max_tokens=1000).run(goal("a", "b"))
+    result = team(spy := Spy(work), max_children=2, max_tokens=1000).run(goal("a", "b"))
     assert (result.status, result.spend.tokens, result.spend.steps) == ("done", 100, 2)
 
 
@@ -220,3 +221,37 @@ def test_a_turn_that_is_over_can_reserve_no_more():
     team(work).run(goal())
     with pytest.raises(OutOfBudget), work.turns[0].reserve(tokens=1):
         pass
+
+
+def test_a_review_that_costs_no_money_runs_when_the_money_is_just_spent():
+    crew = team(spender(usd=1), spender(tokens=10, then=approve), max_task_usd=1, max_usd=2)
+    assert crew.run(numbered(2)).status == "done"
+
+
+def test_one_task_too_large_for_the_budget_does_not_stop_the_others():
+    def work(turn):
+        return spender(20_000 if turn.handoff.task_id == "t0" else 100)(turn)
+
+    result = team(work, max_tokens=10_000).run(numbered(4))
+    assert list(statuses(result).values()) == ["open", "accepted", "accepted", "accepted"]
+    assert result.reason == "max_tokens"
+
+
+def test_when_no_task_fits_only_a_few_are_tried():
+    result = team(spender(20_000), max_tokens=10_000).run(numbered(50))
+    assert (result.reason, result.spend.steps) == ("max_tokens", 3)
+
+
+def test_time_spent_waiting_for_a_refund_is_not_the_turns_own():
+    budget = Budget(Store().journal("run"), Limits(max_tokens=100))
+    holder, waiter = (budget.open(Payer(name, name, "worker")) for name in "ab")
+    want = Want(Usage(tokens=60))
+    hold = holder.reserve(want)
+    waiting = spawn(lambda: waiter.wait(want))
+    until(lambda: waiter.seconds_waited() > 0.2)
+    leash = Leash().within(0.1, excused=waiter.seconds_waited)
+    until(lambda: waiter.seconds_waited() > 0.5)
+    assert leash.seconds_left() > 0.1
+    holder.settle(hold, Usage())
+    waiting.result(PATIENCE)
+    assert waiter.reserve(want).usage.tokens == 60

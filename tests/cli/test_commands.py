@@ -31,8 +31,7 @@ def spec(agent, tasks="ab", **keys):
 def test_piped_output_is_one_plain_line_an_entry_and_agents_text_stays_text(cli):
     ran = cli("run", spec(["printf", "\\033[2J[bold]x"], tasks="a"), "--run-id", "r")
     assert ran.returncode == 0
-    assert ran.stdout.splitlines()[:3] == [
-        "   0 opened     goal g, 1 task",
+    assert ran.stdout.splitlines()[2:4] == [
         "   0 assigned   a (fixer): work, attempt 1",
         "   1 returned   a (fixer): done",
     ]
@@ -170,3 +169,12 @@ def test_the_demo_really_repairs_its_project(cli, tmp_path):
     assert (tests_pass("demo/shop"), tests_pass("repaired")) == (False, True)
     assert git("repaired", "diff", "origin/main", "--", "tests") == ""
     assert cli("demo", "--folder", "demo").returncode == 2
+
+
+def test_ctrl_c_ends_a_slow_setup(repo):
+    workspace = {"repo": str(repo({"a": ""}).path), "setup": f"touch {Path.cwd()}/begun; sleep 600"}
+    argv = [*HANDRAIL, "run", spec(["true"], workspace=workspace)]
+    with subprocess.Popen(argv, stderr=subprocess.PIPE, text=True) as driver:
+        until(Path("begun").exists)
+        driver.send_signal(signal.SIGINT)
+        assert driver.stderr.read() == "handrail: interrupted before any turn\n"

@@ -217,3 +217,10 @@ def test_the_goals_own_check_decides_whether_the_run_is_done():
     assert crew.run(goal("a", check="""grep '"a": "good"'""")).status == "done"
     result = crew.run(goal("a", check="grep perfect"))
     assert (result.status, result.reason) == ("stopped", "goal_check")
+
+
+def test_files_written_with_no_workspace_are_never_judged_a_repeat():
+    def work(turn):
+        (turn.workdir / "out").write_text(str(turn.handoff.attempt))
+
+    assert team(work).run(goal(Task(id="t", writes="out", check="grep 3 out"))).status == "done"

@@ -3,11 +3,13 @@
 import asyncio
 import itertools
 import threading
+import time
 
 import pytest
 
 from handrail import InputError, Limits, Role, RunBusy, Task, Team, Verdict
-from tests.kit import PATIENCE, Spy, approve, entries, goal, numbered, team
+from handrail.threads import spawn
+from tests.kit import PATIENCE, Spy, approve, entries, goal, numbered, team, until
 
 
 class Cut(Exception):
@@ -117,7 +119,7 @@ def test_cancelling_arun_cancels_its_agents_and_frees_the_run():
         with pytest.raises(asyncio.CancelledError):
             await running
         await cancelled.wait()
-        return await crew.open("run").afinish()
+        return await crew.aresume("run")
 
     assert asyncio.run(main()).status == "done"
 
@@ -133,3 +135,37 @@ def test_resuming_from_a_missing_database_creates_none(tmp_path):
     with pytest.raises(InputError, match="there is no database"):
         team(approve).resume("run", tmp_path / "missing")
     assert not (tmp_path / "missing").exists()
+
+
+def test_a_stop_during_the_check_keeps_the_work(tmp_path):
+    crew = team(work := Spy(lambda turn: "work"))
+    run = crew.start(goal(Task(id="t", check="test -e begun || { touch begun; sleep 600; }")))
+    spawn(lambda: (until((tmp_path / "begun").exists), run.cancel()))
+    assert run.finish().reason == "cancelled"
+    assert (run.finish().status, len(work.turns)) == ("done", 1)
+
+
+def test_driven_time_counts_though_no_turn_came_back():
+    def interrupt(view):
+        time.sleep(0.2)
+        raise KeyboardInterrupt
+
+    crew = team(work := Spy(lambda turn: "work"), max_seconds=0.1)
+    with pytest.raises(KeyboardInterrupt, match="'run' can be resumed"):
+        crew.start(goal(), run_id="run").finish(interrupt)
+    assert (crew.resume("run").reason, work.turns) == ("max_seconds", [])
+
+
+def test_a_resume_tries_a_failed_goal_check_again(tmp_path):
+    crew = team(lambda turn: "work")
+    assert crew.run(goal(check="test -e mended"), run_id="run").reason == "goal_check"
+    (tmp_path / "mended").touch()
+    assert crew.resume("run").status == "done"
+
+
+@pytest.mark.replays_itself
+def test_a_run_keeps_its_limits_and_says_so_if_the_teams_differ(tmp_path):
+    team(lambda turn: "work", max_steps=1).run(numbered(2), tmp_path / "db", "run")
+    with pytest.warns(UserWarning, match="keeps its own max_steps of 1"):
+        result = team(lambda turn: "work", max_steps=9).resume("run", tmp_path / "db")
+    assert result.reason == "max_steps"

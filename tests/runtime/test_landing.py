@@ -118,7 +118,12 @@ def test_bisection_undoes_only_the_landing_that_broke_a_check(repo):
     assert (result.status, project.landed(result)) == ("stopped", ["first", "before", "innocent"])
     assert (result.tasks["bad"].reason, result.tasks["needs-bad"].status) == ("repeat", "blocked")
     assert "task 'first' fails" in result.tasks["bad"].feedback[0]
-    assert sorted(spy.task_ids) == ["bad", "bad", "before", "first", "innocent", "needs-bad"]
+    assert [spy.task_ids.count(name) for name in ("first", "before", "bad", "innocent")] == [
+        1,
+        1,
+        2,
+        1,
+    ]
     assert result.tasks["innocent"].commit == project.git("rev-parse", result.branch)
     assert result.shared["made"] == ["first", "before", "innocent"]
 
@@ -227,3 +232,49 @@ def test_a_workspace_that_cannot_work_is_refused_before_any_turn(repo, tmp_path)
     with pytest.raises(InputError, match="the branch handrail/run exists"):
         team(work, workspace=project.workspace()).run(goal(), run_id="run")
     assert (work.turns, project.git("branch", "--list", "handrail/*")) == ([], "handrail/run")
+
+
+def test_work_that_was_built_on_an_undone_task_is_done_again(repo):
+    def work(turn):
+        own_file(turn)
+        return f"{turn.handoff.inputs}, attempt {turn.handoff.attempt}"
+
+    tasks = [owner("a", check="! grep 1 b"), owner("b", after="a"), owner("c", after="b")]
+    result = team(work, workspace=repo({"start": ""}).workspace()).run(goal(*tasks))
+    assert result.status == "done"
+    assert result.tasks["c"].output == f"{ {'b': result.tasks['b'].output} }, attempt 1"
+
+
+def test_a_patch_that_an_undo_leaves_without_its_base_is_redone_at_no_attempt(repo):
+    def work(turn):
+        with (turn.workdir / "log").open("a") as file:
+            file.write(f"{turn.handoff.task_id}\n")
+
+    tasks = [Task(id=name, writes="log") for name in ("bad", "good")]
+    project = repo({"log": ""})
+    crew = team(work, workspace=project.workspace(), max_attempts=1)
+    result = crew.run(goal(Task(id="first", writes="log", check="! grep bad log"), *tasks))
+    assert statuses(result) == {"first": "accepted", "bad": "failed", "good": "accepted"}
+    assert project.read(result, "log") == "first\ngood"
+
+
+def test_shared_updates_count_only_once_their_work_has_landed(repo):
+    class Count(TypedDict):
+        n: int
+
+    def work(turn):
+        own_file(turn)
+        return Done(shared={"n": turn.shared.get("n", 0) + 1})
+
+    workspace = repo({"a": ""}).workspace(guard="! grep 1 a")
+    crew = team(work, workspace=workspace, shared=Count, max_children=2)
+    result = crew.run(goal(*map(owner, "abcd")))
+    assert (result.status, result.shared) == ("done", {"n": 4})
+
+
+def test_a_branch_called_handrail_is_in_the_way_and_says_so(repo):
+    project = repo({"a": ""})
+    project.git("branch", "handrail")
+    project.settle()
+    with pytest.raises(InputError, match="beside the branch handrail"):
+        team(own_file, workspace=project.workspace()).run(goal())

@@ -71,7 +71,7 @@ def test_a_task_with_no_writes_is_read_only_and_its_output_is_what_is_reviewed(r
     review = Spy(lambda turn: Verdict(True))
     result = team(work, review, workspace=project.workspace()).run(goal())
     assert (result.status, result.tasks["t"].commit, project.landed(result)) == ("done", None, [])
-    assert "It may write nothing" in entries(result, "refused")[0].reason
+    assert "it is read-only" in entries(result, "refused")[0].reason
     assert review.handoffs[0].output == PROJECT["calc.py"]
 
 
@@ -210,3 +210,27 @@ def test_the_same_diff_in_other_words_is_a_repeat_and_one_character_is_not(repo)
     crew = team(work, workspace=repo({"a": ""}).workspace(), max_attempts=9)
     result = crew.run(goal(Task(id="t", writes="a", check="mktemp -u; date +%N; false")))
     assert (result.tasks["t"].reason, result.spend.steps) == ("repeat", 3)
+
+
+def test_work_inside_a_folder_that_setup_made_lands_and_does_not_linger(repo):
+    project = repo({"start": ""})
+
+    def work(turn):
+        assert not (turn.workdir / "docs/stray").exists()
+        write(turn.workdir, {"docs/page" if turn.handoff.feedback else "docs/stray": "text"})
+
+    workspace = project.workspace(setup="mkdir -p docs/_build; touch docs/made")
+    task = Task(id="t", writes="docs/page", check="test -d docs/_build -a -e docs/made")
+    result = team(work, workspace=workspace).run(goal(task))
+    assert (project.files(result), result.spend.steps) == (["docs/page", "start"], 2)
+
+
+def test_a_file_with_unnormalised_line_endings_is_not_taken_for_an_edit(repo):
+    project = repo({"run.bat": "one\r\ntwo\n", "a": ""})
+    write(project.path, {".gitattributes": "*.bat text eol=crlf"})
+    project.git("add", ".gitattributes")
+    project.git("commit", "--message=Attributes")
+    project.settle()
+    crew = team(writer({"a": "new"}), workspace=project.workspace())
+    result = crew.run(goal(Task(id="t", writes="a")))
+    assert project.git("diff", "--name-only", "HEAD", result.branch) == "a"

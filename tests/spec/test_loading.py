@@ -25,6 +25,7 @@ tasks = [{ id = "1.10", check = "true" }, { id = "no", after = ["1.10"] }]
 """
 YAML = """
 goal_id: repair
+objective:
 constraints: Größe zählt
 limits: {max_children: 4, max_usd: 2.5}
 workspace:
@@ -79,6 +80,8 @@ def with_role(**keys):
         ("a.json", changed(tasks=[{"brief": "a"}]), r"tasks\[0\]\.id: Field required"),
         ("a.json", changed(tasks=[{"id": "a", "after": "a"}]), "cycle: a after a"),
         ("a.json", changed(tasks=[{"id": "a", "role": "fixr"}]), "did you mean 'fixer'"),
+        ("a.json", with_role(command="make && make test"), "no shell reads a command"),
+        ("a.json", changed(roles=[{"id": "a"}]), "did you mean 'agent_id'"),
         ("a.json", with_role(), "exactly one of command, model, python"),
         ("a.json", with_role(python="nowhere:work"), "cannot import 'nowhere:work'"),
     ],

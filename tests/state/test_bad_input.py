@@ -1,7 +1,9 @@
+import asyncio
+
 import pytest
 
 from handrail import Goal, InputError, Limits, Role, Task, Team, Verdict, Workspace
-from tests.kit import Spy, approve, goal, numbered, team
+from tests.kit import Spy, approve, entries, goal, numbered, team
 
 
 def test_a_dependency_cycle_is_spelt_out():
@@ -26,6 +28,7 @@ def test_a_dependency_cycle_is_spelt_out():
         (lambda: Limits(max_steps=True), "must be a number"),
         (lambda: Workspace(protect=[]), "did you mean 'protected'"),
         (lambda: Role(id="a", agent=approve, lane="critic"), "'worker' or 'reviewer'"),
+        (lambda: Role(id="a", agent=approve, gates=[asyncio.sleep]), "cannot be async"),
         (lambda: Verdict(approved="no"), "valid boolean"),
         (lambda: Team([Role(id="a", agent=approve)] * 2), "two roles have the id 'a'"),
         (lambda: Team([Role(id="a", agent=approve, lane="reviewer")]), "worker lane"),
@@ -59,6 +62,7 @@ def test_roles_that_a_transfer_could_confuse_are_refused_naming_both():
         (goal("a", Task(id="b", role="critic")), "in the reviewer lane"),
         (goal("a", Task(id="b", reviewers=["worker"])), "in the worker lane"),
         (goal("a", Task(id="b", check="no-such-tool -q")), "'no-such-tool', which was not found"),
+        (goal("a", Task(id="b", check="./chekc.sh")), "'./chekc.sh', which was not found"),
         (Goal(id="empty"), "has no tasks"),
         (numbered(4), "4 tasks, and max_tasks is 3"),
     ],
@@ -75,7 +79,9 @@ def test_a_goal_that_cannot_work_is_refused_before_any_turn(given, message):
     [
         (["no-such-agent"], "no executable command 'no-such-agent'"),
         ([], "one or more strings"),
-        (42, "not a int"),
+        (42, "of type int"),
+        (lambda: "work", "must take one Turn"),
+        (["python", "agnet.py"], "runs the script 'agnet.py', which was not found"),
         ("no-such-provider-or-model", "cannot use the model"),
     ],
 )
@@ -98,3 +104,16 @@ def test_a_run_id_must_be_able_to_name_a_branch(run_id):
 def test_records_are_frozen():
     with pytest.raises(ValueError, match="frozen"):
         Task(id="a").brief = "changed"
+
+
+def test_what_would_quietly_go_unenforced_is_said_before_the_first_turn(repo):
+    loose = team(lambda turn: "work").run(goal(Task(id="t", writes="a", rubric="Good")))
+    typo = team(
+        lambda turn: "work",
+        workspace=repo({"tests/a": ""}).workspace(protected=["test/**", "tests"]),
+    ).run(goal())
+    assert [entry.reason for result in (loose, typo) for entry in entries(result, "notice")] == [
+        "no reviewer will hold task 't' to its rubric",
+        "there is no workspace, so nothing checks that agents keep to their writes",
+        "the protected glob 'test/**' matches no file yet",
+    ]

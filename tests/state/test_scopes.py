@@ -58,7 +58,9 @@ def test_two_globs_that_cover_one_path_always_overlap(one, other, path):
     assert overlap([one], [other]) or not (covers([one], path) and covers([other], path))
 
 
-@pytest.mark.parametrize("glob", ["../x", "src/../../x", "/etc/passwd", "!src", "src\\a.py", " "])
+@pytest.mark.parametrize(
+    "glob", ["../x", "src/../../x", "/etc/passwd", "!src", "{a,b}.py", "src\\a.py", " "]
+)
 def test_a_glob_that_could_mislead_is_refused(glob):
     with pytest.raises(ValueError, match="writes"):
         Task(id="t", writes=[glob])

@@ -159,3 +159,29 @@ def test_an_agent_cannot_change_the_state_through_what_it_was_given():
     result = team(work, shared=Keys).run(goal("a", Task(id="b", after="a")))
     assert result.tasks["b"].output == "accepted"
     assert (result.shared["notes"], result.tasks["a"].output) == (["a"], {"list": [1]})
+
+
+class Own(TypedDict):
+    counts: Annotated[dict[str, int], operator.or_]
+    latest: Annotated[list[str], lambda old, new: new]
+    pile: Annotated[list[str], lambda old, new: old + new]
+    once: Annotated[int, write_once]
+
+
+@pytest.mark.parametrize("lanes", [1, 3])
+def test_a_users_own_reducer_overwrites_nothing_in_silence_and_appends_in_task_order(lanes):
+    def work(turn):
+        name, shared = turn.handoff.task_id, turn.shared
+        counts = {"n": shared["counts"].get("n", 0) + 1}
+        return Done(shared={"counts": counts, "latest": [*shared["latest"], name], "pile": [name]})
+
+    tasks = [Task(id=name, priority=place) for place, name in enumerate("abc")]
+    shared = team(work, shared=Own, max_children=lanes).run(goal(*tasks)).shared
+    assert (shared["counts"], sorted(shared["latest"])) == ({"n": 3}, list("abc"))
+    assert shared["pile"] == list("abc")
+
+
+def test_zero_is_a_value_for_a_write_once_key():
+    crew = team(lambda turn: Done(shared={"once": int(turn.handoff.task_id)}), shared=Own)
+    result = crew.run(goal("0", "5"))
+    assert (result.shared["once"], result.tasks["5"].status) == (0, "failed")
