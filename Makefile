@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-services lint bench
 
 demo: .venv/has-handrail
 	$(BIN)/handrail demo
 
 test: .venv/has-dev-tools
-	$(BIN)/pytest -n auto
+	$(BIN)/pytest -n auto --ignore tests/services
+
+test-services: .venv/has-dev-tools .services/has-clis
+	tests/services/offline $(BIN)/pytest -n auto tests/services
 
 lint: .venv/has-dev-tools
 	$(BIN)/ruff check .
@@ -28,3 +31,8 @@ $(BIN)/pip:
 .venv/has-dev-tools: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	touch $@ .venv/has-handrail
+
+.services/has-clis: Makefile
+	npm install --prefix .services --silent --ignore-scripts --no-audit --no-fund --no-package-lock \
+		@openai/codex@0.177.3 @anthropic-ai/claude-code@2.1.358
+	touch $@

@@ -4,18 +4,21 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from handrail.agents import Turn
+    from handrail.agents import Turn, current_turn
     from handrail.errors import Divergence, InputError, RunBusy
     from handrail.graph import Run, Team
     from handrail.state import (
+        CodingCli,
         Done,
         Failed,
         Goal,
         Handoff,
         Limits,
+        Message,
         Price,
         Result,
         Role,
+        Split,
         Task,
         Transfer,
         Verdict,
@@ -23,6 +26,7 @@ if TYPE_CHECKING:
     )
 
 __all__ = [
+    "CodingCli",
     "Divergence",
     "Done",
     "Failed",
@@ -30,17 +34,20 @@ __all__ = [
     "Handoff",
     "InputError",
     "Limits",
+    "Message",
     "Price",
     "Result",
     "Role",
     "Run",
     "RunBusy",
+    "Split",
     "Task",
     "Team",
     "Transfer",
     "Turn",
     "Verdict",
     "Workspace",
+    "current_turn",
 ]
 
 

@@ -7,10 +7,47 @@ import time
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import suppress
+from contextvars import copy_context
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+
+
+class Clock:
+    """The time that caps and back-off go by. A test can put its own methods on `clock`."""
+
+    def now(self) -> float:
+        return time.monotonic()
+
+    def sleep(self, seconds: float, until: threading.Event) -> None:
+        until.wait(min(seconds, threading.TIMEOUT_MAX))
+
+
+clock = Clock()
+
+
+class Stopwatch:
+    """Counts the seconds during which at least one thread is inside its `with`."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._inside, self._since, self._before = 0, 0.0, 0.0
+
+    def seconds(self) -> float:
+        with self._lock:
+            return self._before + (clock.now() - self._since if self._inside else 0)
+
+    def __enter__(self) -> None:
+        with self._lock:
+            self._since = self._since if self._inside else clock.now()
+            self._inside += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._inside -= 1
+            self._before += 0 if self._inside else clock.now() - self._since
 
 
 class Stopped(Exception):
@@ -31,8 +68,8 @@ class Leash:
 
     def within(self, seconds: float, excused: Callable[[], float] = lambda: 0) -> "Leash":
         """With a deadline, which is put off by the seconds that are `excused`."""
-        deadline = time.monotonic() + seconds
-        return replace(self, seconds_left=lambda: deadline + excused() - time.monotonic())
+        deadline = clock.now() + seconds
+        return replace(self, seconds_left=lambda: deadline + excused() - clock.now())
 
     def pull(self) -> None:
         """End every wait on this leash and on those made from it."""
@@ -70,7 +107,7 @@ def spawn(work: Callable[[], T]) -> Future[T]:
 
 async def in_thread(work: Callable[[], T], on_cancel: Callable[[], object]) -> T:
     """Await blocking work. If cancelled, tell it to end, and wait until it has."""
-    future = asyncio.wrap_future(spawn(work))
+    future = asyncio.wrap_future(spawn(partial(copy_context().run, work)))
     try:
         return await asyncio.shield(future)
     except asyncio.CancelledError:

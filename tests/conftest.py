@@ -7,7 +7,9 @@ import pytest
 from hypothesis import settings
 
 from handrail.graph import Run, replay, wire
+from handrail.threads import clock
 from tests.kit import Repo
+from tests.provider import Provider
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -70,3 +72,23 @@ def cli():
         return ran
 
     return call
+
+
+@pytest.fixture
+def provider(monkeypatch):
+    for name in [name for name in os.environ if name.startswith(("OPENAI_", "ANTHROPIC_"))]:
+        monkeypatch.delenv(name)
+    for name in ("OPENAI_API_KEY", "ANTHROPIC_API_KEY"):
+        monkeypatch.setenv(name, "dummy-key")
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    with Provider() as server:
+        yield server
+
+
+@pytest.fixture
+def pauses(monkeypatch):
+    """A fake clock, on which a back-off takes no time. Gives the seconds of each."""
+    taken, now = [], clock.now
+    monkeypatch.setattr(clock, "now", lambda: now() + sum(taken))
+    monkeypatch.setattr(clock, "sleep", lambda seconds, until: taken.append(seconds))
+    return taken

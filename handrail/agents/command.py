@@ -11,17 +11,25 @@ from typing import Annotated, Any
 from pydantic import Field, TypeAdapter, ValidationError
 
 from handrail import process
+from handrail.agents.replies import BadReply
 from handrail.agents.turn import Turn
 from handrail.errors import InputError
 from handrail.state import Done, Failed, Json, Return, Role, Usage, Verdict
-from handrail.state.plain import plain
-from handrail.state.record import explain
+from handrail.state.plain import MAX_OUTPUT_BYTES, plain
+from handrail.state.record import Record, explain
 from handrail.threads import Leash, OutOfTime
 
-MAX_OUTPUT_BYTES = 16_000_000
 _ERROR_CHARACTERS = 4_000
 _KINDS = ("done", "failed", "transfer", "split", "ask", "verdict")
 _RETURN: TypeAdapter[Return] = TypeAdapter(Annotated[Return, Field(discriminator="kind")])
+
+
+class _Sent(Record):
+    to: str
+    payload: Any = None
+
+
+_MESSAGES = TypeAdapter(list[_Sent])
 
 
 class CommandAgent:
@@ -48,6 +56,8 @@ class CommandAgent:
             return Failed(f"the command's usage is not valid: {fault}")
         if ran.exit_code is None:
             raise OutOfTime
+        if stated and (fault := _send(turn, stated.pop("messages", None) or [])):
+            return Failed(f"the command's messages are not valid: {fault}")
         return _implied_return(ran, turn.role) if stated is None else _validated(stated)
 
     def _located(self, workdir: Path) -> list[str]:
@@ -74,12 +84,12 @@ def envelope(turn: Turn) -> Json:
         "instructions": turn.role.instructions,
         "hints": turn.role.hints,
         "skill": None,
-        "contract": {"max_children": turn.limits.max_children},
+        "contract": {"max_children": turn.view.limits.max_children},
         "transfers_to": turn.role.transfers_to,
         "handoff": turn.handoff.model_dump(mode="json"),
         "frontier": {"counts": turn.frontier.counts(), "tasks": plain(nearest)},
         "shared": plain(turn.shared),
-        "inbox": [],
+        "inbox": plain(turn.inbox),
     }
 
 
@@ -106,11 +116,21 @@ def _charge(turn: Turn, usage: Any) -> str | None:
     return fault
 
 
+def _send(turn: Turn, messages: Any) -> str | None:
+    try:
+        for message in _MESSAGES.validate_python(messages):
+            turn.send(message.to, message.payload)
+    except ValueError as error:
+        turn.outbox.clear()
+        return explain(error) if isinstance(error, ValidationError) else str(error)
+    return None
+
+
 def _validated(stated: Json) -> Return:
     try:
         return _RETURN.validate_python(stated)
     except ValidationError as error:
-        return Failed(f"the command's return is not valid: {explain(error)}")
+        return Failed(str(BadReply(f"the command's return is not valid: {explain(error)}", stated)))
 
 
 def _implied_return(ran: process.Ran, role: Role) -> Return:

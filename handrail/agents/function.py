@@ -6,12 +6,18 @@ import logging
 import sysconfig
 import traceback
 from collections.abc import Awaitable, Callable
+from contextvars import ContextVar
 from pathlib import Path
 
+from langchain_core.exceptions import ContextOverflowError
+
+from handrail.agents.replies import BadReply
 from handrail.agents.turn import Turn
+from handrail.metering import Meter, TurnFailed
 from handrail.state import Done, Failed, Return
 from handrail.threads import Leash, background_loop, spawn
 
+_turn: ContextVar[Turn] = ContextVar("handrail_turn")
 _log = logging.getLogger("handrail")
 _LIBRARIES = (*map(sysconfig.get_path, ("stdlib", "purelib")), f"{Path(__file__).parents[1]}/")
 
@@ -19,37 +25,56 @@ _LIBRARIES = (*map(sysconfig.get_path, ("stdlib", "purelib")), f"{Path(__file__)
 class FunctionAgent:
     """When its time is up, a coroutine is cancelled. A thread cannot be, and is abandoned."""
 
-    def __init__(self, function: Callable[[Turn], object]) -> None:
-        self._function = function
+    def __init__(self, function: Callable[[Turn], object], **defaults: object) -> None:
+        self._function, self._defaults = function, defaults
 
     def __call__(self, turn: Turn, leash: Leash) -> Return:
-        value = leash.wait_for(spawn(lambda: self._call(turn)))
+        meter = Meter(turn.account, turn.role.model_copy(update=self._defaults))
+        value = leash.wait_for(spawn(lambda: self._call(turn, meter)))
         if inspect.isawaitable(value):
             loop = leash.loop or background_loop()
-            running = asyncio.run_coroutine_threadsafe(_await(value), loop)
+            running = asyncio.run_coroutine_threadsafe(_await(value, turn, meter), loop)
             try:
                 value = leash.wait_for(running)
             finally:
                 running.cancel()
         return value if isinstance(value, Return) else Done(value)
 
-    def _call(self, turn: Turn) -> object:
+    def _call(self, turn: Turn, meter: Meter) -> object:
+        _enter(turn, meter)
         try:
             return self._function(turn)
         except BaseException as error:
-            return failure(error)
+            return failure(error, turn)
 
 
-async def _await(pending: Awaitable[object]) -> object:
+def current_turn() -> Turn:
+    """The turn that this code runs in: for the tools and nodes of your own agent."""
+    if (turn := _turn.get(None)) is None:
+        raise RuntimeError("this code is not running in a turn")
+    return turn
+
+
+def _enter(turn: Turn, meter: Meter) -> None:
+    _turn.set(turn)
+    meter.switch_on()
+
+
+async def _await(pending: Awaitable[object], turn: Turn, meter: Meter) -> object:
+    _enter(turn, meter)
     try:
         return await pending
     except BaseException as error:  # a SystemExit would stop the loop that all turns share
-        return failure(error)
+        return failure(error, turn)
 
 
-def failure(error: BaseException) -> Failed:
+def failure(error: BaseException, turn: Turn) -> Failed:
     """The error and where the user's code raised it. The whole traceback goes to the log."""
     _log.info("an agent raised", exc_info=error)
+    if isinstance(error, TurnFailed | BadReply):
+        return Failed(str(error))
+    if isinstance(error, ContextOverflowError) and turn.role.lane == "reviewer":
+        return Failed(f"the work is too large for the reviewer's model: {error}", retry=False)
     said = f"{type(error).__name__}: {error}".removesuffix(": ")
     frames = traceback.extract_tb(error.__traceback__)
     if own := [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)]:

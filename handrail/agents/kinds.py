@@ -5,12 +5,16 @@ from collections.abc import Callable
 from pathlib import Path
 
 from langchain_core.language_models import BaseChatModel
+from langchain_core.runnables import Runnable
+from langgraph.graph import StateGraph
 
+from handrail.agents.clis import CliAgent
 from handrail.agents.command import CommandAgent
 from handrail.agents.function import FunctionAgent
+from handrail.agents.graphs import GraphAgent
 from handrail.agents.turn import Turn
 from handrail.errors import InputError
-from handrail.state import Limits, Return, Role
+from handrail.state import CodingCli, Limits, Return, Role
 from handrail.threads import Leash
 
 Agent = Callable[[Turn, Leash], Return]
@@ -19,19 +23,29 @@ Agent = Callable[[Turn, Leash], Return]
 def agent_for(role: Role, limits: Limits, folder: Path) -> Agent:
     """Refuses an agent that could not work: a missing command, a model with no price."""
     if isinstance(role.agent, str | BaseChatModel):
-        from handrail.agents.chat import ChatAgent  # langchain is slow to import
+        from handrail.agents.chat import (
+            DEFAULT_MODEL_CALLS,
+            ChatAgent,
+        )  # langchain is slow to import
 
-        return FunctionAgent(ChatAgent(role, limits))
+        calls = role.max_model_calls or DEFAULT_MODEL_CALLS
+        return FunctionAgent(ChatAgent(role, limits), max_model_calls=calls)
     if role.tools:
         raise InputError(f"role {role.id!r} has tools, but its agent is not a chat model")
+    if isinstance(role.agent, CodingCli):
+        return CliAgent(role, role.agent, limits, folder)
     if role.is_command:
         return CommandAgent(role, folder)
+    if isinstance(role.agent, StateGraph):
+        return FunctionAgent(GraphAgent(role.agent.compile()))
+    if isinstance(role.agent, Runnable):
+        return FunctionAgent(GraphAgent(role.agent))
     if callable(role.agent):
         _require_one_argument(role)
         return FunctionAgent(role.agent)
     raise InputError(
-        f"role {role.id!r}: an agent is a function of a Turn, a chat model, 'provider:name' "
-        f"or a command as a list, not a value of type {type(role.agent).__name__}"
+        f"role {role.id!r}: an agent is a function of a Turn, a chat model or its name, a graph, "
+        f"a coding CLI or a command, not a value of type {type(role.agent).__name__}"
     )
 
 

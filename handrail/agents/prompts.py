@@ -1,12 +1,17 @@
 """A handoff in words, for a chat model. Nothing here enforces anything: the gates do."""
 
 from handrail.agents.turn import Turn
+from handrail.state import GOAL, Stage
 from handrail.state.plain import as_text
 
 _WORKER = "You do one task for a team. Reply with the finished work, and nothing else."
 _EDITOR = (
     "You do one task in a git repository. Read files and edit them with your tools. "
     "When the work is finished, reply with a short summary."
+)
+_COORDINATOR = (
+    "You coordinate a team, and do none of its tasks yourself. To plan, delegate each task. "
+    "Once they are finished, reply with the combined result, and nothing else."
 )
 _REVIEWER = (
     "You review one piece of work. Judge it against the brief, the constraints and the rubric "
@@ -16,40 +21,57 @@ _REVIEWER = (
 )
 
 
-def system_prompt(turn: Turn) -> str:
-    if turn.role.lane == "reviewer":
-        duty = _REVIEWER
-    else:
+def system_prompt(turn: Turn, *, has_form: bool = False) -> str:
+    role = turn.role
+    if role.lane == "worker":
         duty = _EDITOR if turn.protected is not None and turn.handoff.writes else _WORKER
-    return f"{turn.role.instructions}\n\n{duty}".lstrip()
+    else:
+        duty = _REVIEWER if role.lane == "reviewer" else _COORDINATOR
+    if role.output and not has_form and turn.lease.stage == Stage.WORK:
+        duty += (
+            f"\nYour last reply must be JSON that fits: {as_text(role.output.model_json_schema())}"
+        )
+    return f"{role.instructions}\n\n{duty}".lstrip()
 
 
 def request(turn: Turn) -> str:
     handoff = turn.handoff
     is_review = turn.role.lane == "reviewer"
     was_transferred = handoff.brief != handoff.task_brief
+    is_whole = handoff.task_id == GOAL
+    workers = (turn.roster.roles[name] for name in turn.roster.workers)
     sections = {
         "Objective": handoff.objective,
         "Constraints": _bullets(handoff.constraints),
-        "Task": handoff.task_brief or handoff.task_id,
+        "Task": "" if is_whole else handoff.task_brief or handoff.task_id,
         f"Request from {handoff.sender}": handoff.brief if was_transferred else "",
-        "What is expected": handoff.expects if was_transferred else "",
+        "What is expected": "" if is_review else handoff.expects,
+        "Workers": _bullets([f"{each.id}: {each.instructions[:200]}" for each in workers])
+        if may_split(turn)
+        else "",
         "Hints": _bullets(turn.role.hints),
         "Rubric": handoff.rubric,
         "Files that may change": _bullets(handoff.writes),
         "Check that must pass": handoff.check,
         **{f"Output of {name}": as_text(output) for name, output in handoff.inputs.items()},
+        "Shared keys": as_text(turn.shared) if turn.shared else "",
+        "Inbox": _bullets([f"From {each.sender}: {as_text(each.payload)}" for each in turn.inbox]),
         "Already tried": _bullets(handoff.tried),
         "Already decided": _bullets(handoff.decided),
         "Open questions": _bullets(handoff.open_questions),
         "Output of the check": handoff.check_output if is_review else "",
-        "Edits so far, already applied": "" if is_review else handoff.diff,
+        "Edits so far, already applied": "" if handoff.diff == handoff.output else handoff.diff,
         "Work to review" if is_review else "Work so far": (
             "" if handoff.output is None else as_text(handoff.output)
         ),
         "Why it was sent back": _bullets(handoff.feedback),
     }
     return "\n\n".join(f"## {title}\n{text}" for title, text in sections.items() if text)
+
+
+def may_split(turn: Turn) -> bool:
+    is_offered = turn.role.splits or turn.role.lane == "orchestrator"
+    return is_offered and turn.lease.stage == Stage.WORK
 
 
 def _bullets(lines: list[str]) -> str:

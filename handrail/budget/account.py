@@ -1,183 +1,160 @@
 """Admission: whether a turn may spend now, must wait for refunds, or has to end."""
 
-import math
 import threading
-import time
-from collections import defaultdict
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NoReturn
 
-from handrail.state import Limits, Starved, Usage
-from handrail.state.spend import BudgetCap, dollars
-from handrail.store import Journal, Payer
+from handrail.budget.totals import Budget, Fit, Want
+from handrail.state import Halt, HaltReason, Starved, Usage
+from handrail.state.spend import dollars
+from handrail.store import Payer
+from handrail.threads import Stopwatch, clock
 
 
 class OutOfBudget(BaseException):
     """Ends the turn. It is no `Exception`, so that an agent's retry loop does not swallow it."""
 
 
-@dataclass(frozen=True)
-class Want:
-    """A fixed amount, plus as many output tokens as fit, from `least` up to `most`."""
-
-    fixed: Usage
-    least: int = 0
-    most: int = 0
-    usd_a_token: float = 0.0
-
-    def usage(self, output_tokens: int) -> Usage:
-        return self.fixed + Usage(tokens=output_tokens, usd=output_tokens * self.usd_a_token)
-
-
-class Hold(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Hold:
     """A granted reservation."""
 
-    id: int
     usage: Usage
-    output_tokens: int
+    units: int
+    ids: list[int]
+    """Its row in the journal of each level."""
 
 
-class _Fit(NamedTuple):
-    output_tokens: int
-    """Negative if not even the least fits."""
-    short_of: BudgetCap | None = None
-
-
-class Budget:
-    """A run's totals. Each change is in the journal before it takes effect."""
-
-    def __init__(self, journal: Journal, limits: Limits) -> None:
-        self.limits = limits
-        self.journal = journal
-        self.changed = threading.Condition()
-        self.accounts: set[Account] = set()
-        self.spent = Usage()
-        self.spent_on: defaultdict[str, Usage] = defaultdict(Usage)
-        journal.charge_abandoned()
-        for charge in journal.charges():
-            self.count(charge.task_id, charge.usage)
-
-    def count(self, task_id: str, usage: Usage) -> None:
-        self.spent += usage
-        self.spent_on[task_id] += usage
-
-    def open(self, payer: Payer) -> "Account":
-        account = Account(self, payer)
-        with self.changed:
-            self.accounts.add(account)
-        return account
-
-
-@dataclass(eq=False)
 class Account:
-    """One turn's dealings with the budget."""
+    """One turn's dealings with its run's budget, and with that of every run around it."""
 
-    _budget: Budget
-    _payer: Payer
-    starved: Starved | None = None
-    """Set once the budget has ended the turn, whatever its agent goes on to return."""
-    _holds: dict[int, Hold] = field(default_factory=dict)
-    _spent: Usage = field(default_factory=Usage)
-    _waiting: int = 0
-    _waiting_since: float = 0.0
-    _waited: float = 0.0
+    def __init__(self, budget: Budget, payer: Payer) -> None:
+        self.budget, self._payer = budget, payer
+        self.levels: list[Account] = [self, *(budget.outer.levels if budget.outer else ())]
+        self.ending: Starved | Halt | None = None
+        """Set once the turn has been ended, whatever its agent goes on to return."""
+        self.on_close: list[Callable[[], None]] = []
+        self.excused = Stopwatch()
+        """Time spent waiting for refunds or for a provider, which is not the turn's own."""
+        self._holds: set[Hold] = set()
+        self._spent = Usage()
+        self._waiting = 0
+        self._closed = threading.Event()
+        with budget.changed:
+            for level in self.levels:
+                level.budget.accounts[self] = level._payer.task_id
+
+    def held(self) -> Usage:
+        return sum((hold.usage for hold in self._holds), Usage())
+
+    def free(self) -> tuple[int | None, float | None]:
+        """The tokens and dollars that are not spent, under the tightest caps. None is no cap."""
+        tokens, usd = [], []
+        for level in self.levels:
+            budget, limits = level.budget, level.budget.limits
+            if limits.max_tokens:
+                tokens.append(limits.max_tokens - budget.spent.tokens)
+            if limits.max_usd:
+                usd.append(dollars(limits.max_usd - budget.spent.usd))
+            if limits.max_task_usd:
+                usd.append(dollars(limits.max_task_usd - budget.spent_on[level._payer.task_id].usd))
+        return min(tokens, default=None), min(usd, default=None)
 
     def reserve(self, want: Want, *, patient: bool = True) -> Hold | None:
         """Reserve, or raise `OutOfBudget`. None means that a refund is worth waiting for."""
-        budget = self._budget
-        with budget.changed:
+        with self.budget.changed:
             if self._is_over():
                 raise OutOfBudget("the turn is over")
             if patient and self._should_wait(want):
                 return None
-            fit = self._fit(want, sum((other._held() for other in self._others()), Usage()))
-            if fit.short_of:
-                needs = self._spent + self._held() + want.usage(want.least)
-                self.starved = Starved(cap=fit.short_of, needs=needs)
-                raise OutOfBudget(f"{fit.short_of}: the turn needs {needs}")
-            usage = want.usage(fit.output_tokens)
-            hold = Hold(budget.journal.reserve(self._payer, usage), usage, fit.output_tokens)
-            self._holds[hold.id] = hold
+            units = self._grant(want, self._others())
+            usage = want.usage(units)
+            ids = [level.budget.journal.reserve(level._payer, usage) for level in self.levels]
+            self._holds.add(hold := Hold(usage, units, ids))
             return hold
 
     def wait(self, want: Want) -> None:
         """Block until `reserve` is worth another try."""
-        with self._budget.changed:
-            if not self._waiting:
-                self._waiting_since = time.monotonic()
+        with self.excused, self.budget.changed:
             self._waiting += 1
-            self._budget.changed.wait_for(lambda: self._is_over() or not self._should_wait(want))
+            self.budget.changed.wait_for(lambda: self._is_over() or not self._should_wait(want))
             self._waiting -= 1
-            if not self._waiting:
-                self._waited += time.monotonic() - self._waiting_since
 
-    def seconds_waited(self) -> float:
-        """For other turns' refunds, which is no part of this turn's own time."""
-        with self._budget.changed:
-            return self._waited + (time.monotonic() - self._waiting_since if self._waiting else 0)
+    def pause(self, seconds: float) -> None:
+        """Sleep, for no longer than the turn lasts."""
+        with self.excused:
+            clock.sleep(seconds, self._closed)
 
-    def settle(self, hold: Hold, usage: Usage | None) -> None:
+    def settle(self, hold: Hold, usage: Usage | None, note: str = "") -> None:
         """Charge what was used. With no figure, the reservation counts in full."""
-        with self._budget.changed:
-            if self._holds.get(hold.id) is hold:
-                self._charge(usage or hold.usage, "settled" if usage else "estimated", hold.id)
+        with self.budget.changed:
+            if hold in self._holds:
+                self._charge(usage or hold.usage, "settled" if usage else "estimated", note, hold)
 
     def charge(self, usage: Usage) -> None:
         """For usage that is only known afterwards."""
-        with self._budget.changed:
-            self._charge(usage, "settled", None)
+        with self.budget.changed:
+            self._charge(usage, "settled", "", None)
+
+    def require_room(self) -> None:
+        """For an agent that cannot reserve: end the turn unless something is left to spend."""
+        with self.budget.changed:
+            self._grant(Want(Usage(tokens=1, usd=1e-9)), [])
+
+    def stop_run(self, detail: str) -> NoReturn:
+        """For what no other turn would fare better with, such as a bad key."""
+        for level in self.levels:
+            level.ending = Halt(reason=HaltReason.PROVIDER, detail=detail)
+        raise OutOfBudget(detail)
 
     def close(self) -> None:
-        """The turn is over. If its thread runs on, it can reserve no more."""
-        with self._budget.changed:
-            for hold in list(self._holds.values()):
-                self.settle(hold, None)
-            self._budget.accounts.discard(self)
-            self._budget.changed.notify_all()
+        """The turn is over, and all that is nested in it. What runs on can reserve no more."""
+        with self.budget.changed:
+            for account in [each for each in self.budget.accounts if self in each.levels]:
+                for hold in list(account._holds):
+                    account.settle(hold, None)
+                for level in account.levels:
+                    del level.budget.accounts[account]
+                account._closed.set()
+            self.budget.changed.notify_all()
+        for callback in self.on_close:
+            callback()
 
-    def _charge(self, usage: Usage, basis: str, reservation: int | None) -> None:
-        self._budget.journal.charge(self._payer, usage, basis, reservation)
-        if reservation is not None:
-            del self._holds[reservation]
-        self._spent += usage
-        self._budget.count(self._payer.task_id, usage)
-        self._budget.changed.notify_all()
+    def _charge(self, usage: Usage, basis: str, note: str, hold: Hold | None) -> None:
+        for place, level in enumerate(self.levels):
+            reservation = hold.ids[place] if hold else None
+            level.budget.journal.charge(level._payer, usage, basis, note, reservation)
+            level.budget.count(level._payer.task_id, level._payer.role, usage)
+            level._spent += usage
+        self._holds.discard(hold)
+        self.budget.changed.notify_all()
+
+    def _grant(self, want: Want, others: list["Account"]) -> int:
+        fit, level = self._fit(want, others)
+        if fit.short_of:
+            needs = level._spent + self.held() + want.usage(want.least)
+            level.ending = Starved(cap=fit.short_of, needs=needs)
+            raise OutOfBudget(f"{fit.short_of}: the turn needs {needs}")
+        return fit.units
 
     def _is_over(self) -> bool:
-        return self.starved is not None or self not in self._budget.accounts
+        return any(level.ending or level._closed.is_set() for level in self.levels)
 
     def _should_wait(self, want: Want) -> bool:
         others = self._others()
         # Turns that all wait on each other would never refund anything.
         if all(other._waiting for other in others):
             return False
-        now = self._fit(want, sum((other._held() for other in others), Usage()))
-        return now.output_tokens < self._fit(want, Usage()).output_tokens
+        return self._fit(want, others)[0].units < self._fit(want, [])[0].units
 
     def _others(self) -> list["Account"]:
         """The other turns that hold reservations."""
-        return [other for other in self._budget.accounts if other is not self and other._holds]
+        everyone = self.levels[-1].budget.accounts
+        return [other for other in everyone if other._holds and other not in self.levels]
 
-    def _held(self) -> Usage:
-        return sum((hold.usage for hold in self._holds.values()), Usage())
-
-    def _fit(self, want: Want, held_by_others: Usage) -> _Fit:
-        """How many of the output tokens fit, if others keep hold of this much."""
-        budget, own = self._budget, self._held()
-        run = budget.spent + own + held_by_others
-        task = budget.spent_on[self._payer.task_id] + own
-        caps: list[tuple[BudgetCap, float, float, float]] = [
-            ("max_tokens", run.tokens, want.fixed.tokens, 1),
-            ("max_usd", run.usd, want.fixed.usd, want.usd_a_token),
-            ("max_task_usd", task.usd, want.fixed.usd, want.usd_a_token),
-        ]
-        fitting = want.most
-        for name, used, fixed, a_token in caps:
-            if (cap := getattr(budget.limits, name)) is None:
-                continue
-            room = dollars(cap - used - fixed)
-            if a_token:
-                fitting = min(fitting, math.floor(round(room / a_token, 6)))
-            if room < 0 or fitting < want.least:
-                return _Fit(-1, name)
-        return _Fit(fitting)
+    def _fit(self, want: Want, others: list["Account"]) -> tuple[Fit, "Account"]:
+        """The tightest fit, and the level that has it."""
+        holders = [*self.levels, *others]
+        fits = [(each.budget.fit(want, each._payer.task_id, holders), each) for each in self.levels]
+        return min(fits, key=lambda found: found[0].units)

@@ -1,11 +1,16 @@
 """What `turn.reserve` returns."""
 
 import asyncio
+from contextvars import ContextVar
 from typing import Self
 
-from handrail.budget.account import Account, Hold, Want
+from handrail.budget.account import Account, Hold
+from handrail.budget.totals import Want
 from handrail.state import Usage
 from handrail.threads import spawn
+
+is_reserved: ContextVar[bool] = ContextVar("handrail_is_reserved", default=False)
+"""True inside a reservation's `with`, where a model call is paid for and must not be again."""
 
 
 class Reservation:
@@ -14,51 +19,62 @@ class Reservation:
     def __init__(self, account: Account, want: Want) -> None:
         self._account, self._want = account, want
         self._hold: Hold | None = None
-        self._is_settled = False
+        self._is_settled = self._was_reserved = False
 
     @property
-    def output_tokens(self) -> int:
-        """For a chat model: how long a reply was granted."""
-        return self._entered().output_tokens
+    def granted(self) -> Hold:
+        if self._hold is None:
+            raise RuntimeError("use it as `with turn.reserve(...) as charge:`")
+        return self._hold
 
     def settle(self, tokens: int | None = None, usd: float | None = None) -> None:
         """Say what the call really used. A figure that is left out counts as it was reserved."""
-        hold = self._entered()
+        reserved = self.granted.usage
         if self._is_settled:
             raise RuntimeError("this reservation is closed: settle it once, inside its `with`")
-        usage = Usage(
-            tokens=hold.usage.tokens if tokens is None else tokens,
-            usd=hold.usage.usd if usd is None else usd,
+        self.close(
+            Usage(
+                tokens=reserved.tokens if tokens is None else tokens,
+                usd=reserved.usd if usd is None else usd,
+            )
         )
-        self._is_settled = True
-        self._account.settle(hold, usage)
 
-    def __enter__(self) -> Self:
+    def take(self) -> Self:
         # Blocking an event loop would stop the very turns whose refunds are awaited.
-        while not self._take(patient=not _on_event_loop()):
+        while not self._try(patient=not _on_event_loop()):
             self._account.wait(self._want)
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self._is_settled = True
-        self._account.settle(self._entered(), None)
-
-    async def __aenter__(self) -> Self:
-        while not self._take(patient=True):
+    async def atake(self) -> Self:
+        while not self._try(patient=True):
             await asyncio.wrap_future(spawn(lambda: self._account.wait(self._want)))
         return self
+
+    def close(self, usage: Usage | None = None, note: str = "") -> None:
+        self._is_settled = True
+        self._account.settle(self.granted, usage, note)
+
+    def __enter__(self) -> Self:
+        return self.take()._entered()
+
+    def __exit__(self, *_: object) -> None:
+        is_reserved.set(self._was_reserved)
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return (await self.atake())._entered()
 
     async def __aexit__(self, *_: object) -> None:
         self.__exit__()
 
-    def _take(self, *, patient: bool) -> bool:
+    def _try(self, *, patient: bool) -> bool:
         self._hold, self._is_settled = self._account.reserve(self._want, patient=patient), False
         return self._hold is not None
 
-    def _entered(self) -> Hold:
-        if self._hold is None:
-            raise RuntimeError("use it as `with turn.reserve(...) as charge:`")
-        return self._hold
+    def _entered(self) -> Self:
+        self._was_reserved = is_reserved.get()
+        is_reserved.set(True)
+        return self
 
 
 def _on_event_loop() -> bool:

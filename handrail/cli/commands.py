@@ -42,6 +42,10 @@ class NewLimits:
     """Attempts at each task."""
     max_handoffs: int | None = None
     """Transfers of each task."""
+    max_tasks: int | None = None
+    """Tasks that ever exist."""
+    max_replans: int | None = None
+    """New plans by the coordinator."""
     max_task_usd: float | None = None
     """Dollars on each task."""
     turn_seconds: float | None = None

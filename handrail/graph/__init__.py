@@ -1,7 +1,7 @@
 """The graph: its wiring, its gates and caps as conditional edges, and the `Team` that drives it."""
 
 from handrail.graph.caps import caps, lane
-from handrail.graph.gates import audit_gate, handoff_gate, landing_gate, verdict_gate
+from handrail.graph.gates import audit_gate, handoff_gate, landing_gate, scope_gate, verdict_gate
 from handrail.graph.replay import replay
 from handrail.graph.run import Run
 from handrail.graph.team import Team
@@ -19,6 +19,7 @@ __all__ = [
     "lane",
     "refuse",
     "replay",
+    "scope_gate",
     "verdict_gate",
     "wire",
 ]

@@ -2,7 +2,18 @@
 
 from typing import Literal
 
-from handrail.state import Audit, Halt, Landing, Opened, Receipt, Stage, StateView, TeamState
+from handrail.state import (
+    GOAL,
+    Audit,
+    Billed,
+    Halt,
+    Landing,
+    Opened,
+    Receipt,
+    Stage,
+    StateView,
+    TeamState,
+)
 
 
 def caps(state: TeamState) -> Literal["collect", "finish"]:
@@ -26,14 +37,19 @@ def _beyond_a_cap(view: StateView) -> bool:
     return view.spend.seconds >= view.limits.max_seconds or view.spend.steps > view.max_steps
 
 
-def lane(state: TeamState) -> Literal["worker", "reviewer", "lander", "auditor", "orchestrator"]:
+def lane(
+    state: TeamState,
+) -> Literal["worker", "reviewer", "coordinator", "recipient", "lander", "auditor", "orchestrator"]:
     view = StateView(state)
     match view.arrival:
-        case Receipt(task_id=task_id):
-            return "reviewer" if view.progress(task_id).stage == Stage.REVIEW else "worker"
+        case Receipt(lease_id=lease_id, task_id=task_id):
+            stage = state["leases"][lease_id]["stage"]
+            if stage == Stage.WORK:
+                return "coordinator" if task_id == GOAL else "worker"
+            return "reviewer" if stage == Stage.REVIEW else "recipient"
         case Landing():
             return "lander"
         case Audit():
             return "auditor"
-        case Opened() | Halt():
+        case Opened() | Billed() | Halt():
             return "orchestrator"

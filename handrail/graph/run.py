@@ -14,7 +14,7 @@ from handrail.errors import InputError
 from handrail.graph.wiring import wire
 from handrail.nodes import result_of
 from handrail.runtime import Session, Site
-from handrail.state import Goal, Json, Kind, Limits, Result, Roster, StateView
+from handrail.state import GOAL, Goal, Json, Kind, Limits, Result, Roster, StateView
 from handrail.store import Store
 from handrail.threads import in_thread
 
@@ -102,7 +102,9 @@ class Run:
         if not saved.tasks and view.ledger(-1)[0].kind == Kind.DONE:
             return result_of(view, self._roster)
         goal = view.whole_goal()
-        for task in goal.tasks:
+        if GOAL in view.state["tasks"] and view.task(GOAL).role != self._roster.coordinator:
+            raise InputError(f"run {self.run_id!r} must go on with the coordinator it began with")
+        for task in map(view.task, view.task_ids):
             progress = view.progress(task.id)
             reviewers = [*progress.reviewers, *(task.reviewers or ())]
             self._roster.check_roles(task.id, progress.role or task.role, reviewers)

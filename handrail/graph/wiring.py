@@ -4,7 +4,7 @@ from langgraph.graph import END, START, StateGraph
 
 from handrail import nodes
 from handrail.graph.caps import caps, lane
-from handrail.graph.gates import audit_gate, handoff_gate, landing_gate, verdict_gate
+from handrail.graph.gates import audit_gate, handoff_gate, landing_gate, scope_gate, verdict_gate
 from handrail.state import Roster, TeamInput, TeamOutput, TeamState
 
 TeamGraph = StateGraph[TeamState, None, TeamInput, TeamOutput]
@@ -16,21 +16,26 @@ def wire(roster: Roster, executor: nodes.Executor) -> TeamGraph:
     graph.add_node("collect", nodes.collect(executor))
     graph.add_node("worker", nodes.worker())
     graph.add_node("reviewer", nodes.reviewer())
+    graph.add_node("coordinator", nodes.coordinator())
+    graph.add_node("recipient", nodes.recipient(roster))
     graph.add_node("lander", nodes.lander())
     graph.add_node("auditor", nodes.auditor())
     graph.add_node("hand_off", nodes.hand_off(roster))
+    graph.add_node("extend", nodes.extend(roster))
     graph.add_node("accept", nodes.accept())
     graph.add_node("send_back", nodes.send_back())
     graph.add_node("finish", nodes.finish(roster, executor))
 
+    onwards = ["hand_off", "extend", "send_back"]
     graph.add_edge(START, "orchestrator")
     graph.add_conditional_edges("orchestrator", caps)
     graph.add_conditional_edges("collect", lane)
-    graph.add_conditional_edges("worker", handoff_gate(roster), ["hand_off", "send_back"])
+    graph.add_conditional_edges("worker", handoff_gate(roster), onwards)
+    graph.add_conditional_edges("coordinator", scope_gate(roster), onwards)
     graph.add_conditional_edges("reviewer", verdict_gate(roster), ["accept", "send_back"])
     graph.add_conditional_edges("lander", landing_gate, ["accept", "send_back"])
     graph.add_conditional_edges("auditor", audit_gate, ["orchestrator", "send_back"])
-    for outcome in ("hand_off", "accept", "send_back"):
+    for outcome in (*onwards, "accept", "recipient"):
         graph.add_edge(outcome, "orchestrator")
     graph.add_edge("finish", END)
     return graph

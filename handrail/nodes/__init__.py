@@ -3,8 +3,9 @@
 from handrail.nodes.advance import accept, hand_off
 from handrail.nodes.collect import Executor, collect
 from handrail.nodes.draft import Draft
+from handrail.nodes.extend import extend
 from handrail.nodes.finish import finish, result_of
-from handrail.nodes.lanes import auditor, lander, reviewer, worker
+from handrail.nodes.lanes import auditor, coordinator, lander, recipient, reviewer, worker
 from handrail.nodes.orchestrator import orchestrator
 from handrail.nodes.send_back import Fault, refuse, send_back
 
@@ -15,10 +16,13 @@ __all__ = [
     "accept",
     "auditor",
     "collect",
+    "coordinator",
+    "extend",
     "finish",
     "hand_off",
     "lander",
     "orchestrator",
+    "recipient",
     "refuse",
     "result_of",
     "reviewer",

@@ -3,10 +3,12 @@
 from handrail.nodes.draft import Draft, Node
 from handrail.nodes.repeats import move
 from handrail.state import (
+    GOAL,
     Kind,
     Landing,
     Roster,
     Stage,
+    TaskReason,
     TaskStatus,
     TeamState,
     Transfer,
@@ -32,6 +34,9 @@ def hand_off(roster: Roster) -> Node:
             draft.merge("seen", {move(draft, receiver.id): draft.now})
             draft.log(Kind.HANDED_OFF, f"to {receiver.id}", task_id, sender)
             _admit_shared(draft, task_id)
+        elif task_id == GOAL and draft.failures():
+            draft.patch(GOAL, status=TaskStatus.BLOCKED, reason=TaskReason.DEPENDENCY_FAILED)
+            draft.log(Kind.BLOCKED, "the coordinator has no plan for what failed", GOAL, sender)
         else:
             reviewers = roster.reviewers_for(draft.task(task_id), sender, work)
             draft.patch(task_id, feedback=[])
@@ -50,9 +55,12 @@ def accept() -> Node:
         draft = Draft(state)
         if isinstance(landing := draft.arrival, Landing):
             draft.merge("leases", {landing.lease_id: None})
-            draft.patch(landing.task_id, landing=draft.now)
+            if draft.head and landing.task_id != GOAL:
+                draft.patch(landing.task_id, landing=draft.now)
             changed = landing.head != landing.base
-            _close(draft, landing.task_id, "it is on the branch" if changed else "no file changed")
+            _close(
+                draft, landing.task_id, "it is on the branch" if changed else "it passed every gate"
+            )
         else:
             receipt = draft.receipt()
             draft.merge("leases", {receipt.lease_id: None})
@@ -69,7 +77,8 @@ def _await_reviewers(draft: Draft, task_id: str, reviewers: list[str]) -> None:
     draft.patch(task_id, reviewers=reviewers, failed_reviews=0)
     if reviewers:
         draft.patch(task_id, stage=Stage.REVIEW)
-    elif draft.head is not None:
+    elif (draft.head and task_id != GOAL) or draft.recipients(task_id):
+        # Even with no workspace, this is where a task waits for its messages to be read.
         draft.patch(task_id, stage=Stage.LAND)
     else:
         _close(draft, task_id, "it passed every gate")
@@ -85,5 +94,5 @@ def _close(draft: Draft, task_id: str, reason: str) -> None:
     draft.patch(task_id, status=TaskStatus.ACCEPTED, owns=False)
     draft.count("closed")
     draft.log(Kind.ACCEPTED, reason, task_id, draft.progress(task_id).role)
-    if draft.head is not None or draft.goal.check:
+    if draft.head and task_id != GOAL:
         draft.writes["audit"] = "due"

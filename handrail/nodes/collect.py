@@ -57,7 +57,7 @@ def _must_wind_up(state: TeamState) -> bool:
 def _book(state: TeamState, arrival: Arrival) -> Update:
     draft = Draft(state)
     draft.writes["arrivals"] = [arrival.to_json()]
-    if isinstance(arrival, Receipt):
+    if isinstance(arrival, Receipt) and arrival.role:
         draft.count("step")
     if isinstance(arrival, Opened):
         draft.writes |= {"phase": "running", "limits": arrival.limits, "head": arrival.head or ""}
@@ -66,7 +66,7 @@ def _book(state: TeamState, arrival: Arrival) -> Update:
         total += charge.usage
         draft.writes["last_charge"] = charge.number
         draft.patch(charge.task_id, spent=draft.progress(charge.task_id).spent + charge.usage)
-        reason = f"{charge.usage} ({charge.basis})"
+        reason = f"{charge.usage} ({charge.basis}){charge.note and ': '}{charge.note}"
         draft.log(Kind.CHARGED, reason, charge.task_id, charge.role, charge.usage)
     draft.merge("spend", {**total.model_dump(), "seconds": arrival.seconds})
     return draft.update()

@@ -5,8 +5,9 @@ from typing import Any, Protocol
 
 from pydantic_core import to_jsonable_python
 
-from handrail.reducers import sorted_queue
+from handrail.reducers import merge_by_key, sorted_queue
 from handrail.state import Entry, Json, Kind, Progress, StateView, TaskStatus, TeamState, Update
+from handrail.state.messages import Posted
 from handrail.state.spend import Usage
 
 
@@ -15,7 +16,7 @@ class Node(Protocol):
 
 
 class Draft(StateView):
-    """Collects a node's writes. The frontier and the queue read as if they had been applied."""
+    """Collects a node's writes. The frontier, queue and inboxes read as if they were applied."""
 
     def __init__(self, state: TeamState) -> None:
         super().__init__(state)
@@ -37,6 +38,15 @@ class Draft(StateView):
         changed = {name: new for name, new in fields.items() if getattr(current, name) != new}
         if changed:
             self._patches.setdefault(task_id, {}).update(to_jsonable_python(changed))
+
+    def add_task(self, task_id: str) -> None:
+        self._patches[task_id] = {}
+
+    def inboxes(self) -> dict[str, list[Any]]:
+        return merge_by_key(self.state["inboxes"], self.writes.get("inboxes", {}))
+
+    def set_inbox(self, role: str, waiting: list[Posted]) -> None:
+        self.merge("inboxes", {role: [list(posted) for posted in waiting] or None})
 
     def merge(self, key: str, entries: Json) -> None:
         """Write entries of a key that holds a dict."""

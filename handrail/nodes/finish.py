@@ -4,6 +4,7 @@ from handrail.nodes.collect import Executor
 from handrail.nodes.draft import Draft, Node
 from handrail.nodes.limits import stop_reason
 from handrail.state import (
+    GOAL,
     Entry,
     Kind,
     Result,
@@ -13,6 +14,8 @@ from handrail.state import (
     TaskResult,
     TeamState,
     Update,
+    Usage,
+    typed_output,
 )
 
 
@@ -36,26 +39,32 @@ def finish(roster: Roster, executor: Executor) -> Node:
 def result_of(view: StateView, roster: Roster, closing: list[Entry] | None = None) -> Result:
     """The result of a run that goes no further than this state."""
     assert view.opened is not None
-    stopped = stop_reason(view)
+    stopped, ledger = stop_reason(view), view.ledger() + (closing or [])
+    by_role: dict[str, Usage] = {}
+    for entry in ledger:
+        if entry.usage and entry.role:
+            by_role[entry.role] = by_role.get(entry.role, Usage()) + entry.usage
+    is_coordinated = GOAL in view.state["tasks"] and view.task(GOAL).role
     return Result(
         run_id=view.opened.run_id,
         status=RunStatus.STOPPED if stopped else RunStatus.DONE,
         reason=stopped.reason if stopped else None,
-        tasks={task_id: _task_result(view, task_id) for task_id in view.state["tasks"]},
-        spend=view.spend,
+        output=typed_output(view, roster, GOAL) if is_coordinated else None,
+        tasks={task_id: _task_result(view, roster, task_id) for task_id in view.task_ids},
+        spend=view.spend.model_copy(update={"by_role": by_role}),
         shared=roster.shared.read(view.state["shared"]),
         branch=view.opened.branch,
-        ledger=view.ledger() + (closing or []),
+        ledger=ledger,
     )
 
 
-def _task_result(view: StateView, task_id: str) -> TaskResult:
+def _task_result(view: StateView, roster: Roster, task_id: str) -> TaskResult:
     progress = view.progress(task_id)
     landing = None if progress.landing is None else view.landing(progress.landing)
     return TaskResult(
         status=progress.status,
         reason=progress.reason,
-        output=view.output(task_id),
+        output=typed_output(view, roster, task_id),
         feedback=progress.objections,
         commit=landing.head if landing and landing.head != landing.base else None,
         spend=progress.spent,

@@ -3,7 +3,7 @@
 from statistics import fmean
 
 from handrail.errors import InputError
-from handrail.state import Goal, Planned, Roster, StateView, TeamState, Update
+from handrail.state import GOAL, Goal, Planned, Roster, StateView, Task, TeamState, Update
 from handrail.state.goal import in_task_order
 
 
@@ -17,17 +17,33 @@ def take_in(state: TeamState, roster: Roster) -> Update:
     if goal is None:
         raise InputError('the graph needs a goal: invoke it with {"goal": goal}')
     roster.check_goal(goal)
-    planned = _plan(goal)
+    by_id = _plan(goal)
+    planned = [*(by_id[task.id] for task in goal.tasks), *_whole(goal, roster)]
     return {
         "phase": "opening",
         "surface": goal.model_copy(update={"tasks": []}).to_json(),
         "limits": roster.limits.model_dump(),
-        "tasks": {task.id: planned[task.id].to_json() for task in goal.tasks},
-        "frontier": {task.id: {} for task in goal.tasks},
+        "tasks": {each.task.id: each.to_json() for each in planned},
+        "frontier": {each.task.id: {} for each in planned},
         # LangGraph searches the whole history for a delta key that was never written.
         **{key: [] for key in ("arrivals", "ledger")},
-        **{key: {} for key in ("queue", "leases", "seen", "shared")},
+        **{key: {} for key in ("queue", "leases", "seen", "shared", "inboxes")},
     }
+
+
+def _whole(goal: Goal, roster: Roster) -> list[Planned]:
+    """One more task stands for the goal, so that its check and rubric meet the same gates."""
+    if not (roster.coordinator or goal.check or goal.rubric):
+        return []
+    task = Task(
+        id=GOAL,
+        brief=goal.objective,
+        role=roster.coordinator,
+        check=goal.check,
+        rubric=goal.rubric,
+        reviewers=None if goal.rubric else [],
+    )
+    return [Planned(task=task, order=len(goal.tasks), path=0, depth=0)]
 
 
 def _plan(goal: Goal) -> dict[str, Planned]:

@@ -1,6 +1,9 @@
 """The lane nodes. Each notes what its lane brought back; the gate that follows judges it."""
 
+from handrail.errors import plural
 from handrail.nodes.draft import Draft, Node
+from handrail.nodes.mail import post
+from handrail.nodes.rewording import weigh
 from handrail.reducers import union
 from handrail.state import (
     Audit,
@@ -8,6 +11,8 @@ from handrail.state import (
     Failed,
     Kind,
     Receipt,
+    Roster,
+    Split,
     Stage,
     Starved,
     TaskStatus,
@@ -23,23 +28,39 @@ MAX_NOTES = 100
 
 
 def worker() -> Node:
-    def note_work(state: TeamState) -> Update:
+    return _note_work
+
+
+def coordinator() -> Node:
+    """It works on the task that stands for the whole goal, as a worker does on any other."""
+    return _note_work
+
+
+def recipient(roster: Roster) -> Node:
+    """A role that a message woke. It can answer and update shared keys, and no more."""
+
+    def note_answer(state: TeamState) -> Update:
         draft = Draft(state)
         receipt = _note_return(draft)
-        if isinstance(work := receipt.returned, Work):
-            progress = draft.progress(receipt.task_id)
-            keeps_output = isinstance(work, Transfer) and work.output is None
-            draft.patch(
-                receipt.task_id,
-                work=draft.now,
-                since=draft.leases[receipt.lease_id].since,
-                output=progress.output if keeps_output else draft.now,
-                tried=union(progress.tried, work.tried)[-MAX_NOTES:],
-                decided=union(progress.decided, work.decided)[-MAX_NOTES:],
+        task_id, returned, fault = receipt.task_id, receipt.returned, None
+        draft.merge("leases", {receipt.lease_id: None})
+        if isinstance(returned, Starved):
+            draft.patch(task_id, starved=returned, handoffs=draft.progress(task_id).handoffs - 1)
+        elif not isinstance(returned, Done):
+            fault = getattr(returned, "reason", f"a woken role cannot return a {returned.kind}")
+        elif write := draft.shared_write(task_id, draft.now):
+            since = draft.leases[receipt.lease_id].since
+            admitted = draft.admitted()
+            fault = roster.shared.fault(write, admitted) or roster.shared.conflict(
+                write, admitted, since
             )
+            if not fault:
+                draft.merge("shared", {str(draft.now): write.to_json()})
+        if fault:
+            draft.log(Kind.REFUSED, fault, task_id, receipt.role)
         return draft.update()
 
-    return note_work
+    return note_answer
 
 
 def reviewer() -> Node:
@@ -69,13 +90,10 @@ def auditor() -> Node:
         draft = Draft(state)
         audit = Audit.model_validate(state["arrivals"][-1])
         draft.merge("leases", {audit.lease_id: None})
-        if audit.red is None:
-            draft.writes["audit"] = "passed"
-            draft.log(Kind.AUDITED, "the checks pass on everything together")
-        else:
-            # After an undo, what remains may still hold a red check of another task's.
-            draft.writes["audit"] = "due" if audit.culprit else "failed"
-            draft.log(Kind.AUDITED, f"on everything together, {audit.red}", audit.broken)
+        # After an undo, what remains may still hold a red check of another task's.
+        draft.writes["audit"] = "due" if audit.red else "passed"
+        said = f"on everything together, {audit.red}" if audit.red else "the checks pass together"
+        draft.log(Kind.AUDITED, said, audit.broken)
         if audit.culprit:
             _undo(draft, audit.culprit)
         return draft.update()
@@ -96,8 +114,27 @@ def _undo(draft: Draft, culprit: str) -> None:
         draft.log(Kind.UNDONE, reason, landing.task_id)
     stale = f"task {culprit!r}, which this work was built on, was undone; see its new output"
     for later in draft.downstream(culprit):
-        if draft.progress(later).leases:
+        if draft.progress(later).leases and draft.status(later) != TaskStatus.REPLACED:
             draft.patch(later, stage=Stage.WORK, reviewers=[], owns=False, failure=stale)
+
+
+def _note_work(state: TeamState) -> Update:
+    draft = Draft(state)
+    receipt = _note_return(draft)
+    if receipt.change:
+        draft.patch(receipt.task_id, edits=draft.now)
+    if isinstance(work := receipt.returned, Work):
+        progress = draft.progress(receipt.task_id)
+        keeps_output = isinstance(work, Transfer) and work.output is None
+        draft.patch(
+            receipt.task_id,
+            work=draft.now,
+            since=draft.leases[receipt.lease_id].since,
+            output=progress.output if keeps_output else draft.now,
+            tried=union(progress.tried, work.tried)[-MAX_NOTES:],
+            decided=union(progress.decided, work.decided)[-MAX_NOTES:],
+        )
+    return draft.update()
 
 
 def _note_return(draft: Draft) -> Receipt:
@@ -107,6 +144,8 @@ def _note_return(draft: Draft) -> Receipt:
             account = "done"
         case Transfer():
             account = f"transfer to {returned.to}"
+        case Split():
+            account = f"split into {plural(len(returned.tasks), 'task')}"
         case Verdict():
             account = "approved" if returned.approved else "not approved"
         case Failed():
@@ -115,5 +154,9 @@ def _note_return(draft: Draft) -> Receipt:
             account = f"ended by {returned.cap}"
     if isinstance(returned, Work) and returned.signals:
         account += f", signalling {', '.join(returned.signals)}"
-    draft.log(Kind.RETURNED, account, receipt.task_id, receipt.role)
+    draft.log(Kind.RETURNED, account, receipt.task_id, receipt.role or None)
+    for refusal in receipt.refusals:
+        draft.log(Kind.REFUSED, refusal, receipt.task_id, receipt.role)
+    post(draft, receipt)
+    weigh(draft, receipt)
     return receipt

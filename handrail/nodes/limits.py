@@ -4,7 +4,9 @@ from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from handrail.errors import plural
+from handrail.nodes.rewording import STALE_REPLIES
 from handrail.state import (
+    GOAL,
     Halt,
     Progress,
     Roster,
@@ -36,12 +38,19 @@ def default_steps(view: StateView, roster: Roster) -> int:
     return 2 * a_task * len(view.state["tasks"])
 
 
-def task_cap(view: StateView, progress: Progress, roster: Roster) -> Reached[TaskReason] | None:
+def task_cap(view: StateView, roster: Roster, task_id: str) -> Reached[TaskReason] | None:
     """Why this task may have no further turn."""
-    limits = view.limits
-    if progress.reason == TaskReason.REPEAT:
-        return Reached(TaskReason.REPEAT, progress.failure or "")
-    if progress.stage == Stage.LAND:
+    limits, progress = view.limits, view.progress(task_id)
+    if progress.reason in (TaskReason.REPEAT, TaskReason.GAVE_UP):
+        return Reached(progress.reason, progress.failure or "")
+    if task_id == GOAL and not roster.coordinator and progress.attempt > 1:
+        return Reached(TaskReason.GAVE_UP, "there is no coordinator to plan more work")
+    if wakes := view.to_wake(task_id):
+        if progress.stale >= STALE_REPLIES:
+            return Reached(TaskReason.REPEAT, "its messages have twice brought almost nothing new")
+        if progress.handoffs >= limits.max_handoffs:
+            return Reached(TaskReason.MAX_HANDOFFS, f"it has no handoff left to wake {wakes}")
+    elif progress.stage == Stage.LAND:
         return None
     if progress.attempt > limits.max_attempts:
         return Reached(
@@ -53,7 +62,7 @@ def task_cap(view: StateView, progress: Progress, roster: Roster) -> Reached[Tas
         )
     if progress.handoffs > limits.max_handoffs:
         return Reached(
-            TaskReason.MAX_HANDOFFS, f"it has had its {plural(limits.max_handoffs, 'transfer')}"
+            TaskReason.MAX_HANDOFFS, f"it has had its {plural(limits.max_handoffs, 'handoff')}"
         )
     if limits.max_task_usd is not None:
         free = dollars(limits.max_task_usd - progress.spent.usd)
@@ -96,12 +105,28 @@ def stop_reason(view: StateView) -> Reached[RunReason] | None:
         return Reached(RunReason(halt.reason), halt.detail)
     if state["queue"] or state["leases"] or state.get("audit") == "due":
         return _cap_on_open_work(view) or Reached(RunReason.CANCELLED, "the graph ended early")
-    if failed := [name for name in state["tasks"] if view.status(name) == TaskStatus.FAILED]:
+    if failed := view.failures():
         named = ", ".join(failed[:10]) + (", ..." if len(failed) > 10 else "")
-        return Reached(RunReason.TASKS_FAILED, f"{len(failed)} failed: {named}")
-    if state.get("audit") == "failed":
-        return Reached(RunReason.GOAL_CHECK, f"`{view.goal.check}` does not pass")
+        is_spent = GOAL in state["tasks"] and not may_replan(view)
+        more = f"; max_replans allows no more than {view.limits.max_replans}" if is_spent else ""
+        return Reached(RunReason.TASKS_FAILED, f"{len(failed)} failed: {named}{more}")
+    if GOAL in state["tasks"] and view.status(GOAL) != TaskStatus.ACCEPTED:
+        return _fault_of_the_whole(view)
     return None
+
+
+def may_replan(view: StateView) -> bool:
+    return view.progress(GOAL).replans < view.limits.max_replans
+
+
+def _fault_of_the_whole(view: StateView) -> Reached[RunReason]:
+    progress = view.progress(GOAL)
+    detail = "\n".join(progress.objections) or str(progress.reason)
+    check = None if progress.work is None else view.receipt(progress.work).check
+    if check and not check.passed:
+        return Reached(RunReason.GOAL_CHECK, detail)
+    was_reviewed = view.goal.rubric and (progress.feedback or progress.stage == Stage.REVIEW)
+    return Reached(RunReason.GOAL_RUBRIC if was_reviewed else RunReason.COORDINATOR, detail)
 
 
 def _cap_on_open_work(view: StateView) -> Reached[RunReason] | None:

@@ -4,9 +4,22 @@ from handrail.errors import plural
 from handrail.nodes.draft import Draft, Node
 from handrail.nodes.intake import take_in
 from handrail.nodes.limits import budget_cap, default_steps
-from handrail.nodes.readiness import follow_up, survey
+from handrail.nodes.readiness import follow_up, place_the_whole, survey
 from handrail.nodes.schedule import Scheduler
-from handrail.state import Audit, Halt, Kind, Opened, Roster, TeamState, Update
+from handrail.state import (
+    GOAL,
+    Audit,
+    Billed,
+    Halt,
+    Kind,
+    Opened,
+    Receipt,
+    Roster,
+    Split,
+    TaskStatus,
+    TeamState,
+    Update,
+)
 
 
 def orchestrator(roster: Roster) -> Node:
@@ -15,34 +28,43 @@ def orchestrator(roster: Roster) -> Node:
             return take_in(state, roster)
         draft = Draft(state)
         match arrival := draft.arrival:
-            case Halt():
+            case Billed() | Halt():
                 return {}
             case Opened():
                 _open(draft, roster, arrival)
-                survey(draft, roster)
-            case Audit():
-                survey(draft, roster)
+                _take_stock(draft, roster)
+            case Audit() | Receipt(returned=Split()):
+                _take_stock(draft, roster)
             case _:
                 follow_up(draft, roster, arrival.task_id)
+        place_the_whole(draft, roster)
         Scheduler(draft, roster).assign()
         return draft.update()
 
     return decide
 
 
-def _open(draft: Draft, roster: Roster, opened: Opened) -> None:
+def _take_stock(draft: Draft, roster: Roster) -> None:
     draft.writes["default_steps"] = default_steps(draft, roster)
     draft.max_steps = draft.limits.max_steps or draft.writes["default_steps"]
+    survey(draft, roster)
+
+
+def _open(draft: Draft, roster: Roster, opened: Opened) -> None:
     if draft.now == 0:
         where = f", on {opened.branch} from {opened.head}" if opened.branch else ""
-        tasks = plural(len(draft.state["tasks"]), "task")
+        tasks = plural(len(draft.task_ids), "task")
         draft.log(Kind.OPENED, f"goal {draft.goal.id}, {tasks}{where}")
     elif opened.limits or draft.leases:
         changes = [f"{name} is now {value}" for name, value in opened.limits.items()]
         taken_up = [f"taking up {lease_id}" for lease_id in draft.leases]
         draft.log(Kind.OPENED, "resumed: " + ", ".join(changes + taken_up))
-    if draft.state.get("audit") == "failed":
-        draft.writes["audit"] = "due"
+    if (
+        GOAL in draft.state["tasks"]
+        and not roster.coordinator
+        and draft.status(GOAL) == TaskStatus.FAILED
+    ):
+        draft.patch(GOAL, attempt=1, reason=None)  # the goal's check may pass by now
     for notice in opened.notices:
         draft.log(Kind.NOTICE, notice)
     for *_, task_id in draft.state["queue"]:

@@ -1,15 +1,19 @@
 """Which tasks are ready for a lease, and which can go no further."""
 
+from graphlib import TopologicalSorter
+
 from handrail.nodes.draft import Draft
-from handrail.nodes.limits import task_cap
+from handrail.nodes.limits import may_replan, task_cap
 from handrail.nodes.schedule import queue_item
-from handrail.state import Kind, Roster, TaskReason, TaskStatus
+from handrail.state import GOAL, Kind, Roster, TaskReason, TaskStatus
 
 _LOST = (TaskStatus.FAILED, TaskStatus.BLOCKED)
 
 
 def follow_up(draft: Draft, roster: Roster, task_id: str) -> None:
     """Place a task that has just come back, and those that wait for it."""
+    if task_id == GOAL:
+        return
     if draft.status(task_id) != TaskStatus.ACCEPTED:
         _place(draft, roster, task_id)
         return
@@ -19,31 +23,42 @@ def follow_up(draft: Draft, roster: Roster, task_id: str) -> None:
 
 
 def survey(draft: Draft, roster: Roster) -> None:
-    """Place every task afresh. Limits may have changed, or landings been undone."""
+    """Place every task afresh: limits have changed, tasks been added, or landings been undone."""
     for item in draft.state["queue"]:
         draft.dequeue(item)
     leased = {lease.task_id for lease in draft.leases.values()}
-    tasks = draft.state["tasks"]
-    for task_id in sorted(tasks, key=lambda name: tasks[name]["order"]):
+    needs = {task_id: draft.needs(task_id) for task_id in draft.task_ids}
+    if GOAL in draft.state["tasks"]:
+        needs[GOAL] = draft.task_ids
+    for task_id in TopologicalSorter(needs).static_order():
         status = draft.status(task_id)
-        if status == TaskStatus.ACCEPTED or task_id in leased:
+        if status in (TaskStatus.ACCEPTED, TaskStatus.REPLACED) or task_id in leased:
             continue
-        needed = [draft.status(name) for name in set(draft.task(task_id).after)]
+        needed = [draft.status(name) for name in needs[task_id]]
+        if status == TaskStatus.FAILED and task_cap(draft, roster, task_id):
+            continue
+        if status == TaskStatus.BLOCKED and any(each in _LOST for each in needed):
+            continue
         if status in _LOST:
-            if any(each in _LOST for each in needed):
-                continue
-            if status == TaskStatus.FAILED and task_cap(draft, draft.progress(task_id), roster):
-                continue
             _reopen(draft, task_id)
-        draft.patch(task_id, waits=len(needed) - needed.count(TaskStatus.ACCEPTED))
-        _place(draft, roster, task_id)
+        if task_id != GOAL:
+            draft.patch(task_id, waits=len(needed) - needed.count(TaskStatus.ACCEPTED))
+            _place(draft, roster, task_id)
+
+
+def place_the_whole(draft: Draft, roster: Roster) -> None:
+    """The goal's own turn comes when all else has ended: to plan, to replan, or to combine."""
+    if GOAL not in draft.state["tasks"] or draft.leases or draft.state.get("audit") == "due":
+        return
+    if not draft.queue() and (not draft.failures() or (roster.coordinator and may_replan(draft))):
+        _place(draft, roster, GOAL)
 
 
 def _place(draft: Draft, roster: Roster, task_id: str) -> None:
     progress = draft.progress(task_id)
     if progress.status != TaskStatus.OPEN or progress.waits:
         return
-    if reached := task_cap(draft, progress, roster):
+    if reached := task_cap(draft, roster, task_id):
         draft.patch(task_id, status=TaskStatus.FAILED, reason=reached.reason, owns=False)
         draft.count("closed")
         draft.log(Kind.FAILED, str(reached), task_id, progress.role)
@@ -63,5 +78,5 @@ def _block_dependants(draft: Draft, failed: str) -> None:
 def _reopen(draft: Draft, task_id: str) -> None:
     if draft.status(task_id) == TaskStatus.FAILED:
         draft.count("closed", -1)
-    draft.log(Kind.REOPENED, f"{draft.progress(task_id).reason} no longer holds", task_id)
+    draft.log(Kind.REOPENED, "what had stopped it may no longer hold", task_id)
     draft.patch(task_id, status=TaskStatus.OPEN, reason=None)

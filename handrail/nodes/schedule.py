@@ -5,9 +5,10 @@ from enum import IntEnum
 from itertools import takewhile
 from typing import Any
 
+from handrail.errors import plural
 from handrail.nodes.draft import Draft
 from handrail.nodes.limits import budget_cap, is_metered_review, time_cap
-from handrail.state import Kind, Lease, Planned, Progress, Roster, Stage
+from handrail.state import GOAL, Kind, Lease, Planned, Progress, Roster, Stage
 from handrail.state.scopes import overlap
 from handrail.state.spend import dollars
 
@@ -17,6 +18,7 @@ _SPARE_TRIES = 2
 
 class Urgency(IntEnum):
     LANDING = 0
+    """And the goal's own turn: neither waits for a lane."""
     REVIEW = 1
     REWORK = 2
     FRESH = 3
@@ -25,8 +27,8 @@ class Urgency(IntEnum):
 def queue_item(planned: Planned, progress: Progress) -> list[Any]:
     """A task's place in the queue. Landings keep the order in which their work was done."""
     task = planned.task
-    if progress.stage == Stage.LAND:
-        return [Urgency.LANDING.value, progress.work, task.id]
+    if progress.stage == Stage.LAND or task.id == GOAL:
+        return [Urgency.LANDING.value, progress.work or 0, task.id]
     if progress.stage == Stage.REVIEW:
         urgency = Urgency.REVIEW
     else:
@@ -59,30 +61,60 @@ class Scheduler:
                 continue
             if urgency == Urgency.FRESH and not self._can_finish_another(task_id):
                 break
-            if self._may_go(task_id):
+            if self._may_go(lease := self._next_lease(task_id)):
                 self._draft.dequeue(item)
-                self._grant(task_id)
+                self._grant(lease)
                 has_room = self._has_room()
-        audit = self._draft.writes.get("audit", self._draft.state.get("audit"))
-        if not self._leases and audit == "due":
+        if not self._leases and self._draft.state.get("audit") == "due":
             self._record(Lease(id=f"audit-{self._draft.now}", stage=Stage.AUDIT, since=0))
 
-    def _held(self, *stages: Stage) -> list[Lease]:
-        return [lease for lease in self._leases if lease.stage in stages]
+    def _held(self, stage: Stage) -> list[Lease]:
+        return [lease for lease in self._leases if lease.stage == stage]
+
+    def _turns(self) -> list[Lease]:
+        return [lease for lease in self._leases if lease.is_turn]
 
     def _has_room(self) -> bool:
-        turns = self._held(Stage.WORK, Stage.REVIEW)
-        return len(turns) < self._draft.limits.max_children and self._steps < self._draft.max_steps
+        busy = sum(lease.takes_lane for lease in self._leases)
+        return busy < self._draft.limits.max_children and self._steps < self._draft.max_steps
 
-    def _may_go(self, task_id: str) -> bool:
-        progress = self._draft.progress(task_id)
-        if progress.stage == Stage.LAND:
+    def _next_lease(self, task_id: str) -> Lease:
+        """A task's messages are read before it goes on. Its own worker reads them at work."""
+        draft = self._draft
+        progress = draft.progress(task_id)
+        stage, role = progress.stage, progress.role or draft.task(task_id).role or ""
+        if woken := draft.to_wake(task_id):
+            stage, role = Stage.WORK if woken == role else Stage.MESSAGE, woken
+        elif stage == Stage.REVIEW:
+            role = progress.reviewers[0]
+        elif not role and task_id != GOAL:
+            role = self._least_busy_worker()
+        is_turn = bool(role) and stage != Stage.LAND
+        return Lease(
+            id=f"{task_id}/{progress.leases + 1}",
+            stage=stage,
+            task_id=task_id,
+            role=role,
+            takes_lane=is_turn and role != self._roster.coordinator,
+            inbox=draft.inbox(role) if is_turn else [],
+            since=draft.now + 1,
+        )
+
+    def _may_go(self, lease: Lease) -> bool:
+        draft = self._draft
+        if not lease.is_turn:
             return not self._held(Stage.LAND)
+        if self._steps >= draft.max_steps or (lease.takes_lane and not self._has_room()):
+            return False
+        # A busy role is not woken: its next turn, on whatever task, takes the messages.
+        if draft.to_wake(lease.task_id) and any(t.role == lease.role for t in self._turns()):
+            return False
+        progress = draft.progress(lease.task_id)
         if progress.starved:
             # Alone, it either gets through or shows that the budget really is too small.
-            alone = not self._held(Stage.WORK, Stage.REVIEW)
-            return alone and not budget_cap(self._draft, progress.starved.needs)
-        return not budget_cap(self._draft) or is_metered_review(progress, self._roster)
+            return not self._turns() and not budget_cap(draft, progress.starved.needs)
+        is_review = lease.stage == Stage.REVIEW
+        return not budget_cap(draft) or (is_review and is_metered_review(progress, self._roster))
 
     def _scope_is_taken(self, task_id: str) -> bool:
         """One shared file can hold up the whole queue, so the common answer parses nothing."""
@@ -109,7 +141,7 @@ class Scheduler:
         free = self._draft.max_steps - self._steps
         if len(tasks) * (1 + len(self._roster.reviewers)) <= free:
             return True
-        running = {lease.task_id for lease in self._held(Stage.WORK, Stage.REVIEW)}
+        running = {lease.task_id for lease in self._turns()}
         return sum(map(self._turns_to_finish, tasks)) - len(running) <= free
 
     def _turns_to_finish(self, task_id: str) -> int:
@@ -132,25 +164,23 @@ class Scheduler:
                 return False
         return True
 
-    def _grant(self, task_id: str) -> None:
-        draft = self._draft
+    def _grant(self, lease: Lease) -> None:
+        draft, task_id = self._draft, lease.task_id
         progress = draft.progress(task_id)
-        worker = progress.role or draft.task(task_id).role or self._least_busy_worker()
-        number = progress.leases + 1
-        lease = Lease(
-            id=f"{task_id}/{number}",
-            stage=progress.stage,
-            task_id=task_id,
-            role=progress.reviewers[0] if progress.stage == Stage.REVIEW else worker,
-            since=draft.now + 1,
-        )
-        draft.patch(task_id, leases=number, owns=True, role=worker, starved=None)
+        reason = f"{lease.stage}, attempt {progress.attempt}"
+        if draft.to_wake(task_id):
+            draft.patch(task_id, handoffs=progress.handoffs + 1)
+            reason = f"woken by {plural(len(lease.inbox), 'message')}"
+        if lease.stage == Stage.WORK:
+            draft.patch(task_id, stage=Stage.WORK, role=lease.role or None, reviewers=[])
+        if lease.inbox:
+            draft.set_inbox(lease.role, [])
+        draft.patch(task_id, leases=progress.leases + 1, owns=True, starved=None)
         self._begun.add(task_id)
         self._record(lease)
         if lease.is_turn:
             self._steps += 1
             draft.merge("spend", {"steps": self._steps})
-            reason = f"{lease.stage}, attempt {progress.attempt}"
             draft.log(Kind.ASSIGNED, reason, task_id, lease.role)
 
     def _record(self, lease: Lease) -> None:

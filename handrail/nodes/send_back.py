@@ -39,6 +39,8 @@ class Fault(StrEnum):
     """The turn could not reserve. No attempt is used."""
     REPEAT = "repeat"
     """The task is going round in circles, and ends."""
+    FINAL = "final"
+    """The agent says that no further try could do better, and the task ends."""
 
 
 class Refusal(Record):
@@ -69,7 +71,7 @@ def refuse(state: TeamState, *feedback: str, fault: Fault = Fault.WORK) -> Send:
         step=state["step"],
         kind=Kind.REFUSED,
         task_id=task_id,
-        role=arrival.role if isinstance(arrival, Receipt) else progress.role,
+        role=arrival.role or None if isinstance(arrival, Receipt) else progress.role,
         reason="\n".join(feedback),
     )
     refusal = Refusal(
@@ -99,6 +101,8 @@ def _consequences(view: StateView, task_id: str, feedback: list[str], fault: Fau
             return {"starved": view.receipt().returned}
         case Fault.REPEAT:
             return {"reason": TaskReason.REPEAT, "failure": failure}
+        case Fault.FINAL:
+            return {"reason": TaskReason.GAVE_UP, "failure": failure}
 
 
 def send_back() -> Node:

@@ -7,10 +7,10 @@ from handrail.runtime.workspace import GitWorkspace
 from handrail.state import Audit, CheckRun, Landing, Lease, Roster, StateView, Task
 
 
-def land(workspace: GitWorkspace, view: StateView, lease: Lease, roster: Roster) -> Landing:
+def land(workspace: GitWorkspace | None, view: StateView, lease: Lease, roster: Roster) -> Landing:
     """One commit on the head, if the task's check and the guard pass there."""
-    task, head, work = view.task(lease.task_id), view.head, view.progress(lease.task_id).work
-    assert head is not None and work is not None
+    task, head, work = view.task(lease.task_id), view.head or "", view.progress(lease.task_id).work
+    assert work is not None
     change = view.receipt(work).change
 
     def outcome(commit: str = head, refusal: str | None = None) -> Landing:
@@ -20,7 +20,7 @@ def land(workspace: GitWorkspace, view: StateView, lease: Lease, roster: Roster)
         return outcome(refusal=refusal).model_copy(update={"is_conflict": True})
 
     trailer = f"Handrail-Lease: {lease.id}"
-    if commit := workspace.repository.landed(head, trailer):
+    if workspace and (commit := workspace.repository.landed(head, trailer)):
         return outcome(commit)
     # The gate could not refuse this afterwards: the commit would be on the branch.
     if write := view.shared_write(task.id):
@@ -28,6 +28,8 @@ def land(workspace: GitWorkspace, view: StateView, lease: Lease, roster: Roster)
         fault = roster.shared.fault(write, admitted)
         if said := fault or roster.shared.conflict(write, admitted, since):
             return conflict(said)
+    if workspace is None:
+        return outcome()
     with workspace.for_checks.at(head) as clone:
         tree = clone.tree(head, change)
         if tree is None:
@@ -63,9 +65,6 @@ def audit(workspace: GitWorkspace, view: StateView, lease: Lease) -> Audit:
             )
         green.add(check)
     workspace.repository.require_at(head)
-    if view.goal.check and view.all_accepted():
-        ran = workspace.check(view.goal.check, head)
-        return Audit(lease_id=lease.id, red=None if ran.passed else ran)
     return Audit(lease_id=lease.id)
 
 

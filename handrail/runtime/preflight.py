@@ -8,7 +8,7 @@ from pathlib import Path
 
 from handrail.errors import InputError, plural
 from handrail.runtime.workspace import GitWorkspace
-from handrail.state import CheckRun, Goal, Limits, Roster
+from handrail.state import CheckRun, CodingCli, Goal, Limits, Roster
 from handrail.state.scopes import covers
 
 _FIRST_COMMAND = re.compile(r"\s*([\w./][\w./+-]*)(?:\s+(?!\s*\()|\s*$)")
@@ -61,6 +61,12 @@ def notices(
         yield (
             f"commands ({', '.join(commands)}) report usage only after a turn, so a cap can be "
             f"passed by what {plural(limits.max_children, 'such turn')} can use"
+        )
+    clis = [role.id for role in roster.roles.values() if isinstance(role.agent, CodingCli)]
+    if clis and (limits.max_tokens or limits.max_usd or limits.max_task_usd):
+        yield (
+            f"coding CLIs ({', '.join(clis)}) can be stopped only once a model call is over, so a "
+            f"cap can be passed by two calls in each of {plural(limits.max_children, 'lane')}"
         )
     if unjudged := [t.id for t in goal.tasks if t.rubric and not roster.reviewers_of(t)]:
         yield f"no reviewer will hold task {unjudged[0]!r} to its rubric"

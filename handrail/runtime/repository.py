@@ -30,6 +30,11 @@ class Repository:
     def files(self) -> list[str]:
         return self._ask("ls-tree", "-rz", "--name-only", self.start).split("\0")[:-1]
 
+    def diff(self, old: str, new: str) -> str:
+        return git(self.path, "diff-tree", "-r", "--patch", "--text", old, new).decode(
+            errors="replace"
+        )
+
     def is_dirty(self) -> bool:
         return bool(self._ask("status", "--porcelain", "--untracked-files=normal"))
 

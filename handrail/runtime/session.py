@@ -3,7 +3,6 @@
 import asyncio
 import re
 import secrets
-import time
 from concurrent.futures import Future, wait
 from contextlib import ExitStack, suppress
 from dataclasses import replace
@@ -14,14 +13,17 @@ from typing import Self
 from handrail.agents import agent_for
 from handrail.budget import Budget
 from handrail.errors import InputError
+from handrail.metering import current_meter, install
 from handrail.runtime import preflight
 from handrail.runtime.checks import run_check
 from handrail.runtime.git import WorkspaceError
-from handrail.runtime.jobs import Job, Means
+from handrail.runtime.jobs import do_job
 from handrail.runtime.site import Site
+from handrail.runtime.turns import Halted, Job, Means
 from handrail.runtime.workspace import GitWorkspace
 from handrail.state import (
     Arrival,
+    Billed,
     CheckRun,
     Goal,
     Halt,
@@ -34,7 +36,7 @@ from handrail.state import (
     StateView,
 )
 from handrail.store import Store
-from handrail.threads import Leash, Stopped, in_thread, spawn
+from handrail.threads import Leash, Stopped, clock, in_thread, spawn
 
 _HEARTBEAT_SECONDS = 5  # the most driven time that a kill can lose
 
@@ -61,7 +63,7 @@ class Session:
         self._finished: SimpleQueue[str | None] = SimpleQueue()
         self._is_cancelled = False
         self._seconds_before = 0.0
-        self._since = time.monotonic()
+        self._since = clock.now()
 
     def __enter__(self) -> Self:
         self._held.enter_context(self._store.driving(self.run_id))
@@ -76,6 +78,9 @@ class Session:
     def prepare(self, goal: Goal, limits: Limits, opened: Opened | None, changes: Json) -> None:
         """Raises `InputError` for what cannot work. `opened` is given for a run that has begun."""
         roster, folder = self._roster, self._site.folder
+        outer = meter.account if (meter := current_meter()) else None
+        if outer and len(outer.levels) >= (most := outer.levels[-1].budget.limits.max_depth):
+            raise InputError(f"teams are nested in each other's turns past max_depth, {most}")
         agents = {name: agent_for(role, limits, folder) for name, role in roster.roles.items()}
         try:
             workspace = self._open_workspace(limits, opened)
@@ -91,7 +96,10 @@ class Session:
         except WorkspaceError as error:
             raise InputError(str(error)) from None
         self._changes = changes
-        budget = Budget(self._journal, limits)
+        install()
+        budget = Budget(self._journal, limits, outer)
+        if outer:
+            outer.on_close.append(self.cancel)
         self._means = Means(self.run_id, roster, agents, budget, folder, workspace)
 
     def cancel(self) -> None:
@@ -139,7 +147,7 @@ class Session:
         self.has_opened = True
         self._seconds_before, self._since = (
             self._journal.clock(view.spend.seconds),
-            time.monotonic(),
+            clock.now(),
         )
         branch, head = None, view.head
         if workspace := self._means.workspace:
@@ -166,6 +174,8 @@ class Session:
                     if lease_id := self._finished.get(timeout=min(left, _HEARTBEAT_SECONDS)):
                         return self._jobs.pop(lease_id).result()
             self._journal.clock(self._seconds())
+            if not wind_up and self._journal.charges(after=view.state["last_charge"]):
+                return Billed()
         self._end_jobs()
         # What did finish, a landing above all, belongs in the result.
         for lease_id, job in self._jobs.items():
@@ -180,8 +190,8 @@ class Session:
         lanes = view.limits.max_children
         for lease in view.leases.values():
             # There are more turns than lanes only when a resume has narrowed the run.
-            lanes -= lease.is_turn
-            if lease.id not in self._jobs and (lanes >= 0 or not lease.is_turn):
+            lanes -= lease.takes_lane
+            if lease.id not in self._jobs and (lanes >= 0 or not lease.takes_lane):
                 self._launch(view, lease)
 
     def _launch(self, view: StateView, lease: Lease) -> None:
@@ -189,7 +199,9 @@ class Session:
 
         def do() -> Arrival:
             try:
-                return job()
+                return do_job(job)
+            except Halted as halted:
+                return halted.halt
             except WorkspaceError as error:
                 return Halt(reason=HaltReason.WORKSPACE, detail=str(error))
 
@@ -202,4 +214,4 @@ class Session:
         wait(self._jobs.values())
 
     def _seconds(self) -> float:
-        return round(self._seconds_before + time.monotonic() - self._since, 3)
+        return round(self._seconds_before + clock.now() - self._since, 3)

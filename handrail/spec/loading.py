@@ -13,7 +13,7 @@ from handrail.errors import InputError
 from handrail.graph import Team
 from handrail.spec.formats import read
 from handrail.spec.schema import RoleSpec, SpecFile
-from handrail.state import Goal, Json, Role
+from handrail.state import CodingCli, Goal, Json, Role
 from handrail.state.record import explain
 from handrail.state.role import RoleSettings
 
@@ -37,7 +37,9 @@ class Spec:
                 id=spec.goal_id,
                 objective=spec.objective,
                 constraints=spec.constraints,
+                writes=spec.writes,
                 check=spec.check,
+                rubric=spec.rubric,
                 tasks=spec.tasks,
             )
             roles = [_role(role, path.parent) for role in spec.roles]
@@ -58,10 +60,16 @@ def load_spec(path: str | os.PathLike[str]) -> Spec:
 
 
 def _role(spec: RoleSpec, folder: Path) -> Role:
-    agent = spec.model or spec.command
+    agent: Any = spec.model or spec.command
+    if spec.cli:
+        agent = CodingCli(
+            name=spec.cli, model=spec.model, program=spec.cli_program, args=spec.cli_args
+        )
     return Role(
         id=spec.agent_id,
         agent=_imported(spec.python, folder) if spec.python else agent,
+        output=_imported(spec.output, folder) if spec.output else None,
+        tools=[_imported(name, folder) for name in spec.tools],
         gates=[_imported(name, folder) for name in spec.gates],
         **{name: getattr(spec, name) for name in RoleSettings.model_fields},
     )

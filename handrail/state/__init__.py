@@ -3,6 +3,7 @@
 from handrail.state.arrivals import (
     Arrival,
     Audit,
+    Billed,
     Change,
     CheckRun,
     Finished,
@@ -14,16 +15,17 @@ from handrail.state.arrivals import (
     Starved,
     read_arrival,
 )
-from handrail.state.briefing import handoff_for, proposed_handoff
+from handrail.state.briefing import handoff_for, proposed_handoff, typed_output
 from handrail.state.frontier import Lease, Planned, Progress, Stage, TaskReason, TaskStatus
-from handrail.state.goal import Goal, Task
+from handrail.state.goal import GOAL, Goal, Task
 from handrail.state.handoff import Gate, Handoff, Remaining
 from handrail.state.ledger import Entry, Kind
 from handrail.state.limits import Limits
+from handrail.state.messages import Message
 from handrail.state.record import Json
 from handrail.state.result import Result, RunReason, RunStatus, TaskResult
-from handrail.state.returns import Done, Failed, Return, Transfer, Verdict, Work
-from handrail.state.role import Price, Role
+from handrail.state.returns import Done, Failed, Return, Split, Transfer, Verdict, Work
+from handrail.state.role import CodingCli, Price, Role
 from handrail.state.roster import Roster
 from handrail.state.schema import TeamInput, TeamOutput, TeamState, Update
 from handrail.state.spend import Charge, Spend, Usage
@@ -31,11 +33,14 @@ from handrail.state.view import StateView
 from handrail.state.workspace import Workspace
 
 __all__ = [
+    "GOAL",
     "Arrival",
     "Audit",
+    "Billed",
     "Change",
     "Charge",
     "CheckRun",
+    "CodingCli",
     "Done",
     "Entry",
     "Failed",
@@ -50,6 +55,7 @@ __all__ = [
     "Landing",
     "Lease",
     "Limits",
+    "Message",
     "Opened",
     "Planned",
     "Price",
@@ -63,6 +69,7 @@ __all__ = [
     "RunReason",
     "RunStatus",
     "Spend",
+    "Split",
     "Stage",
     "Starved",
     "StateView",
@@ -82,4 +89,5 @@ __all__ = [
     "handoff_for",
     "proposed_handoff",
     "read_arrival",
+    "typed_output",
 ]

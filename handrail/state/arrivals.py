@@ -9,6 +9,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, TypeAdapter
 
+from handrail.state.messages import Message
 from handrail.state.record import Json, Record, Tagged
 from handrail.state.returns import Return
 from handrail.state.spend import BudgetCap, Charge, Usage
@@ -84,6 +85,9 @@ class Receipt(_Stamped):
     task_id: str
     role: str
     returned: Annotated[Return | Starved, Field(discriminator="kind")]
+    messages: list[Message] = Field(default_factory=list)
+    refusals: list[str] = Field(default_factory=list)
+    """What the agent was refused within the turn, such as a second transfer."""
     change: Change | None = None
     check: CheckRun | None = None
 
@@ -109,7 +113,7 @@ class Audit(_Stamped):
     lease_id: str
     red: CheckRun | None = None
     broken: str | None = None
-    """The task whose check is red. None if it is the goal's."""
+    """The task whose check is red."""
     culprit: str | None = None
     """The task whose landing turned it red. The branch is back where it was before that."""
 
@@ -119,6 +123,8 @@ class HaltReason(StrEnum):
     CANCELLED = "cancelled"
     RECURSION_LIMIT = "recursion_limit"
     WORKSPACE = "workspace"
+    PROVIDER = "provider"
+    OUTER_BUDGET = "outer_budget"
 
 
 class Halt(_Stamped):
@@ -129,8 +135,14 @@ class Halt(_Stamped):
     detail: str = ""
 
 
+class Billed(_Stamped):
+    """Nothing has finished for a while, but there are charges to show."""
+
+    kind: Literal["billed"] = "billed"
+
+
 Finished = Receipt | Landing | Audit
-Arrival = Opened | Finished | Halt
+Arrival = Opened | Finished | Billed | Halt
 
 _ARRIVAL: TypeAdapter[Arrival] = TypeAdapter(Annotated[Arrival, Field(discriminator="kind")])
 

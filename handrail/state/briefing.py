@@ -2,55 +2,66 @@
 
 from typing import Any
 
-from handrail.state.frontier import Lease, Stage
+from handrail.state.frontier import Lease, Stage, TaskStatus
+from handrail.state.goal import GOAL
 from handrail.state.handoff import Handoff, Remaining
 from handrail.state.returns import Transfer
+from handrail.state.roster import Roster
 from handrail.state.spend import dollars
 from handrail.state.view import StateView
 
 
-def handoff_for(view: StateView, lease: Lease) -> Handoff:
+def handoff_for(view: StateView, roster: Roster, lease: Lease) -> Handoff:
     """What the holder of a lease is given."""
     if lease.stage == Stage.REVIEW:
-        return for_reviewer(view, lease.task_id, lease.role)
-    return _for_worker(view, lease.task_id, lease.role, view.progress(lease.task_id).transfer)
+        return _for_reviewer(view, roster, lease.task_id, lease.role)
+    transfer = view.progress(lease.task_id).transfer
+    handoff = _for_worker(view, roster, lease.task_id, lease.role, transfer)
+    if lease.stage != Stage.MESSAGE:
+        return handoff
+    sender = view.receipt(lease.inbox[0].receipt).role
+    expects = "Read your inbox, and answer by message if need be. The task is not yours."
+    return handoff.model_copy(update={"sender": sender, "expects": expects, "writes": []})
 
 
-def proposed_handoff(view: StateView, receiver: str | None = None) -> Handoff:
+def proposed_handoff(view: StateView, roster: Roster, receiver: str | None = None) -> Handoff:
     """The handoff that the latest receipt asks for, as a gate sees it."""
     receipt = view.receipt()
     transfer = view.now if isinstance(receipt.returned, Transfer) else None
-    handoff = _for_worker(view, receipt.task_id, receiver, transfer)
+    handoff = _for_worker(view, roster, receipt.task_id, receiver, transfer)
     return handoff.model_copy(update={"sender": receipt.role})
 
 
-def for_reviewer(view: StateView, task_id: str, reviewer: str) -> Handoff:
-    evidence = _evidence(view, task_id)
-    is_of_files = view.head is not None and bool(view.task(task_id).writes)
+def typed_output(view: StateView, roster: Roster, task_id: str) -> Any:
+    index = view.progress(task_id).output
+    return None if index is None else roster.typed(view.receipt(index).role, view.output(task_id))
+
+
+def _for_reviewer(view: StateView, roster: Roster, task_id: str, reviewer: str) -> Handoff:
+    evidence, output = _evidence(view, task_id), typed_output(view, roster, task_id)
+    is_of_files = view.task(task_id).writes or (task_id == GOAL and not output)
     return Handoff(
         **_contract(view, task_id),
         **evidence,
-        sender=view.progress(task_id).role or "",
+        sender=view.progress(task_id).role or "orchestrator",
         receiver=reviewer,
         brief=view.task(task_id).brief,
         expects="A verdict on whether the work meets the brief, the constraints and the rubric.",
-        output=evidence["diff"] if is_of_files else view.output(task_id),
+        output=evidence["diff"] if view.head and is_of_files else output,
     )
 
 
 def _for_worker(
-    view: StateView, task_id: str, receiver: str | None, transfer_at: int | None
+    view: StateView, roster: Roster, task_id: str, receiver: str | None, transfer_at: int | None
 ) -> Handoff:
     task, progress = view.task(task_id), view.progress(task_id)
-    sender, brief = "orchestrator", task.brief
-    is_of_files = view.head is not None and bool(task.writes)
-    expects = (
-        "Edits to the files in `writes`." if is_of_files else "The work that the brief asks for."
-    )
+    sender, brief, expects = "orchestrator", task.brief, _expected(view, task_id)
     if transfer_at is not None and isinstance(transfer := view.work(transfer_at), Transfer):
         sender = view.receipt(transfer_at).role
         brief, expects = transfer.brief or brief, transfer.expects or expects
     work = view.work(progress.work)
+    accepted = [name for name in view.needs(task_id) if view.status(name) == TaskStatus.ACCEPTED]
+    setbacks = [_setback(view, name) for name in view.failures()] if task_id == GOAL else []
     return Handoff(
         **_contract(view, task_id),
         **_evidence(view, task_id),
@@ -58,13 +69,31 @@ def _for_worker(
         receiver=receiver,
         brief=brief,
         expects=expects,
-        inputs={needed: view.output(needed) for needed in task.after},
-        output=view.output(task_id),
+        inputs={name: typed_output(view, roster, name) for name in accepted},
+        output=typed_output(view, roster, task_id),
         tried=progress.tried,
         decided=progress.decided,
         open_questions=work.open_questions if work else [],
-        feedback=progress.objections,
+        feedback=[*setbacks, *progress.objections],
     )
+
+
+def _expected(view: StateView, task_id: str) -> str:
+    if task_id == GOAL and not view.task_ids:
+        return "A plan: the tasks that together reach the objective."
+    if task_id == GOAL and view.failures():
+        return "A new plan for what failed. Give a failed task's id to have it tried again."
+    if view.parts(task_id):
+        return "The finished whole, combined from the outputs of its parts."
+    is_of_files = view.head and view.task(task_id).writes
+    return "Edits to the files in `writes`." if is_of_files else "The work that the brief asks for."
+
+
+def _setback(view: StateView, task_id: str) -> str:
+    progress = view.progress(task_id)
+    blocked = ", ".join(view.downstream(task_id))
+    said = f"task {task_id!r} failed ({progress.reason}){blocked and ', blocking '}{blocked}"
+    return ": ".join([said, *progress.objections[:1]])
 
 
 def _contract(view: StateView, task_id: str) -> dict[str, Any]:
@@ -77,7 +106,7 @@ def _contract(view: StateView, task_id: str) -> dict[str, Any]:
         "constraints": view.goal.constraints,
         "check": task.check,
         "rubric": task.rubric,
-        "writes": task.writes,
+        "writes": view.goal.writes if task_id == GOAL else task.writes,
         "attempt": view.progress(task_id).attempt,
         "budget": remaining(view, task_id),
     }

@@ -6,6 +6,7 @@ from pydantic import Field
 
 from handrail.state.arrivals import Starved
 from handrail.state.goal import Task
+from handrail.state.messages import Posted
 from handrail.state.record import Record
 from handrail.state.spend import Usage
 
@@ -15,6 +16,8 @@ class TaskStatus(StrEnum):
     ACCEPTED = "accepted"
     FAILED = "failed"
     BLOCKED = "blocked"
+    REPLACED = "replaced"
+    """The coordinator planned it, it failed, and a later plan does without it."""
 
 
 class TaskReason(StrEnum):
@@ -22,6 +25,7 @@ class TaskReason(StrEnum):
     MAX_HANDOFFS = "max_handoffs"
     MAX_TASK_USD = "max_task_usd"
     REPEAT = "repeat"
+    GAVE_UP = "gave_up"
     DEPENDENCY_FAILED = "dependency_failed"
 
 
@@ -29,8 +33,10 @@ class Stage(StrEnum):
     WORK = "work"
     REVIEW = "review"
     LAND = "land"
+    MESSAGE = "message"
+    """Of a lease only: a role is woken to read its inbox."""
     AUDIT = "audit"
-    """Of the whole goal; no task is ever at this stage."""
+    """Of a lease only: every accepted task's check runs again."""
 
 
 class Planned(Record):
@@ -42,6 +48,17 @@ class Planned(Record):
     path: float
     """The longest path from its start to the end of the goal."""
     dependants: list[str] = Field(default_factory=list)
+    name: str | None = None
+    """What the agent that planned it called it. None if the user did."""
+    depth: int = 1
+    parent: str | None = None
+    """The task that was split into it."""
+    parts: list[str] = Field(default_factory=list)
+    """What it was split into."""
+
+    @property
+    def is_listed(self) -> bool:
+        return self.name is None
 
 
 class Progress(Record):
@@ -63,6 +80,9 @@ class Progress(Record):
 
     attempt: int = 1
     handoffs: int = 0
+    replans: int = 0
+    stale: int = 0
+    """Replies that brought almost no new words."""
     failed_reviews: int = 0
     """Reviews of this work that ended without a verdict."""
     spent: Usage = Usage()
@@ -74,6 +94,8 @@ class Progress(Record):
     """The `Lease.since` of that work."""
     output: int | None = None
     """The receipt of the latest output."""
+    edits: int | None = None
+    """The receipt of the latest edits, which the next turn starts from."""
     transfer: int | None = None
     """The receipt of the transfer that gave it to `role`."""
     landing: int | None = None
@@ -99,9 +121,13 @@ class Lease(Record):
     stage: Stage
     task_id: str = ""
     role: str = ""
+    """Empty where the runtime does the work."""
+    takes_lane: bool = False
+    """Whether it counts towards `max_children`, as all turns do but the coordinator's."""
+    inbox: list[Posted] = Field(default_factory=list)
     since: int
     """How many arrivals there were when it was granted: all that its holder can know of."""
 
     @property
     def is_turn(self) -> bool:
-        return self.stage in (Stage.WORK, Stage.REVIEW)
+        return bool(self.role) and self.stage != Stage.LAND

@@ -11,6 +11,10 @@ from handrail.errors import unknown
 from handrail.state.record import Authored, Lines, Name, Names, Text
 from handrail.state.scopes import Globs
 
+GOAL = "(goal)"
+"""The task that stands for the whole. It is the coordinator's, and has the goal's check."""
+RESERVED_IDS = (GOAL, "__overwrite__")  # LangGraph takes the second for an instruction
+
 
 class Task(Authored):
     """One piece of a goal, which is worked, checked and reviewed as a whole."""
@@ -44,8 +48,13 @@ class Goal(Authored):
     constraints: Lines = Field(default_factory=list)
     """Given verbatim to every worker and reviewer."""
     tasks: list[Task] = Field(default_factory=list)
+    """A coordinator plans them if there are none."""
+    writes: Globs = Field(default_factory=list)
+    """The most that a planned task may own."""
     check: Text | None = None
     """A shell command that the whole must pass, once every task is accepted."""
+    rubric: str = ""
+    """What the reviewers hold the whole to."""
 
     @model_validator(mode="after")
     def _tasks_fit_together(self) -> Self:
@@ -53,8 +62,8 @@ class Goal(Authored):
         for task in self.tasks:
             if task.id in ids:
                 raise ValueError(f"two tasks have the id {task.id!r}")
-            if task.id == "__overwrite__":
-                raise ValueError("LangGraph reserves the name '__overwrite__'; give another id")
+            if task.id in RESERVED_IDS:
+                raise ValueError(f"handrail reserves the name {task.id!r}; give another id")
             ids[task.id] = None
         for task in self.tasks:
             for needed in task.after:
@@ -67,7 +76,9 @@ class Goal(Authored):
 def in_task_order(tasks: Sequence[Task]) -> list[Task]:
     """The tasks as listed, except that each stands after those it depends on."""
     place = {task.id: index for index, task in enumerate(tasks)}
-    sorter = TopologicalSorter({task.id: task.after for task in tasks})
+    sorter = TopologicalSorter(
+        {task.id: [each for each in task.after if each in place] for task in tasks}
+    )
     try:
         sorter.prepare()
     except CycleError as error:

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BeforeValidator
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from handrail.state.record import Authored
 
@@ -36,17 +36,21 @@ class Limits(Authored):
     """Dollars, over all lanes."""
     max_seconds: Amount = 24 * 3600
     """Time spent being driven. The time between a stop and a resume does not count."""
-    max_tasks: Count = 100_000
-    """Tasks in the goal."""
+    max_tasks: Count | None = None
+    """Tasks that ever exist. By default, the goal's own and 100 more."""
     max_depth: Count = 3
     """Levels of tasks. A goal's own tasks are the first level."""
     max_attempts: Count = 3
     """Times that one task's work may be refused or fail."""
     max_handoffs: Count = 8
-    """Transfers of one task between workers."""
+    """Transfers and splits of one task, and turns that its messages wake."""
+    max_replans: Count = 2
+    """Plans that the coordinator may make once there are tasks."""
     max_task_usd: Amount | None = None
     """Dollars on one task, its reviews included."""
     turn_seconds: Amount = 3600
     """Time for one call of an agent."""
     check_seconds: Amount = 600
     """Time for one check, guard or setup command."""
+    min_novelty: float | None = Field(default=0.1, ge=0, le=1)
+    """Prose with a smaller share of new words is stale, and twice is a repeat. 0 turns it off."""

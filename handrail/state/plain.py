@@ -10,6 +10,7 @@ from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
 MAX_NESTING = 100
+MAX_OUTPUT_BYTES = 16_000_000
 _STORABLE_INTEGERS = range(-(2**63), 2**64)  # checkpoints are MessagePack
 
 
@@ -38,7 +39,7 @@ def plain(value: Any, depth: int = 0) -> Any:
 
 def as_text(output: Any) -> str:
     """An output as a check or a model reads it: text as it is, anything else as JSON."""
-    return output if isinstance(output, str) else json.dumps(output, ensure_ascii=False)
+    return output if isinstance(output, str) else json.dumps(plain(output), ensure_ascii=False)
 
 
 def _number(value: float) -> float:

@@ -1,6 +1,6 @@
 """The bases of all records: frozen pydantic models at the edges, plain JSON in the state."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
 from pydantic import (
     AfterValidator,
@@ -12,6 +12,7 @@ from pydantic import (
     model_serializer,
     model_validator,
 )
+from pydantic.fields import FieldInfo
 
 from handrail.errors import unknown
 
@@ -54,9 +55,13 @@ class Authored(Record):
             return {
                 key: value
                 for key, value in given.items()
-                if value is not None or cls.model_fields[key].default is None
+                if value is not None or _takes_none(cls.model_fields[key])
             }
         return given
+
+
+def _takes_none(field: FieldInfo) -> bool:
+    return field.default is None or type(None) in get_args(field.annotation)
 
 
 def explain(error: ValidationError) -> str:

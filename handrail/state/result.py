@@ -21,9 +21,13 @@ class RunReason(StrEnum):
     MAX_SECONDS = "max_seconds"
     TASKS_FAILED = "tasks_failed"
     GOAL_CHECK = "goal_check"
+    GOAL_RUBRIC = "goal_rubric"
+    COORDINATOR = "coordinator"
     CANCELLED = "cancelled"
     RECURSION_LIMIT = "recursion_limit"
     WORKSPACE = "workspace"
+    PROVIDER = "provider"
+    OUTER_BUDGET = "outer_budget"
 
 
 class TaskResult(Record):
@@ -43,6 +47,8 @@ class Result(Record):
     status: RunStatus
     reason: RunReason | None
     """Why it stopped. The last ledger entry says more."""
+    output: Any
+    """The coordinator's last, if there is one."""
     tasks: dict[str, TaskResult]
     """By id, in the goal's order."""
     spend: Spend

@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from pydantic import Field, StrictBool
 
+from handrail.state.goal import Task
 from handrail.state.record import Json, Lines, Tagged, Text
 
 
@@ -49,9 +50,21 @@ class Failed(Tagged):
 
     kind: Literal["failed"] = "failed"
     reason: str = ""
+    retry: bool = True
+    """False if no further attempt could do better, which ends the task."""
 
     def __init__(self, reason: str = "", **fields: Any) -> None:
         super().__init__(**dict(fields, reason=reason))
+
+
+class Split(Tagged):
+    """Have these tasks done first. The task then comes back, with their outputs as its inputs."""
+
+    kind: Literal["split"] = "split"
+    tasks: list[Task] = Field(min_length=1)
+
+    def __init__(self, tasks: Any = (), **fields: Any) -> None:
+        super().__init__(**dict(fields, tasks=tasks))
 
 
 class Verdict(Tagged):
@@ -65,4 +78,4 @@ class Verdict(Tagged):
         super().__init__(**dict(fields, approved=approved, findings=findings))
 
 
-Return = Done | Transfer | Failed | Verdict
+Return = Done | Transfer | Split | Failed | Verdict

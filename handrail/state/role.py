@@ -3,14 +3,14 @@
 import inspect
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, field_validator
+from pydantic import BaseModel, BeforeValidator, Field, field_validator
 
 from handrail.state.handoff import Gate
 from handrail.state.limits import Count
-from handrail.state.record import Authored, Lines, Name, Names
+from handrail.state.record import Authored, Lines, Name, Names, Text
 
 Lane = Annotated[
-    Literal["worker", "reviewer"],
+    Literal["worker", "reviewer", "orchestrator"],
     BeforeValidator(lambda given: given.strip().lower() if isinstance(given, str) else given),
 ]
 
@@ -20,6 +20,17 @@ class Price(Authored):
 
     input: float = Field(ge=0)
     output: float = Field(ge=0)
+
+
+class CodingCli(Authored):
+    """Codex or Claude Code as an agent. It logs in as it does when you run it yourself."""
+
+    name: Literal["codex", "claude"]
+    model: Text | None = None
+    program: Text | None = None
+    """Its path, if it is not on the PATH under its name."""
+    args: Lines = Field(default_factory=list)
+    """More flags, after handrail's own."""
 
 
 class RoleSettings(Authored):
@@ -32,24 +43,36 @@ class RoleSettings(Authored):
     """The only roles that it may pass a task to."""
     hints: Lines = Field(default_factory=list)
     """Shown to its agent."""
+    splits: bool = False
+    """Whether a model or a coding CLI is offered a way to split its task."""
+    messages_to: Names = Field(default_factory=list)
+    """The roles that a model is offered a tool to write to."""
     price: Price | None = None
     """Needed under a dollar cap where the model's price is not known."""
     base_url: str | None = None
     """The server of a model that is given by name."""
     max_output_tokens: Count | None = None
     """For one model call. By default the model's own limit, or else 4,096."""
-    max_model_calls: Count = 25
-    """In one turn of a model."""
+    max_model_calls: Count | None = None
+    """In one turn. By default 25 for a chat model, and no limit inside your own agent."""
 
 
 class Role(RoleSettings):
     id: Name
     agent: Any
-    """A function of a `Turn`, a chat model, `"provider:name"`, or a command as a list."""
+    """A function of a `Turn`, a chat model or its name, a graph, a command or a coding CLI."""
     tools: list[Any] = Field(default_factory=list)
     """LangChain tools for a chat model."""
+    output: type[BaseModel] | None = None
+    """What its finished work must be. Dependants get it as an instance."""
     gates: list[Gate] = Field(default_factory=list)
     """They judge the work that a worker hands on, or that a reviewer is about to get."""
+
+    @field_validator("agent")
+    @classmethod
+    def _cli_by_name(cls, agent: Any) -> Any:
+        is_cli = isinstance(agent, str) and agent in ("codex", "claude")
+        return CodingCli(name=agent) if is_cli else agent
 
     @field_validator("gates")
     @classmethod

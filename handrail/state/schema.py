@@ -48,6 +48,8 @@ class TeamState(TeamInput, TeamOutput, total=False):
     """The repeat guard's memory: the arrival at which each fingerprint was first seen."""
     shared: Annotated[dict[str, Json], delta(merge_by_key)]
     """Each admitted `SharedWrite`, by the index of its receipt."""
+    inboxes: Annotated[dict[str, list[Any]], delta(merge_by_key)]
+    """Each role's `Posted` messages that no turn has taken yet."""
     ledger: Annotated[list[Json], delta(append)]
 
     spend: Annotated[Json, deep_merge]
@@ -61,7 +63,7 @@ class TeamState(TeamInput, TeamOutput, total=False):
     """Tasks that were worked to an end, which gives the mean cost of one."""
     head: Annotated[str, replace]
     """In a workspace, the commit that the run's branch is at."""
-    audit: Annotated[Literal["due", "passed", "failed"], replace]
+    audit: Annotated[Literal["due", "passed"], replace]
     phase: Annotated[Literal["opening", "running", "over"], replace]
     supersteps_left: RemainingSteps
     """Set by LangGraph and never saved, so only `collect` may read it."""

@@ -53,6 +53,15 @@ class SharedKeys:
                 values.update(key.empty())
         return values
 
+    def described(self) -> str:
+        """Each key with its type, for a model."""
+        return "; ".join(f"{name}, {key.schema()}" for name, key in self._keys.items())
+
+    def merged(self, name: str, values: list[Any]) -> Any:
+        """Several updates of one key, as one."""
+        key = self._keys[name]
+        return key.fold([key.typed(value) for value in values])
+
     def fault(self, write: SharedWrite, writes: dict[str, Json]) -> str | None:
         """Why these updates cannot be taken, whoever else is writing."""
         for name, value in write.values.items():
@@ -100,6 +109,9 @@ class _Key:
             self._adapter: TypeAdapter[Any] = TypeAdapter(hint)
         except PydanticUserError as error:
             raise InputError(f"shared key {name!r} has no JSON form: {error.message}") from None
+
+    def schema(self) -> str:
+        return json.dumps(self._adapter.json_schema())
 
     def empty(self) -> dict[str, Any]:
         kind = get_origin(self._type) or self._type

@@ -34,6 +34,8 @@ class Spend(Usage):
     """Turns started."""
     seconds: float = 0.0
     """Time spent being driven."""
+    by_role: dict[str, Usage] = Field(default_factory=dict)
+    """In a result, each role's share, with what was nested in its turns."""
 
     def __str__(self) -> str:
         return f"{plural(self.steps, 'turn')}, {super().__str__()}, {self.seconds:.1f} s"
@@ -49,3 +51,5 @@ class Charge(Record):
     usage: Usage
     basis: Literal["settled", "estimated", "uncertain"] = "settled"
     """`estimated` was never settled, and `uncertain` was open when its driver died."""
+    note: str = ""
+    """What went wrong with the call, if anything did."""

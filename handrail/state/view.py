@@ -6,14 +6,18 @@ from typing import Any, cast
 
 from handrail.state.arrivals import Arrival, Landing, Opened, Receipt, read_arrival
 from handrail.state.frontier import Lease, Planned, Progress, Stage, TaskStatus
-from handrail.state.goal import Goal, Task
+from handrail.state.goal import GOAL, Goal, Task
 from handrail.state.ledger import Entry
 from handrail.state.limits import Limits
+from handrail.state.messages import Posted
 from handrail.state.plain import plain
+from handrail.state.record import Json
 from handrail.state.returns import Work
 from handrail.state.schema import TeamState
 from handrail.state.shared import SharedWrite
 from handrail.state.spend import Spend
+
+_ROOM_FOR_PLANNED_TASKS = 100
 
 
 class StateView:
@@ -87,8 +91,55 @@ class StateView:
             pending += new
         return list(found)
 
-    def all_accepted(self) -> bool:
-        return all(self.status(task_id) == TaskStatus.ACCEPTED for task_id in self.state["tasks"])
+    @cached_property
+    def task_ids(self) -> list[str]:
+        """All but the one that stands for the whole."""
+        return [task_id for task_id in self.state["tasks"] if task_id != GOAL]
+
+    def failures(self) -> list[str]:
+        return [name for name in self.task_ids if self.status(name) == TaskStatus.FAILED]
+
+    def parts(self, task_id: str) -> list[str]:
+        """What the task was split into. The parts of the whole are the tasks of the first level."""
+        if task_id != GOAL:
+            return self.planned(task_id).parts
+        return [name for name in self.task_ids if "parent" not in self.state["tasks"][name]]
+
+    def needs(self, task_id: str) -> list[str]:
+        return list(dict.fromkeys([*self.task(task_id).after, *self.parts(task_id)]))
+
+    def lineage(self, task_id: str) -> list[Planned]:
+        """The task, the one that was split into it, and so on up."""
+        planned = self.planned(task_id)
+        return [planned, *(self.lineage(planned.parent) if planned.parent else ())]
+
+    def scopes(self, task_id: str) -> list[list[str]]:
+        """A change must lie within every one of these."""
+        lineage = self.lineage(task_id)
+        plan = [] if lineage[-1].is_listed else [self.goal.writes]
+        return [*(planned.task.writes for planned in lineage), *plan]
+
+    def inboxes(self) -> dict[str, list[Any]]:
+        return self.state["inboxes"]
+
+    def inbox(self, role: str) -> list[Posted]:
+        return [Posted(*posted) for posted in self.inboxes().get(role, ())]
+
+    def recipients(self, task_id: str) -> list[str]:
+        """The roles that have yet to read a message from this task."""
+        return [
+            role
+            for role in self.inboxes()
+            if any(posted.task_id == task_id for posted in self.inbox(role))
+        ]
+
+    def to_wake(self, task_id: str) -> str | None:
+        """The role whose turn comes next for the sake of this task's messages alone."""
+        if not (waiting := self.recipients(task_id)):
+            return None
+        progress = self.progress(task_id)
+        others = [role for role in waiting if role != progress.role]
+        return others[0] if others else None if progress.stage == Stage.WORK else progress.role
 
     def work(self, index: int | None) -> Work | None:
         """What the worker returned in the receipt that a `Progress` refers to."""
@@ -100,18 +151,20 @@ class StateView:
         work = self.work(self.progress(task_id).output)
         return plain(work.output) if work else None
 
-    def shared_write(self, task_id: str) -> SharedWrite | None:
-        """The updates to shared keys that the task's latest work asks for."""
-        work = self.work(self.progress(task_id).work)
+    def shared_write(self, task_id: str, receipt: int | None = None) -> SharedWrite | None:
+        """The updates to shared keys in a receipt: by default, that of the task's latest work."""
+        work = self.work(receipt or self.progress(task_id).work)
         if work is None or not work.shared:
             return None
         order = self.planned(task_id).order
         return SharedWrite(task_id=task_id, order=order, admitted=self.now, values=work.shared)
 
-    def landing_write(self) -> SharedWrite | None:
-        """The shared updates of the work that is landing now, which are as good as admitted."""
-        landing = (lease for lease in self.leases.values() if lease.stage == Stage.LAND)
-        return next((self.shared_write(lease.task_id) for lease in landing), None)
+    def admitted(self) -> dict[str, Json]:
+        """The shared updates so far, with those of the work that is landing now."""
+        for lease in self.leases.values():
+            if lease.stage == Stage.LAND and (write := self.shared_write(lease.task_id)):
+                return {**self.state["shared"], "landing": write.to_json()}
+        return self.state["shared"]
 
     def landings(self) -> list[Landing]:
         """Those of the accepted tasks, oldest first."""
@@ -122,8 +175,16 @@ class StateView:
         return [Entry.model_validate(entry) for entry in self.state["ledger"][start:]]
 
     def whole_goal(self) -> Goal:
-        tasks = [self.task(task_id) for task_id in self.state["tasks"]]
+        """As the user gave it."""
+        planned = map(self.planned, self.task_ids)
+        tasks = [each.task for each in planned if each.is_listed]
         return self.goal.model_copy(update={"tasks": tasks})
+
+    @cached_property
+    def max_tasks(self) -> int:
+        """`Limits.max_tasks`, or its default for this goal."""
+        listed = sum("name" not in self.state["tasks"][name] for name in self.task_ids)
+        return self.limits.max_tasks or listed + _ROOM_FOR_PLANNED_TASKS
 
     @cached_property
     def max_steps(self) -> int:

@@ -21,7 +21,7 @@ CREATE TABLE IF NOT EXISTS handrail_reservations (
 CREATE TABLE IF NOT EXISTS handrail_charges (
     number INTEGER PRIMARY KEY, run_id TEXT NOT NULL,
     lease_id TEXT NOT NULL, task_id TEXT NOT NULL, role TEXT NOT NULL,
-    tokens INTEGER NOT NULL, usd REAL NOT NULL, basis TEXT NOT NULL
+    tokens INTEGER NOT NULL, usd REAL NOT NULL, basis TEXT NOT NULL, note TEXT NOT NULL
 );
 CREATE INDEX IF NOT EXISTS handrail_charges_by_run ON handrail_charges (run_id, number);
 CREATE TABLE IF NOT EXISTS handrail_receipts (
@@ -54,19 +54,21 @@ class Journal:
         assert added.lastrowid is not None
         return added.lastrowid
 
-    def charge(self, payer: Payer, usage: Usage, basis: str, reservation: int | None) -> None:
+    def charge(
+        self, payer: Payer, usage: Usage, basis: str, note: str, reservation: int | None
+    ) -> None:
         """Add a charge, and close its reservation in the same transaction."""
         with self._transaction() as sql:
             sql.execute("DELETE FROM handrail_reservations WHERE id = ?", (reservation,))
-            row = (self._run_id, *payer, usage.tokens, usage.usd, basis)
-            sql.execute("INSERT INTO handrail_charges VALUES (NULL,?,?,?,?,?,?,?)", row)
+            row = (self._run_id, *payer, usage.tokens, usage.usd, basis, note)
+            sql.execute("INSERT INTO handrail_charges VALUES (NULL,?,?,?,?,?,?,?,?)", row)
 
     def charge_abandoned(self) -> None:
         """A dead driver's open reservations may have been spent, so they count in full."""
         with self._transaction() as sql:
             sql.execute(
                 "INSERT INTO handrail_charges"
-                " SELECT NULL, run_id, lease_id, task_id, role, tokens, usd, 'uncertain'"
+                " SELECT NULL, run_id, lease_id, task_id, role, tokens, usd, 'uncertain', ''"
                 " FROM handrail_reservations WHERE run_id = ?",
                 (self._run_id,),
             )
@@ -75,7 +77,7 @@ class Journal:
     def charges(self, after: int = 0) -> list[Charge]:
         with self._transaction() as sql:
             rows = sql.execute(
-                "SELECT number, task_id, role, tokens, usd, basis FROM handrail_charges"
+                "SELECT number, task_id, role, tokens, usd, basis, note FROM handrail_charges"
                 " WHERE run_id = ? AND number > ? ORDER BY number",
                 (self._run_id, after),
             ).fetchall()
@@ -86,8 +88,9 @@ class Journal:
                 role=role,
                 usage=Usage(tokens=tokens, usd=usd),
                 basis=basis,
+                note=note,
             )
-            for number, task_id, role, tokens, usd, basis in rows
+            for number, task_id, role, tokens, usd, basis, note in rows
         ]
 
     def clock(self, seconds: float) -> float:

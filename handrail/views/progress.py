@@ -16,7 +16,12 @@ from handrail.views.text import COLOURS, entry_line
 
 # The lanes and the spend already show these.
 _ROUTINE = (Kind.ASSIGNED, Kind.CHARGED, Kind.RETURNED, Kind.HANDED_OFF, Kind.APPROVED, Kind.LANDED)
-_DOING = {Stage.WORK: "working", Stage.REVIEW: "reviewing", Stage.LAND: "landing"}
+_DOING = {
+    Stage.WORK: "working",
+    Stage.REVIEW: "reviewing",
+    Stage.MESSAGE: "reading",
+    Stage.LAND: "landing",
+}
 _MOST_ROWS = 12
 
 
@@ -56,8 +61,8 @@ class _Board:
         return Group(Text(), self._lanes(view), Text(), _tasks(view), self._spend(view))
 
     def _lanes(self, view: StateView) -> Table:
-        turns = [lease for lease in view.leases.values() if lease.is_turn]
-        others = [lease for lease in view.leases.values() if not lease.is_turn]
+        turns = [lease for lease in view.leases.values() if lease.takes_lane]
+        others = [lease for lease in view.leases.values() if not lease.takes_lane]
         lanes = view.limits.max_children
         table = Table(box=None, header_style="dim", pad_edge=False)
         for title in (f"lanes: {len(turns)} of {lanes} busy", "role", "task", "attempt", "time"):
@@ -88,7 +93,7 @@ class _Board:
 
 
 def _tasks(view: StateView) -> Table:
-    counts = Counter(map(view.status, view.state["tasks"]))
+    counts = Counter(map(view.status, view.task_ids))
     words = [
         Text(f"{counts[each]} {each}", COLOURS.get(each, "")) for each in TaskStatus if counts[each]
     ]

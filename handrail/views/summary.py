@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from rich.text import Text
 
+from handrail.errors import printable
 from handrail.state import Result, TaskResult, TaskStatus
 from handrail.state.plain import as_text
 from handrail.views.text import COLOURS, one_line
@@ -20,14 +21,22 @@ def summary(result: Result) -> Iterator[Text]:
         f". {accepted} of {len(result.tasks)} tasks accepted; {result.spend}.",
     )
     # What needs the user comes first, so that a long list never hides it.
-    urgency = [TaskStatus.FAILED, TaskStatus.BLOCKED, TaskStatus.OPEN, TaskStatus.ACCEPTED]
+    urgency = [
+        TaskStatus.FAILED,
+        TaskStatus.BLOCKED,
+        TaskStatus.OPEN,
+        TaskStatus.ACCEPTED,
+        TaskStatus.REPLACED,
+    ]
     tasks = sorted(result.tasks.items(), key=lambda item: urgency.index(item[1].status))
-    width = max(len(task_id) for task_id, _ in tasks[:_MOST_TASKS])
+    width = max((len(task_id) for task_id, _ in tasks[:_MOST_TASKS]), default=0)
     for task_id, task in tasks[:_MOST_TASKS]:
         status = (f"{task.status:<10}", COLOURS.get(task.status, ""))
         yield Text.assemble("  ", status, f"{task_id:<{width}}  {_detail(task)}".rstrip())
     if tasks[_MOST_TASKS:]:
         yield Text(f"  and {len(tasks) - _MOST_TASKS} more; --json lists them all", "dim")
+    if result.output is not None:
+        yield Text("\n".join(map(printable, as_text(result.output).splitlines())))
     if any(task.commit for task in result.tasks.values()):
         yield Text(f"Accepted work is on the branch {result.branch}.")
 

@@ -10,6 +10,7 @@ COLOURS = {
     "landed": "green",
     "done": "green",
     "refused": "yellow",
+    "stale": "yellow",
     "undone": "yellow",
     "notice": "yellow",
     "blocked": "yellow",
@@ -29,7 +30,11 @@ def one_line(text: str) -> str:
 
 def entry_line(entry: Entry) -> Text:
     subject = " ".join(filter(None, [entry.task_id, entry.role and f"({entry.role})"]))
-    reason = entry.reason if entry.kind == Kind.STOPPED else one_line(entry.reason)
+    reason = (
+        entry.reason
+        if entry.kind == Kind.STOPPED and "\n" not in entry.reason
+        else one_line(entry.reason)
+    )
     return Text.assemble(
         (f"{entry.step:>4} ", "dim"),
         (f"{entry.kind:<11}", COLOURS.get(entry.kind, "")),

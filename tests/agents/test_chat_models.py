@@ -1,7 +1,3 @@
-import json
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-
 import pytest
 from genai_prices import Usage, calc_price
 from langchain_core.language_models import GenericFakeChatModel
@@ -54,20 +50,20 @@ def test_a_model_that_cannot_bind_tools_works_where_it_needs_none():
 def test_only_a_whole_json_verdict_approves(reply):
     result = team(lambda turn: "work", ScriptedModel(lambda call: reply)).run(goal())
     assert result.tasks["t"].status == "failed"
-    assert len(entries(result, "charged")) == 3
+    assert len(entries(result, "charged")) == 3 * 3  # reviews, each with two repairs
 
 
 @pytest.mark.parametrize(
     ("reply", "said"),
     [
         (" ", "empty"),
-        ("word " * 100, "cut off at 20 tokens"),
+        ("word " * 100, "cut off at its token limit"),
         (AIMessage("Hm", invalid_tool_calls=[{"name": "x", "args": "{", "id": "1"}]), "malformed"),
-        (ConnectionError("down"), "ConnectionError: down"),
     ],
 )
 def test_a_reply_that_is_no_work_is_charged_and_never_taken_for_done(reply, said):
-    result = alone(ScriptedModel(lambda call: reply), max_output_tokens=20).run(goal())
+    model = ScriptedModel(lambda call: reply)
+    result = alone(model, Limits(max_attempts=1), max_output_tokens=20).run(goal())
     assert (result.tasks["t"].status, len(entries(result, "charged"))) == ("failed", 3)
     assert said in result.tasks["t"].feedback[0]
 
@@ -182,55 +178,3 @@ def test_in_a_workspace_a_model_reads_anything_and_edits_only_its_own_files(repo
     )
     assert "MARKER" not in critic.calls[0].text
     assert critic.calls[1].messages[-1].text == "é"
-
-
-REPLIES = {
-    "/v1/chat/completions": {
-        "choices": [{"message": {"role": "assistant", "content": "Hi"}, "finish_reason": "stop"}],
-        "usage": {"prompt_tokens": 30, "completion_tokens": 12, "total_tokens": 42},
-    },
-    "/v1/messages": {
-        "type": "message",
-        "role": "assistant",
-        "content": [{"type": "text", "text": "Hi"}],
-        "stop_reason": "end_turn",
-        "usage": {"input_tokens": 30, "output_tokens": 12},
-    },
-}
-
-
-@pytest.fixture
-def provider(monkeypatch):
-    requests = []
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            requests.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
-            self.send_response(200)
-            self.send_header("Content-Type", "application/json")
-            self.end_headers()
-            self.wfile.write(json.dumps({"id": "1", "model": "m", **REPLIES[self.path]}).encode())
-
-    for name in ("OPENAI_API_KEY", "ANTHROPIC_API_KEY"):
-        monkeypatch.setenv(name, "dummy")
-    monkeypatch.delenv("ANTHROPIC_AUTH_TOKEN", raising=False)
-    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield f"http://127.0.0.1:{server.server_port}", requests
-        server.shutdown()
-
-
-@pytest.mark.parametrize(
-    ("name", "path", "limit"),
-    [
-        ("openai:gpt-4o", "/v1", "max_completion_tokens"),
-        ("anthropic:claude-haiku-4-5", "", "max_tokens"),
-    ],
-)
-def test_a_model_by_name_through_its_real_client(name, path, limit, provider):
-    url, requests = provider
-    crew = alone(name, Limits(max_usd=1), base_url=url + path, max_output_tokens=77)
-    result = crew.run(goal())
-    assert (result.tasks["t"].output, result.spend.tokens, requests[0][limit]) == ("Hi", 42, 77)
-    assert result.spend.usd > 0

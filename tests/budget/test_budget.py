@@ -6,7 +6,7 @@ import threading
 import pytest
 
 from handrail import Limits, Task, Verdict
-from handrail.budget import Budget, OutOfBudget, Want
+from handrail.budget import Account, Budget, OutOfBudget, Want
 from handrail.state import Usage
 from handrail.store import Payer, Store
 from handrail.threads import Leash, spawn
@@ -76,7 +76,7 @@ def test_a_turn_waits_for_a_refund_rather_than_end():
         with turn.reserve(tokens=900) as charge:
             if not reserved.is_set():
                 reserved.set()
-                until(lambda: any(other.account.seconds_waited() for other in spy.turns))
+                until(lambda: any(other.account.excused.seconds() for other in spy.turns))
             charge.settle(tokens=50)
 
     result = team(spy := Spy(work), max_children=2, max_tokens=1000).run(goal("a", "b"))
@@ -205,11 +205,11 @@ def test_max_task_usd_ends_one_task_and_the_others_go_on():
 
 def test_a_dead_drivers_reservation_counts_as_uncertain():
     journal, limits = Store().journal("run"), Limits(max_usd=10)
-    account = Budget(journal, limits).open(Payer("t/1", "t", "worker"))
+    account = Account(Budget(journal, limits), Payer("t/1", "t", "worker"))
     account.charge(Usage(usd=6))
     account.reserve(Want(Usage(usd=1)))
 
-    account = Budget(journal, limits).open(Payer("t/1", "t", "worker"))
+    account = Account(Budget(journal, limits), Payer("t/1", "t", "worker"))
     assert [(c.usage.usd, c.basis) for c in journal.charges()] == [(6, "settled"), (1, "uncertain")]
     account.reserve(Want(Usage(usd=3)))
     with pytest.raises(OutOfBudget):
@@ -244,13 +244,13 @@ def test_when_no_task_fits_only_a_few_are_tried():
 
 def test_time_spent_waiting_for_a_refund_is_not_the_turns_own():
     budget = Budget(Store().journal("run"), Limits(max_tokens=100))
-    holder, waiter = (budget.open(Payer(name, name, "worker")) for name in "ab")
+    holder, waiter = (Account(budget, Payer(name, name, "worker")) for name in "ab")
     want = Want(Usage(tokens=60))
     hold = holder.reserve(want)
     waiting = spawn(lambda: waiter.wait(want))
-    until(lambda: waiter.seconds_waited() > 0.2)
-    leash = Leash().within(0.1, excused=waiter.seconds_waited)
-    until(lambda: waiter.seconds_waited() > 0.5)
+    until(lambda: waiter.excused.seconds() > 0.2)
+    leash = Leash().within(0.1, excused=waiter.excused.seconds)
+    until(lambda: waiter.excused.seconds() > 0.5)
     assert leash.seconds_left() > 0.1
     holder.settle(hold, Usage())
     waiting.result(PATIENCE)

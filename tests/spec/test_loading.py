@@ -82,7 +82,7 @@ def with_role(**keys):
         ("a.json", changed(tasks=[{"id": "a", "role": "fixr"}]), "did you mean 'fixer'"),
         ("a.json", with_role(command="make && make test"), "no shell reads a command"),
         ("a.json", changed(roles=[{"id": "a"}]), "did you mean 'agent_id'"),
-        ("a.json", with_role(), "exactly one of command, model, python"),
+        ("a.json", with_role(), "exactly one of command, model, cli, python"),
         ("a.json", with_role(python="nowhere:work"), "cannot import 'nowhere:work'"),
     ],
 )

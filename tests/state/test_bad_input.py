@@ -27,7 +27,7 @@ def test_a_dependency_cycle_is_spelt_out():
         (lambda: Limits(max_usd=float("nan")), "finite"),
         (lambda: Limits(max_steps=True), "must be a number"),
         (lambda: Workspace(protect=[]), "did you mean 'protected'"),
-        (lambda: Role(id="a", agent=approve, lane="critic"), "'worker' or 'reviewer'"),
+        (lambda: Role(id="a", agent=approve, lane="critic"), "'reviewer' or 'orchestrator'"),
         (lambda: Role(id="a", agent=approve, gates=[asyncio.sleep]), "cannot be async"),
         (lambda: Verdict(approved="no"), "valid boolean"),
         (lambda: Team([Role(id="a", agent=approve)] * 2), "two roles have the id 'a'"),
@@ -41,7 +41,7 @@ def test_mistakes_fail_at_construction(build, message):
         build()
 
 
-@pytest.mark.parametrize("name", Limits.model_fields)
+@pytest.mark.parametrize("name", sorted(Limits.model_fields.keys() - {"min_novelty"}))
 @pytest.mark.parametrize("value", [0, -1])
 def test_zero_never_means_unlimited(name, value):
     with pytest.raises(ValueError, match=rf"{name}\n.*greater than 0"):

@@ -1,0 +1,108 @@
+"""Claude Code, as of 2.1."""
+
+import json
+import os
+import re
+
+from handrail.agents.clis.dialect import Events, Launch, Report
+from handrail.metering import pricing
+from handrail.metering.trouble import Trouble, from_status
+from handrail.state import Json, Usage
+
+_OF_A_CALL = (
+    "input_tokens",
+    "cache_read_input_tokens",
+    "cache_creation_input_tokens",
+    "output_tokens",
+)
+_OF_A_MODEL = ("inputTokens", "cacheReadInputTokens", "cacheCreationInputTokens", "outputTokens")
+
+
+class Claude:
+    def __init__(self, launch: Launch) -> None:
+        self._launch = launch
+        self._events = Events(launch.scratch / "events")
+        self._calls: dict[str, Usage] = {}
+        self._report = Report()
+
+    def arguments(self) -> list[str]:
+        launch = self._launch
+        words = ["-p", "--output-format", "stream-json", "--verbose", "--no-session-persistence"]
+        if launch.may_edit:
+            words += ["--permission-mode", "acceptEdits"]
+            if launch.check and not re.search(r"[(),*\n]", launch.check):  # rule syntax
+                words += ["--allowedTools", f"Bash({launch.check})"]
+        else:
+            # The repository's own settings could hold hooks that the work under review put there.
+            words += ["--permission-mode", "dontAsk", "--tools", "Read,Glob,Grep"]
+            words += ["--setting-sources", "user", "--strict-mcp-config"]
+        settings = {
+            "--model": launch.cli.model,
+            "--json-schema": launch.schema and json.dumps(launch.schema),
+            # It goes by list prices, so with a price of the user's own only our watch can stop it.
+            "--max-budget-usd": launch.usd and not launch.role.price and f"{launch.usd:.6f}",
+            "--max-turns": launch.role.max_model_calls,
+        }
+        return words + [str(part) for pair in settings.items() if pair[1] for part in pair]
+
+    def environment(self) -> dict[str, str]:
+        role = self._launch.role
+        given = {
+            "ANTHROPIC_BASE_URL": role.base_url,
+            "CLAUDE_CODE_MAX_OUTPUT_TOKENS": role.max_output_tokens,
+            # A few of its own keep the session through a blip. After those, we back off.
+            "CLAUDE_CODE_MAX_RETRIES": os.environ.get("CLAUDE_CODE_MAX_RETRIES", "2"),
+        }
+        return {name: str(value) for name, value in given.items() if value}
+
+    def read(self) -> Report:
+        for event in self._events.new():
+            match event:
+                case {
+                    "type": "assistant",
+                    "message": {"id": str(call), "usage": dict(used)} as said,
+                }:
+                    counts = [used.get(name) or 0 for name in _OF_A_CALL]
+                    self._calls[call] = self._priced(said.get("model"), counts)
+                    self._report.usage = sum(self._calls.values(), Usage())
+                case {"type": "result"}:
+                    self._conclude(event)
+        return self._report
+
+    def _conclude(self, result: Json) -> None:
+        report = self._report
+        # Its `usage` can miss the last call; `modelUsage` does not.
+        by_model = [
+            self._priced(model, [counts.get(name) or 0 for name in _OF_A_MODEL])
+            for model, counts in result.get("modelUsage", {}).items()
+        ]
+        report.usage = sum(by_model, Usage())
+        if not self._launch.role.price:
+            report.usage = Usage(tokens=report.usage.tokens, usd=result.get("total_cost_usd") or 0)
+        said = str(result.get("result") or result.get("subtype"))
+        report.is_over_cap = result.get("subtype") == "error_max_budget_usd"
+        # A provider's error comes with the subtype "success".
+        report.error = (
+            said if result.get("is_error") or result.get("subtype") != "success" else None
+        )
+        report.reply = result.get("structured_output" if self._launch.schema else "result")
+        if report.error and (status := result.get("api_error_status")):
+            report.trouble = from_status(status, said)
+        elif report.error and re.search(r"API Error: .*(connect|timed out)", said, re.IGNORECASE):
+            report.trouble = Trouble("reconnect", "the provider cannot be reached", False)
+        elif report.error and "/login" in said:
+            report.trouble = from_status(401)
+
+    def _priced(self, model: str | None, counts: list[int]) -> Usage:
+        price = self._launch.role.price
+        tariff = (
+            pricing.flat(price) if price else pricing.listed(model, "anthropic") or pricing.FREE
+        )
+        _, cached, caching, written = counts
+        usd = tariff(
+            input_tokens=sum(counts[:3]),
+            output_tokens=written,
+            cache_read_tokens=cached,
+            cache_write_tokens=caching,
+        )
+        return Usage(tokens=sum(counts), usd=usd)

@@ -1,0 +1,138 @@
+"""Codex, as of 0.177."""
+
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from handrail.agents.clis.dialect import Events, Launch, Report
+from handrail.metering import pricing
+from handrail.metering.trouble import Trouble, from_status
+from handrail.state import CodingCli, Json, Role, Usage
+
+
+def tariff(role: Role, cli: CodingCli) -> pricing.Tariff | None:
+    """Codex reports tokens, and no cost."""
+    return pricing.flat(role.price) if role.price else pricing.listed(cli.model, "openai")
+
+
+class Codex:
+    def __init__(self, launch: Launch) -> None:
+        self._launch = launch
+        self._tariff = tariff(launch.role, launch.cli) or pricing.FREE
+        self._events = Events(launch.scratch / "events")
+        self._thread: str | None = None
+        self._rollout: Events | None = None
+        self._report = Report()
+
+    def arguments(self) -> list[str]:
+        launch = self._launch
+        words = ["exec", "--json", "--skip-git-repo-check", "-C", str(launch.workdir)]
+        words += ["-s", "workspace-write" if launch.may_edit else "read-only"]
+        words += ["-m", launch.cli.model] if launch.cli.model else []
+        if launch.schema:
+            (path := launch.scratch / "schema.json").write_text(json.dumps(_strict(launch.schema)))
+            words += ["--output-schema", str(path)]
+        # A daemon would do the work outside the process group that a stop ends.
+        settings = {"features.daemon_auto_start": False, **self._provider(), **self._native_cap()}
+        return words + [
+            part for key, v in settings.items() for part in ("-c", f"{key}={json.dumps(v)}")
+        ]
+
+    def environment(self) -> dict[str, str]:
+        return {}
+
+    def read(self) -> Report:
+        report = self._report
+        for event in self._events.new():
+            match event:
+                case {"type": "thread.started", "thread_id": str(thread)}:
+                    self._thread = thread
+                case {"type": "item.completed", "item": {"type": "agent_message", "text": text}}:
+                    report.reply = text
+                case {"type": "turn.completed", "usage": dict(counts)}:
+                    report.error = None
+                    self._count(counts)
+                case {"type": "turn.failed", "error": {"message": str(said)}}:
+                    report.error, report.trouble = said, _trouble(said)
+                    report.is_over_cap = "budget" in said.lower() and not report.trouble
+        self._read_rollout()
+        return report
+
+    def _read_rollout(self) -> None:
+        """The usage of a running, failed or interrupted turn is there and nowhere else."""
+        if self._rollout is None and self._thread:
+            home = Path(os.environ.get("CODEX_HOME") or Path.home() / ".codex")
+            found = next(home.glob(f"sessions/*/*/*/rollout-*{self._thread}.jsonl"), None)
+            if found:
+                self._rollout, self._report.usage = Events(found), self._report.usage or Usage()
+        for event in self._rollout.new() if self._rollout else ():
+            match event.get("payload"):
+                case {"type": "token_count", "info": {"total_token_usage": dict(counts)}}:
+                    self._count(counts)
+
+    def _count(self, counts: Json) -> None:
+        """Both sources give running totals, and cached tokens are part of the input."""
+        read, written = counts.get("input_tokens", 0), counts.get("output_tokens", 0)
+        cached = counts.get("cached_input_tokens", 0)
+        usd = self._tariff(input_tokens=read, output_tokens=written, cache_read_tokens=cached)
+        if read + written >= (self._report.usage or Usage()).tokens:
+            self._report.usage = Usage(tokens=read + written, usd=usd)
+
+    def _provider(self) -> Json:
+        if (url := self._launch.role.base_url) is None:
+            return {}
+        settings = {
+            "name": "handrail",
+            "base_url": url,
+            "env_key": "OPENAI_API_KEY",
+            "wire_api": "responses",
+            "request_max_retries": 0,
+            "stream_max_retries": 0,
+        }
+        named = {f"model_providers.handrail.{key}": value for key, value in settings.items()}
+        return {"model_provider": "handrail", **named}
+
+    def _native_cap(self) -> Json:
+        """It has no cap in dollars. That many tokens are what the dollars buy at the least."""
+        launch = self._launch
+        a_token = self._tariff(input_tokens=1000, output_tokens=0) / 1000
+        caps = [launch.tokens, int(launch.usd / a_token) if launch.usd and a_token else None]
+        if not any(caps):
+            return {}
+        settings = {
+            "enabled": True,
+            "limit_tokens": min(filter(None, caps)),
+            "reminder_at_remaining_tokens": [],
+        }
+        return {f"features.rollout_budget.{key}": value for key, value in settings.items()}
+
+
+def _trouble(said: str) -> Trouble | None:
+    """Codex gives a provider's error only in words."""
+    if status := re.search(r"status:? (\d{3})", said):
+        return from_status(int(status[1]), said)
+    for words, code in (("quota exceeded", 402), ("usage limit", 402), ("high demand", 503)):
+        if words in said.lower():
+            return from_status(code)
+    if "environment variable" in said:
+        return from_status(401)
+    if re.search(
+        r"stream disconnected|error sending request|connection failed", said, re.IGNORECASE
+    ):
+        return Trouble("reconnect", "the provider cannot be reached", may_be_billed=False)
+    return None
+
+
+def _strict(schema: Any) -> Any:
+    """OpenAI takes only closed objects whose every property is required."""
+    if isinstance(schema, list):
+        return [_strict(each) for each in schema]
+    if not isinstance(schema, dict):
+        return schema
+    if isinstance(properties := schema.get("properties"), dict):
+        closed = {name: _strict(each) for name, each in properties.items()}
+        rest = _strict({key: value for key, value in schema.items() if key != "properties"})
+        return {**rest, "properties": closed, "required": [*closed], "additionalProperties": False}
+    return {key: _strict(value) for key, value in schema.items() if key != "default"}

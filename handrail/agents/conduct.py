@@ -1,0 +1,87 @@
+"""The middleware that sees a chat model's tool loop through to a typed end."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from langchain.agents.middleware import (
+    AgentMiddleware,
+    AgentState,
+    ModelRequest,
+    ModelResponse,
+    hook_config,
+)
+from langchain_core.messages import AIMessage, ToolMessage
+
+from handrail.agents.replies import REPAIRS, BadReply, clipped
+from handrail.agents.team_tools import Refused, TeamTools
+from handrail.metering import was_cut_off
+from handrail.state import Split, Transfer
+from handrail.state.plain import as_text
+
+
+class Conduct(AgentMiddleware):
+    """One for each turn. The team's tools are answered here, in the reply's own order."""
+
+    def __init__(self, team_tools: TeamTools, own_tools: list[str]) -> None:
+        self.ending: Transfer | Split | None = None
+        self._team_tools, self._own_tools = team_tools, own_tools
+        self._bad_replies = 0
+
+    def wrap_model_call(
+        self, request: ModelRequest, handler: Callable[[ModelRequest], ModelResponse]
+    ) -> ModelResponse:
+        return handler(self._with_team_tools(request))
+
+    async def awrap_model_call(
+        self, request: ModelRequest, handler: Callable[[ModelRequest], Awaitable[ModelResponse]]
+    ) -> ModelResponse:
+        return await handler(self._with_team_tools(request))
+
+    @hook_config(can_jump_to=["model", "end"])
+    def after_model(self, state: AgentState[Any], runtime: Any) -> dict[str, Any] | None:
+        reply = state["messages"][-1]
+        assert isinstance(reply, AIMessage)
+        if was_cut_off(reply):  # its last call may be only the start of what it meant
+            return {"messages": [reply.model_copy(update={"tool_calls": []})], "jump_to": "end"}
+        calls = [call for call in reply.tool_calls if call["name"] not in self._own_tools]
+        answers = [self._answer(call) for call in calls]
+        faults = [answer.text for answer in answers if answer.status == "error"]
+        self._bad_replies = self._bad_replies + 1 if faults else 0
+        if faults and self._team_tools.transfer is None:
+            self._team_tools.tasks.clear()  # half a plan is no plan
+            if self._bad_replies > REPAIRS:
+                raise BadReply(faults[0], reply.tool_calls)
+        is_all_answered = bool(calls) and len(calls) == len(reply.tool_calls)
+        return {"messages": answers, **({"jump_to": "model"} if is_all_answered else {})}
+
+    @hook_config(can_jump_to=["end"])
+    def before_model(self, state: AgentState[Any], runtime: Any) -> dict[str, Any] | None:
+        """By now every call of the last reply has its result, so control may move."""
+        replies = [message for message in state["messages"] if isinstance(message, AIMessage)]
+        results = {m.tool_call_id: m.text for m in state["messages"] if isinstance(m, ToolMessage)}
+        evidence = [
+            clipped(
+                f"{call['name']}({as_text(call['args'])}) gave: {results.get(call['id'] or '')}"
+            )
+            for call in (replies[-1].tool_calls if replies else ())
+            if call["name"] in self._own_tools
+        ]
+        self.ending = self._team_tools.ending(evidence)
+        return {"jump_to": "end"} if self.ending else None
+
+    def _with_team_tools(self, request: ModelRequest) -> ModelRequest:
+        return request.override(tools=[*request.tools, *self._team_tools.schemas()])
+
+    def _answer(self, call: Any) -> ToolMessage:
+        try:
+            if not self._team_tools.handles(call["name"]):
+                names = [
+                    *self._own_tools,
+                    *(s["function"]["name"] for s in self._team_tools.schemas()),
+                ]
+                raise Refused(f"there is no tool {call['name']!r}; there are: {', '.join(names)}")
+            return ToolMessage(self._team_tools.call(call), tool_call_id=call["id"])
+        except Refused as refusal:
+            again = " No task of this reply was taken: delegate them all again."
+            said = f"Error: {refusal}." + again * (call["name"] == "delegate")
+            return ToolMessage(said, tool_call_id=call["id"], status="error")

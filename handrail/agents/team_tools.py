@@ -1,0 +1,164 @@
+"""The tools through which a chat model works with its team. Each only notes an intention.
+
+When the reply's tool calls have all been answered, the intentions become the turn's typed return,
+and go through the orchestrator and the gate like any other.
+"""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from langchain_core.messages import ToolCall
+from pydantic import BaseModel, Field, ValidationError
+
+from handrail.agents.prompts import may_split
+from handrail.agents.turn import Turn
+from handrail.state import Json, Split, Stage, Task, Transfer
+from handrail.state.plain import plain
+from handrail.state.record import Authored, Lines, explain
+from handrail.state.roster import spelling
+from handrail.state.shared import SharedWrite
+
+_TRANSFER = "transfer_to_"
+
+
+class Contract(Authored):
+    brief: str = Field(description="What the receiver should do.")
+    expects: str = Field("", description="What the receiver must produce.")
+    output: str | None = Field(None, description="Your work so far, if you have any.")
+    tried: Lines = Field([], description="Approaches that need no second try.")
+    decided: Lines = Field([], description="Choices to keep to.")
+    open_questions: Lines = Field([], description="What is still unknown.")
+
+
+class Delegation(Authored):
+    id: str = Field(description="A short name for the task.")
+    brief: str = Field(description="What to do.")
+    role: str | None = Field(None, description="The worker to do it. By default, any.")
+    after: Lines = Field([], description="The ids of tasks whose output it needs.")
+    writes: Lines = Field([], description="The files that it may change.")
+
+
+class _Update(Authored):
+    key: str
+    value: Any = Field(description="For a list, only the items to add.")
+
+
+class _Letter(Authored):
+    to: str
+    text: str
+
+
+class Refused(Exception):
+    """Its message is the tool's answer."""
+
+
+class TeamTools:
+    def __init__(self, turn: Turn) -> None:
+        self._turn = turn
+        self.shared: Json = {}
+        self.transfer: Transfer | None = None
+        self.tasks: list[Task] = []
+        is_work = turn.lease.stage == Stage.WORK
+        self._receivers = {_tool_name(to): to for to in turn.role.transfers_to if is_work}
+        self._offered: dict[str, tuple[str, type[BaseModel]]] = {
+            name: (f"Pass the task to {to}, and end your turn.", Contract)
+            for name, to in self._receivers.items()
+        }
+        if may_split(turn):
+            about = "Have one task done. Call it once for each task, all in one reply."
+            self._offered["delegate"] = (about, Delegation)
+        if turn.role.lane != "reviewer" and (keys := turn.roster.shared.described()):
+            self._offered["update_shared"] = (f"Update a key that the team shares: {keys}", _Update)
+        if turn.role.messages_to:
+            about = f"Write to one of: {', '.join(turn.role.messages_to)}."
+            self._offered["send_message"] = (about, _Letter)
+
+    def schemas(self) -> list[Json]:
+        return [
+            {
+                "type": "function",
+                "function": {
+                    "name": name,
+                    "description": about,
+                    "parameters": model.model_json_schema(),
+                },
+            }
+            for name, (about, model) in self._offered.items()
+        ]
+
+    def handles(self, name: str) -> bool:
+        return name in self._offered or name.casefold().strip().startswith(_TRANSFER)
+
+    def ending(self, evidence: Sequence[str]) -> Transfer | Split | None:
+        """`evidence` is what the reply's other tool calls gave, which the receiver needs too."""
+        if self.transfer is None:
+            return Split(self.tasks) if self.tasks else None
+        tried = [*self.transfer.tried, *evidence]
+        return self.transfer.model_copy(update={"tried": tried, "shared": self.shared})
+
+    def call(self, call: ToolCall) -> str:
+        name = call["name"] if call["name"] in self._offered else self._respelt(call["name"])
+        try:
+            given = self._offered[name][1].model_validate(call["args"])
+            match given:
+                case Contract():
+                    return self._transfer(self._receivers[name], given)
+                case Delegation():
+                    return self._delegate(given)
+                case _Update():
+                    return self._update(given)
+                case _:
+                    return self._send(_Letter.model_validate(given))
+        except ValueError as error:
+            raise Refused(explain(error) if isinstance(error, ValidationError) else error) from None
+
+    def _respelt(self, name: str) -> str:
+        asked = spelling(name).removeprefix(_TRANSFER)
+        for tool, to in self._receivers.items():
+            if spelling(to) == asked:
+                return tool
+        raise Refused(
+            f"there is no {name}; the transfers are: {', '.join(self._receivers) or 'none'}"
+        )
+
+    def _transfer(self, to: str, contract: Contract) -> str:
+        self._require_no_ending(bool(self.tasks), f"a transfer to {to}")
+        self.transfer = Transfer(to, **dict(contract))
+        return f"The task goes to {to}."
+
+    def _delegate(self, given: Delegation) -> str:
+        self._require_no_ending(False, f"the task {given.id!r}")
+        self.tasks.append(Task(**dict(given)))
+        return f"Task {given.id!r} is in the plan."
+
+    def _require_no_ending(self, is_split: bool, what: str) -> None:
+        if self.transfer or is_split:
+            first = f"a transfer to {self.transfer.to}" if self.transfer else "a split"
+            self._turn.refusals.append(refusal := f"{what}, in a reply that already made {first}")
+            raise Refused(f"refused: {refusal}")
+
+    def _update(self, given: _Update) -> str:
+        keys, view = self._turn.roster.shared, self._turn.view
+        order = view.planned(task_id := self._turn.lease.task_id).order
+        write = SharedWrite(
+            task_id=task_id, order=order, admitted=0, values={given.key: given.value}
+        )
+        if fault := keys.fault(write, view.state["shared"]):
+            raise Refused(fault)
+        earlier = [self.shared[given.key]] if given.key in self.shared else []
+        self.shared[given.key] = plain(keys.merged(given.key, [*earlier, given.value]))
+        return "It will be applied with your work."
+
+    def _send(self, letter: _Letter) -> str:
+        allowed = self._turn.role.messages_to
+        if spelling(letter.to) not in map(spelling, allowed):
+            raise Refused(f"cannot write to {letter.to!r}, only to {', '.join(allowed)}")
+        self._turn.send(letter.to, letter.text)
+        return "It will be delivered when your turn ends."
+
+
+def _tool_name(role_id: str) -> str:
+    """Providers take only ASCII letters, digits, `_` and `-`, and at most 64 of them."""
+    ascii_only = re.sub(r"[^a-z0-9_]", lambda found: f"{ord(found[0]):x}", spelling(role_id))
+    return f"{_TRANSFER}{ascii_only}"[:64]

@@ -1,0 +1,133 @@
+"""What can stand against a turn's return, in order of precedence."""
+
+from collections.abc import Iterator
+
+from handrail.nodes import Fault
+from handrail.nodes.repeats import cycle, fingerprint
+from handrail.nodes.rewording import STALE_REPLIES
+from handrail.state import (
+    Failed,
+    Gate,
+    Handoff,
+    Receipt,
+    Roster,
+    Split,
+    Starved,
+    StateView,
+    Transfer,
+    Verdict,
+    Work,
+    proposed_handoff,
+)
+from handrail.state.scopes import covers
+from handrail.state.splitting import OutOfScope, extension
+
+Objections = Iterator[tuple[Fault, str]]
+
+
+def objections_to_turn(view: StateView, roster: Roster, gates: tuple[Gate, ...]) -> Objections:
+    """Only the first is asked for, so the rest are never worked out."""
+    receipt = view.receipt()
+    match returned := receipt.returned:
+        case Starved():
+            yield Fault.BUDGET, shortfall(returned)
+        case Failed():
+            yield (
+                Fault.TURN if returned.retry else Fault.FINAL,
+                returned.reason or "no reason given",
+            )
+        case Split():
+            try:
+                extension(view, roster, receipt.task_id, returned)
+            except OutOfScope as refusal:
+                yield Fault.TURN, str(refusal)
+        case Verdict():
+            yield Fault.TURN, 'only a role with lane="reviewer" can give a verdict'
+        case _:
+            yield from _objections_to_files(view, receipt)
+            yield from objections_to_shared(view, roster, receipt.task_id)
+            if roster.hands_in(receipt.role, returned):
+                yield from _objections_to_result(view, roster, returned, gates)
+            elif isinstance(returned, Transfer):
+                yield from _objections_to_transfer(view, roster, returned, gates)
+
+
+def _objections_to_files(view: StateView, receipt: Receipt) -> Objections:
+    if receipt.change and (paths := receipt.change.forbidden):
+        named = ", ".join(paths[:50]) + (f" and {len(paths) - 50} more" if paths[50:] else "")
+        writes = view.task(receipt.task_id).writes
+        rules = {
+            "They are protected, or lead out of the repository"
+            if covers(writes, path)
+            else f"Its writes are {', '.join(writes) or 'empty, so it is read-only'}"
+            for path in paths
+        }
+        said = [f"it changed files that this task may not change: {named}", *sorted(rules)]
+        yield Fault.WORK, ". ".join([*said, "Those edits are dropped"])
+
+
+def objections_to_shared(view: StateView, roster: Roster, task_id: str) -> Objections:
+    if write := view.shared_write(task_id):
+        admitted = view.admitted()
+        if fault := roster.shared.fault(write, admitted):
+            yield Fault.WORK, fault
+        elif conflict := roster.shared.conflict(write, admitted, view.progress(task_id).since):
+            yield Fault.CONFLICT, conflict
+
+
+def _objections_to_result(
+    view: StateView, roster: Roster, work: Work, gates: tuple[Gate, ...]
+) -> Objections:
+    receipt = view.receipt()
+    task = view.task(receipt.task_id)
+    if receipt.check and not receipt.check.passed:
+        yield Fault.WORK, f"the check {receipt.check}"
+    has_evidence = not receipt.change or receipt.change.files or receipt.check
+    if task.writes and not has_evidence and not view.planned(task.id).parts:
+        yield Fault.WORK, "it changed no file, and has no check to show that none needed changing"
+    judges = [receipt.role, *roster.reviewers_for(task, receipt.role, work)]
+    own = [gate for role in judges if role for gate in roster.roles[role].gates]
+    yield from _objections_of_gates(view, roster, [*gates, *own], receiver=None)
+    if fingerprint(view, task.id, Fault.REJECTED) in view.state["seen"]:
+        yield Fault.REPEAT, "it handed in the very work that a reviewer had rejected"
+
+
+def _objections_to_transfer(
+    view: StateView, roster: Roster, transfer: Transfer, gates: tuple[Gate, ...]
+) -> Objections:
+    sender = roster.roles[view.receipt().role]
+    receiver = roster.receiver(sender.id, transfer.to)
+    if receiver is None:
+        allowed = ", ".join(sender.transfers_to)
+        why = f"only to {allowed}" if allowed else "as its transfers_to is empty"
+        yield Fault.TURN, f"{sender.id} cannot transfer to {transfer.to!r}, {why}"
+        return
+    yield from _objections_of_gates(view, roster, [*gates, *sender.gates], receiver.id)
+    if roles := cycle(view, receiver.id):
+        yield Fault.REPEAT, f"the task went round {' → '.join(roles)} with no new work"
+    if view.progress(view.receipt().task_id).stale >= STALE_REPLIES:
+        yield Fault.REPEAT, "its replies have twice brought almost nothing new"
+
+
+def _objections_of_gates(
+    view: StateView, roster: Roster, gates: list[Gate], receiver: str | None
+) -> Objections:
+    for gate in gates:
+        if (feedback := _ask(gate, proposed_handoff(view, roster, receiver))) is not None:
+            yield Fault.WORK, feedback
+
+
+def _ask(gate: Gate, handoff: Handoff) -> str | None:
+    """A gate that breaks admits nothing."""
+    name = getattr(gate, "__name__", type(gate).__name__)
+    try:
+        answer: object = gate(handoff)
+    except Exception as error:
+        return f"the gate {name} raised {type(error).__name__}: {error}"
+    if answer is None or isinstance(answer, str):
+        return f"the gate {name} refused it" if answer == "" else answer
+    return f"the gate {name} returned a {type(answer).__name__}, not a string or None"
+
+
+def shortfall(starved: Starved) -> str:
+    return f"{starved.cap}: the turn needs {starved.needs}, and could not reserve that"

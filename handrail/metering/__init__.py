@@ -1,0 +1,15 @@
+"""Every LangChain model call in a turn is reserved before and settled after, whoever makes it."""
+
+from handrail.metering.meter import Meter, TurnFailed, current_meter, was_cut_off
+from handrail.metering.pricing import NO_PRICE, tariff_for
+from handrail.metering.seam import install
+
+__all__ = [
+    "NO_PRICE",
+    "Meter",
+    "TurnFailed",
+    "current_meter",
+    "install",
+    "tariff_for",
+    "was_cut_off",
+]

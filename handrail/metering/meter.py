@@ -1,0 +1,146 @@
+"""One turn's meter, and the life of one model call on it."""
+
+from collections.abc import Sequence
+from contextvars import ContextVar
+from itertools import count
+from typing import Any
+
+from langchain_core.exceptions import ContextOverflowError
+from langchain_core.language_models import BaseChatModel
+from langchain_core.messages import AIMessage, BaseMessage
+
+from handrail.budget import Account, Reservation, Want, is_reserved
+from handrail.metering import clients, pricing
+from handrail.metering.bounds import InputBounds
+from handrail.metering.trouble import Trouble, diagnose
+from handrail.state import Role, Usage
+
+DEFAULT_OUTPUT_TOKENS = 4_096
+_LEAST_OUTPUT_TOKENS = 16  # OpenAI's Responses API refuses a lower limit
+_RECONNECTIONS = 4
+
+# No tokenizer gets 32 bytes of real text into a token: a server that says so has dropped input.
+_MOST_BYTES_A_TOKEN = 32
+_LARGE_INPUT = 100_000
+
+_current: ContextVar["Meter | None"] = ContextVar("handrail_meter", default=None)
+
+
+class TurnFailed(Exception):
+    """The model cannot finish this turn."""
+
+
+def current_meter() -> "Meter | None":
+    """The meter that pays for a call made here, unless a reservation already does."""
+    return None if is_reserved.get() else _current.get()
+
+
+class Meter:
+    def __init__(self, account: Account, role: Role) -> None:
+        self.account, self.role = account, role
+        self.bounds = InputBounds()
+        self.calls = count(1)
+
+    def switch_on(self) -> None:
+        """For this thread or task, and those that inherit its context."""
+        _current.set(self)
+
+    def back_off(self, trouble: Trouble, failures: int) -> float:
+        """The seconds to wait before the next try. Stops the run if there is no point in one."""
+        if trouble.remedy == "stop" or (
+            trouble.remedy == "reconnect" and failures > _RECONNECTIONS
+        ):
+            self.account.stop_run(f"role {self.role.id!r}: {trouble.cause}")
+        return trouble.pause(failures)
+
+
+class Call:
+    """Each try takes a new `reservation()`, and ends in `succeeded` or `failed`."""
+
+    def __init__(
+        self,
+        meter: Meter,
+        model: BaseChatModel,
+        messages: Sequence[BaseMessage],
+        settings: dict[str, Any],
+    ) -> None:
+        role = meter.role
+        if role.max_model_calls and next(meter.calls) > role.max_model_calls:
+            raise TurnFailed(f"it used its {role.max_model_calls} model calls without finishing")
+        tokens, usd = meter.account.free()
+        tariff = pricing.tariff_for(model, role.price, settings)
+        if tariff is None and usd is not None:
+            meter.account.stop_run(pricing.NO_PRICE.format(role=role.id))
+        self._meter, self._tariff = meter, tariff or pricing.FREE
+        self._model, self._settings = clients.accountable(model), settings
+        self._request = (str(id(model)), messages, settings)
+        self._bound = meter.bounds.bound(*self._request)
+        limits = [role.max_output_tokens, clients.own_limit(model, settings)]
+        self._is_limited = any(limits) or (tokens, usd) != (None, None)
+        self._most = min(filter(None, limits), default=DEFAULT_OUTPUT_TOKENS)
+        self._least = min(_LEAST_OUTPUT_TOKENS, self._most)
+        self._failures = 0
+
+    def reservation(self) -> Reservation:
+        # The dearest case: no input is read from a cache, and all of it may be written to one.
+        bound, most, tariff = self._bound, self._most, self._tariff
+        bare = tariff(input_tokens=bound, output_tokens=0)
+        cached = tariff(input_tokens=bound, output_tokens=0, cache_write_tokens=bound)
+        a_token = (tariff(input_tokens=bound, output_tokens=most) - bare) / most
+        want = Want(Usage(tokens=bound, usd=max(bare, cached)), self._least, most, a_token)
+        self._reservation = Reservation(self._meter.account, want)
+        return self._reservation
+
+    def prepared(self) -> tuple[BaseChatModel, dict[str, Any]]:
+        """The model and its settings, held to what was reserved."""
+        if not self._is_limited:
+            return self._model, self._settings
+        return clients.limited(self._model, self._settings, self._reservation.granted.units)
+
+    def succeeded(self, reply: BaseMessage | None) -> bool:
+        """Settle. False if the budget cut the reply short, and it needs a try with more room."""
+        usage = reply.usage_metadata if isinstance(reply, AIMessage) else None
+        if usage and usage["total_tokens"]:
+            details = usage.get("input_token_details", {})
+            usd = self._tariff(
+                input_tokens=usage["input_tokens"],
+                output_tokens=usage["output_tokens"],
+                cache_read_tokens=details.get("cache_read") or 0,
+                cache_write_tokens=details.get("cache_creation") or 0,
+            )
+            self._reservation.close(Usage(tokens=usage["total_tokens"], usd=usd))
+            self._note_input(usage["input_tokens"])
+        self._reservation.close()
+        granted = self._reservation.granted.units
+        if granted == self._most or not was_cut_off(reply):
+            return True
+        # Only much more room is worth a call. If there is none, reserving ends the turn.
+        self._least = min(2 * granted, self._most)
+        return False
+
+    def failed(self, error: Exception, *, can_retry: bool = True) -> float:
+        """Settle, and give the seconds to wait before the next try. Raises if there is none."""
+        trouble = diagnose(error)
+        self._reservation.close(None if trouble.may_be_billed else Usage(), trouble.cause)
+        if trouble.remedy == "none" or not can_retry:
+            raise error
+        self._failures += 1
+        return self._meter.back_off(trouble, self._failures)
+
+    def _note_input(self, tokens: int) -> None:
+        _, messages, _ = self._request
+        text = sum(len(" ".join(message.text.split())) for message in messages)
+        if self._meter.role.lane == "reviewer" and text > max(
+            _LARGE_INPUT, tokens * _MOST_BYTES_A_TOKEN
+        ):
+            raise ContextOverflowError(
+                f"the model read only {tokens:,} tokens of {text:,} characters"
+            )
+        self._meter.bounds.learn(*self._request, tokens)
+
+
+def was_cut_off(reply: BaseMessage | None) -> bool:
+    said = reply.response_metadata if reply else {}
+    reasons = [said.get(key) for key in ("finish_reason", "stop_reason", "done_reason")]
+    reasons.append((said.get("incomplete_details") or {}).get("reason"))
+    return any(str(why).lower() in ("length", "max_tokens", "max_output_tokens") for why in reasons)

@@ -1,0 +1,105 @@
+"""The node behind the scope gate: a split's tasks join the frontier."""
+
+from handrail.nodes.draft import Draft, Node
+from handrail.state import (
+    GOAL,
+    Kind,
+    Planned,
+    Roster,
+    Split,
+    Stage,
+    Task,
+    TaskStatus,
+    TeamState,
+    Update,
+)
+from handrail.state.splitting import Extension, extension
+
+
+def extend(roster: Roster) -> Node:
+    """The task that split waits for its parts, and then gets a turn to combine them."""
+
+    def add_tasks(state: TeamState) -> Update:
+        draft = Draft(state)
+        receipt = draft.receipt()
+        parent_id, split = receipt.task_id, receipt.returned
+        assert isinstance(split, Split), "the gate before extend admitted something else"
+        made = extension(draft, roster, parent_id, split)
+        progress = draft.progress(parent_id)
+        draft.merge("leases", {receipt.lease_id: None})
+        draft.patch(parent_id, owns=False, failure=None, feedback=[])
+        if parent_id != GOAL:
+            draft.patch(parent_id, handoffs=progress.handoffs + 1)
+        elif draft.task_ids:
+            draft.patch(parent_id, replans=progress.replans + 1)
+        for task_id in made.finished:
+            draft.log(Kind.REFUSED, "it is finished, and will not run again", task_id, receipt.role)
+        for task in made.retried:
+            _retry(draft, task, receipt.role)
+        if made.new and parent_id == GOAL:
+            _replace_failures(draft)
+        _add(draft, parent_id, made, receipt.role)
+        return draft.update()
+
+    return add_tasks
+
+
+def _retry(draft: Draft, asked: Task, coordinator: str) -> None:
+    """The task keeps its own terms, the user's check among them. New words come as feedback."""
+    is_new = asked.brief not in ("", draft.task(asked.id).brief)
+    draft.patch(
+        asked.id,
+        status=TaskStatus.OPEN,
+        reason=None,
+        stage=Stage.WORK,
+        role=asked.role or draft.progress(asked.id).role,
+        attempt=1,
+        handoffs=0,
+        failed_reviews=0,
+        stale=0,
+        failure=f"{coordinator} asks: {asked.brief}" if is_new else None,
+    )
+    draft.count("closed", -1)
+    draft.log(Kind.REOPENED, "it is in the new plan", asked.id, coordinator)
+
+
+def _replace_failures(draft: Draft) -> None:
+    """A new plan stands in for the coordinator's own failed tasks, and never for the user's."""
+    for failed in draft.failures():
+        if not draft.lineage(failed)[-1].is_listed:
+            for task_id in (failed, *draft.downstream(failed)):
+                if draft.status(task_id) != TaskStatus.REPLACED:
+                    draft.patch(task_id, status=TaskStatus.REPLACED)
+                    draft.log(Kind.REPLACED, "the new plan does without it", task_id)
+
+
+def _add(draft: Draft, parent_id: str, made: Extension, author: str) -> None:
+    parent, is_plan = draft.planned(parent_id), parent_id == GOAL
+    changed: dict[str, Planned] = {}
+    for order, (name, asked) in enumerate(made.new.items(), start=len(draft.state["tasks"])):
+        task = asked.model_copy(
+            update={
+                "role": asked.role or (None if is_plan else parent.task.role),
+                "after": list(dict.fromkeys([*parent.task.after, *asked.after])),
+                "reviewers": None if is_plan else parent.task.reviewers,
+                "priority": asked.priority if is_plan else parent.task.priority,
+            }
+        )
+        changed[task.id] = Planned(
+            task=task,
+            name=name,
+            order=order,
+            path=parent.path + (task.estimate or 1),
+            depth=parent.depth + 1,
+            parent=None if is_plan else parent_id,
+            dependants=[] if is_plan else [parent_id],
+        )
+        for needed in task.after:
+            old = changed.get(needed) or draft.planned(needed)
+            changed[needed] = old.model_copy(update={"dependants": [*old.dependants, task.id]})
+        draft.add_task(task.id)
+        draft.log(Kind.PLANNED, task.brief or "no brief", task.id, author)
+    if not is_plan:
+        parts = [*parent.parts, *(task.id for task in made.new.values())]
+        changed[parent_id] = parent.model_copy(update={"parts": parts})
+    draft.merge("tasks", {task_id: planned.to_json() for task_id, planned in changed.items()})

@@ -1,0 +1,68 @@
+"""What an agent gave back, in the form that is recorded: JSON, within its limits, and valid."""
+
+import json
+from contextlib import suppress
+from typing import Any
+
+from handrail.agents import Turn
+from handrail.agents.replies import BadReply, clipped, conforming
+from handrail.state import Done, Failed, Return, Split, Stage, StateView, TaskStatus, Work
+from handrail.state.plain import MAX_OUTPUT_BYTES, NotJson, plain
+from handrail.state.splitting import OutOfScope, extension
+
+
+def as_recorded(turn: Turn, returned: Return) -> Return:
+    if isinstance(returned, Failed):
+        return Failed(clipped(plain(returned.reason)), retry=returned.retry)
+    try:
+        fields = plain(dict(returned := _as_meant(turn, returned)))
+        if (size := len(json.dumps(fields, ensure_ascii=False).encode())) > MAX_OUTPUT_BYTES:
+            return Failed(f"it returned {size:,} bytes, and the limit is {MAX_OUTPUT_BYTES:,}")
+        if isinstance(returned, Work) and _must_conform(turn, returned):
+            output = (
+                turn.view.output(turn.lease.task_id)
+                if _keeps_output(returned)
+                else fields["output"]
+            )
+            fields["output"] = plain(conforming(turn.role, output))
+        return type(returned).model_validate(fields)
+    except (NotJson, BadReply) as error:
+        return Failed(clipped(str(error)))
+
+
+def outputs_of_parts(view: StateView, task_id: str) -> dict[str, Any]:
+    """In a workspace, what a writing task returned is only its account, and is left out."""
+    return {
+        part: view.output(part)
+        for part in view.parts(task_id)
+        if view.status(part) == TaskStatus.ACCEPTED and not (view.head and view.task(part).writes)
+    }
+
+
+def _as_meant(turn: Turn, returned: Return) -> Return:
+    view, task_id = turn.view, turn.lease.task_id
+    if turn.lease.stage != Stage.WORK:
+        return returned
+    # A worker that was woken, and has nothing to add, stands by its work.
+    if isinstance(returned, Done) and returned.output is None and turn.inbox:
+        return returned.model_copy(update={"output": view.output(task_id)})
+    # Asking again for parts that are all finished hands them in as they are.
+    if isinstance(returned, Split):
+        with suppress(OutOfScope):
+            finished = extension(view, turn.roster, task_id, returned).finished
+            parts_stand = all(view.status(part) in _CLOSED for part in view.parts(task_id))
+            if len(finished) == len(returned.tasks) and parts_stand:
+                return Done(outputs_of_parts(view, task_id))
+    return returned
+
+
+_CLOSED = (TaskStatus.ACCEPTED, TaskStatus.REPLACED)
+
+
+def _must_conform(turn: Turn, work: Work) -> bool:
+    is_own_work = turn.role.output is not None and turn.lease.stage == Stage.WORK
+    return is_own_work and turn.roster.hands_in(turn.role.id, work)
+
+
+def _keeps_output(work: Work) -> bool:
+    return not isinstance(work, Done) and work.output is None

@@ -1,0 +1,131 @@
+import json
+from dataclasses import dataclass
+
+import pytest
+from pydantic import BaseModel
+
+from handrail import CodingCli, Limits, Role, Task, Team
+from handrail.threads import spawn
+from tests.kit import entries, goal, until
+from tests.provider import READ, WRITTEN, Error, Silence, Tool
+
+A_CALL = READ + WRITTEN
+
+
+@dataclass
+class Cli:
+    """A CLI, and how its model would say things."""
+
+    name: str
+    url: str
+
+    def role(self, role_id="coder", **settings):
+        model, path = ("gpt-5", "/v1") if self.name == "codex" else ("claude-sonnet-4-5", "")
+        agent = CodingCli(name=self.name, model=model)
+        return Role(id=role_id, agent=agent, base_url=self.url + path, **settings)
+
+    def writes(self, path, text):
+        if self.name == "codex":
+            return Tool("exec_command", {"cmd": f"printf {text} > {path}"})
+        return Tool("Write", {"file_path": path, "content": text})
+
+    def answers(self, **form):
+        if self.name == "codex":
+            return [json.dumps(form)]
+        return [Tool("StructuredOutput", form), "Done."]
+
+
+@pytest.fixture(params=["codex", "claude"])
+def cli(request, provider):
+    return Cli(request.param, provider.url)
+
+
+def test_it_edits_its_clone_and_its_usage_is_charged(cli, provider, repo):
+    project = repo({"start": ""})
+    provider.script = [cli.writes("made", "text"), "I made it."]
+    crew = Team([cli.role(instructions="Be exact.")], Limits(max_usd=5), project.workspace())
+    result = crew.run(goal(Task(id="t", brief="Make it", writes="made", check="grep text made")))
+    assert (result.status, result.tasks["t"].output) == ("done", "I made it.")
+    assert project.read(result, "made") == "text"
+    assert result.spend.tokens == provider.billed == 2 * A_CALL
+    assert 0 < result.spend.usd < 0.05
+    assert all(part in json.dumps(provider.requests[0]) for part in ("Be exact.", "Make it"))
+    assert "two calls in each of 1 lane" in entries(result, "notice")[0].reason
+
+
+def test_as_a_reviewer_it_cannot_write_and_gives_a_structured_verdict(cli, provider, tmp_path):
+    provider.script = [cli.writes("edited", "x"), *cli.answers(approved=False, findings=["Vague."])]
+    roles = [Role(id="worker", agent=lambda turn: "work"), cli.role(lane="reviewer")]
+    result = Team(roles, Limits(max_attempts=1)).run(goal(Task(id="t", writes="edited")))
+    assert result.tasks["t"].feedback == ["Vague."]
+    assert not (tmp_path / "edited").exists()
+
+
+def test_prose_from_a_reviewer_is_no_approval(cli, provider):
+    provider.script = ["Looks good to me!"]
+    roles = [Role(id="worker", agent=lambda turn: "work"), cli.role(lane="reviewer")]
+    result = Team(roles, Limits(max_attempts=1)).run(goal())
+    assert (result.tasks["t"].status, result.spend.tokens) == ("failed", provider.billed)
+    assert "no verdict" in result.tasks["t"].feedback[0]
+
+
+class Count(BaseModel):
+    owls: int
+
+
+def test_its_output_is_typed(cli, provider):
+    provider.script = cli.answers(output={"owls": 3})
+    assert Team([cli.role(output=Count)]).run(goal()).tasks["t"].output == Count(owls=3)
+
+
+def test_it_can_transfer(cli, provider):
+    provider.script = cli.answers(output=None, transfer={"to": "peer", "brief": "Yours"})
+    peer = Role(id="peer", agent=lambda turn: turn.handoff.brief)
+    assert Team([cli.role(transfers_to="peer"), peer]).run(goal()).tasks["t"].output == "Yours"
+
+
+def test_a_turn_that_fails_is_charged_and_never_done(cli, provider):
+    provider.script = [cli.writes("made", "x"), Error(400, "bad request")]
+    result = Team([cli.role()], Limits(max_attempts=1)).run(goal(Task(id="t", writes="made")))
+    assert (result.tasks["t"].status, result.spend.tokens) == ("failed", A_CALL)
+
+
+def test_a_turn_that_is_interrupted_is_charged(cli, provider):
+    provider.script = [cli.writes("made", "x"), Silence]
+    run = Team([cli.role()]).start(goal(Task(id="t", writes="made")))
+    spawn(lambda: (until(lambda: len(provider.requests) == 2), run.cancel()))
+    result = run.finish()
+    assert (result.reason, result.spend.tokens) == ("cancelled", A_CALL)
+
+
+@pytest.mark.parametrize(("cap", "limit"), [("max_tokens", 5000), ("max_usd", 0.02)])
+def test_an_endless_turn_is_stopped_near_the_cap_and_its_edits_are_kept(
+    cli, provider, repo, cap, limit
+):
+    project = repo({"start": ""})
+    provider.script = [cli.writes("made", "paid-for")]
+    crew = Team([cli.role()], Limits(max_attempts=1, **{cap: limit}), project.workspace())
+    stopped = crew.run(goal(Task(id="t", writes="made")), run_id="run")
+    assert (stopped.reason, stopped.tasks["t"].status) == (cap, "open")
+    spent = stopped.spend.tokens if cap == "max_tokens" else stopped.spend.usd
+    assert spent <= limit + 2 * spent / (stopped.spend.tokens / A_CALL)
+    assert provider.billed - A_CALL <= stopped.spend.tokens <= provider.billed
+
+    provider.script = ["Finished."]
+    result = crew.resume("run", limits=Limits(**{cap: 10 * limit}))
+    assert project.read(result, "made") == "paid-for"
+
+
+@pytest.mark.parametrize("status", [429, 500])
+def test_provider_trouble_uses_no_attempt(cli, provider, pauses, status):
+    provider.script = [Error(status), Error(status), "Hi"]
+    result = Team([cli.role()], Limits(max_attempts=1)).run(goal())
+    assert (result.status, result.spend.steps, result.spend.tokens) == ("done", 1, A_CALL)
+    assert len(pauses) == 2
+
+
+def test_a_bad_key_stops_the_run(cli, provider):
+    provider.script = [Error(401, "Incorrect API key: dummy-key", "authentication_error")]
+    result = Team([cli.role()]).run(goal("a", "b"))
+    assert (result.reason, result.spend.steps) == ("provider", 1)
+    assert "dummy-key" not in result.model_dump_json()
