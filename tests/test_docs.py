@@ -1,6 +1,7 @@
 """The examples in the docs run as they stand."""
 
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -35,6 +36,11 @@ def test_spec_examples(text):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    for file, anchor in re.findall(r"\]\(([\w/]+\.md)#?([\w-]*)\)", page.read_text()):
+    for file, anchor in re.findall(r"\]\(([\w/.]+\.(?:md|py))#?([\w-]*)\)", page.read_text()):
         headings = re.findall(r"^#+ (.*)", (page.parent / file).read_text(), re.M)
         assert anchor in ["", *(heading.lower().replace(" ", "-") for heading in headings)]
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.stem)
+def test_example_programs(path):
+    assert runpy.run_path(path)["result"].status == "done"

@@ -12,7 +12,7 @@ from functools import partial, wraps
 from typing import Any
 
 from langchain_core.language_models import BaseChatModel
-from langchain_core.messages import BaseMessage
+from langchain_core.messages import BaseMessage, BaseMessageChunk
 
 from handrail.budget import is_reserved
 from handrail.metering.meter import Call, Meter, TurnFailed, current_meter
@@ -137,7 +137,7 @@ class _Reply:
         # A reader of protocol events stops at the last one, and never asks for the end.
         if isinstance(chunk, dict) and chunk.get("event") == "message-finish":
             self._settle(self._call.prepared()[1]["stream"].output_message)
-        elif chunk is _END and self.chunks and isinstance(self.chunks[0], BaseMessage):
+        elif chunk is _END and self.chunks and isinstance(self.chunks[0], BaseMessageChunk):
             self._settle(self.chunks[0] + self.chunks[1:])
         return chunk is not _END
 
