@@ -37,7 +37,9 @@ class ChatAgent:
     def __call__(self, turn: Turn) -> Return | Awaitable[Return]:
         tools = [*self._tools, *(file_tools(turn) if turn.protected is not None else ())]
         team_tools = TeamTools(turn)
-        conduct = Conduct(team_tools, [each.name for each in tools])
+        conduct = Conduct(
+            team_tools, [each.name for each in tools], must_plan=prompts.must_plan(turn)
+        )
         agent = create_agent(
             self._model, tools, system_prompt=prompts.system_prompt(turn), middleware=[conduct]
         )

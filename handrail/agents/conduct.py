@@ -22,9 +22,10 @@ from handrail.state.plain import as_text
 class Conduct(AgentMiddleware):
     """One for each turn. The team's tools are answered here, in the reply's own order."""
 
-    def __init__(self, team_tools: TeamTools, own_tools: list[str]) -> None:
+    def __init__(self, team_tools: TeamTools, own_tools: list[str], *, must_plan: bool) -> None:
         self.ending: Transfer | Split | None = None
         self._team_tools, self._own_tools = team_tools, own_tools
+        self._must_plan = must_plan
         self._bad_replies = 0
 
     def wrap_model_call(
@@ -70,7 +71,10 @@ class Conduct(AgentMiddleware):
         return {"jump_to": "end"} if self.ending else None
 
     def _with_team_tools(self, request: ModelRequest) -> ModelRequest:
-        return request.override(tools=[*request.tools, *self._team_tools.schemas()])
+        request = request.override(tools=[*request.tools, *self._team_tools.schemas()])
+        # Not from the start: some models cannot think and be made to call a tool at once.
+        is_repair = len(request.messages) > 1 and request.messages[-1].type == "human"
+        return request.override(tool_choice="any") if self._must_plan and is_repair else request
 
     def _answer(self, call: Any) -> ToolMessage:
         try:

@@ -86,7 +86,7 @@ def _read(turn: Turn, given: Any, ended: Any) -> Return:
         return answer
     if turn.role.lane == "reviewer":
         return verdict(answer)
-    if turn.role.lane == "orchestrator" and not turn.frontier and turn.lease.stage == Stage.WORK:
+    if prompts.must_plan(turn):
         raise BadReply("there are no tasks yet, so delegate some", answer)
     output = conforming(turn.role, answer) if turn.lease.stage == Stage.WORK else answer
     updates = ended.get("shared") if isinstance(ended, dict) else None

@@ -74,5 +74,9 @@ def may_split(turn: Turn) -> bool:
     return is_offered and turn.lease.stage == Stage.WORK
 
 
+def must_plan(turn: Turn) -> bool:
+    return turn.role.lane == "orchestrator" and may_split(turn) and not turn.frontier
+
+
 def _bullets(lines: list[str]) -> str:
     return "\n".join(f"- {line}" for line in lines)

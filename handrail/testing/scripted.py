@@ -24,6 +24,7 @@ class ModelCall:
     messages: list[BaseMessage]
     tools: list[str]
     max_tokens: int | None
+    tool_choice: str | None = None
 
     @property
     def text(self) -> str:
@@ -65,14 +66,17 @@ class ScriptedModel(BaseChatModel):
     def bind_tools(
         self, tools: Sequence[Any], *, tool_choice: str | None = None, **settings: Any
     ) -> Runnable[LanguageModelInput, AIMessage]:
-        return self.bind(tools=[convert_to_openai_tool(tool) for tool in tools], **settings)
+        schemas = [convert_to_openai_tool(tool) for tool in tools]
+        return self.bind(tools=schemas, tool_choice=tool_choice, **settings)
 
     def _generate(
         self, messages: list[BaseMessage], stop: Any = None, run_manager: Any = None, **given: Any
     ) -> ChatResult:
         tools = given.get("tools", [])
         names = [tool["function"]["name"] for tool in tools]
-        call = ModelCall(messages, names, given.get("max_tokens", self.max_tokens))
+        call = ModelCall(
+            messages, names, given.get("max_tokens", self.max_tokens), given.get("tool_choice")
+        )
         with self._lock:
             self.calls.append(call)
             number = len(self.calls)

@@ -5,7 +5,7 @@ from typing import Annotated, TypedDict
 import pytest
 from langchain_core.messages import AIMessage
 
-from handrail import Limits, Role, Task, Team
+from handrail import Goal, Limits, Role, Task, Team
 from handrail.reducers import append
 from handrail.testing import ScriptedModel, tool_call
 from tests.kit import Spy, entries, goal, team
@@ -120,7 +120,7 @@ def test_one_reply_delegates_three_tasks_and_they_run_two_at_a_time():
         [Role(id="lead", agent=model, lane="orchestrator"), *workers], Limits(max_children=2)
     )
     widths = []
-    run = crew.start(goal().model_copy(update={"tasks": [], "objective": "Three things"}))
+    run = crew.start(Goal(id="g", objective="Three things"))
     result = run.finish(lambda view: widths.append(len(view.leases)))
     assert (result.status, result.output, max(widths)) == ("done", "All three.", 2)
     assert [task.output for task in result.tasks.values()] == ["aaa", "aaa", "bbb"]
@@ -169,3 +169,10 @@ def test_a_reviewing_model_gets_none_of_the_teams_tools():
     model = ScriptedModel(['{"approved": true}'])
     team(lambda turn: "work", model, shared=Keys).run(goal())
     assert model.calls[0].tools == []
+
+
+def test_a_coordinator_that_answers_without_a_plan_is_made_to_use_its_tools():
+    model = ScriptedModel(["Easy.", tool_call("delegate", id="a", brief="Do it"), "Done."])
+    roles = [Role(id="lead", agent=model, lane="orchestrator"), Role(id="a", agent=lambda turn: "")]
+    assert Team(roles).run(Goal(id="g", objective="The aim")).output == "Done."
+    assert [call.tool_choice for call in model.calls] == [None, "any", None]

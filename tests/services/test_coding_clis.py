@@ -1,12 +1,15 @@
 import json
+import time
 from dataclasses import dataclass
 
 import pytest
 from pydantic import BaseModel
 
 from handrail import CodingCli, Limits, Role, Task, Team
+from handrail.agents.clis import agent
+from handrail.spec import load_spec
 from handrail.threads import spawn
-from tests.kit import entries, goal, until
+from tests.kit import entries, goal, until, write
 from tests.provider import READ, WRITTEN, Error, Silence, Tool
 
 A_CALL = READ + WRITTEN
@@ -103,7 +106,8 @@ def test_an_endless_turn_is_stopped_near_the_cap_and_its_edits_are_kept(
     cli, provider, repo, cap, limit
 ):
     project = repo({"start": ""})
-    provider.script = [cli.writes("made", "paid-for")]
+    # A real call takes far longer than the time between two looks at the CLI's events.
+    provider.script = lambda request: time.sleep(0.3) or cli.writes("made", "paid-for")
     crew = Team([cli.role()], Limits(max_attempts=1, **{cap: limit}), project.workspace())
     stopped = crew.run(goal(Task(id="t", writes="made")), run_id="run")
     assert (stopped.reason, stopped.tasks["t"].status) == (cap, "open")
@@ -114,6 +118,15 @@ def test_an_endless_turn_is_stopped_near_the_cap_and_its_edits_are_kept(
     provider.script = ["Finished."]
     result = crew.resume("run", limits=Limits(**{cap: 10 * limit}))
     assert project.read(result, "made") == "paid-for"
+
+
+def test_its_own_cap_stops_it_with_no_help_from_our_watch(cli, provider, monkeypatch):
+    monkeypatch.setattr(agent, "_is_past", lambda *_: False)
+    provider.script = [cli.writes("made", "x")] * 30 + ["Finished."]
+    result = Team([cli.role()], Limits(max_usd=0.02)).run(goal(Task(id="t", writes="made")))
+    a_call = result.spend.usd / len(provider.requests)
+    assert (result.reason, result.spend.tokens) == ("max_usd", provider.billed)
+    assert 0.02 - a_call < result.spend.usd <= 0.02 + a_call
 
 
 @pytest.mark.parametrize("status", [429, 500])
@@ -129,3 +142,20 @@ def test_a_bad_key_stops_the_run(cli, provider):
     result = Team([cli.role()]).run(goal("a", "b"))
     assert (result.reason, result.spend.steps) == ("provider", 1)
     assert "dummy-key" not in result.model_dump_json()
+
+
+def test_a_spec_names_it(cli, provider, tmp_path):
+    role = cli.role()
+    keys = {
+        "agent_id": "coder",
+        "cli": cli.name,
+        "model": role.agent.model,
+        "base_url": role.base_url,
+    }
+    write(
+        tmp_path,
+        {"spec.json": json.dumps({"goal_id": "g", "roles": [keys], "tasks": [{"id": "t"}]})},
+    )
+    spec = load_spec("spec.json")
+    assert spec.team.run(spec.goal).tasks["t"].output == "Hi"
+    assert provider.requests[0]["model"] == role.agent.model

@@ -23,11 +23,13 @@ class Claude:
         self._launch = launch
         self._events = Events(launch.scratch / "events")
         self._calls: dict[str, Usage] = {}
+        self._streaming: Json | None = None
         self._report = Report()
 
     def arguments(self) -> list[str]:
         launch = self._launch
-        words = ["-p", "--output-format", "stream-json", "--verbose", "--no-session-persistence"]
+        words = ["-p", "--output-format", "stream-json", "--verbose", "--include-partial-messages"]
+        words += ["--no-session-persistence"]
         if launch.may_edit:
             words += ["--permission-mode", "acceptEdits"]
             if launch.check and not re.search(r"[(),*\n]", launch.check):  # rule syntax
@@ -58,16 +60,22 @@ class Claude:
     def read(self) -> Report:
         for event in self._events.new():
             match event:
-                case {
-                    "type": "assistant",
-                    "message": {"id": str(call), "usage": dict(used)} as said,
-                }:
-                    counts = [used.get(name) or 0 for name in _OF_A_CALL]
-                    self._calls[call] = self._priced(said.get("model"), counts)
-                    self._report.usage = sum(self._calls.values(), Usage())
+                case {"type": "assistant", "message": {"id": str(), "usage": dict()} as message}:
+                    self._count(message, message["usage"])
+                case {"event": {"type": "message_start", "message": {"id": str()} as message}}:
+                    self._streaming = message
+                # Only this event has a call's output tokens: the others were made before its end.
+                case {"event": {"type": "message_delta", "usage": dict(used)}} if self._streaming:
+                    self._count(self._streaming, self._streaming.get("usage", {}) | used)
                 case {"type": "result"}:
                     self._conclude(event)
         return self._report
+
+    def _count(self, message: Json, used: Json) -> None:
+        usage = self._priced(message.get("model"), [used.get(name) or 0 for name in _OF_A_CALL])
+        if usage.tokens > self._calls.get(message["id"], Usage()).tokens:
+            self._calls[message["id"]] = usage
+            self._report.usage = sum(self._calls.values(), Usage())
 
     def _conclude(self, result: Json) -> None:
         report = self._report
@@ -76,9 +84,10 @@ class Claude:
             self._priced(model, [counts.get(name) or 0 for name in _OF_A_MODEL])
             for model, counts in result.get("modelUsage", {}).items()
         ]
-        report.usage = sum(by_model, Usage())
+        total = sum(by_model, Usage())
         if not self._launch.role.price:
-            report.usage = Usage(tokens=report.usage.tokens, usd=result.get("total_cost_usd") or 0)
+            total = Usage(tokens=total.tokens, usd=result.get("total_cost_usd") or 0)
+        report.usage = max(total, report.usage or total, key=lambda usage: usage.tokens)
         said = str(result.get("result") or result.get("subtype"))
         report.is_over_cap = result.get("subtype") == "error_max_budget_usd"
         # A provider's error comes with the subtype "success".

@@ -95,15 +95,20 @@ class Codex:
         return {"model_provider": "handrail", **named}
 
     def _native_cap(self) -> Json:
-        """It has no cap in dollars. That many tokens are what the dollars buy at the least."""
+        """It has no cap in dollars, but can weigh output tokens at what they cost in input ones."""
         launch = self._launch
-        a_token = self._tariff(input_tokens=1000, output_tokens=0) / 1000
-        caps = [launch.tokens, int(launch.usd / a_token) if launch.usd and a_token else None]
-        if not any(caps):
+        read = self._tariff(input_tokens=1000, output_tokens=0) / 1000
+        written = self._tariff(input_tokens=0, output_tokens=1000) / 1000
+        caps = [(launch.tokens, 1.0)] if launch.tokens else []
+        if launch.usd and read:
+            caps.append((int(launch.usd / read), written / read))
+        if not caps:
             return {}
+        limit, weight = min(caps)
         settings = {
             "enabled": True,
-            "limit_tokens": min(filter(None, caps)),
+            "limit_tokens": limit,
+            "sampling_token_weight": weight,
             "reminder_at_remaining_tokens": [],
         }
         return {f"features.rollout_budget.{key}": value for key, value in settings.items()}
