@@ -7,6 +7,7 @@ from langchain.agents import create_agent
 from langchain.chat_models import init_chat_model
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import HumanMessage
+from langchain_core.runnables import RunnableBinding
 from langchain_core.tools import BaseTool, tool
 
 from handrail.agents import prompts
@@ -24,7 +25,14 @@ DEFAULT_MODEL_CALLS = 25
 
 class ChatAgent:
     def __init__(self, role: Role, limits: Limits) -> None:
-        self._model = role.agent if isinstance(role.agent, BaseChatModel) else _named_model(role)
+        is_bound = isinstance(role.agent, RunnableBinding)
+        self._settings: dict[str, Any] = dict(role.agent.kwargs) if is_bound else {}
+        model = role.agent.bound if is_bound else role.agent
+        self._model = model if isinstance(model, BaseChatModel) else _named_model(role)
+        if "tools" in self._settings:
+            raise InputError(
+                f"role {role.id!r}: give its tools as `tools`, so that they can be run"
+            )
         if (limits.max_usd or limits.max_task_usd) and not tariff_for(self._model, role.price, {}):
             raise InputError(NO_PRICE.format(role=role.id))
         try:
@@ -38,7 +46,10 @@ class ChatAgent:
         tools = [*self._tools, *(file_tools(turn) if turn.protected is not None else ())]
         team_tools = TeamTools(turn)
         conduct = Conduct(
-            team_tools, [each.name for each in tools], must_plan=prompts.must_plan(turn)
+            team_tools,
+            [each.name for each in tools],
+            self._settings,
+            must_plan=prompts.must_plan(turn),
         )
         agent = create_agent(
             self._model, tools, system_prompt=prompts.system_prompt(turn), middleware=[conduct]
@@ -46,7 +57,9 @@ class ChatAgent:
 
         def talk() -> Exchange:
             given = {"messages": [HumanMessage(prompts.request(turn))]}
-            returned = yield from exchange(turn, given, lambda: conduct.ending)
+            returned = yield from exchange(
+                turn, given, lambda: conduct.ending or team_tools.ending([])
+            )
             if isinstance(returned, Done):
                 return returned.model_copy(update={"shared": team_tools.shared})
             return returned

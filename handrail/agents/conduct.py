@@ -22,10 +22,17 @@ from handrail.state.plain import as_text
 class Conduct(AgentMiddleware):
     """One for each turn. The team's tools are answered here, in the reply's own order."""
 
-    def __init__(self, team_tools: TeamTools, own_tools: list[str], *, must_plan: bool) -> None:
+    def __init__(
+        self,
+        team_tools: TeamTools,
+        own_tools: list[str],
+        settings: dict[str, Any],
+        *,
+        must_plan: bool,
+    ) -> None:
         self.ending: Transfer | Split | None = None
         self._team_tools, self._own_tools = team_tools, own_tools
-        self._must_plan = must_plan
+        self._settings, self._must_plan = settings, must_plan
         self._bad_replies = 0
 
     def wrap_model_call(
@@ -43,7 +50,19 @@ class Conduct(AgentMiddleware):
         reply = state["messages"][-1]
         assert isinstance(reply, AIMessage)
         if was_cut_off(reply):  # its last call may be only the start of what it meant
-            return {"messages": [reply.model_copy(update={"tool_calls": []})], "jump_to": "end"}
+            return {
+                "messages": [
+                    reply.model_copy(
+                        update={
+                            "content": str(reply.text),
+                            "tool_calls": [],
+                            "invalid_tool_calls": [],
+                            "additional_kwargs": {},
+                        }
+                    )
+                ],
+                "jump_to": "end",
+            }
         calls = [call for call in reply.tool_calls if call["name"] not in self._own_tools]
         answers = [self._answer(call) for call in calls]
         faults = [answer.text for answer in answers if answer.status == "error"]
@@ -71,7 +90,9 @@ class Conduct(AgentMiddleware):
         return {"jump_to": "end"} if self.ending else None
 
     def _with_team_tools(self, request: ModelRequest) -> ModelRequest:
-        request = request.override(tools=[*request.tools, *self._team_tools.schemas()])
+        request = request.override(
+            tools=[*request.tools, *self._team_tools.schemas()], model_settings=self._settings
+        )
         # Not from the start: some models cannot think and be made to call a tool at once.
         is_repair = len(request.messages) > 1 and request.messages[-1].type == "human"
         return request.override(tool_choice="any") if self._must_plan and is_repair else request

@@ -1,14 +1,14 @@
 """A LangGraph graph as an agent: what goes in, what comes out, and two repairs in between."""
 
 from collections.abc import Awaitable, Callable, Generator, Iterable
-from typing import Any
+from typing import Any, cast
 
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage
 from langchain_core.runnables import Runnable, RunnableConfig
 from langgraph.pregel import Pregel
 
 from handrail.agents import prompts
-from handrail.agents.replies import REPAIRS, BadReply, conforming, verdict
+from handrail.agents.replies import PLAN, REPAIRS, BadReply, conforming, plan_in, verdict
 from handrail.agents.turn import Turn
 from handrail.metering import was_cut_off
 from handrail.state import Done, Json, Return, Stage
@@ -34,6 +34,8 @@ class GraphAgent:
             "inbox": turn.inbox,
         }
         prompt = f"{prompts.system_prompt(turn)}\n\n{prompts.request(turn)}"
+        if prompts.may_split(turn):
+            prompt += f"\n\nTo delegate tasks, reply with JSON alone: {PLAN}"
         if self._keys is None:  # a chain, which takes text
             return drive(self._graph, turn, exchange(turn, prompt))
         given = {key: offered[key] for key in self._keys if offered.get(key) is not None}
@@ -59,49 +61,55 @@ def exchange(
 
 
 def drive(graph: Runnable[Any, Any], turn: Turn, talk: Exchange) -> Return | Awaitable[Return]:
-    """In the turn's own thread, unless the graph has a node or a tool that is only async."""
+    """In the turn's own thread, unless a part of the graph is only async."""
     config: RunnableConfig = {"configurable": {"thread_id": turn.id}}
+    given = next(talk)
 
-    async def run_async() -> Return:
+    async def go_on_async(given: Any) -> Return:
         try:
-            given = next(talk)
             while True:
                 given = talk.send(await graph.ainvoke(given, config))
         except StopIteration as finished:
-            return finished.value  # type: ignore[no-any-return]
+            return cast(Return, finished.value)
 
-    if _is_async_only(graph):
-        return run_async()
     try:
-        given = next(talk)
-        while True:
+        while not _is_async_only(graph):
             given = talk.send(graph.invoke(given, config))
     except StopIteration as finished:
-        return finished.value  # type: ignore[no-any-return]
+        return cast(Return, finished.value)
+    except NotImplementedError as error:
+        # Middleware is hidden in a closure, and says so only when it is reached.
+        if "Synchronous implementation" not in str(error):
+            raise
+    return go_on_async(given)
 
 
 def _read(turn: Turn, given: Any, ended: Any) -> Return:
-    answer = _answer(given, ended)
+    answer = _answer(given, ended, is_review=turn.role.lane == "reviewer")
     if isinstance(answer, Return):
         return answer
     if turn.role.lane == "reviewer":
         return verdict(answer)
+    if prompts.may_split(turn) and (split := plan_in(answer)):
+        return split
     if prompts.must_plan(turn):
-        raise BadReply("there are no tasks yet, so delegate some", answer)
+        raise BadReply(f"there are no tasks yet. Delegate some, or reply with JSON: {PLAN}", answer)
     output = conforming(turn.role, answer) if turn.lease.stage == Stage.WORK else answer
     updates = ended.get("shared") if isinstance(ended, dict) else None
     return Done(output, shared=updates or {})
 
 
-def _answer(given: Any, ended: Any) -> Any:
+def _answer(given: Any, ended: Any, *, is_review: bool) -> Any:
     if isinstance(ended, dict) and isinstance(given, dict):
         if ended.get("__interrupt__"):
             raise RuntimeError("the graph called interrupt(), which a turn cannot wait for")
         for key in _ANSWER_KEYS:
-            is_echo = "messages" in ended and ended.get(key) is given.get(key)
+            # The work under review comes back as it went in, and must not pass for the verdict.
+            is_echo = (is_review or "messages" in ended) and ended.get(key) == given.get(key)
             if ended.get(key) is not None and not is_echo:
                 return ended[key]
-        if not ended.get("messages"):
+        said = ended.get("messages")
+        if not said or (isinstance(said[-1], HumanMessage) and _news(given, ended)):
             return _news(given, ended)
         ended = ended["messages"][-1]
     return _text(ended) if isinstance(ended, BaseMessage) else ended
@@ -109,7 +117,8 @@ def _answer(given: Any, ended: Any) -> Any:
 
 def _news(given: Any, ended: Json) -> Json:
     """A graph's final state, without what it was given."""
-    return {k: v for k, v in ended.items() if k != "shared" and (k not in given or v != given[k])}
+    ours = {key: value for key, value in ended.items() if key not in ("shared", "messages")}
+    return {key: value for key, value in ours.items() if key not in given or value != given[key]}
 
 
 def _text(reply: BaseMessage) -> str:
@@ -135,7 +144,9 @@ def _input_keys(graph: Runnable[Any, Any]) -> list[str] | None:
 def _is_async_only(part: Any) -> bool:
     inner: Iterable[Any] = ()
     if isinstance(part, Pregel):
-        inner = (node.bound for node in part.nodes.values())
+        edges = getattr(getattr(part, "builder", None), "branches", {}).values()
+        inner = [node.bound for node in part.nodes.values()]
+        inner = [*inner, *(branch.path for branches in edges for branch in branches.values())]
     elif hasattr(part, "tools_by_name"):
         inner = part.tools_by_name.values()
     elif hasattr(part, "afunc") or hasattr(part, "coroutine"):

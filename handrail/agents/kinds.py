@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from langchain_core.language_models import BaseChatModel
-from langchain_core.runnables import Runnable
+from langchain_core.runnables import Runnable, RunnableBinding
 from langgraph.graph import StateGraph
 
 from handrail.agents.clis import CliAgent
@@ -22,7 +22,8 @@ Agent = Callable[[Turn, Leash], Return]
 
 def agent_for(role: Role, limits: Limits, folder: Path) -> Agent:
     """Refuses an agent that could not work: a missing command, a model with no price."""
-    if isinstance(role.agent, str | BaseChatModel):
+    bare = role.agent.bound if isinstance(role.agent, RunnableBinding) else role.agent
+    if isinstance(bare, str | BaseChatModel):
         from handrail.agents.chat import (
             DEFAULT_MODEL_CALLS,
             ChatAgent,

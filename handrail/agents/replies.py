@@ -2,15 +2,17 @@
 
 import json
 import re
+from contextlib import suppress
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from handrail.state import Role, Verdict
+from handrail.state import Role, Split, Verdict
 from handrail.state.plain import as_text, plain
 from handrail.state.record import explain
 
 REPAIRS = 2
+PLAN = '{"tasks": [{"id": "...", "brief": "...", "after": [], "writes": []}]}'
 KEPT_CHARACTERS = 8_000
 _FENCED = re.compile(r"\A```(?:json)?(.*)```\Z", re.DOTALL)
 
@@ -48,6 +50,18 @@ def verdict(reply: Any) -> Verdict:
     except (ValueError, TypeError, KeyError, RecursionError):
         fault = 'the reply is not a JSON verdict: {"approved": true or false, "findings": [...]}'
         raise BadReply(fault, reply) from None
+
+
+def plan_in(reply: Any) -> Split | None:
+    """The split that an agent with no tool for it has given as its whole reply, if it has."""
+    with suppress(ValueError, RecursionError):
+        reply = json.loads(_unfenced(reply)) if isinstance(reply, str) else plain(reply)
+    if not isinstance(reply, dict) or reply.keys() != {"tasks"}:
+        return None
+    try:
+        return Split(reply["tasks"])
+    except ValidationError as error:
+        raise BadReply(f"the plan is not valid: {explain(error)}", reply) from None
 
 
 def _unfenced(text: str) -> str:

@@ -70,8 +70,10 @@ class TeamTools:
             self._offered["delegate"] = (about, Delegation)
         if turn.role.lane != "reviewer" and (keys := turn.roster.shared.described()):
             self._offered["update_shared"] = (f"Update a key that the team shares: {keys}", _Update)
-        if turn.role.messages_to:
-            about = f"Write to one of: {', '.join(turn.role.messages_to)}."
+        senders = (message.sender for message in turn.inbox)
+        self._recipients = list(dict.fromkeys([*turn.role.messages_to, *senders]))
+        if self._recipients:
+            about = f"Write to one of: {', '.join(self._recipients)}."
             self._offered["send_message"] = (about, _Letter)
 
     def schemas(self) -> list[Json]:
@@ -93,7 +95,7 @@ class TeamTools:
     def ending(self, evidence: Sequence[str]) -> Transfer | Split | None:
         """`evidence` is what the reply's other tool calls gave, which the receiver needs too."""
         if self.transfer is None:
-            return Split(self.tasks) if self.tasks else None
+            return Split(self.tasks, shared=self.shared) if self.tasks else None
         tried = [*self.transfer.tried, *evidence]
         return self.transfer.model_copy(update={"tried": tried, "shared": self.shared})
 
@@ -151,7 +153,7 @@ class TeamTools:
         return "It will be applied with your work."
 
     def _send(self, letter: _Letter) -> str:
-        allowed = self._turn.role.messages_to
+        allowed = self._recipients
         if spelling(letter.to) not in map(spelling, allowed):
             raise Refused(f"cannot write to {letter.to!r}, only to {', '.join(allowed)}")
         self._turn.send(letter.to, letter.text)

@@ -128,7 +128,7 @@ class Turn:
 
     @cached_property
     def inbox(self) -> list[Message]:
-        """The messages to this role since its last turn, oldest first."""
+        """The messages to this role about this task, oldest first."""
         found = (
             self.view.receipt(posted.receipt).messages[posted.place] for posted in self.lease.inbox
         )
@@ -144,8 +144,8 @@ class Turn:
             raise ValueError(f"cannot write to {to!r}, only to {', '.join(allowed)}")
         if len(as_text(payload := plain(payload)).encode()) > MAX_MESSAGE_BYTES:
             raise ValueError(f"a message may have at most {MAX_MESSAGE_BYTES:,} bytes")
-        ours = sum(message.to == recipient.id for message in self.outbox)
-        if ours + len(self.view.inbox(recipient.id)) >= INBOX_SIZE:
+        waiting = [each.to for each in self.view.mail(self.lease.task_id)]
+        if [*waiting, *(each.to for each in self.outbox)].count(recipient.id) >= INBOX_SIZE:
             raise ValueError(f"the inbox of {recipient.id} is full, with {INBOX_SIZE} messages")
         self.outbox.append(
             Message(

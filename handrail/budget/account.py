@@ -24,6 +24,7 @@ class Hold:
     units: int
     ids: list[int]
     """Its row in the journal of each level."""
+    settles_itself: bool
 
 
 class Account:
@@ -45,9 +46,6 @@ class Account:
             for level in self.levels:
                 level.budget.accounts[self] = level._payer.task_id
 
-    def held(self) -> Usage:
-        return sum((hold.usage for hold in self._holds), Usage())
-
     def free(self) -> tuple[int | None, float | None]:
         """The tokens and dollars that are not spent, under the tightest caps. None is no cap."""
         tokens, usd = [], []
@@ -68,10 +66,10 @@ class Account:
                 raise OutOfBudget("the turn is over")
             if patient and self._should_wait(want):
                 return None
-            units = self._grant(want, self._others())
+            units = self._grant(want, self._all_held())
             usage = want.usage(units)
             ids = [level.budget.journal.reserve(level._payer, usage) for level in self.levels]
-            self._holds.add(hold := Hold(usage, units, ids))
+            self._holds.add(hold := Hold(usage, units, ids, want.settles_itself))
             return hold
 
     def wait(self, want: Want) -> None:
@@ -100,7 +98,7 @@ class Account:
     def require_room(self) -> None:
         """For an agent that cannot reserve: end the turn unless something is left to spend."""
         with self.budget.changed:
-            self._grant(Want(Usage(tokens=1, usd=1e-9)), [])
+            self._grant(Want(Usage(tokens=1, usd=1e-9)), {})
 
     def stop_run(self, detail: str) -> NoReturn:
         """For what no other turn would fare better with, such as a bad key."""
@@ -130,10 +128,10 @@ class Account:
         self._holds.discard(hold)
         self.budget.changed.notify_all()
 
-    def _grant(self, want: Want, others: list["Account"]) -> int:
-        fit, level = self._fit(want, others)
+    def _grant(self, want: Want, held: "dict[Account, Usage]") -> int:
+        fit, level = self._fit(want, held)
         if fit.short_of:
-            needs = level._spent + self.held() + want.usage(want.least)
+            needs = level._spent + self._held() + want.usage(want.least)
             level.ending = Starved(cap=fit.short_of, needs=needs)
             raise OutOfBudget(f"{fit.short_of}: the turn needs {needs}")
         return fit.units
@@ -142,19 +140,24 @@ class Account:
         return any(level.ending or level._closed.is_set() for level in self.levels)
 
     def _should_wait(self, want: Want) -> bool:
-        others = self._others()
-        # Turns that all wait on each other would never refund anything.
-        if all(other._waiting for other in others):
+        held = self._all_held()
+        # Turns that all wait on each other would never refund anything, nor would this one.
+        if not any(each._will_refund(is_waiting=each in self.levels) for each in held):
             return False
-        return self._fit(want, others)[0].units < self._fit(want, [])[0].units
+        own = {each: each._held(for_good=True) for each in self.levels}
+        return self._fit(want, held)[0].units < self._fit(want, own)[0].units
 
-    def _others(self) -> list["Account"]:
-        """The other turns that hold reservations."""
-        everyone = self.levels[-1].budget.accounts
-        return [other for other in everyone if other._holds and other not in self.levels]
+    def _will_refund(self, *, is_waiting: bool) -> bool:
+        return not (is_waiting or self._waiting) or any(hold.settles_itself for hold in self._holds)
 
-    def _fit(self, want: Want, others: list["Account"]) -> tuple[Fit, "Account"]:
+    def _held(self, *, for_good: bool = False) -> Usage:
+        kept = (hold for hold in self._holds if not (for_good and hold.settles_itself))
+        return sum((hold.usage for hold in kept), Usage())
+
+    def _all_held(self) -> "dict[Account, Usage]":
+        return {each: each._held() for each in self.levels[-1].budget.accounts if each._holds}
+
+    def _fit(self, want: Want, held: "dict[Account, Usage]") -> tuple[Fit, "Account"]:
         """The tightest fit, and the level that has it."""
-        holders = [*self.levels, *others]
-        fits = [(each.budget.fit(want, each._payer.task_id, holders), each) for each in self.levels]
+        fits = [(each.budget.fit(want, each._payer.task_id, held), each) for each in self.levels]
         return min(fits, key=lambda found: found[0].units)

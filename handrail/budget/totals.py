@@ -26,6 +26,8 @@ class Want:
     most: int = 0
     usd_a_unit: float = 0.0
     tokens_a_unit: float = 1
+    settles_itself: bool = False
+    """True of a call that ends whatever else its turn is waiting for."""
 
     def usage(self, units: int) -> Usage:
         return self.fixed + Usage(
@@ -65,13 +67,13 @@ class Budget:
         self.spent += usage
         self.spent_on[task_id] += usage
 
-    def fit(self, want: Want, task_id: str, holders: list["Account"]) -> Fit:
-        """How many units fit, if these accounts keep what they hold."""
+    def fit(self, want: Want, task_id: str, held: "dict[Account, Usage]") -> Fit:
+        """How many units fit, if the accounts keep hold of this much."""
         run, task = self.spent, self.spent_on[task_id]
-        for holder in holders:
+        for holder, usage in held.items():
             if holder in self.accounts:
-                run += holder.held()
-                task += holder.held() if self.accounts[holder] == task_id else Usage()
+                run += usage
+                task += usage if self.accounts[holder] == task_id else Usage()
         caps: list[tuple[BudgetCap, float, float, float]] = [
             ("max_tokens", run.tokens, want.fixed.tokens, want.tokens_a_unit),
             ("max_usd", run.usd, want.fixed.usd, want.usd_a_unit),

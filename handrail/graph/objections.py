@@ -20,6 +20,7 @@ from handrail.state import (
     proposed_handoff,
 )
 from handrail.state.scopes import covers
+from handrail.state.shared import SharedWrite
 from handrail.state.splitting import OutOfScope, extension
 
 Objections = Iterator[tuple[Fault, str]]
@@ -41,6 +42,11 @@ def objections_to_turn(view: StateView, roster: Roster, gates: tuple[Gate, ...])
                 extension(view, roster, receipt.task_id, returned)
             except OutOfScope as refusal:
                 yield Fault.TURN, str(refusal)
+            since = view.leases[receipt.lease_id].since
+            for fault, said in _against(
+                view, roster, view.shared_write(receipt.task_id, view.now), since
+            ):
+                yield Fault.TURN if fault == Fault.WORK else fault, said
         case Verdict():
             yield Fault.TURN, 'only a role with lane="reviewer" can give a verdict'
         case _:
@@ -67,11 +73,15 @@ def _objections_to_files(view: StateView, receipt: Receipt) -> Objections:
 
 
 def objections_to_shared(view: StateView, roster: Roster, task_id: str) -> Objections:
-    if write := view.shared_write(task_id):
+    return _against(view, roster, view.shared_write(task_id), view.progress(task_id).since)
+
+
+def _against(view: StateView, roster: Roster, write: SharedWrite | None, since: int) -> Objections:
+    if write:
         admitted = view.admitted()
         if fault := roster.shared.fault(write, admitted):
             yield Fault.WORK, fault
-        elif conflict := roster.shared.conflict(write, admitted, view.progress(task_id).since):
+        elif conflict := roster.shared.conflict(write, admitted, since):
             yield Fault.CONFLICT, conflict
 
 

@@ -79,15 +79,24 @@ class Call:
         self._is_limited = any(limits) or (tokens, usd) != (None, None)
         self._most = min(filter(None, limits), default=DEFAULT_OUTPUT_TOKENS)
         self._least = min(_LEAST_OUTPUT_TOKENS, self._most)
+        self._choices = clients.choices(model, settings)
         self._failures = 0
+        self.model_type, self._is_wrapper = type(model), False
 
-    def reservation(self) -> Reservation:
+    def give_way(self) -> None:
+        """The model only wraps others. Their calls are metered, and its own report is not."""
+        self._is_wrapper = True
+        self._reservation.close(Usage(), "it calls other models")
+
+    def reservation(self, *, is_stream: bool = False) -> Reservation:
+        """A stream ends only as fast as it is read, so its own turn cannot wait for it."""
         # The dearest case: no input is read from a cache, and all of it may be written to one.
         bound, most, tariff = self._bound, self._most, self._tariff
         bare = tariff(input_tokens=bound, output_tokens=0)
         cached = tariff(input_tokens=bound, output_tokens=0, cache_write_tokens=bound)
         a_token = (tariff(input_tokens=bound, output_tokens=most) - bare) / most
-        want = Want(Usage(tokens=bound, usd=max(bare, cached)), self._least, most, a_token)
+        fixed, choices = Usage(tokens=bound, usd=max(bare, cached)), self._choices
+        want = Want(fixed, self._least, most, a_token * choices, choices, not is_stream)
         self._reservation = Reservation(self._meter.account, want)
         return self._reservation
 
@@ -100,7 +109,11 @@ class Call:
     def succeeded(self, reply: BaseMessage | None) -> bool:
         """Settle. False if the budget cut the reply short, and it needs a try with more room."""
         usage = reply.usage_metadata if isinstance(reply, AIMessage) else None
-        if usage and usage["total_tokens"]:
+        if self._is_wrapper:
+            return True
+        if usage and dict(usage).get("total_cost") == 0:  # how LangChain marks a hit in its cache
+            self._reservation.close(Usage(), "from the cache")
+        elif usage and usage["total_tokens"]:
             details = usage.get("input_token_details", {})
             usd = self._tariff(
                 input_tokens=usage["input_tokens"],

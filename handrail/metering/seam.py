@@ -8,19 +8,20 @@ import asyncio
 import threading
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial, wraps
 from typing import Any
 
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import BaseMessage, BaseMessageChunk
 
-from handrail.budget import is_reserved
 from handrail.metering.meter import Call, Meter, TurnFailed, current_meter
 from handrail.state import Usage
 from handrail.threads import spawn
 
 Method = Callable[..., Any]
 _END = object()
+_enclosing: ContextVar[Call | None] = ContextVar("handrail_call", default=None)
 _installing = threading.Lock()
 
 
@@ -45,6 +46,10 @@ def _metered(method: Method, wrapper: Method) -> Method:
         meter = current_meter()
         if meter is None or _falls_back_to_invoke(method, model, settings):
             return method(model, *given, **settings)
+        if enclosing := _enclosing.get():
+            if type(model) is enclosing.model_type:  # one request, on its way through two methods
+                return method(model, *given, **settings)
+            enclosing.give_way()
         prompt = given[0] if given else settings.get("input", settings.get("messages", []))
         messages = model._convert_input(prompt).to_messages()
 
@@ -66,36 +71,42 @@ def _falls_back_to_invoke(method: Method, model: BaseChatModel, settings: dict[s
 
 def _generate(meter: Meter, call: Call, send: Method) -> Any:
     while True:
-        with call.reservation():
-            try:
+        reservation = call.reservation().take()
+        try:
+            with _inside(call):
                 result = send(*call.prepared())
-            except Exception as error:
-                meter.account.pause(call.failed(error))
-                continue
+        except Exception as error:
+            meter.account.pause(call.failed(error))
+        else:
             if call.succeeded(result.generations[0].message):
                 return result
+        finally:
+            reservation.close()
 
 
 async def _agenerate(meter: Meter, call: Call, send: Method) -> Any:
     while True:
-        async with call.reservation():
-            try:
+        reservation = await call.reservation().atake()
+        try:
+            with _inside(call):
                 result = await send(*call.prepared())
-            except Exception as error:
-                await _pause(meter, call.failed(error))
-                continue
+        except Exception as error:
+            await _pause(meter, call.failed(error))
+        else:
             if call.succeeded(result.generations[0].message):
                 return result
+        finally:
+            reservation.close()
 
 
 def _stream(meter: Meter, call: Call, send: Method) -> Iterator[Any]:
     """A stream can be tried again only until its first chunk has gone to the caller."""
     while True:
-        reservation, reply = call.reservation().take(), _Reply(call)
+        reservation, reply = call.reservation(is_stream=True).take(), _Reply(call)
         try:
             stream = send(*call.prepared())
             while True:
-                with _paid_for():
+                with _inside(call):
                     chunk = next(stream, _END)
                 if not reply.take(chunk):
                     return
@@ -108,11 +119,11 @@ def _stream(meter: Meter, call: Call, send: Method) -> Iterator[Any]:
 
 async def _astream(meter: Meter, call: Call, send: Method) -> AsyncIterator[Any]:
     while True:
-        reservation, reply = await call.reservation().atake(), _Reply(call)
+        reservation, reply = await call.reservation(is_stream=True).atake(), _Reply(call)
         try:
             stream = send(*call.prepared())
             while True:
-                with _paid_for():
+                with _inside(call):
                     chunk = await anext(stream, _END)
                 if not reply.take(chunk):
                     return
@@ -150,13 +161,13 @@ class _Reply:
 
 
 @contextmanager
-def _paid_for() -> Iterator[None]:
+def _inside(call: Call) -> Iterator[None]:
     """Only while the model runs: between chunks, the caller may make calls of its own."""
-    token = is_reserved.set(True)
+    token = _enclosing.set(call)
     try:
         yield
     finally:
-        is_reserved.reset(token)
+        _enclosing.reset(token)
 
 
 async def _pause(meter: Meter, seconds: float) -> None:

@@ -59,7 +59,8 @@ def from_status(status: int, message: str = "", retry_after: float = 0) -> Troub
     fatal = _FATAL[402] if status < 500 and _NO_CREDIT.search(message) else _FATAL.get(status)
     if fatal:
         return Trouble("stop", f"{fatal} ({status})", may_be_billed=False)
-    is_passing = status in (408, 429) or status >= 500
+    # One request that is larger than the limit for a minute will never get through.
+    is_passing = (status in (408, 429) and "Request too large" not in message) or status >= 500
     cause = f"the provider answered {status}"
     return Trouble("retry" if is_passing else "none", cause, False, retry_after)
 

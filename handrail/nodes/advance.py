@@ -77,7 +77,7 @@ def _await_reviewers(draft: Draft, task_id: str, reviewers: list[str]) -> None:
     draft.patch(task_id, reviewers=reviewers, failed_reviews=0)
     if reviewers:
         draft.patch(task_id, stage=Stage.REVIEW)
-    elif (draft.head and task_id != GOAL) or draft.recipients(task_id):
+    elif (draft.head and task_id != GOAL) or draft.mail(task_id):
         # Even with no workspace, this is where a task waits for its messages to be read.
         draft.patch(task_id, stage=Stage.LAND)
     else:

@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 from pydantic_core import to_jsonable_python
 
-from handrail.reducers import merge_by_key, sorted_queue
+from handrail.reducers import sorted_queue
 from handrail.state import Entry, Json, Kind, Progress, StateView, TaskStatus, TeamState, Update
 from handrail.state.messages import Posted
 from handrail.state.spend import Usage
@@ -16,7 +16,7 @@ class Node(Protocol):
 
 
 class Draft(StateView):
-    """Collects a node's writes. The frontier, queue and inboxes read as if they were applied."""
+    """Collects a node's writes. The frontier, queue and mail read as if they were applied."""
 
     def __init__(self, state: TeamState) -> None:
         super().__init__(state)
@@ -42,11 +42,14 @@ class Draft(StateView):
     def add_task(self, task_id: str) -> None:
         self._patches[task_id] = {}
 
-    def inboxes(self) -> dict[str, list[Any]]:
-        return merge_by_key(self.state["inboxes"], self.writes.get("inboxes", {}))
+    def mail(self, task_id: str) -> list[Posted]:
+        if task_id not in (written := self.writes.get("mail", {})):
+            return super().mail(task_id)
+        return [Posted(*posted) for posted in written[task_id] or ()]
 
-    def set_inbox(self, role: str, waiting: list[Posted]) -> None:
-        self.merge("inboxes", {role: [list(posted) for posted in waiting] or None})
+    def set_mail(self, task_id: str, waiting: list[Posted]) -> None:
+        if waiting != self.mail(task_id):
+            self.merge("mail", {task_id: [list(posted) for posted in waiting] or None})
 
     def merge(self, key: str, entries: Json) -> None:
         """Write entries of a key that holds a dict."""

@@ -34,8 +34,13 @@ def extend(roster: Roster) -> Node:
             draft.patch(parent_id, replans=progress.replans + 1)
         for task_id in made.finished:
             draft.log(Kind.REFUSED, "it is finished, and will not run again", task_id, receipt.role)
-        for task in made.retried:
-            _retry(draft, task, receipt.role)
+        if made.finished and not (made.new or made.retried):
+            said = f"{', '.join(made.finished)}: already finished; give new work a new id"
+            draft.patch(parent_id, failure=said)
+        for task_id, asked in made.retried.items():
+            _retry(draft, asked.model_copy(update={"id": task_id}), receipt.role)
+        if write := draft.shared_write(parent_id, draft.now):
+            draft.merge("shared", {str(draft.now): write.to_json()})
         if made.new and parent_id == GOAL:
             _replace_failures(draft)
         _add(draft, parent_id, made, receipt.role)

@@ -17,6 +17,7 @@ from handrail.state import (
     TaskStatus,
     Usage,
 )
+from handrail.state.frontier import CLOSED
 from handrail.state.spend import dollars
 
 Reason = TypeVar("Reason", RunReason, TaskReason)
@@ -110,6 +111,8 @@ def stop_reason(view: StateView) -> Reached[RunReason] | None:
         is_spent = GOAL in state["tasks"] and not may_replan(view)
         more = f"; max_replans allows no more than {view.limits.max_replans}" if is_spent else ""
         return Reached(RunReason.TASKS_FAILED, f"{len(failed)} failed: {named}{more}")
+    if undone := [name for name in view.task_ids if view.status(name) not in CLOSED]:
+        return Reached(RunReason.TASKS_FAILED, f"task {undone[0]!r} waits for one that failed")
     if GOAL in state["tasks"] and view.status(GOAL) != TaskStatus.ACCEPTED:
         return _fault_of_the_whole(view)
     return None

@@ -1,22 +1,28 @@
-"""Messages between roles. They wait in the state until the recipient's next turn takes them."""
+"""Messages between roles. They stay with their task, so an answer finds the work that asked."""
 
 from handrail.nodes.draft import Draft
-from handrail.state import Kind, Receipt, Starved
-from handrail.state.messages import INBOX_SIZE, Posted
+from handrail.state import GOAL, Failed, Kind, Lease, Receipt, Starved
+from handrail.state.messages import Posted
+
+
+def inbox_for(draft: Draft, task_id: str, role: str) -> list[Posted]:
+    """What the coordinator wrote belongs to no one task, so the role's next turn takes it too."""
+    waiting = {*draft.mail(GOAL), *draft.mail(task_id)}
+    return sorted(posted for posted in waiting if posted.to == role)
+
+
+def take(draft: Draft, lease: Lease) -> None:
+    for task_id in (GOAL, lease.task_id) if lease.inbox else ():
+        draft.set_mail(task_id, [each for each in draft.mail(task_id) if each not in lease.inbox])
 
 
 def post(draft: Draft, receipt: Receipt) -> None:
-    """Deliver what the turn sent. A turn that must run again sends nothing, and reads again."""
-    lease = draft.leases[receipt.lease_id]
-    if isinstance(receipt.returned, Starved):
-        if lease.inbox:
-            draft.set_inbox(lease.role, [*lease.inbox, *draft.inbox(lease.role)])
+    """Deliver what the turn sent. A turn that will run again sends nothing, and reads again."""
+    task_id, returned = receipt.task_id, receipt.returned
+    if isinstance(returned, Starved) or (isinstance(returned, Failed) and returned.retry):
+        draft.set_mail(task_id, [*draft.leases[receipt.lease_id].inbox, *draft.mail(task_id)])
         return
-    for place, message in enumerate(receipt.messages):
-        waiting = draft.inbox(message.to)
-        if len(waiting) >= INBOX_SIZE:
-            reason = f"a message to {message.to}, whose inbox is full"
-            draft.log(Kind.REFUSED, reason, receipt.task_id, receipt.role)
-        else:
-            draft.set_inbox(message.to, [*waiting, Posted(draft.now, place, receipt.task_id)])
-            draft.log(Kind.SENT, f"to {message.to}", receipt.task_id, receipt.role)
+    sent = [Posted(draft.now, place, message.to) for place, message in enumerate(receipt.messages)]
+    draft.set_mail(task_id, [*draft.mail(task_id), *sent])
+    for posted in sent:
+        draft.log(Kind.SENT, f"to {posted.to}", task_id, receipt.role)

@@ -6,6 +6,7 @@ from handrail.nodes.draft import Draft
 from handrail.nodes.limits import may_replan, task_cap
 from handrail.nodes.schedule import queue_item
 from handrail.state import GOAL, Kind, Roster, TaskReason, TaskStatus
+from handrail.state.frontier import CLOSED
 
 _LOST = (TaskStatus.FAILED, TaskStatus.BLOCKED)
 
@@ -32,7 +33,7 @@ def survey(draft: Draft, roster: Roster) -> None:
         needs[GOAL] = draft.task_ids
     for task_id in TopologicalSorter(needs).static_order():
         status = draft.status(task_id)
-        if status in (TaskStatus.ACCEPTED, TaskStatus.REPLACED) or task_id in leased:
+        if status in CLOSED or task_id in leased:
             continue
         needed = [draft.status(name) for name in needs[task_id]]
         if status == TaskStatus.FAILED and task_cap(draft, roster, task_id):

@@ -11,6 +11,7 @@ from itertools import pairwise
 
 from handrail.nodes.draft import Draft
 from handrail.state import Kind, Receipt, Transfer
+from handrail.state.roster import spelling
 
 STALE_REPLIES = 2
 _FEWEST_WORDS = 8
@@ -28,10 +29,12 @@ def weigh(draft: Draft, receipt: Receipt) -> None:
     given = set(_words(f"{draft.goal.objective} {draft.task(task_id).brief}"))
     new = [word for word, mark in marks.items() if mark not in draft.state["seen"]]
     new = [word for word in new if word not in given]
-    if new:
-        draft.merge("seen", {marks[word]: draft.now for word in new})
+    remembered = [*map(marks.__getitem__, new), _mark(task_id, f"from {spelling(receipt.role)}")]
+    if unseen := {mark: draft.now for mark in remembered if mark not in draft.state["seen"]}:
+        draft.merge("seen", unseen)
     if (
-        len(words) >= _FEWEST_WORDS
+        _goes_back(draft, receipt)
+        and len(words) >= _FEWEST_WORDS
         and len(new) < least * len(marks)
         and not any(char.isdigit() for word in new for char in word)
         and not _is_revision(draft, receipt)
@@ -41,6 +44,16 @@ def weigh(draft: Draft, receipt: Receipt) -> None:
         draft.log(
             Kind.STALE, f"{evidence}: {', '.join(new)}".removesuffix(": "), task_id, receipt.role
         )
+
+
+def _goes_back(draft: Draft, receipt: Receipt) -> bool:
+    """To a role that has had its say. Relaying the same words to a new one is no loop."""
+    hearers = [message.to for message in receipt.messages]
+    if isinstance(receipt.returned, Transfer):
+        hearers.append(receipt.returned.to)
+    return any(
+        _mark(receipt.task_id, f"from {spelling(to)}") in draft.state["seen"] for to in hearers
+    )
 
 
 def _prose(receipt: Receipt) -> str:

@@ -8,6 +8,7 @@ from typing import Any
 from handrail.errors import plural
 from handrail.nodes.draft import Draft
 from handrail.nodes.limits import budget_cap, is_metered_review, time_cap
+from handrail.nodes.mail import inbox_for, take
 from handrail.state import GOAL, Kind, Lease, Planned, Progress, Roster, Stage
 from handrail.state.scopes import overlap
 from handrail.state.spend import dollars
@@ -96,7 +97,7 @@ class Scheduler:
             task_id=task_id,
             role=role,
             takes_lane=is_turn and role != self._roster.coordinator,
-            inbox=draft.inbox(role) if is_turn else [],
+            inbox=inbox_for(draft, task_id, role) if is_turn else [],
             since=draft.now + 1,
         )
 
@@ -105,9 +106,6 @@ class Scheduler:
         if not lease.is_turn:
             return not self._held(Stage.LAND)
         if self._steps >= draft.max_steps or (lease.takes_lane and not self._has_room()):
-            return False
-        # A busy role is not woken: its next turn, on whatever task, takes the messages.
-        if draft.to_wake(lease.task_id) and any(t.role == lease.role for t in self._turns()):
             return False
         progress = draft.progress(lease.task_id)
         if progress.starved:
@@ -173,8 +171,7 @@ class Scheduler:
             reason = f"woken by {plural(len(lease.inbox), 'message')}"
         if lease.stage == Stage.WORK:
             draft.patch(task_id, stage=Stage.WORK, role=lease.role or None, reviewers=[])
-        if lease.inbox:
-            draft.set_inbox(lease.role, [])
+        take(draft, lease)
         draft.patch(task_id, leases=progress.leases + 1, owns=True, starved=None)
         self._begun.add(task_id)
         self._record(lease)

@@ -7,6 +7,7 @@ from typing import Any
 from handrail.agents import Turn
 from handrail.agents.replies import BadReply, clipped, conforming
 from handrail.state import Done, Failed, Return, Split, Stage, StateView, TaskStatus, Work
+from handrail.state.frontier import CLOSED
 from handrail.state.plain import MAX_OUTPUT_BYTES, NotJson, plain
 from handrail.state.splitting import OutOfScope, extension
 
@@ -50,13 +51,15 @@ def _as_meant(turn: Turn, returned: Return) -> Return:
     if isinstance(returned, Split):
         with suppress(OutOfScope):
             finished = extension(view, turn.roster, task_id, returned).finished
-            parts_stand = all(view.status(part) in _CLOSED for part in view.parts(task_id))
-            if len(finished) == len(returned.tasks) and parts_stand:
-                return Done(outputs_of_parts(view, task_id))
+            parts_stand = all(view.status(part) in CLOSED for part in view.parts(task_id))
+            same = [
+                name
+                for name, asked in finished.items()
+                if asked.brief in ("", view.task(name).brief)
+            ]
+            if len(same) == len(returned.tasks) and parts_stand:
+                return Done(outputs_of_parts(view, task_id), shared=returned.shared)
     return returned
-
-
-_CLOSED = (TaskStatus.ACCEPTED, TaskStatus.REPLACED)
 
 
 def _must_conform(turn: Turn, work: Work) -> bool:

@@ -19,7 +19,7 @@ def handoff_for(view: StateView, roster: Roster, lease: Lease) -> Handoff:
     handoff = _for_worker(view, roster, lease.task_id, lease.role, transfer)
     if lease.stage != Stage.MESSAGE:
         return handoff
-    sender = view.receipt(lease.inbox[0].receipt).role
+    sender = view.receipt(lease.inbox[-1].receipt).role
     expects = "Read your inbox, and answer by message if need be. The task is not yours."
     return handoff.model_copy(update={"sender": sender, "expects": expects, "writes": []})
 

@@ -20,6 +20,10 @@ class TaskStatus(StrEnum):
     """The coordinator planned it, it failed, and a later plan does without it."""
 
 
+CLOSED = (TaskStatus.ACCEPTED, TaskStatus.REPLACED)
+"""Nothing more is owed for these."""
+
+
 class TaskReason(StrEnum):
     MAX_ATTEMPTS = "max_attempts"
     MAX_HANDOFFS = "max_handoffs"

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 from handrail.state.record import Record
 
 INBOX_SIZE = 100
+"""Messages of one task that may wait for one role."""
 MAX_MESSAGE_BYTES = 1_000_000
 
 
@@ -21,4 +22,4 @@ class Posted(NamedTuple):
 
     receipt: int
     place: int
-    task_id: str
+    to: str

@@ -62,6 +62,7 @@ class Split(Tagged):
 
     kind: Literal["split"] = "split"
     tasks: list[Task] = Field(min_length=1)
+    shared: Json = Field(default_factory=dict)
 
     def __init__(self, tasks: Any = (), **fields: Any) -> None:
         super().__init__(**dict(fields, tasks=tasks))

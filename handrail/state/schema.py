@@ -48,8 +48,8 @@ class TeamState(TeamInput, TeamOutput, total=False):
     """The repeat guard's memory: the arrival at which each fingerprint was first seen."""
     shared: Annotated[dict[str, Json], delta(merge_by_key)]
     """Each admitted `SharedWrite`, by the index of its receipt."""
-    inboxes: Annotated[dict[str, list[Any]], delta(merge_by_key)]
-    """Each role's `Posted` messages that no turn has taken yet."""
+    mail: Annotated[dict[str, list[Any]], delta(merge_by_key)]
+    """Each task's `Posted` messages that no turn has taken yet."""
     ledger: Annotated[list[Json], delta(append)]
 
     spend: Annotated[Json, deep_merge]

@@ -22,10 +22,10 @@ class Extension:
 
     new: dict[str, Task] = field(default_factory=dict)
     """By the name that the agent gave, in task order, each with an id that is free."""
-    retried: list[Task] = field(default_factory=list)
-    """Failed tasks that the coordinator asks for again."""
-    finished: list[str] = field(default_factory=list)
-    """Accepted tasks that were asked for again, and will not run again."""
+    retried: dict[str, Task] = field(default_factory=dict)
+    """By id, failed tasks as the coordinator asks for them again."""
+    finished: dict[str, Task] = field(default_factory=dict)
+    """By id, accepted tasks that were asked for again, and will not run again."""
 
 
 def extension(view: StateView, roster: Roster, parent_id: str, split: Split) -> Extension:
@@ -45,9 +45,15 @@ def extension(view: StateView, roster: Roster, parent_id: str, split: Split) -> 
         if earlier is None:
             made.new[task.id] = task.model_copy(update={"id": ids[task.id]})
         elif view.status(earlier) == TaskStatus.FAILED:
-            made.retried.append(task.model_copy(update={"id": earlier}))
+            if more := set(task.after) - set(view.task(earlier).after):
+                raise OutOfScope(f"task {earlier!r} cannot be made to wait for {min(more)!r}")
+            made.retried[earlier] = task
         elif view.status(earlier) == TaskStatus.ACCEPTED:
-            made.finished.append(earlier)
+            made.finished[earlier] = task
+        else:  # it is blocked, perhaps by its own parts
+            for failed in view.failures():
+                if earlier in (planned.task.id for planned in view.lineage(failed)):
+                    made.retried.setdefault(failed, Task(id=failed))
     if made.new:
         _require_room(view, parent_id, len(made.new))
     return made
@@ -101,20 +107,22 @@ def _ordered(tasks: list[Task]) -> list[Task]:
 
 
 def _earlier(view: StateView, parent_id: str, task: Task) -> str | None:
-    """The part of this parent that the task asks for again: by name or, if finished, by brief."""
-    for part in reversed(view.parts(parent_id)):
+    """The task that this one asks for again, if there is one."""
+    nested = view.failures() if parent_id == GOAL else []
+    for part in [*reversed(view.parts(parent_id)), *nested]:
         old, status = view.planned(part), view.status(part)
         is_named = task.id in (part, old.name)
-        is_same = bool(task.brief) and (task.brief, task.writes) == (
-            old.task.brief,
-            old.task.writes,
-        )
-        if status == TaskStatus.ACCEPTED and (is_named or is_same):
-            return part
-        if is_named and (
-            status == TaskStatus.FAILED
-            or (status == TaskStatus.BLOCKED and task.after == old.task.after)
-        ):
+        is_alike = (task.brief, task.writes) == (old.task.brief, old.task.writes)
+        if status == TaskStatus.ACCEPTED:
+            # A worker may use one name for each step. A coordinator sees what is finished.
+            is_again = is_named and (parent_id == GOAL or not task.brief)
+            found = is_again or (is_alike and bool(task.brief))
+        elif status == TaskStatus.FAILED:
+            is_rewired = not set(task.after) <= set(old.task.after)
+            found = is_named and not (is_rewired and not old.is_listed and old.parent is None)
+        else:
+            found = is_named and status == TaskStatus.BLOCKED and task.after == old.task.after
+        if found:
             return part
     return None
 

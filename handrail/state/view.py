@@ -12,7 +12,7 @@ from handrail.state.limits import Limits
 from handrail.state.messages import Posted
 from handrail.state.plain import plain
 from handrail.state.record import Json
-from handrail.state.returns import Work
+from handrail.state.returns import Split, Work
 from handrail.state.schema import TeamState
 from handrail.state.shared import SharedWrite
 from handrail.state.spend import Spend
@@ -119,23 +119,13 @@ class StateView:
         plan = [] if lineage[-1].is_listed else [self.goal.writes]
         return [*(planned.task.writes for planned in lineage), *plan]
 
-    def inboxes(self) -> dict[str, list[Any]]:
-        return self.state["inboxes"]
-
-    def inbox(self, role: str) -> list[Posted]:
-        return [Posted(*posted) for posted in self.inboxes().get(role, ())]
-
-    def recipients(self, task_id: str) -> list[str]:
-        """The roles that have yet to read a message from this task."""
-        return [
-            role
-            for role in self.inboxes()
-            if any(posted.task_id == task_id for posted in self.inbox(role))
-        ]
+    def mail(self, task_id: str) -> list[Posted]:
+        """The task's messages that no turn has taken yet, oldest first."""
+        return [Posted(*posted) for posted in self.state["mail"].get(task_id, ())]
 
     def to_wake(self, task_id: str) -> str | None:
         """The role whose turn comes next for the sake of this task's messages alone."""
-        if not (waiting := self.recipients(task_id)):
+        if not (waiting := [posted.to for posted in self.mail(task_id)]):
             return None
         progress = self.progress(task_id)
         others = [role for role in waiting if role != progress.role]
@@ -153,8 +143,9 @@ class StateView:
 
     def shared_write(self, task_id: str, receipt: int | None = None) -> SharedWrite | None:
         """The updates to shared keys in a receipt: by default, that of the task's latest work."""
-        work = self.work(receipt or self.progress(task_id).work)
-        if work is None or not work.shared:
+        index = receipt or self.progress(task_id).work
+        work = None if index is None else self.receipt(index).returned
+        if not isinstance(work, Work | Split) or not work.shared:
             return None
         order = self.planned(task_id).order
         return SharedWrite(task_id=task_id, order=order, admitted=self.now, values=work.shared)

@@ -4,6 +4,7 @@ from typing import Annotated, TypedDict
 
 import pytest
 from langchain_core.messages import AIMessage
+from langchain_core.tools import tool
 
 from handrail import Goal, Limits, Role, Task, Team
 from handrail.reducers import append
@@ -163,6 +164,7 @@ def test_models_write_to_each_other():
     roles = [Role(id="asker", agent=asker, messages_to="expert"), Role(id="expert", agent=expert)]
     assert Team(roles).run(goal()).status == "done"
     assert "From asker: How many?" in expert.calls[0].text
+    assert expert.calls[0].tools == ["send_message"]
 
 
 def test_a_reviewing_model_gets_none_of_the_teams_tools():
@@ -176,3 +178,41 @@ def test_a_coordinator_that_answers_without_a_plan_is_made_to_use_its_tools():
     roles = [Role(id="lead", agent=model, lane="orchestrator"), Role(id="a", agent=lambda turn: "")]
     assert Team(roles).run(Goal(id="g", objective="The aim")).output == "Done."
     assert [call.tool_choice for call in model.calls] == [None, "any", None]
+
+
+def test_a_shared_update_goes_with_a_plan():
+    calls = (
+        tool_call("update_shared", key="notes", value=["x"]),
+        tool_call("delegate", id="a", brief="A"),
+    )
+    model = ScriptedModel([together(*calls), "The part.", "The whole."])
+    result = Team([Role(id="a", agent=model, splits=True)], shared=Keys).run(goal())
+    assert (result.status, result.shared) == ("done", {"notes": ["x"]})
+
+
+def test_a_bound_model_keeps_its_settings_and_a_direct_tool_loses_no_transfer():
+    @tool(return_direct=True)
+    def look_up() -> str:
+        """Look it up."""
+        return "found"
+
+    model = ScriptedModel(
+        [together(tool_call("look_up"), tool_call("transfer_to_sales", brief="Go"))]
+    )
+    crew, _ = triage(model.bind(max_tokens=99), tools=[look_up])
+    assert (crew.run(goal()).tasks["t"].output, model.calls[0].max_tokens) == ("answered", 99)
+
+
+def test_the_repair_of_a_cut_off_call_holds_no_call_without_a_result():
+    block = {"type": "tool_use", "id": "1", "name": "transfer_to_sales", "input": {}}
+    cut = AIMessage(
+        [{"type": "text", "text": "Well"}, block],
+        tool_calls=[{"id": "1", "name": "transfer_to_sales", "args": {"brief": "Half a"}}],
+        response_metadata={"stop_reason": "max_tokens"},
+    )
+    crew, peer = triage(model := ScriptedModel([cut, "work"]))
+    assert (crew.run(goal()).status, peer.turns) == ("done", [])
+    assert (model.calls[1].messages[2].content, model.calls[1].messages[2].tool_calls) == (
+        "Well",
+        [],
+    )

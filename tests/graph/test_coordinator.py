@@ -246,3 +246,42 @@ def test_a_goal_that_nobody_could_plan_or_judge_is_refused():
         led(approve, approve).run(Goal(id="g"))
     with pytest.raises(InputError, match="has a rubric, but the team has no reviewer"):
         team(approve).run(goal(rubric="Good"))
+
+
+@pytest.mark.parametrize(
+    "replan", [plan("part"), Split([Task(id="whole"), Task(id="next", after="whole")])]
+)
+def test_a_failed_part_is_retried_by_its_own_name_or_by_its_parents(replan):
+    parts = iter([Failed("stuck"), "mended"])
+
+    def work(turn):
+        if turn.handoff.task_id == "whole":
+            return turn.handoff.inputs or plan("part")
+        return next(parts) if turn.handoff.task_id == "part" else "work"
+
+    result = led(in_turn(plan("whole"), replan), work, max_attempts=1).run(aim())
+    assert (result.status, result.tasks["whole"].output) == ("done", {"part": "mended"})
+    assert set(statuses(result).values()) == {"accepted"}
+
+
+def test_a_replan_can_give_a_failed_task_something_to_wait_for():
+    def work(turn):
+        return "work" if turn.handoff.inputs or turn.handoff.task_id == "setup" else Failed("stuck")
+
+    lead = in_turn(plan("a"), Split([Task(id="setup"), Task(id="a", after="setup")]))
+    result = led(lead, work).run(aim())
+    assert statuses(result) == {"a": "replaced", "setup": "accepted", "a.2": "accepted"}
+
+
+def test_a_worker_may_use_one_name_for_each_new_step():
+    steps = in_turn(*(Split([Task(id="step", brief=brief)]) for brief in ("Research", "Write")))
+    result = team(
+        lambda turn: steps(turn) if turn.handoff.task_id == "t" else turn.handoff.brief
+    ).run(goal())
+    assert [task.output for task in result.tasks.values()] == ["step t.step", "Research", "Write"]
+
+
+def test_a_coordinator_is_told_when_new_words_only_name_a_finished_task():
+    lead, work = in_turn(plan("a"), Split([Task(id="a", brief="Do it better")])), unless()
+    assert (led(lead, work).run(aim()).status, work.task_ids) == ("done", ["a"])
+    assert "give new work a new id" in lead.handoffs[2].feedback[0]

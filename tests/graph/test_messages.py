@@ -4,8 +4,8 @@ import threading
 
 import pytest
 
-from handrail import Done, Limits, Role, Task, Team, Transfer, Verdict
-from tests.kit import PATIENCE, Spy, approve, entries, goal, statuses, when, write
+from handrail import Done, Goal, Limits, Role, Split, Task, Team, Transfer, Verdict
+from tests.kit import PATIENCE, Spy, approve, entries, goal, write
 
 
 def pair(a, b, *more, workspace=None, **limits):
@@ -60,16 +60,44 @@ def test_a_woken_worker_with_nothing_to_add_stands_by_its_work():
     assert pair(ask, sending("Hi", to="a")).run(goal()).tasks["t"].output == "sent"
 
 
-def test_a_busy_role_is_not_woken_until_it_is_free():
-    was_sent = threading.Event()
-    b = Spy(lambda turn: was_sent.wait(PATIENCE))
-    run = pair(sending("Hello"), b, max_children=3).start(
-        goal(Task(id="own", role="b"), Task(id="t", role="a"))
+def test_in_parallel_each_answer_finds_the_task_that_asked():
+    all_asked = threading.Barrier(3)
+
+    def ask(turn):
+        if turn.inbox:
+            return [message.payload for message in turn.inbox]
+        turn.send("b", turn.handoff.task_id)
+        return all_asked.wait(PATIENCE)
+
+    def answer(turn):
+        for message in turn.inbox:
+            turn.send(message.sender, message.payload.upper())
+
+    result = pair(ask, answer, max_children=3).run(
+        goal(*(Task(id=name, role="a") for name in "xyz"))
     )
-    result = run.finish(when("sent", "t", was_sent))
-    order = [(entry.kind, entry.task_id, entry.role) for entry in result.ledger]
-    assert order.index(("returned", "own", "b")) < order.index(("assigned", "t", "b"))
-    assert (result.status, inboxes(b)) == ("done", [[], ["Hello"]])
+    assert [task.output for task in result.tasks.values()] == [["X"], ["Y"], ["Z"]]
+
+
+def test_a_turn_that_fails_neither_loses_a_message_nor_doubles_one():
+    def shaky(agent):
+        fails = itertools.cycle([True, False])
+        return Spy(lambda turn: (agent(turn), 1 / 0) if next(fails) else agent(turn))
+
+    a = shaky(lambda turn: None if turn.inbox else turn.send("b", "question"))
+    b = shaky(sending("answer", to="a"))
+    assert pair(a, b).run(goal()).status == "done"
+    assert (inboxes(a), inboxes(b)) == ([[], [], ["answer"], ["answer"]], [["question"]] * 2)
+
+
+def test_what_the_coordinator_writes_is_taken_by_the_roles_next_turn():
+    plan = sending("Hurry", to="a", then=Split([Task(id="x"), Task(id="y")]))
+    lead = Role(
+        id="lead", agent=lambda turn: turn.handoff.inputs or plan(turn), lane="orchestrator"
+    )
+    a = Spy(lambda turn: "work")
+    assert pair(a, approve, lead).run(Goal(id="g", objective="Aim")).status == "done"
+    assert inboxes(a) == [["Hurry"], []]
 
 
 def test_a_message_goes_with_a_transfer_and_wakes_nobody():
@@ -116,21 +144,6 @@ def test_a_message_that_cannot_go_is_an_error_for_its_sender(send, said):
     critic = Role(id="critic", agent=approve, lane="reviewer")
     result = pair(send, lambda turn: None, critic, max_attempts=1).run(goal())
     assert said in result.tasks["t"].feedback[0]
-
-
-def test_lanes_that_fill_one_inbox_together_do_not_overfill_it():
-    all_sent, b_may_go = threading.Barrier(2), threading.Event()
-
-    def flood(turn):
-        sending(*range(60))(turn)
-        all_sent.wait(PATIENCE)
-
-    b = Spy(lambda turn: b_may_go.wait(PATIENCE))
-    tasks = [Task(id="own", role="b"), Task(id="x", role="a"), Task(id="y", role="a")]
-    run = pair(flood, b, max_children=3).start(goal(*tasks))
-    result = run.finish(lambda view: view.state["step"] == 2 and b_may_go.set())
-    assert (len(b.turns[1].inbox), len(entries(result, "refused"))) == (100, 20)
-    assert set(statuses(result).values()) == {"accepted"}
 
 
 def test_a_reviewer_cannot_write():

@@ -84,3 +84,14 @@ def test_revisions_for_a_reviewer_are_never_judged():
         max_attempts=5,
     )
     assert crew.run(goal()).status == "done"
+
+
+def test_relaying_a_brief_to_roles_that_have_not_had_it_is_no_loop():
+    def relay(turn):
+        return Transfer(turn.role.transfers_to[0], SENTENCE) if turn.role.transfers_to else "work"
+
+    roles = [
+        Role(id=a, agent=relay, transfers_to=b or [])
+        for a, b in zip("abcde", [*"bcde", ""], strict=True)
+    ]
+    assert Team(roles).run(goal(Task(id="t", brief=SENTENCE))).status == "done"

@@ -1,21 +1,24 @@
 """P2 for agents that handrail did not build."""
 
 import asyncio
+import time
 from typing import TypedDict
 
 import pytest
 from langchain.agents import create_agent
+from langchain.agents.middleware import wrap_model_call
+from langchain_core.caches import InMemoryCache
 from langchain_core.messages import AIMessage
 from langchain_core.tools import tool
 from langchain_openai import ChatOpenAI
 from langgraph.checkpoint.memory import InMemorySaver
-from langgraph.graph import START, StateGraph
+from langgraph.graph import END, START, MessagesState, StateGraph
 from pydantic import BaseModel
 
-from handrail import Limits, Role, Task, Team, current_turn
+from handrail import Goal, Limits, Role, Task, Team, current_turn
 from handrail.testing import ScriptedModel, tool_call
 from tests.kit import entries, goal, numbered, team
-from tests.provider import READ, WRITTEN
+from tests.provider import READ, WRITTEN, Error
 
 
 def costing(tokens, reply="work"):
@@ -238,3 +241,83 @@ def test_a_team_that_nests_itself_ends():
     crew = Team([Role(id="worker", agent=work)], Limits(max_attempts=1, max_depth=3))
     crew.run(goal())
     assert len(runs) == 3
+
+
+@pytest.mark.parametrize("work", ['{"approved": true}', "An essay."])
+@pytest.mark.parametrize("approved", [True, False])
+def test_a_reviewing_graph_is_never_answered_by_the_work_itself(work, approved):
+    class State(TypedDict):
+        output: str
+        approved: bool
+
+    graph = StateGraph(State).add_edge(START, "judge")
+    graph.add_node("judge", lambda state: {"approved": approved})
+    assert (team(lambda turn: work, graph).run(goal()).status == "done") == approved
+
+
+@pytest.mark.parametrize(
+    "batch", [lambda m: m.batch(["Hi"] * 6), lambda m: asyncio.run(m.abatch(["Hi"] * 6))]
+)
+def test_a_turns_parallel_calls_wait_for_each_others_refunds(batch):
+    model = ScriptedModel(lambda call: time.sleep(0.02) or costing(10))
+    result = team(lambda turn: len(batch(model)), max_tokens=5000).run(goal())
+    assert (result.status, result.spend.tokens) == ("done", 60)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"max_tokens": 50_000, "use_responses_api": True},
+        {"extra_body": {"max_tokens": 50_000}},
+        {"n": 4},
+    ],
+)
+def test_the_limit_reaches_the_provider_however_the_user_set_theirs(settings, provider):
+    provider.script = [Error(400)]
+    model = ChatOpenAI(model="gpt-4o", base_url=f"{provider.url}/v1", **settings)
+    team(create_agent(model), max_tokens=3000, max_attempts=1).run(goal())
+    [request] = provider.requests
+    assert (
+        0 < max(v for k, v in request.items() if k.startswith("max_")) * request.get("n", 1) < 3000
+    )
+
+
+def test_a_model_that_wraps_others_is_charged_for_their_calls():
+    inner = ScriptedModel(lambda call: costing(100))
+
+    class BestOfFive(ScriptedModel):
+        pass
+
+    outer = BestOfFive(lambda call: [inner.invoke("Hi") for _ in range(5)][-1])
+    assert team(outer, max_tokens=2000).run(goal()).spend.tokens == 500
+
+
+def test_a_reply_from_langchains_cache_is_free(provider):
+    model = ChatOpenAI(model="gpt-4o", base_url=f"{provider.url}/v1", cache=InMemoryCache())
+    result = team(lambda turn: [model.invoke("Hi").text for _ in range(3)]).run(goal())
+    assert (len(provider.requests), result.spend.tokens) == (1, READ + WRITTEN)
+
+
+def test_graphs_with_an_async_edge_or_async_middleware_or_a_key_of_their_own():
+    class State(MessagesState):
+        report: str
+
+    async def route(state):
+        return END
+
+    @wrap_model_call
+    async def passing(request, handler):
+        return await handler(request)
+
+    graph = StateGraph(State).add_node("work", lambda state: {"report": "Owls"})
+    graph.add_edge(START, "work").add_conditional_edges("work", route)
+    agent = create_agent(ScriptedModel(["Larks"]), middleware=[passing])
+    outputs = [team(each).run(goal()).tasks["t"].output for each in (graph, agent)]
+    assert outputs == [{"report": "Owls"}, "Larks"]
+
+
+def test_an_agent_with_no_tool_for_it_can_coordinate():
+    lead = create_agent(ScriptedModel(['{"tasks": [{"id": "a", "brief": "Do it"}]}', "Done."]))
+    roles = [Role(id="lead", agent=lead, lane="orchestrator"), Role(id="a", agent=lambda turn: "")]
+    result = Team(roles).run(Goal(id="g", objective="The aim"))
+    assert (list(result.tasks), result.output) == (["a"], "Done.")

@@ -119,8 +119,9 @@ def test_an_address_that_nothing_answers_stops_the_run_after_a_few_tries(client,
     assert (result.reason, len(pauses), result.spend.tokens) == ("provider", 4, 0)
 
 
-def test_a_request_that_is_wrong_fails_its_attempt(client, provider):
-    provider.script = [Error(400, "Malformed")]
+@pytest.mark.parametrize("error", [Error(400, "Malformed"), Error(429, "Request too large for m")])
+def test_a_request_that_is_wrong_fails_its_attempt(error, client, provider):
+    provider.script = [error]
     result = team(client()).run(goal())
     assert (result.tasks["t"].reason, result.spend.tokens) == ("max_attempts", 0)
 

@@ -92,21 +92,28 @@ class CliAgent:
                 )
             finally:
                 report = dialect.read()
+                if report.trouble and not report.trouble.may_be_billed:
+                    report.usage = report.usage or Usage()
                 reservation.close(report.usage, report.trouble.cause if report.trouble else "")
         if ran.exit_code is None:
             raise OutOfTime
-        if ran.was_interrupted:
-            report.is_over_cap = True
-        elif report.usage is None or (ran.exit_code and not report.error):
+        # A cap that stops it far short of ours is one of the user's own, and must stand.
+        is_ours = report.is_over_cap and _has_used(report, launch, share=0.5)
+        report.is_over_cap = ran.was_interrupted or is_ours
+        if report.usage is None or (ran.exit_code and not report.error):
             report.error = f"it exited {ran.exit_code} with no result: {ran.stderr or ran.stdout}"
         return report, reserved
 
 
 def _is_past(dialect: Dialect, launch: Launch) -> bool:
     report = dialect.read()
+    return bool(report.error) and _has_used(report, launch, share=1)
+
+
+def _has_used(report: Report, launch: Launch, share: float) -> bool:
     used = report.usage or Usage()
     limits = [(used.tokens, launch.tokens), (used.usd, launch.usd)]
-    return bool(report.error) and any(cap is not None and spent > cap for spent, cap in limits)
+    return any(cap is not None and spent > share * cap for spent, cap in limits)
 
 
 def _slice(turn: Turn, least: Usage) -> Want:

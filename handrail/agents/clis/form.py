@@ -57,10 +57,12 @@ def read_form(turn: Turn, form: type[BaseModel] | None, reply: Any) -> Return:
         filled = dict(form.model_validate_json(as_text(reply)))
         shared = {each.key: json.loads(each.json_value) for each in filled.get("shared", ())}
         if filled.get("tasks"):
-            return Split([Task(**dict(task)) for task in filled["tasks"]])
+            return Split([Task(**dict(task)) for task in filled["tasks"]], shared=shared)
     except ValueError as error:
         fault = explain(error) if isinstance(error, ValidationError) else error
         raise BadReply(f"its reply does not fit the schema: {fault}", reply) from None
     if transfer := filled.get("transfer"):
         return Transfer(**dict(transfer), shared=shared)
+    if filled["output"] in (None, ""):
+        raise BadReply("its reply has no output", reply)
     return Done(filled["output"], shared=shared)
