@@ -47,9 +47,8 @@ class Meter:
 
     def back_off(self, trouble: Trouble, failures: int) -> float:
         """The seconds to wait before the next try. Stops the run if there is no point in one."""
-        if trouble.remedy == "stop" or (
-            trouble.remedy == "reconnect" and failures > _RECONNECTIONS
-        ):
+        is_unreachable = trouble.remedy == "reconnect" and failures > _RECONNECTIONS
+        if trouble.remedy == "stop" or is_unreachable:
             self.account.stop_run(f"role {self.role.id!r}: {trouble.cause}")
         return trouble.pause(failures)
 
@@ -143,12 +142,10 @@ class Call:
     def _note_input(self, tokens: int) -> None:
         _, messages, _ = self._request
         text = sum(len(" ".join(message.text.split())) for message in messages)
-        if self._meter.role.lane == "reviewer" and text > max(
-            _LARGE_INPUT, tokens * _MOST_BYTES_A_TOKEN
-        ):
-            raise ContextOverflowError(
-                f"the model read only {tokens:,} tokens of {text:,} characters"
-            )
+        is_truncated = text > max(_LARGE_INPUT, tokens * _MOST_BYTES_A_TOKEN)
+        if is_truncated and self._meter.role.lane == "reviewer":
+            said = f"the model read only {tokens:,} tokens of {text:,} characters"
+            raise ContextOverflowError(said)
         self._meter.bounds.learn(*self._request, tokens)
 
 

@@ -54,23 +54,18 @@ def task_cap(view: StateView, roster: Roster, task_id: str) -> Reached[TaskReaso
     elif progress.stage == Stage.LAND:
         return None
     if progress.attempt > limits.max_attempts:
-        return Reached(
-            TaskReason.MAX_ATTEMPTS, f"it has had {plural(progress.attempt - 1, 'attempt')}"
-        )
+        detail = f"it has had {plural(progress.attempt - 1, 'attempt')}"
+        return Reached(TaskReason.MAX_ATTEMPTS, detail)
     if progress.failed_reviews >= limits.max_attempts:
-        return Reached(
-            TaskReason.MAX_ATTEMPTS, f"no verdict from {plural(progress.failed_reviews, 'review')}"
-        )
+        detail = f"no verdict from {plural(progress.failed_reviews, 'review')}"
+        return Reached(TaskReason.MAX_ATTEMPTS, detail)
     if progress.handoffs > limits.max_handoffs:
-        return Reached(
-            TaskReason.MAX_HANDOFFS, f"it has had its {plural(limits.max_handoffs, 'handoff')}"
-        )
+        detail = f"it has had its {plural(limits.max_handoffs, 'handoff')}"
+        return Reached(TaskReason.MAX_HANDOFFS, detail)
     if limits.max_task_usd is not None:
         free = dollars(limits.max_task_usd - progress.spent.usd)
-        needs = progress.starved.needs.usd if progress.starved else 0
-        if (progress.starved and needs > free) or (
-            free <= 0 and not is_metered_review(progress, roster)
-        ):
+        is_short = progress.starved is not None and progress.starved.needs.usd > free
+        if is_short or (free <= 0 and not is_metered_review(progress, roster)):
             detail = f"${progress.spent.usd:g} of ${limits.max_task_usd:g} is spent on it"
             return Reached(TaskReason.MAX_TASK_USD, detail)
     return None

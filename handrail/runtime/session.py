@@ -10,21 +10,14 @@ from datetime import datetime
 from queue import Empty, SimpleQueue
 from typing import Self
 
-from handrail.agents import agent_for
-from handrail.budget import Budget
-from handrail.errors import InputError
-from handrail.metering import current_meter, install
-from handrail.runtime import preflight
-from handrail.runtime.checks import run_check
 from handrail.runtime.git import WorkspaceError
 from handrail.runtime.jobs import do_job
+from handrail.runtime.outfit import Outfitter
 from handrail.runtime.site import Site
-from handrail.runtime.turns import Halted, Job, Means
-from handrail.runtime.workspace import GitWorkspace
+from handrail.runtime.turns import Halted, Job
 from handrail.state import (
     Arrival,
     Billed,
-    CheckRun,
     Goal,
     Halt,
     HaltReason,
@@ -55,10 +48,11 @@ class Session:
         """Where async agents run. By default, a loop of handrail's own."""
         self.has_opened = False
         """Whether the graph has been told of this session."""
-        self._roster, self._site, self._store = roster, site, store
+        self._store = store
         self._journal = store.journal(run_id)
         self._leash = Leash()
         self._held = ExitStack()
+        self._outfitter = Outfitter(run_id, roster, site, store, self._leash, self._held)
         self._jobs: dict[str, Future[Arrival]] = {}
         self._finished: SimpleQueue[str | None] = SimpleQueue()
         self._is_cancelled = False
@@ -77,30 +71,9 @@ class Session:
 
     def prepare(self, goal: Goal, limits: Limits, opened: Opened | None, changes: Json) -> None:
         """Raises `InputError` for what cannot work. `opened` is given for a run that has begun."""
-        roster, folder = self._roster, self._site.folder
-        outer = meter.account if (meter := current_meter()) else None
-        if outer and len(outer.levels) >= (most := outer.levels[-1].budget.limits.max_depth):
-            raise InputError(f"teams are nested in each other's turns past max_depth, {most}")
-        agents = {name: agent_for(role, limits, folder) for name, role in roster.roles.items()}
-        try:
-            workspace = self._open_workspace(limits, opened)
-
-            def run(command: str) -> CheckRun:
-                if workspace is None:
-                    return run_check(command, folder, self._leash, limits.check_seconds)
-                return workspace.check(command, workspace.repository.start)
-
-            preflight.require_check_commands(goal, run)
-            preflight.require_scripts(roster, folder, run)
-            self._notices = [] if opened else [*preflight.notices(goal, roster, limits, workspace)]
-        except WorkspaceError as error:
-            raise InputError(str(error)) from None
-        self._changes = changes
-        install()
-        budget = Budget(self._journal, limits, outer)
-        if outer:
+        self._means, self._changes = self._outfitter.means(goal, limits, opened), changes
+        if outer := self._means.budget.outer:
             outer.on_close.append(self.cancel)
-        self._means = Means(self.run_id, roster, agents, budget, folder, workspace)
 
     def cancel(self) -> None:
         """Make the run stop. Safe from any thread, and from a signal handler."""
@@ -125,30 +98,10 @@ class Session:
         if self._jobs:
             self._end_jobs()
 
-    def _open_workspace(self, limits: Limits, opened: Opened | None) -> GitWorkspace | None:
-        settings = self._site.workspace
-        if opened and (opened.branch is None) != (settings is None):
-            began = "in a workspace" if opened.branch else "with no workspace"
-            raise InputError(f"run {self.run_id!r} began {began}, and must go on that way")
-        if settings is None:
-            return None
-        workspace = GitWorkspace(settings, self.run_id, self._leash, limits.check_seconds)
-        self._held.callback(workspace.close)
-        repository = workspace.repository
-        if opened is None:
-            if not self._store.has_run(self.run_id):
-                repository.require_free_name()
-            preflight.require_fresh_start(workspace)
-        elif repository.tip() is None:
-            raise InputError(f"{repository.path} has no branch {repository.branch} to go on with")
-        return workspace
-
     def _open(self, view: StateView) -> Opened:
         self.has_opened = True
-        self._seconds_before, self._since = (
-            self._journal.clock(view.spend.seconds),
-            clock.now(),
-        )
+        self._seconds_before = self._journal.clock(view.spend.seconds)
+        self._since = clock.now()
         branch, head = None, view.head
         if workspace := self._means.workspace:
             branch = workspace.repository.branch
@@ -158,7 +111,7 @@ class Session:
             limits=self._changes,
             branch=branch,
             head=head,
-            notices=self._notices,
+            notices=self._means.notices,
         )
 
     def _next(self, view: StateView, wind_up: bool) -> Arrival:

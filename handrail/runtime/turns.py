@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from handrail.agents import Agent, Turn
+from handrail.agents import Turn
 from handrail.agents.function import failure
-from handrail.budget import Account, Budget, OutOfBudget
+from handrail.budget import Account, OutOfBudget
 from handrail.runtime.git import GitError
+from handrail.runtime.outfit import Means
 from handrail.runtime.returns import as_recorded, outputs_of_parts
 from handrail.runtime.workspace import GitWorkspace
 from handrail.state import (
@@ -19,7 +20,6 @@ from handrail.state import (
     Lease,
     Receipt,
     Return,
-    Roster,
     Stage,
     Starved,
     StateView,
@@ -28,18 +28,6 @@ from handrail.state import (
 from handrail.state.scopes import forbidden
 from handrail.store import Payer
 from handrail.threads import Leash, OutOfTime, Stopped
-
-
-@dataclass(frozen=True)
-class Means:
-    """What all of a run's jobs work with."""
-
-    run_id: str
-    roster: Roster
-    agents: dict[str, Agent]
-    budget: Budget
-    folder: Path
-    workspace: GitWorkspace | None
 
 
 @dataclass(frozen=True)

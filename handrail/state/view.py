@@ -128,8 +128,9 @@ class StateView:
         if not (waiting := [posted.to for posted in self.mail(task_id)]):
             return None
         progress = self.progress(task_id)
-        others = [role for role in waiting if role != progress.role]
-        return others[0] if others else None if progress.stage == Stage.WORK else progress.role
+        if others := [role for role in waiting if role != progress.role]:
+            return others[0]
+        return None if progress.stage == Stage.WORK else progress.role
 
     def work(self, index: int | None) -> Work | None:
         """What the worker returned in the receipt that a `Progress` refers to."""
