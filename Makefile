@@ -7,7 +7,7 @@ demo: .venv/has-handrail
 	$(BIN)/handrail demo
 
 test: .venv/has-dev-tools
-	$(BIN)/pytest -n auto --ignore tests/services
+	$(BIN)/pytest -n auto --dist worksteal --ignore tests/services
 
 test-services: .venv/has-dev-tools .services/has-clis
 	tests/services/offline $(BIN)/pytest -n auto tests/services

@@ -1,11 +1,12 @@
 import json
 import time
 from dataclasses import dataclass
+from typing import TypedDict
 
 import pytest
 from pydantic import BaseModel
 
-from handrail import CodingCli, Limits, Role, Task, Team
+from handrail import CodingCli, Goal, Limits, Role, Task, Team
 from handrail.agents.clis import agent
 from handrail.spec import load_spec
 from handrail.threads import spawn
@@ -159,3 +160,17 @@ def test_a_spec_names_it(cli, provider, tmp_path):
     spec = load_spec("spec.json")
     assert spec.team.run(spec.goal).tasks["t"].output == "Hi"
     assert provider.requests[0]["model"] == role.agent.model
+
+
+def test_it_can_coordinate_and_update_shared_keys(cli, provider):
+    class Keys(TypedDict):
+        title: str
+
+    shared = [{"key": "title", "json_value": '"Owls"'}]
+    plan = cli.answers(output=None, tasks=[{"id": "a", "brief": "Do it"}], shared=shared)
+    whole = cli.answers(output="Combined.")
+    provider.script = lambda request: (whole if "the part on" in json.dumps(request) else plan)[0]
+    worker = Role(id="worker", agent=lambda turn: f"the part on {turn.shared['title']}")
+    crew = Team([cli.role(lane="orchestrator"), worker], shared=Keys)
+    result = crew.run(Goal(id="g", objective="The aim"))
+    assert (result.output, result.tasks["a"].output) == ("Combined.", "the part on Owls")

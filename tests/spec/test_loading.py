@@ -102,3 +102,24 @@ def test_agents_and_gates_are_imported_from_the_specs_folder(tmp_path, monkeypat
     spec = load_spec("sub/a.json")
     assert spec.team.run(spec.goal).tasks["t"].feedback[0] == "No draft"
     assert not (tmp_path / "sub/__pycache__").exists()
+
+
+def test_a_spec_with_a_coordinator_needs_no_tasks(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    write(tmp_path, {"shapes.py": "import pydantic\nclass Count(pydantic.BaseModel):\n n: int"})
+    plan = '{"kind": "split", "tasks": [{"id": "a", "brief": "Count", "writes": ["src/a"]}]}'
+    roles = [
+        {"agent_id": "lead", "lane": "orchestrator", "command": ["echo", plan]},
+        {"agent_id": "counter", "command": ["echo", '{"n": 3}'], "output": "shapes:Count"},
+    ]
+    keys = {
+        "goal_id": "g",
+        "objective": "Count",
+        "writes": "src",
+        "check": "grep 3",
+        "roles": roles,
+    }
+    write(tmp_path, {"a.json": json.dumps(keys)})
+    spec = load_spec("a.json")
+    result = spec.team.run(spec.goal)
+    assert (result.status, result.tasks["a"].output.n) == ("done", 3)
