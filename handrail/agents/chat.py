@@ -33,7 +33,7 @@ class ChatAgent:
             raise InputError(
                 f"role {role.id!r}: give its tools as `tools`, so that they can be run"
             )
-        if (limits.max_usd or limits.max_task_usd) and not tariff_for(self._model, role.price, {}):
+        if limits.caps_dollars and not tariff_for(self._model, role.price, {}):
             raise InputError(NO_PRICE.format(role=role.id))
         try:
             self._tools = [

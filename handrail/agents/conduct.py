@@ -50,19 +50,7 @@ class Conduct(AgentMiddleware):
         reply = state["messages"][-1]
         assert isinstance(reply, AIMessage)
         if was_cut_off(reply):  # its last call may be only the start of what it meant
-            return {
-                "messages": [
-                    reply.model_copy(
-                        update={
-                            "content": str(reply.text),
-                            "tool_calls": [],
-                            "invalid_tool_calls": [],
-                            "additional_kwargs": {},
-                        }
-                    )
-                ],
-                "jump_to": "end",
-            }
+            return {"messages": [_text_only(reply)], "jump_to": "end"}
         calls = [call for call in reply.tool_calls if call["name"] not in self._own_tools]
         answers = [self._answer(call) for call in calls]
         faults = [answer.text for answer in answers if answer.status == "error"]
@@ -110,3 +98,9 @@ class Conduct(AgentMiddleware):
             again = " No task of this reply was taken: delegate them all again."
             said = f"Error: {refusal}." + again * (call["name"] == "delegate")
             return ToolMessage(said, tool_call_id=call["id"], status="error")
+
+
+def _text_only(reply: AIMessage) -> AIMessage:
+    """Providers refuse a history that holds a call with no result."""
+    calls: dict[str, Any] = {"tool_calls": [], "invalid_tool_calls": [], "additional_kwargs": {}}
+    return reply.model_copy(update={"content": str(reply.text), **calls})

@@ -50,10 +50,7 @@ def recipient(roster: Roster) -> Node:
             fault = getattr(returned, "reason", f"a woken role cannot return a {returned.kind}")
         elif write := draft.shared_write(task_id, draft.now):
             since = draft.leases[receipt.lease_id].since
-            admitted = draft.admitted()
-            fault = roster.shared.fault(write, admitted) or roster.shared.conflict(
-                write, admitted, since
-            )
+            fault = roster.shared.refusal(write, draft.admitted(), since)
             if not fault:
                 draft.merge("shared", {str(draft.now): write.to_json()})
         if fault:
@@ -125,12 +122,11 @@ def _note_work(state: TeamState) -> Update:
         draft.patch(receipt.task_id, edits=draft.now)
     if isinstance(work := receipt.returned, Work):
         progress = draft.progress(receipt.task_id)
-        keeps_output = isinstance(work, Transfer) and work.output is None
         draft.patch(
             receipt.task_id,
             work=draft.now,
             since=draft.leases[receipt.lease_id].since,
-            output=progress.output if keeps_output else draft.now,
+            output=progress.output if work.keeps_output else draft.now,
             tried=union(progress.tried, work.tried)[-MAX_NOTES:],
             decided=union(progress.decided, work.decided)[-MAX_NOTES:],
         )

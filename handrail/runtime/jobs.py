@@ -3,7 +3,7 @@
 from handrail.runtime import landing
 from handrail.runtime.checks import run_check
 from handrail.runtime.turns import Job, take_turn
-from handrail.state import CheckRun, Done, Finished, Receipt, Stage, Work
+from handrail.state import CheckRun, Finished, Receipt, Stage, Work
 from handrail.state.plain import as_text
 
 
@@ -39,7 +39,6 @@ def _check(job: Job, receipt: Receipt) -> CheckRun | None:
         return None
     if means.workspace and change:
         return means.workspace.check(command, change.base, change)
-    keeps_output = not isinstance(work, Done) and work.output is None
-    output = view.output(lease.task_id) if keeps_output else work.output
+    output = view.output(lease.task_id) if work.keeps_output else work.output
     stdin = "" if output is None else as_text(output)
     return run_check(command, means.folder, job.leash, view.limits.check_seconds, stdin)

@@ -24,9 +24,8 @@ def land(workspace: GitWorkspace | None, view: StateView, lease: Lease, roster: 
         return outcome(commit)
     # The gate could not refuse this afterwards: the commit would be on the branch.
     if write := view.shared_write(task.id):
-        admitted, since = view.state["shared"], view.progress(task.id).since
-        fault = roster.shared.fault(write, admitted)
-        if said := fault or roster.shared.conflict(write, admitted, since):
+        since = view.progress(task.id).since
+        if said := roster.shared.refusal(write, view.state["shared"], since):
             return conflict(said)
     if workspace is None:
         return outcome()

@@ -56,14 +56,15 @@ def notices(
     goal: Goal, roster: Roster, limits: Limits, workspace: GitWorkspace | None
 ) -> Iterator[str]:
     """What the user should know before the first turn."""
+    has_budget = limits.max_tokens or limits.caps_dollars
     commands = [role.id for role in roster.roles.values() if role.is_command]
-    if commands and (limits.max_tokens or limits.max_usd or limits.max_task_usd):
+    if commands and has_budget:
         yield (
             f"commands ({', '.join(commands)}) report usage only after a turn, so a cap can be "
             f"passed by what {plural(limits.max_children, 'such turn')} can use"
         )
     clis = [role.id for role in roster.roles.values() if isinstance(role.agent, CodingCli)]
-    if clis and (limits.max_tokens or limits.max_usd or limits.max_task_usd):
+    if clis and has_budget:
         yield (
             f"coding CLIs ({', '.join(clis)}) can be stopped only once a model call is over, so a "
             f"cap can be passed by two calls in each of {plural(limits.max_children, 'lane')}"

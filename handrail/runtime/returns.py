@@ -21,9 +21,7 @@ def as_recorded(turn: Turn, returned: Return) -> Return:
             return Failed(f"it returned {size:,} bytes, and the limit is {MAX_OUTPUT_BYTES:,}")
         if isinstance(returned, Work) and _must_conform(turn, returned):
             output = (
-                turn.view.output(turn.lease.task_id)
-                if _keeps_output(returned)
-                else fields["output"]
+                turn.view.output(turn.lease.task_id) if returned.keeps_output else fields["output"]
             )
             fields["output"] = plain(conforming(turn.role, output))
         return type(returned).model_validate(fields)
@@ -65,7 +63,3 @@ def _as_meant(turn: Turn, returned: Return) -> Return:
 def _must_conform(turn: Turn, work: Work) -> bool:
     is_own_work = turn.role.output is not None and turn.lease.stage == Stage.WORK
     return is_own_work and turn.roster.hands_in(turn.role.id, work)
-
-
-def _keeps_output(work: Work) -> bool:
-    return not isinstance(work, Done) and work.output is None

@@ -54,3 +54,7 @@ class Limits(Authored):
     """Time for one check, guard or setup command."""
     min_novelty: float | None = Field(default=0.1, ge=0, le=1)
     """Prose with a smaller share of new words is stale, and twice is a repeat. 0 turns it off."""
+
+    @property
+    def caps_dollars(self) -> bool:
+        return bool(self.max_usd or self.max_task_usd)

@@ -22,6 +22,11 @@ class Work(Tagged):
     shared: Json = Field(default_factory=dict)
     """Updates to the team's shared keys."""
 
+    @property
+    def keeps_output(self) -> bool:
+        """Whether the task's last output stands, as it does after a transfer that brings none."""
+        return isinstance(self, Transfer) and self.output is None
+
 
 class Done(Work):
     """The work is ready for its check and its reviewers."""

@@ -62,6 +62,10 @@ class SharedKeys:
         key = self._keys[name]
         return key.fold([key.typed(value) for value in values])
 
+    def refusal(self, write: SharedWrite, writes: dict[str, Json], since: int) -> str | None:
+        """The fault or else the conflict, for a caller that treats them alike."""
+        return self.fault(write, writes) or self.conflict(write, writes, since)
+
     def fault(self, write: SharedWrite, writes: dict[str, Json]) -> str | None:
         """Why these updates cannot be taken, whoever else is writing."""
         for name, value in write.values.items():

@@ -33,8 +33,7 @@ class CliAgent:
         name = cli.program or cli.name
         if (found := shutil.which(folder / name if "/" in name else name)) is None:
             raise InputError(f"role {role.id!r}: the coding CLI {name!r} was not found")
-        is_capped = limits.max_usd or limits.max_task_usd
-        if cli.name == "codex" and is_capped and not codex.tariff(role, cli):
+        if cli.name == "codex" and limits.caps_dollars and not codex.tariff(role, cli):
             raise InputError(
                 NO_PRICE.format(role=role.id) + ", or name a model with a listed price"
             )
