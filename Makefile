@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-services lint bench
+.PHONY: demo test test-services soak lint bench
 
 demo: .venv/has-handrail
 	$(BIN)/handrail demo
@@ -11,6 +11,9 @@ test: .venv/has-dev-tools
 
 test-services: .venv/has-dev-tools .services/has-clis
 	tests/services/offline $(BIN)/pytest -n auto tests/services
+
+soak: .venv/has-dev-tools
+	$(BIN)/python -m tests.soak
 
 lint: .venv/has-dev-tools
 	$(BIN)/ruff check .

@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from handrail.errors import Divergence, InputError, RunBusy
     from handrail.graph import Run, Team
     from handrail.state import (
+        Ask,
         CodingCli,
         Done,
         Failed,
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     )
 
 __all__ = [
+    "Ask",
     "CodingCli",
     "Divergence",
     "Done",

@@ -12,6 +12,14 @@ class RunBusy(InputError):
     """Another driver holds the run."""
 
 
+class RunStopped(Exception):
+    """The run was told to stop while it was being prepared. It can be resumed."""
+
+
+class StorageError(Exception):
+    """The database is full, locked or damaged. What it holds is as it was before."""
+
+
 class Divergence(Exception):
     """A replay decided something other than the recorded run did."""
 

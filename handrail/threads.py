@@ -10,7 +10,7 @@ from contextlib import suppress
 from contextvars import copy_context
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 T = TypeVar("T")
 
@@ -57,6 +57,10 @@ class Stopped(Exception):
 class OutOfTime(Exception):
     """The leash's deadline passed."""
 
+    def __init__(self, work: Future[Any] | None = None) -> None:
+        self.work = work
+        """What was being waited for, and may yet finish."""
+
 
 @dataclass(frozen=True)
 class Leash:
@@ -64,6 +68,7 @@ class Leash:
 
     loop: asyncio.AbstractEventLoop | None = None
     seconds_left: Callable[[], float] = lambda: math.inf
+    _warned: Future[None] = field(default_factory=Future)
     _pulled: Future[None] = field(default_factory=Future)
 
     def within(self, seconds: float, excused: Callable[[], float] = lambda: 0) -> "Leash":
@@ -71,21 +76,35 @@ class Leash:
         deadline = clock.now() + seconds
         return replace(self, seconds_left=lambda: deadline + excused() - clock.now())
 
+    def warn(self) -> None:
+        """Say that the run is stopping. What is under way may still finish."""
+        if not self._warned.done():
+            self._warned.set_result(None)
+
     def pull(self) -> None:
         """End every wait on this leash and on those made from it."""
+        self.warn()
         if not self._pulled.done():
             self._pulled.set_result(None)
+
+    def wait_for_stop(self) -> NoReturn:
+        self.wait_for(self._warned)
+        raise Stopped
 
     def check(self) -> None:
         if self._pulled.done():
             raise Stopped
+
+    @property
+    def is_stopping(self) -> bool:
+        return self._warned.done()
 
     def wait_for(self, work: Future[T]) -> T:
         either: list[Future[Any]] = [work, self._pulled]
         while not work.done():
             self.check()
             if (left := self.seconds_left()) <= 0:
-                raise OutOfTime
+                raise OutOfTime(work)
             wait(either, min(left, threading.TIMEOUT_MAX), FIRST_COMPLETED)
         return work.result()
 

@@ -1,11 +1,15 @@
 """Small things that many tests build with."""
 
+import json
 import subprocess
+import sys
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 from handrail import Goal, Limits, Role, Task, Team, Verdict, Workspace
 
+HANDRAIL = [sys.executable, "-m", "handrail"]
 PATIENCE = 60  # seconds: only a broken test ever waits this long
 
 
@@ -87,6 +91,36 @@ def write(folder, files):
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
 
 
+def spec(agent, tasks="ab", **keys):
+    """Writes a spec with one worker: a command, or a function by name."""
+    role = {"agent_id": "fixer", "python" if isinstance(agent, str) else "command": agent}
+    listed = [{"id": task, "writes": [task]} if isinstance(task, str) else task for task in tasks]
+    document = {"goal_id": "g", "roles": [role], "tasks": listed, **keys}
+    write(".", {"spec.json": json.dumps(document)})
+    return "spec.json"
+
+
+@contextmanager
+def driving(*arguments):
+    """A driver in another process. Its `result()` waits for it."""
+    argv = [*HANDRAIL, *arguments, "--json"]
+    with (
+        Path("progress").open("w") as progress,
+        subprocess.Popen(argv, stdout=subprocess.PIPE, stderr=progress) as driver,
+    ):
+        driver.result = lambda: json.loads(driver.communicate(timeout=PATIENCE)[0])
+        try:
+            yield driver
+        finally:
+            driver.kill()
+
+
+def pids(name="pids"):
+    """Waits for a file that lists processes."""
+    until(lambda: Path(name).exists() and Path(name).read_text().endswith("\n"))
+    return Path(name).read_text().split()
+
+
 def git(folder, *arguments):
     who = ["-c", "user.name=Test", "-c", "user.email=test@localhost"]
     argv = ["git", "--no-optional-locks", *who, "-C", str(folder), *arguments]
@@ -115,7 +149,7 @@ class Repo:
         own = {
             name: (self.path / ".git" / name).read_bytes() for name in ("HEAD", "index", "config")
         }
-        refs = [ref for ref in self.git("show-ref").splitlines() if "heads/handrail/" not in ref]
+        refs = [ref for ref in self.git("show-ref").splitlines() if "/handrail/" not in ref]
         return files, own, refs
 
     def workspace(self, **settings):
@@ -125,6 +159,12 @@ class Repo:
         """The ids of the tasks that have a commit on the run's branch, oldest first."""
         subjects = self.git("log", "--reverse", "--format=%s", f"HEAD..{result.branch}")
         return [subject.partition(":")[0] for subject in subjects.splitlines()]
+
+    def kept(self, path):
+        """What the file holds under each ref of edits that did not land."""
+        refs = self.git("for-each-ref", "--format=%(refname)", "refs/handrail").split()
+        holding = [ref for ref in refs if self.git("ls-tree", ref, path)]
+        return [self.git("show", f"{ref}:{path}") for ref in holding]
 
     def read(self, result, path):
         return self.git("show", f"{result.branch}:{path}")

@@ -17,7 +17,7 @@ from handrail.errors import InputError
 from handrail.state import Done, Failed, Json, Return, Role, Usage, Verdict
 from handrail.state.plain import MAX_OUTPUT_BYTES, plain
 from handrail.state.record import Record, explain
-from handrail.threads import Leash, OutOfTime
+from handrail.threads import Leash
 
 _ERROR_CHARACTERS = 4_000
 _KINDS = ("done", "failed", "transfer", "split", "ask", "verdict")
@@ -43,7 +43,7 @@ class CommandAgent:
         self._program, self._folder = str(Path(found).absolute()), folder
 
     def __call__(self, turn: Turn, leash: Leash) -> Return:
-        ran = process.run(
+        ran = turn.launcher.run(
             [self._program, *self._located(turn.workdir)],
             turn.workdir,
             leash,
@@ -54,8 +54,9 @@ class CommandAgent:
         # Before anything else: a turn that went wrong has still cost what it reports.
         if stated and (fault := _charge(turn, stated.pop("usage", None))):
             return Failed(f"the command's usage is not valid: {fault}")
-        if ran.exit_code is None:
-            raise OutOfTime
+        ran.require_exit(leash)
+        if ran.has_flooded:
+            return Failed(f"the command printed more than {process.MAX_PRINTED_BYTES:,} bytes")
         if stated and (fault := _send(turn, stated.pop("messages", None) or [])):
             return Failed(f"the command's messages are not valid: {fault}")
         return _implied_return(ran, turn.role) if stated is None else _validated(stated)

@@ -15,7 +15,7 @@ from langchain_core.messages import AIMessage, ToolMessage
 from handrail.agents.replies import REPAIRS, BadReply, clipped
 from handrail.agents.team_tools import Refused, TeamTools
 from handrail.metering import was_cut_off
-from handrail.state import Split, Transfer
+from handrail.state import Ask, Split, Transfer
 from handrail.state.plain import as_text
 
 
@@ -30,7 +30,7 @@ class Conduct(AgentMiddleware):
         *,
         must_plan: bool,
     ) -> None:
-        self.ending: Transfer | Split | None = None
+        self.ending: Transfer | Split | Ask | None = None
         self._team_tools, self._own_tools = team_tools, own_tools
         self._settings, self._must_plan = settings, must_plan
         self._bad_replies = 0
@@ -55,7 +55,7 @@ class Conduct(AgentMiddleware):
         answers = [self._answer(call) for call in calls]
         faults = [answer.text for answer in answers if answer.status == "error"]
         self._bad_replies = self._bad_replies + 1 if faults else 0
-        if faults and self._team_tools.transfer is None:
+        if faults and not (self._team_tools.transfer or self._team_tools.question):
             self._team_tools.tasks.clear()  # half a plan is no plan
             if self._bad_replies > REPAIRS:
                 raise BadReply(faults[0], reply.tool_calls)

@@ -13,9 +13,11 @@ from langchain_core.exceptions import ContextOverflowError
 
 from handrail.agents.replies import BadReply
 from handrail.agents.turn import Turn
+from handrail.keys import Keys
 from handrail.metering import Meter, TurnFailed
+from handrail.process import adopt_into, end_marked, new_mark
 from handrail.state import Done, Failed, Return
-from handrail.threads import Leash, background_loop, spawn
+from handrail.threads import Leash, OutOfTime, Stopped, background_loop, spawn
 
 _turn: ContextVar[Turn] = ContextVar("handrail_turn")
 _log = logging.getLogger("handrail")
@@ -29,19 +31,30 @@ class FunctionAgent:
         self._function, self._defaults = function, defaults
 
     def __call__(self, turn: Turn, leash: Leash) -> Return:
-        meter = Meter(turn.account, turn.role.model_copy(update=self._defaults))
-        value = leash.wait_for(spawn(lambda: self._call(turn, meter)))
-        if inspect.isawaitable(value):
-            loop = leash.loop or background_loop()
-            running = asyncio.run_coroutine_threadsafe(_await(value, turn, meter), loop)
-            try:
-                value = leash.wait_for(running)
-            finally:
-                running.cancel()
+        meter, mark = Meter(turn.account, turn.role.model_copy(update=self._defaults)), new_mark()
+
+        def enter() -> None:
+            _turn.set(turn)
+            meter.switch_on()
+            adopt_into(turn.launcher.mark, mark)
+
+        try:
+            value = leash.wait_for(spawn(lambda: self._call(turn, enter)))
+            if inspect.isawaitable(value):
+                loop = leash.loop or background_loop()
+                running = asyncio.run_coroutine_threadsafe(_await(value, turn, enter), loop)
+                try:
+                    value = leash.wait_for(running)
+                finally:
+                    running.cancel()
+        except (OutOfTime, Stopped):
+            # Only now: a turn that returns may be keeping a tool's server for the next.
+            end_marked(mark)
+            raise
         return value if isinstance(value, Return) else Done(value)
 
-    def _call(self, turn: Turn, meter: Meter) -> object:
-        _enter(turn, meter)
+    def _call(self, turn: Turn, enter: Callable[[], None]) -> object:
+        enter()
         try:
             return self._function(turn)
         except BaseException as error:
@@ -55,13 +68,8 @@ def current_turn() -> Turn:
     return turn
 
 
-def _enter(turn: Turn, meter: Meter) -> None:
-    _turn.set(turn)
-    meter.switch_on()
-
-
-async def _await(pending: Awaitable[object], turn: Turn, meter: Meter) -> object:
-    _enter(turn, meter)
+async def _await(pending: Awaitable[object], turn: Turn, enter: Callable[[], None]) -> object:
+    enter()
     try:
         return await pending
     except BaseException as error:  # a SystemExit would stop the loop that all turns share
@@ -70,7 +78,9 @@ async def _await(pending: Awaitable[object], turn: Turn, meter: Meter) -> object
 
 def failure(error: BaseException, turn: Turn) -> Failed:
     """The error and where the user's code raised it. The whole traceback goes to the log."""
-    _log.info("an agent raised", exc_info=error)
+    if _log.isEnabledFor(logging.INFO):
+        trace = "".join(traceback.format_exception(error))
+        _log.info("an agent raised:\n%s", Keys([turn.role.agent]).hidden_in(trace))
     if isinstance(error, TurnFailed | BadReply):
         return Failed(str(error))
     if isinstance(error, ContextOverflowError) and turn.role.lane == "reviewer":

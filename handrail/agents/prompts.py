@@ -40,6 +40,7 @@ def request(turn: Turn) -> str:
     was_transferred = handoff.brief != handoff.task_brief
     is_whole = handoff.task_id == GOAL
     workers = (turn.roster.roles[name] for name in turn.roster.workers)
+    told = {answer.text for answer in handoff.answers}
     sections = {
         "Objective": handoff.objective,
         "Constraints": _bullets(handoff.constraints),
@@ -64,7 +65,10 @@ def request(turn: Turn) -> str:
         "Work to review" if is_review else "Work so far": (
             "" if handoff.output is None else as_text(handoff.output)
         ),
-        "Why it was sent back": _bullets(handoff.feedback),
+        "Why it was sent back": _bullets([each for each in handoff.feedback if each not in told]),
+        "Answers from a person": "\n\n".join(
+            f"Question: {each.question}\nAnswer: {each.text}" for each in handoff.answers
+        ),
     }
     return "\n\n".join(f"## {title}\n{text}" for title, text in sections.items() if text)
 
@@ -72,6 +76,10 @@ def request(turn: Turn) -> str:
 def may_split(turn: Turn) -> bool:
     is_offered = turn.role.splits or turn.role.lane == "orchestrator"
     return is_offered and turn.lease.stage == Stage.WORK
+
+
+def may_ask(turn: Turn) -> bool:
+    return turn.role.asks and turn.lease.stage == Stage.WORK
 
 
 def must_plan(turn: Turn) -> bool:

@@ -11,11 +11,11 @@ from typing import Any
 from langchain_core.messages import ToolCall
 from pydantic import BaseModel, Field, ValidationError
 
-from handrail.agents.prompts import may_split
+from handrail.agents.prompts import may_ask, may_split
 from handrail.agents.turn import Turn
-from handrail.state import Json, Split, Stage, Task, Transfer
+from handrail.state import Ask, Json, Split, Stage, Task, Transfer
 from handrail.state.plain import plain
-from handrail.state.record import Authored, Lines, explain
+from handrail.state.record import Authored, Lines, Text, explain
 from handrail.state.roster import spelling
 from handrail.state.shared import SharedWrite
 
@@ -49,6 +49,10 @@ class _Letter(Authored):
     text: str
 
 
+class _Question(Authored):
+    question: Text
+
+
 class Refused(Exception):
     """Its message is the tool's answer."""
 
@@ -58,6 +62,7 @@ class TeamTools:
         self._turn = turn
         self.shared: Json = {}
         self.transfer: Transfer | None = None
+        self.question: Ask | None = None
         self.tasks: list[Task] = []
         is_work = turn.lease.stage == Stage.WORK
         self._receivers = {_tool_name(to): to for to in turn.role.transfers_to if is_work}
@@ -68,6 +73,9 @@ class TeamTools:
         if may_split(turn):
             about = "Have one task done. Call it once for each task, all in one reply."
             self._offered["delegate"] = (about, Delegation)
+        if may_ask(turn):
+            about = "Ask a person, and end your turn. The task comes back with the answer."
+            self._offered["ask_person"] = (about, _Question)
         if turn.role.lane != "reviewer" and (keys := turn.roster.shared.described()):
             self._offered["update_shared"] = (f"Update a key that the team shares: {keys}", _Update)
         senders = (message.sender for message in turn.inbox)
@@ -92,10 +100,10 @@ class TeamTools:
     def handles(self, name: str) -> bool:
         return name in self._offered or name.casefold().strip().startswith(_TRANSFER)
 
-    def ending(self, evidence: Sequence[str]) -> Transfer | Split | None:
+    def ending(self, evidence: Sequence[str]) -> Transfer | Split | Ask | None:
         """`evidence` is what the reply's other tool calls gave, which the receiver needs too."""
         if self.transfer is None:
-            return Split(self.tasks, shared=self.shared) if self.tasks else None
+            return Split(self.tasks, shared=self.shared) if self.tasks else self.question
         tried = [*self.transfer.tried, *evidence]
         return self.transfer.model_copy(update={"tried": tried, "shared": self.shared})
 
@@ -108,6 +116,10 @@ class TeamTools:
                     return self._transfer(self._receivers[name], given)
                 case Delegation():
                     return self._delegate(given)
+                case _Question():
+                    self._require_no_ending(bool(self.tasks), "a question")
+                    self.question = Ask(given.question)
+                    return "The task waits for the answer."
                 case _Update():
                     return self._update(given)
                 case _:
@@ -135,8 +147,9 @@ class TeamTools:
         return f"Task {given.id!r} is in the plan."
 
     def _require_no_ending(self, is_split: bool, what: str) -> None:
-        if self.transfer or is_split:
-            first = f"a transfer to {self.transfer.to}" if self.transfer else "a split"
+        if self.transfer or self.question or is_split:
+            first = "a split" if is_split else "a question"
+            first = f"a transfer to {self.transfer.to}" if self.transfer else first
             self._turn.refusals.append(refusal := f"{what}, in a reply that already made {first}")
             raise Refused(f"refused: {refusal}")
 

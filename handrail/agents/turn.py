@@ -9,6 +9,7 @@ from types import MappingProxyType
 from typing import Any
 
 from handrail.budget import Account, Reservation, Want
+from handrail.process import Launcher
 from handrail.state import (
     GOAL,
     Handoff,
@@ -94,6 +95,7 @@ class Turn:
     view: StateView
     roster: Roster
     lease: Lease
+    launcher: Launcher
     outbox: list[Message] = field(default_factory=list)
     refusals: list[str] = field(default_factory=list)
 

@@ -2,11 +2,13 @@
 
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import NoReturn
 
 from handrail.budget.totals import Budget, Fit, Want
-from handrail.state import Halt, HaltReason, Starved, Usage
+from handrail.errors import StorageError
+from handrail.state import Halt, RunReason, Starved, Usage
 from handrail.state.spend import dollars
 from handrail.store import Payer
 from handrail.threads import Stopwatch, clock
@@ -39,6 +41,7 @@ class Account:
         self.excused = Stopwatch()
         """Time spent waiting for refunds or for a provider, which is not the turn's own."""
         self._holds: set[Hold] = set()
+        self._given_up: set[Hold] = set()
         self._spent = Usage()
         self._waiting = 0
         self._closed = threading.Event()
@@ -89,6 +92,10 @@ class Account:
         with self.budget.changed:
             if hold in self._holds:
                 self._charge(usage or hold.usage, "settled" if usage else "estimated", note, hold)
+            elif usage and hold in self._given_up:
+                self._given_up.remove(hold)
+                if (more := usage.beyond(hold.usage)) != Usage():
+                    self._charge(more, "settled", "after its turn had been given up", None)
 
     def charge(self, usage: Usage) -> None:
         """For usage that is only known afterwards."""
@@ -103,15 +110,18 @@ class Account:
     def stop_run(self, detail: str) -> NoReturn:
         """For what no other turn would fare better with, such as a bad key."""
         for level in self.levels:
-            level.ending = Halt(reason=HaltReason.PROVIDER, detail=detail)
+            level.ending = Halt(reason=RunReason.PROVIDER, detail=detail)
         raise OutOfBudget(detail)
 
     def close(self) -> None:
         """The turn is over, and all that is nested in it. What runs on can reserve no more."""
         with self.budget.changed:
             for account in [each for each in self.budget.accounts if self in each.levels]:
-                for hold in list(account._holds):
-                    account.settle(hold, None)
+                account._given_up |= account._holds
+                # What the journal cannot take stays reserved there, and counts as uncertain.
+                with suppress(StorageError):
+                    for hold in sorted(account._holds, key=lambda hold: hold.ids):
+                        account.settle(hold, None)
                 for level in account.levels:
                     del level.budget.accounts[account]
                 account._closed.set()

@@ -8,20 +8,22 @@ from typing import Annotated
 
 from cyclopts import App, CycloptsError, Parameter
 
-from handrail.errors import InputError, printable
+from handrail.errors import InputError, RunStopped, StorageError, printable
 
-BAD_INPUT = 2
+DONE, STOPPED, BAD_INPUT, WAITING = range(4)
 DEFAULT_DB = Path(".handrail/runs.db")
 
 app = App(
     name="handrail",
-    help="Run a team of agents on a goal. Exit codes: 0 done, 1 stopped, 2 bad input.",
+    help="Run a team of agents on a goal.\n\n"
+    "Exit codes: 0 done, 1 stopped, 2 bad input, 3 waiting for a person.",
     default_parameter=Parameter(negative=()),
     suppress_keyboard_interrupt=False,
     result_action="return_value",
 )
 
 Db = Annotated[Path, Parameter(help="The SQLite file that holds the runs.")]
+Verbatim = Annotated[str, Parameter(allow_leading_hyphen=True)]
 AsJson = Annotated[bool, Parameter(help="Print the result as JSON, and progress on stderr.")]
 
 
@@ -52,6 +54,8 @@ class NewLimits:
     """Time for each turn."""
     check_seconds: float | None = None
     """Time for each check."""
+    grace_seconds: float | None = None
+    """Time that running turns get to finish after a stop."""
 
 
 @app.command
@@ -80,9 +84,79 @@ def resume(
     """
     from handrail.cli import driving
 
-    given = asdict(limits or NewLimits())
-    changes = {name: value for name, value in given.items() if value is not None}
-    return driving.resume(run, db, changes, as_json=json)
+    return driving.resume(run, db, _given(limits), as_json=json)
+
+
+@app.command
+def retry(
+    run: str,
+    /,
+    *tasks: str,
+    note: Verbatim = "",
+    db: Db = DEFAULT_DB,
+    json: AsJson = False,
+    limits: NewLimits | None = None,
+) -> int:
+    """Give failed tasks fresh attempts, and go on.
+
+    Args:
+        run: The run's id.
+        tasks: By default, all that failed.
+        note: What their workers should know this time.
+    """
+    from handrail.cli import driving
+
+    return driving.resume(run, db, _given(limits), as_json=json, retry=tasks or True, note=note)
+
+
+@app.command
+def answer(
+    run: str,
+    question: str | None = None,
+    text: str | None = None,
+    /,
+    *,
+    db: Db = DEFAULT_DB,
+    json: Annotated[bool, Parameter(help="List the questions as JSON.")] = False,
+) -> int:
+    """List a run's questions, or answer one. The run may be under way.
+
+    Args:
+        run: The run's id.
+        question: The question's id.
+        text: The answer. A plain "yes" approves work. Put `--` before one that starts with `-`.
+    """
+    from handrail.cli import tending
+
+    if question is None:
+        return tending.show_questions(run, db, as_json=json)
+    return tending.answer(run, question, text or "", db)
+
+
+@app.command
+def stop(run: str, /, *, now: bool = False, db: Db = DEFAULT_DB) -> int:
+    """Stop a run that another process drives, as a Ctrl-C there would.
+
+    Args:
+        run: The run's id.
+        now: Give running turns no grace.
+    """
+    from handrail.cli import tending
+
+    return tending.stop(run, db, at_once=now)
+
+
+@app.command
+def clean(*runs: str, older_than: float = 30, db: Db = DEFAULT_DB) -> int:
+    """Remove the clones that killed runs left, and old runs. No branch is removed.
+
+    Args:
+        runs: Remove just these, done or not, with their edits that did not land.
+        older_than: Days for which a run that is done is kept.
+    """
+    from handrail.cli import tending
+
+    return tending.clean(list(runs), db, older_than)
 
 
 @app.command
@@ -97,15 +171,25 @@ def demo(*, folder: Path | None = None) -> int:
     return showing.demo(folder)
 
 
+def _given(limits: NewLimits | None) -> dict[str, float]:
+    given = asdict(limits or NewLimits())
+    return {name: value for name, value in given.items() if value is not None}
+
+
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # whatever the locale, a run goes on
     try:
         code = app(exit_on_error=False, print_error=False)
     except (InputError, CycloptsError) as error:
-        print("handrail:", "\n".join(map(printable, str(error).splitlines())), file=sys.stderr)
-        code = BAD_INPUT
+        code = _complain(error, BAD_INPUT)
+    except (RunStopped, StorageError, OSError) as error:
+        code = _complain(error, STOPPED)
     except KeyboardInterrupt:
-        print("handrail: interrupted before any turn", file=sys.stderr)
-        code = 1
+        code = _complain("interrupted", STOPPED)
     sys.exit(code)
+
+
+def _complain(error: object, code: int) -> int:
+    print("handrail:", "\n".join(map(printable, str(error).splitlines())), file=sys.stderr)
+    return code

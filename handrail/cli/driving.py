@@ -12,81 +12,103 @@ from typing import TextIO
 from pydantic import ValidationError
 from rich.console import Console
 
-from handrail.cli.commands import DEFAULT_DB
+from handrail.cli.commands import DEFAULT_DB, DONE, STOPPED, WAITING
 from handrail.errors import InputError
 from handrail.graph import Run
+from handrail.graph.resuming import Retry
+from handrail.runtime.git import WorkspaceError
+from handrail.runtime.repository import Repository
+from handrail.runtime.signals import calling_on_signals
 from handrail.spec import Spec, load_spec
-from handrail.state import Json, Limits, Result, RunReason, RunStatus, StateView
+from handrail.state import Json, Limits, Result, RunReason, RunStatus, TaskReason, TaskStatus
 from handrail.state.record import explain
 from handrail.store import Store
 from handrail.views import summary, watching
+
+_EXIT_CODES = {RunStatus.DONE: DONE, RunStatus.STOPPED: STOPPED, RunStatus.WAITING: WAITING}
+_PASSING = (RunReason.CANCELLED, RunReason.WORKSPACE, RunReason.STORAGE, RunReason.PROVIDER)
 
 
 def run(path: Path, db: Path, run_id: str | None, *, as_json: bool) -> int:
     with _json_output(as_json) as document:
         spec = load_spec(path)
-        return _report(spec.team.start(spec.goal, db, run_id, spec=spec.stored), db, document)
+        started = spec.team.start(spec.goal, db, run_id, spec=spec.stored)
+        return _report(started, spec, db, document)
 
 
-def resume(run_id: str, db: Path, changes: Json, *, as_json: bool) -> int:
+def resume(
+    run_id: str, db: Path, changes: Json, *, as_json: bool, retry: Retry = False, note: str = ""
+) -> int:
     try:
         limits = Limits(**changes)
     except ValidationError as error:
         raise InputError(explain(error)) from None
-    with closing(Store(db, create=False)) as store:
-        stored = store.spec(run_id)
+    # Under the lock, so that a second driver is told so before it imports anything.
+    with closing(Store(db, create=False)) as store, store.drivers.lock(run_id):
+        _, stored = store.origin(run_id)
     if stored is None:
         raise InputError(f"run {run_id!r} was started from Python; resume it with Team.resume")
     with _json_output(as_json) as document:
         with suppress(InputError):  # the file may be gone
             if load_spec(stored["path"]).stored != stored:
                 print(f"{stored['path']} has changed; the run keeps the spec it began with.")
-        return _report(Spec.from_stored(stored).team.open(run_id, db, limits), db, document)
+        spec = Spec.from_stored(stored)
+        opened = spec.team.open(run_id, db, limits, retry=retry, note=note)
+        return _report(opened, spec, db, document)
 
 
 def drive(run: Run, console: Console) -> Result:
-    """To the end, in view. Ctrl-C or SIGTERM stops the run so that it can be resumed."""
-    has_begun = False
+    """To the end, in view. A signal stops the run so that it can be resumed."""
 
-    def stop(*_: object) -> None:
-        if not has_begun:  # still in the setup, say, where there is nothing to wind up
-            raise KeyboardInterrupt
-        run.cancel()
+    def stop() -> None:
+        run.stop()
+        with suppress(OSError):  # the terminal may be gone; and a handler must take no lock
+            os.write(2, b"" if caught[1:] else b"\nStopping. Another Ctrl-C ends the turns now.\n")
 
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, stop)
-    with watching(console) as show:
-
-        def watch(view: StateView) -> None:
-            nonlocal has_begun
-            has_begun = True
-            show(view)
-
-        result = run.finish(watch)
+    insisted_on = (signal.SIGINT, signal.SIGTERM)
+    with calling_on_signals(stop, insisted_on) as caught, watching(console) as show:
+        result = run.finish(show)
     console.print()
     for line in summary(result):
-        console.print(line, soft_wrap=True)
+        console.print(line)
     return result
 
 
-def _report(run: Run, db: Path, document: TextIO | None) -> int:
-    console = Console(highlight=False, markup=False, emoji=False)
+def plain_console() -> Console:
+    return Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
+
+
+def command_for(verb: str, run_id: str, db: Path) -> str:
+    return shlex.join(["handrail", verb, run_id, *(["--db", str(db)] if db != DEFAULT_DB else [])])
+
+
+def _report(run: Run, spec: Spec, db: Path, document: TextIO | None) -> int:
+    console = plain_console()
     result = drive(run, console)
-    if command := _way_on(result, db):
-        console.print(f"To go on: {command}", soft_wrap=True)
+    if spec.team.workspace:
+        with suppress(InputError, WorkspaceError, OSError):
+            repository = Repository(spec.team.workspace.repo, run.run_id)
+            if repository.kept():
+                console.print(f"Edits that did not land: git for-each-ref {repository.kept_under}")
+    for line in _ways_on(result, db):
+        console.print(line)
     if document:
-        print(result.model_dump_json(), file=document)
-    return 0 if result.status == RunStatus.DONE else 1
+        print(result.model_dump_json(ensure_ascii=True), file=document)
+    return _EXIT_CODES[result.status]
 
 
-def _way_on(result: Result, db: Path) -> str | None:
-    """The command that would get further, if one would."""
-    reasons = {result.reason, *(task.reason for task in result.tasks.values())}
+def _ways_on(result: Result, db: Path) -> Iterator[str]:
+    """The commands that would get further."""
+    if result.questions:
+        yield f"To answer: {command_for('answer', result.run_id, db)} QUESTION ANSWER"
+    failed = {task.reason for task in result.tasks.values() if task.status == TaskStatus.FAILED}
+    if failed - {TaskReason.MAX_TASK_USD}:
+        yield f"For fresh attempts: {command_for('retry', result.run_id, db)} --note TEXT"
+    reasons = {result.reason, *(failed & {TaskReason.MAX_TASK_USD})}
     caps = sorted(reason for reason in reasons if reason and reason in Limits.model_fields)
-    if not caps and result.reason not in (RunReason.CANCELLED, RunReason.WORKSPACE):
-        return None
-    words = ["handrail", "resume", result.run_id, *(["--db", str(db)] if db != DEFAULT_DB else [])]
-    return " ".join([shlex.join(words), *(f"--{cap.replace('_', '-')} MORE" for cap in caps)])
+    if caps or result.questions or result.reason in _PASSING:
+        more = (f"--{cap.replace('_', '-')} MORE" for cap in caps)
+        yield " ".join(["To go on:", command_for("resume", result.run_id, db), *more])
 
 
 @contextmanager

@@ -4,9 +4,7 @@ import shlex
 import tempfile
 from pathlib import Path
 
-from rich.console import Console
-
-from handrail.cli.driving import drive
+from handrail.cli.driving import drive, plain_console
 from handrail.demo.project import make_project
 from handrail.errors import InputError
 from handrail.runtime.git import git, line
@@ -29,7 +27,7 @@ def demo(folder: Path | None) -> int:
     spec = load_spec(path)
     assert spec.team.workspace is not None
     repo = spec.team.workspace.repo
-    console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
+    console = plain_console()
     console.print(_INTRODUCTION.format(repo=repo))
     run = spec.team.start(spec.goal, home / ".handrail/runs.db", "demo", spec=spec.stored)
     result = drive(run, console)

@@ -1,6 +1,6 @@
 """The graph: its wiring, its gates and caps as conditional edges, and the `Team` that drives it."""
 
-from handrail.graph.caps import caps, lane
+from handrail.graph.caps import caps, lane, waiting
 from handrail.graph.gates import audit_gate, handoff_gate, landing_gate, scope_gate, verdict_gate
 from handrail.graph.replay import replay
 from handrail.graph.run import Run
@@ -21,5 +21,6 @@ __all__ = [
     "replay",
     "scope_gate",
     "verdict_gate",
+    "waiting",
     "wire",
 ]

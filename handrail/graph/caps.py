@@ -2,8 +2,10 @@
 
 from typing import Literal
 
+from handrail.nodes.limits import stop_reason
 from handrail.state import (
     GOAL,
+    Answered,
     Audit,
     Billed,
     Halt,
@@ -37,6 +39,11 @@ def _beyond_a_cap(view: StateView) -> bool:
     return view.spend.seconds >= view.limits.max_seconds or view.spend.steps > view.max_steps
 
 
+def waiting(state: TeamState) -> Literal["human", "__end__"]:
+    """After `finish`, which has let go of the run and given out its result."""
+    return "human" if state["questions"] and not stop_reason(StateView(state)) else "__end__"
+
+
 def lane(
     state: TeamState,
 ) -> Literal["worker", "reviewer", "coordinator", "recipient", "lander", "auditor", "orchestrator"]:
@@ -51,5 +58,5 @@ def lane(
             return "lander"
         case Audit():
             return "auditor"
-        case Opened() | Billed() | Halt():
+        case Opened() | Answered() | Billed() | Halt():
             return "orchestrator"

@@ -8,6 +8,7 @@ from handrail.graph.objections import objections_to_shared, objections_to_turn, 
 from handrail.nodes import Fault, refuse
 from handrail.nodes.limits import may_replan
 from handrail.state import (
+    Ask,
     Audit,
     Done,
     Failed,
@@ -22,15 +23,17 @@ from handrail.state import (
 
 Edge = Callable[[TeamState], str | Send]
 
+_ONWARDS: dict[type, str] = {Split: "extend", Ask: "park"}
+
 
 def handoff_gate(roster: Roster, *gates: Gate) -> Edge:
-    """After `worker`: to `hand_off`, `extend` or `send_back`. `gates` apply to every role."""
+    """After `worker`: to `hand_off`, `extend`, `park` or `send_back`. `gates` are for all roles."""
 
     def judge_handoff(state: TeamState) -> str | Send:
         view = StateView(state)
         for fault, feedback in objections_to_turn(view, roster, gates):
             return refuse(state, feedback, fault=fault)
-        return "extend" if isinstance(view.receipt().returned, Split) else "hand_off"
+        return _ONWARDS.get(type(view.receipt().returned), "hand_off")
 
     return judge_handoff
 

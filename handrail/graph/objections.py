@@ -6,6 +6,7 @@ from handrail.nodes import Fault
 from handrail.nodes.repeats import cycle, fingerprint
 from handrail.nodes.rewording import STALE_REPLIES
 from handrail.state import (
+    Ask,
     Failed,
     Gate,
     Handoff,
@@ -49,6 +50,9 @@ def objections_to_turn(view: StateView, roster: Roster, gates: tuple[Gate, ...])
                 yield Fault.TURN if fault == Fault.WORK else fault, said
         case Verdict():
             yield Fault.TURN, 'only a role with lane="reviewer" can give a verdict'
+        case Ask():
+            for _, said in _objections_to_files(view, receipt):
+                yield Fault.TURN, said
         case _:
             yield from _objections_to_files(view, receipt)
             yield from objections_to_shared(view, roster, receipt.task_id)

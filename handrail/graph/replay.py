@@ -8,18 +8,17 @@ from langgraph.checkpoint.base import BaseCheckpointSaver
 from langgraph.checkpoint.memory import InMemorySaver
 
 from handrail.errors import Divergence, InputError
-from handrail.graph.run import config_for
-from handrail.graph.wiring import TeamGraph
+from handrail.graph.wiring import TeamGraph, config_for, is_at_rest
 from handrail.nodes import Executor
 from handrail.state import (
     Arrival,
     Entry,
     Finished,
     Halt,
-    HaltReason,
     Json,
     Opened,
     Result,
+    RunReason,
     StateView,
     read_arrival,
 )
@@ -40,7 +39,7 @@ def replay(
     given: Any = {"goal": recorded.whole_goal().to_json()}
     while True:  # once, and once more for each time that the run stopped and was resumed
         result: Result = graph.invoke(given, config, durability="exit")["result"]
-        is_whole = recording.is_spent and not saved.tasks
+        is_whole = recording.is_spent and is_at_rest(saved)
         recording.compare([entry.to_json() for entry in result.ledger], is_whole=is_whole)
         if recording.is_spent:
             return result
@@ -63,7 +62,7 @@ class _Recording:
         self.compare(view.state["ledger"], is_whole=False)
         if self.is_spent:
             detail = "the recording ends here"
-            return Halt(reason=HaltReason.CANCELLED, detail=detail, seconds=view.spend.seconds)
+            return Halt(reason=RunReason.CANCELLED, detail=detail, seconds=view.spend.seconds)
         arrival = read_arrival(self.arrivals[self._handed_out])
         self._handed_out += 1
         if view.state["phase"] == "opening" and not isinstance(arrival, Opened):
@@ -75,7 +74,10 @@ class _Recording:
     async def acollect(self, view: StateView, *, wind_up: bool) -> Arrival:
         return self.collect(view, wind_up=wind_up)
 
-    def close(self, run_id: str) -> None:
+    def answer(self, view: StateView, answers: dict[str, str]) -> None:
+        """The recorded arrivals hold them."""
+
+    def close(self, view: StateView) -> None:
         """Nothing is running."""
 
     def compare(self, ledger: list[Json], *, is_whole: bool) -> None:

@@ -1,30 +1,26 @@
 """Driving one run of a team's graph to its result."""
 
 import asyncio
-import sys
-import warnings
+import signal
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from typing import Any
 
-from langchain_core.runnables import RunnableConfig
 from langgraph.graph.state import CompiledStateGraph
 
-from handrail.errors import InputError
-from handrail.graph.wiring import wire
+from handrail.errors import InputError, RunStopped, StorageError
+from handrail.graph.resuming import Changes, require_same_roles, warn_of_ignored_limits
+from handrail.graph.wiring import config_for, is_at_rest, wire
 from handrail.nodes import result_of
+from handrail.nodes.finish import unsaved_result
 from handrail.runtime import Session, Site
-from handrail.state import GOAL, Goal, Json, Kind, Limits, Result, Roster, StateView
+from handrail.runtime.signals import calling_on_signals
+from handrail.state import Goal, Json, Kind, Limits, Result, Roster, RunStatus, StateView
+from handrail.state.questions import checked_answers
 from handrail.store import Store
 from handrail.threads import in_thread
 
-Compiled = CompiledStateGraph[Any, Any, Any, Any]
 Watcher = Callable[[StateView], object]
-
-
-def config_for(run_id: str) -> RunnableConfig:
-    # The caps that end a run are in its state, where a restart cannot reset them.
-    return {"configurable": {"thread_id": run_id}, "recursion_limit": sys.maxsize}
 
 
 class Run:
@@ -39,96 +35,156 @@ class Run:
         *,
         goal: Goal | None = None,
         spec: Json | None = None,
-        limits: Limits | None = None,
+        changes: Changes | None = None,
     ) -> None:
         self.run_id = run_id
         self._roster, self._site, self._open_store = roster, site, open_store
-        self._goal, self._spec = goal, spec
-        self._changes = Limits.model_validate(limits or {}).model_dump(exclude_unset=True)
+        self._goal, self._spec, self._changes = goal, spec, changes or Changes()
         self._session: Session | None = None
-        self._is_cancelled = False
+        self._stops = 0
 
     def finish(self, watch: Watcher | None = None) -> Result:
-        """Drive the run as far as it can go. `watch` is called with the state after each node."""
-        return self._drive(watch, loop=None)
+        """Drive the run as far as it can go. `watch` is called with the state after each node.
+
+        A Ctrl-C or SIGTERM calls `stop`, and has its usual effect once the run has stopped.
+        """
+        try:
+            with calling_on_signals(self.stop) as caught:
+                try:
+                    result = self._drive(watch, loop=None)
+                except RunStopped:
+                    if not caught:
+                        raise
+            for number in caught[:1]:
+                signal.raise_signal(number)
+        except KeyboardInterrupt as interrupt:
+            interrupt.add_note(f"Run {self.run_id!r} can be resumed.")
+            raise
+        return result
 
     async def afinish(self, watch: Watcher | None = None) -> Result:
         """The same, with async agents on the caller's event loop. `watch` runs in a thread."""
         loop = asyncio.get_running_loop()
         return await in_thread(lambda: self._drive(watch, loop), self.cancel)
 
-    def cancel(self) -> None:
-        """End the running turns, and stop as `cancelled`. Safe from a thread or a signal."""
-        self._is_cancelled = True
+    def stop(self) -> None:
+        """Start nothing new, and give running turns `grace_seconds`. A second call ends them.
+
+        Safe from a thread or a signal handler.
+        """
+        self._stops += 1
         if session := self._session:
-            session.cancel()
+            session.stop()
+
+    def cancel(self) -> None:
+        """Stop, with no grace."""
+        self.stop()
+        self.stop()
+
+    def _new_session(self, store: Store) -> Session:
+        return Session(self.run_id, self._roster, self._site, store)
 
     def _drive(self, watch: Watcher | None, loop: asyncio.AbstractEventLoop | None) -> Result:
-        with (
-            self._open_store() as store,
-            Session(self.run_id, self._roster, self._site, store) as session,
-        ):
-            self._session, session.loop = session, loop
-            if self._is_cancelled:
-                session.cancel()
-            graph = wire(self._roster, session).compile(store.saver)
+        with self._open_store() as store, self._new_session(store) as session:
+            driving = _Driving(self._roster, session, store, watch)
+            stops, self._session, session.loop = self._stops, session, loop
+            for _ in range(stops):
+                session.stop()
             try:
                 if self._goal is None:
-                    return self._resume(graph, session, watch)
-                return self._begin(graph, session, store, watch, self._goal)
-            except KeyboardInterrupt as interrupt:
-                interrupt.add_note(f"Run {self.run_id!r} can be resumed.")
-                raise
+                    return driving.resume(self._changes)
+                return driving.begin(self._goal, self._spec, self._site)
+            except StorageError as error:
+                if driving.latest is None:
+                    raise
+                return unsaved_result(driving.latest, self._roster, error)
             finally:
-                self._session, self._is_cancelled = None, False
+                self._session, self._stops = None, 0
+                if driving.latest:  # it has taken the goal, or the changes
+                    self._goal, self._changes = None, Changes(self._changes.limits)
 
-    def _begin(
-        self, graph: Compiled, session: Session, store: Store, watch: Watcher | None, goal: Goal
-    ) -> Result:
-        if store.has_run(self.run_id):
-            raise InputError(f"run {self.run_id!r} exists already; resume it, or give another id")
-        session.prepare(goal, self._roster.limits, opened=None, changes={})
-        store.add_run(self.run_id, self._spec)
-        self._goal = None
-        return self._stream(graph, {"goal": goal.to_json()}, watch)
 
-    def _resume(self, graph: Compiled, session: Session, watch: Watcher | None) -> Result:
-        config = config_for(self.run_id)
-        saved = graph.get_state(config)
-        if not saved.values["surface"]:  # cut short before the goal was taken in
-            graph.invoke(None, config, interrupt_after=["orchestrator"], durability="sync")
-            saved = graph.get_state(config)
+class _Driving:
+    """One session's invocations of the graph."""
+
+    def __init__(
+        self, roster: Roster, session: Session, store: Store, watch: Watcher | None
+    ) -> None:
+        self.latest: StateView | None = None
+        self._roster, self._session, self._store, self._watch = roster, session, store, watch
+        self._run_id, self._config = session.run_id, config_for(session.run_id)
+        self._graph: CompiledStateGraph[Any, Any, Any, Any] = wire(roster, session).compile(
+            store.saver
+        )
+
+    def begin(self, goal: Goal, spec: Json | None, site: Site) -> Result:
+        store, run_id = self._store, self._run_id
+        if store.has_begun(run_id):
+            raise InputError(f"run {run_id!r} exists already; resume it, or give another id")
+        is_new = all(run.run_id != run_id for run in store.runs())
+        store.add_run(run_id, goal.to_json(), spec, site.repo)
+        try:
+            self._session.prepare(goal, self._roster.limits, opened=None, is_new=is_new)
+        except InputError:
+            store.remove_run(run_id)
+            raise
+        return self._to_the_end({"goal": goal.to_json()})
+
+    def resume(self, changes: Changes) -> Result:
+        saved = self._graph.get_state(self._config)
+        if not saved.values.get("arrivals"):
+            return self._begin_again(changes)
         view = StateView(saved.values)
-        if not saved.tasks and view.ledger(-1)[0].kind == Kind.DONE:
-            return result_of(view, self._roster)
-        goal = view.whole_goal()
-        if GOAL in view.state["tasks"] and view.task(GOAL).role != self._roster.coordinator:
-            raise InputError(f"run {self.run_id!r} must go on with the coordinator it began with")
-        for task in map(view.task, view.task_ids):
-            progress = view.progress(task.id)
-            reviewers = [*progress.reviewers, *(task.reviewers or ())]
-            self._roster.check_roles(task.id, progress.role or task.role, reviewers)
-        limits = Limits.model_validate(view.limits.model_dump() | self._changes)
-        self._warn_of_ignored_limits(view)
-        session.prepare(goal, limits, view.opened, self._changes)
-        if saved.tasks:
-            result = self._stream(graph, None, watch)
-            if session.has_opened:
-                return result
-        return self._stream(graph, {}, watch)
+        answers = checked_answers(changes.answers, view.state["questions"])
+        self._session.changes = {"limits": changes.limits, "retries": changes.retries(view)}
+        if is_at_rest(saved) and view.ledger(-1)[0].kind == Kind.DONE:
+            self._session.tidy_after_the_dead()
+            return self._noted(result_of(view, self._roster))
+        require_same_roles(view, self._roster)
+        limits = Limits.model_validate(view.limits.model_dump() | changes.limits)
+        warn_of_ignored_limits(view, self._roster.limits, changes.limits)
+        self._session.prepare(view.whole_goal(), limits, view.opened, is_new=False)
+        self._session.answer(view, answers)
+        return self._to_the_end({} if is_at_rest(saved) else None)
 
-    def _warn_of_ignored_limits(self, view: StateView) -> None:
-        resumes = (arrival.get("limits", {}) for arrival in view.state["arrivals"])
-        changed = set(self._changes).union(*resumes)
-        for name, value in self._roster.limits.model_dump(exclude_unset=True).items():
-            if name not in changed and value != (kept := getattr(view.limits, name)):
-                said = f"the run keeps its own {name} of {kept}; give `limits=` to change it"
-                warnings.warn(said, stacklevel=6)
+    def _begin_again(self, changes: Changes) -> Result:
+        """It was cut short before it had opened, so its checkpoints hold nothing but its goal."""
+        if changes.answers or changes.retry:
+            raise InputError(f"run {self._run_id!r} has had no turn yet")
+        goal = Goal.model_validate(self._store.origin(self._run_id)[0])
+        self._store.saver.delete_thread(self._run_id)
+        self._session.changes = {"limits": changes.limits}
+        limits = Limits.model_validate(self._roster.limits.model_dump() | changes.limits)
+        self._session.prepare(goal, limits, opened=None, is_new=False)
+        return self._to_the_end({"goal": goal.to_json()})
 
-    def _stream(self, graph: Compiled, given: Json | None, watch: Watcher | None) -> Result:
-        config = config_for(self.run_id)
-        for state in graph.stream(given, config, stream_mode="values", durability="sync"):
-            if watch and state["arrivals"]:
-                watch(StateView(state))
-        result: Result = state["result"]
+    def _to_the_end(self, given: Json | None) -> Result:
+        result = self._stream(given)
+        while self._may_go_on(result):
+            result = self._stream({})
+        return self._noted(result)
+
+    def _may_go_on(self, result: Result) -> bool:
+        """It had only been finishing when it was cut short, or has been answered just now."""
+        if not self._session.has_opened:
+            return result.status != RunStatus.DONE
+        asked = {question.id for question in result.questions}
+        is_waiting = result.status == RunStatus.WAITING
+        return is_waiting and bool(self._store.journal(self._run_id).answers(asked))
+
+    def _noted(self, result: Result) -> Result:
+        if result.status == RunStatus.DONE:
+            with suppress(StorageError):
+                self._store.note_done(self._run_id)
         return result
+
+    def _stream(self, given: Json | None) -> Result:
+        states = self._graph.stream(given, self._config, stream_mode="values", durability="sync")
+        for state in states:
+            if state.get("arrivals"):
+                self.latest = StateView(state)
+                if self._watch:
+                    self._watch(self.latest)
+        assert self.latest is not None
+        # A resume that only takes up the saved writes of `finish` gets no result from it.
+        return self.latest.state.get("result") or result_of(self.latest, self._roster)

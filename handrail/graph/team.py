@@ -3,16 +3,20 @@
 import os
 import re
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from functools import partial
+from typing import Any
 
 from handrail.errors import InputError
 from handrail.graph.replay import replay
+from handrail.graph.resuming import Changes, Retry
 from handrail.graph.run import Run
+from handrail.graph.stored import give_answers, unanswered
 from handrail.graph.wiring import TeamGraph, wire
+from handrail.keys import Keys
 from handrail.runtime import LocalExecutor, Site, new_run_id
-from handrail.state import Goal, Json, Limits, Result, Role, Roster, Workspace
+from handrail.state import Goal, Json, Limits, Question, Result, Role, Roster, Workspace
 from handrail.store import Database, Store
 
 # It names a branch and a file.
@@ -51,15 +55,32 @@ class Team:
         return await self.start(goal, db, run_id).afinish()
 
     def resume(
-        self, run_id: str, db: Database | None = None, limits: Limits | None = None
+        self,
+        run_id: str,
+        db: Database | None = None,
+        limits: Limits | None = None,
+        answers: Mapping[str, Any] | None = None,
+        *,
+        retry: Retry = False,
+        note: str = "",
     ) -> Result:
-        """Go on with a run. The fields that are given in `limits` change, and the rest stay."""
-        return self.open(run_id, db, limits).finish()
+        """Go on with a run. The fields that are given in `limits` change, and the rest stay.
+
+        `answers` are by question id. `retry` gives failed tasks fresh attempts, with the `note`.
+        """
+        return self.open(run_id, db, limits, answers, retry=retry, note=note).finish()
 
     async def aresume(
-        self, run_id: str, db: Database | None = None, limits: Limits | None = None
+        self,
+        run_id: str,
+        db: Database | None = None,
+        limits: Limits | None = None,
+        answers: Mapping[str, Any] | None = None,
+        *,
+        retry: Retry = False,
+        note: str = "",
     ) -> Result:
-        return await self.open(run_id, db, limits).afinish()
+        return await self.open(run_id, db, limits, answers, retry=retry, note=note).afinish()
 
     def start(
         self,
@@ -72,16 +93,42 @@ class Team:
         """A new run, not yet driven. `spec` is stored with it, for `handrail resume`."""
         goal = Goal.model_validate(goal)
         self.roster.check_goal(goal)
+        if name := Keys().found_in([goal.to_json(), spec]):
+            raise InputError(
+                f"the goal or its spec holds the value of {name}. Both are stored and keys never "
+                "are, so let the agent read it from the environment"
+            )
         run_id = new_run_id(goal.id) if run_id is None else _checked(run_id)
         store = partial(self._store, db, create=True)
         return Run(run_id, self.roster, self._site, store, goal=goal, spec=spec)
 
-    def open(self, run_id: str, db: Database | None = None, limits: Limits | None = None) -> Run:
-        """A stored run, not yet driven."""
+    def open(
+        self,
+        run_id: str,
+        db: Database | None = None,
+        limits: Limits | None = None,
+        answers: Mapping[str, Any] | None = None,
+        *,
+        retry: Retry = False,
+        note: str = "",
+    ) -> Run:
+        """A stored run, not yet driven. The rest is as for `resume`, and counts once it is."""
         with self._store(db, create=False) as opened:
             opened.require_run(run_id)
         store = partial(self._store, db, create=False)
-        return Run(run_id, self.roster, self._site, store, limits=limits)
+        new_limits = Limits.model_validate(limits or {}).model_dump(exclude_unset=True)
+        changes = Changes(new_limits, answers or {}, retry, note)
+        return Run(run_id, self.roster, self._site, store, changes=changes)
+
+    def questions(self, run_id: str, db: Database | None = None) -> list[Question]:
+        """Those that have no answer yet, even while the run is being driven."""
+        with self._store(db, create=False) as store:
+            return unanswered(store, run_id)
+
+    def answer(self, run_id: str, answers: Mapping[str, Any], db: Database | None = None) -> None:
+        """Answer without driving. The run's driver takes them up, or else the next `resume`."""
+        with self._store(db, create=False) as store:
+            give_answers(store, run_id, answers)
 
     def replay(self, run_id: str, db: Database | None = None) -> Result:
         """Re-run the decisions on the recorded turns. Raises `Divergence` if one differs."""

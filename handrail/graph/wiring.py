@@ -1,9 +1,13 @@
 """The team's graph. It uses only the public parts, so copy it to make your own."""
 
-from langgraph.graph import END, START, StateGraph
+import sys
+
+from langchain_core.runnables import RunnableConfig
+from langgraph.graph import START, StateGraph
+from langgraph.types import StateSnapshot
 
 from handrail import nodes
-from handrail.graph.caps import caps, lane
+from handrail.graph.caps import caps, lane, waiting
 from handrail.graph.gates import audit_gate, handoff_gate, landing_gate, scope_gate, verdict_gate
 from handrail.state import Roster, TeamInput, TeamOutput, TeamState
 
@@ -22,11 +26,13 @@ def wire(roster: Roster, executor: nodes.Executor) -> TeamGraph:
     graph.add_node("auditor", nodes.auditor())
     graph.add_node("hand_off", nodes.hand_off(roster))
     graph.add_node("extend", nodes.extend(roster))
+    graph.add_node("park", nodes.park())
     graph.add_node("accept", nodes.accept())
     graph.add_node("send_back", nodes.send_back())
     graph.add_node("finish", nodes.finish(roster, executor))
+    graph.add_node("human", nodes.human(executor))
 
-    onwards = ["hand_off", "extend", "send_back"]
+    onwards = ["hand_off", "extend", "park", "send_back"]
     graph.add_edge(START, "orchestrator")
     graph.add_conditional_edges("orchestrator", caps)
     graph.add_conditional_edges("collect", lane)
@@ -35,7 +41,22 @@ def wire(roster: Roster, executor: nodes.Executor) -> TeamGraph:
     graph.add_conditional_edges("reviewer", verdict_gate(roster), ["accept", "send_back"])
     graph.add_conditional_edges("lander", landing_gate, ["accept", "send_back"])
     graph.add_conditional_edges("auditor", audit_gate, ["orchestrator", "send_back"])
-    for outcome in (*onwards, "accept", "recipient"):
+    for outcome in (*onwards, "accept", "recipient", "human"):
         graph.add_edge(outcome, "orchestrator")
-    graph.add_edge("finish", END)
+    graph.add_conditional_edges("finish", waiting)
     return graph
+
+
+def config_for(run_id: str) -> RunnableConfig:
+    return {
+        "configurable": {"thread_id": run_id},
+        # The caps that end a run are in its state, where a restart cannot reset them.
+        "recursion_limit": sys.maxsize,
+        # One node runs at a time anyway. This makes the checkpointer's writes go in order too.
+        "max_concurrency": 1,
+    }
+
+
+def is_at_rest(saved: StateSnapshot) -> bool:
+    """Whether the last invocation came to its end, and was not cut short."""
+    return all(task.name == "human" for task in saved.tasks)

@@ -7,6 +7,7 @@ from handrail.nodes.extend import extend
 from handrail.nodes.finish import finish, result_of
 from handrail.nodes.lanes import auditor, coordinator, lander, recipient, reviewer, worker
 from handrail.nodes.orchestrator import orchestrator
+from handrail.nodes.people import human, park
 from handrail.nodes.send_back import Fault, refuse, send_back
 
 __all__ = [
@@ -20,8 +21,10 @@ __all__ = [
     "extend",
     "finish",
     "hand_off",
+    "human",
     "lander",
     "orchestrator",
+    "park",
     "recipient",
     "refuse",
     "result_of",

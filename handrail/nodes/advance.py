@@ -1,6 +1,7 @@
 """The nodes behind a gate that admits: the task moves on to its next stage."""
 
 from handrail.nodes.draft import Draft, Node
+from handrail.nodes.people import ask_for_approval
 from handrail.nodes.repeats import move
 from handrail.state import (
     GOAL,
@@ -77,6 +78,8 @@ def _await_reviewers(draft: Draft, task_id: str, reviewers: list[str]) -> None:
     draft.patch(task_id, reviewers=reviewers, failed_reviews=0)
     if reviewers:
         draft.patch(task_id, stage=Stage.REVIEW)
+    elif draft.task(task_id).approval:
+        ask_for_approval(draft, task_id)
     elif (draft.head and task_id != GOAL) or draft.mail(task_id):
         # Even with no workspace, this is where a task waits for its messages to be read.
         draft.patch(task_id, stage=Stage.LAND)

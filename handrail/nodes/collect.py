@@ -23,7 +23,10 @@ class Executor(Protocol):
     async def acollect(self, view: StateView, *, wind_up: bool) -> Arrival:
         """The same, without blocking the event loop."""
 
-    def close(self, run_id: str) -> None:
+    def answer(self, view: StateView, answers: dict[str, str]) -> None:
+        """Keep these answers, and bring them in when the run is next opened."""
+
+    def close(self, view: StateView) -> None:
         """End whatever still runs, and let go of the run."""
 
 
@@ -68,5 +71,8 @@ def _book(state: TeamState, arrival: Arrival) -> Update:
         draft.patch(charge.task_id, spent=draft.progress(charge.task_id).spent + charge.usage)
         reason = f"{charge.usage} ({charge.basis}){charge.note and ': '}{charge.note}"
         draft.log(Kind.CHARGED, reason, charge.task_id, charge.role, charge.usage)
+    for late in arrival.late:
+        said = "its result came after the turn had been given up"
+        draft.log(Kind.REFUSED, said, late.task_id, late.role)
     draft.merge("spend", {**total.model_dump(), "seconds": arrival.seconds})
     return draft.update()

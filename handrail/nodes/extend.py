@@ -1,6 +1,7 @@
 """The node behind the scope gate: a split's tasks join the frontier."""
 
 from handrail.nodes.draft import Draft, Node
+from handrail.nodes.readiness import give_fresh_attempts
 from handrail.state import (
     GOAL,
     Kind,
@@ -52,20 +53,13 @@ def extend(roster: Roster) -> Node:
 def _retry(draft: Draft, asked: Task, coordinator: str) -> None:
     """The task keeps its own terms, the user's check among them. New words come as feedback."""
     is_new = asked.brief not in ("", draft.task(asked.id).brief)
+    give_fresh_attempts(draft, asked.id, "it is in the new plan", coordinator)
     draft.patch(
         asked.id,
-        status=TaskStatus.OPEN,
-        reason=None,
         stage=Stage.WORK,
         role=asked.role or draft.progress(asked.id).role,
-        attempt=1,
-        handoffs=0,
-        failed_reviews=0,
-        stale=0,
         failure=f"{coordinator} asks: {asked.brief}" if is_new else None,
     )
-    draft.count("closed", -1)
-    draft.log(Kind.REOPENED, "it is in the new plan", asked.id, coordinator)
 
 
 def _replace_failures(draft: Draft) -> None:
@@ -87,6 +81,7 @@ def _add(draft: Draft, parent_id: str, made: Extension, author: str) -> None:
                 "role": asked.role or (None if is_plan else parent.task.role),
                 "after": list(dict.fromkeys([*parent.task.after, *asked.after])),
                 "reviewers": None if is_plan else parent.task.reviewers,
+                "approval": parent.task.approval,  # or a split would be a way round it
                 "priority": asked.priority if is_plan else parent.task.priority,
             }
         )

@@ -1,15 +1,21 @@
 """The last node: it says why the run ended, and gives out the `Result`."""
 
+from collections.abc import Sequence
+
+from handrail.errors import StorageError, plural
 from handrail.nodes.collect import Executor
-from handrail.nodes.draft import Draft, Node
-from handrail.nodes.limits import stop_reason
+from handrail.nodes.draft import Node
+from handrail.nodes.limits import Reached, stop_reason
 from handrail.state import (
     GOAL,
+    Charge,
     Entry,
     Kind,
     Result,
     Roster,
+    RunReason,
     RunStatus,
+    Spend,
     StateView,
     TaskResult,
     TeamState,
@@ -21,41 +27,65 @@ from handrail.state import (
 
 def finish(roster: Roster, executor: Executor) -> Node:
     def conclude(state: TeamState) -> Update:
-        draft = Draft(state)
-        assert draft.opened is not None
-        executor.close(draft.opened.run_id)
-        if stopped := stop_reason(draft):
-            draft.log(Kind.STOPPED, str(stopped))
-        else:
-            draft.log(Kind.DONE, "every task is accepted")
+        view = StateView(state)
+        executor.close(view)
+        closing = _closing(view, stop_reason(view))
         # A resume that could do nothing leaves the ledger as it was.
-        news = [entry for entry in draft.writes["ledger"] if entry != state["ledger"][-1]]
-        result = result_of(draft, roster, [Entry.model_validate(entry) for entry in news])
-        return {"phase": "over", "ledger": news, "result": result}
+        news = [] if closing.to_json() == state["ledger"][-1] else [closing]
+        ledger = [entry.to_json() for entry in news]
+        return {"phase": "over", "ledger": ledger, "result": result_of(view, roster, news)}
 
     return conclude
 
 
-def result_of(view: StateView, roster: Roster, closing: list[Entry] | None = None) -> Result:
+def result_of(view: StateView, roster: Roster, closing: Sequence[Entry] = ()) -> Result:
     """The result of a run that goes no further than this state."""
+    return _result(view, roster, stop_reason(view), [*view.ledger(), *closing])
+
+
+def unsaved_result(view: StateView, roster: Roster, error: StorageError) -> Result:
+    """That of a run whose database failed, so that `finish` could not be reached."""
+    stopped = Reached(RunReason.STORAGE, str(error))
+    return _result(view, roster, stopped, [*view.ledger(), _closing(view, stopped)])
+
+
+def _closing(view: StateView, stopped: Reached[RunReason] | None) -> Entry:
+    if stopped:
+        kind, reason = Kind.STOPPED, str(stopped)
+    elif asked := view.state["questions"]:
+        kind, reason = Kind.WAITING, f"for answers to {plural(len(asked), 'question')}"
+    else:
+        kind, reason = Kind.DONE, "every task is accepted"
+    return Entry(step=view.state["step"], kind=kind, reason=reason)
+
+
+def _result(
+    view: StateView, roster: Roster, stopped: Reached[RunReason] | None, ledger: list[Entry]
+) -> Result:
     assert view.opened is not None
-    stopped, ledger = stop_reason(view), view.ledger() + (closing or [])
-    by_role: dict[str, Usage] = {}
-    for entry in ledger:
-        if entry.usage and entry.role:
-            by_role[entry.role] = by_role.get(entry.role, Usage()) + entry.usage
     is_coordinated = GOAL in view.state["tasks"] and view.task(GOAL).role
     return Result(
         run_id=view.opened.run_id,
-        status=RunStatus.STOPPED if stopped else RunStatus.DONE,
+        status=RunStatus(_closing(view, stopped).kind),
         reason=stopped.reason if stopped else None,
         output=typed_output(view, roster, GOAL) if is_coordinated else None,
         tasks={task_id: _task_result(view, roster, task_id) for task_id in view.task_ids},
-        spend=view.spend.model_copy(update={"by_role": by_role}),
+        spend=_spend(view),
+        questions=view.questions(),
         shared=roster.shared.read(view.state["shared"]),
         branch=view.opened.branch,
         ledger=ledger,
     )
+
+
+def _spend(view: StateView) -> Spend:
+    by_role: dict[str, Usage] = {}
+    uncertain = Usage()
+    for arrival in view.state["arrivals"]:
+        for charge in map(Charge.model_validate, arrival.get("charges", ())):
+            by_role[charge.role] = by_role.get(charge.role, Usage()) + charge.usage
+            uncertain += charge.usage if charge.basis == "uncertain" else Usage()
+    return view.spend.model_copy(update={"by_role": by_role, "uncertain": uncertain})
 
 
 def _task_result(view: StateView, roster: Roster, task_id: str) -> TaskResult:

@@ -27,7 +27,7 @@ def take_in(state: TeamState, roster: Roster) -> Update:
         "frontier": {each.task.id: {} for each in planned},
         # LangGraph searches the whole history for a delta key that was never written.
         **{key: [] for key in ("arrivals", "ledger")},
-        **{key: {} for key in ("queue", "leases", "seen", "shared", "mail")},
+        **{key: {} for key in ("queue", "leases", "seen", "shared", "mail", "questions")},
     }
 
 

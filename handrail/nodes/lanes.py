@@ -3,9 +3,11 @@
 from handrail.errors import plural
 from handrail.nodes.draft import Draft, Node
 from handrail.nodes.mail import post
+from handrail.nodes.people import withdraw_question
 from handrail.nodes.rewording import weigh
 from handrail.reducers import union
 from handrail.state import (
+    Ask,
     Audit,
     Done,
     Failed,
@@ -112,6 +114,7 @@ def _undo(draft: Draft, culprit: str) -> None:
     stale = f"task {culprit!r}, which this work was built on, was undone; see its new output"
     for later in draft.downstream(culprit):
         if draft.progress(later).leases and draft.status(later) != TaskStatus.REPLACED:
+            withdraw_question(draft, later)
             draft.patch(later, stage=Stage.WORK, reviewers=[], owns=False, failure=stale)
 
 
@@ -142,6 +145,8 @@ def _note_return(draft: Draft) -> Receipt:
             account = f"transfer to {returned.to}"
         case Split():
             account = f"split into {plural(len(returned.tasks), 'task')}"
+        case Ask():
+            account = "a question"
         case Verdict():
             account = "approved" if returned.approved else "not approved"
         case Failed():

@@ -36,7 +36,8 @@ def default_steps(view: StateView, roster: Roster) -> int:
     """Twice what the tasks' caps allow: a turn that the budget ends is a step but no attempt."""
     limits = view.limits
     a_task = limits.max_attempts * (1 + len(roster.reviewers)) + limits.max_handoffs
-    return 2 * a_task * len(view.state["tasks"])
+    retries = sum(len(arrival.get("retries", ())) for arrival in view.state["arrivals"])
+    return 2 * a_task * (len(view.state["tasks"]) + retries)
 
 
 def task_cap(view: StateView, roster: Roster, task_id: str) -> Reached[TaskReason] | None:
@@ -95,12 +96,17 @@ def time_cap(view: StateView) -> Reached[RunReason] | None:
 
 
 def stop_reason(view: StateView) -> Reached[RunReason] | None:
-    """Why a run that goes no further is not done. None if it is."""
+    """Why a run that goes no further has stopped. None if it is done, or waits for a person."""
     state = view.state
     if isinstance(halt := view.arrival, Halt):
-        return Reached(RunReason(halt.reason), halt.detail)
+        return Reached(halt.reason, halt.detail)
     if state["queue"] or state["leases"] or state.get("audit") == "due":
-        return _cap_on_open_work(view) or Reached(RunReason.CANCELLED, "the graph ended early")
+        if view.arrival.is_stopping:
+            return Reached(RunReason.CANCELLED, "the run was told to stop")
+        if (reached := _cap_on_open_work(view)) or not state["questions"]:
+            return reached or Reached(RunReason.CANCELLED, "the graph ended early")
+    if state["questions"]:
+        return None
     if failed := view.failures():
         named = ", ".join(failed[:10]) + (", ..." if len(failed) > 10 else "")
         is_spent = GOAL in state["tasks"] and not may_replan(view)

@@ -4,10 +4,12 @@ from handrail.errors import plural
 from handrail.nodes.draft import Draft, Node
 from handrail.nodes.intake import take_in
 from handrail.nodes.limits import budget_cap, default_steps
+from handrail.nodes.people import take_answers, take_retries
 from handrail.nodes.readiness import follow_up, place_the_whole, survey
 from handrail.nodes.schedule import Scheduler
 from handrail.state import (
     GOAL,
+    Answered,
     Audit,
     Billed,
     Halt,
@@ -33,6 +35,9 @@ def orchestrator(roster: Roster) -> Node:
             case Opened():
                 _open(draft, roster, arrival)
                 _take_stock(draft, roster)
+            case Answered():
+                for task_id in take_answers(draft, arrival.answers):
+                    follow_up(draft, roster, task_id)
             case Audit() | Receipt(returned=Split()):
                 _take_stock(draft, roster)
             case _:
@@ -59,6 +64,8 @@ def _open(draft: Draft, roster: Roster, opened: Opened) -> None:
         changes = [f"{name} is now {value}" for name, value in opened.limits.items()]
         taken_up = [f"taking up {lease_id}" for lease_id in draft.leases]
         draft.log(Kind.OPENED, "resumed: " + ", ".join(changes + taken_up))
+    take_answers(draft, opened.answers)
+    take_retries(draft, opened.retries)
     if (
         GOAL in draft.state["tasks"]
         and not roster.coordinator

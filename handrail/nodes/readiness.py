@@ -51,8 +51,17 @@ def place_the_whole(draft: Draft, roster: Roster) -> None:
     """The goal's own turn comes when all else has ended: to plan, to replan, or to combine."""
     if GOAL not in draft.state["tasks"] or draft.leases or draft.state.get("audit") == "due":
         return
+    if any({**draft.state["questions"], **draft.writes.get("questions", {})}.values()):
+        return
     if not draft.queue() and (not draft.failures() or (roster.coordinator and may_replan(draft))):
         _place(draft, roster, GOAL)
+
+
+def give_fresh_attempts(draft: Draft, task_id: str, reason: str, role: str | None = None) -> None:
+    counts = {"attempt": 1, "handoffs": 0, "failed_reviews": 0, "stale": 0}
+    draft.patch(task_id, status=TaskStatus.OPEN, reason=None, **counts)
+    draft.count("closed", -1)
+    draft.log(Kind.REOPENED, reason, task_id, role)
 
 
 def _place(draft: Draft, roster: Roster, task_id: str) -> None:

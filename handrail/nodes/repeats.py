@@ -24,7 +24,7 @@ def fingerprint(view: StateView, task_id: str, *event: str, with_output: bool = 
         work and work.shared,
         view.parts(task_id) if view.progress(task_id).replans else None,
     ]
-    text = json.dumps([task_id, event, substance], sort_keys=True)
+    text = json.dumps([task_id, view.progress(task_id).retries, event, substance], sort_keys=True)
     return blake2b(text.encode(), digest_size=12).hexdigest()
 
 

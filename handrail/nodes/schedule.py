@@ -51,7 +51,7 @@ class Scheduler:
         self._begun = {lease.task_id for lease in self._leases if lease.task_id} | {*self._waiting}
 
     def assign(self) -> None:
-        if time_cap(self._draft) or self._held(Stage.AUDIT):
+        if self._draft.arrival.is_stopping or time_cap(self._draft) or self._held(Stage.AUDIT):
             return
         has_room = self._has_room()
         for item in self._queue:
@@ -121,7 +121,8 @@ class Scheduler:
         if not writes or (task_id in self._begun and draft.progress(task_id).owns):
             return False
         if self._taken.isdisjoint(writes):
-            owners = (other for other in self._begun if draft.progress(other).owns)
+            parked = (asked["task_id"] for asked in draft.state["questions"].values())
+            owners = (other for other in {*self._begun, *parked} if draft.progress(other).owns)
             owned = [glob for other in owners for glob in draft.task(other).writes]
             self._taken.update(glob for glob in writes if overlap([glob], owned))
         return not self._taken.isdisjoint(writes)

@@ -33,8 +33,12 @@ class Clones:
         yield clone
         self._idle.put(clone)
 
+    def empty(self) -> Clone:
+        """One with no files, for making commits in."""
+        return Clone.make(Path(mkdtemp(dir=self._root)), self._template, self._name)
+
     def _new(self, commit: str) -> Clone:
-        clone = Clone(Path(mkdtemp(dir=self._root)), self._template, self._name)
+        clone = self.empty()
         if self._setup:
             clone.reset(commit)
             if not (ran := self._setup(clone.path)).passed:

@@ -27,6 +27,8 @@ class LocalExecutor:
     ) -> None:
         self._roster, self._site, self._db = roster, Site(workspace, folder), db
         self._memory = None if db else Store()
+        if db:  # made now, so that the user's own checkpointer can share the file
+            Store(db).close()
         self._sessions: dict[str, tuple[Session, ExitStack]] = {}
         # An invocation that dies in one of the user's own nodes never reaches `finish`.
         weakref.finalize(self, _close_all, self._sessions)
@@ -36,7 +38,7 @@ class LocalExecutor:
         try:
             return session.collect(view, wind_up=wind_up)
         except BaseException:
-            self.close(session.run_id)
+            self._let_go(session.run_id)
             raise
 
     async def acollect(self, view: StateView, *, wind_up: bool) -> Arrival:
@@ -44,10 +46,18 @@ class LocalExecutor:
         try:
             return await session.acollect(view, wind_up=wind_up)
         except BaseException:
-            await asyncio.to_thread(self.close, session.run_id)
+            await asyncio.to_thread(self._let_go, session.run_id)
             raise
 
-    def close(self, run_id: str) -> None:
+    def answer(self, view: StateView, answers: dict[str, str]) -> None:
+        self._session(view).answer(view, answers)
+
+    def close(self, view: StateView) -> None:
+        if session := self._running(view):
+            session.close(view)
+            self._let_go(session.run_id)
+
+    def _let_go(self, run_id: str) -> None:
         if run_id in self._sessions:
             self._sessions.pop(run_id)[1].close()
 
@@ -62,7 +72,7 @@ class LocalExecutor:
         with ExitStack() as held:
             store = self._memory or held.enter_context(closing(Store(self._db)))
             session = held.enter_context(Session(run_id, self._roster, self._site, store))
-            session.prepare(view.whole_goal(), view.limits, view.opened, changes={})
+            session.prepare(view.whole_goal(), view.limits, view.opened, is_new=True)
             self._sessions[run_id] = (session, held.pop_all())
         return session
 

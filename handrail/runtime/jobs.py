@@ -1,19 +1,28 @@
 """Doing what one lease is for. Each job has a thread of its own."""
 
 from handrail.runtime import landing
-from handrail.runtime.checks import run_check
-from handrail.runtime.turns import Job, take_turn
-from handrail.state import CheckRun, Finished, Receipt, Stage, Work
+from handrail.runtime.disk import FULL
+from handrail.runtime.git import WorkspaceError
+from handrail.runtime.turns import Halted, Job, take_turn
+from handrail.state import CheckRun, Finished, Halt, Receipt, RunReason, Stage, Work
 from handrail.state.plain import as_text
+from handrail.threads import Stopped
 
 
-def do_job(job: Job) -> Finished:
-    """What the journal has is not done again, so a stop during a check keeps the work."""
-    journal = job.means.budget.journal
-    if (finished := journal.recorded(job.lease.id)) is None:
-        journal.record(finished := _do(job))
-    if isinstance(finished, Receipt) and not finished.check and (ran := _check(job, finished)):
-        journal.record(finished := finished.model_copy(update={"check": ran}))
+def outcome_of(job: Job) -> Finished | Halt | None:
+    """None if it was cut short. What the journal has is not done again, be it only the turn."""
+    try:
+        finished = job.means.budget.journal.recorded(job.lease.id) or _do(job)
+        if isinstance(finished, Receipt) and not finished.check and (ran := _check(job, finished)):
+            return job.record(finished.model_copy(update={"check": ran}))
+    except Stopped:
+        return None
+    except Halted as halted:
+        return halted.halt
+    except (WorkspaceError, OSError) as error:
+        is_full = isinstance(error, OSError) and error.errno in FULL
+        reason = RunReason.STORAGE if is_full else RunReason.WORKSPACE
+        return Halt(reason=reason, detail=job.means.keys.hidden_in(str(error)))
     return finished
 
 
@@ -21,10 +30,10 @@ def _do(job: Job) -> Finished:
     workspace = job.means.workspace
     match job.lease.stage:
         case Stage.LAND:
-            return landing.land(workspace, job.view, job.lease, job.means.roster)
+            return job.record(landing.land(workspace, job.view, job.lease, job.means.roster))
         case Stage.AUDIT:
             assert workspace is not None
-            return landing.audit(workspace, job.view, job.lease)
+            return job.record(landing.audit(workspace, job.view, job.lease))
         case _:
             return take_turn(job)
 
@@ -41,4 +50,4 @@ def _check(job: Job, receipt: Receipt) -> CheckRun | None:
         return means.workspace.check(command, change.base, change)
     output = view.output(lease.task_id) if work.keeps_output else work.output
     stdin = "" if output is None else as_text(output)
-    return run_check(command, means.folder, job.leash, view.limits.check_seconds, stdin)
+    return means.shell.run(command, means.folder, stdin)

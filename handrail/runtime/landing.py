@@ -39,10 +39,10 @@ def land(workspace: GitWorkspace | None, view: StateView, lease: Lease, roster: 
         for name, command in (("check", task.check), ("guard", guard)):
             if command:
                 clone.reset(commit)
-                if not (ran := workspace.run(command, clone.path)).passed:
+                if not (ran := workspace.shell.run(command, clone.path)).passed:
                     return outcome(refusal=f"on the head of the branch, the {name} {ran}")
         if not is_empty:
-            workspace.repository.advance(clone.gitdir, "refs/landing")
+            workspace.repository.advance(clone.gitdir)
     return outcome(commit)
 
 

@@ -1,20 +1,25 @@
 """Getting together what a run's jobs will work with, or refusing before anything is spent."""
 
-from contextlib import ExitStack
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from handrail.agents import Agent, agent_for
 from handrail.budget import Account, Budget
 from handrail.errors import InputError
+from handrail.keys import Keys
 from handrail.metering import current_meter, install
-from handrail.runtime import preflight
-from handrail.runtime.checks import run_check
+from handrail.process import Launcher
+from handrail.runtime import leftovers, preflight
+from handrail.runtime.checks import Shell
 from handrail.runtime.git import WorkspaceError
+from handrail.runtime.repository import Repository
 from handrail.runtime.site import Site
 from handrail.runtime.workspace import GitWorkspace
-from handrail.state import CheckRun, Goal, Limits, Opened, Roster
-from handrail.store import Store
+from handrail.state import Goal, Late, Limits, Opened, Roster
+from handrail.store import Driver, Store
 from handrail.threads import Leash
 
 
@@ -25,58 +30,68 @@ class Means:
     agents: dict[str, Agent]
     budget: Budget
     folder: Path
+    shell: Shell
     workspace: GitWorkspace | None
+    keys: Keys
     notices: list[str]
+    late: deque[Late] = field(default_factory=deque)
 
 
 @dataclass(frozen=True)
 class Outfitter:
-    run_id: str
+    driver: Driver
     roster: Roster
     site: Site
     store: Store
     leash: Leash
-    held: ExitStack
-    """Takes what must be let go of when the driving ends."""
 
-    def means(self, goal: Goal, limits: Limits, opened: Opened | None) -> Means:
+    def means(self, goal: Goal, limits: Limits, opened: Opened | None, *, is_new: bool) -> Means:
         """Raises `InputError` for what cannot work. `opened` is given for a run that has begun."""
-        roster, folder, outer = self.roster, self.site.folder, _outer_account()
+        run_id, roster, folder = self.driver.run_id, self.roster, self.site.folder
+        notices = leftovers.tidy_after_the_dead(self.store, run_id, but=self.driver)
+        outer = _outer_account()
         agents = {name: agent_for(role, limits, folder) for name, role in roster.roles.items()}
-        try:
-            workspace = self._workspace(limits, opened)
-
-            def run(command: str) -> CheckRun:
-                if workspace is None:
-                    return run_check(command, folder, self.leash, limits.check_seconds)
-                return workspace.check(command, workspace.repository.start)
-
-            preflight.require_check_commands(goal, run)
-            preflight.require_scripts(roster, folder, run)
-            notices = [] if opened else [*preflight.notices(goal, roster, limits, workspace)]
-        except WorkspaceError as error:
-            raise InputError(str(error)) from None
+        wrapper = preflight.wrapper(self.site)
+        shell = Shell(Launcher(self.driver.mark, wrapper), self.leash, limits.check_seconds)
+        with _as_bad_input():
+            if workspace := self._workspace(shell, opened, is_new=is_new):
+                preflight.in_workspace(goal, roster, folder, workspace, has_begun=bool(opened))
+                shell = workspace.shell
+            else:
+                preflight.in_folder(goal, roster, folder, shell)
+            if opened is None:
+                notices += preflight.notices(goal, roster, limits, workspace)
+                if workspace:
+                    workspace.repository.create_branch()
         install()
-        budget = Budget(self.store.journal(self.run_id), limits, outer)
-        return Means(self.run_id, roster, agents, budget, folder, workspace, notices)
+        budget = Budget(self.store.journal(run_id), limits, outer)
+        keys = Keys(role.agent for role in roster.roles.values())
+        return Means(run_id, roster, agents, budget, folder, shell, workspace, keys, notices)
 
-    def _workspace(self, limits: Limits, opened: Opened | None) -> GitWorkspace | None:
-        settings = self.site.workspace
+    def _workspace(
+        self, shell: Shell, opened: Opened | None, *, is_new: bool
+    ) -> GitWorkspace | None:
+        settings, driver = self.site.workspace, self.driver
         if opened and (opened.branch is None) != (settings is None):
             began = "in a workspace" if opened.branch else "with no workspace"
-            raise InputError(f"run {self.run_id!r} began {began}, and must go on that way")
+            raise InputError(f"run {driver.run_id!r} began {began}, and must go on that way")
         if settings is None:
             return None
-        workspace = GitWorkspace(settings, self.run_id, self.leash, limits.check_seconds)
-        self.held.callback(workspace.close)
-        repository = workspace.repository
+        repository = Repository(settings.repo, driver.run_id, driver.mark)
+        repository.require_writable()
         if opened is None:
-            if not self.store.has_run(self.run_id):
-                repository.require_free_name()
-            preflight.require_fresh_start(workspace)
+            repository.require_free_name(may_be_ours=not is_new)
         elif repository.tip() is None:
             raise InputError(f"{repository.path} has no branch {repository.branch} to go on with")
-        return workspace
+        return GitWorkspace(settings, repository, driver.home, shell)
+
+
+@contextmanager
+def _as_bad_input() -> Iterator[None]:
+    try:
+        yield
+    except (WorkspaceError, OSError) as error:
+        raise InputError(str(error)) from None
 
 
 def _outer_account() -> Account | None:

@@ -1,16 +1,20 @@
-"""The user's repository. All that handrail writes there is objects and the run's own branch."""
+"""The user's repository. All that handrail writes there is objects and the run's own refs."""
 
+import os
+import re
 import shutil
 from pathlib import Path
 
 from handrail.errors import InputError
-from handrail.runtime.git import GitError, WorkspaceError, git, line
+from handrail.process import marked
+from handrail.runtime.git import MADE, GitError, WorkspaceError, git, line
 
 
 class Repository:
-    def __init__(self, path: Path, run_id: str) -> None:
+    def __init__(self, path: Path, run_id: str, mark: str | None = None) -> None:
         self.path = path
-        self.branch = f"handrail/{run_id}"
+        self.branch, self.kept_under = f"handrail/{run_id}", f"refs/handrail/{run_id}/"
+        self._marks = [mark] if mark else []
         if shutil.which("git") is None:
             raise InputError("a workspace needs git, which is not on the PATH")
         try:
@@ -38,20 +42,21 @@ class Repository:
     def is_dirty(self) -> bool:
         return bool(self._ask("status", "--porcelain", "--untracked-files=normal"))
 
-    def require_free_name(self) -> None:
-        if self.tip():
+    def require_writable(self) -> None:
+        if not os.access(objects := self._own("objects"), os.W_OK):
+            raise InputError(f"nothing could land, as {objects} cannot be written to")
+
+    def require_free_name(self, *, may_be_ours: bool) -> None:
+        """A driver that died before the first turn may have made the branch, with no commit."""
+        if (tip := self.tip()) and not (may_be_ours and self._is_merged(tip)):
             raise InputError(f"the branch {self.branch} exists; give another run id")
         if self._commit("refs/heads/handrail"):
             raise InputError(
                 f"git cannot make {self.branch} beside the branch handrail; rename that"
             )
 
-    def create_branch(self) -> str:
-        """At the user's `HEAD`, unless a driver that died at once has made it already."""
-        if tip := self.tip():
-            return tip
-        self._ask("branch", "--no-track", self.branch, self.start)
-        return self.start
+    def create_branch(self) -> None:
+        self._ask("branch", "--force", "--no-track", self.branch, self.start)
 
     def landed(self, head: str, trailer: str) -> str | None:
         """The commit of a landing that was made but never recorded, if there is one."""
@@ -70,10 +75,29 @@ class Repository:
                 f"branch, run `git branch -f {self.branch} {commits[0]}`, and resume"
             )
 
-    def advance(self, source: Path, ref: str) -> None:
+    def advance(self, source: Path) -> None:
         """Fast-forward the branch. Git refuses if the user has it checked out."""
-        quiet = ("--no-tags", "--no-write-fetch-head", "--no-auto-gc", "--no-recurse-submodules")
-        self._ask("fetch", *quiet, "--no-prune", source, f"{ref}:refs/heads/{self.branch}")
+        self._fetch(source, f"{MADE}:refs/heads/{self.branch}")
+
+    def keep(self, source: Path, lease_id: str, tree: str) -> None:
+        """A turn that is cut short twice leaves two refs, told apart by their trees."""
+        self._fetch(source, f"+{MADE}:{self._kept_name(lease_id)}{tree[:7]}")
+
+    def kept(self) -> dict[str, str]:
+        """The refs of the run's edits that did not land, each with its commit's subject."""
+        listed = self._ask("for-each-ref", "--format=%(refname) %(subject)", self.kept_under)
+        return dict(entry.partition(" ")[::2] for entry in listed.splitlines())
+
+    def drop_kept(self) -> None:
+        if refs := self.kept():
+            orders = "".join(f"delete {ref}\n" for ref in refs)
+            self._ask("update-ref", "--stdin", stdin=orders.encode())
+
+    def remove_stale_locks(self) -> None:
+        """Of the run's own refs, which a git that was killed along with its driver leaves."""
+        branch = self._own(f"refs/heads/{self.branch}.lock")
+        for lock in [branch, *self._own(self.kept_under).glob("*.lock")]:
+            lock.unlink(missing_ok=True)
 
     def rewind(self, head: str, to: str) -> None:
         self.require_at(head, to)
@@ -88,6 +112,8 @@ class Repository:
         init = ("init", "--bare", "--template=", f"--object-format={hashing}", gitdir)
         git(gitdir.parent, *init, env={"GIT_DEFAULT_REF_FORMAT": "files"})
         (gitdir / "objects/info/alternates").write_text(f"{self._own('objects')}\n")
+        with (gitdir / "config").open("a") as config:  # so that an agent's `git commit` works
+            config.write("[user]\nname = handrail\nemail = handrail@localhost\n")
         # Build tools take a project's version from its tags.
         tags = git(self.path, "for-each-ref", "--format=%(objectname) %(refname)", "refs/tags")
         (gitdir / "packed-refs").write_bytes(tags)
@@ -105,5 +131,17 @@ class Repository:
         except GitError:
             return None
 
-    def _ask(self, *arguments: str | Path) -> str:
-        return line(git(self.path, *arguments))
+    def _is_merged(self, commit: str) -> bool:
+        return not self._ask("rev-list", "--max-count=1", commit, f"^{self.start}")
+
+    def _kept_name(self, lease_id: str) -> str:
+        task_id, _, number = lease_id.rpartition("/")
+        name = re.sub(r"[^\w-]+", "-", task_id, flags=re.ASCII).strip("-")[:80] or "task"
+        return f"{self.kept_under}{name}-{number}-"
+
+    def _fetch(self, source: Path, refs: str) -> None:
+        quiet = ("--no-tags", "--no-write-fetch-head", "--no-auto-gc", "--no-recurse-submodules")
+        self._ask("fetch", *quiet, "--no-prune", source, refs)
+
+    def _ask(self, *arguments: str | Path, stdin: bytes = b"") -> str:
+        return line(git(self.path, *arguments, stdin=stdin, env=marked(*self._marks)))

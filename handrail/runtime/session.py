@@ -1,35 +1,43 @@
 """One stretch of driving one run: from taking its lock to letting it go."""
 
 import asyncio
+import math
 import re
 import secrets
-from concurrent.futures import Future, wait
+import warnings
+from collections.abc import Callable
+from concurrent.futures import wait
 from contextlib import ExitStack, suppress
+from contextvars import copy_context
 from dataclasses import replace
 from datetime import datetime
-from queue import Empty, SimpleQueue
+from functools import partial
 from typing import Self
 
+from handrail.errors import RunStopped, StorageError
+from handrail.process import new_mark
+from handrail.runtime import leftovers
 from handrail.runtime.git import WorkspaceError
-from handrail.runtime.jobs import do_job
-from handrail.runtime.outfit import Outfitter
+from handrail.runtime.jobs import outcome_of
+from handrail.runtime.outfit import Means, Outfitter
+from handrail.runtime.pool import SECONDS_BETWEEN_LOOKS, Pool
 from handrail.runtime.site import Site
-from handrail.runtime.turns import Halted, Job
+from handrail.runtime.turns import Job
 from handrail.state import (
+    Answered,
     Arrival,
     Billed,
     Goal,
     Halt,
-    HaltReason,
     Json,
-    Lease,
     Limits,
     Opened,
     Roster,
+    RunReason,
     StateView,
 )
 from handrail.store import Store
-from handrail.threads import Leash, Stopped, clock, in_thread, spawn
+from handrail.threads import Leash, Stopped, in_thread, spawn
 
 _HEARTBEAT_SECONDS = 5  # the most driven time that a kill can lose
 
@@ -40,45 +48,62 @@ def new_run_id(goal_id: str) -> str:
 
 
 class Session:
-    """The executor of one run, with a thread for each lease. Enter it, then `prepare` it."""
+    """The executor of one run, with a job for each lease. Enter it, then `prepare` it."""
 
-    def __init__(self, run_id: str, roster: Roster, site: Site, store: Store) -> None:
+    def __init__(
+        self, run_id: str, roster: Roster, site: Site, store: Store, pool: Pool | None = None
+    ) -> None:
         self.run_id = run_id
         self.loop: asyncio.AbstractEventLoop | None = None
         """Where async agents run. By default, a loop of handrail's own."""
         self.has_opened = False
         """Whether the graph has been told of this session."""
-        self._store = store
+        self.changes: Json = {}
+        """The `limits` and `retries` that it will be told of."""
+        self._roster, self._site, self._store = roster, site, store
         self._journal = store.journal(run_id)
+        self._pool = pool or Pool()
         self._leash = Leash()
-        self._held = ExitStack()
-        self._outfitter = Outfitter(run_id, roster, site, store, self._leash, self._held)
-        self._jobs: dict[str, Future[Arrival]] = {}
-        self._finished: SimpleQueue[str | None] = SimpleQueue()
-        self._is_cancelled = False
+        self._stops = self._stops_from_afar = 0
+        self._stopping_since = math.inf
         self._seconds_before = 0.0
-        self._since = clock.now()
+        self._since = self._looked_at = self._beat_at = self._pool.now()
 
     def __enter__(self) -> Self:
-        self._held.enter_context(self._store.driving(self.run_id))
+        with ExitStack() as held:
+            held.enter_context(self._store.drivers.lock(self.run_id))
+            self._driver = self._store.drivers.add(self.run_id, new_mark())
+            self._held = held.pop_all()
         return self
 
     def __exit__(self, *_: object) -> None:
-        with self._held:
+        with self._held, suppress(StorageError):
             self._end_jobs()
+            if fault := leftovers.tidy(self._store, self._driver, is_dead=False):
+                warnings.warn(fault, stacklevel=1)
             if self.has_opened:
                 self._journal.clock(self._seconds())
 
-    def prepare(self, goal: Goal, limits: Limits, opened: Opened | None, changes: Json) -> None:
+    def prepare(self, goal: Goal, limits: Limits, opened: Opened | None, *, is_new: bool) -> None:
         """Raises `InputError` for what cannot work. `opened` is given for a run that has begun."""
-        self._means, self._changes = self._outfitter.means(goal, limits, opened), changes
+        outfitter = Outfitter(self._driver, self._roster, self._site, self._store, self._leash)
+        self._means = self._outfit(partial(outfitter.means, goal, limits, opened, is_new=is_new))
         if outer := self._means.budget.outer:
             outer.on_close.append(self.cancel)
 
+    def tidy_after_the_dead(self) -> None:
+        """`prepare` does this too."""
+        for fault in leftovers.tidy_after_the_dead(self._store, self.run_id, but=self._driver):
+            warnings.warn(fault, stacklevel=1)
+
+    def stop(self) -> None:
+        """Start nothing new. A second call ends what runs. Safe from a thread or a signal."""
+        self._stops += 1
+        self._pool.wake()
+
     def cancel(self) -> None:
-        """Make the run stop. Safe from any thread, and from a signal handler."""
-        self._is_cancelled = True
-        self._finished.put(None)
+        self.stop()
+        self.stop()
 
     def collect(self, view: StateView, *, wind_up: bool) -> Arrival:
         if not self.has_opened or view.state["phase"] == "opening":
@@ -87,56 +112,112 @@ class Session:
             arrival = self._next(view, wind_up)
         if isinstance(arrival, Halt):
             self._end_jobs()
-        charges = self._journal.charges(after=view.state["last_charge"])
-        return arrival.model_copy(update={"seconds": self._seconds(), "charges": charges})
+        late = self._means.late
+        stamp = {
+            "seconds": self._seconds(),
+            "charges": self._journal.charges(after=view.state["last_charge"]),
+            "late": [late.popleft() for _ in range(len(late))],
+            "is_stopping": self._is_stopping(),
+        }
+        return arrival.model_copy(update=stamp)
 
     async def acollect(self, view: StateView, *, wind_up: bool) -> Arrival:
         self.loop = asyncio.get_running_loop()
         return await in_thread(lambda: self.collect(view, wind_up=wind_up), self.cancel)
 
-    def close(self, run_id: str) -> None:
-        if self._jobs:
+    def answer(self, view: StateView, answers: dict[str, str]) -> None:
+        self._journal.answer(answers)
+
+    def close(self, view: StateView) -> None:
+        if self._pool.jobs:
             self._end_jobs()
+        if workspace := self._means.workspace:
+            try:
+                workspace.keep_unlanded(view)
+            except (WorkspaceError, OSError) as error:  # they are still in the store, for next time
+                warnings.warn(f"refused edits could not be put under refs: {error}", stacklevel=1)
+
+    def _outfit(self, work: Callable[[], Means]) -> Means:
+        """In a thread, so that a stop can end a slow setup."""
+        outfitting = spawn(partial(copy_context().run, work))
+        try:
+            while not wait([outfitting], SECONDS_BETWEEN_LOOKS).done:
+                self._stops_from_afar = self._store.drivers.stops(self._driver)
+                if self._is_stopping():
+                    break
+        finally:
+            if not outfitting.done():
+                self._leash.pull()
+                wait([outfitting])
+        if isinstance(outfitting.exception(), Stopped):
+            raise RunStopped(f"run {self.run_id!r} was stopped before any turn; it can be resumed")
+        return outfitting.result()
 
     def _open(self, view: StateView) -> Opened:
-        self.has_opened = True
-        self._seconds_before = self._journal.clock(view.spend.seconds)
-        self._since = clock.now()
-        branch, head = None, view.head
-        if workspace := self._means.workspace:
-            branch = workspace.repository.branch
-            head = head or workspace.repository.create_branch()
-        return Opened(
+        if not self.has_opened:
+            self._seconds_before = self._journal.clock(view.spend.seconds)
+            self._since = self._pool.now()
+        repository = self._means.workspace.repository if self._means.workspace else None
+        opened = Opened(
             run_id=self.run_id,
-            limits=self._changes,
-            branch=branch,
-            head=head,
-            notices=self._means.notices,
+            answers=self._journal.answers(view.state["questions"]),
+            branch=repository.branch if repository else None,
+            head=view.head or (repository.start if repository else None),
+            **({} if self.has_opened else {"notices": self._means.notices, **self.changes}),
         )
+        self.has_opened = True
+        return opened
 
     def _next(self, view: StateView, wind_up: bool) -> Arrival:
-        cap = view.limits.max_seconds
-        while not self._is_cancelled and (left := cap - self._seconds()) > 0:
-            if wind_up:
-                if not wait(self._jobs.values(), min(left, _HEARTBEAT_SECONDS)).not_done:
-                    detail = "the caller's recursion_limit is near; raise it, or use Team.run"
-                    return Halt(reason=HaltReason.RECURSION_LIMIT, detail=detail)
-            else:
+        jobs = self._pool.jobs
+        while not (halt := self._halt(view.limits, wind_up)):
+            if not (wind_up or self._is_stopping()):
                 self._start(view)
-                with suppress(Empty):
-                    if lease_id := self._finished.get(timeout=min(left, _HEARTBEAT_SECONDS)):
-                        return self._jobs.pop(lease_id).result()
-            self._journal.clock(self._seconds())
-            if not wind_up and self._journal.charges(after=view.state["last_charge"]):
-                return Billed()
+            if (news := self._news(view)) and not wind_up:
+                return news
+            lease_id = self._pool.next_finished(self._seconds_left(view.limits))
+            if lease_id and not wind_up and (arrival := jobs.pop(lease_id).result()):
+                return arrival
         self._end_jobs()
         # What did finish, a landing above all, belongs in the result.
-        for lease_id, job in self._jobs.items():
-            if not wind_up and not isinstance(job.exception(), Stopped):
-                return self._jobs.pop(lease_id).result()
-        if self._is_cancelled:
-            return Halt(reason=HaltReason.CANCELLED, detail="the run was told to stop")
-        return Halt(reason=HaltReason.MAX_SECONDS, detail=f"the run has had its {cap:g} s")
+        for lease_id in [] if wind_up else list(jobs):
+            if arrival := jobs.pop(lease_id).result():
+                return arrival
+        return halt
+
+    def _halt(self, limits: Limits, wind_up: bool) -> Halt | None:
+        jobs, is_out_of_time = self._pool.jobs, self._seconds_left(limits) <= 0
+        is_told_twice = self._stops + self._stops_from_afar > 1
+        if self._is_stopping() and (is_told_twice or is_out_of_time or not jobs):
+            return Halt(reason=RunReason.CANCELLED, detail="the run was told to stop")
+        if is_out_of_time:
+            detail = f"the run has had its {limits.max_seconds:g} s"
+            return Halt(reason=RunReason.MAX_SECONDS, detail=detail)
+        if wind_up and all(job.done() for job in jobs.values()):
+            detail = "the caller's recursion_limit is near; raise it, or use Team.run"
+            return Halt(reason=RunReason.RECURSION_LIMIT, detail=detail)
+        return None
+
+    def _is_stopping(self) -> bool:
+        if (self._stops or self._stops_from_afar) and not self._leash.is_stopping:
+            self._stopping_since = self._pool.now()
+            self._leash.warn()
+        return bool(self._stops or self._stops_from_afar)
+
+    def _news(self, view: StateView) -> Answered | Billed | None:
+        """What other processes have stored, and now and then the clock and the bill."""
+        now = self._pool.now()
+        if now - self._looked_at >= SECONDS_BETWEEN_LOOKS:
+            self._looked_at = now
+            self._stops_from_afar = self._store.drivers.stops(self._driver)
+            if answers := self._journal.answers(view.state["questions"]):
+                return Answered(answers=answers)
+        if now - self._beat_at >= _HEARTBEAT_SECONDS:
+            self._beat_at = now
+            self._journal.clock(self._seconds())
+            if self._means.late or self._journal.charges(after=view.state["last_charge"]):
+                return Billed()
+        return None
 
     def _start(self, view: StateView) -> None:
         """A first start and a recovery are the same: a lease that has no job gets one."""
@@ -144,27 +225,18 @@ class Session:
         for lease in view.leases.values():
             # There are more turns than lanes only when a resume has narrowed the run.
             lanes -= lease.takes_lane
-            if lease.id not in self._jobs and (lanes >= 0 or not lease.takes_lane):
-                self._launch(view, lease)
-
-    def _launch(self, view: StateView, lease: Lease) -> None:
-        job = Job(self._means, view, lease, replace(self._leash, loop=self.loop))
-
-        def do() -> Arrival:
-            try:
-                return do_job(job)
-            except Halted as halted:
-                return halted.halt
-            except WorkspaceError as error:
-                return Halt(reason=HaltReason.WORKSPACE, detail=str(error))
-
-        self._jobs[lease.id] = spawn(do)
-        self._jobs[lease.id].add_done_callback(lambda _: self._finished.put(lease.id))
+            if lease.id not in self._pool.jobs and (lanes >= 0 or not lease.takes_lane):
+                job = Job(self._means, view, lease, replace(self._leash, loop=self.loop))
+                self._pool.start(lease.id, partial(outcome_of, job))
 
     def _end_jobs(self) -> None:
         """What is cut short runs again on a resume."""
         self._leash.pull()
-        wait(self._jobs.values())
+        self._pool.join()
 
     def _seconds(self) -> float:
-        return round(self._seconds_before + clock.now() - self._since, 3)
+        return round(self._seconds_before + self._pool.now() - self._since, 3)
+
+    def _seconds_left(self, limits: Limits) -> float:
+        grace = self._stopping_since + limits.grace_seconds - self._pool.now()
+        return min(limits.max_seconds - self._seconds(), grace)

@@ -18,3 +18,7 @@ class Site:
             given = Workspace.model_validate(workspace)
             repo = (self.folder / given.repo.expanduser()).resolve()
             self.workspace = given.model_copy(update={"repo": repo})
+
+    @property
+    def repo(self) -> Path | None:
+        return self.workspace.repo if self.workspace else None

@@ -1,25 +1,35 @@
 """One turn: a place to work, the call of the agent, and what is read back from both."""
 
+from concurrent.futures import Future
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import Any, TypeVar
 
 from handrail.agents import Turn
 from handrail.agents.function import failure
 from handrail.budget import Account, OutOfBudget
+from handrail.runtime.clone import Clone, TooLarge
+from handrail.runtime.disk import require_space
 from handrail.runtime.git import GitError
+from handrail.runtime.keeping import keep_unsaved
 from handrail.runtime.outfit import Means
 from handrail.runtime.returns import as_recorded, outputs_of_parts
 from handrail.runtime.workspace import GitWorkspace
 from handrail.state import (
     GOAL,
+    Ask,
+    Audit,
     Change,
     Done,
     Failed,
     Halt,
-    HaltReason,
+    Landing,
+    Late,
     Lease,
     Receipt,
     Return,
+    RunReason,
     Stage,
     Starved,
     StateView,
@@ -29,6 +39,8 @@ from handrail.state.scopes import forbidden
 from handrail.store import Payer
 from handrail.threads import Leash, OutOfTime, Stopped
 
+F = TypeVar("F", Receipt, Landing, Audit)
+
 
 @dataclass(frozen=True)
 class Job:
@@ -36,6 +48,17 @@ class Job:
     view: StateView
     lease: Lease
     leash: Leash
+
+    def record(self, finished: F) -> F:
+        """Put it in the journal, with any key that an agent or a check has printed hidden."""
+        keys, stored = self.means.keys, finished.to_json()
+        if keys.found_in(stored):
+            ours = {
+                name: stored[name] for name in ("lease_id", "task_id", "role") if name in stored
+            }
+            finished = type(finished).model_validate(keys.hidden_in(stored) | ours)
+        self.means.budget.journal.record(finished)
+        return finished
 
 
 class Halted(Exception):
@@ -48,12 +71,18 @@ class Halted(Exception):
 def take_turn(job: Job) -> Receipt:
     try:
         if job.means.workspace is None:
-            return _call_agent(job, job.means.folder)
+            return job.record(_call_agent(job, job.means.folder))
         return _call_agent_in_clone(job, job.means.workspace)
-    except OutOfTime:
-        return _receipt(
-            job, Failed(f"turn_seconds: it took over {job.view.limits.turn_seconds:g} s")
-        )
+    except OutOfTime as given_up:
+        if given_up.work:
+            given_up.work.add_done_callback(partial(_note_late, job))
+        said = f"turn_seconds: it took over {job.view.limits.turn_seconds:g} s"
+        return job.record(_receipt(job, Failed(said)))
+
+
+def _note_late(job: Job, work: Future[Any]) -> None:
+    if not work.cancelled():
+        job.means.late.append(Late(task_id=job.lease.task_id, role=job.lease.role))
 
 
 def _call_agent_in_clone(job: Job, workspace: GitWorkspace) -> Receipt:
@@ -62,20 +91,36 @@ def _call_agent_in_clone(job: Job, workspace: GitWorkspace) -> Receipt:
     so_far = None if edits is None else view.receipt(edits).change
     base = so_far.base if so_far and lease.stage == Stage.REVIEW else view.head
     assert base is not None
-    scopes, protected = view.scopes(lease.task_id), workspace.settings.protected
+    with workspace.for_agents.at(base, so_far) as clone:
+        if lease.stage != Stage.WORK:
+            return job.record(_call_agent(job, clone.path))
+        clone.begin_turn(lease.id, lease.role, base)
+        receipt = job.record(_with_edits(job, workspace, clone, base, _call_agent(job, clone.path)))
+        if not receipt.change or receipt.change.forbidden:
+            keep_unsaved(clone, workspace.repository)
+        clone.end_turn()
+    return receipt
+
+
+def _with_edits(
+    job: Job, workspace: GitWorkspace, clone: Clone, base: str, receipt: Receipt
+) -> Receipt:
+    # The edits of a turn that the budget ended were paid for, so the next one starts on them.
+    if not isinstance(receipt.returned, Work | Ask | Starved):
+        return receipt
+    scopes, protected = job.view.scopes(job.lease.task_id), workspace.settings.protected
 
     def is_forbidden(path: str) -> bool:
         return any(forbidden([path], writes, protected) for writes in scopes)
 
-    with workspace.for_agents.at(base, so_far) as clone:
-        receipt = _call_agent(job, clone.path)
-        # The edits of a turn that the budget ended were paid for, so the next one starts on them.
-        if lease.stage != Stage.WORK or not isinstance(receipt.returned, Work | Starved):
-            return receipt
-        try:
-            change = clone.change(base, is_forbidden)
-        except GitError as error:
-            return _receipt(job, Failed(f"its work cannot be read: {error}"))
+    try:
+        change = clone.change(base, is_forbidden)
+    except (GitError, TooLarge) as error:
+        return _receipt(job, Failed(f"its work cannot be read: {error}"))
+    added = [text for text in change.diff.splitlines() if text.startswith("+")]
+    if name := job.means.keys.found_in("\n".join(added)):
+        said = f"its edits hold the value of {name}; read a key from the environment instead"
+        return _receipt(job, Failed(said))
     return receipt.model_copy(update={"change": _for_review(job, workspace, change)})
 
 
@@ -94,7 +139,9 @@ def _call_agent(job: Job, workdir: Path) -> Receipt:
         return _receipt(job, Done(outputs_of_parts(view, GOAL)))
     account = Account(means.budget, Payer(lease.id, lease.task_id, lease.role))
     protected = tuple(means.workspace.settings.protected) if means.workspace else None
-    turn = Turn(means.run_id, workdir, protected, account, view, means.roster, lease)
+    turn = Turn(
+        means.run_id, workdir, protected, account, view, means.roster, lease, means.shell.launcher
+    )
     returned: Return
     try:
         if means.budget.outer and turn.role.is_command:
@@ -109,11 +156,12 @@ def _call_agent(job: Job, workdir: Path) -> Receipt:
         account.close()
     if isinstance(returned, Failed):
         job.leash.check()  # the stop itself may be why it failed
+        require_space(workdir)
     if isinstance(account.ending, Halt):
         raise Halted(account.ending)
     if any(level.ending for level in account.levels[1:]):
         detail = "the run that this one is nested in has no budget left"
-        raise Halted(Halt(reason=HaltReason.OUTER_BUDGET, detail=detail))
+        raise Halted(Halt(reason=RunReason.OUTER_BUDGET, detail=detail))
     if account.ending:
         return _receipt(job, account.ending)
     sent = {"messages": list(turn.outbox), "refusals": list(turn.refusals)}

@@ -7,10 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from ruamel.yaml import YAML
+from ruamel.yaml.composer import MaxDepthExceededError
 from ruamel.yaml.constructor import SafeConstructor
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 from handrail.errors import InputError
+
+MAX_BYTES = 10_000_000
+MAX_NESTING = 20
+_TOO_DEEP = f"it is nested more than {MAX_NESTING} deep"
 
 
 class _AsWritten(SafeConstructor):
@@ -23,9 +28,11 @@ for _tag in ("int", "float", "bool", "timestamp"):
 
 def _yaml(text: str) -> Any:
     reader = YAML(typ="safe", pure=True)
-    reader.Constructor = _AsWritten
+    reader.Constructor, reader.max_depth = _AsWritten, 2 * MAX_NESTING
     try:
         return reader.load(text)
+    except MaxDepthExceededError:
+        raise ValueError(_TOO_DEEP) from None
     except MarkedYAMLError as error:
         mark = error.problem_mark
         where = f" (at line {mark.line + 1}, column {mark.column + 1})" if mark else ""
@@ -45,6 +52,24 @@ def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return found
 
 
+def _require_bounded(data: Any) -> None:
+    """A few lines of YAML aliases can stand for gigabytes, so each part is measured only once."""
+    sizes: dict[int, int] = {}
+
+    def size(value: Any, depth: int) -> int:
+        if depth > MAX_NESTING:
+            raise ValueError(_TOO_DEEP)
+        if not isinstance(value, dict | list | tuple):
+            return len(value) if isinstance(value, str | bytes) else 1
+        if id(value) not in sizes:
+            parts = [*value, *value.values()] if isinstance(value, dict) else value
+            sizes[id(value)] = sum(1 + size(part, depth + 1) for part in parts)
+        return sizes[id(value)]
+
+    if size(data, 0) > MAX_BYTES:
+        raise ValueError(f"with its aliases written out, it has more than {MAX_BYTES:,} bytes")
+
+
 _PARSERS: dict[str, Callable[[str], Any]] = {
     ".json": _json,
     ".toml": tomllib.loads,
@@ -58,14 +83,18 @@ def read(path: Path) -> dict[str, Any]:
     if parse is None:
         raise InputError(f"{path}: a spec's name must end in one of {', '.join(_PARSERS)}")
     try:
-        data = parse(path.read_text(encoding="utf-8-sig"))
+        if (size := path.stat().st_size) > MAX_BYTES:
+            raise ValueError(f"it has {size:,} bytes, and a spec may have {MAX_BYTES:,}")
+        _require_bounded(data := parse(path.read_text(encoding="utf-8-sig")))
+    except RecursionError:
+        raise InputError(f"{path}: {_TOO_DEEP}") from None
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from None
     except UnicodeDecodeError as error:
         raise InputError(
             f"{path}: not UTF-8 text (at byte {error.start}); save it as UTF-8"
         ) from None
-    except (ValueError, YAMLError, RecursionError) as error:
+    except (ValueError, YAMLError) as error:
         raise InputError(f"{path}: {error}") from None
     if not isinstance(data, dict):
         raise InputError(f"{path}: a spec is a table with the keys goal_id, roles and tasks")

@@ -1,33 +1,26 @@
 """The keys of a spec file."""
 
-import shlex
-from typing import Annotated, Any, Literal, Self
+from typing import Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import Field, model_validator
 
-from handrail.state import Limits, Task, Workspace
-from handrail.state.record import Authored, Lines, Name, Names, Text
+from handrail.keys import URL_PASSWORD
+from handrail.state import Limits, Workspace
+from handrail.state.goal import Tasks
+from handrail.state.record import Authored, Lines, Name, Names, Text, Words
 from handrail.state.role import RoleSettings
 from handrail.state.scopes import Globs
 
 
-def _words(given: Any) -> Any:
-    if not isinstance(given, str):
-        return given
-    if {"&&", "||", "|", ";", "<", ">", ">>"}.intersection(shlex.split(given, posix=False)):
-        raise ValueError('no shell reads a command; write it as ["sh", "-c", "..."]')
-    return shlex.split(given)
-
-
 class RoleSpec(RoleSettings):
     agent_id: Name
-    command: Annotated[list[str], BeforeValidator(_words)] | None = None
+    command: Words | None = None
     """A program and its arguments. No shell reads it."""
     model: Text | None = None
     """`provider:name`, or with `cli` the name that the CLI knows."""
     cli: Literal["codex", "claude"] | None = None
     cli_program: Text | None = None
-    cli_args: Annotated[list[str], BeforeValidator(_words)] = Field(default_factory=list)
+    cli_args: Words = Field(default_factory=list)
     python: Name | None = None
     """`package.module:function`, looked for in the spec's folder first."""
     output: Name | None = None
@@ -42,6 +35,8 @@ class RoleSpec(RoleSettings):
             raise ValueError(
                 f"role {self.agent_id!r} needs exactly one of command, model, cli, python"
             )
+        if URL_PASSWORD.search(self.base_url or ""):
+            raise ValueError("base_url holds a password, and a spec is stored with its run")
         return self
 
 
@@ -55,4 +50,4 @@ class SpecFile(Authored):
     limits: Limits = Limits()
     workspace: Workspace | None = None
     roles: list[RoleSpec]
-    tasks: list[Task] = Field(default_factory=list)
+    tasks: Tasks = Field(default_factory=list)

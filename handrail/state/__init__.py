@@ -1,6 +1,7 @@
 """The records of a run, and the state dict that binds each key to its reducer."""
 
 from handrail.state.arrivals import (
+    Answered,
     Arrival,
     Audit,
     Billed,
@@ -8,23 +9,25 @@ from handrail.state.arrivals import (
     CheckRun,
     Finished,
     Halt,
-    HaltReason,
     Landing,
+    Late,
     Opened,
     Receipt,
     Starved,
     read_arrival,
 )
 from handrail.state.briefing import handoff_for, proposed_handoff, typed_output
-from handrail.state.frontier import Lease, Planned, Progress, Stage, TaskReason, TaskStatus
+from handrail.state.frontier import Lease, Planned, Progress, Stage, TaskStatus
 from handrail.state.goal import GOAL, Goal, Task
 from handrail.state.handoff import Gate, Handoff, Remaining
 from handrail.state.ledger import Entry, Kind
 from handrail.state.limits import Limits
 from handrail.state.messages import Message
+from handrail.state.questions import Answer, Question
+from handrail.state.reasons import RunReason, TaskReason
 from handrail.state.record import Json
-from handrail.state.result import Result, RunReason, RunStatus, TaskResult
-from handrail.state.returns import Done, Failed, Return, Split, Transfer, Verdict, Work
+from handrail.state.result import Result, RunStatus, TaskResult
+from handrail.state.returns import Ask, Done, Failed, Return, Split, Transfer, Verdict, Work
 from handrail.state.role import CodingCli, Price, Role
 from handrail.state.roster import Roster
 from handrail.state.schema import TeamInput, TeamOutput, TeamState, Update
@@ -34,7 +37,10 @@ from handrail.state.workspace import Workspace
 
 __all__ = [
     "GOAL",
+    "Answer",
+    "Answered",
     "Arrival",
+    "Ask",
     "Audit",
     "Billed",
     "Change",
@@ -48,11 +54,11 @@ __all__ = [
     "Gate",
     "Goal",
     "Halt",
-    "HaltReason",
     "Handoff",
     "Json",
     "Kind",
     "Landing",
+    "Late",
     "Lease",
     "Limits",
     "Message",
@@ -60,6 +66,7 @@ __all__ = [
     "Planned",
     "Price",
     "Progress",
+    "Question",
     "Receipt",
     "Remaining",
     "Result",

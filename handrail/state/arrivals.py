@@ -4,12 +4,12 @@ The decisions are a pure function of the goal, the team and this list, which is 
 a replay needs.
 """
 
-from enum import StrEnum
 from typing import Annotated, Literal
 
 from pydantic import Field, TypeAdapter
 
 from handrail.state.messages import Message
+from handrail.state.reasons import RunReason
 from handrail.state.record import Json, Record, Tagged
 from handrail.state.returns import Return
 from handrail.state.spend import BudgetCap, Charge, Usage
@@ -58,11 +58,21 @@ class Starved(Tagged):
     """What must be free for the turn to get further next time."""
 
 
+class Late(Record):
+    """A turn that had been given up has come back after all."""
+
+    task_id: str
+    role: str
+
+
 class _Stamped(Tagged):
     seconds: float = 0.0
     """How long the run had been driven."""
     charges: list[Charge] = Field(default_factory=list)
     """What was charged since the arrival before, in any lane."""
+    late: list[Late] = Field(default_factory=list)
+    is_stopping: bool = False
+    """Whether the run has been told to stop, so that nothing new may start."""
 
 
 class Opened(_Stamped):
@@ -72,6 +82,10 @@ class Opened(_Stamped):
     run_id: str
     limits: Json = Field(default_factory=dict)
     """The limits that the user changed on resuming."""
+    answers: dict[str, str] = Field(default_factory=dict)
+    """Those given while nobody drove the run."""
+    retries: dict[str, str] = Field(default_factory=dict)
+    """Failed tasks that the user gives fresh attempts, each with a note that may be empty."""
     branch: str | None = None
     head: str | None = None
     notices: list[str] = Field(default_factory=list)
@@ -118,20 +132,11 @@ class Audit(_Stamped):
     """The task whose landing turned it red. The branch is back where it was before that."""
 
 
-class HaltReason(StrEnum):
-    MAX_SECONDS = "max_seconds"
-    CANCELLED = "cancelled"
-    RECURSION_LIMIT = "recursion_limit"
-    WORKSPACE = "workspace"
-    PROVIDER = "provider"
-    OUTER_BUDGET = "outer_budget"
-
-
 class Halt(_Stamped):
     """The driver can go no further. Open leases stay in the state for a resume."""
 
     kind: Literal["halt"] = "halt"
-    reason: HaltReason
+    reason: RunReason
     detail: str = ""
 
 
@@ -141,8 +146,16 @@ class Billed(_Stamped):
     kind: Literal["billed"] = "billed"
 
 
+class Answered(_Stamped):
+    """A person has answered while the run was being driven."""
+
+    kind: Literal["answered"] = "answered"
+    answers: dict[str, str]
+    """By question id."""
+
+
 Finished = Receipt | Landing | Audit
-Arrival = Opened | Finished | Billed | Halt
+Arrival = Opened | Finished | Answered | Billed | Halt
 
 _ARRIVAL: TypeAdapter[Arrival] = TypeAdapter(Annotated[Arrival, Field(discriminator="kind")])
 

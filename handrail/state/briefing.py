@@ -75,6 +75,11 @@ def _for_worker(
         decided=progress.decided,
         open_questions=work.open_questions if work else [],
         feedback=[*setbacks, *progress.objections],
+        answers=[
+            answer
+            for above in reversed(view.lineage(task_id))
+            for answer in view.progress(above.task.id).answers
+        ],
     )
 
 

@@ -7,6 +7,8 @@ from pydantic import Field
 from handrail.state.arrivals import Starved
 from handrail.state.goal import Task
 from handrail.state.messages import Posted
+from handrail.state.questions import Answer
+from handrail.state.reasons import TaskReason
 from handrail.state.record import Record
 from handrail.state.spend import Usage
 
@@ -16,21 +18,14 @@ class TaskStatus(StrEnum):
     ACCEPTED = "accepted"
     FAILED = "failed"
     BLOCKED = "blocked"
+    WAITING = "waiting"
+    """For a person's answer or approval."""
     REPLACED = "replaced"
     """The coordinator planned it, it failed, and a later plan does without it."""
 
 
 CLOSED = (TaskStatus.ACCEPTED, TaskStatus.REPLACED)
 """Nothing more is owed for these."""
-
-
-class TaskReason(StrEnum):
-    MAX_ATTEMPTS = "max_attempts"
-    MAX_HANDOFFS = "max_handoffs"
-    MAX_TASK_USD = "max_task_usd"
-    REPEAT = "repeat"
-    GAVE_UP = "gave_up"
-    DEPENDENCY_FAILED = "dependency_failed"
 
 
 class Stage(StrEnum):
@@ -85,6 +80,8 @@ class Progress(Record):
     attempt: int = 1
     handoffs: int = 0
     replans: int = 0
+    retries: int = 0
+    """Times that a person has given it fresh attempts."""
     stale: int = 0
     """Replies that brought almost no new words."""
     failed_reviews: int = 0
@@ -110,6 +107,7 @@ class Progress(Record):
     """Why the latest turn brought nothing."""
     tried: list[str] = Field(default_factory=list)
     decided: list[str] = Field(default_factory=list)
+    answers: list[Answer] = Field(default_factory=list)
 
     @property
     def objections(self) -> list[str]:

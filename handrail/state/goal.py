@@ -1,16 +1,17 @@
 """What the user wants: a goal and its tasks."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from graphlib import CycleError, TopologicalSorter
 from heapq import heappop, heappush
-from typing import Self
+from typing import Annotated, Any, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from handrail.errors import unknown
 from handrail.state.record import Authored, Lines, Name, Names, Text
 from handrail.state.scopes import Globs
 
+MAX_TASKS = 100_000
 GOAL = "(goal)"
 """The task that stands for the whole. It is the coordinator's, and has the goal's check."""
 RESERVED_IDS = (GOAL, "__overwrite__")  # LangGraph takes the second for an instruction
@@ -34,10 +35,21 @@ class Task(Authored):
     """What the reviewers hold the work to."""
     reviewers: Names | None = None
     """Roles that must all approve. By default every reviewer; `[]` for none."""
+    approval: bool = False
+    """Whether a person must approve the work, after its reviewers and before it lands."""
     priority: int = 0
     """Higher goes first."""
     estimate: float | None = Field(default=None, ge=0)
     """Expected seconds, so that the longest path can start first."""
+
+
+def _not_too_many(tasks: Any) -> Any:
+    if isinstance(tasks, Sized) and len(tasks) > MAX_TASKS:
+        raise ValueError(f"there are {len(tasks):,}, and a run takes at most {MAX_TASKS:,}")
+    return tasks
+
+
+Tasks = Annotated[list[Task], BeforeValidator(_not_too_many)]
 
 
 class Goal(Authored):
@@ -47,7 +59,7 @@ class Goal(Authored):
     objective: str = ""
     constraints: Lines = Field(default_factory=list)
     """Given verbatim to every worker and reviewer."""
-    tasks: list[Task] = Field(default_factory=list)
+    tasks: Tasks = Field(default_factory=list)
     """A coordinator plans them if there are none."""
     writes: Globs = Field(default_factory=list)
     """The most that a planned task may own."""

@@ -5,6 +5,7 @@ from typing import Any
 
 from pydantic import Field
 
+from handrail.state.questions import Answer
 from handrail.state.record import Record
 
 
@@ -50,7 +51,9 @@ class Handoff(Record):
     decided: list[str] = Field(default_factory=list)
     open_questions: list[str] = Field(default_factory=list)
     feedback: list[str] = Field(default_factory=list)
-    """Why the task came back."""
+    """Why the task came back. If a person has just answered, their words come last."""
+    answers: list[Answer] = Field(default_factory=list)
+    """All that people have said to this task and to those that it is a part of."""
     attempt: int = 1
     budget: Remaining = Remaining()
 

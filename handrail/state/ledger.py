@@ -13,6 +13,8 @@ class Kind(StrEnum):
     CHARGED = "charged"
     RETURNED = "returned"
     SENT = "sent"
+    ASKED = "asked"
+    ANSWERED = "answered"
     STALE = "stale"
     PLANNED = "planned"
     REPLACED = "replaced"
@@ -27,6 +29,7 @@ class Kind(StrEnum):
     BLOCKED = "blocked"
     REOPENED = "reopened"
     STOPPED = "stopped"
+    WAITING = "waiting"
     DONE = "done"
 
 

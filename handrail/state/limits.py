@@ -4,6 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
+from handrail.state.goal import MAX_TASKS
 from handrail.state.record import Authored
 
 
@@ -36,7 +37,7 @@ class Limits(Authored):
     """Dollars, over all lanes."""
     max_seconds: Amount = 24 * 3600
     """Time spent being driven. The time between a stop and a resume does not count."""
-    max_tasks: Count | None = None
+    max_tasks: Annotated[Count, Field(le=MAX_TASKS)] | None = None
     """Tasks that ever exist. By default, the goal's own and 100 more."""
     max_depth: Count = 3
     """Levels of tasks. A goal's own tasks are the first level."""
@@ -52,6 +53,8 @@ class Limits(Authored):
     """Time for one call of an agent."""
     check_seconds: Amount = 600
     """Time for one check, guard or setup command."""
+    grace_seconds: float = Field(default=5, ge=0)
+    """Time that running turns get to finish once the run is told to stop."""
     min_novelty: float | None = Field(default=0.1, ge=0, le=1)
     """Prose with a smaller share of new words is stale, and twice is a repeat. 0 turns it off."""
 

@@ -4,6 +4,7 @@ import dataclasses
 import json
 import math
 from collections.abc import Iterator, Mapping, Set
+from itertools import count
 from typing import Any
 
 from pydantic import BaseModel
@@ -11,6 +12,7 @@ from pydantic_core import to_jsonable_python
 
 MAX_NESTING = 100
 MAX_OUTPUT_BYTES = 16_000_000
+MAX_VALUES = MAX_OUTPUT_BYTES // 3  # the shortest takes three bytes, as in `0, `
 _STORABLE_INTEGERS = range(-(2**63), 2**64)  # checkpoints are MessagePack
 
 
@@ -18,23 +20,29 @@ class NotJson(ValueError):
     """A value that has no JSON form."""
 
 
-def plain(value: Any, depth: int = 0) -> Any:
+def plain(value: Any) -> Any:
     """A fresh JSON copy of `value`."""
+    return _plain(value, 0, count())
+
+
+def _plain(value: Any, depth: int, seen: Iterator[int]) -> Any:
     if depth > MAX_NESTING:
         raise NotJson(f"the value contains itself, or is nested more than {MAX_NESTING} deep")
+    if next(seen) > MAX_VALUES:
+        raise NotJson(f"the value has more than {MAX_VALUES:,} parts")
     if value is None or isinstance(value, bool):
         return value
     if type(value) is str:
-        return value.encode(errors="replace").decode()
+        return value if value.isascii() else value.encode(errors="replace").decode()
     if type(value) is int or type(value) is float:
         return _number(value)
     if isinstance(value, Mapping):
-        return _object(value, depth + 1)
+        return _object(value, depth + 1, seen)
     if isinstance(value, list | tuple):
-        return [plain(item, depth + 1) for item in value]
+        return [_plain(item, depth + 1, seen) for item in value]
     if isinstance(value, Set):
-        return sorted((plain(item, depth + 1) for item in value), key=json.dumps)
-    return plain(_simpler(value), depth + 1)
+        return sorted((_plain(item, depth + 1, seen) for item in value), key=json.dumps)
+    return _plain(_simpler(value), depth + 1, seen)
 
 
 def as_text(output: Any) -> str:
@@ -50,8 +58,10 @@ def _number(value: float) -> float:
     return value
 
 
-def _object(value: Mapping[Any, Any], depth: int) -> dict[str, Any]:
-    made = {as_text(plain(key, depth)): plain(item, depth) for key, item in value.items()}
+def _object(value: Mapping[Any, Any], depth: int, seen: Iterator[int]) -> dict[str, Any]:
+    made = {
+        as_text(_plain(key, depth, seen)): _plain(item, depth, seen) for key, item in value.items()
+    }
     if len(made) < len(value):
         raise NotJson("two keys of a dict are the same once they are text")
     return made

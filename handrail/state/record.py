@@ -1,5 +1,6 @@
 """The bases of all records: frozen pydantic models at the edges, plain JSON in the state."""
 
+import shlex
 from typing import Annotated, Any, get_args
 
 from pydantic import (
@@ -88,8 +89,17 @@ def _listed(given: Any) -> Any:
     return [given] if isinstance(given, str) else given
 
 
+def _words(given: Any) -> Any:
+    if not isinstance(given, str):
+        return given
+    if {"&&", "||", "|", ";", "<", ">", ">>"}.intersection(shlex.split(given, posix=False)):
+        raise ValueError('no shell reads a command; write it as ["sh", "-c", "..."]')
+    return shlex.split(given)
+
+
 OneOrMany = BeforeValidator(_listed)
 Text = Annotated[str, AfterValidator(_not_blank)]
 Name = Annotated[Text, AfterValidator(_printable)]
 Names = Annotated[list[Name], OneOrMany]
 Lines = Annotated[list[str], OneOrMany]
+Words = Annotated[list[str], BeforeValidator(_words)]

@@ -3,8 +3,10 @@
 from enum import StrEnum
 from typing import Any
 
-from handrail.state.frontier import TaskReason, TaskStatus
+from handrail.state.frontier import TaskStatus
 from handrail.state.ledger import Entry
+from handrail.state.questions import Question
+from handrail.state.reasons import RunReason, TaskReason
 from handrail.state.record import Record
 from handrail.state.spend import Spend, Usage
 
@@ -12,22 +14,8 @@ from handrail.state.spend import Spend, Usage
 class RunStatus(StrEnum):
     DONE = "done"
     STOPPED = "stopped"
-
-
-class RunReason(StrEnum):
-    MAX_STEPS = "max_steps"
-    MAX_TOKENS = "max_tokens"
-    MAX_USD = "max_usd"
-    MAX_SECONDS = "max_seconds"
-    TASKS_FAILED = "tasks_failed"
-    GOAL_CHECK = "goal_check"
-    GOAL_RUBRIC = "goal_rubric"
-    COORDINATOR = "coordinator"
-    CANCELLED = "cancelled"
-    RECURSION_LIMIT = "recursion_limit"
-    WORKSPACE = "workspace"
-    PROVIDER = "provider"
-    OUTER_BUDGET = "outer_budget"
+    WAITING = "waiting"
+    """Nothing can run until a person answers."""
 
 
 class TaskResult(Record):
@@ -52,6 +40,8 @@ class Result(Record):
     tasks: dict[str, TaskResult]
     """By id, in the goal's order."""
     spend: Spend
+    questions: list[Question]
+    """Those that wait for a person, oldest first."""
     shared: dict[str, Any]
     branch: str | None
     ledger: list[Entry]

@@ -4,7 +4,8 @@ from typing import Any, Literal
 
 from pydantic import Field, StrictBool
 
-from handrail.state.goal import Task
+from handrail.state.goal import Tasks
+from handrail.state.messages import MAX_MESSAGE_BYTES
 from handrail.state.record import Json, Lines, Tagged, Text
 
 
@@ -66,11 +67,21 @@ class Split(Tagged):
     """Have these tasks done first. The task then comes back, with their outputs as its inputs."""
 
     kind: Literal["split"] = "split"
-    tasks: list[Task] = Field(min_length=1)
+    tasks: Tasks = Field(min_length=1)
     shared: Json = Field(default_factory=dict)
 
     def __init__(self, tasks: Any = (), **fields: Any) -> None:
         super().__init__(**dict(fields, tasks=tasks))
+
+
+class Ask(Tagged):
+    """Put a question to a person. The task waits, and comes back with the answer and its edits."""
+
+    kind: Literal["ask"] = "ask"
+    question: Text = Field(max_length=MAX_MESSAGE_BYTES)
+
+    def __init__(self, question: str = "", **fields: Any) -> None:
+        super().__init__(**dict(fields, question=question))
 
 
 class Verdict(Tagged):
@@ -84,4 +95,4 @@ class Verdict(Tagged):
         super().__init__(**dict(fields, approved=approved, findings=findings))
 
 
-Return = Done | Transfer | Split | Failed | Verdict
+Return = Done | Transfer | Split | Ask | Failed | Verdict

@@ -45,6 +45,8 @@ class RoleSettings(Authored):
     """Shown to its agent."""
     splits: bool = False
     """Whether a model or a coding CLI is offered a way to split its task."""
+    asks: bool = False
+    """Whether a model or a coding CLI is offered a way to ask a person."""
     messages_to: Names = Field(default_factory=list)
     """The roles that a model is offered a tool to write to."""
     price: Price | None = None

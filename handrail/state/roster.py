@@ -98,7 +98,9 @@ class Roster:
         )
 
     def _check_reach(self, role: Role) -> None:
-        if role.lane == "reviewer" and (role.output or role.messages_to or role.splits):
+        if role.lane == "reviewer" and (
+            role.output or role.messages_to or role.splits or role.asks
+        ):
             raise InputError(f"role {role.id!r} is a reviewer, which gives a verdict and no more")
         for name in role.messages_to:
             if self.recipient(name) is None:

@@ -50,6 +50,8 @@ class TeamState(TeamInput, TeamOutput, total=False):
     """Each admitted `SharedWrite`, by the index of its receipt."""
     mail: Annotated[dict[str, list[Any]], delta(merge_by_key)]
     """Each task's `Posted` messages that no turn has taken yet."""
+    questions: Annotated[dict[str, Json], delta(merge_by_key)]
+    """Each `Question` that waits for a person, by id."""
     ledger: Annotated[list[Json], delta(append)]
 
     spend: Annotated[Json, deep_merge]

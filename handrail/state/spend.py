@@ -22,6 +22,10 @@ class Usage(Record):
     def __add__(self, other: "Usage") -> "Usage":
         return Usage(tokens=self.tokens + other.tokens, usd=dollars(self.usd + other.usd))
 
+    def beyond(self, other: "Usage") -> "Usage":
+        tokens, usd = self.tokens - other.tokens, dollars(self.usd - other.usd)
+        return Usage(tokens=max(tokens, 0), usd=max(usd, 0))
+
     def __str__(self) -> str:
         cost = f"{self.usd:.6f}".rstrip("0")
         return f"{self.tokens:,} tokens, ${cost.ljust(cost.index('.') + 3, '0')}"
@@ -34,6 +38,8 @@ class Spend(Usage):
     """Turns started."""
     seconds: float = 0.0
     """Time spent being driven."""
+    uncertain: Usage = Usage()
+    """In a result, the part of the total that was only reserved when a driver died."""
     by_role: dict[str, Usage] = Field(default_factory=dict)
     """In a result, each role's share, with what was nested in its turns."""
 

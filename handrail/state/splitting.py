@@ -1,5 +1,6 @@
 """What a `Split` may add to the goal. No agent can widen a scope, or bring a command or a rule."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 from itertools import chain, count
 
@@ -30,7 +31,9 @@ class Extension:
 
 def extension(view: StateView, roster: Roster, parent_id: str, split: Split) -> Extension:
     names = [task.id for task in split.tasks]
-    if twice := [name for name in names if names.count(name) > 1]:
+    if len(names) > view.max_tasks:
+        raise OutOfScope(f"max_tasks: a run may have {view.max_tasks}, not {len(names):,}")
+    if twice := [name for name, times in Counter(names).items() if times > 1]:
         raise OutOfScope(f"two of the tasks have the id {twice[0]!r}")
     for task in split.tasks:
         _require_in_scope(view, roster, parent_id, task)
@@ -62,8 +65,8 @@ def extension(view: StateView, roster: Roster, parent_id: str, split: Split) -> 
 def _require_in_scope(view: StateView, roster: Roster, parent_id: str, task: Task) -> None:
     parent = view.task(parent_id)
     same = parent if parent_id != GOAL else _listed(view, task.id) or Task(id=task.id)
-    for name in ("check", "rubric", "reviewers"):
-        if getattr(task, name) not in (None, "", getattr(same, name)):
+    for name in ("check", "rubric", "reviewers", "approval"):
+        if getattr(task, name) not in (None, "", False, getattr(same, name)):
             raise OutOfScope(
                 f"task {task.id!r} brings its own {name}, which only the user can give"
             )

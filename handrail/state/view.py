@@ -4,13 +4,14 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, cast
 
-from handrail.state.arrivals import Arrival, Landing, Opened, Receipt, read_arrival
+from handrail.state.arrivals import Arrival, Change, Landing, Opened, Receipt, read_arrival
 from handrail.state.frontier import Lease, Planned, Progress, Stage, TaskStatus
 from handrail.state.goal import GOAL, Goal, Task
 from handrail.state.ledger import Entry
 from handrail.state.limits import Limits
 from handrail.state.messages import Posted
-from handrail.state.plain import plain
+from handrail.state.plain import as_text, plain
+from handrail.state.questions import Question
 from handrail.state.record import Json
 from handrail.state.returns import Split, Work
 from handrail.state.schema import TeamState
@@ -131,6 +132,26 @@ class StateView:
         if others := [role for role in waiting if role != progress.role]:
             return others[0]
         return None if progress.stage == Stage.WORK else progress.role
+
+    def questions(self) -> list[Question]:
+        """Those that wait for a person. An approval comes with the work that it is about."""
+        asked = map(Question.model_validate, self.state["questions"].values())
+        return [
+            each.model_copy(update={"work": self._shown(each.task_id)})
+            if each.is_approval
+            else each
+            for each in asked
+        ]
+
+    def _shown(self, task_id: str) -> str:
+        edits = self.edits(task_id)
+        return edits.diff if edits else as_text(self.output(task_id))
+
+    def edits(self, task_id: str) -> Change | None:
+        """What the task has changed so far, if it has changed anything."""
+        index = self.progress(task_id).edits
+        change = None if index is None else self.receipt(index).change
+        return change if change and change.files else None
 
     def work(self, index: int | None) -> Work | None:
         """What the worker returned in the receipt that a `Progress` refers to."""

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from pydantic import Field
 
-from handrail.state.record import Authored, Text
+from handrail.state.record import Authored, Text, Words
 from handrail.state.scopes import Globs
 
 
@@ -19,3 +19,5 @@ class Workspace(Authored):
     """A shell command that prepares each private clone, once."""
     guard: Text | None = None
     """A shell command that must stay green after every landing."""
+    wrapper: Words = Field(default_factory=list)
+    """A command, such as bubblewrap, that goes in front of all that run in a clone, `{workdir}`."""

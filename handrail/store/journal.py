@@ -1,15 +1,17 @@
 """The journal stands beside the checkpoints and never rewinds.
 
 It holds what has really happened, written before the graph sees it: open reservations, charges, the
-clock, and the receipt of every finished lease.
+clock, people's answers, and the receipt of every finished lease.
 """
 
 import json
+import re
 import sqlite3
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager
 from typing import NamedTuple
 
+from handrail.errors import InputError
 from handrail.state import Charge, Finished, Usage, read_arrival
 
 TABLES = """
@@ -29,7 +31,12 @@ CREATE TABLE IF NOT EXISTS handrail_receipts (
     PRIMARY KEY (run_id, lease_id)
 );
 CREATE TABLE IF NOT EXISTS handrail_clocks (run_id TEXT PRIMARY KEY, seconds REAL NOT NULL);
+CREATE TABLE IF NOT EXISTS handrail_answers (
+    run_id TEXT NOT NULL, question_id TEXT NOT NULL, text TEXT NOT NULL,
+    PRIMARY KEY (run_id, question_id)
+);
 """
+TABLE_NAMES = re.findall(r"TABLE IF NOT EXISTS (\w+)", TABLES)
 
 
 class Payer(NamedTuple):
@@ -96,10 +103,10 @@ class Journal:
     def clock(self, seconds: float) -> float:
         """Note how long the run has been driven, and return the most that was ever noted."""
         with self._transaction() as sql:
-            row = sql.execute(
+            rows = sql.execute(
                 "SELECT seconds FROM handrail_clocks WHERE run_id = ?", (self._run_id,)
             )
-            seconds = max([seconds, *(row.fetchone() or ())])
+            seconds = max([seconds, *(noted for (noted,) in rows)])
             sql.execute("REPLACE INTO handrail_clocks VALUES (?,?)", (self._run_id, seconds))
         return seconds
 
@@ -117,3 +124,27 @@ class Journal:
             ).fetchone()
         found = row and read_arrival(json.loads(row[0]))
         return found if isinstance(found, Finished) else None
+
+    def answer(self, answers: dict[str, str]) -> None:
+        """All or none. A first answer stands, since the driver may have read it already."""
+        with self._transaction() as sql:
+            for question_id, text in answers.items():
+                row = (self._run_id, question_id, text)
+                sql.execute("INSERT OR IGNORE INTO handrail_answers VALUES (?,?,?)", row)
+                [(first,)] = sql.execute(
+                    "SELECT text FROM handrail_answers WHERE run_id = ? AND question_id = ?",
+                    row[:2],
+                )
+                if first != text:
+                    raise InputError(f"question {question_id!r} has an answer already")
+
+    def answers(self, question_ids: Collection[str]) -> dict[str, str]:
+        """Those that have been given to these questions, in the order given."""
+        if not question_ids:
+            return {}
+        with self._transaction() as sql:
+            rows = sql.execute(
+                "SELECT question_id, text FROM handrail_answers WHERE run_id = ? ORDER BY rowid",
+                (self._run_id,),
+            )
+            return {name: text for name, text in rows if name in question_ids}

@@ -1,7 +1,8 @@
 """LangGraph's SQLite saver, made to suit long runs."""
 
 import sqlite3
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, suppress
 from typing import Any
 
 from langchain_core.runnables import RunnableConfig
@@ -9,15 +10,34 @@ from langgraph.checkpoint.base import DeltaChannelHistory
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.checkpoint.sqlite import SqliteSaver
 
+from handrail.errors import StorageError
+from handrail.store.connection import Connection
+
 # LangGraph snapshots a delta channel every 5,000 supersteps, and its query for the writes since
 # takes one SQL variable a checkpoint for each channel.
 _VARIABLES_A_CHANNEL = 5_010
 
 
+class _PlainData(JsonPlusSerializer):
+    """The state is JSON, so loading has no need to unpickle, or to import what a file names."""
+
+    def loads_typed(self, data: tuple[str, bytes]) -> Any:
+        with suppress(ValueError):
+            if data[0] in ("msgpack", "null"):
+                return super().loads_typed(data)
+        raise StorageError("the database holds a checkpoint that handrail did not write")
+
+
 class Saver(SqliteSaver):
-    def __init__(self, connection: sqlite3.Connection) -> None:
-        # The state is JSON, so loading has no need to import any class that a file names.
-        super().__init__(connection, serde=JsonPlusSerializer(allowed_msgpack_modules=None))
+    def __init__(self, connection: Connection) -> None:
+        super().__init__(connection.raw, serde=_PlainData(allowed_msgpack_modules=None))
+        self._connection = connection
+
+    @contextmanager
+    def cursor(self, transaction: bool = True) -> Iterator[sqlite3.Cursor]:
+        """The stock one commits after an error, which would keep half of a node's writes."""
+        with self._connection.transaction() as sql, closing(sql.cursor()) as cursor:
+            yield cursor
 
     def get_next_version(self, current: Any, channel: None) -> Any:
         """Whole numbers. The stock versions take 50 bytes for each key of each checkpoint."""

@@ -3,91 +3,122 @@
 import json
 import os
 import sqlite3
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+import time
+from contextlib import nullcontext
 from pathlib import Path
+from typing import NamedTuple
 
-from filelock import FileLock, Timeout
+from filelock import FileLock
 
-from handrail.errors import InputError, RunBusy, unknown
+from handrail.errors import InputError, unknown
 from handrail.state import Json
-from handrail.store.journal import TABLES, Journal
+from handrail.store import drivers, journal
+from handrail.store.connection import APPLICATION_ID, FORMAT, Connection, is_new
 from handrail.store.saver import Saver
 
 Database = str | os.PathLike[str]
 
-_RUNS = "CREATE TABLE IF NOT EXISTS handrail_runs (run_id TEXT PRIMARY KEY, spec TEXT);"
+_RUNS = """
+CREATE TABLE IF NOT EXISTS handrail_runs (
+    run_id TEXT PRIMARY KEY, repo TEXT, done_at REAL, goal TEXT NOT NULL, spec TEXT NOT NULL
+);
+"""
+
+
+class StoredRun(NamedTuple):
+    run_id: str
+    repo: str | None
+    done_at: float | None
+    """In seconds since 1970. None unless it is done."""
 
 
 class Store:
     def __init__(self, db: Database | None = None, *, create: bool = True) -> None:
-        self.path = None if db is None else _file(db, create=create)
-        self._driven: dict[str, threading.Lock] = {}
+        self.path = path = None if db is None else _file(db, create=create)
+        locks = path and path.with_name(f"{path.name}-locks")
         try:
-            self._connection = sqlite3.connect(
-                self.path or ":memory:", timeout=30, check_same_thread=False
-            )
-            self.saver = Saver(self._connection)
+            needs_tables = path is None or is_new(path)
+            if needs_tables and path and not create:
+                raise InputError(f"{path} holds no run")
+            # SQLite will not wait for its own lock while it switches a file to WAL.
+            with FileLock(locks / "new") if locks and needs_tables else nullcontext():
+                self._connect(Connection(path), locks)
+                if needs_tables:
+                    self._make_tables()
             self.saver.setup()
             # In WAL mode this loses nothing to a kill; a power cut can lose the last commits.
-            self._connection.execute("PRAGMA synchronous=NORMAL")
-            self._connection.executescript(_RUNS + TABLES)
-        except sqlite3.DatabaseError as error:
-            raise InputError(f"cannot use {self.path} as a database: {error}") from None
+            self._connection.raw.execute("PRAGMA synchronous=NORMAL")
+        except (sqlite3.Error, OSError) as error:
+            raise InputError(f"cannot use {path} as a database: {error}") from None
+
+    def _connect(self, connection: Connection, locks: Path | None) -> None:
+        self._connection, self._transaction = connection, connection.transaction
+        self.saver = Saver(connection)
+        self.drivers = drivers.Drivers(connection, locks)
+
+    def _make_tables(self) -> None:
+        """The version goes in last, so that a file which a kill left half made is made again."""
+        raw = self._connection.raw
+        raw.execute(f"PRAGMA application_id = {APPLICATION_ID}")
+        self.saver.setup()
+        tables = _RUNS + journal.TABLES + drivers.TABLES
+        raw.executescript(f"BEGIN IMMEDIATE; {tables} PRAGMA user_version = {FORMAT}; COMMIT;")
 
     def close(self) -> None:
         self._connection.close()
 
-    def journal(self, run_id: str) -> Journal:
-        return Journal(self._transaction, run_id)
+    def journal(self, run_id: str) -> journal.Journal:
+        return journal.Journal(self._transaction, run_id)
 
-    def has_run(self, run_id: str) -> bool:
+    def runs(self) -> list[StoredRun]:
+        """Newest first."""
+        with self._transaction() as sql:
+            rows = sql.execute(
+                "SELECT run_id, repo, done_at FROM handrail_runs ORDER BY rowid DESC"
+            )
+            return [StoredRun(*row) for row in rows]
+
+    def require_run(self, run_id: str) -> StoredRun:
+        runs = {run.run_id: run for run in self.runs()}
+        if run_id not in runs:
+            raise InputError(f"{self.path or 'in memory'}: {unknown('run', run_id, runs)}")
+        return runs[run_id]
+
+    def has_begun(self, run_id: str) -> bool:
         return self.saver.get_tuple({"configurable": {"thread_id": run_id}}) is not None
 
-    def require_run(self, run_id: str) -> None:
-        if not self.has_run(run_id):
-            with self._transaction() as sql:
-                rows = sql.execute("SELECT run_id FROM handrail_runs ORDER BY rowid DESC")
-                fault = unknown("run", run_id, [name for (name,) in rows])
-            raise InputError(f"{self.path or 'in memory'}: {fault}")
-
-    def add_run(self, run_id: str, spec: Json | None) -> None:
+    def add_run(self, run_id: str, goal: Json, spec: Json | None, repo: Path | None) -> None:
+        """Before its preflight, so that a run which is killed there can be resumed too."""
+        row = (run_id, repo and str(repo), json.dumps(goal), json.dumps(spec))
         with self._transaction() as sql:
-            sql.execute("REPLACE INTO handrail_runs VALUES (?, ?)", (run_id, json.dumps(spec)))
+            sql.execute("REPLACE INTO handrail_runs VALUES (?,?,NULL,?,?)", row)
 
-    def spec(self, run_id: str) -> Json | None:
-        """What the run was started from, if that was a spec file."""
+    def note_done(self, run_id: str) -> None:
+        with self._transaction() as sql:
+            sql.execute(
+                "UPDATE handrail_runs SET done_at = coalesce(done_at, ?) WHERE run_id = ?",
+                (time.time(), run_id),
+            )
+
+    def origin(self, run_id: str) -> tuple[Json, Json | None]:
+        """The run's goal and, if it was started from a file, its spec."""
         self.require_run(run_id)
         with self._transaction() as sql:
-            row = sql.execute("SELECT spec FROM handrail_runs WHERE run_id = ?", (run_id,))
-            stored: Json | None = json.loads(row.fetchone()[0])
-        return stored
+            rows = sql.execute("SELECT goal, spec FROM handrail_runs WHERE run_id = ?", (run_id,))
+            [(goal, spec)] = rows
+        return json.loads(goal), json.loads(spec)
 
-    @contextmanager
-    def driving(self, run_id: str) -> Iterator[None]:
-        """Hold the run's lock, which dies with the process. LangGraph locks no thread itself."""
-        busy = RunBusy(f"run {run_id!r} is already being driven")
-        lock: threading.Lock | FileLock
-        if self.path is None:
-            lock = self._driven.setdefault(run_id, threading.Lock())
-        else:
-            folder = self.path.with_name(f"{self.path.name}-locks")
-            lock = FileLock(folder / run_id, thread_local=False)
-        try:
-            if not lock.acquire(blocking=False):
-                raise busy
-        except Timeout:
-            raise busy from None
-        try:
-            yield
-        finally:
-            lock.release()
+    def remove_run(self, run_id: str) -> None:
+        with self._transaction() as sql:
+            for table in ("checkpoints", "writes"):
+                sql.execute(f"DELETE FROM {table} WHERE thread_id = ?", (run_id,))
+            for table in ("handrail_runs", *journal.TABLE_NAMES):
+                sql.execute(f"DELETE FROM {table} WHERE run_id = ?", (run_id,))
 
-    @contextmanager
-    def _transaction(self) -> Iterator[sqlite3.Connection]:
-        with self.saver.lock, self._connection:
-            yield self._connection
+    def shrink(self) -> None:
+        """Give the room of removed runs back to the disk. It locks the file while it works."""
+        with self._transaction() as sql:
+            sql.execute("VACUUM")
 
 
 def _file(db: Database, *, create: bool) -> Path:
@@ -98,7 +129,7 @@ def _file(db: Database, *, create: bool) -> Path:
         raise InputError(f"there is no database at {path}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        if path.parent.name == ".handrail":
+        if path.parent.name == ".handrail" and not path.exists():
             path.with_name(".gitignore").write_text("*\n")
     except OSError as error:
         raise InputError(f"cannot use {path} as a database: {error}") from None

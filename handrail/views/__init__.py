@@ -1,6 +1,6 @@
 """Showing a run in a terminal."""
 
 from handrail.views.progress import watching
-from handrail.views.summary import summary
+from handrail.views.summary import question_in_full, summary
 
-__all__ = ["summary", "watching"]
+__all__ = ["question_in_full", "summary", "watching"]

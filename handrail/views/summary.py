@@ -4,10 +4,9 @@ from collections.abc import Iterator
 
 from rich.text import Text
 
-from handrail.errors import printable
-from handrail.state import Result, TaskResult, TaskStatus
+from handrail.state import Question, Result, TaskResult, TaskStatus, Usage
 from handrail.state.plain import as_text
-from handrail.views.text import COLOURS, one_line
+from handrail.views.text import COLOURS, lines, one_line
 
 _MOST_TASKS = 40
 
@@ -22,6 +21,7 @@ def summary(result: Result) -> Iterator[Text]:
     )
     # What needs the user comes first, so that a long list never hides it.
     urgency = [
+        TaskStatus.WAITING,
         TaskStatus.FAILED,
         TaskStatus.BLOCKED,
         TaskStatus.OPEN,
@@ -36,9 +36,18 @@ def summary(result: Result) -> Iterator[Text]:
     if tasks[_MOST_TASKS:]:
         yield Text(f"  and {len(tasks) - _MOST_TASKS} more; --json lists them all", "dim")
     if result.output is not None:
-        yield Text("\n".join(map(printable, as_text(result.output).splitlines())))
+        yield Text(lines(as_text(result.output)))
+    for question in result.questions[:_MOST_TASKS]:
+        yield Text.assemble((f"Question {question.id}: ", "bold"), one_line(question.text))
+    if result.spend.uncertain != Usage():
+        yield Text(f"Of the spend, {result.spend.uncertain} was only reserved when a driver died.")
     if any(task.commit for task in result.tasks.values()):
         yield Text(f"Accepted work is on the branch {result.branch}.")
+
+
+def question_in_full(question: Question) -> Text:
+    work = f"\n{lines(question.work)}" if question.work else ""
+    return Text.assemble((f"Question {question.id}\n", "bold"), lines(question.text), work)
 
 
 def _detail(task: TaskResult) -> str:

@@ -14,16 +14,22 @@ COLOURS = {
     "undone": "yellow",
     "notice": "yellow",
     "blocked": "yellow",
+    "asked": "cyan",
+    "waiting": "cyan",
     "failed": "red",
     "stopped": "red",
 }
 _CHARACTERS_A_LINE = 300
 
 
+def lines(text: str) -> str:
+    return "\n".join(map(printable, text.expandtabs(4).splitlines()))
+
+
 def one_line(text: str) -> str:
     """The first line and the last, where a failed command says what it was and how it ended."""
-    lines = [line.strip() for line in text.splitlines() if line.strip()]
-    joined = " ... ".join([lines[0], lines[-1]]) if len(lines) > 2 else " ".join(lines)
+    said = [line.strip() for line in text.splitlines() if line.strip()]
+    joined = " ... ".join([said[0], said[-1]]) if len(said) > 2 else " ".join(said)
     shortened = joined[: _CHARACTERS_A_LINE - 3] + "..." if joined[_CHARACTERS_A_LINE:] else joined
     return printable(shortened)
 

@@ -2,7 +2,6 @@ import json
 import os
 import pty
 import re
-import signal
 import subprocess
 import sys
 from contextlib import suppress
@@ -10,22 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from handrail.spec import load_spec
-from tests.kit import git, goal, is_running, team, until, write
-
-HANDRAIL = [sys.executable, "-m", "handrail"]
-
-
-def spec(agent, tasks="ab", **keys):
-    role = {
-        "agent_id": "fixer",
-        **({"python": agent} if isinstance(agent, str) else {"command": agent}),
-    }
-    listed = [{"id": name, "writes": [name]} for name in tasks]
-    write(
-        ".", {"spec.json": json.dumps({"goal_id": "g", "roles": [role], "tasks": listed, **keys})}
-    )
-    return "spec.json"
+from tests.kit import HANDRAIL, git, goal, spec, team, write
 
 
 def test_piped_output_is_one_plain_line_an_entry_and_agents_text_stays_text(cli):
@@ -70,46 +54,6 @@ def test_resume_needs_only_the_id_and_the_database_hides_from_git(cli, repo, mon
     project.settle()
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT, signal.SIGTERM])
-def test_a_signalled_run_resumes_and_has_one_driver(number, cli):
-    agent = """
-import os, time
-def work(turn):
-    open("turns", "a").write(turn.id + "\\n")
-    with turn.reserve(tokens=100) as charge:
-        if turn.handoff.task_id == "b" and not os.path.exists("stuck"):
-            open("stuck", "w")
-            time.sleep(600)
-        charge.settle(tokens=10)
-"""
-    write(".", {"agent.py": agent})
-    argv = [*HANDRAIL, "run", spec("agent:work"), "--run-id", "r", "--json"]
-    with subprocess.Popen(argv, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as driver:
-        try:
-            until(Path("stuck").exists)
-            if number == signal.SIGKILL:
-                second = cli("resume", "r")
-                assert (second.returncode, "already being driven" in second.stderr) == (2, True)
-        finally:
-            driver.send_signal(number)
-        said = driver.stdout.read()
-    if number != signal.SIGKILL:
-        assert (driver.returncode, json.loads(said)["reason"]) == (1, "cancelled")
-    result = json.loads(cli("resume", "r", "--json").stdout)
-    assert (result["status"], result["spend"]["tokens"]) == ("done", 120)
-    assert Path("turns").read_text().split() == ["r/a/1", "r/b/1", "r/b/1"]
-    replayed = load_spec("spec.json").team.replay("r", ".handrail/runs.db")
-    assert replayed.model_dump(mode="json") == result
-
-
-def test_ctrl_c_ends_a_commands_processes():
-    argv = [*HANDRAIL, "run", spec(["sh", "-c", "sleep 600 & echo $! > p; mv p pid; wait"])]
-    with subprocess.Popen(argv, stdout=subprocess.DEVNULL) as driver:
-        until(Path("pid").exists)
-        driver.send_signal(signal.SIGINT)
-    until(lambda: not is_running(Path("pid").read_text().strip()))
-
-
 def test_a_terminal_shows_the_lanes_the_tasks_and_the_spend():
     waits = ["sh", "-c", "until test -e seen; do sleep 0.05; done"]
     argv = [*HANDRAIL, "run", spec(waits, limits={"max_children": 3, "max_usd": 20})]
@@ -140,6 +84,8 @@ def test_a_terminal_shows_the_lanes_the_tasks_and_the_spend():
         (lambda: ["run", spec(["true"], workspace={})], "is not a git repository"),
         (lambda: ["run", spec(["true"]), "--jsn"], "--json"),
         (lambda: ["resume", "r"], "there is no database"),
+        (lambda: ["clean", "--older-than=-1"], "must be 0 or more"),
+        (lambda: ["stop", "r", "--db", spec(["true"])], "file is not a database"),
         (lambda: ["resume", "r", "--max-usd", "0"], "max_usd: must be greater than 0"),
         (lambda: ["resume", team(["true"]).run(goal(), "db").run_id, "--db", "db"], "from Python"),
     ],
@@ -169,12 +115,3 @@ def test_the_demo_really_repairs_its_project(cli, tmp_path):
     assert (tests_pass("demo/shop"), tests_pass("repaired")) == (False, True)
     assert git("repaired", "diff", "origin/main", "--", "tests") == ""
     assert cli("demo", "--folder", "demo").returncode == 2
-
-
-def test_ctrl_c_ends_a_slow_setup(repo):
-    workspace = {"repo": str(repo({"a": ""}).path), "setup": f"touch {Path.cwd()}/begun; sleep 600"}
-    argv = [*HANDRAIL, "run", spec(["true"], workspace=workspace)]
-    with subprocess.Popen(argv, stderr=subprocess.PIPE, text=True) as driver:
-        until(Path("begun").exists)
-        driver.send_signal(signal.SIGINT)
-        assert driver.stderr.read() == "handrail: interrupted before any turn\n"

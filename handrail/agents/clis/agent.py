@@ -21,7 +21,7 @@ from handrail.budget import Reservation, Want
 from handrail.errors import InputError
 from handrail.metering import NO_PRICE, Meter
 from handrail.state import CodingCli, Failed, Json, Limits, Return, Role, Usage
-from handrail.threads import Leash, OutOfTime, spawn
+from handrail.threads import Leash, spawn
 
 _DIALECTS: dict[str, type[Dialect]] = {"claude": Claude, "codex": codex.Codex}
 _UNITS = 1_000
@@ -78,7 +78,7 @@ class CliAgent:
             )
             dialect = _DIALECTS[self._cli.name](launch)
             try:
-                ran = process.run(
+                ran = turn.launcher.run(
                     [self._program, *dialect.arguments(), *self._cli.args],
                     turn.workdir,
                     leash,
@@ -94,13 +94,14 @@ class CliAgent:
                 if report.trouble and not report.trouble.may_be_billed:
                     report.usage = report.usage or Usage()
                 reservation.close(report.usage, report.trouble.cause if report.trouble else "")
-        if ran.exit_code is None:
-            raise OutOfTime
+        ran.require_exit(leash)
         # A cap that stops it far short of ours is one of the user's own, and must stand.
         is_ours = report.is_over_cap and _has_used(report, launch, share=0.5)
         report.is_over_cap = ran.was_interrupted or is_ours
         if report.usage is None or (ran.exit_code and not report.error):
             report.error = f"it exited {ran.exit_code} with no result: {ran.stderr or ran.stdout}"
+        if ran.has_flooded:
+            report.error = f"it printed more than {process.MAX_PRINTED_BYTES:,} bytes"
         return report, reserved
 
 

@@ -5,11 +5,11 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field, ValidationError, create_model
 
-from handrail.agents.prompts import may_split
+from handrail.agents.prompts import may_ask, may_split
 from handrail.agents.replies import BadReply, verdict
 from handrail.agents.team_tools import Contract, Delegation
 from handrail.agents.turn import Turn
-from handrail.state import Done, Return, Split, Stage, Task, Transfer
+from handrail.state import Ask, Done, Return, Split, Stage, Task, Transfer
 from handrail.state.plain import as_text
 from handrail.state.record import explain
 
@@ -38,6 +38,8 @@ def form_for(turn: Turn) -> type[BaseModel] | None:
             list[Delegation],
             Field([], description="Only to have these done first."),
         )
+    if may_ask(turn):
+        fields["question"] = (str | None, Field(None, description="Only to ask a person first."))
     if keys := turn.roster.shared.described():
         fields["shared"] = (list[_Update], Field([], description=f"Updates to the keys: {keys}"))
     output: Any = role.output if turn.lease.stage == Stage.WORK and role.output else str
@@ -56,6 +58,8 @@ def read_form(turn: Turn, form: type[BaseModel] | None, reply: Any) -> Return:
     try:
         filled = dict(form.model_validate_json(as_text(reply)))
         shared = {each.key: json.loads(each.json_value) for each in filled.get("shared", ())}
+        if filled.get("question"):
+            return Ask(filled["question"])
         if filled.get("tasks"):
             return Split([Task(**dict(task)) for task in filled["tasks"]], shared=shared)
     except ValueError as error:

@@ -1,0 +1,92 @@
+"""The commands that act on a run without driving it. They import none of the user's code."""
+
+import time
+from contextlib import closing, suppress
+from pathlib import Path
+
+from pydantic import TypeAdapter
+
+from handrail.cli.driving import command_for, plain_console
+from handrail.errors import InputError, RunBusy, plural
+from handrail.graph.stored import give_answers, unanswered
+from handrail.runtime.cleaning import remove_run
+from handrail.runtime.leftovers import tidy_after_the_dead
+from handrail.state import Question
+from handrail.state.questions import approves
+from handrail.store import Store
+from handrail.views import question_in_full
+
+_SECONDS_A_DAY = 24 * 3600
+
+
+def show_questions(run_id: str, db: Path, *, as_json: bool) -> int:
+    with closing(Store(db, create=False)) as store:
+        questions = unanswered(store, run_id)
+    if as_json:
+        print(TypeAdapter(list[Question]).dump_json(questions, ensure_ascii=True).decode())
+        return 0
+    console = plain_console()
+    for question in questions:
+        console.print(question_in_full(question), end="\n\n")
+    hint = f"To answer: {command_for('answer', run_id, db)} QUESTION ANSWER"
+    console.print(hint if questions else f"Run {run_id} has no unanswered question.")
+    return 0
+
+
+def answer(run_id: str, question_id: str, text: str, db: Path) -> int:
+    with closing(Store(db, create=False)) as store:
+        [question] = give_answers(store, run_id, {question_id: text})
+        is_driven = store.drivers.is_driven(run_id)
+    did = "Answered."
+    if question.is_approval:
+        did = "Approved." if approves(text) else "Not approved: it goes back with your words."
+    then = "The run takes it up." if is_driven else f"To go on: {command_for('resume', run_id, db)}"
+    plain_console().print(did, then)
+    return 0
+
+
+def stop(run_id: str, db: Path, *, at_once: bool) -> int:
+    console = plain_console()
+    with closing(Store(db, create=False)) as store:
+        if not store.drivers.of(run_id):  # a bare graph's run has a driver, and no other record
+            store.require_run(run_id)
+        was_driven = store.drivers.is_driven(run_id)
+        if was_driven:
+            store.drivers.ask_to_stop(run_id, 2 if at_once else 1)
+            driver = store.drivers.of(run_id)[-1:]
+            console.print(f"Waiting for {' '.join(map(str, driver)) or 'its driver'}.")
+            # A later driver was not asked, and is not waited for.
+            while store.drivers.is_driven(run_id) and store.drivers.of(run_id)[-1:] in (driver, []):
+                time.sleep(0.05)
+        with suppress(RunBusy), store.drivers.lock(run_id):
+            for fault in tidy_after_the_dead(store, run_id):
+                console.print(fault)
+    console.print(f"Run {run_id} {'has stopped' if was_driven else 'is not being driven'}.")
+    return 0
+
+
+def clean(run_ids: list[str], db: Path, days: float) -> int:
+    if not days >= 0:
+        raise InputError("--older-than must be 0 or more")
+    console = plain_console()
+    with closing(Store(db, create=False)) as store:
+        named = [store.require_run(run_id) for run_id in dict.fromkeys(run_ids)]
+        cutoff = time.time() - days * _SECONDS_A_DAY
+        old = named or [run for run in store.runs() if run.done_at and run.done_at <= cutoff]
+        tidied = 0
+        for run_id in [] if named else dict.fromkeys(each.run_id for each in store.drivers.of()):
+            with suppress(RunBusy), store.drivers.lock(run_id):
+                faults = tidy_after_the_dead(store, run_id)
+                tidied += not faults
+                for fault in faults:
+                    console.print(fault)
+        for run in old:
+            remove_run(store, run)
+            console.print(f"Removed run {run.run_id}{'; its branch stays' if run.repo else ''}.")
+        if old and not store.drivers.of():
+            store.shrink()
+    if tidied:
+        console.print(f"Removed what was left of {plural(tidied, 'killed run')}; edits are kept.")
+    if not (old or tidied):
+        console.print("There is nothing to clean.")
+    return 0

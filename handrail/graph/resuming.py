@@ -1,0 +1,59 @@
+"""What a user may change when they resume a run, checked against the run before any is taken."""
+
+import warnings
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from handrail.errors import InputError, unknown
+from handrail.state import GOAL, Json, Limits, Roster, StateView, TaskStatus
+from handrail.state.questions import words
+
+Retry = bool | str | Iterable[str] | Mapping[str, str]
+"""True for every failed task; or their ids; or a note for each by its id."""
+
+
+@dataclass(frozen=True)
+class Changes:
+    limits: Json = field(default_factory=dict)
+    answers: Mapping[str, Any] = field(default_factory=dict)
+    retry: Retry = False
+    note: str = ""
+    """For each retried task that has none of its own."""
+
+    def retries(self, view: StateView) -> dict[str, str]:
+        failed = [name for name in view.state["tasks"] if view.status(name) == TaskStatus.FAILED]
+        if self.retry is True and not failed:
+            raise InputError("no task has failed, so there is none to retry")
+        if isinstance(self.retry, bool):
+            asked: Iterable[str] = failed if self.retry else ()
+        else:
+            asked = [self.retry] if isinstance(self.retry, str) else self.retry
+        notes = dict(asked) if isinstance(asked, Mapping) else dict.fromkeys(asked, "")
+        if self.note and not notes:
+            raise InputError("a note goes with tasks to retry")
+        for name in notes:
+            if name not in view.state["tasks"]:
+                raise InputError(unknown("task", name, view.task_ids))
+            if name not in failed:
+                raise InputError(
+                    f"task {name!r} is {view.status(name)}, and only a failed one can be retried"
+                )
+        return {name: words("the note", note or self.note) for name, note in notes.items()}
+
+
+def require_same_roles(view: StateView, roster: Roster) -> None:
+    if GOAL in view.state["tasks"] and view.task(GOAL).role != roster.coordinator:
+        raise InputError("a run must go on with the coordinator it began with")
+    for task in map(view.task, view.task_ids):
+        progress = view.progress(task.id)
+        reviewers = [*progress.reviewers, *(task.reviewers or ())]
+        roster.check_roles(task.id, progress.role or task.role, reviewers)
+
+
+def warn_of_ignored_limits(view: StateView, team: Limits, changes: Json) -> None:
+    changed = set(changes).union(*(each.get("limits", {}) for each in view.state["arrivals"]))
+    for name, value in team.model_dump(exclude_unset=True).items():
+        if name not in changed and value != (kept := getattr(view.limits, name)):
+            said = f"the run keeps its own {name} of {kept}; give `limits=` to change it"
+            warnings.warn(said, stacklevel=6)

@@ -1,0 +1,31 @@
+"""A stored run, for those who have no team: reading it runs none of the user's code."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from handrail.graph.wiring import config_for, wire
+from handrail.runtime import LocalExecutor
+from handrail.state import Question, Role, Roster, StateView
+from handrail.state.questions import checked_answers
+from handrail.store import Store
+
+
+def saved_state(store: Store, run_id: str) -> StateView:
+    """As of its last checkpoint, even while it is being driven."""
+    store.require_run(run_id)
+    nobody = Roster([Role(id="nobody", agent=...)])
+    graph = wire(nobody, LocalExecutor(nobody)).compile(store.saver)
+    return StateView({"questions": {}, **graph.get_state(config_for(run_id)).values})
+
+
+def unanswered(store: Store, run_id: str) -> list[Question]:
+    view = saved_state(store, run_id)
+    answered = store.journal(run_id).answers(view.state["questions"])
+    return [question for question in view.questions() if question.id not in answered]
+
+
+def give_answers(store: Store, run_id: str, answers: Mapping[str, Any]) -> list[Question]:
+    """Store them for the run's driver, or its next one. Gives the questions that they answer."""
+    view = saved_state(store, run_id)
+    store.journal(run_id).answer(checked_answers(answers, view.state["questions"]))
+    return [question for question in view.questions() if question.id in answers]

@@ -1,0 +1,165 @@
+"""Running one command: an agent, a check or a setup."""
+
+import os
+import signal
+import subprocess
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, wait
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryFile
+from typing import IO
+
+import psutil
+
+from handrail.process.trees import end_marked
+from handrail.process.warden import marked, new_mark
+from handrail.threads import Leash, OutOfTime, Stopped, spawn
+
+MAX_PRINTED_BYTES = 256_000_000
+
+_SECONDS_BETWEEN_LOOKS = 0.05
+_SECONDS_TO_REPORT = 3
+
+# Inside a git hook these point at the user's repository, and would take a clone's commands there.
+_GIT_LOCATIONS = {
+    "GIT_ALTERNATE_OBJECT_DIRECTORIES",
+    "GIT_COMMON_DIR",
+    "GIT_DIR",
+    "GIT_INDEX_FILE",
+    "GIT_OBJECT_DIRECTORY",
+    "GIT_PREFIX",
+    "GIT_WORK_TREE",
+}
+
+
+@dataclass(frozen=True)
+class Ran:
+    exit_code: int | None
+    """None if its leash ended it."""
+    stdout: str
+    stderr: str
+    is_cut: bool
+    """Whether standard output was longer than could be kept."""
+    has_flooded: bool
+    """Whether it was ended for printing more than `MAX_PRINTED_BYTES`."""
+    was_interrupted: bool
+    """Whether its watch stopped it."""
+
+    def require_exit(self, leash: Leash) -> None:
+        """Raise `Stopped` or `OutOfTime` if that is how it ended."""
+        if self.exit_code is None:
+            raise Stopped if leash.is_stopping else OutOfTime
+
+
+@dataclass(frozen=True)
+class Watch:
+    """For a command whose output is read as it comes. It gets a SIGINT before it is ended."""
+
+    stdout: Path
+    must_stop: Callable[[], bool]
+
+
+def environment() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if name not in _GIT_LOCATIONS}
+
+
+@dataclass(frozen=True)
+class Launcher:
+    """What all the commands of one driver have in common."""
+
+    mark: str
+    wrapper: Sequence[str] = ()
+    """Goes in front of each, with `{workdir}` filled in."""
+    import_roots: Sequence[str] = ()
+    """Folders of the working directory that go first on Python's path."""
+
+    def run(
+        self,
+        argv: Sequence[str],
+        cwd: Path,
+        leash: Leash,
+        *,
+        stdin: str = "",
+        keep: int,
+        merged: bool = False,
+        env: dict[str, str] | None = None,
+        watch: Watch | None = None,
+    ) -> Ran:
+        """Run to the end or to the leash's, and keep at most `keep` bytes of each stream."""
+        leash.check()
+        own, older = new_mark(), psutil.pids()
+        # Files, not pipes: a child that is left holding a pipe open would block the read.
+        with (
+            TemporaryFile() as given,
+            watch.stdout.open("w+b") if watch else TemporaryFile() as out,
+            TemporaryFile() as err,
+        ):
+
+            def has_flooded() -> bool:
+                printed = sum(os.fstat(each.fileno()).st_size for each in (out, err))
+                return printed > MAX_PRINTED_BYTES
+
+            given.write(stdin.encode(errors="replace"))
+            given.seek(0)
+            process = subprocess.Popen(
+                [*(word.replace("{workdir}", str(cwd)) for word in self.wrapper), *argv],
+                cwd=cwd,
+                env=environment() | (env or {}) | self._settings(cwd) | marked(self.mark, own),
+                stdin=given,
+                stdout=out,
+                stderr=out if merged else err,
+                start_new_session=True,
+            )
+            exited = spawn(process.wait)
+            exit_code, was_interrupted = None, False
+            try:
+                with suppress(OutOfTime, Stopped):
+                    was_ended = _must_end(
+                        exited, leash, lambda: has_flooded() or bool(watch and watch.must_stop())
+                    )
+                    exit_code = -signal.SIGKILL if was_ended else exited.result()
+                    was_interrupted = was_ended and not has_flooded()
+            finally:
+                if watch and not exited.done():
+                    with suppress(OSError):
+                        os.killpg(process.pid, signal.SIGINT)
+                    wait([exited], _SECONDS_TO_REPORT)
+                end_marked(own, process.pid, older)
+            is_cut, flooded = out.seek(0, os.SEEK_END) > keep, has_flooded()
+            stdout, stderr = _ends(out, keep), _ends(err, keep)
+            return Ran(exit_code, stdout, stderr, is_cut, flooded, was_interrupted)
+
+    def _settings(self, cwd: Path) -> dict[str, str]:
+        first = [str(cwd / root) for root in self.import_roots]
+        path = os.pathsep.join(filter(None, [*first, os.environ.get("PYTHONPATH")]))
+        return {"PWD": str(cwd), **({"PYTHONPATH": path} if first else {})}
+
+
+def _must_end(exited: Future[int], leash: Leash, must_stop: Callable[[], bool]) -> bool:
+    """True if it must be ended, and False once it has exited."""
+    while not wait([exited], _SECONDS_BETWEEN_LOOKS).done:
+        leash.check()
+        if leash.seconds_left() <= 0:
+            raise OutOfTime
+        if must_stop():
+            return True
+    if -exited.result() in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        # A shutdown signals every process at once. If the driver's own signal follows, the command
+        # was cut short and has not failed.
+        with suppress(OutOfTime):
+            leash.within(1).wait_for_stop()
+    return False
+
+
+def _ends(stream: IO[bytes], keep: int) -> str:
+    """All of it, or else its start and its end, where a test runner sums up."""
+    size = stream.seek(0, os.SEEK_END)
+    stream.seek(0)
+    if size <= keep:
+        return stream.read(size).decode(errors="replace")
+    start = stream.read(keep // 4)
+    stream.seek(size - (keep - len(start)))
+    gap = f"\n[{size - keep:,} bytes left out]\n".encode()
+    return (start + gap + stream.read(keep - len(start))).decode(errors="replace")

@@ -1,0 +1,71 @@
+"""Finding and ending whole process trees.
+
+A process group is too easy to leave. So each tree carries a mark in its environment, which a daemon
+inherits like any child, and which can still be found when the driver is dead.
+
+The warden runs this file as a script, so it imports nothing of handrail's.
+"""
+
+import os
+import signal
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Collection
+from contextlib import suppress
+
+import psutil
+
+MARKS = "HANDRAIL_STARTED_BY"
+
+_SECONDS_TO_END = 1.0
+# SIGTERM first, on which git removes its locks. A process may fork while it is being killed.
+_SIGNALS = (signal.SIGTERM, *[signal.SIGKILL] * 5)
+
+
+def end_marked(mark: str, leader: int | None = None, older: Collection[int] = ()) -> None:
+    """End what carries the mark or is in the `leader`'s session, with its descendants.
+
+    The pids in `older` were there before the mark was, and need no look.
+    """
+    found: set[psutil.Process] = set()
+    for number in _SIGNALS:
+        found = {each for each in found if _is_alive(each)} | _trees(mark, leader, older)
+        if not found:
+            return
+        for process in found:
+            with suppress(psutil.Error):
+                process.send_signal(number)
+        deadline = time.monotonic() + _SECONDS_TO_END
+        while any(map(_is_alive, found)) and time.monotonic() < deadline:
+            time.sleep(0.005)
+
+
+def _trees(mark: str, leader: int | None, older: Collection[int]) -> set[psutil.Process]:
+    below: defaultdict[int, list[psutil.Process]] = defaultdict(list)
+    roots = []
+    for pid in set(psutil.pids()).difference(older, [os.getpid()]):
+        with suppress(psutil.Error, OSError):
+            process = psutil.Process(pid)
+            below[process.ppid()].append(process)
+            below[os.getsid(pid)].append(process)
+            if mark in process.environ().get(MARKS, "").split():
+                roots.append(process)
+    found: set[psutil.Process] = set()
+    pending = roots + (below[leader] if leader else [])
+    while pending:
+        if (process := pending.pop()) not in found:
+            found.add(process)
+            pending += below[process.pid]
+    return set(filter(_is_alive, found))
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False
+
+
+if __name__ == "__main__":
+    end_marked(sys.argv[1])

@@ -1,0 +1,24 @@
+"""Removing a run for good: its record, its clones and its kept edits. Its branch is the user's."""
+
+from pathlib import Path
+
+from handrail.errors import InputError
+from handrail.process import end_marked
+from handrail.runtime.git import WorkspaceError
+from handrail.runtime.leftovers import discard
+from handrail.runtime.repository import Repository
+from handrail.store import Store, StoredRun
+
+
+def remove_run(store: Store, run: StoredRun) -> None:
+    """Raises `RunBusy` for one that is being driven."""
+    with store.drivers.lock(run.run_id):
+        for driver in store.drivers.of(run.run_id):
+            end_marked(driver.mark)
+            discard(store, driver)
+        if run.repo and Path(run.repo, ".git").exists():
+            try:
+                Repository(Path(run.repo), run.run_id).drop_kept()
+            except (WorkspaceError, OSError) as error:
+                raise InputError(f"cannot remove the refs of {run.run_id!r}: {error}") from None
+        store.remove_run(run.run_id)

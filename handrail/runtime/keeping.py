@@ -1,0 +1,47 @@
+"""Edits that did not land stay in the repository, each turn's as a commit under a ref."""
+
+from collections.abc import Iterator
+
+from handrail.runtime.clone import Clone
+from handrail.runtime.clones import Clones
+from handrail.runtime.repository import Repository
+from handrail.state import Change, Done, Receipt, StateView, TaskStatus
+
+_UNSAVED = "Edits that turn {} left in its clone"
+_UNLANDED = "Work of turn {} that did not land"
+
+
+def keep_unsaved(clone: Clone, repository: Repository) -> None:
+    """What is in the clone and in no receipt: its turn failed, strayed or was cut short."""
+    if turn := clone.unsaved_turn():
+        if tree := clone.snapshot():
+            clone.commit(tree, turn.base, _UNSAVED.format(turn.lease_id), turn.role)
+            repository.keep(clone.gitdir, turn.lease_id, tree)
+        clone.end_turn()
+
+
+def keep_unlanded(view: StateView, clones: Clones, repository: Repository) -> None:
+    """What is in a receipt. Only once the driving ends is it known what has not landed."""
+    unlanded = {_UNLANDED.format(each[0].lease_id): each for each in _unlanded(view)}
+    for subject in repository.kept().values() if unlanded else ():
+        unlanded.pop(subject, None)
+    if unlanded:
+        clone = clones.empty()
+        for subject, (receipt, change) in unlanded.items():
+            if (tree := clone.tree(change.base, change)) and tree != change.base:
+                clone.commit(tree, change.base, subject, receipt.role)
+                repository.keep(clone.gitdir, receipt.lease_id, tree)
+
+
+def _unlanded(view: StateView) -> Iterator[tuple[Receipt, Change]]:
+    for index, stored in enumerate(view.state["arrivals"]):
+        if not stored.get("change", {}).get("files"):
+            continue
+        receipt = view.receipt(index)
+        progress = view.progress(receipt.task_id)
+        if index == progress.edits:
+            is_unlanded = progress.status != TaskStatus.ACCEPTED
+        else:  # the edits of any other return were only carried on to the next turn
+            is_unlanded = isinstance(receipt.returned, Done)
+        if is_unlanded and receipt.change:
+            yield receipt, receipt.change

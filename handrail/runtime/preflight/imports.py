@@ -1,0 +1,108 @@
+"""A Python project that is installed from the user's checkout would be tested there.
+
+So the checks' interpreters are asked where they find the project's modules. If that is elsewhere,
+the clone's own folders go first on `PYTHONPATH`, and a check that undoes this is refused.
+"""
+
+import json
+import posixpath
+from collections.abc import Iterator
+from pathlib import Path
+from shlex import quote
+
+from handrail.errors import InputError
+from handrail.runtime.preflight.steps import PYTHON, Probe, Step, steps
+from handrail.runtime.repository import Repository
+
+_DEEPEST_ROOT = 3  # as in `packages/api/src`
+_LAUNCHERS = ("pytest", "py.test", "coverage")
+
+# It runs in the user's Python, whatever its version. Looking for a top-level name imports nothing.
+_WHERE_FOUND = """
+import importlib.util, json, os, sys
+checkout, modules, has_cwd = json.load(sys.stdin)
+sys.path[:] = [entry for entry in sys.path if entry or has_cwd]
+strays = {}
+for root, name, is_package in modules:
+    try:
+        spec = importlib.util.find_spec(name)
+        found = os.path.realpath((list(spec.submodule_search_locations or []) or [spec.origin])[0])
+    except Exception:
+        continue
+    theirs = os.path.normpath(os.path.join(checkout, root, name))
+    is_copy = is_package and os.path.basename(root) == "src" and "-packages" in found
+    if found in (theirs, theirs + ".py") or is_copy:
+        strays.setdefault(root, [name, found])
+print("\\nstrays " + json.dumps(strays))
+"""
+
+
+def import_roots(checks: dict[str, str], repository: Repository, probe: Probe) -> list[str]:
+    """The folders, from the repository's root, whose modules a check would take from elsewhere."""
+    return sorted({root for _, root, _ in _strays(checks, repository, probe)})
+
+
+def require_own_code(
+    checks: dict[str, str], repository: Repository, probe: Probe, *, has_roots: bool
+) -> None:
+    for check, owner in checks.items():
+        for step in steps(check):
+            if step.program == "cd" and _is_in(step.words[-1], repository.path):
+                raise InputError(f"{owner} changes to your checkout, where the work is not")
+    for owner, root, (name, found) in _strays(checks, repository, probe) if has_roots else ():
+        raise InputError(
+            f"{owner} would import {name!r} from {found}, and not from the work in its clone. "
+            f"Put {root or '.'!r} first on the PYTHONPATH that it sets, and give Python no -I or -E"
+        )
+
+
+def _is_in(path: str, checkout: Path) -> bool:
+    return path.startswith("/") and Path(path).resolve().is_relative_to(checkout)
+
+
+def _strays(
+    checks: dict[str, str], repository: Repository, probe: Probe
+) -> Iterator[tuple[str, str, list[str]]]:
+    if not checks or not (modules := _modules(repository.files())):
+        return
+    owners: dict[tuple[str, bool], str] = {}
+    for check, owner in checks.items():
+        found = [step for step in steps(check) if step.program not in ("cd", ".", "export", "set")]
+        for step in found or [Step("", ".", ["sh"], is_first=True)]:
+            owners.setdefault(_interpreter(step), owner)
+    for (python, has_cwd), owner in owners.items():
+        asked = json.dumps([str(repository.path), modules, has_cwd])
+        _, is_said, said = probe(
+            f"{python} -c {quote(_WHERE_FOUND)}", stdin=asked
+        ).output.rpartition("\nstrays ")
+        for root, where in json.loads(said.splitlines()[0]).items() if is_said else ():
+            yield owner, root, where
+
+
+def _interpreter(step: Step) -> tuple[str, bool]:
+    """The Python that the step would use, and whether that looks in the current folder."""
+    name = posixpath.basename(step.program)
+    if PYTHON.fullmatch(name):
+        flags = [word for word in step.words[1:3] if word in ("-I", "-E")]
+        has_cwd = bool({"-m", "-c"}.intersection(step.words[1:4]))
+        return step.setting + " ".join([quote(step.program), *flags]), has_cwd
+    if name in _LAUNCHERS:
+        beside = f'"$(dirname "$(command -v {quote(step.program)})")/python3"'
+        return f'{step.setting}"$(command -v {beside} || echo python3)"', False
+    return f"{step.setting}python3", False
+
+
+def _modules(files: list[str]) -> list[tuple[str, str, bool]]:
+    """Each name that could be imported from some folder, and whether it is a plain package."""
+    sources = {path for path in files if path.endswith(".py")}
+    found = set()
+    for path in sources:
+        parts = path.removesuffix(".py").split("/")
+        for depth, name in enumerate(parts[: _DEEPEST_ROOT + 1]):
+            root = "/".join(parts[:depth])
+            is_package = posixpath.join(root, name, "__init__.py") in sources
+            if name.isidentifier() and not name.startswith("__"):
+                found.add((root, name, is_package))
+            if is_package:
+                break
+    return sorted(found)

@@ -1,0 +1,91 @@
+"""The plain commands that a check opens with. Where the shell gets clever, the reading stops."""
+
+import posixpath
+import re
+import shlex
+from collections.abc import Iterator
+from typing import NamedTuple, Protocol
+
+from handrail.state import CheckRun, Goal
+
+PYTHON = re.compile(r"(python|pypy)[\d.]*")
+
+_TOKEN = re.compile(
+    r"""&&|\|\||[;|\n&()]|(?:[<>]&|[^\s'"\\;|&()]|\\.|'[^']*'|"(?:[^"\\]|\\.)*")+""", re.DOTALL
+)
+_ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
+_PROGRAM = re.compile(r"[\w./~\[][\w./+ -]*")
+_KEYWORDS = {"if", "for", "while", "until", "case", "eval", "exec", "alias", "time", "exit"}
+_SETTINGS = {"cd", ".", "export", "set", "unset"}
+_INERT = {"test", "[", "true", "echo", "printf", "grep"}
+
+
+class Probe(Protocol):
+    """Runs a command where the checks will run."""
+
+    def __call__(self, command: str, *, stdin: str = "") -> CheckRun: ...
+
+
+class Step(NamedTuple):
+    setting: str
+    """Shell text that gives what follows it the step's folder and environment."""
+    folder: str
+    words: list[str]
+    is_first: bool
+    """Whether nothing before it could have made a file that it needs."""
+
+    @property
+    def program(self) -> str:
+        return self.words[0]
+
+
+def checks_of(goal: Goal) -> dict[str, str]:
+    """Each distinct check, with whose it is."""
+    owners = [(task.check, f"the check of task {task.id!r}") for task in goal.tasks]
+    found: dict[str, str] = {}
+    for check, owner in [*owners, (goal.check, "the check of the goal")]:
+        if check:
+            found.setdefault(check, owner)
+    return found
+
+
+def steps(check: str) -> Iterator[Step]:
+    setting, folder, is_first = "", ".", True
+    for raw, ending in _simple_commands(check):
+        assignments = []
+        while raw and _ASSIGNMENT.match(raw[0]):
+            assignments.append(raw.pop(0))
+        if not raw:
+            setting += f"{' '.join(assignments)} && "
+            continue
+        words = shlex.split(" ".join(raw))
+        if not words or words[0] in _KEYWORDS or not _PROGRAM.fullmatch(words[0]):
+            return
+        exports = "".join(f"export {each} && " for each in assignments)
+        yield Step(setting + exports, folder, words, is_first)
+        if words[0] in _SETTINGS:
+            if not is_first:
+                return
+            setting += f"{' '.join(raw)} && "
+            folder = posixpath.join(folder, words[-1]) if words[0] == "cd" else folder
+        elif {"install", "sync", "ci"}.intersection(words):
+            return
+        elif ending != "|" and (words[0] not in _INERT or ">" in "".join(raw)):
+            is_first = False
+
+
+def _simple_commands(check: str) -> Iterator[tuple[list[str], str]]:
+    raw: list[str] = []
+    for token in [*_TOKEN.findall(check.replace("\\\n", "")), ";"]:
+        if token in ("&&", ";", "|", "\n"):
+            if raw:
+                yield raw, token
+            raw = []
+        elif token in ("||", "&", "(", ")"):  # it may fail, or is no command at all
+            return
+        elif token.startswith("#") or re.search(r"`|\$\(|\$$|^\d*<<", token):
+            if raw and not _ASSIGNMENT.match(raw[-1]):
+                yield raw, ";"
+            return
+        else:
+            raw.append(token)

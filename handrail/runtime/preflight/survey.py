@@ -1,0 +1,56 @@
+"""The preflight, in order."""
+
+import shutil
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from handrail.errors import InputError
+from handrail.runtime.checks import Shell
+from handrail.runtime.preflight.commands import require_commands
+from handrail.runtime.preflight.imports import import_roots, require_own_code
+from handrail.runtime.preflight.steps import checks_of
+from handrail.runtime.site import Site
+from handrail.runtime.workspace import GitWorkspace
+from handrail.state import CheckRun, Goal, Roster
+
+_SECONDS_TO_PROBE = 600
+
+
+def wrapper(site: Site) -> list[str]:
+    if not (site.workspace and site.workspace.wrapper):
+        return []
+    program, *arguments = site.workspace.wrapper
+    found = shutil.which(site.folder / Path(program).expanduser() if "/" in program else program)
+    if found is None:
+        raise InputError(f"the workspace's wrapper {program!r} was not found")
+    return [str(Path(found).absolute()), *arguments]
+
+
+def in_folder(goal: Goal, roster: Roster, folder: Path, shell: Shell) -> None:
+    probe = replace(shell, seconds=_SECONDS_TO_PROBE)
+    require_commands(goal, roster, folder, partial(probe.run, cwd=folder))
+
+
+def in_workspace(
+    goal: Goal, roster: Roster, folder: Path, workspace: GitWorkspace, *, has_begun: bool
+) -> None:
+    """In a clone, which the setup has prepared. It may change the workspace's `shell`."""
+    repository, guard = workspace.repository, workspace.settings.guard
+    checks = checks_of(goal) | ({guard: "the guard"} if guard else {})
+    with workspace.for_checks.at(repository.start) as clone:
+
+        def probe(command: str, stdin: str = "") -> CheckRun:
+            return replace(workspace.shell, seconds=_SECONDS_TO_PROBE).run(
+                command, clone.path, stdin
+            )
+
+        if workspace.settings.wrapper and not (ran := probe("true")).passed:
+            raise InputError(f"the workspace's wrapper cannot run a command: {ran}")
+        if roots := import_roots(checks, repository, probe):
+            launcher = replace(workspace.shell.launcher, import_roots=roots)
+            workspace.shell = replace(workspace.shell, launcher=launcher)
+        require_own_code(checks, repository, probe, has_roots=bool(roots))
+        require_commands(goal, roster, folder, probe)
+        if guard and not has_begun and not (ran := workspace.shell.run(guard, clone.path)).passed:
+            raise InputError(f"the guard is red before any work, so nothing could land: {ran}")
