@@ -8,7 +8,7 @@ from pydantic import TypeAdapter
 
 from handrail.cli.driving import command_for, plain_console
 from handrail.errors import InputError, RunBusy, plural
-from handrail.graph.stored import give_answers, unanswered
+from handrail.graph.stored import give_answers, saved_state, unanswered
 from handrail.runtime.cleaning import remove_run
 from handrail.runtime.leftovers import tidy_after_the_dead
 from handrail.state import Question
@@ -37,10 +37,11 @@ def answer(run_id: str, question_id: str, text: str, db: Path) -> int:
     with closing(Store(db, create=False)) as store:
         [question] = give_answers(store, run_id, {question_id: text})
         is_driven = store.drivers.is_driven(run_id)
+        is_taken = is_driven or question_id not in saved_state(store, run_id).state["questions"]
     did = "Answered."
     if question.is_approval:
         did = "Approved." if approves(text) else "Not approved: it goes back with your words."
-    then = "The run takes it up." if is_driven else f"To go on: {command_for('resume', run_id, db)}"
+    then = "The run takes it up." if is_taken else f"To go on: {command_for('resume', run_id, db)}"
     plain_console().print(did, then)
     return 0
 

@@ -1,6 +1,7 @@
 """From a spec file's text to plain data."""
 
 import json
+import re
 import tomllib
 from collections.abc import Callable
 from pathlib import Path
@@ -39,6 +40,12 @@ def _yaml(text: str) -> Any:
         raise ValueError(f"{error.problem}{where}") from None
 
 
+def _toml(text: str) -> Any:
+    if re.search(r"""(\.[\w"' -]{1,40}){1000}""", text):  # tomllib is quadratic in a key's dots
+        raise ValueError(_TOO_DEEP)
+    return tomllib.loads(text)
+
+
 def _json(text: str) -> Any:
     return json.loads(text, object_pairs_hook=_without_duplicates)
 
@@ -72,7 +79,7 @@ def _require_bounded(data: Any) -> None:
 
 _PARSERS: dict[str, Callable[[str], Any]] = {
     ".json": _json,
-    ".toml": tomllib.loads,
+    ".toml": _toml,
     ".yaml": _yaml,
     ".yml": _yaml,
 }

@@ -1,13 +1,12 @@
 import json
 import sys
-from pathlib import Path
 from typing import Annotated, TypedDict
 
 import pytest
 
 from handrail import Role, Task, Team
 from handrail.reducers import append
-from tests.kit import entries, goal, is_running, numbered, team, until, write
+from tests.kit import entries, goal, numbered, team, write
 
 
 def sh(script):
@@ -133,13 +132,6 @@ def test_usage_is_charged_even_when_the_return_is_wrong(command):
 def test_a_command_reviewer_does_not_start_on_an_empty_budget():
     result = team(says(kind="done", usage={"usd": 1}), ["true"], max_usd=1).run(goal())
     assert (result.reason, len(entries(result, "assigned"))) == ("max_usd", 1)
-
-
-@pytest.mark.parametrize(("ending", "status"), [("exit 0", "accepted"), ("wait", "failed")])
-def test_no_process_of_a_turn_outlives_it(ending, status):
-    command = sh(f"trap '' TERM; sleep 600 & echo $! > pid; {ending}")
-    assert team(command, turn_seconds=2, max_attempts=1).run(goal()).tasks["t"].status == status
-    until(lambda: not is_running(Path("pid").read_text().strip()))
 
 
 def test_a_script_beside_the_spec_is_found_from_a_clone(repo, tmp_path):

@@ -52,6 +52,7 @@ def test_a_handoff_carries_the_whole_contract():
         "decided": ["b"],
         "open_questions": ["c?"],
         "feedback": [],
+        "answers": [],
         "attempt": 1,
         "budget": {"tokens": 900, "usd": 0.75, "steps": 7},
     }

@@ -124,13 +124,6 @@ def test_cancelling_arun_cancels_its_agents_and_frees_the_run():
     assert asyncio.run(main()).status == "done"
 
 
-def test_a_file_that_is_no_database_is_refused_and_left_alone(tmp_path):
-    (tmp_path / "notes").write_text("my notes, " * 200)
-    with pytest.raises(InputError, match=r"cannot use .*notes as a database"):
-        team(approve).run(goal(), tmp_path / "notes")
-    assert (tmp_path / "notes").read_text() == "my notes, " * 200
-
-
 def test_resuming_from_a_missing_database_creates_none(tmp_path):
     with pytest.raises(InputError, match="there is no database"):
         team(approve).resume("run", tmp_path / "missing")

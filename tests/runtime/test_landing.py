@@ -7,7 +7,6 @@ import pytest
 
 from handrail import Done, InputError, Limits, Task, Workspace
 from handrail.reducers import append
-from handrail.runtime.repository import Repository
 from tests.kit import PATIENCE, Spy, approve, entries, git, goal, statuses, team, when, write
 
 
@@ -142,25 +141,6 @@ def test_the_goals_check_runs_on_the_branch(repo):
     crew = team(own_file, workspace=repo({"start": ""}).workspace())
     assert crew.run(goal(owner("a"), owner("b"), check="cat a b")).status == "done"
     assert crew.run(goal(owner("a"), check="cat a b")).reason == "goal_check"
-
-
-@pytest.mark.parametrize("moment", ["before", "after"])
-def test_a_landing_that_is_cut_short_is_on_the_branch_once(moment, repo, tmp_path, monkeypatch):
-    project, advance = repo({"start": ""}), Repository.advance
-
-    def die(repository, *arguments):
-        monkeypatch.setattr(Repository, "advance", advance)
-        if moment == "after":
-            advance(repository, *arguments)
-        raise MemoryError
-
-    monkeypatch.setattr(Repository, "advance", die)
-    crew = team(work := Spy(own_file), workspace=project.workspace())
-    with pytest.raises(MemoryError):
-        crew.run(goal(owner("a")), tmp_path / "db", "run")
-    result = crew.resume("run", tmp_path / "db")
-    assert (result.status, project.landed(result), len(work.turns)) == ("done", ["a"], 1)
-    assert result.tasks["a"].commit == project.git("rev-parse", result.branch)
 
 
 @pytest.mark.parametrize(

@@ -174,3 +174,8 @@ def test_it_can_coordinate_and_update_shared_keys(cli, provider):
     crew = Team([cli.role(lane="orchestrator"), worker], shared=Keys)
     result = crew.run(Goal(id="g", objective="The aim"))
     assert (result.output, result.tasks["a"].output) == ("Combined.", "the part on Owls")
+
+
+def test_it_can_ask_a_person(cli, provider):
+    provider.script = cli.answers(output=None, question="Which zone?")
+    assert Team([cli.role(asks=True)]).run(goal()).questions[0].text == "Which zone?"

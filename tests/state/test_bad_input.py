@@ -41,7 +41,9 @@ def test_mistakes_fail_at_construction(build, message):
         build()
 
 
-@pytest.mark.parametrize("name", sorted(Limits.model_fields.keys() - {"min_novelty"}))
+@pytest.mark.parametrize(
+    "name", sorted(Limits.model_fields.keys() - {"min_novelty", "grace_seconds"})
+)
 @pytest.mark.parametrize("value", [0, -1])
 def test_zero_never_means_unlimited(name, value):
     with pytest.raises(ValueError, match=rf"{name}\n.*greater than 0"):

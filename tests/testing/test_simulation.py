@@ -161,22 +161,22 @@ def a_decision_is_not_pure(patch):
 
 
 BREAKS = [
-    ("P1", no_cap_on_a_task, 0),
-    ("P2", reservations_ignore_the_caps, 0),
-    ("P2", a_kill_refunds_what_was_reserved, 0),
-    ("P3", no_cap_on_lanes, 0),
-    ("P3", lanes_go_in_waves, 0),
-    ("P4", text_moves_a_task, 0),
+    ("P1", no_cap_on_a_task, 6),
+    ("P2", reservations_ignore_the_caps, 5),
+    ("P2", a_kill_refunds_what_was_reserved, 18),
+    ("P3", no_cap_on_lanes, 6),
+    ("P3", lanes_go_in_waves, 96),
+    ("P4", text_moves_a_task, 84),
     ("P5", constraints_are_dropped, 0),
-    ("P5", a_split_may_bring_anything, 0),
-    ("P6", scopes_never_overlap, 0),
-    ("P6", any_file_may_be_changed, 0),
-    ("P7", checks_are_not_run, 0),
+    ("P5", a_split_may_bring_anything, 22),
+    ("P6", scopes_never_overlap, 4),
+    ("P6", any_file_may_be_changed, 29),
+    ("P7", checks_are_not_run, 6),
     ("P7", reviewers_are_not_asked, 0),
     ("P7", reviewers_see_the_reasoning, 0),
     ("P8", charges_are_not_logged, 0),
-    ("P9", the_journal_is_not_consulted, 0),
-    ("P10", a_decision_is_not_pure, 0),
+    ("P9", the_journal_is_not_consulted, 1),
+    ("P10", a_decision_is_not_pure, 6),
 ]
 
 

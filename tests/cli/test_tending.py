@@ -1,0 +1,78 @@
+"""`answer`, `retry` and `clean`."""
+
+import json
+import shutil
+from pathlib import Path
+
+import psutil
+
+from handrail import Failed
+from handrail.store import Store
+from tests.kit import driving, goal, is_running, pids, spec, team, until, write
+
+ASKER = """
+import os, time
+from handrail import Ask, Failed
+open("imported", "w")
+def work(turn):
+    told = [answer.text for answer in turn.handoff.answers]
+    while turn.handoff.task_id == "slow" and not os.path.exists("told"):
+        time.sleep(0.02)
+    if told:
+        open("told", "w")
+    returns = {"q": Ask("Which \\x1b[2J[bold]one?"), "bad": Failed("No")}
+    return told or returns.get(turn.handoff.task_id)
+"""
+
+
+def test_a_waiting_run_exits_3_and_is_answered_and_retried_from_the_shell(cli):
+    write(".", {"asker.py": ASKER})
+    ran = cli("run", spec("asker:work", [{"id": "q"}, {"id": "bad"}]), "--run-id", "r")
+    assert (ran.returncode, "To answer: handrail answer r QUESTION" in ran.stdout) == (3, True)
+    Path("imported").unlink()
+    assert "Question q/1\nWhich \\x1b[2J[bold]one?" in cli("answer", "r").stdout
+    assert "To go on: handrail resume r" in cli("answer", "r", "q/1", "--", "--this [1]").stdout
+    assert not Path("imported").exists()
+
+    ran = cli("retry", "r", "--note", "-1, true", "--json")
+    outputs = [task["output"] for task in json.loads(ran.stdout)["tasks"].values()]
+    assert (ran.returncode, outputs) == (0, [["--this [1]"], ["-1, true"]])
+
+
+def test_an_answer_from_another_terminal_reaches_a_run_that_is_being_driven(cli):
+    write(".", {"asker.py": ASKER})
+    given = spec("asker:work", [{"id": "q"}, {"id": "slow"}], limits={"max_children": 2})
+    with driving("run", given, "--run-id", "r") as driver:
+        until(lambda: "asked" in Path("progress").read_text())
+        assert cli("answer", "r", "q/1", "null").stdout == "Answered. The run takes it up.\n"
+        assert driver.result()["tasks"]["q"]["output"] == ["null"]
+
+
+def test_clean_removes_a_killed_runs_clones_and_spares_a_live_ones(cli, repo, tmp_path):
+    project = repo({"a": ""})
+    agent = ["sh", "-c", f"echo unsaved > a; echo $$ > {tmp_path}/pids; sleep 600"]
+    given = spec(agent, "a", workspace={"repo": str(project.path)})
+    with driving("run", given, "--run-id", "r"):
+        [shell] = pids()
+        clone = Path(psutil.Process(int(shell)).cwd())
+        assert cli("clean", "r").returncode == 2
+        shutil.copytree(".handrail", "copy")
+        for db in (".handrail/runs.db", "copy/runs.db"):
+            assert cli("clean", "--db", db).stdout == "There is nothing to clean.\n"
+        assert is_running(shell) and clone.exists()
+    assert "left of 1 killed run" in cli("clean").stdout
+    assert (is_running(shell), clone.exists(), project.kept("a")) == (False, False, ["unsaved"])
+
+    assert cli("clean", "r").stdout == "Removed run r; its branch stays.\n"
+    assert (project.kept("a"), project.git("branch", "--list", "handrail/*")) == ([], "handrail/r")
+
+
+def test_clean_removes_only_runs_that_are_done_and_old(cli):
+    crew = team(lambda turn: Failed() if turn.run_id == "failed" else "x" * 1_000_000)
+    results = {name: crew.run(goal(), "db", name) for name in ("done", "failed")}
+    assert cli("clean", "--db", "db").stdout == "There is nothing to clean.\n"
+    assert cli("clean", "--db", "db", "--older-than", "0").stdout == "Removed run done.\n"
+    assert Path("db").stat().st_size < 1_000_000
+    assert [run.run_id for run in Store("db").runs()] == ["failed"]
+    assert crew.resume("failed", "db").ledger == results["failed"].ledger
+    assert crew.run(goal(), "db", "done").spend.steps == 1

@@ -1,0 +1,140 @@
+"""What cannot work is one error, before any spend."""
+
+import os
+import sysconfig
+import venv
+from pathlib import Path
+
+import pytest
+
+from handrail import InputError, Task
+from tests.kit import Spy, entries, goal, team, write
+
+FILES = {".gitignore": "tools\n", "run.sh": "", "tests/test_a.py": ""}
+
+
+@pytest.mark.parametrize(
+    ("check", "message"),
+    [
+        ("no-such-tool --all", "runs 'no-such-tool', which was not found"),
+        ("CI=1 no-such-tool", "runs 'no-such-tool'"),
+        ("cd tests && cat test_a.py 2>&1 | no-such-tool", "runs 'no-such-tool'"),
+        ("python -V && no-such-tool", "runs 'no-such-tool'"),
+        ("./tools/check", "runs './tools/check', which was not found"),
+        ("./run.sh", "which is not executable"),
+        ("sh tools/check", "needs 'tools/check'"),
+        (". tools/env && true", "needs 'tools/env'"),
+        ("cd nowhere; true", "needs 'nowhere'"),
+        ("python -m no_such_module", "the module 'no_such_module', which python does not have"),
+        ("python -m pytest -q tests/test_b.py::test_one", "needs 'tests/test_b.py'"),
+        ("echo 'unclosed", "has a syntax error"),
+    ],
+)
+def test_a_check_that_cannot_start(check, message, repo):
+    """F7. The ignored files are in the user's checkout, and so in no clone."""
+    project, work = repo(FILES | {"tools/check": "", "tools/env": ""}), Spy(lambda turn: "work")
+    crew = team(work, workspace=project.workspace())
+    with pytest.raises(InputError, match=f"the check of task 't' .*{message}"):
+        crew.run(goal("fine", Task(id="t", check=check)), run_id="run")
+    assert (work.turns, project.git("branch", "--list", "handrail/*")) == ([], "")
+    with pytest.raises(InputError, match="unknown run"):
+        crew.resume("run")
+
+
+def test_checks_that_can_start_are_let_through_and_none_is_run(repo, tmp_path):
+    checks = [
+        "./tools/check",
+        ". tools/env && from-setup",
+        "PATH=tools:$PATH from-setup",
+        "./new/script && python -m pytest new/test_it.py",
+        "cd new && ./script",
+        "python -m new.module",
+        "no-such-tool || true",
+        "command -v no-such-tool && false || true",
+        "echo true > made.sh && sh made.sh",
+        "pip install tool && tool",
+        "helper() { true; }; helper",
+        "if test -e x; then no-such-tool; fi",
+        "! grep -r TODO . # no-such-tool; nor-this",
+        "python -c 'import os; print(1)' && test $(echo 1) = 1",
+        "python - <<EOF\nno_such_tool = 1\nEOF",
+        "python -m pytest --ignore gone.py -k a.py \\\n tests/test_a.py",
+        f"touch {tmp_path}/ran",
+    ]
+    setup = "mkdir tools; cd tools; touch check from-setup; chmod +x *; echo PATH=tools > env"
+    tasks = [Task(id=f"t{n}", check=check, after="first") for n, check in enumerate(checks)]
+    crew = team(["false"], workspace=repo(FILES).workspace(setup=setup), max_attempts=1)
+    assert crew.run(goal(Task(id="first", writes="new"), *tasks)).spend.steps == 1
+    assert not (tmp_path / "ran").exists()
+
+
+def test_with_setup_a_check_has_its_ignored_file(repo):
+    """F7."""
+    workspace = repo(FILES).workspace(setup="mkdir tools && echo true > tools/check")
+    assert (
+        team(["true"], workspace=workspace).run(goal(Task(id="t", check="sh tools/check"))).status
+        == "done"
+    )
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "message"), [("no-such-jail", "was not found"), ("false", "cannot run a command")]
+)
+def test_a_wrapper_that_does_not_work(wrapper, message, repo):
+    with pytest.raises(InputError, match=f"wrapper .*{message}"):
+        team(["true"], workspace=repo(FILES).workspace(wrapper=wrapper)).run(goal())
+
+
+FINDER = """
+import importlib.machinery, sys
+class Finder:
+    @staticmethod
+    def find_spec(name, path=None, target=None):
+        return importlib.machinery.PathFinder.find_spec(name, [{root!r}]) if name == "shop" else None
+sys.meta_path.append(Finder)
+"""
+
+
+@pytest.fixture(params=["a path file", "a finder", "a copy"])
+def installed(request, repo, tmp_path, monkeypatch):
+    """A `src/` project, in each of the ways that pip puts one into an environment."""
+    project = repo(
+        {"src/shop/__init__.py": "price = 1", "check.py": "import shop; exit(shop.price != 2)"}
+    )
+    venv.create(env := tmp_path / "env", symlinks=True)
+    root = str(project.path / "src")
+    files = {
+        "a path file": {"shop.pth": root},
+        "a finder": {"shop.pth": "import finder", "finder.py": FINDER.format(root=root)},
+        "a copy": {"shop/__init__.py": "price = 1"},
+    }
+    write(Path(sysconfig.get_path("purelib", vars={"base": env})), files[request.param])
+    monkeypatch.setenv("PATH", f"{env}/bin:{os.environ['PATH']}")
+    return project
+
+
+def reprice(turn):
+    write(turn.workdir, {"src/shop/__init__.py": "price = 2"})
+
+
+def test_a_check_tests_the_lanes_code_and_not_what_is_installed(installed):
+    """F5."""
+    crew = team(reprice, workspace=installed.workspace())
+    result = crew.run(goal(Task(id="t", writes="src", check="python check.py")))
+    assert (result.status, installed.landed(result)) == ("done", ["t"])
+    assert "each clone's src goes on PYTHONPATH" in entries(result, "notice")[0].reason
+
+
+@pytest.mark.parametrize("check", ["PYTHONPATH=. python check.py", "python -I check.py"])
+def test_a_check_that_would_still_import_what_is_installed_is_refused(check, installed):
+    """F5."""
+    with pytest.raises(InputError, match=r"would import 'shop' from .*Put 'src' first"):
+        team(reprice, workspace=installed.workspace()).run(goal(Task(id="t", check=check)))
+
+
+def test_a_check_that_goes_to_the_users_checkout_is_refused(repo):
+    project = repo(FILES)
+    with pytest.raises(InputError, match="changes to your checkout"):
+        team(["true"], workspace=project.workspace()).run(
+            goal(check=f"cd '{project.path}' && make")
+        )

@@ -1,0 +1,164 @@
+"""The database file: whose it is, what it may hold, and what happens when it fails."""
+
+import logging
+import os
+import pickle
+import sqlite3
+import subprocess
+import sys
+from contextlib import closing
+from pathlib import Path
+
+import ormsgpack
+import pytest
+from langchain_openai import ChatOpenAI
+
+from handrail import Ask, Done, InputError, Role, Task, Team
+from handrail.errors import StorageError
+from handrail.spec import load_spec
+from handrail.store import connection
+from tests.kit import Spy, entries, goal, numbered, spec, team, write
+
+KEY = "sk-not-a-real-key-1234"
+
+
+def sql(script):
+    with closing(sqlite3.connect("db")) as database:
+        database.executescript(script)
+
+
+def files():
+    return {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
+
+
+def newer():
+    team(["true"]).run(goal(), "db")
+    sql("PRAGMA user_version = 2")
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: write(".", {"db": "my notes, " * 200}), "file is not a database"),
+        (lambda: sql("CREATE TABLE checkpoints (x)"), "belongs to another program"),
+        (lambda: sql("PRAGMA journal_mode=WAL; CREATE TABLE t (x)"), "belongs to another program"),
+        (newer, "has format 2, and this handrail reads up to 1"),
+    ],
+)
+def test_a_foreign_or_newer_file_is_refused_by_name_and_left_unchanged(make, message, tmp_path):
+    make()
+    before = files()
+    for call in (lambda crew: crew.run(goal(), "db"), lambda crew: crew.resume("run", "db")):
+        with pytest.raises(InputError, match=f"{tmp_path}/db.* {message}"):
+            call(team(["true"]))
+    assert files() == before
+
+
+class Trap:
+    def __reduce__(self):
+        return os.mkdir, ("sprung",)
+
+
+@pytest.mark.parametrize(
+    ("kind", "body"),
+    [
+        ("pickle", pickle.dumps(Trap())),
+        ("json", b'{"lc": 2, "type": "constructor", "id": ["os", "mkdir"], "args": ["sprung"]}'),
+        ("msgpack", ormsgpack.packb(ormsgpack.Ext(0, ormsgpack.packb(["os", "mkdir", "sprung"])))),
+    ],
+)
+def test_loading_a_run_executes_nothing_from_it(kind, body):
+    crew = team(["true"])
+    crew.run(goal(), "db", "run")
+    with closing(sqlite3.connect("db")) as database, database:
+        database.execute("UPDATE writes SET type = ?, value = ?", (kind, body))
+    for load in (crew.resume, crew.replay, crew.questions):
+        # A name that is not on LangGraph's list of plain types loads as its bare arguments.
+        with pytest.raises(AttributeError if kind == "msgpack" else StorageError):
+            load("run", "db")
+    assert not Path("sprung").exists()
+
+
+def test_keys_and_the_environment_are_in_no_store_ledger_or_log(repo, monkeypatch, caplog):
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    monkeypatch.setenv("DATABASE_URL", "postgresql://me:hunter2-hunter2@localhost/db")
+    monkeypatch.setenv("POSTGRES_PASSWORD", "postgres")
+    monkeypatch.setenv("UNREAD", "nobody-prints-this")
+    caplog.set_level(logging.DEBUG)
+
+    def work(turn):
+        match turn.handoff.task_id:
+            case "raises":
+                raise ValueError(f"bad key {KEY}")
+            case "writes":
+                return write(turn.workdir, {"config": f"key = {KEY}"})
+        return Done({KEY: "postgres, given-to-the-model-1"}, tried=[os.environ["DATABASE_URL"]])
+
+    model = ChatOpenAI(api_key="given-to-the-model-1")
+    roles = [Role(id="worker", agent=work), Role(id="unused", agent=model)]
+    tasks = [Task(id="checks", check="echo $OPENAI_API_KEY; false"), Task(id="writes", writes="*")]
+    result = Team(roles, workspace=repo({"a": ""}).workspace()).run(
+        goal("raises", "t", *tasks), "db"
+    )
+    written = Path("db").read_bytes() + f"{result.model_dump_json()}{caplog.text}".encode()
+    for secret in (KEY, "hunter2", "given-to-the-model", "nobody-prints-this"):
+        assert secret.encode() not in written
+    assert result.tasks["t"].output == {"[OPENAI_API_KEY]": "postgres, [openai_api_key]"}
+    assert "bad key [OPENAI_API_KEY]" in caplog.text
+    assert "hold the value of OPENAI_API_KEY" in result.tasks["writes"].feedback[0]
+
+
+def test_a_key_in_a_spec_or_an_answer_is_refused(monkeypatch):
+    monkeypatch.setenv("MY_TOKEN", KEY)
+    loaded = load_spec(spec(["echo", f"--token={KEY}"]))
+    with pytest.raises(InputError, match="holds the value of MY_TOKEN"):
+        loaded.team.start(loaded.goal, "db", spec=loaded.stored)
+    crew = team(lambda turn: Ask("The key?"))
+    with pytest.raises(InputError, match="holds the value of MY_TOKEN"):
+        crew.resume(crew.run(goal()).run_id, answers={"t/1": KEY})
+
+
+@pytest.mark.replays_itself
+@pytest.mark.parametrize("trouble", ["locked", "full"])
+def test_a_locked_or_full_database_stops_the_run_cleanly_and_it_resumes(trouble, monkeypatch):
+    monkeypatch.setattr(connection, "LOCKED_SECONDS", 0.1)
+    other = sqlite3.connect("db", check_same_thread=False)
+
+    def work(turn):
+        if turn.id == "run/t1/1" and len(spy.turns) == 2:
+            if trouble == "locked":
+                other.execute("BEGIN IMMEDIATE")
+            else:
+                with turn.account.budget.journal._transaction() as database:
+                    database.execute("PRAGMA max_page_count = 1").fetchall()
+        with turn.reserve(tokens=10):
+            return "x" * 100_000
+
+    crew = team(spy := Spy(work), max_attempts=1)
+    stopped = crew.run(numbered(3), "db", "run")
+    assert (stopped.reason, stopped.tasks["t0"].status) == ("storage", "accepted")
+    assert trouble in stopped.ledger[-1].reason
+    other.close()
+    result = crew.resume("run", "db")
+    assert (result.status, entries(result, "refused")) == ("done", [])
+    assert (spy.task_ids, crew.replay("run", "db")) == (["t0", "t1", "t1", "t2"], result)
+
+
+def test_different_runs_make_and_share_one_database_at_the_same_time():
+    program = """
+import glob, sys, time
+from tests.kit import numbered, team
+def meet(where):
+    open(where + sys.argv[1], "w")
+    while len(glob.glob(where + "*")) < 3:
+        time.sleep(0.001)
+def work(turn):
+    with turn.reserve(tokens=1):
+        meet("working")
+meet("ready")
+result = team(work, max_children=2).run(numbered(10), "db", sys.argv[1])
+assert (result.status, result.spend.tokens) == ("done", 10)
+"""
+    env = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
+    drivers = [subprocess.Popen([sys.executable, "-c", program, name], env=env) for name in "abc"]
+    assert [driver.wait() for driver in drivers] == [0, 0, 0]
