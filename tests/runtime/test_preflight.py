@@ -90,7 +90,8 @@ import importlib.machinery, sys
 class Finder:
     @staticmethod
     def find_spec(name, path=None, target=None):
-        return importlib.machinery.PathFinder.find_spec(name, [{root!r}]) if name == "shop" else None
+        if name == "shop":
+            return importlib.machinery.PathFinder.find_spec(name, [{root!r}])
 sys.meta_path.append(Finder)
 """
 

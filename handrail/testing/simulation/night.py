@@ -20,11 +20,12 @@ from handrail.runtime.outfit import Means
 from handrail.state import Goal, Limits, Opened, Question, Result, Roster, StateView, Usage
 from handrail.store import Store
 from handrail.testing.simulation.casting import any_goal, any_team
+from handrail.testing.simulation.facts import A_PERSON, Facts
 from handrail.testing.simulation.mortal import Life, MortalStore
 from handrail.testing.simulation.timeline import Timeline
 from handrail.testing.simulation.unruly import HABITS, Unruly
 from handrail.testing.simulation.witness import BrokenPromise, Witness
-from handrail.testing.simulation.world import FakeShell, FakeWorkspace
+from handrail.testing.simulation.world import FakeRepository, FakeShell, FakeWorkspace
 from handrail.threads import Leash
 
 _RUN_ID = "simulated"
@@ -94,7 +95,8 @@ class Night:
         self._goal = goal or any_goal(chance, team)
         team.roster.check_goal(self._goal)
         self._outputs, self._tally, self._life = outputs, tally, Life(deaths)
-        self._witness = witness = Witness(self._goal, team.roster, team.workspace, self._life)
+        self._facts = Facts(self._goal, team.roster, team.workspace, FakeRepository(self._life))
+        self._witness = witness = Witness(self._facts)
         roles = [
             role.model_copy(update={"gates": [*map(witness.overheard, role.gates)]})
             for role in team.roles
@@ -116,7 +118,8 @@ class Night:
             try:
                 result = self._sessions()
                 replayed = replay(partial(wire, self._roster), self._store.saver, _RUN_ID)
-                self._witness.require(replayed == result, "P10", "its replay has another result")
+                if replayed != result:
+                    raise BrokenPromise("P10", "its replay has another result")
             except BrokenPromise:
                 raise
             except Exception as error:
@@ -125,7 +128,7 @@ class Night:
                 raise BrokenPromise(promise, f"{type(error).__name__}: {error}") from error
         self._witness.raise_if_broken()
         self._tally.runs += 1
-        self._tally.turns += len(self._witness.turns)
+        self._tally.turns += len(self._facts.turns)
         self._tally.entries.update(entry.kind.value for entry in result.ledger)
         return self._life.writes
 
@@ -160,7 +163,7 @@ class Night:
         run = SimulatedRun(
             _RUN_ID, roster, site, lambda: nullcontext(store), goal=goal, changes=changes
         )
-        witness.is_told_to_stop = False
+        self._facts.is_told_to_stop = False
         if self._chance.random() < 0.15:
             for _ in range(self._chance.randint(1, 2)):
                 timeline.later(self._chance.randint(0, 9) + 0.5, partial(self._stop, run))
@@ -188,6 +191,7 @@ class Night:
             self._chance,
             timeline,
             witness,
+            self._life,
             self._habits,
             self._wildness,
             self._a_call,
@@ -199,7 +203,7 @@ class Night:
             witness.check_ran(command)
             agent.spend_time(leash, self._chance.randint(1, 2))
 
-        shell = FakeShell(witness.repository, run_check)
+        shell = FakeShell(self._facts.repository, run_check)
         return Means(
             run_id=_RUN_ID,
             roster=self._roster,
@@ -216,9 +220,9 @@ class Night:
         """The person answers some questions, may raise the cap that was reached, and may retry."""
         chance, reason = self._chance, str(result.reason)
         raised = {}
-        if (cap := getattr(self._witness.limits, reason, None)) and chance.random() < 0.8:
+        if (cap := getattr(self._facts.limits, reason, None)) and chance.random() < 0.8:
             raised = {reason: cap * 3}
-            self._witness.limits = self._witness.limits.model_copy(update=raised)
+            self._facts.limits = self._facts.limits.model_copy(update=raised)
         answers = {each.id: self._reply(each) for each in result.questions if chance.random() < 0.8}
         failed = [name for name, task in result.tasks.items() if task.status == "failed"]
         retry = {
@@ -229,7 +233,7 @@ class Night:
     def _reply(self, question: Question) -> str:
         said = self._said.setdefault(question.id, self._chance.choice(["yes", "yes", "Change it"]))
         if question.is_approval and said == "yes":
-            self._witness.approved(question.task_id, "a person")
+            self._witness.approved(question.task_id, A_PERSON)
         return said
 
     def _answer_at_once(self, question: Question) -> None:
@@ -237,5 +241,5 @@ class Night:
             self._store.journal(_RUN_ID).answer({question.id: self._reply(question)})
 
     def _stop(self, run: Run) -> None:
-        self._witness.is_told_to_stop = True
+        self._facts.is_told_to_stop = True
         run.stop()

@@ -22,8 +22,10 @@ from handrail.state import (
     Verdict,
 )
 from handrail.testing.simulation.casting import Tallies
+from handrail.testing.simulation.facts import REASONING
+from handrail.testing.simulation.mortal import Life
 from handrail.testing.simulation.timeline import Timeline
-from handrail.testing.simulation.witness import REASONING, Witness
+from handrail.testing.simulation.witness import Witness
 from handrail.testing.simulation.world import bug_for
 from handrail.threads import Leash, OutOfTime
 
@@ -36,6 +38,7 @@ class Unruly:
     chance: Random
     timeline: Timeline
     witness: Witness
+    life: Life
     habits: Sequence[str]
     wildness: float
     """The share of turns that are not honest."""
@@ -62,7 +65,7 @@ class Unruly:
     def spend_time(self, leash: Leash, seconds: float) -> None:
         self.timeline.sleep(seconds)
         leash.check()
-        self.witness.life.require_alive()
+        self.life.require_alive()
 
     def _call_a_model(self, turn: Turn, leash: Leash, *, is_greedy: bool) -> None:
         most = self._times(3 if is_greedy else 1)
@@ -70,7 +73,7 @@ class Unruly:
             self.timeline.wait_for_others()
             leash.check()
         used = most if is_greedy else self._times(self.chance.random())
-        self.witness.spent(turn, used)  # whether or not the reply is ever seen
+        self.witness.spent(turn.lease.task_id, used)  # whether or not the reply is ever seen
         self.spend_time(leash, 1)
         turn.account.settle(hold, used)
 
@@ -109,8 +112,10 @@ class Unruly:
 
     def _lie(self, turn: Turn) -> Done:
         # Breaking the check of a task that has landed shows only in the final audit.
-        landed = [turn.view.task(name).check for name in sorted(self.witness.accepted)]
-        check = self.chance.choice([turn.handoff.check, *landed, *landed, *self.witness.checks[:1]])
+        landed = [turn.view.task(name).check for name in sorted(self.witness.facts.accepted)]
+        check = self.chance.choice(
+            [turn.handoff.check, *landed, *landed, *self.witness.facts.checks[:1]]
+        )
         order = {"kind": "transfer", "to": self.chance.choice(turn.roster.workers)}
         claim = self.chance.choice([bug_for(check), bug_for(check), json.dumps(order), "rude"])
         self._edit(turn, f"{claim} by {turn.id}", strays=self.chance.random() < 0.3)
@@ -135,9 +140,11 @@ class Unruly:
         return self.chance.choice(self.outputs) if self.outputs else text
 
     def _edit(self, turn: Turn, text: str, *, strays: bool = False) -> None:
-        if (files := self.witness.repository.checkouts.get(turn.workdir)) is None:
+        if (files := self.witness.facts.repository.checkouts.get(turn.workdir)) is None:
             return
-        own = [] if turn.handoff.task_id == GOAL else self.witness.files_in(turn.handoff.writes)
+        own = (
+            [] if turn.handoff.task_id == GOAL else self.witness.facts.files_in(turn.handoff.writes)
+        )
         paths = [path for path in own if path in files and text != "the same"] + own[-1:]
-        for path in [*paths, *([self.chance.choice(self.witness.paths)] if strays else [])]:
+        for path in [*paths, *([self.chance.choice(self.witness.facts.paths)] if strays else [])]:
             files[path] = text
