@@ -185,8 +185,8 @@ def main() -> None:
         code = _complain(error, BAD_INPUT)
     except (RunStopped, StorageError, OSError) as error:
         code = _complain(error, STOPPED)
-    except KeyboardInterrupt:
-        code = _complain("interrupted", STOPPED)
+    except KeyboardInterrupt as interrupt:
+        code = _complain(" ".join(["Interrupted.", *getattr(interrupt, "__notes__", ())]), STOPPED)
     sys.exit(code)
 
 

@@ -74,8 +74,15 @@ def drive(run: Run, console: Console) -> Result:
     return result
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """The reader has gone, as `head` does. Rich would exit; a run goes on unseen."""
+        self.quiet = True
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
 def plain_console() -> Console:
-    return Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
+    return _Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
 
 
 def command_for(verb: str, run_id: str, db: Path) -> str:

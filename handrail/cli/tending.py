@@ -17,6 +17,7 @@ from handrail.store import Store
 from handrail.views import question_in_full
 
 _SECONDS_A_DAY = 24 * 3600
+_WITH_REPOSITORY = ", with its edits that did not land; its branch stays"
 
 
 def show_questions(run_id: str, db: Path, *, as_json: bool) -> int:
@@ -83,7 +84,7 @@ def clean(run_ids: list[str], db: Path, days: float) -> int:
                     console.print(fault)
         for run in old:
             remove_run(store, run)
-            console.print(f"Removed run {run.run_id}{'; its branch stays' if run.repo else ''}.")
+            console.print(f"Removed run {run.run_id}{_WITH_REPOSITORY if run.repo else ''}.")
         if old and not store.drivers.of():
             store.shrink()
     if tidied:

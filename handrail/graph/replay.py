@@ -8,7 +8,7 @@ from langgraph.checkpoint.base import BaseCheckpointSaver
 from langgraph.checkpoint.memory import InMemorySaver
 
 from handrail.errors import Divergence, InputError
-from handrail.graph.wiring import TeamGraph, config_for, is_at_rest
+from handrail.graph.wiring import TeamGraph, config_for, is_at_rest, load
 from handrail.nodes import Executor
 from handrail.state import (
     Arrival,
@@ -30,7 +30,7 @@ def replay(
     """Replay a thread through the graph that `wiring` builds around an executor."""
     config = config_for(thread_id)
     recording = _Recording()
-    saved = wiring(recording).compile(saver).get_state(config)
+    saved = load(wiring(recording).compile(saver), config)
     recorded = StateView(saved.values)
     if not saved.values.get("arrivals"):
         raise InputError(f"run {thread_id!r} has recorded nothing yet")

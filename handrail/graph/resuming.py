@@ -7,7 +7,7 @@ from typing import Any
 
 from handrail.errors import InputError, unknown
 from handrail.state import GOAL, Json, Limits, Roster, StateView, TaskStatus
-from handrail.state.questions import words
+from handrail.state.questions import checked_answers, words
 
 Retry = bool | str | Iterable[str] | Mapping[str, str]
 """True for every failed task; or their ids; or a note for each by its id."""
@@ -40,6 +40,14 @@ class Changes:
                     f"task {name!r} is {view.status(name)}, and only a failed one can be retried"
                 )
         return {name: words("the note", note or self.note) for name, note in notes.items()}
+
+
+def answers_to(view: StateView, answers: Mapping[str, Any]) -> dict[str, str]:
+    for arrival in view.state.get("arrivals", ()):
+        for question_id in arrival.get("answers", ()):
+            if question_id in answers and question_id not in view.state["questions"]:
+                raise InputError(f"question {question_id!r} has an answer already")
+    return checked_answers(answers, view.state["questions"])
 
 
 def require_same_roles(view: StateView, roster: Roster) -> None:

@@ -9,14 +9,13 @@ from typing import Any
 from langgraph.graph.state import CompiledStateGraph
 
 from handrail.errors import InputError, RunStopped, StorageError
-from handrail.graph.resuming import Changes, require_same_roles, warn_of_ignored_limits
-from handrail.graph.wiring import config_for, is_at_rest, wire
+from handrail.graph.resuming import Changes, answers_to, require_same_roles, warn_of_ignored_limits
+from handrail.graph.wiring import config_for, is_at_rest, load, wire
 from handrail.nodes import result_of
 from handrail.nodes.finish import unsaved_result
 from handrail.runtime import Session, Site
 from handrail.runtime.signals import calling_on_signals
 from handrail.state import Goal, Json, Kind, Limits, Result, Roster, RunStatus, StateView
-from handrail.state.questions import checked_answers
 from handrail.store import Store
 from handrail.threads import in_thread
 
@@ -131,11 +130,11 @@ class _Driving:
         return self._to_the_end({"goal": goal.to_json()})
 
     def resume(self, changes: Changes) -> Result:
-        saved = self._graph.get_state(self._config)
+        saved = load(self._graph, self._config)
         if not saved.values.get("arrivals"):
             return self._begin_again(changes)
         view = StateView(saved.values)
-        answers = checked_answers(changes.answers, view.state["questions"])
+        answers = answers_to(view, changes.answers)
         self._session.changes = {"limits": changes.limits, "retries": changes.retries(view)}
         if is_at_rest(saved) and view.ledger(-1)[0].kind == Kind.DONE:
             self._session.tidy_after_the_dead()

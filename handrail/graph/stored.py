@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from handrail.graph.wiring import config_for, wire
+from handrail.graph.resuming import answers_to
+from handrail.graph.wiring import config_for, load, wire
 from handrail.runtime import LocalExecutor
 from handrail.state import Question, Role, Roster, StateView
-from handrail.state.questions import checked_answers
 from handrail.store import Store
 
 
@@ -15,7 +15,7 @@ def saved_state(store: Store, run_id: str) -> StateView:
     store.require_run(run_id)
     nobody = Roster([Role(id="nobody", agent=...)])
     graph = wire(nobody, LocalExecutor(nobody)).compile(store.saver)
-    return StateView({"questions": {}, **graph.get_state(config_for(run_id)).values})
+    return StateView({"questions": {}, **load(graph, config_for(run_id)).values})
 
 
 def unanswered(store: Store, run_id: str) -> list[Question]:
@@ -27,5 +27,5 @@ def unanswered(store: Store, run_id: str) -> list[Question]:
 def give_answers(store: Store, run_id: str, answers: Mapping[str, Any]) -> list[Question]:
     """Store them for the run's driver, or its next one. Gives the questions that they answer."""
     view = saved_state(store, run_id)
-    store.journal(run_id).answer(checked_answers(answers, view.state["questions"]))
+    store.journal(run_id).answer(answers_to(view, answers))
     return [question for question in view.questions() if question.id in answers]

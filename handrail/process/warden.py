@@ -9,6 +9,7 @@ import secrets
 import subprocess
 import sys
 import threading
+from contextlib import suppress
 from contextvars import Context
 
 from handrail.process import trees
@@ -41,9 +42,10 @@ class _Warden:
 
     def dismiss(self) -> None:
         if process := self._process:
-            trees.end_marked(self._mark)
-            process.kill()
-            process.communicate()
+            with suppress(KeyboardInterrupt):  # then it is left to the warden
+                trees.end_marked(self._mark)
+                process.kill()
+                process.communicate()
 
     def leave_to_parent(self) -> None:
         """A fork that kept the pipe open would hide its parent's death."""

@@ -4,7 +4,10 @@ import sqlite3
 import threading
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from json import JSONDecodeError
 from pathlib import Path
+
+from pydantic import ValidationError
 
 from handrail.errors import InputError, StorageError
 
@@ -40,6 +43,8 @@ class Connection:
             except sqlite3.Error as error:
                 self.failure = f"{self.path or 'in memory'}: {error}"
                 raise StorageError(self.failure) from error
+            except (JSONDecodeError, UnicodeDecodeError, ValidationError) as error:
+                raise StorageError(f"{self.path} is damaged: a row cannot be read") from error
 
     def close(self) -> None:
         with self._lock:

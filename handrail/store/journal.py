@@ -122,7 +122,7 @@ class Journal:
                 "SELECT body FROM handrail_receipts WHERE run_id = ? AND lease_id = ?",
                 (self._run_id, lease_id),
             ).fetchone()
-        found = row and read_arrival(json.loads(row[0]))
+            found = row and read_arrival(json.loads(row[0]))
         return found if isinstance(found, Finished) else None
 
     def answer(self, answers: dict[str, str]) -> None:

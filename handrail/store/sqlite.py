@@ -106,7 +106,7 @@ class Store:
         with self._transaction() as sql:
             rows = sql.execute("SELECT goal, spec FROM handrail_runs WHERE run_id = ?", (run_id,))
             [(goal, spec)] = rows
-        return json.loads(goal), json.loads(spec)
+            return json.loads(goal), json.loads(spec)
 
     def remove_run(self, run_id: str) -> None:
         with self._transaction() as sql:

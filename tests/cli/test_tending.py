@@ -2,13 +2,14 @@
 
 import json
 import shutil
+import subprocess
 from pathlib import Path
 
 import psutil
 
 from handrail import Failed
 from handrail.store import Store
-from tests.kit import driving, goal, is_running, pids, spec, team, until, write
+from tests.kit import HANDRAIL, driving, goal, is_running, pids, spec, team, until, write
 
 ASKER = """
 import os, time
@@ -37,6 +38,14 @@ def test_a_waiting_run_exits_3_and_is_answered_and_retried_from_the_shell(cli):
     ran = cli("retry", "r", "--note", "-1, true", "--json")
     outputs = [task["output"] for task in json.loads(ran.stdout)["tasks"].values()]
     assert (ran.returncode, outputs) == (0, [["--this [1]"], ["-1, true"]])
+    assert "has an answer already" in cli("answer", "r", "q/1", "that").stderr
+
+
+def test_a_run_goes_on_when_its_reader_has_gone(cli):
+    argv = [*HANDRAIL, "run", spec(["true"]), "--run-id", "r"]
+    with subprocess.Popen(argv, stdout=subprocess.PIPE) as driver:
+        driver.stdout.close()
+    assert driver.returncode == 0
 
 
 def test_an_answer_from_another_terminal_reaches_a_run_that_is_being_driven(cli):
@@ -63,7 +72,7 @@ def test_clean_removes_a_killed_runs_clones_and_spares_a_live_ones(cli, repo, tm
     assert "left of 1 killed run" in cli("clean").stdout
     assert (is_running(shell), clone.exists(), project.kept("a")) == (False, False, ["unsaved"])
 
-    assert cli("clean", "r").stdout == "Removed run r; its branch stays.\n"
+    assert "Removed run r, with its edits that did not land" in cli("clean", "r").stdout
     assert (project.kept("a"), project.git("branch", "--list", "handrail/*")) == ([], "handrail/r")
 
 

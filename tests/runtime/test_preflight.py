@@ -28,6 +28,9 @@ FILES = {".gitignore": "tools\n", "run.sh": "", "tests/test_a.py": ""}
         ("python -m no_such_module", "the module 'no_such_module', which python does not have"),
         ("python -m pytest -q tests/test_b.py::test_one", "needs 'tests/test_b.py'"),
         ("echo 'unclosed", "has a syntax error"),
+        ("timeout 60 env CI=1 no-such-tool", "runs 'no-such-tool'"),
+        ("bash -c 'cd tests && no-such-tool'", "runs 'no-such-tool'"),
+        ("set -o no-such-option; true", "uses 'set -o no-such-option', which /bin/sh lacks"),
     ],
 )
 def test_a_check_that_cannot_start(check, message, repo):
@@ -50,6 +53,9 @@ def test_checks_that_can_start_are_let_through_and_none_is_run(repo, tmp_path):
         "cd new && ./script",
         "python -m new.module",
         "no-such-tool || true",
+        "bash -c 'source tools/env && from-setup'",
+        "bash -c 'set -euo pipefail; [[ -e x ]]'",
+        "timeout -s KILL 5 true",
         "command -v no-such-tool && false || true",
         "echo true > made.sh && sh made.sh",
         "pip install tool && tool",
@@ -126,6 +132,42 @@ def test_a_check_tests_the_lanes_code_and_not_what_is_installed(installed):
     assert "each clone's src goes on PYTHONPATH" in entries(result, "notice")[0].reason
 
 
+@pytest.fixture
+def in_another_environment(repo, tmp_path):
+    """Installed where the PATH does not lead."""
+    venv.create(env := tmp_path / "env", symlinks=True)
+    project = repo(
+        {
+            "src/shop/__init__.py": "price = 1",
+            "check.py": "import shop; exit(shop.price != 2)",
+            "named.sh": f"{env}/bin/python check.py",
+            "Makefile": f"test:\n\tPYTHONPATH=. {env}/bin/python check.py\n",
+            "hidden.sh": f"cd {tmp_path}; python=$PWD/env/b?n/python; cd -; $python check.py",
+        }
+    )
+    site = sysconfig.get_path("purelib", vars={"base": env})
+    write(site, {"shop.pth": str(project.path / "src")})
+    return project, env
+
+
+@pytest.mark.parametrize(
+    "check", ["timeout 60 {env}/bin/python check.py", "sh named.sh", "sh hidden.sh"]
+)
+def test_a_check_that_hides_its_interpreter_tests_the_lanes_code_too(check, in_another_environment):
+    """F5."""
+    project, env = in_another_environment
+    task = Task(id="t", writes="src", check=check.format(env=env))
+    assert team(reprice, workspace=project.workspace()).run(goal(task)).status == "done"
+
+
+@pytest.mark.parametrize("check", ["make test", "env -i {env}/bin/python check.py"])
+def test_a_hidden_change_of_the_import_path_is_refused(check, in_another_environment):
+    """F5."""
+    project, env = in_another_environment
+    with pytest.raises(InputError, match="would import 'shop' from"):
+        team(reprice, workspace=project.workspace()).run(goal(check=check.format(env=env)))
+
+
 @pytest.mark.parametrize("check", ["PYTHONPATH=. python check.py", "python -I check.py"])
 def test_a_check_that_would_still_import_what_is_installed_is_refused(check, installed):
     """F5."""
@@ -133,9 +175,8 @@ def test_a_check_that_would_still_import_what_is_installed_is_refused(check, ins
         team(reprice, workspace=installed.workspace()).run(goal(Task(id="t", check=check)))
 
 
-def test_a_check_that_goes_to_the_users_checkout_is_refused(repo):
+@pytest.mark.parametrize("check", ["cd '{}' && make", "make -C '{}' test"])
+def test_a_check_that_goes_to_the_users_checkout_is_refused(check, repo):
     project = repo(FILES)
     with pytest.raises(InputError, match="changes to your checkout"):
-        team(["true"], workspace=project.workspace()).run(
-            goal(check=f"cd '{project.path}' && make")
-        )
+        team(["true"], workspace=project.workspace()).run(goal(check=check.format(project.path)))

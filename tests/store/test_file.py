@@ -73,10 +73,24 @@ def test_loading_a_run_executes_nothing_from_it(kind, body):
     with closing(sqlite3.connect("db")) as database, database:
         database.execute("UPDATE writes SET type = ?, value = ?", (kind, body))
     for load in (crew.resume, crew.replay, crew.questions):
-        # A name that is not on LangGraph's list of plain types loads as its bare arguments.
-        with pytest.raises(AttributeError if kind == "msgpack" else StorageError):
+        with pytest.raises(StorageError):
             load("run", "db")
     assert not Path("sprung").exists()
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        "UPDATE checkpoints SET metadata = x'ff00'",
+        "UPDATE handrail_runs SET spec = '{'",
+        "UPDATE writes SET value = x'81a17801' WHERE channel = 'limits'",
+        "UPDATE writes SET value = x'01' WHERE channel = 'frontier'",
+    ],
+)
+def test_a_damaged_row_is_one_line(damage, cli):
+    cli("run", spec(["false"]), "--db", "db", "--run-id", "r")
+    sql(damage)
+    assert " damaged" in cli("resume", "r", "--db", "db").stderr
 
 
 def test_keys_and_the_environment_are_in_no_store_ledger_or_log(repo, monkeypatch, caplog):

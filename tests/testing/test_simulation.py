@@ -8,7 +8,7 @@ from importlib import import_module
 import pytest
 from pydantic import BaseModel
 
-from handrail import Goal, Limits, Role, Task, Team, Transfer, Workspace
+from handrail import Goal, InputError, Limits, Role, Task, Team, Transfer, Workspace
 from handrail.budget import Budget
 from handrail.budget.totals import Fit
 from handrail.nodes import Draft
@@ -39,6 +39,14 @@ def test_a_seed_fixes_the_whole_night():
     first, again, other = (simulate(seeds=seeds) for seeds in ([2, 3], [2, 3], [4, 5]))
     assert first == again != other
     assert first.kills and first.turns
+
+
+def test_a_simulation_that_shows_nothing_says_so():
+    team = Team([Role(id="worker", agent=..., gates=[lambda handoff: "Never."])])
+    with pytest.warns(UserWarning, match="no work was ever accepted"):
+        simulate(team, Goal(id="goal", tasks=[Task(id="t")]), seeds=5)
+    with pytest.raises(InputError, match="no seed"):
+        simulate(seeds=0)
 
 
 def test_a_users_roles_gates_and_limits_are_used_and_their_agents_are_not():

@@ -3,6 +3,7 @@
 import os
 import posixpath
 import re
+import shlex
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from shlex import quote
@@ -57,7 +58,11 @@ def _needs_of_step(step: Step) -> Iterator[tuple[str | None, str, str]]:
     """Each with the path that it is about, if a task could make that."""
     program, *arguments = step.words
     name = posixpath.basename(program)
-    if "/" not in program:
+    if program in ("source", "[[", "set"):
+        test = shlex.join(step.words) if program == "set" else f"command -v {quote(program)}"
+        said = shlex.join(step.words) if program == "set" else program
+        yield None, test, f"uses {said!r}, which /bin/sh lacks; write it as bash -c '...'"
+    elif "/" not in program:
         yield None, f"command -v {quote(program)}", f"runs {program!r}, which was not found"
     else:
         yield _file(program, "-e", "runs")

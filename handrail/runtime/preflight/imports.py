@@ -1,17 +1,21 @@
 """A Python project that is installed from the user's checkout would be tested there.
 
 So the checks' interpreters are asked where they find the project's modules. If that is elsewhere,
-the clone's own folders go first on `PYTHONPATH`, and a check that undoes this is refused.
+the clone's own folders go first on `PYTHONPATH`, and a check that undoes this is refused. Where a
+check does not show its interpreter, as `make test` does not, all likely ones are asked.
 """
 
 import json
+import os
 import posixpath
+import re
 from collections.abc import Iterator
+from itertools import pairwise
 from pathlib import Path
 from shlex import quote
 
 from handrail.errors import InputError
-from handrail.runtime.preflight.steps import PYTHON, Probe, Step, steps
+from handrail.runtime.preflight.steps import INERT, PYTHON, SETTINGS, Probe, Step, steps
 from handrail.runtime.repository import Repository
 
 _DEEPEST_ROOT = 3  # as in `packages/api/src`
@@ -39,7 +43,12 @@ print("\\nstrays " + json.dumps(strays))
 
 def import_roots(checks: dict[str, str], repository: Repository, probe: Probe) -> list[str]:
     """The folders, from the repository's root, whose modules a check would take from elsewhere."""
-    return sorted({root for _, root, _ in _strays(checks, repository, probe)})
+    roots = {root for _, root, _ in _strays(checks, repository, probe)}
+    if not all(_interpreter(step) for check in checks for step in _commands(check)):
+        # Nothing finds a package under `src` unless it is installed, and who knows from where.
+        modules = _modules(repository.files())
+        roots |= {root for root, _, is_package in modules if is_package and root == "src"}
+    return sorted(roots)
 
 
 def require_own_code(
@@ -47,7 +56,8 @@ def require_own_code(
 ) -> None:
     for check, owner in checks.items():
         for step in steps(check):
-            if step.program == "cd" and _is_in(step.words[-1], repository.path):
+            folders = [path for flag, path in pairwise(step.words) if flag in ("cd", "-C")]
+            if any(_is_in(path, repository.path) for path in folders):
                 raise InputError(f"{owner} changes to your checkout, where the work is not")
     for owner, root, (name, found) in _strays(checks, repository, probe) if has_roots else ():
         raise InputError(
@@ -67,9 +77,10 @@ def _strays(
         return
     owners: dict[tuple[str, bool], str] = {}
     for check, owner in checks.items():
-        found = [step for step in steps(check) if step.program not in ("cd", ".", "export", "set")]
-        for step in found or [Step("", ".", ["sh"], is_first=True)]:
-            owners.setdefault(_interpreter(step), owner)
+        for step in _commands(check):
+            known = _interpreter(step)
+            for each in [known] if known else _likely_interpreters(step, repository.path):
+                owners.setdefault(each, owner)
     for (python, has_cwd), owner in owners.items():
         asked = json.dumps([str(repository.path), modules, has_cwd])
         _, is_said, said = probe(
@@ -79,8 +90,13 @@ def _strays(
             yield owner, root, where
 
 
-def _interpreter(step: Step) -> tuple[str, bool]:
-    """The Python that the step would use, and whether that looks in the current folder."""
+def _commands(check: str) -> list[Step]:
+    found = [step for step in steps(check) if step.program not in SETTINGS]
+    return [s for s in found or [Step("", ".", [check], is_first=True)] if s.program not in INERT]
+
+
+def _interpreter(step: Step) -> tuple[str, bool] | None:
+    """The Python that the step names, and whether that looks in the current folder."""
     name = posixpath.basename(step.program)
     if PYTHON.fullmatch(name):
         flags = [word for word in step.words[1:3] if word in ("-I", "-E")]
@@ -89,7 +105,26 @@ def _interpreter(step: Step) -> tuple[str, bool]:
     if name in _LAUNCHERS:
         beside = f'"$(dirname "$(command -v {quote(step.program)})")/python3"'
         return f'{step.setting}"$(command -v {beside} || echo python3)"', False
-    return f"{step.setting}python3", False
+    return None
+
+
+def _likely_interpreters(step: Step, checkout: Path) -> Iterator[tuple[str, bool]]:
+    """That on the PATH, those in the checkout, and those that the step's script names."""
+    names = ["Makefile"] if step.program == "make" else step.words[:2]
+    scripts = (checkout / step.folder / name for name in names if re.fullmatch(r"[\w./-]+", name))
+    text = " ".join(step.words) + "".join(
+        script.read_text(errors="replace")
+        for script in scripts
+        if script.is_relative_to(checkout) and script.is_file()
+    )
+    homes = {*checkout.iterdir(), *map(Path, re.findall(r"(/[\w./-]+)/bin\b", text))}
+    pythons = [
+        str(home / "bin/python") for home in homes if os.access(home / "pyvenv.cfg", os.R_OK)
+    ]
+    paths = re.findall(r"\bPYTHONPATH=([\w./:-]+)\s", text)
+    for export in ["", *(f"export PYTHONPATH={path} && " for path in paths)]:
+        for python in ["python3", *sorted(pythons)]:
+            yield f"{step.setting}{export}{quote(python)}", bool(export)
 
 
 def _modules(files: list[str]) -> list[tuple[str, str, bool]]:

@@ -32,7 +32,7 @@ def notices(
         return
     if roots := workspace.shell.launcher.import_roots:
         named = ", ".join(root or "." for root in roots)
-        yield f"the project is installed from elsewhere, so each clone's {named} goes on PYTHONPATH"
+        yield f"each clone's {named} goes on PYTHONPATH, ahead of any installed copy of the project"
     unwrapped = [name for name in roster.roles if name not in (*commands, *clis)]
     if workspace.settings.wrapper and unwrapped:
         yield f"the wrapper is not around {', '.join(unwrapped)}, which run in this process"

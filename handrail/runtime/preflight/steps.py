@@ -16,8 +16,8 @@ _TOKEN = re.compile(
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
 _PROGRAM = re.compile(r"[\w./~\[][\w./+ -]*")
 _KEYWORDS = {"if", "for", "while", "until", "case", "eval", "exec", "alias", "time", "exit"}
-_SETTINGS = {"cd", ".", "export", "set", "unset"}
-_INERT = {"test", "[", "true", "echo", "printf", "grep"}
+SETTINGS = {"cd", ".", "export", "set", "unset"}
+INERT = {"test", "[", "true", "echo", "printf", "grep"}
 
 
 class Probe(Protocol):
@@ -49,29 +49,55 @@ def checks_of(goal: Goal) -> dict[str, str]:
     return found
 
 
-def steps(check: str) -> Iterator[Step]:
-    setting, folder, is_first = "", ".", True
+def steps(check: str, setting: str = "", folder: str = ".") -> Iterator[Step]:
+    is_first = True
     for raw, ending in _simple_commands(check):
-        assignments = []
-        while raw and _ASSIGNMENT.match(raw[0]):
-            assignments.append(raw.pop(0))
+        exports, raw = _unwrapped(raw)
         if not raw:
-            setting += f"{' '.join(assignments)} && "
+            setting += exports
             continue
         words = shlex.split(" ".join(raw))
         if not words or words[0] in _KEYWORDS or not _PROGRAM.fullmatch(words[0]):
             return
-        exports = "".join(f"export {each} && " for each in assignments)
         yield Step(setting + exports, folder, words, is_first)
-        if words[0] in _SETTINGS:
+        if words[0] in ("sh", "bash") and words[2:] and re.fullmatch("-[eux]*c", words[1]):
+            inner = re.sub(r"(^|&&|;)\s*source ", r"\1 . ", words[2])
+            for step in steps(inner, setting + exports, folder):
+                if words[0] == "bash" and step.program in (
+                    "[[",
+                    "set",
+                    "shopt",
+                    "pushd",
+                    "declare",
+                ):
+                    break  # /bin/sh cannot try these out
+                yield step._replace(is_first=is_first and step.is_first)
+        if words[0] in SETTINGS:
             if not is_first:
                 return
             setting += f"{' '.join(raw)} && "
             folder = posixpath.join(folder, words[-1]) if words[0] == "cd" else folder
         elif {"install", "sync", "ci"}.intersection(words):
             return
-        elif ending != "|" and (words[0] not in _INERT or ">" in "".join(raw)):
+        elif ending != "|" and (words[0] not in INERT or ">" in "".join(raw)):
             is_first = False
+
+
+def _unwrapped(raw: list[str]) -> tuple[str, list[str]]:
+    """Shell text for what is put in a command's environment, and the command past `timeout`."""
+    exports = ""
+    while True:
+        match raw:
+            case [word, *_] if _ASSIGNMENT.match(word):
+                exports, raw = f"{exports}export {word} && ", raw[1:]
+            case ["env", "-i", *raw]:
+                exports += "unset PYTHONPATH && "
+            case ["timeout", seconds, _, *_] if seconds[0].isdigit():
+                raw = raw[2:]
+            case ["env" | "nice" | "nohup", word, *_] if word[0] != "-":
+                raw = raw[1:]
+            case _:
+                return exports, raw
 
 
 def _simple_commands(check: str) -> Iterator[tuple[list[str], str]]:

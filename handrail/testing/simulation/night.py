@@ -1,5 +1,6 @@
 """One simulated run, from its start through every kill, stop and answer to its replay."""
 
+import warnings
 from collections import Counter
 from collections.abc import Container, Iterable, Sequence
 from contextlib import closing, nullcontext, suppress
@@ -11,7 +12,7 @@ from random import Random
 from typing import Any, cast
 
 from handrail.budget import Budget
-from handrail.errors import Divergence, StorageError
+from handrail.errors import Divergence, InputError, StorageError
 from handrail.graph import Run, Team, replay, wire
 from handrail.graph.resuming import Changes
 from handrail.keys import Keys
@@ -29,6 +30,7 @@ from handrail.testing.simulation.world import FakeRepository, FakeShell, FakeWor
 from handrail.threads import Leash
 
 _RUN_ID = "simulated"
+_ENOUGH_TO_TELL = 5
 _VISITS = 3  # times that the person comes back to a run that is not done
 
 
@@ -59,8 +61,10 @@ def simulate(
     not given is drawn from the seed. `outputs` are what workers hand in, for your gates to judge.
     Each night is killed at a few random writes or, with `every_write`, run again for each write.
     """
-    tally = Tally()
-    for seed in range(seeds) if isinstance(seeds, int) else seeds:
+    if not (seeds := list(range(seeds) if isinstance(seeds, int) else seeds)):
+        raise InputError("there is no seed, so nothing would be simulated")
+    tally, outputs = Tally(), [outputs] if isinstance(outputs, str) else outputs
+    for seed in seeds:
         night = partial(Night, seed, team, goal, outputs, tally)
         try:
             writes = night(() if every_write else _some_writes(seed)).see_through()
@@ -71,6 +75,11 @@ def simulate(
             again = f"seeds=[{seed}]" + ", every_write=True" * every_write
             broken.add_note(f"Seed {seed}. To see it again, simulate with {again}.")
             raise
+    if team and tally.runs >= _ENOUGH_TO_TELL and not tally.entries["accepted"]:
+        said = (
+            "no work was ever accepted, so little was tried; give `outputs` that your gates admit"
+        )
+        warnings.warn(said, stacklevel=2)
     return tally
 
 
