@@ -15,7 +15,7 @@ from handrail.agents.replies import BadReply
 from handrail.agents.turn import Turn
 from handrail.keys import Keys
 from handrail.metering import Meter, TurnFailed
-from handrail.process import adopt_into, end_marked, new_mark
+from handrail.process import Adopter
 from handrail.state import Done, Failed, Return
 from handrail.threads import Leash, OutOfTime, Stopped, background_loop, spawn
 
@@ -31,12 +31,13 @@ class FunctionAgent:
         self._function, self._defaults = function, defaults
 
     def __call__(self, turn: Turn, leash: Leash) -> Return:
-        meter, mark = Meter(turn.account, turn.role.model_copy(update=self._defaults)), new_mark()
+        meter = Meter(turn.account, turn.role.model_copy(update=self._defaults))
+        adopter = Adopter(turn.launcher.mark)
 
         def enter() -> None:
             _turn.set(turn)
             meter.switch_on()
-            adopt_into(turn.launcher.mark, mark)
+            adopter.switch_on()
 
         try:
             value = leash.wait_for(spawn(lambda: self._call(turn, enter)))
@@ -49,7 +50,7 @@ class FunctionAgent:
                     running.cancel()
         except (OutOfTime, Stopped):
             # Only now: a turn that returns may be keeping a tool's server for the next.
-            end_marked(mark)
+            adopter.end()
             raise
         return value if isinstance(value, Return) else Done(value)
 

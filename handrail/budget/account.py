@@ -105,6 +105,8 @@ class Account:
     def require_room(self) -> None:
         """For an agent that cannot reserve: end the turn unless something is left to spend."""
         with self.budget.changed:
+            if self._is_over():
+                raise OutOfBudget("the turn is over")
             self._grant(Want(Usage(tokens=1, usd=1e-9)), {})
 
     def stop_run(self, detail: str) -> NoReturn:
@@ -146,8 +148,12 @@ class Account:
             raise OutOfBudget(f"{fit.short_of}: the turn needs {needs}")
         return fit.units
 
+    @property
+    def is_closed(self) -> bool:
+        return self._closed.is_set()
+
     def _is_over(self) -> bool:
-        return any(level.ending or level._closed.is_set() for level in self.levels)
+        return any(level.ending or level.is_closed for level in self.levels)
 
     def _should_wait(self, want: Want) -> bool:
         held = self._all_held()

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from handrail.keys import Keys
 from handrail.nodes import Fault
 from handrail.nodes.repeats import cycle, fingerprint
 from handrail.nodes.rewording import STALE_REPLIES
@@ -137,7 +138,7 @@ def _ask(gate: Gate, handoff: Handoff) -> str | None:
     try:
         answer: object = gate(handoff)
     except Exception as error:
-        return f"the gate {name} raised {type(error).__name__}: {error}"
+        return str(Keys().hidden_in(f"the gate {name} raised {type(error).__name__}: {error}"))
     if answer is None or isinstance(answer, str):
         return f"the gate {name} refused it" if answer == "" else answer
     return f"the gate {name} returned a {type(answer).__name__}, not a string or None"

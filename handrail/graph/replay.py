@@ -8,7 +8,8 @@ from langgraph.checkpoint.base import BaseCheckpointSaver
 from langgraph.checkpoint.memory import InMemorySaver
 
 from handrail.errors import Divergence, InputError
-from handrail.graph.wiring import TeamGraph, config_for, is_at_rest, load
+from handrail.graph.checkpoints import config_for, is_at_rest, load
+from handrail.graph.wiring import TeamGraph
 from handrail.nodes import Executor
 from handrail.state import (
     Arrival,

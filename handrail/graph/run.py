@@ -9,8 +9,9 @@ from typing import Any
 from langgraph.graph.state import CompiledStateGraph
 
 from handrail.errors import InputError, RunStopped, StorageError
+from handrail.graph.checkpoints import config_for, is_at_rest, load
 from handrail.graph.resuming import Changes, answers_to, require_same_roles, warn_of_ignored_limits
-from handrail.graph.wiring import config_for, is_at_rest, load, wire
+from handrail.graph.wiring import wire
 from handrail.nodes import result_of
 from handrail.nodes.finish import unsaved_result
 from handrail.runtime import Session, Site

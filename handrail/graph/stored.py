@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
+from handrail.graph.checkpoints import config_for, load
 from handrail.graph.resuming import answers_to
-from handrail.graph.wiring import config_for, load, wire
+from handrail.graph.wiring import wire
 from handrail.runtime import LocalExecutor
 from handrail.state import Question, Role, Roster, StateView
 from handrail.store import Store

@@ -1,18 +1,11 @@
 """The team's graph. It uses only the public parts, so copy it to make your own."""
 
-import sys
-from typing import Any
-
-from langchain_core.runnables import RunnableConfig
 from langgraph.graph import START, StateGraph
-from langgraph.pregel import Pregel
-from langgraph.types import StateSnapshot
 
 from handrail import nodes
-from handrail.errors import StorageError
 from handrail.graph.caps import caps, lane, waiting
 from handrail.graph.gates import audit_gate, handoff_gate, landing_gate, scope_gate, verdict_gate
-from handrail.state import Roster, StateView, TeamInput, TeamOutput, TeamState
+from handrail.state import Roster, TeamInput, TeamOutput, TeamState
 
 TeamGraph = StateGraph[TeamState, None, TeamInput, TeamOutput]
 
@@ -48,31 +41,3 @@ def wire(roster: Roster, executor: nodes.Executor) -> TeamGraph:
         graph.add_edge(outcome, "orchestrator")
     graph.add_conditional_edges("finish", waiting)
     return graph
-
-
-def config_for(run_id: str) -> RunnableConfig:
-    return {
-        "configurable": {"thread_id": run_id},
-        # The caps that end a run are in its state, where a restart cannot reset them.
-        "recursion_limit": sys.maxsize,
-        # One node runs at a time anyway. This makes the checkpointer's writes go in order too.
-        "max_concurrency": 1,
-    }
-
-
-def is_at_rest(saved: StateSnapshot) -> bool:
-    """Whether the last invocation came to its end, and was not cut short."""
-    return all(task.name == "human" for task in saved.tasks)
-
-
-def load(graph: Pregel[Any, Any, Any, Any], config: RunnableConfig) -> StateSnapshot:
-    """LangGraph's `get_state`, with one error for every way in which a thread can be damaged."""
-    try:
-        saved = graph.get_state(config)
-        if saved.values.get("arrivals"):
-            view = StateView(saved.values)
-            _ = view.goal, view.limits, view.spend, view.leases, view.opened, view.arrival
-    except (AttributeError, LookupError, TypeError, ValueError) as error:
-        run_id = config["configurable"]["thread_id"]
-        raise StorageError(f"the checkpoints of run {run_id!r} are damaged") from error
-    return saved

@@ -51,6 +51,11 @@ class Draft(StateView):
         if waiting != self.mail(task_id):
             self.merge("mail", {task_id: [list(posted) for posted in waiting] or None})
 
+    def parked(self) -> list[str]:
+        """The tasks that wait for a person."""
+        asked = {**self.state["questions"], **self.writes.get("questions", {})}
+        return [question["task_id"] for question in asked.values() if question]
+
     def merge(self, key: str, entries: Json) -> None:
         """Write entries of a key that holds a dict."""
         self.writes.setdefault(key, {}).update(entries)

@@ -50,11 +50,10 @@ def human(executor: Executor) -> Node:
         shown: Json = {"questions": [question.model_dump() for question in view.questions()]}
         while True:
             try:
-                answers = checked_answers(interrupt(shown), state["questions"])
+                executor.answer(view, checked_answers(interrupt(shown), state["questions"]))
             except InputError as error:  # LangGraph keeps a resume value, so a raise would stick
                 shown = {**shown, "error": str(error)}
             else:
-                executor.answer(view, answers)
                 return {}
 
     return wait_for_answers

@@ -51,7 +51,7 @@ def place_the_whole(draft: Draft, roster: Roster) -> None:
     """The goal's own turn comes when all else has ended: to plan, to replan, or to combine."""
     if GOAL not in draft.state["tasks"] or draft.leases or draft.state.get("audit") == "due":
         return
-    if any({**draft.state["questions"], **draft.writes.get("questions", {})}.values()):
+    if draft.parked():
         return
     if not draft.queue() and (not draft.failures() or (roster.coordinator and may_replan(draft))):
         _place(draft, roster, GOAL)

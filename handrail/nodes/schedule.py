@@ -121,8 +121,8 @@ class Scheduler:
         if not writes or (task_id in self._begun and draft.progress(task_id).owns):
             return False
         if self._taken.isdisjoint(writes):
-            parked = (asked["task_id"] for asked in draft.state["questions"].values())
-            owners = (other for other in {*self._begun, *parked} if draft.progress(other).owns)
+            holders = {*self._begun, *draft.parked()}
+            owners = (other for other in holders if draft.progress(other).owns)
             owned = [glob for other in owners for glob in draft.task(other).writes]
             self._taken.update(glob for glob in writes if overlap([glob], owned))
         return not self._taken.isdisjoint(writes)

@@ -1,16 +1,16 @@
 """Running commands so that nothing they start outlives them, or the driver."""
 
-from handrail.process.adoption import adopt_into
+from handrail.process.adoption import Adopter
 from handrail.process.launcher import MAX_PRINTED_BYTES, Launcher, Ran, Watch, environment
 from handrail.process.trees import end_marked
 from handrail.process.warden import marked, new_mark
 
 __all__ = [
     "MAX_PRINTED_BYTES",
+    "Adopter",
     "Launcher",
     "Ran",
     "Watch",
-    "adopt_into",
     "end_marked",
     "environment",
     "marked",

@@ -145,7 +145,7 @@ def _must_end(exited: Future[int], leash: Leash, must_stop: Callable[[], bool]) 
             raise OutOfTime
         if must_stop():
             return True
-    if -exited.result() in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+    if {-exited.result(), exited.result() - 128} & {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}:
         # A shutdown signals every process at once. If the driver's own signal follows, the command
         # was cut short and has not failed.
         with suppress(OutOfTime):

@@ -50,7 +50,12 @@ class LocalExecutor:
             raise
 
     def answer(self, view: StateView, answers: dict[str, str]) -> None:
-        self._session(view).answer(view, answers)
+        session = self._session(view)
+        try:
+            session.answer(view, answers)
+        except BaseException:
+            self._let_go(session.run_id)
+            raise
 
     def close(self, view: StateView) -> None:
         if session := self._running(view):

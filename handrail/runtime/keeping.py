@@ -41,7 +41,9 @@ def _unlanded(view: StateView) -> Iterator[tuple[Receipt, Change]]:
         progress = view.progress(receipt.task_id)
         if index == progress.edits:
             is_unlanded = progress.status != TaskStatus.ACCEPTED
-        else:  # the edits of any other return were only carried on to the next turn
-            is_unlanded = isinstance(receipt.returned, Done)
+        else:  # the edits of any other return were carried on, unless they no longer applied
+            latest = view.edits(receipt.task_id)
+            is_carried = latest and {*stored["change"]["files"]} <= {*latest.files}
+            is_unlanded = isinstance(receipt.returned, Done) or not is_carried
         if is_unlanded and receipt.change:
             yield receipt, receipt.change

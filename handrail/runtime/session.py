@@ -90,6 +90,8 @@ class Session:
         self._means = self._outfit(partial(outfitter.means, goal, limits, opened, is_new=is_new))
         if outer := self._means.budget.outer:
             outer.on_close.append(self.cancel)
+            if outer.is_closed:
+                self.cancel()
 
     def tidy_after_the_dead(self) -> None:
         """`prepare` does this too."""

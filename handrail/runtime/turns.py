@@ -1,5 +1,6 @@
 """One turn: a place to work, the call of the agent, and what is read back from both."""
 
+from collections.abc import Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
@@ -117,11 +118,18 @@ def _with_edits(
         change = clone.change(base, is_forbidden)
     except (GitError, TooLarge) as error:
         return _receipt(job, Failed(f"its work cannot be read: {error}"))
-    added = [text for text in change.diff.splitlines() if text.startswith("+")]
-    if name := job.means.keys.found_in("\n".join(added)):
+    if name := job.means.keys.found_in(list(_added_text(clone, change))):
         said = f"its edits hold the value of {name}; read a key from the environment instead"
         return _receipt(job, Failed(said))
     return receipt.model_copy(update={"change": _for_review(job, workspace, change)})
+
+
+def _added_text(clone: Clone, change: Change) -> Iterator[str]:
+    yield "\n".join(text for text in change.diff.split("\n") if text.startswith("+"))
+    for path in change.files if "\nBinary files " in change.diff else ():
+        file = clone.path / path
+        if file.is_file() and not file.is_symlink() and b"\0" in (held := file.read_bytes()):
+            yield held.decode(errors="replace")
 
 
 def _for_review(job: Job, workspace: GitWorkspace, change: Change) -> Change:
@@ -155,7 +163,8 @@ def _call_agent(job: Job, workdir: Path) -> Receipt:
     finally:
         account.close()
     if isinstance(returned, Failed):
-        job.leash.check()  # the stop itself may be why it failed
+        if job.leash.is_stopping:  # the stop itself may be why it failed
+            raise Stopped
         require_space(workdir)
     if isinstance(account.ending, Halt):
         raise Halted(account.ending)

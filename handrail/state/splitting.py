@@ -124,7 +124,9 @@ def _earlier(view: StateView, parent_id: str, task: Task) -> str | None:
             is_rewired = not set(task.after) <= set(old.task.after)
             found = is_named and not (is_rewired and not old.is_listed and old.parent is None)
         else:
-            found = is_named and status == TaskStatus.BLOCKED and task.after == old.task.after
+            # A copy of the user's own task would go round its check and its approval.
+            is_same = old.is_listed or task.after == old.task.after
+            found = is_named and status == TaskStatus.BLOCKED and is_same
         if found:
             return part
     return None

@@ -7,8 +7,9 @@ import pytest
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.types import Command
 
-from handrail import Ask, Done, Failed, InputError, Role, Split, Task, Team, Verdict
+from handrail import Ask, Done, Failed, InputError, Limits, Role, Split, Task, Team, Verdict
 from handrail.graph import replay, wire
+from handrail.store import Store
 from handrail.testing import ScriptedModel, tool_call
 from tests.kit import PATIENCE, Spy, approve, entries, goal, statuses, team, write
 
@@ -138,7 +139,7 @@ def test_work_lands_only_once_a_person_approves_that_very_work(repo):
 
     result = crew.resume("run", answers={first.id: "Yes, but rename it"})
     assert (project.landed(result), work.handoffs[1].feedback) == ([], ["Yes, but rename it"])
-    with pytest.raises(InputError, match="unknown open question"):
+    with pytest.raises(InputError, match="has an answer already"):
         crew.resume("run", answers={first.id: "yes"})
     result = crew.resume("run", answers={result.questions[0].id: " Yes. "})
     assert (result.status, project.read(result, "a"), len(work.turns)) == ("done", "draft 1", 2)
@@ -242,3 +243,43 @@ def test_a_command_and_a_coordinator_can_ask_and_a_reviewer_cannot():
 
     result = team(curious, lambda turn: Ask("Is it good?")).run(goal())
     assert (result.questions, result.tasks["t"].status) == ([], "failed")
+
+
+def test_a_coordinator_cannot_copy_a_blocked_task_to_go_round_its_approval():
+    failures, plans = [Failed()], [Split([Task(id="build"), Task(id="deploy")])]
+    roles = [
+        Role(id="worker", agent=lambda turn: failures.pop() if failures else "work"),
+        Role(id="boss", agent=lambda turn: plans.pop(), lane="orchestrator"),
+    ]
+    tasks = goal("build", Task(id="deploy", after="build", approval=True))
+    result = Team(roles, Limits(max_attempts=1)).run(tasks)
+    assert statuses(result) == {"build": "accepted", "deploy": "waiting"}
+
+
+def test_an_answer_frees_the_files_that_an_undone_task_needs(repo):
+    def work(turn):
+        name = turn.handoff.task_id
+        if name == "bad":
+            (turn.workdir / "bad").unlink(missing_ok=True)
+        path = {"bad": "good" if turn.handoff.feedback else "bad", "base": "base"}.get(name, "x")
+        write(turn.workdir, {path: name})
+
+    tasks = goal(
+        Task(id="base", writes="base", check="test ! -e bad", priority=9),
+        Task(id="bad", writes=["bad", "good"], priority=5),
+        Task(id="first", writes="x"),
+        Task(id="second", writes="x", after="first", approval=True),
+    )
+    crew = team(work, workspace=repo({"a": ""}).workspace())
+    [question] = crew.run(tasks, run_id="run").questions
+    assert crew.resume("run", answers={question.id: "yes"}).status == "done"
+
+
+def test_a_bare_graph_survives_an_answer_that_differs_from_the_stored_one():
+    config = {"configurable": {"thread_id": "1"}}
+    graph = team(curious).graph("db").compile(InMemorySaver())
+    run_id = graph.invoke({"goal": goal("q")}, config)["result"].run_id
+    Store("db").journal(run_id).answer({"q/1": "first"})
+    refused = graph.invoke(Command(resume={"q/1": "second"}), config)
+    assert "has an answer already" in refused["__interrupt__"][0].value["error"]
+    assert graph.invoke(Command(resume={"q/1": "first"}), config)["result"].status == "done"

@@ -6,7 +6,7 @@ import threading
 
 import pytest
 
-from handrail import Failed, Limits, Role, Split, Task, Team, Verdict
+from handrail import Done, Failed, Limits, Role, Split, Task, Team, Transfer, Verdict
 from handrail.runtime import clone
 from tests.kit import PATIENCE, git, goal, team, write
 
@@ -128,3 +128,18 @@ def test_the_wrapper_goes_around_agents_checks_the_guard_and_the_setup(repo):
     result = Team(roles, Limits(), workspace).run(goal(Task(id="t", writes="a", check=is_wrapped)))
     assert result.status == "done"
     assert "the wrapper is not around critic" in result.ledger[1].reason
+
+
+def test_edits_that_could_not_be_carried_on_stay_under_a_ref(repo):
+    returns = [Done(), Split([Task(id="part", writes="a")]), Transfer("worker")]
+
+    def work(turn):
+        if turn.handoff.task_id == "part":
+            return write(turn.workdir, {"a": "the part's"})
+        write(turn.workdir, {"a": "mine", "b": "precious"} if len(returns) == 3 else {})
+        return returns.pop()
+
+    project = repo({"a": ""})
+    crew = Team([Role(id="worker", agent=work, transfers_to="worker")], None, project.workspace())
+    assert crew.run(goal(Task(id="t", writes=["a", "b"]))).status == "done"
+    assert project.kept("b") == ["precious"]

@@ -1,14 +1,18 @@
 """Time limits end whole process trees, and nothing fills the memory."""
 
 import asyncio
+import os
+import queue
 import subprocess
 import threading
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 from handrail import Task
 from handrail.process import launcher
+from handrail.threads import Leash
 from tests.kit import PATIENCE, entries, goal, is_running, pids, team
 
 # Children that ignore SIGTERM, leave the session, or drop their environment.
@@ -123,3 +127,42 @@ def test_what_prints_for_ever_is_ended(agent, check, monkeypatch):
     result = team(["sh", "-c", agent], max_attempts=1).run(goal(Task(id="t", check=check)))
     [feedback] = result.tasks["t"].feedback
     assert "printed more than 256,000,000 bytes" in feedback and len(feedback) < 9_000
+
+
+def test_a_python_agents_process_is_out_of_reach_of_the_terminals_signals():
+    def work(turn):
+        with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as process:
+            return os.getpgid(process.pid) != os.getpgrp()
+
+    assert team(work).run(goal()).tasks["t"].output is True
+
+
+def test_an_abandoned_thread_starts_no_process_and_no_nested_turn():
+    is_over, seen = threading.Event(), queue.Queue()
+
+    def work(turn):
+        run.cancel()
+        is_over.wait(PATIENCE)
+        with pytest.raises(ChildProcessError):
+            subprocess.run(["touch", "ran"])
+        seen.put(team(["touch", "ran"]).run(goal()).reason)
+
+    run = team(work).start(goal())
+    assert run.finish().reason == "cancelled"
+    is_over.set()
+    assert (seen.get(timeout=PATIENCE), Path("ran").exists()) == ("cancelled", False)
+
+
+def test_a_turn_that_fails_once_the_run_is_stopping_uses_no_attempt():
+    def work(turn):
+        if not stops:
+            return "work"
+        stops.pop()()
+        told.wait(PATIENCE)
+        raise OSError("the shutdown took my server")
+
+    told, crew = threading.Event(), team(work, max_attempts=1, max_children=2)
+    stops = [(run := crew.start(goal())).stop]
+    with mock.patch.object(Leash, "warn", lambda leash, warn=Leash.warn: (warn(leash), told.set())):
+        assert run.finish().reason == "cancelled"
+    assert run.finish().status == "done"

@@ -122,6 +122,14 @@ def test_keys_and_the_environment_are_in_no_store_ledger_or_log(repo, monkeypatc
     assert "hold the value of OPENAI_API_KEY" in result.tasks["writes"].feedback[0]
 
 
+@pytest.mark.parametrize("before", ["\0", "progress\r"])
+def test_a_key_that_a_diff_would_not_show_does_not_land(before, repo, monkeypatch):
+    monkeypatch.setenv("MY_TOKEN", KEY)
+    workspace = repo({"a": ""}).workspace()
+    crew = team(lambda turn: write(turn.workdir, {"a": before + KEY}), workspace=workspace)
+    assert "MY_TOKEN" in crew.run(goal(Task(id="t", writes="a"))).tasks["t"].feedback[0]
+
+
 def test_a_key_in_a_spec_or_an_answer_is_refused(monkeypatch):
     monkeypatch.setenv("MY_TOKEN", KEY)
     loaded = load_spec(spec(["echo", f"--token={KEY}"]))

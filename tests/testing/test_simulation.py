@@ -19,7 +19,7 @@ from handrail.testing import BrokenPromise, simulate
 
 pytestmark = pytest.mark.replays_itself
 
-SEEDS_THAT_FOUND_FAULTS = []
+SEEDS_THAT_FOUND_FAULTS = [1098]
 
 
 @pytest.mark.parametrize("seed", [*range(24), *SEEDS_THAT_FOUND_FAULTS])

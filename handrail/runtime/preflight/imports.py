@@ -56,7 +56,8 @@ def require_own_code(
 ) -> None:
     for check, owner in checks.items():
         for step in steps(check):
-            folders = [path for flag, path in pairwise(step.words) if flag in ("cd", "-C")]
+            flag = "-C" if step.program == "make" else "cd"
+            folders = [path for word, path in pairwise(step.words) if word == flag]
             if any(_is_in(path, repository.path) for path in folders):
                 raise InputError(f"{owner} changes to your checkout, where the work is not")
     for owner, root, (name, found) in _strays(checks, repository, probe) if has_roots else ():

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from handrail.agents import Turn
 from handrail.state import GOAL, Kind, Result, Stage, StateView, Transfer, Usage, Verdict
 from handrail.state.plain import as_text
+from handrail.state.spend import dollars
 from handrail.testing.simulation.facts import A_PERSON, REASONING, Deed, Facts
 from handrail.testing.simulation.world import passes
 
@@ -78,7 +79,7 @@ def at_a_call(facts: Facts, task_id: str) -> Breaches:
         (total.usd, limits.max_usd),
         (facts.spent[task_id].usd, limits.max_task_usd),
     ):
-        if cap and used > cap:
+        if cap and used > dollars(cap):
             yield "P2", f"{used} was spent under a cap of {cap}"
 
 
