@@ -21,19 +21,22 @@ class StorageError(Exception):
 
 
 class Divergence(Exception):
-    """A replay decided something other than the recorded run did."""
+    """A replay decided something else, or would have asked an agent for something else."""
 
-    def __init__(self, step: int, field: str, recorded: object, replayed: object) -> None:
-        super().__init__(step, field, recorded, replayed)
+    def __init__(
+        self, step: int, field: str, recorded: object, replayed: object, about: str = ""
+    ) -> None:
+        super().__init__(step, field, recorded, replayed, about)
         self.step = step
         self.field = field
         self.recorded = recorded
         self.replayed = replayed
+        self._about = about
 
     def __str__(self) -> str:
         return (
             f"step {self.step}, {self.field}: "
-            f"recorded {self.recorded!r}, replayed {self.replayed!r}"
+            f"recorded {self.recorded!r}, replayed {self.replayed!r}{self._about}"
         )
 
 

@@ -6,7 +6,8 @@ from functools import partial
 import pytest
 from hypothesis import settings
 
-from handrail.graph import Run, replay, wire
+from handrail.graph import replay, wire
+from handrail.graph.drive import Drive
 from handrail.threads import clock
 from tests.kit import Repo
 from tests.provider import Provider
@@ -20,15 +21,15 @@ def replayed(request, monkeypatch):
     """Every run that a test drives is replayed too, and must give the very same result (P10)."""
     if request.node.get_closest_marker("replays_itself"):
         return
-    drive = Run._drive
+    go = Drive.go
 
-    def drive_and_replay(run, watch, loop):
-        result = drive(run, watch, loop)
-        with run._open_store() as store:
-            assert replay(partial(wire, run._roster), store.saver, run.run_id) == result
+    def go_and_replay(drive, visit, loop):
+        result = go(drive, visit, loop)
+        with drive.place.open() as store:
+            assert replay(partial(wire, drive.roster), store.saver, drive.run_id) == result
         return result
 
-    monkeypatch.setattr(Run, "_drive", drive_and_replay)
+    monkeypatch.setattr(Drive, "go", go_and_replay)
 
 
 @pytest.fixture(autouse=True)

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from langchain_core.exceptions import ContextOverflowError
 
+from handrail import tracing
 from handrail.agents.replies import BadReply
 from handrail.agents.turn import Turn
 from handrail.keys import Keys
@@ -32,12 +33,13 @@ class FunctionAgent:
 
     def __call__(self, turn: Turn, leash: Leash) -> Return:
         meter = Meter(turn.account, turn.role.model_copy(update=self._defaults))
-        adopter = Adopter(turn.launcher.mark)
+        adopter, trace = Adopter(turn.launcher.mark), tracing.current()
 
         def enter() -> None:
             _turn.set(turn)
             meter.switch_on()
             adopter.switch_on()
+            tracing.carry_on(trace)
 
         try:
             value = leash.wait_for(spawn(lambda: self._call(turn, enter)))

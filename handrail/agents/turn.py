@@ -25,7 +25,8 @@ from handrail.state import (
 )
 from handrail.state.messages import INBOX_SIZE, MAX_MESSAGE_BYTES
 from handrail.state.plain import as_text, plain
-from handrail.state.record import Record
+from handrail.state.record import Json, Record
+from handrail.state.shared import in_brief
 
 
 class Standing(Record):
@@ -98,6 +99,7 @@ class Turn:
     launcher: Launcher
     outbox: list[Message] = field(default_factory=list)
     refusals: list[str] = field(default_factory=list)
+    glimpsed: Json = field(default_factory=dict)
 
     @property
     def id(self) -> str:
@@ -124,9 +126,9 @@ class Turn:
     def shared(self) -> Mapping[str, Any]:
         """The team's shared keys as the turn began. Update them with `Done(shared=...)`."""
         is_review = self.lease.stage == Stage.REVIEW
-        return MappingProxyType(
-            {} if is_review else self.roster.shared.read(self.view.state["shared"])
-        )
+        values = {} if is_review else self.roster.shared.read(self.view.state["shared"])
+        self.glimpsed.update(in_brief(values))
+        return MappingProxyType(values)
 
     @cached_property
     def inbox(self) -> list[Message]:

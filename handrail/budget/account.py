@@ -42,7 +42,7 @@ class Account:
         """Time spent waiting for refunds or for a provider, which is not the turn's own."""
         self._holds: set[Hold] = set()
         self._given_up: set[Hold] = set()
-        self._spent = Usage()
+        self.spent = Usage()
         self._waiting = 0
         self._closed = threading.Event()
         with budget.changed:
@@ -136,14 +136,14 @@ class Account:
             reservation = hold.ids[place] if hold else None
             level.budget.journal.charge(level._payer, usage, basis, note, reservation)
             level.budget.count(level._payer.task_id, level._payer.role, usage)
-            level._spent += usage
+            level.spent += usage
         self._holds.discard(hold)
         self.budget.changed.notify_all()
 
     def _grant(self, want: Want, held: "dict[Account, Usage]") -> int:
         fit, level = self._fit(want, held)
         if fit.short_of:
-            needs = level._spent + self._held() + want.usage(want.least)
+            needs = level.spent + self._held() + want.usage(want.least)
             level.ending = Starved(cap=fit.short_of, needs=needs)
             raise OutOfBudget(f"{fit.short_of}: the turn needs {needs}")
         return fit.units

@@ -8,7 +8,7 @@ from typing import Annotated
 
 from cyclopts import App, CycloptsError, Parameter
 
-from handrail.errors import InputError, RunStopped, StorageError, printable
+from handrail.errors import Divergence, InputError, RunStopped, StorageError, printable
 
 DONE, STOPPED, BAD_INPUT, WAITING = range(4)
 DEFAULT_DB = Path(".handrail/runs.db")
@@ -24,6 +24,7 @@ app = App(
 
 Db = Annotated[Path, Parameter(help="The SQLite file that holds the runs.")]
 Verbatim = Annotated[str, Parameter(allow_leading_hyphen=True)]
+JustJson = Annotated[bool, Parameter(help="Print JSON.")]
 AsJson = Annotated[bool, Parameter(help="Print the result as JSON, and progress on stderr.")]
 
 
@@ -117,7 +118,7 @@ def answer(
     /,
     *,
     db: Db = DEFAULT_DB,
-    json: Annotated[bool, Parameter(help="List the questions as JSON.")] = False,
+    json: JustJson = False,
 ) -> int:
     """List a run's questions, or answer one. The run may be under way.
 
@@ -131,6 +132,77 @@ def answer(
     if question is None:
         return tending.show_questions(run, db, as_json=json)
     return tending.answer(run, question, text or "", db)
+
+
+@app.command
+def status(run: str | None = None, /, *, db: Db = DEFAULT_DB, json: JustJson = False) -> int:
+    """Show where a run stands, even while it is being driven. With no run, list them.
+
+    Args:
+        run: The run's id.
+    """
+    from handrail.cli import reading
+
+    return reading.status(run, db, wants_json=json)
+
+
+@app.command
+def log(
+    run: str,
+    /,
+    *,
+    follow: Annotated[bool, Parameter(alias="-f")] = False,
+    task: str | None = None,
+    db: Db = DEFAULT_DB,
+    json: JustJson = False,
+) -> int:
+    """Print a run's ledger.
+
+    Args:
+        run: The run's id.
+        follow: Go on printing for as long as it is being driven.
+        task: Only this task's entries.
+    """
+    from handrail.cli import reading
+
+    return reading.log(run, db, task, follow=follow, wants_json=json)
+
+
+@app.command
+def report(run: str, /, *, output: Path | None = None, db: Db = DEFAULT_DB) -> int:
+    """Write one HTML page with all that happened in a run, and print its path.
+
+    Args:
+        run: The run's id.
+        output: The page. By default RUN.html, beside the database.
+    """
+    from handrail.cli import reading
+
+    return reading.report(run, db, output)
+
+
+@app.command
+def replay(
+    run: str,
+    /,
+    *,
+    spec: Path | None = None,
+    team: str | None = None,
+    save: Path | None = None,
+    db: Db = DEFAULT_DB,
+    json: AsJson = False,
+) -> int:
+    """Re-run a run's decisions with no agent called. Exits 0 if all agree, and 1 if one differs.
+
+    Args:
+        run: The run's id, or the path of a recording.
+        spec: The spec to hold it against. By default its own, as that file is now.
+        team: A Python team to hold it against, as `package.module:name`.
+        save: Also write the run to this file, as a recording.
+    """
+    from handrail.cli import replaying
+
+    return replaying.replay(run, db, spec, team, save, as_json=json)
 
 
 @app.command
@@ -183,7 +255,7 @@ def main() -> None:
         code = app(exit_on_error=False, print_error=False)
     except (InputError, CycloptsError) as error:
         code = _complain(error, BAD_INPUT)
-    except (RunStopped, StorageError, OSError) as error:
+    except (Divergence, RunStopped, StorageError, OSError) as error:
         code = _complain(error, STOPPED)
     except KeyboardInterrupt as interrupt:
         code = _complain(" ".join(["Interrupted.", *getattr(interrupt, "__notes__", ())]), STOPPED)

@@ -1,18 +1,16 @@
 """Driving a run from the command line."""
 
 import os
-import shlex
 import signal
-import sys
-from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import TextIO
 
 from pydantic import ValidationError
 from rich.console import Console
 
-from handrail.cli.commands import DEFAULT_DB, DONE, STOPPED, WAITING
+from handrail.cli.commands import DONE, STOPPED, WAITING
+from handrail.cli.terminal import json_output, plain_console, ways_on
 from handrail.errors import InputError
 from handrail.graph import Run
 from handrail.graph.resuming import Retry
@@ -20,17 +18,16 @@ from handrail.runtime.git import WorkspaceError
 from handrail.runtime.repository import Repository
 from handrail.runtime.signals import calling_on_signals
 from handrail.spec import Spec, load_spec
-from handrail.state import Json, Limits, Result, RunReason, RunStatus, TaskReason, TaskStatus
+from handrail.state import Json, Limits, Result, RunStatus
 from handrail.state.record import explain
 from handrail.store import Store
 from handrail.views import summary, watching
 
 _EXIT_CODES = {RunStatus.DONE: DONE, RunStatus.STOPPED: STOPPED, RunStatus.WAITING: WAITING}
-_PASSING = (RunReason.CANCELLED, RunReason.WORKSPACE, RunReason.STORAGE, RunReason.PROVIDER)
 
 
 def run(path: Path, db: Path, run_id: str | None, *, as_json: bool) -> int:
-    with _json_output(as_json) as document:
+    with json_output(as_json) as document:
         spec = load_spec(path)
         started = spec.team.start(spec.goal, db, run_id, spec=spec.stored)
         return _report(started, spec, db, document)
@@ -48,7 +45,7 @@ def resume(
         _, stored = store.origin(run_id)
     if stored is None:
         raise InputError(f"run {run_id!r} was started from Python; resume it with Team.resume")
-    with _json_output(as_json) as document:
+    with json_output(as_json) as document:
         with suppress(InputError):  # the file may be gone
             if load_spec(stored["path"]).stored != stored:
                 print(f"{stored['path']} has changed; the run keeps the spec it began with.")
@@ -74,21 +71,6 @@ def drive(run: Run, console: Console) -> Result:
     return result
 
 
-class _Console(Console):
-    def on_broken_pipe(self) -> None:
-        """The reader has gone, as `head` does. Rich would exit; a run goes on unseen."""
-        self.quiet = True
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-
-
-def plain_console() -> Console:
-    return _Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
-
-
-def command_for(verb: str, run_id: str, db: Path) -> str:
-    return shlex.join(["handrail", verb, run_id, *(["--db", str(db)] if db != DEFAULT_DB else [])])
-
-
 def _report(run: Run, spec: Spec, db: Path, document: TextIO | None) -> int:
     console = plain_console()
     result = drive(run, console)
@@ -97,33 +79,8 @@ def _report(run: Run, spec: Spec, db: Path, document: TextIO | None) -> int:
             repository = Repository(spec.team.workspace.repo, run.run_id)
             if repository.kept():
                 console.print(f"Edits that did not land: git for-each-ref {repository.kept_under}")
-    for line in _ways_on(result, db):
+    for line in ways_on(result.run_id, result.reason, result, db):
         console.print(line)
     if document:
         print(result.model_dump_json(ensure_ascii=True), file=document)
     return _EXIT_CODES[result.status]
-
-
-def _ways_on(result: Result, db: Path) -> Iterator[str]:
-    """The commands that would get further."""
-    if result.questions:
-        yield f"To answer: {command_for('answer', result.run_id, db)} QUESTION ANSWER"
-    failed = {task.reason for task in result.tasks.values() if task.status == TaskStatus.FAILED}
-    if failed - {TaskReason.MAX_TASK_USD}:
-        yield f"For fresh attempts: {command_for('retry', result.run_id, db)} --note TEXT"
-    reasons = {result.reason, *(failed & {TaskReason.MAX_TASK_USD})}
-    caps = sorted(reason for reason in reasons if reason and reason in Limits.model_fields)
-    if caps or result.questions or result.reason in _PASSING:
-        more = (f"--{cap.replace('_', '-')} MORE" for cap in caps)
-        yield " ".join(["To go on:", command_for("resume", result.run_id, db), *more])
-
-
-@contextmanager
-def _json_output(wanted: bool) -> Iterator[TextIO | None]:
-    """Keep standard output for one document. All else, agents' prints too, goes to stderr."""
-    if not wanted:
-        yield None
-        return
-    with os.fdopen(os.dup(sys.stdout.fileno()), "w", encoding="utf-8") as document:
-        os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
-        yield document

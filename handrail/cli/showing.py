@@ -4,7 +4,8 @@ import shlex
 import tempfile
 from pathlib import Path
 
-from handrail.cli.driving import drive, plain_console
+from handrail.cli.driving import drive
+from handrail.cli.terminal import plain_console
 from handrail.demo.project import make_project
 from handrail.errors import InputError
 from handrail.runtime.git import git, line

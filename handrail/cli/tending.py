@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pydantic import TypeAdapter
 
-from handrail.cli.driving import command_for, plain_console
+from handrail.cli.terminal import command_for, plain_console
 from handrail.errors import InputError, RunBusy, plural
 from handrail.graph.stored import give_answers, saved_state, unanswered
 from handrail.runtime.cleaning import remove_run

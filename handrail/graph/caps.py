@@ -1,21 +1,19 @@
 """The edges that decide whether the run goes on, and which lane an arrival belongs to."""
 
-from typing import Literal
+from typing import Literal, cast
 
 from handrail.nodes.limits import stop_reason
 from handrail.state import (
-    GOAL,
-    Answered,
-    Audit,
-    Billed,
     Halt,
-    Landing,
     Opened,
-    Receipt,
-    Stage,
     StateView,
     TeamState,
 )
+from handrail.state.route import lane_of
+
+Lane = Literal[
+    "worker", "reviewer", "coordinator", "recipient", "lander", "auditor", "orchestrator"
+]
 
 
 def caps(state: TeamState) -> Literal["collect", "finish"]:
@@ -44,19 +42,5 @@ def waiting(state: TeamState) -> Literal["human", "__end__"]:
     return "human" if state["questions"] and not stop_reason(StateView(state)) else "__end__"
 
 
-def lane(
-    state: TeamState,
-) -> Literal["worker", "reviewer", "coordinator", "recipient", "lander", "auditor", "orchestrator"]:
-    view = StateView(state)
-    match view.arrival:
-        case Receipt(lease_id=lease_id, task_id=task_id):
-            stage = state["leases"][lease_id]["stage"]
-            if stage == Stage.WORK:
-                return "coordinator" if task_id == GOAL else "worker"
-            return "reviewer" if stage == Stage.REVIEW else "recipient"
-        case Landing():
-            return "lander"
-        case Audit():
-            return "auditor"
-        case Opened() | Answered() | Billed() | Halt():
-            return "orchestrator"
+def lane(state: TeamState) -> Lane:
+    return cast(Lane, lane_of(state["arrivals"][-1]))

@@ -4,16 +4,18 @@ import sys
 from typing import Any
 
 from langchain_core.runnables import RunnableConfig
+from langgraph.checkpoint.base import BaseCheckpointSaver
+from langgraph.graph import START, StateGraph
 from langgraph.pregel import Pregel
 from langgraph.types import StateSnapshot
 
 from handrail.errors import StorageError
-from handrail.state import StateView
+from handrail.state import Json, StateView, TeamState
 
 
-def config_for(run_id: str) -> RunnableConfig:
+def config_for(run_id: str, **more: str) -> RunnableConfig:
     return {
-        "configurable": {"thread_id": run_id},
+        "configurable": {"thread_id": run_id, **more},
         # The caps that end a run are in its state, where a restart cannot reset them.
         "recursion_limit": sys.maxsize,
         # One node runs at a time anyway. This makes the checkpointer's writes go in order too.
@@ -37,3 +39,10 @@ def load(graph: Pregel[Any, Any, Any, Any], config: RunnableConfig) -> StateSnap
         run_id = config["configurable"]["thread_id"]
         raise StorageError(f"the checkpoints of run {run_id!r} are damaged") from error
     return saved
+
+
+def plant(start: Json, saver: BaseCheckpointSaver[Any], run_id: str) -> None:
+    """Make this the first state of a thread, at rest."""
+    writes = {**start, "queue": {"add": start["queue"]}, "phase": "over"}
+    graph = StateGraph(TeamState).add_node("fork", lambda state: writes).add_edge(START, "fork")
+    graph.compile(saver).invoke({}, config_for(run_id), durability="sync")

@@ -1,9 +1,8 @@
 """The gates: conditional edges that name the next node, or refuse with a reason."""
 
-from collections.abc import Callable
-
 from langgraph.types import Send
 
+from handrail.graph.decisions import Edge, telling
 from handrail.graph.objections import objections_to_shared, objections_to_turn, shortfall
 from handrail.nodes import Fault, refuse
 from handrail.nodes.limits import may_replan
@@ -21,27 +20,23 @@ from handrail.state import (
     Verdict,
 )
 
-Edge = Callable[[TeamState], str | Send]
-
 _ONWARDS: dict[type, str] = {Split: "extend", Ask: "park"}
 
 
 def handoff_gate(roster: Roster, *gates: Gate) -> Edge:
     """After `worker`: to `hand_off`, `extend`, `park` or `send_back`. `gates` are for all roles."""
 
+    @telling("handoff", "nothing stands against it")
     def judge_handoff(state: TeamState) -> str | Send:
-        view = StateView(state)
-        for fault, feedback in objections_to_turn(view, roster, gates):
-            return refuse(state, feedback, fault=fault)
-        return _ONWARDS.get(type(view.receipt().returned), "hand_off")
+        return _judge_turn(state, roster, gates)
 
     return judge_handoff
 
 
 def scope_gate(roster: Roster) -> Edge:
     """After `coordinator`: a plan goes to `extend`, and the combined whole to `hand_off`."""
-    judge_handoff = handoff_gate(roster)
 
+    @telling("scope", "it is within the goal's scope")
     def judge_scope(state: TeamState) -> str | Send:
         view = StateView(state)
         match view.receipt().returned:
@@ -50,14 +45,22 @@ def scope_gate(roster: Roster) -> Edge:
             case Split() if view.task_ids and not may_replan(view):
                 feedback = f"max_replans: it has had its {view.limits.max_replans}"
                 return refuse(state, feedback, fault=Fault.TURN)
-        return judge_handoff(state)
+        return _judge_turn(state, roster, ())
 
     return judge_scope
+
+
+def _judge_turn(state: TeamState, roster: Roster, gates: tuple[Gate, ...]) -> str | Send:
+    view = StateView(state)
+    for fault, feedback in objections_to_turn(view, roster, gates):
+        return refuse(state, feedback, fault=fault)
+    return _ONWARDS.get(type(view.receipt().returned), "hand_off")
 
 
 def verdict_gate(roster: Roster) -> Edge:
     """After `reviewer`: to `accept` or `send_back`. Only a `Verdict` can approve."""
 
+    @telling("verdict", "the reviewer approves")
     def judge_verdict(state: TeamState) -> str | Send:
         view = StateView(state)
         receipt = view.receipt()
@@ -81,6 +84,7 @@ def verdict_gate(roster: Roster) -> Edge:
     return judge_verdict
 
 
+@telling("landing", "nothing stands against it on the head of the branch")
 def landing_gate(state: TeamState) -> str | Send:
     """After `lander`: to `accept` or `send_back`."""
     landing = StateView(state).landing()
@@ -91,6 +95,7 @@ def landing_gate(state: TeamState) -> str | Send:
     )
 
 
+@telling("audit", "the checks pass together")
 def audit_gate(state: TeamState) -> str | Send:
     """After `auditor`: to `orchestrator`, or to `send_back` with the landing that broke a check."""
     audit = Audit.model_validate(state["arrivals"][-1])

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from handrail.graph.decisions import tell
 from handrail.keys import Keys
 from handrail.nodes import Fault
 from handrail.nodes.repeats import cycle, fingerprint
@@ -95,8 +96,10 @@ def _objections_to_result(
 ) -> Objections:
     receipt = view.receipt()
     task = view.task(receipt.task_id)
-    if receipt.check and not receipt.check.passed:
-        yield Fault.WORK, f"the check {receipt.check}"
+    if check := receipt.check:
+        tell("check", None if check.passed else str(check), f"`{check.command}` exited 0")
+        if not check.passed:
+            yield Fault.WORK, f"the check {check}"
     has_evidence = not receipt.change or receipt.change.files or receipt.check
     if task.writes and not has_evidence and not view.planned(task.id).parts:
         yield Fault.WORK, "it changed no file, and has no check to show that none needed changing"
@@ -128,13 +131,14 @@ def _objections_of_gates(
     view: StateView, roster: Roster, gates: list[Gate], receiver: str | None
 ) -> Objections:
     for gate in gates:
-        if (feedback := _ask(gate, proposed_handoff(view, roster, receiver))) is not None:
+        name = getattr(gate, "__name__", type(gate).__name__)
+        tell(name, feedback := _ask(gate, name, proposed_handoff(view, roster, receiver)))
+        if feedback is not None:
             yield Fault.WORK, feedback
 
 
-def _ask(gate: Gate, handoff: Handoff) -> str | None:
+def _ask(gate: Gate, name: str, handoff: Handoff) -> str | None:
     """A gate that breaks admits nothing."""
-    name = getattr(gate, "__name__", type(gate).__name__)
     try:
         answer: object = gate(handoff)
     except Exception as error:

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from handrail.errors import InputError, unknown
-from handrail.state import GOAL, Json, Limits, Roster, StateView, TaskStatus
+from handrail.keys import Keys
+from handrail.state import GOAL, Goal, Json, Limits, Roster, StateView, TaskStatus
 from handrail.state.questions import checked_answers, words
 
 Retry = bool | str | Iterable[str] | Mapping[str, str]
@@ -65,3 +66,11 @@ def warn_of_ignored_limits(view: StateView, team: Limits, changes: Json) -> None
         if name not in changed and value != (kept := getattr(view.limits, name)):
             said = f"the run keeps its own {name} of {kept}; give `limits=` to change it"
             warnings.warn(said, stacklevel=6)
+
+
+def require_no_key(goal: Goal, spec: Json | None = None) -> None:
+    if name := Keys().found_in([goal.to_json(), spec]):
+        raise InputError(
+            f"the goal or its spec holds the value of {name}. Both are stored and keys never "
+            "are, so let the agent read it from the environment"
+        )

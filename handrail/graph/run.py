@@ -1,47 +1,71 @@
-"""Driving one run of a team's graph to its result."""
+"""One run, as a program in a debugger: go on, look back, fork and save."""
 
 import asyncio
+import os
 import signal
-from collections.abc import Callable
-from contextlib import AbstractContextManager, suppress
-from typing import Any
+import weakref
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Self
 
-from langgraph.graph.state import CompiledStateGraph
-
-from handrail.errors import InputError, RunStopped, StorageError
-from handrail.graph.checkpoints import config_for, is_at_rest, load
-from handrail.graph.resuming import Changes, answers_to, require_same_roles, warn_of_ignored_limits
-from handrail.graph.wiring import wire
-from handrail.nodes import result_of
-from handrail.nodes.finish import unsaved_result
-from handrail.runtime import Session, Site
+from handrail.errors import InputError, RunStopped
+from handrail.graph import stored
+from handrail.graph.drive import Drive, Visit, Visitor
+from handrail.graph.forking import fork
+from handrail.graph.replay import replay_recording
+from handrail.graph.stepping import Loop, Pace, Stepper, take_over
+from handrail.keys import Keys
 from handrail.runtime.signals import calling_on_signals
-from handrail.state import Goal, Json, Kind, Limits, Result, Roster, RunStatus, StateView
+from handrail.state import Goal, Limits, Recording, Result, Role, Snapshot, StateView, Step
+from handrail.state.drawing import draw
 from handrail.store import Store
-from handrail.threads import in_thread
+from handrail.store.paths import Paths
+from handrail.store.recording_file import write_recording
+from handrail.threads import in_thread, spawn
 
 Watcher = Callable[[StateView], object]
+Condition = Callable[[Step], object]
 
 
 class Run:
-    """From `Team.start` or `Team.open`. Nothing runs until it is told to finish."""
+    """From `Team.start`, `Team.open` or `Team.load`. Nothing runs until it is told to."""
 
-    def __init__(
-        self,
-        run_id: str,
-        roster: Roster,
-        site: Site,
-        open_store: Callable[[], AbstractContextManager[Store]],
-        *,
-        goal: Goal | None = None,
-        spec: Json | None = None,
-        changes: Changes | None = None,
-    ) -> None:
-        self.run_id = run_id
-        self._roster, self._site, self._open_store = roster, site, open_store
-        self._goal, self._spec, self._changes = goal, spec, changes or Changes()
-        self._session: Session | None = None
-        self._stops = 0
+    def __init__(self, drive: Drive) -> None:
+        self.run_id = drive.run_id
+        self._drive = drive
+        self._stepper: Stepper | None = None
+
+    def step(self, *, node: bool = False) -> Step | None:
+        """Take one turn through the graph or, with `node`, run one node. None once it is over.
+
+        Until the next call no new turn starts. Those that are running in other lanes go on.
+        """
+        with self._stepping("node" if node else "turn", None) as stepper:
+            stepper.wait()
+            return stepper.take()
+
+    async def astep(self, *, node: bool = False) -> Step | None:
+        with self._stepping("node" if node else "turn", asyncio.get_running_loop()) as stepper:
+            await asyncio.wrap_future(spawn(stepper.wait))
+            return stepper.take()
+
+    def __iter__(self) -> Iterator[Step]:
+        while step := self.step():
+            yield step
+
+    async def __aiter__(self) -> AsyncIterator[Step]:
+        while step := await self.astep():
+            yield step
+
+    def until(self, condition: Condition) -> Step | None:
+        """Step until the condition holds of a step, and give that. None if the run ends first."""
+        return next(filter(condition, self), None)
+
+    async def auntil(self, condition: Condition) -> Step | None:
+        while (step := await self.astep()) and not condition(step):
+            pass
+        return step
 
     def finish(self, watch: Watcher | None = None) -> Result:
         """Drive the run as far as it can go. `watch` is called with the state after each node.
@@ -51,7 +75,7 @@ class Run:
         try:
             with calling_on_signals(self.stop) as caught:
                 try:
-                    result = self._drive(watch, loop=None)
+                    result = self._to_the_end(watch, None)
                 except RunStopped:
                     if not caught:
                         raise
@@ -65,126 +89,128 @@ class Run:
     async def afinish(self, watch: Watcher | None = None) -> Result:
         """The same, with async agents on the caller's event loop. `watch` runs in a thread."""
         loop = asyncio.get_running_loop()
-        return await in_thread(lambda: self._drive(watch, loop), self.cancel)
+        return await in_thread(lambda: self._to_the_end(watch, loop), self.cancel)
 
     def stop(self) -> None:
         """Start nothing new, and give running turns `grace_seconds`. A second call ends them.
 
         Safe from a thread or a signal handler.
         """
-        self._stops += 1
-        if session := self._session:
-            session.stop()
+        self._drive.stop()
 
     def cancel(self) -> None:
         """Stop, with no grace."""
-        self.stop()
-        self.stop()
+        self._drive.cancel()
 
-    def _new_session(self, store: Store) -> Session:
-        return Session(self.run_id, self._roster, self._site, store)
+    def close(self) -> None:
+        """Let go of a run that is between steps, once its running turns are recorded."""
+        if stepper := self._stepper:
+            stepper.close()
 
-    def _drive(self, watch: Watcher | None, loop: asyncio.AbstractEventLoop | None) -> Result:
-        with self._open_store() as store, self._new_session(store) as session:
-            driving = _Driving(self._roster, session, store, watch)
-            stops, self._session, session.loop = self._stops, session, loop
-            for _ in range(stops):
-                session.stop()
-            try:
-                if self._goal is None:
-                    return driving.resume(self._changes)
-                return driving.begin(self._goal, self._spec, self._site)
-            except StorageError as error:
-                if driving.latest is None:
-                    raise
-                return unsaved_result(driving.latest, self._roster, error)
-            finally:
-                self._session, self._stops = None, 0
-                if driving.latest:  # it has taken the goal, or the changes
-                    self._goal, self._changes = None, Changes(self._changes.limits)
+    def __enter__(self) -> Self:
+        return self
 
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
-class _Driving:
-    """One session's invocations of the graph."""
+    @property
+    def state(self) -> Snapshot:
+        """As it stands now, whoever is driving it."""
+        return self.at(-1)
 
-    def __init__(
-        self, roster: Roster, session: Session, store: Store, watch: Watcher | None
-    ) -> None:
-        self.latest: StateView | None = None
-        self._roster, self._session, self._store, self._watch = roster, session, store, watch
-        self._run_id, self._config = session.run_id, config_for(session.run_id)
-        self._graph: CompiledStateGraph[Any, Any, Any, Any] = wire(roster, session).compile(
-            store.saver
-        )
+    def at(self, step: int) -> Snapshot:
+        """The state after this many steps. -1 is the latest, -2 the one before."""
+        with self._begun() as store:
+            return Snapshot(stored.state_at(store, self.run_id, step), self._drive.roster)
 
-    def begin(self, goal: Goal, spec: Json | None, site: Site) -> Result:
-        store, run_id = self._store, self._run_id
-        if store.has_begun(run_id):
-            raise InputError(f"run {run_id!r} exists already; resume it, or give another id")
-        is_new = all(run.run_id != run_id for run in store.runs())
-        store.add_run(run_id, goal.to_json(), spec, site.repo)
+    def diff(self, first: int, second: int) -> dict[str, tuple[Any, Any]]:
+        """Each field that differs between two steps, with its value at each."""
+        return self.at(first).diff(self.at(second))
+
+    def fork(
+        self,
+        step: int,
+        roles: Sequence[Role] | None = None,
+        limits: Limits | None = None,
+        goal: Goal | None = None,
+        *,
+        run_id: str | None = None,
+    ) -> "Run":
+        """A new run that keeps the first `step` steps, and pays only for what follows.
+
+        `roles` take the place of those with their ids; if one is new, they are the whole team.
+        The fields that are given in `limits` change. `goal` may change what is not yet accepted.
+        """
+        return Run(fork(self._drive, self.at(step).view, roles, limits, goal, run_id))
+
+    def save(self, path: str | os.PathLike[str]) -> Path:
+        """Write the run so far as a recording, for `Team.replay` and `Team.load`."""
+        site, roles = self._drive.site, self._drive.roster.roles.values()
+        keys, paths = Keys(role.agent for role in roles), Paths(site.folder, site.repo)
+        write_recording(self._recording(), file := Path(path).expanduser(), keys, paths)
+        return file
+
+    def replay(self) -> Result:
+        """As `Team.replay`, with this run's own roles and limits: a fork's are not the team's."""
+        return replay_recording(self._recording(), self._drive.roster)
+
+    def __repr__(self) -> str:
+        return f"<Run {self.run_id}>"
+
+    def _repr_html_(self) -> str:
+        drive = self._drive
         try:
-            self._session.prepare(goal, self._roster.limits, opened=None, is_new=is_new)
+            view = self.state.view
         except InputError:
-            store.remove_run(run_id)
-            raise
-        return self._to_the_end({"goal": goal.to_json()})
+            return draw("team", roster=drive.roster, site=drive.site, run_id=self.run_id)
+        with drive.place.open() as store:
+            is_running = not self._stepper and store.drivers.is_driven(self.run_id)
+        return draw("run", state=view.state, otherwise="running" if is_running else "paused")
 
-    def resume(self, changes: Changes) -> Result:
-        saved = load(self._graph, self._config)
-        if not saved.values.get("arrivals"):
-            return self._begin_again(changes)
-        view = StateView(saved.values)
-        answers = answers_to(view, changes.answers)
-        self._session.changes = {"limits": changes.limits, "retries": changes.retries(view)}
-        if is_at_rest(saved) and view.ledger(-1)[0].kind == Kind.DONE:
-            self._session.tidy_after_the_dead()
-            return self._noted(result_of(view, self._roster))
-        require_same_roles(view, self._roster)
-        limits = Limits.model_validate(view.limits.model_dump() | changes.limits)
-        warn_of_ignored_limits(view, self._roster.limits, changes.limits)
-        self._session.prepare(view.whole_goal(), limits, view.opened, is_new=False)
-        self._session.answer(view, answers)
-        return self._to_the_end({} if is_at_rest(saved) else None)
+    def _recording(self) -> Recording:
+        with self._begun() as store:
+            return stored.recording_of(store, self.run_id)
 
-    def _begin_again(self, changes: Changes) -> Result:
-        """It was cut short before it had opened, so its checkpoints hold nothing but its goal."""
-        if changes.answers or changes.retry:
-            raise InputError(f"run {self._run_id!r} has had no turn yet")
-        goal = Goal.model_validate(self._store.origin(self._run_id)[0])
-        self._store.saver.delete_thread(self._run_id)
-        self._session.changes = {"limits": changes.limits}
-        limits = Limits.model_validate(self._roster.limits.model_dump() | changes.limits)
-        self._session.prepare(goal, limits, opened=None, is_new=False)
-        return self._to_the_end({"goal": goal.to_json()})
+    @contextmanager
+    def _begun(self) -> Iterator[Store]:
+        if self._drive.goal is not None and self._drive.session is None:
+            raise InputError(f"run {self.run_id!r} has not begun; take a step() first")
+        with self._drive.place.open() as store:
+            yield store
 
-    def _to_the_end(self, given: Json | None) -> Result:
-        result = self._stream(given)
-        while self._may_go_on(result):
-            result = self._stream({})
-        return self._noted(result)
+    @contextmanager
+    def _stepping(self, pace: Pace, loop: Loop | None) -> Iterator[Stepper]:
+        if (stepper := self._live_stepper()) is None or stepper.is_spent:
+            take_over(self._drive)
+            self._stepper = stepper = Stepper(self._drive, pace, loop)
+            weakref.finalize(self, stepper.leave).atexit = False
+        else:
+            stepper.ask(pace, loop)
+        stepper.is_in_use = True
+        try:
+            yield stepper
+        finally:
+            stepper.is_in_use = False
 
-    def _may_go_on(self, result: Result) -> bool:
-        """It had only been finishing when it was cut short, or has been answered just now."""
-        if not self._session.has_opened:
-            return result.status != RunStatus.DONE
-        asked = {question.id for question in result.questions}
-        is_waiting = result.status == RunStatus.WAITING
-        return is_waiting and bool(self._store.journal(self._run_id).answers(asked))
+    def _live_stepper(self) -> Stepper | None:
+        if self._stepper and self._stepper.has_left:
+            self._stepper.close()
+            self._stepper = None
+        return self._stepper
 
-    def _noted(self, result: Result) -> Result:
-        if result.status == RunStatus.DONE:
-            with suppress(StorageError):
-                self._store.note_done(self._run_id)
-        return result
+    def _to_the_end(self, watch: Watcher | None, loop: Loop | None) -> Result:
+        if (stepper := self._live_stepper()) is None or stepper.is_spent:
+            self._stepper = None
+            take_over(self._drive)
+            return self._drive.go(_visitor(watch), loop)
+        stepper.ask("end", loop, _visitor(watch))
+        stepper.is_in_use, self._stepper = True, None
+        return stepper.outcome.result()
 
-    def _stream(self, given: Json | None) -> Result:
-        states = self._graph.stream(given, self._config, stream_mode="values", durability="sync")
-        for state in states:
-            if state.get("arrivals"):
-                self.latest = StateView(state)
-                if self._watch:
-                    self._watch(self.latest)
-        assert self.latest is not None
-        # A resume that only takes up the saved writes of `finish` gets no result from it.
-        return self.latest.state.get("result") or result_of(self.latest, self._roster)
+
+def _visitor(watch: Watcher | None) -> Visitor:
+    def visit(visited: Visit) -> None:
+        if watch and visited.view.state.get("arrivals"):
+            watch(visited.view)
+
+    return visit

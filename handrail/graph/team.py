@@ -1,26 +1,25 @@
 """The front door."""
 
 import os
-import re
 import threading
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
-from functools import partial
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
-from handrail.errors import InputError
-from handrail.graph.replay import replay
-from handrail.graph.resuming import Changes, Retry
+from handrail.graph.drive import Drive
+from handrail.graph.loading import load_recording
+from handrail.graph.replay import replay_recording
+from handrail.graph.resuming import Changes, Retry, require_no_key
 from handrail.graph.run import Run
-from handrail.graph.stored import give_answers, unanswered
+from handrail.graph.stored import give_answers, recording_of, unanswered
 from handrail.graph.wiring import TeamGraph, wire
-from handrail.keys import Keys
-from handrail.runtime import LocalExecutor, Site, new_run_id
+from handrail.runtime import LocalExecutor, Site, checked_run_id, new_run_id
+from handrail.runtime.run_ids import names_a_file
 from handrail.state import Goal, Json, Limits, Question, Result, Role, Roster, Workspace
-from handrail.store import Database, Store
-
-# It names a branch and a file.
-_RUN_ID = re.compile(r"(?!.*(\.\.|\.$|\.lock$))\w[\w.-]{0,99}", re.ASCII)
+from handrail.state.drawing import draw
+from handrail.store import Database, Place, Store
+from handrail.store.recording_file import read_recording
+from handrail.store.sqlite import path_of
 
 
 class Team:
@@ -43,6 +42,7 @@ class Team:
         self.roster = Roster(self.roles, limits, shared)
         self._site = Site(workspace, folder)
         self.limits, self.workspace, self.shared = self.roster.limits, self._site.workspace, shared
+        self.folder = self._site.folder
         self._memory: Store | None = None
         self._memory_lock = threading.Lock()
 
@@ -93,14 +93,9 @@ class Team:
         """A new run, not yet driven. `spec` is stored with it, for `handrail resume`."""
         goal = Goal.model_validate(goal)
         self.roster.check_goal(goal)
-        if name := Keys().found_in([goal.to_json(), spec]):
-            raise InputError(
-                f"the goal or its spec holds the value of {name}. Both are stored and keys never "
-                "are, so let the agent read it from the environment"
-            )
-        run_id = new_run_id(goal.id) if run_id is None else _checked(run_id)
-        store = partial(self._store, db, create=True)
-        return Run(run_id, self.roster, self._site, store, goal=goal, spec=spec)
+        require_no_key(goal, spec)
+        run_id = new_run_id(goal.id) if run_id is None else checked_run_id(run_id)
+        return Run(Drive(run_id, self.roster, self._site, self._place(db), goal, spec))
 
     def open(
         self,
@@ -113,28 +108,47 @@ class Team:
         note: str = "",
     ) -> Run:
         """A stored run, not yet driven. The rest is as for `resume`, and counts once it is."""
-        with self._store(db, create=False) as opened:
-            opened.require_run(run_id)
-        store = partial(self._store, db, create=False)
+        with (place := self._place(db)).open() as store:
+            store.require_run(run_id)
         new_limits = Limits.model_validate(limits or {}).model_dump(exclude_unset=True)
         changes = Changes(new_limits, answers or {}, retry, note)
-        return Run(run_id, self.roster, self._site, store, changes=changes)
+        return Run(Drive(run_id, self.roster, self._site, place, changes=changes))
+
+    def load(
+        self, path: str | os.PathLike[str], step: int | None = None, *, goal: Goal | None = None
+    ) -> Run:
+        """Replay a recording, or its first `step` steps, into a run that lives in memory."""
+        recording = read_recording(Path(path).expanduser())
+        return Run(load_recording(recording, self.roster, self._site, goal, step))
 
     def questions(self, run_id: str, db: Database | None = None) -> list[Question]:
         """Those that have no answer yet, even while the run is being driven."""
-        with self._store(db, create=False) as store:
+        with self._place(db).open() as store:
             return unanswered(store, run_id)
 
     def answer(self, run_id: str, answers: Mapping[str, Any], db: Database | None = None) -> None:
         """Answer without driving. The run's driver takes them up, or else the next `resume`."""
-        with self._store(db, create=False) as store:
+        with self._place(db).open() as store:
             give_answers(store, run_id, answers)
 
-    def replay(self, run_id: str, db: Database | None = None) -> Result:
-        """Re-run the decisions on the recorded turns. Raises `Divergence` if one differs."""
-        with self._store(db, create=False) as store:
-            store.require_run(run_id)
-            return replay(partial(wire, self.roster), store.saver, run_id)
+    def replay(
+        self,
+        run_id: str | os.PathLike[str],
+        db: Database | None = None,
+        *,
+        goal: Goal | None = None,
+    ) -> Result:
+        """Re-run the decisions of a stored run, or of a recording at this path.
+
+        Raises `Divergence` if one differs, or if a turn would have been another question: the
+        roles' instructions, models and versions are compared, and so is the `goal` if it is given.
+        """
+        with self._place(db).open() as store:
+            if names_a_file(run_id, [run.run_id for run in store.runs()]):
+                recording = read_recording(Path(run_id).expanduser())
+            else:
+                recording = recording_of(store, os.fspath(run_id))
+        return replay_recording(recording, self.roster, goal)
 
     def graph(self, db: Database | None = None) -> TeamGraph:
         """The uncompiled graph: `{"goal": goal}` in, `{"result": Result}` out.
@@ -143,21 +157,15 @@ class Team:
         """
         return wire(self.roster, LocalExecutor(self.roster, self.workspace, db, self._site.folder))
 
-    @contextmanager
-    def _store(self, db: Database | None, *, create: bool) -> Iterator[Store]:
-        if db is None or db == ":memory:":
-            with self._memory_lock:
-                self._memory = self._memory or Store()
-            yield self._memory
-        else:
-            with closing(Store(db, create=create)) as store:
-                yield store
+    def __repr__(self) -> str:
+        return f"<Team of {', '.join(self.roster.roles)}>"
 
+    def _repr_html_(self) -> str:
+        return draw("team", roster=self.roster, site=self._site)
 
-def _checked(run_id: str) -> str:
-    if not _RUN_ID.fullmatch(run_id):
-        raise InputError(
-            f"the run id {run_id!r} cannot name a branch: "
-            "use up to 100 letters, digits, '-', '_' and single dots"
-        )
-    return run_id
+    def _place(self, db: Database | None) -> Place:
+        if db is not None and db != ":memory:":
+            return Place(path_of(db))
+        with self._memory_lock:
+            self._memory = self._memory or Store()
+        return Place(self._memory)

@@ -5,7 +5,8 @@ from typing import Any, Protocol
 from langchain_core.runnables import Runnable, RunnableConfig
 
 from handrail.nodes.draft import Draft
-from handrail.state import Arrival, Kind, Opened, Receipt, StateView, TeamState, Update, Usage
+from handrail.state import Arrival, Kind, Opened, StateView, TeamState, Update, Usage
+from handrail.state.arrivals import is_turn
 
 # One more lap and an orderly stop take seven supersteps. The rest is for the user's own nodes.
 _SUPERSTEPS_TO_STOP = 10
@@ -59,8 +60,8 @@ def _must_wind_up(state: TeamState) -> bool:
 
 def _book(state: TeamState, arrival: Arrival) -> Update:
     draft = Draft(state)
-    draft.writes["arrivals"] = [arrival.to_json()]
-    if isinstance(arrival, Receipt) and arrival.role:
+    draft.writes["arrivals"] = [stored := arrival.to_json()]
+    if is_turn(stored):
         draft.count("step")
     if isinstance(arrival, Opened):
         draft.writes |= {"phase": "running", "limits": arrival.limits, "head": arrival.head or ""}

@@ -8,21 +8,20 @@ from handrail.nodes.draft import Node
 from handrail.nodes.limits import Reached, stop_reason
 from handrail.state import (
     GOAL,
-    Charge,
     Entry,
     Kind,
     Result,
     Roster,
     RunReason,
     RunStatus,
-    Spend,
+    Snapshot,
     StateView,
-    TaskResult,
     TeamState,
     Update,
-    Usage,
     typed_output,
 )
+from handrail.state.result import Source
+from handrail.state.shared import in_brief
 
 
 def finish(roster: Roster, executor: Executor) -> Node:
@@ -33,7 +32,9 @@ def finish(roster: Roster, executor: Executor) -> Node:
         # A resume that could do nothing leaves the ledger as it was.
         news = [] if closing.to_json() == state["ledger"][-1] else [closing]
         ledger = [entry.to_json() for entry in news]
-        return {"phase": "over", "ledger": ledger, "result": result_of(view, roster, news)}
+        result = result_of(view, roster, news)
+        concluded = in_brief(result.shared)
+        return {"phase": "over", "ledger": ledger, "concluded": concluded, "result": result}
 
     return conclude
 
@@ -64,38 +65,18 @@ def _result(
 ) -> Result:
     assert view.opened is not None
     is_coordinated = GOAL in view.state["tasks"] and view.task(GOAL).role
-    return Result(
+    snapshot = Snapshot(view, roster)
+    result = Result(
         run_id=view.opened.run_id,
         status=RunStatus(_closing(view, stopped).kind),
         reason=stopped.reason if stopped else None,
         output=typed_output(view, roster, GOAL) if is_coordinated else None,
-        tasks={task_id: _task_result(view, roster, task_id) for task_id in view.task_ids},
-        spend=_spend(view),
+        tasks={task_id: snapshot.result_of(task_id) for task_id in view.task_ids},
+        spend=snapshot.spend,
         questions=view.questions(),
-        shared=roster.shared.read(view.state["shared"]),
+        shared=snapshot.shared,
         branch=view.opened.branch,
         ledger=ledger,
     )
-
-
-def _spend(view: StateView) -> Spend:
-    by_role: dict[str, Usage] = {}
-    uncertain = Usage()
-    for arrival in view.state["arrivals"]:
-        for charge in map(Charge.model_validate, arrival.get("charges", ())):
-            by_role[charge.role] = by_role.get(charge.role, Usage()) + charge.usage
-            uncertain += charge.usage if charge.basis == "uncertain" else Usage()
-    return view.spend.model_copy(update={"by_role": by_role, "uncertain": uncertain})
-
-
-def _task_result(view: StateView, roster: Roster, task_id: str) -> TaskResult:
-    progress = view.progress(task_id)
-    landing = None if progress.landing is None else view.landing(progress.landing)
-    return TaskResult(
-        status=progress.status,
-        reason=progress.reason,
-        output=typed_output(view, roster, task_id),
-        feedback=progress.objections,
-        commit=landing.head if landing and landing.head != landing.base else None,
-        spend=progress.spent,
-    )
+    result._source = Source({**view.state, "result": None})
+    return result

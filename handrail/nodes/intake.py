@@ -17,8 +17,7 @@ def take_in(state: TeamState, roster: Roster) -> Update:
     if goal is None:
         raise InputError('the graph needs a goal: invoke it with {"goal": goal}')
     roster.check_goal(goal)
-    by_id = _plan(goal)
-    planned = [*(by_id[task.id] for task in goal.tasks), *_whole(goal, roster)]
+    planned = plan(goal, roster)
     return {
         "phase": "opening",
         "surface": goal.model_copy(update={"tasks": []}).to_json(),
@@ -29,6 +28,11 @@ def take_in(state: TeamState, roster: Roster) -> Update:
         **{key: [] for key in ("arrivals", "ledger")},
         **{key: {} for key in ("queue", "leases", "seen", "shared", "mail", "questions")},
     }
+
+
+def plan(goal: Goal, roster: Roster) -> list[Planned]:
+    by_id = _placed(goal)
+    return [*(by_id[task.id] for task in goal.tasks), *_whole(goal, roster)]
 
 
 def _whole(goal: Goal, roster: Roster) -> list[Planned]:
@@ -46,7 +50,7 @@ def _whole(goal: Goal, roster: Roster) -> list[Planned]:
     return [Planned(task=task, order=len(goal.tasks), path=0, depth=0)]
 
 
-def _plan(goal: Goal) -> dict[str, Planned]:
+def _placed(goal: Goal) -> dict[str, Planned]:
     ordered = in_task_order(goal.tasks)
     dependants: dict[str, list[str]] = {task.id: [] for task in ordered}
     for task in ordered:

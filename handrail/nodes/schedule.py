@@ -154,7 +154,7 @@ class Scheduler:
         draft = self._draft
         closed = draft.state["closed"] + draft.writes.get("closed", 0)
         for unit, cap in (("tokens", draft.limits.max_tokens), ("usd", draft.limits.max_usd)):
-            if cap is None or not closed:
+            if cap is None or closed <= 0:
                 continue
             spent = getattr(draft.spend, unit)
             so_far = [getattr(draft.progress(name).spent, unit) for name in sorted(self._begun)]

@@ -20,6 +20,7 @@ from handrail.state import (
     Update,
 )
 from handrail.state.record import Record
+from handrail.state.route import GATES, lane_of
 
 
 class Fault(StrEnum):
@@ -73,6 +74,7 @@ def refuse(state: TeamState, *feedback: str, fault: Fault = Fault.WORK) -> Send:
         task_id=task_id,
         role=arrival.role or None if isinstance(arrival, Receipt) else progress.role,
         reason="\n".join(feedback),
+        gate=GATES.get(lane_of(state["arrivals"][-1])),
     )
     refusal = Refusal(
         task_id=task_id,

@@ -5,7 +5,8 @@ import os
 import weakref
 from contextlib import ExitStack, closing
 
-from handrail.runtime.session import Session, new_run_id
+from handrail.runtime.run_ids import new_run_id
+from handrail.runtime.session import Session
 from handrail.runtime.site import Site
 from handrail.state import Arrival, Roster, StateView, Workspace
 from handrail.store import Database, Store

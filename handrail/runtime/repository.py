@@ -55,8 +55,8 @@ class Repository:
                 f"git cannot make {self.branch} beside the branch handrail; rename that"
             )
 
-    def create_branch(self) -> None:
-        self._ask("branch", "--force", "--no-track", self.branch, self.start)
+    def create_branch(self, at: str | None = None) -> None:
+        self._ask("branch", "--force", "--no-track", self.branch, at or self.start)
 
     def landed(self, head: str, trailer: str) -> str | None:
         """The commit of a landing that was made but never recorded, if there is one."""

@@ -2,18 +2,17 @@
 
 import asyncio
 import math
-import re
-import secrets
 import warnings
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import wait
 from contextlib import ExitStack, suppress
 from contextvars import copy_context
 from dataclasses import replace
-from datetime import datetime
 from functools import partial
 from typing import Self
 
+from handrail import tracing
 from handrail.errors import RunStopped, StorageError
 from handrail.process import new_mark
 from handrail.runtime import leftovers
@@ -42,11 +41,6 @@ from handrail.threads import Leash, Stopped, in_thread, spawn
 _HEARTBEAT_SECONDS = 5  # the most driven time that a kill can lose
 
 
-def new_run_id(goal_id: str) -> str:
-    name = re.sub(r"[^a-z0-9]+", "-", goal_id.lower())[:40].strip("-") or "run"
-    return f"{name}-{datetime.now():%m%d-%H%M}-{secrets.token_hex(3)}"
-
-
 class Session:
     """The executor of one run, with a job for each lease. Enter it, then `prepare` it."""
 
@@ -60,6 +54,10 @@ class Session:
         """Whether the graph has been told of this session."""
         self.changes: Json = {}
         """The `limits` and `retries` that it will be told of."""
+        self.holds_turns = False
+        """While it is set, no turn is started or handed over: landings have the graph alone."""
+        self._held_back: deque[str] = deque()
+        self._began: dict[str, float] = {}
         self._roster, self._site, self._store = roster, site, store
         self._journal = store.journal(run_id)
         self._pool = pool or Pool()
@@ -107,6 +105,17 @@ class Session:
         self.stop()
         self.stop()
 
+    @property
+    def has_jobs(self) -> bool:
+        return not all(job.done() for job in list(self._pool.jobs.values()))
+
+    def pause(self, wait: Callable[[float], bool]) -> None:
+        """Until `wait` gives True within its seconds, or a stop comes. The run's clock stands."""
+        since = self._pool.now()
+        while not (self._is_stopping() or wait(SECONDS_BETWEEN_LOOKS)):
+            self._stops_from_afar = self._store.drivers.stops(self._driver)
+        self._since += self._pool.now() - since
+
     def collect(self, view: StateView, *, wind_up: bool) -> Arrival:
         if not self.has_opened or view.state["phase"] == "opening":
             arrival: Arrival = self._open(view)
@@ -117,6 +126,7 @@ class Session:
         late = self._means.late
         stamp = {
             "seconds": self._seconds(),
+            "began": self._began.pop(getattr(arrival, "lease_id", ""), 0.0),
             "charges": self._journal.charges(after=view.state["last_charge"]),
             "late": [late.popleft() for _ in range(len(late))],
             "is_stopping": self._is_stopping(),
@@ -164,6 +174,7 @@ class Session:
             run_id=self.run_id,
             answers=self._journal.answers(view.state["questions"]),
             branch=repository.branch if repository else None,
+            roles={name: role.signature() for name, role in self._roster.roles.items()},
             head=view.head or (repository.start if repository else None),
             **({} if self.has_opened else {"notices": self._means.notices, **self.changes}),
         )
@@ -177,7 +188,7 @@ class Session:
                 self._start(view)
             if (news := self._news(view)) and not wind_up:
                 return news
-            lease_id = self._pool.next_finished(self._seconds_left(view.limits))
+            lease_id = self._next_finished(view)
             if lease_id and not wind_up and (arrival := jobs.pop(lease_id).result()):
                 return arrival
         self._end_jobs()
@@ -186,6 +197,16 @@ class Session:
             if arrival := jobs.pop(lease_id).result():
                 return arrival
         return halt
+
+    def _next_finished(self, view: StateView) -> str | None:
+        is_holding = self.holds_turns and not self._is_stopping()
+        if self._held_back and not is_holding:
+            return self._held_back.popleft()
+        lease_id = self._pool.next_finished(self._seconds_left(view.limits))
+        if lease_id and is_holding and view.leases[lease_id].is_turn:
+            self._held_back.append(lease_id)
+            return None
+        return lease_id
 
     def _halt(self, limits: Limits, wind_up: bool) -> Halt | None:
         jobs, is_out_of_time = self._pool.jobs, self._seconds_left(limits) <= 0
@@ -227,8 +248,11 @@ class Session:
         for lease in view.leases.values():
             # There are more turns than lanes only when a resume has narrowed the run.
             lanes -= lease.takes_lane
-            if lease.id not in self._pool.jobs and (lanes >= 0 or not lease.takes_lane):
-                job = Job(self._means, view, lease, replace(self._leash, loop=self.loop))
+            must_wait = (lanes < 0 and lease.takes_lane) or (self.holds_turns and lease.is_turn)
+            if lease.id not in self._pool.jobs and not must_wait:
+                leash = replace(self._leash, loop=self.loop)
+                job = Job(self._means, view, lease, leash, tracing.current())
+                self._began[lease.id] = self._seconds()
                 self._pool.start(lease.id, partial(outcome_of, job))
 
     def _end_jobs(self) -> None:

@@ -16,6 +16,7 @@ from handrail.runtime.git import GitError
 from handrail.runtime.keeping import keep_unsaved
 from handrail.runtime.outfit import Means
 from handrail.runtime.returns import as_recorded, outputs_of_parts
+from handrail.runtime.spans import turn_span
 from handrail.runtime.workspace import GitWorkspace
 from handrail.state import (
     GOAL,
@@ -36,6 +37,7 @@ from handrail.state import (
     StateView,
     Work,
 )
+from handrail.state.arrivals import Glimpse
 from handrail.state.scopes import forbidden
 from handrail.store import Payer
 from handrail.threads import Leash, OutOfTime, Stopped
@@ -49,6 +51,8 @@ class Job:
     view: StateView
     lease: Lease
     leash: Leash
+    context: object = None
+    """The trace that its span belongs to."""
 
     def record(self, finished: F) -> F:
         """Put it in the journal, with any key that an agent or a check has printed hidden."""
@@ -155,7 +159,9 @@ def _call_agent(job: Job, workdir: Path) -> Receipt:
         if means.budget.outer and turn.role.is_command:
             account.require_room()
         leash = job.leash.within(view.limits.turn_seconds, excused=account.excused.seconds)
-        returned = as_recorded(turn, means.agents[lease.role](turn, leash))
+        with turn_span(turn, job.context) as note:
+            returned = as_recorded(turn, means.agents[lease.role](turn, leash))
+            note(returned)
     except (OutOfTime, Stopped):
         raise
     except (Exception, OutOfBudget) as error:
@@ -173,10 +179,17 @@ def _call_agent(job: Job, workdir: Path) -> Receipt:
         raise Halted(Halt(reason=RunReason.OUTER_BUDGET, detail=detail))
     if account.ending:
         return _receipt(job, account.ending)
-    sent = {"messages": list(turn.outbox), "refusals": list(turn.refusals)}
+    glimpse = Glimpse(at=view.now, shared=turn.glimpsed) if turn.glimpsed else None
+    sent = {"messages": list(turn.outbox), "refusals": list(turn.refusals), "glimpse": glimpse}
     return _receipt(job, returned).model_copy(update=sent)
 
 
 def _receipt(job: Job, returned: Return | Starved) -> Receipt:
     lease = job.lease
-    return Receipt(lease_id=lease.id, task_id=lease.task_id, role=lease.role, returned=returned)
+    return Receipt(
+        lease_id=lease.id,
+        task_id=lease.task_id,
+        role=lease.role,
+        stage=lease.stage.value,
+        returned=returned,
+    )

@@ -67,15 +67,15 @@ def _role(spec: RoleSpec, folder: Path) -> Role:
         )
     return Role(
         id=spec.agent_id,
-        agent=_imported(spec.python, folder) if spec.python else agent,
-        output=_imported(spec.output, folder) if spec.output else None,
-        tools=[_imported(name, folder) for name in spec.tools],
-        gates=[_imported(name, folder) for name in spec.gates],
+        agent=imported(spec.python, folder) if spec.python else agent,
+        output=imported(spec.output, folder) if spec.output else None,
+        tools=[imported(name, folder) for name in spec.tools],
+        gates=[imported(name, folder) for name in spec.gates],
         **{name: getattr(spec, name) for name in RoleSettings.model_fields},
     )
 
 
-def _imported(name: str, folder: Path) -> Any:
+def imported(name: str, folder: Path) -> Any:
     if str(folder) not in sys.path:
         sys.path.insert(0, str(folder))
     # The folder is often the user's checkout, which must not gain a __pycache__.

@@ -26,12 +26,15 @@ from handrail.state.messages import Message
 from handrail.state.questions import Answer, Question
 from handrail.state.reasons import RunReason, TaskReason
 from handrail.state.record import Json
+from handrail.state.recording import Recording
 from handrail.state.result import Result, RunStatus, TaskResult
 from handrail.state.returns import Ask, Done, Failed, Return, Split, Transfer, Verdict, Work
 from handrail.state.role import CodingCli, Price, Role
 from handrail.state.roster import Roster
 from handrail.state.schema import TeamInput, TeamOutput, TeamState, Update
+from handrail.state.snapshot import Snapshot, TaskState
 from handrail.state.spend import Charge, Spend, Usage
+from handrail.state.step import Decision, Step
 from handrail.state.view import StateView
 from handrail.state.workspace import Workspace
 
@@ -47,6 +50,7 @@ __all__ = [
     "Charge",
     "CheckRun",
     "CodingCli",
+    "Decision",
     "Done",
     "Entry",
     "Failed",
@@ -68,6 +72,7 @@ __all__ = [
     "Progress",
     "Question",
     "Receipt",
+    "Recording",
     "Remaining",
     "Result",
     "Return",
@@ -75,14 +80,17 @@ __all__ = [
     "Roster",
     "RunReason",
     "RunStatus",
+    "Snapshot",
     "Spend",
     "Split",
     "Stage",
     "Starved",
     "StateView",
+    "Step",
     "Task",
     "TaskReason",
     "TaskResult",
+    "TaskState",
     "TaskStatus",
     "TeamInput",
     "TeamOutput",

@@ -12,6 +12,7 @@ from handrail.state.messages import Message
 from handrail.state.reasons import RunReason
 from handrail.state.record import Json, Record, Tagged
 from handrail.state.returns import Return
+from handrail.state.role import Signature
 from handrail.state.spend import BudgetCap, Charge, Usage
 
 
@@ -65,9 +66,33 @@ class Late(Record):
     role: str
 
 
+class Origin(Record):
+    """Where a fork left the run that it came from."""
+
+    run_id: str
+    step: int
+    arrivals: int
+    entries: int
+    """How many arrivals, and how many ledger entries, are that run's."""
+    limits: Json = Field(default_factory=dict)
+    """Those that are not the team's own."""
+    start: Json
+    """The rest of the fork's first state, which is where a replay of it starts."""
+
+
+class Glimpse(Record):
+    """The shared keys as a turn read them, by which a replay notices a changed reducer."""
+
+    at: int
+    """The index of the latest arrival then."""
+    shared: Json
+
+
 class _Stamped(Tagged):
     seconds: float = 0.0
     """How long the run had been driven."""
+    began: float = 0.0
+    """What `seconds` was when the job that has now finished was started."""
     charges: list[Charge] = Field(default_factory=list)
     """What was charged since the arrival before, in any lane."""
     late: list[Late] = Field(default_factory=list)
@@ -89,6 +114,8 @@ class Opened(_Stamped):
     branch: str | None = None
     head: str | None = None
     notices: list[str] = Field(default_factory=list)
+    roles: dict[str, Signature] = Field(default_factory=dict)
+    origin: Origin | None = None
 
 
 class Receipt(_Stamped):
@@ -98,12 +125,14 @@ class Receipt(_Stamped):
     lease_id: str
     task_id: str
     role: str
+    stage: str = "work"
     returned: Annotated[Return | Starved, Field(discriminator="kind")]
     messages: list[Message] = Field(default_factory=list)
     refusals: list[str] = Field(default_factory=list)
     """What the agent was refused within the turn, such as a second transfer."""
     change: Change | None = None
     check: CheckRun | None = None
+    glimpse: Glimpse | None = None
 
 
 class Landing(_Stamped):
@@ -162,3 +191,8 @@ _ARRIVAL: TypeAdapter[Arrival] = TypeAdapter(Annotated[Arrival, Field(discrimina
 
 def read_arrival(stored: Json) -> Arrival:
     return _ARRIVAL.validate_python(stored)
+
+
+def is_turn(stored: Json) -> bool:
+    """Whether an arrival begins a step."""
+    return stored["kind"] == "receipt" and bool(stored["role"])

@@ -42,3 +42,12 @@ class Entry(Record):
     reason: str
     usage: Usage | None = None
     """The amount of a charge."""
+    gate: str | None = None
+    """Of a refusal that sent work back: `handoff`, `scope`, `verdict`, `landing` or `audit`."""
+
+    @property
+    def subject(self) -> str:
+        return " ".join(filter(None, [self.task_id, self.role and f"({self.role})"]))
+
+    def __str__(self) -> str:
+        return f"{self.kind} {self.subject}".rstrip() + f": {self.reason}"

@@ -5,9 +5,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, Field, field_validator
 
+from handrail.keys import Keys
 from handrail.state.handoff import Gate
 from handrail.state.limits import Count
-from handrail.state.record import Authored, Lines, Name, Names, Text
+from handrail.state.record import Authored, Lines, Name, Names, Record, Text
 
 Lane = Annotated[
     Literal["worker", "reviewer", "orchestrator"],
@@ -33,12 +34,23 @@ class CodingCli(Authored):
     """More flags, after handrail's own."""
 
 
+class Signature(Record):
+    """What a role was when it took its turns."""
+
+    lane: Lane = "worker"
+    instructions: str = ""
+    model: str | None = None
+    version: str | None = None
+
+
 class RoleSettings(Authored):
     """What a role and its entry in a spec file have in common."""
 
     lane: Lane = "worker"
     instructions: str = ""
     """A model's system prompt. Commands get it in their envelope."""
+    version: str | None = None
+    """Change it when the agent changes in a way that handrail cannot see, so that replays do."""
     transfers_to: Names = Field(default_factory=list)
     """The only roles that it may pass a task to."""
     hints: Lines = Field(default_factory=list)
@@ -87,3 +99,19 @@ class Role(RoleSettings):
     def is_command(self) -> bool:
         """A command cannot reserve: it tells its usage only when its turn is over."""
         return isinstance(self.agent, list | tuple)
+
+    def signature(self) -> Signature:
+        said = {"instructions": self.instructions, "model": _model_name(self.agent)}
+        return Signature(lane=self.lane, version=self.version, **Keys([self.agent]).hidden_in(said))
+
+
+def _model_name(agent: Any) -> str | None:
+    if isinstance(agent, str):
+        return agent
+    if isinstance(agent, CodingCli):
+        return " ".join(filter(None, [agent.name, agent.model]))
+    model = getattr(agent, "bound", agent)
+    if not hasattr(type(model), "_get_ls_params"):  # as every LangChain model has
+        return None
+    settings = getattr(agent, "kwargs", {}) if model is not agent else {}
+    return str(model._get_ls_params(**settings).get("ls_model_name") or type(model).__name__)

@@ -66,6 +66,8 @@ class TeamState(TeamInput, TeamOutput, total=False):
     head: Annotated[str, replace]
     """In a workspace, the commit that the run's branch is at."""
     audit: Annotated[Literal["due", "passed"], replace]
+    concluded: Annotated[Json, replace]
+    """The shared keys in brief, as the last result had them."""
     phase: Annotated[Literal["opening", "running", "over"], replace]
     supersteps_left: RemainingSteps
     """Set by LangGraph and never saved, so only `collect` may read it."""

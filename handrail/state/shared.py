@@ -7,8 +7,10 @@ what lets parallel appends end in task order, and lets an undone task's updates 
 import json
 import operator
 from collections.abc import Iterator
+from contextlib import suppress
 from copy import deepcopy
 from functools import reduce
+from hashlib import blake2b
 from itertools import pairwise
 from typing import Annotated, Any, NotRequired, Required, get_args, get_origin, get_type_hints
 
@@ -17,10 +19,12 @@ from typing_extensions import is_typeddict
 
 from handrail import reducers
 from handrail.errors import InputError, unknown
+from handrail.state.plain import NotJson, plain
 from handrail.state.record import Json, Record, explain
 
 # These lose nothing and take any value of the right type, so a write needs no closer look.
 _ACCUMULATING = (reducers.append, reducers.union, reducers.add, reducers.maximum, operator.add)
+_BRIEF = 200
 
 
 class SharedWrite(Record):
@@ -40,6 +44,7 @@ class SharedKeys:
     def __init__(self, schema: type | None) -> None:
         if schema is not None and not is_typeddict(schema):
             raise InputError(f"shared must be a TypedDict class, not {schema!r}")
+        self.schema = schema
         hints = get_type_hints(schema, include_extras=True) if schema else {}
         self._keys = {name: _Key(name, hint) for name, hint in hints.items()}
 
@@ -92,6 +97,17 @@ class SharedKeys:
                         "ran; read it again and redo the update"
                     )
         return None
+
+
+def in_brief(values: dict[str, Any]) -> Json:
+    """Shared values at a size that does not grow: a long one is its start and its digest."""
+    brief = {}
+    for name, value in values.items():
+        with suppress(NotJson):
+            text = json.dumps(stored := plain(value), ensure_ascii=False)
+            digest = blake2b(text.encode(), digest_size=6).hexdigest()
+            brief[name] = f"{text[:_BRIEF]}... ({digest})" if text[_BRIEF:] else stored
+    return brief
 
 
 def _admitted_since(writes: dict[str, Json], since: int) -> Iterator[SharedWrite]:

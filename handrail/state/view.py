@@ -64,6 +64,10 @@ class StateView:
         """The latest arrival: the one that is on its way through the graph."""
         return read_arrival(self.state["arrivals"][-1])
 
+    def granted_at(self, lease: Lease) -> float:
+        """On the run's clock."""
+        return float(self.state["arrivals"][lease.since - 1].get("seconds", 0))
+
     def receipt(self, index: int = -1) -> Receipt:
         return Receipt.model_validate(self.state["arrivals"][index])
 

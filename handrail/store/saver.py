@@ -3,7 +3,7 @@
 import sqlite3
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import DeltaChannelHistory
@@ -16,6 +16,13 @@ from handrail.store.connection import Connection
 # LangGraph snapshots a delta channel every 5,000 supersteps, and its query for the writes since
 # takes one SQL variable a checkpoint for each channel.
 _VARIABLES_A_CHANNEL = 5_010
+
+
+class Write(NamedTuple):
+    number: int
+    checkpoint_id: str
+    """That of the state which the writing node was given."""
+    value: Any
 
 
 class _PlainData(JsonPlusSerializer):
@@ -54,3 +61,15 @@ class Saver(SqliteSaver):
             some = channels[start : start + at_once]
             histories |= super().get_delta_channel_history(config=config, channels=some)
         return histories
+
+    def writes_to(self, run_id: str, channel: str, after: int = 0) -> list[Write]:
+        """One key's history, oldest first, at no cost for the others."""
+        with self.cursor() as cursor:
+            rows = cursor.execute(
+                "SELECT rowid, checkpoint_id, type, value FROM writes"
+                # Once the past has been read, the plus has SQLite go by rowid and not by thread.
+                f" WHERE {'+' * bool(after)}thread_id = ? AND channel = ? AND rowid > ?"
+                " ORDER BY rowid",
+                (run_id, channel, after),
+            ).fetchall()
+        return [Write(row[0], row[1], self.serde.loads_typed(row[2:])) for row in rows]

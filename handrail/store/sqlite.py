@@ -121,10 +121,14 @@ class Store:
             sql.execute("VACUUM")
 
 
-def _file(db: Database, *, create: bool) -> Path:
+def path_of(db: Database) -> Path:
     if "://" in os.fspath(db):
         raise InputError("db must be the path of a SQLite file, not a URL")
-    path = Path(db).expanduser().resolve()
+    return Path(db).expanduser().resolve()
+
+
+def _file(db: Database, *, create: bool) -> Path:
+    path = path_of(db)
     if not create and not path.exists():
         raise InputError(f"there is no database at {path}")
     try:

@@ -1,6 +1,15 @@
 """For testing teams with no key and no network."""
 
+from handrail.testing.recorded import Recorded
 from handrail.testing.scripted import ModelCall, ScriptedModel, tool_call
 from handrail.testing.simulation import BrokenPromise, Tally, simulate
 
-__all__ = ["BrokenPromise", "ModelCall", "ScriptedModel", "Tally", "simulate", "tool_call"]
+__all__ = [
+    "BrokenPromise",
+    "ModelCall",
+    "Recorded",
+    "ScriptedModel",
+    "Tally",
+    "simulate",
+    "tool_call",
+]

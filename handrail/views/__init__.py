@@ -1,4 +1,4 @@
-"""Showing a run in a terminal."""
+"""Showing a run in a terminal, a notebook or a page."""
 
 from handrail.views.progress import watching
 from handrail.views.summary import question_in_full, summary

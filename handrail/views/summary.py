@@ -1,11 +1,12 @@
 """A result in a few lines."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from rich.text import Text
 
 from handrail.state import Question, Result, TaskResult, TaskStatus, Usage
 from handrail.state.plain import as_text
+from handrail.views.standing import by_urgency
 from handrail.views.text import COLOURS, lines, one_line
 
 _MOST_TASKS = 40
@@ -19,22 +20,7 @@ def summary(result: Result) -> Iterator[Text]:
         (outcome, f"bold {COLOURS[result.status]}"),
         f". {accepted} of {len(result.tasks)} tasks accepted; {result.spend}.",
     )
-    # What needs the user comes first, so that a long list never hides it.
-    urgency = [
-        TaskStatus.WAITING,
-        TaskStatus.FAILED,
-        TaskStatus.BLOCKED,
-        TaskStatus.OPEN,
-        TaskStatus.ACCEPTED,
-        TaskStatus.REPLACED,
-    ]
-    tasks = sorted(result.tasks.items(), key=lambda item: urgency.index(item[1].status))
-    width = max((len(task_id) for task_id, _ in tasks[:_MOST_TASKS]), default=0)
-    for task_id, task in tasks[:_MOST_TASKS]:
-        status = (f"{task.status:<10}", COLOURS.get(task.status, ""))
-        yield Text.assemble("  ", status, f"{task_id:<{width}}  {_detail(task)}".rstrip())
-    if tasks[_MOST_TASKS:]:
-        yield Text(f"  and {len(tasks) - _MOST_TASKS} more; --json lists them all", "dim")
+    yield from task_lines(result.tasks)
     if result.output is not None:
         yield Text(lines(as_text(result.output)))
     for question in result.questions[:_MOST_TASKS]:
@@ -45,12 +31,22 @@ def summary(result: Result) -> Iterator[Text]:
         yield Text(f"Accepted work is on the branch {result.branch}.")
 
 
+def task_lines(tasks: Mapping[str, TaskResult]) -> Iterator[Text]:
+    shown = by_urgency(tasks)[:_MOST_TASKS]
+    width = max((len(task_id) for task_id, _ in shown), default=0)
+    for task_id, task in shown:
+        status = (f"{task.status:<10}", COLOURS.get(task.status, ""))
+        yield Text.assemble("  ", status, f"{task_id:<{width}}  {detail(task)}".rstrip())
+    if len(tasks) > len(shown):
+        yield Text(f"  and {len(tasks) - len(shown)} more; --json lists them all", "dim")
+
+
 def question_in_full(question: Question) -> Text:
     work = f"\n{lines(question.work)}" if question.work else ""
     return Text.assemble((f"Question {question.id}\n", "bold"), lines(question.text), work)
 
 
-def _detail(task: TaskResult) -> str:
+def detail(task: TaskResult) -> str:
     if task.status != TaskStatus.ACCEPTED:
         return ": ".join(filter(None, [task.reason, *map(one_line, task.feedback[:1])]))
     if task.commit:

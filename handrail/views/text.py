@@ -15,6 +15,8 @@ COLOURS = {
     "notice": "yellow",
     "blocked": "yellow",
     "asked": "cyan",
+    "running": "blue",
+    "interrupted": "red",
     "waiting": "cyan",
     "failed": "red",
     "stopped": "red",
@@ -35,7 +37,6 @@ def one_line(text: str) -> str:
 
 
 def entry_line(entry: Entry) -> Text:
-    subject = " ".join(filter(None, [entry.task_id, entry.role and f"({entry.role})"]))
     reason = (
         entry.reason
         if entry.kind == Kind.STOPPED and "\n" not in entry.reason
@@ -44,6 +45,16 @@ def entry_line(entry: Entry) -> Text:
     return Text.assemble(
         (f"{entry.step:>4} ", "dim"),
         (f"{entry.kind:<11}", COLOURS.get(entry.kind, "")),
-        (f"{subject}: " if subject else "", "bold"),
+        (f"{entry.subject}: " if entry.subject else "", "bold"),
         printable(reason),
     )
+
+
+def duration(seconds: float) -> str:
+    if 0 < seconds < 1:
+        return f"{1000 * seconds:.3g} ms"
+    if seconds < 60:
+        return f"{seconds:.3g} s"
+    minutes, rest = divmod(round(seconds), 60)
+    parts = [(minutes // 60, "h"), (minutes % 60, "min"), (rest if minutes < 60 else 0, "s")]
+    return " ".join(f"{count} {unit}" for count, unit in parts if count)

@@ -15,6 +15,7 @@ from langgraph.graph import START, StateGraph
 
 from handrail import Goal, InputError, Result, Task, Verdict
 from handrail.graph import replay, wire
+from handrail.state import StateView
 from tests.kit import PATIENCE, Spy, approve, goal, numbered, team
 
 THREAD = {"configurable": {"thread_id": "thread"}}
@@ -150,3 +151,19 @@ def test_a_thread_holds_one_run():
 def test_a_missing_goal_is_named():
     with pytest.raises(InputError, match="needs a goal"):
         team(metered).graph().compile().invoke({"gaol": goal()})
+
+
+def test_the_compiled_graph_works_with_langgraphs_own_tools():
+    config = {"configurable": {"thread_id": "1"}}
+    graph = team(metered, approve).graph().compile(InMemorySaver(), interrupt_before=["reviewer"])
+    updates = graph.stream({"goal": goal()}, config, stream_mode="updates")
+    assert [name for update in updates for name in update][3:6] == ["collect", "worker", "hand_off"]
+    paused = graph.get_state(config)
+    assert (paused.next, StateView(paused.values).status("t")) == (("reviewer",), "open")
+    assert graph.invoke(None, config)["result"].status == "done"
+    history = list(graph.get_state_history(config))
+    assert [len(each.values["arrivals"]) for each in history if each.next == ("collect",)] == [
+        2,
+        1,
+        0,
+    ]

@@ -3,7 +3,7 @@
 import warnings
 from collections import Counter
 from collections.abc import Container, Iterable, Sequence
-from contextlib import closing, nullcontext, suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate
@@ -14,12 +14,13 @@ from typing import Any, cast
 from handrail.budget import Budget
 from handrail.errors import Divergence, InputError, StorageError
 from handrail.graph import Run, Team, replay, wire
+from handrail.graph.drive import Drive
 from handrail.graph.resuming import Changes
 from handrail.keys import Keys
 from handrail.runtime import Session, Site
 from handrail.runtime.outfit import Means
 from handrail.state import Goal, Limits, Opened, Question, Result, Roster, StateView, Usage
-from handrail.store import Store
+from handrail.store import Place, Store
 from handrail.testing.simulation.casting import any_goal, any_team
 from handrail.testing.simulation.facts import A_PERSON, Facts
 from handrail.testing.simulation.mortal import Life, MortalStore
@@ -164,14 +165,12 @@ class Night:
             def prepare(self, goal: Goal, limits: Limits, opened: Opened | None, **_: bool) -> None:
                 self._means = outfit(limits, self._leash)
 
-        class SimulatedRun(Run):
-            def _new_session(self, store: Store) -> Session:
+        class SimulatedDrive(Drive):
+            def new_session(self, store: Store) -> Session:
                 return SimulatedSession(_RUN_ID, roster, site, store, timeline)
 
         goal = None if store.runs() else self._goal
-        run = SimulatedRun(
-            _RUN_ID, roster, site, lambda: nullcontext(store), goal=goal, changes=changes
-        )
+        run = Run(SimulatedDrive(_RUN_ID, roster, site, Place(store), goal, changes=changes))
         self._facts.is_told_to_stop = False
         if self._chance.random() < 0.15:
             for _ in range(self._chance.randint(1, 2)):

@@ -1,0 +1,60 @@
+"""`handrail replay`."""
+
+from contextlib import closing
+from pathlib import Path
+
+from handrail.cli.terminal import json_output, plain_console
+from handrail.errors import InputError, plural
+from handrail.graph import Team
+from handrail.runtime.run_ids import names_a_file
+from handrail.spec import Spec, load_spec
+from handrail.spec.loading import imported
+from handrail.state import Goal, Json
+from handrail.store import Store
+
+
+def replay(
+    run: str, db: Path, spec: Path | None, team: str | None, save: Path | None, *, as_json: bool
+) -> int:
+    if spec and team:
+        raise InputError("give --spec or --team, not both")
+    is_file, stored = _find(run, db)
+    if is_file and save:
+        raise InputError(f"--save makes a recording of a stored run, and {run} is one already")
+    with json_output(as_json) as document:
+        crew, goal = _today(spec, team, stored)
+        result = crew.replay(Path(run), goal=goal) if is_file else crew.replay(run, db, goal=goal)
+        console, entries = plain_console(), plural(len(result.ledger), "decision")
+        console.print(f"The replay agrees on all {entries}. {result}")
+        if save:
+            console.print(f"Saved {crew.open(run, db).save(save)}.")
+        if document:
+            print(result.model_dump_json(ensure_ascii=True), file=document)
+    return 0
+
+
+def _find(run: str, db: Path) -> tuple[bool, Json | None]:
+    """Whether it is a recording, and otherwise its spec."""
+    if not db.exists() and names_a_file(run, ()):
+        return True, None
+    with closing(Store(db, create=False)) as store:
+        if names_a_file(run, [each.run_id for each in store.runs()]):
+            return True, None
+        return False, store.origin(run)[1]
+
+
+def _today(path: Path | None, team: str | None, stored: Json | None) -> tuple[Team, Goal | None]:
+    """The run is held against its spec as that is now, unless the file is gone."""
+    if team:
+        if not isinstance(found := imported(team, Path.cwd()), Team):
+            raise InputError(f"--team must name a Team, and {team} is a {type(found).__name__}")
+        return found, None
+    if path:
+        spec = load_spec(path)
+    elif stored:
+        spec = (
+            load_spec(stored["path"]) if Path(stored["path"]).exists() else Spec.from_stored(stored)
+        )
+    else:
+        raise InputError("this run has no spec with it; give --spec FILE or --team module:name")
+    return spec.team, spec.goal

@@ -1,0 +1,58 @@
+"""What the commands share in speaking to their user."""
+
+import os
+import shlex
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TextIO
+
+from rich.console import Console
+
+from handrail.cli.commands import DEFAULT_DB
+from handrail.state import Limits, Result, RunReason, Snapshot, TaskReason, TaskStatus
+
+_PASSING = (RunReason.CANCELLED, RunReason.WORKSPACE, RunReason.STORAGE, RunReason.PROVIDER)
+
+
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """The reader has gone, as `head` does. Rich would exit; a run goes on unseen."""
+        self.quiet = True
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def plain_console() -> Console:
+    return _Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
+
+
+def command_for(verb: str, run_id: str, db: Path) -> str:
+    return shlex.join(["handrail", verb, run_id, *(["--db", str(db)] if db != DEFAULT_DB else [])])
+
+
+def ways_on(
+    run_id: str, reason: RunReason | None, run: Result | Snapshot, db: Path
+) -> Iterator[str]:
+    """The commands that would get further."""
+    if run.questions:
+        yield f"To answer: {command_for('answer', run_id, db)} QUESTION ANSWER"
+    failed = {task.reason for task in run.tasks.values() if task.status == TaskStatus.FAILED}
+    if failed - {TaskReason.MAX_TASK_USD}:
+        yield f"For fresh attempts: {command_for('retry', run_id, db)} --note TEXT"
+    reasons = {reason, *(failed & {TaskReason.MAX_TASK_USD})}
+    caps = sorted(each for each in reasons if each and each in Limits.model_fields)
+    if caps or run.questions or reason in _PASSING:
+        more = (f"--{cap.replace('_', '-')} MORE" for cap in caps)
+        yield " ".join(["To go on:", command_for("resume", run_id, db), *more])
+
+
+@contextmanager
+def json_output(wanted: bool) -> Iterator[TextIO | None]:
+    """Keep standard output for one document. All else, agents' prints too, goes to stderr."""
+    if not wanted:
+        yield None
+        return
+    with os.fdopen(os.dup(sys.stdout.fileno()), "w", encoding="utf-8") as document:
+        os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+        yield document

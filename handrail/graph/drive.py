@@ -1,0 +1,225 @@
+"""The one loop that drives a run, be it to its end or a step at a time."""
+
+import asyncio
+from collections.abc import Callable, Generator, Hashable, Iterable, Iterator
+from contextlib import closing, suppress
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, cast
+
+from langgraph.graph.state import CompiledStateGraph
+
+from handrail import tracing
+from handrail.errors import InputError, StorageError
+from handrail.graph.checkpoints import config_for, is_at_rest, load
+from handrail.graph.decisions import listening
+from handrail.graph.resuming import Changes, answers_to, require_same_roles, warn_of_ignored_limits
+from handrail.graph.wiring import wire
+from handrail.nodes import result_of
+from handrail.nodes.finish import unsaved_result
+from handrail.runtime import Session, Site
+from handrail.state import (
+    Decision,
+    Goal,
+    Json,
+    Kind,
+    Limits,
+    Result,
+    Roster,
+    RunStatus,
+    StateView,
+    Update,
+)
+from handrail.store import Place, Store
+
+
+class Visit(NamedTuple):
+    """A node has run, its checkpoint is saved, and the next has not begun."""
+
+    node: str
+    """Empty for the state that an invocation starts from."""
+    writes: Update
+    decisions: list[Decision]
+    view: StateView
+
+
+Visitor = Callable[[Visit], object]
+
+
+@dataclass(eq=False)
+class Drive:
+    """What it takes to drive one run. Each `go` is one session."""
+
+    run_id: str
+    roster: Roster
+    site: Site
+    place: Place
+    goal: Goal | None = None
+    """Given until the run has begun."""
+    spec: Json | None = None
+    changes: Changes = field(default_factory=Changes)
+    has_edits: bool = True
+    """False for a workspace's run that is loaded from a recording, which has only their diffs."""
+    session: Session | None = None
+    _stops: int = 0
+
+    @property
+    def identity(self) -> Hashable:
+        return self.place, self.run_id
+
+    def go(self, visit: Visitor, loop: asyncio.AbstractEventLoop | None) -> Result:
+        self.require_edits()
+        with (
+            self.place.open(create=self.goal is not None) as store,
+            self.new_session(store) as session,
+        ):
+            driving = _Driving(self.roster, session, store, visit)
+            stops, self.session, session.loop = self._stops, session, loop
+            for _ in range(stops):
+                session.stop()
+            try:
+                if self.goal is None:
+                    return driving.resume(self.changes)
+                return driving.begin(self.goal, self.spec, self.site)
+            except StorageError as error:
+                if driving.latest is None:
+                    raise
+                return unsaved_result(driving.latest, self.roster, error)
+            finally:
+                self.session, self._stops = None, 0
+                if driving.latest:  # it has taken the goal, or the changes
+                    self.goal, self.changes = None, Changes(self.changes.limits)
+
+    def require_edits(self) -> None:
+        if not self.has_edits:
+            raise InputError(
+                "a recording holds no commits, so a run in a workspace cannot go on from one; "
+                "open it from its database"
+            )
+
+    def stop(self) -> None:
+        self._stops += 1
+        if session := self.session:
+            session.stop()
+
+    def cancel(self) -> None:
+        self.stop()
+        self.stop()
+
+    def new_session(self, store: Store) -> Session:
+        return Session(self.run_id, self.roster, self.site, store)
+
+
+class _Driving:
+    """One session's invocations of the graph."""
+
+    def __init__(self, roster: Roster, session: Session, store: Store, visit: Visitor) -> None:
+        self.latest: StateView | None = None
+        self._roster, self._session, self._store, self._visit = roster, session, store, visit
+        self._run_id, self._config = session.run_id, config_for(session.run_id)
+        self._graph: CompiledStateGraph[Any, Any, Any, Any] = wire(roster, session).compile(
+            store.saver
+        )
+
+    def begin(self, goal: Goal, spec: Json | None, site: Site) -> Result:
+        store, run_id = self._store, self._run_id
+        if store.has_begun(run_id):
+            raise InputError(f"run {run_id!r} exists already; resume it, or give another id")
+        is_new = all(run.run_id != run_id for run in store.runs())
+        store.add_run(run_id, goal.to_json(), spec, site.repo)
+        try:
+            self._session.prepare(goal, self._roster.limits, opened=None, is_new=is_new)
+        except InputError:
+            store.remove_run(run_id)
+            raise
+        return self._to_the_end(goal.id, {"goal": goal.to_json()})
+
+    def resume(self, changes: Changes) -> Result:
+        saved = load(self._graph, self._config)
+        if not saved.values.get("arrivals"):
+            return self._begin_again(changes)
+        view = StateView(saved.values)
+        answers = answers_to(view, changes.answers)
+        self._session.changes = {"limits": changes.limits, "retries": changes.retries(view)}
+        if is_at_rest(saved) and view.ledger(-1)[0].kind == Kind.DONE:
+            self._session.tidy_after_the_dead()
+            return self._noted(result_of(view, self._roster))
+        require_same_roles(view, self._roster)
+        limits = Limits.model_validate(view.limits.model_dump() | changes.limits)
+        warn_of_ignored_limits(view, self._roster.limits, changes.limits)
+        self._session.prepare(view.whole_goal(), limits, view.opened, is_new=False)
+        self._session.answer(view, answers)
+        return self._to_the_end(view.goal.id, {} if is_at_rest(saved) else None)
+
+    def _begin_again(self, changes: Changes) -> Result:
+        """It was cut short before it had opened, so its checkpoints hold nothing but its goal."""
+        if changes.answers or changes.retry:
+            raise InputError(f"run {self._run_id!r} has had no turn yet")
+        goal = Goal.model_validate(self._store.origin(self._run_id)[0])
+        self._store.saver.delete_thread(self._run_id)
+        self._session.changes = {"limits": changes.limits}
+        limits = Limits.model_validate(self._roster.limits.model_dump() | changes.limits)
+        self._session.prepare(goal, limits, opened=None, is_new=False)
+        return self._to_the_end(goal.id, {"goal": goal.to_json()})
+
+    def _to_the_end(self, goal_id: str, given: Json | None) -> Result:
+        about: tracing.Attributes = {
+            "gen_ai.operation.name": "invoke_workflow",
+            "gen_ai.workflow.name": goal_id,
+            "gen_ai.agent.name": goal_id,
+            "gen_ai.conversation.id": self._run_id,
+        }
+        with tracing.span(f"invoke_workflow {goal_id}", about) as note:
+            result = self._stream(given)
+            while self._may_go_on(result):
+                result = self._stream({})
+            note(
+                {
+                    "handrail.status": result.status.value,
+                    "handrail.spend.tokens": result.spend.tokens,
+                    "handrail.spend.usd": result.spend.usd,
+                    "error.type": result.reason and result.reason.value,
+                }
+            )
+        return self._noted(result)
+
+    def _may_go_on(self, result: Result) -> bool:
+        """It had only been finishing when it was cut short, or has been answered just now."""
+        if not self._session.has_opened:
+            return result.status != RunStatus.DONE
+        asked = {question.id for question in result.questions}
+        is_waiting = result.status == RunStatus.WAITING
+        return is_waiting and bool(self._store.journal(self._run_id).answers(asked))
+
+    def _noted(self, result: Result) -> Result:
+        if result.status == RunStatus.DONE:
+            with suppress(StorageError):
+                self._store.note_done(self._run_id)
+        return result
+
+    def _stream(self, given: Json | None) -> Result:
+        events = self._graph.stream(
+            given, self._config, stream_mode=["updates", "values"], durability="sync"
+        )
+        with listening() as heard, closing(cast(Generator[Any, None, None], events)):
+            for node, writes, view in _nodes_in(events):
+                if view.state.get("arrivals"):
+                    self.latest = view
+                decisions, heard[:] = heard[:], []
+                self._visit(Visit(node, writes, decisions, view))
+        assert self.latest is not None
+        # A resume that only takes up the saved writes of `finish` gets no result from it.
+        return self.latest.state.get("result") or result_of(self.latest, self._roster)
+
+
+def _nodes_in(events: Iterable[Any]) -> Iterator[tuple[str, Update, StateView]]:
+    """LangGraph gives a node's update and then, only if there was any, the state."""
+    node, view = "", StateView({})
+    writes: Update = {}
+    for mode, event in events:
+        if mode == "values":
+            view = StateView(event)
+        elif names := [name for name in event if not name.startswith("__")]:
+            node, writes = names[0], event[names[0]] or {}
+        if mode == "values" or (node and not writes):
+            yield node, writes, view
+            node, writes = "", {}

@@ -1,0 +1,33 @@
+"""A recording as a run of its own, in memory: replayed up to a step, and then as any other."""
+
+from contextlib import suppress
+from functools import partial
+
+from handrail.errors import InputError
+from handrail.graph.drive import Drive
+from handrail.graph.playback import Enough, Playback
+from handrail.graph.replay import replayed_states
+from handrail.graph.wiring import wire
+from handrail.runtime import Site
+from handrail.state import Charge, Goal, Recording, Roster
+from handrail.store import Payer, Place, Store
+
+
+def load_recording(
+    recording: Recording, roster: Roster, site: Site, goal: Goal | None, step: int | None
+) -> Drive:
+    opened, last = recording.opened, recording.steps
+    first = opened.origin.step if opened.origin else 0
+    if step is not None and not first <= step <= last:
+        raise InputError(f"the recording has steps {first} to {last}, not {step}")
+    store, playback = Store(), Playback(recording, roster, goal, last if step is None else step)
+    store.add_run(opened.run_id, playback.goal.to_json(), None, None)
+    with suppress(Enough):
+        for _ in replayed_states(playback, partial(wire, roster), store.saver, "sync"):
+            pass
+    journal = store.journal(opened.run_id)
+    for arrival in playback.handed_out:
+        for charge in map(Charge.model_validate, arrival.get("charges", ())):
+            payer = Payer("", charge.task_id, charge.role)
+            journal.charge(payer, charge.usage, charge.basis, charge.note, None)
+    return Drive(opened.run_id, roster, site, Place(store), has_edits=opened.branch is None)

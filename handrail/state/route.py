@@ -1,0 +1,23 @@
+"""The way that each arrival takes through the graph."""
+
+from handrail.state.frontier import Stage
+from handrail.state.goal import GOAL
+from handrail.state.record import Json
+
+GATES = {
+    "worker": "handoff",
+    "coordinator": "scope",
+    "reviewer": "verdict",
+    "lander": "landing",
+    "auditor": "audit",
+}
+"""The gate that follows each lane node."""
+
+
+def lane_of(arrival: Json) -> str:
+    """The node that an arrival goes to from `collect`."""
+    if arrival["kind"] != "receipt":
+        return {"landing": "lander", "audit": "auditor"}.get(arrival["kind"], "orchestrator")
+    if (stage := arrival.get("stage", Stage.WORK)) == Stage.WORK:
+        return "coordinator" if arrival["task_id"] == GOAL else "worker"
+    return "reviewer" if stage == Stage.REVIEW else "recipient"

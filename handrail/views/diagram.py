@@ -1,0 +1,140 @@
+"""Where the graph's nodes, gates and edges go in a drawing, and how often each was taken."""
+
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+from handrail.state import Kind, StateView
+from handrail.state.route import GATES, lane_of
+from handrail.views.laps import laps
+
+Way = tuple[str, str]
+
+_ONWARDS = ("hand_off", "extend", "park", "send_back")
+WAYS_OUT = {
+    "worker": _ONWARDS,
+    "coordinator": _ONWARDS,
+    "reviewer": ("send_back", "accept"),
+    "lander": ("send_back", "accept"),
+    "auditor": ("send_back", "orchestrator"),
+    "recipient": ("orchestrator",),
+}
+_OUTCOMES = (*_ONWARDS, "accept")
+
+_ROW, _TOP, _WIDTH = 36, 30, 96
+# The columns, from left to right.
+_ORCHESTRATOR, _CAPS, _COLLECT, _LANE = 2, 128, 166, 292
+_LANES, _GATE, _AFTER, _BACK = 350, 484, 610, 742
+
+
+@dataclass(frozen=True)
+class Shape:
+    name: str
+    x: float
+    y: float
+    times: int
+
+
+@dataclass(frozen=True)
+class Line:
+    path: str
+    times: int
+    tip: str = ""
+    """The path of its arrowhead."""
+    is_refusal: bool = False
+
+
+class Diagram:
+    """`lanes` are the lane nodes that the team can reach. With no `taken`, nothing is dimmed."""
+
+    def __init__(self, lanes: Collection[str], taken: Counter[Way] | None = None) -> None:
+        self.has_path, self._taken = taken is not None, taken or Counter()
+        self._visits: Counter[str] = Counter()
+        self._departures: Counter[str] = Counter()
+        for (source, target), times in self._taken.items():
+            self._visits[target] += times
+            self._departures[source] += times
+        shown = [lane for lane in WAYS_OUT if lane in lanes or self._visits[lane]]
+        beside = [lane for lane in shown if "orchestrator" not in WAYS_OUT[lane]]
+        rows = {lane: 4 * place / max(len(beside) - 1, 1) for place, lane in enumerate(beside)}
+        rows |= {lane: 5 + place for place, lane in enumerate(shown[len(beside) :])}
+        self._lanes = {lane: _y(row) for lane, row in rows.items()}
+        self.width, self._floor = _BACK + 4, _y(max(4, *rows.values()) + 0.8)
+        self.height = self._floor + 4
+
+    def nodes(self) -> Iterator[Shape]:
+        places = {
+            "orchestrator": (_ORCHESTRATOR, _y(1)),
+            "collect": (_COLLECT, _y(1)),
+            "finish": (_COLLECT, _y(2.5)),
+            "human": (_COLLECT, _y(4)),
+            **{lane: (_LANES, y) for lane, y in self._lanes.items()},
+            **{name: (_AFTER, _y(row)) for row, name in enumerate(_OUTCOMES)},
+        }
+        return (Shape(name, x, y, self._visits[name]) for name, (x, y) in places.items())
+
+    def gates(self) -> Iterator[Shape]:
+        yield Shape("caps", _CAPS, _y(1), self._departures["orchestrator"])
+        yield Shape("lane", _LANE, _y(1), self._departures["collect"])
+        for lane, y in self._lanes.items():
+            if lane in GATES:
+                yield Shape(f"{GATES[lane]} gate", _GATE, y, self._departures[lane])
+
+    def lines(self) -> Iterator[Line]:
+        taken, top, middle = self._taken, _y(1), _COLLECT + _WIDTH / 2
+        yield Line(f"M{_WIDTH + 2} {top}H{_CAPS}", self._departures["orchestrator"])
+        yield _curve(_CAPS, top, _COLLECT, top, taken["orchestrator", "collect"])
+        yield _curve(_CAPS, top, _COLLECT, _y(2.5), taken["orchestrator", "finish"])
+        down = f"M{middle} {_y(4) - 12}l-3-6h6z"
+        yield Line(f"M{middle} {_y(2.5) + 12}V{_y(4) - 14}", taken["finish", "human"], down)
+        yield self._back(f"M{middle} {_y(4) + 12}", "human")
+        yield Line(f"M{_COLLECT + _WIDTH} {top}H{_LANE}", self._departures["collect"])
+        yield self._back(f"M{_LANE} {top}", "collect")
+        for lane, y in self._lanes.items():
+            yield _curve(_LANE, top, _LANES, y, taken["collect", lane])
+            yield Line(f"M{_LANES + _WIDTH} {y}H{_GATE}", self._departures[lane])
+            for target in WAYS_OUT[lane]:
+                if target == "orchestrator":
+                    yield self._back(f"M{_GATE} {y}H{_BACK}", lane)
+                else:
+                    line = _curve(
+                        _GATE, y, _AFTER, _y(_OUTCOMES.index(target)), taken[lane, target]
+                    )
+                    yield replace(line, is_refusal=target == "send_back")
+        for row, name in enumerate(_OUTCOMES):
+            yield self._back(f"M{_AFTER + _WIDTH} {_y(row)}H{_BACK}", name)
+
+    def _back(self, start: str, source: str) -> Line:
+        x, y = _ORCHESTRATOR + _WIDTH / 2, _y(1) + 12
+        path = f"{start}V{self._floor}H{x}V{y + 2}"
+        return Line(path, self._taken[source, "orchestrator"], f"M{x} {y}l-3 6h6z")
+
+
+def ways_of(nodes: Sequence[str]) -> Counter[Way]:
+    return Counter(pairwise(["", *nodes]))
+
+
+def ways_in(view: StateView) -> Counter[Way]:
+    taken: Counter[Way] = Counter()
+    for arrival in view.state["arrivals"]:
+        taken.update([("orchestrator", "collect"), ("collect", lane_of(arrival))])
+    for lap in laps(view):
+        if lap.outcome:
+            taken[lap.lane, lap.outcome] += 1
+        if lap.outcome in _OUTCOMES:
+            taken[lap.outcome, "orchestrator"] += 1
+    for entry in view.state["ledger"]:
+        taken["orchestrator", "finish"] += entry["kind"] in (Kind.DONE, Kind.STOPPED, Kind.WAITING)
+        taken["finish", "human"] += entry["kind"] == Kind.WAITING
+    return +taken
+
+
+def _y(row: float) -> float:
+    return round(_TOP + row * _ROW, 1)
+
+
+def _curve(x: float, y: float, to_x: float, to_y: float, times: int) -> Line:
+    half = (x + to_x - 6) / 2
+    path = f"M{x} {y}C{half} {y} {half} {to_y} {to_x - 6} {to_y}"
+    return Line(path, times, f"M{to_x} {to_y}l-6-3v6z")

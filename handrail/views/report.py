@@ -1,0 +1,37 @@
+"""One page for the morning after. It needs no other file, and can fetch none."""
+
+from base64 import b64encode
+from collections import defaultdict
+from hashlib import sha256
+
+from markupsafe import Markup
+
+from handrail.state import GOAL, Snapshot
+from handrail.views.html import render, roles_of, source
+from handrail.views.laps import Lap, laps
+from handrail.views.standing import Outcome
+
+# Outputs, diffs and checks share this many characters, so that a large run's page still opens.
+_ROOM, _LEAST, _MOST = 40_000_000, 2_000, 400_000
+
+
+def report(state: Snapshot, outcome: Outcome, ways_on: list[str]) -> str:
+    view, script = state.view, source("report.js")
+    by_task: dict[str, list[Lap]] = defaultdict(list)
+    for lap in laps(view):
+        by_task[lap.task_id].append(lap)
+    whole = {GOAL: state.result_of(GOAL)} if GOAL in view.state["tasks"] else {}
+    return render(
+        "report.html",
+        state=state,
+        view=view,
+        outcome=outcome,
+        ways_on=ways_on,
+        tasks=(tasks := {**state.tasks, **whole}),
+        anchors={task_id: f"task-{place}" for place, task_id in enumerate(tasks)},
+        laps=by_task,
+        roles=roles_of(view),
+        most=min(max(_ROOM // (3 * len(view.state["arrivals"])), _LEAST), _MOST),
+        script=Markup(script),
+        script_hash=b64encode(sha256(script.encode()).digest()).decode(),
+    )

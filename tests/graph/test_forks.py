@@ -1,0 +1,145 @@
+"""Going on from a step, as a new run."""
+
+import pytest
+
+from handrail import Divergence, Done, InputError, Limits, Role, Split, Task, Team, Verdict
+from tests.kit import Spy, approve, entries, goal, statuses, team, write
+
+NOTES = goal(
+    Task(id="research", role="researcher"),
+    Task(id="write", brief="Write", role="writer", after="research"),
+)
+
+
+def paid(tokens, say):
+    def work(turn):
+        with turn.reserve(tokens=tokens):
+            return say(turn.handoff)
+
+    return Spy(work)
+
+
+def newsroom(**limits):
+    return Team(
+        [
+            Role(id="researcher", agent=paid(100, lambda handoff: "facts")),
+            Role(id="writer", agent=paid(10, lambda h: f"{h.brief}: {h.inputs['research']}")),
+            Role(id="editor", agent=Spy(approve), lane="reviewer"),
+        ],
+        Limits(**limits),
+    )
+
+
+def test_a_fork_pays_only_for_what_follows_and_leaves_the_original_intact(db):
+    """N3."""
+    crew = newsroom()
+    original = (run := crew.start(NOTES, db)).finish()
+    poet = Role(id="writer", agent=paid(7, lambda handoff: handoff.inputs["research"].upper()))
+    fork = crew.open(run.run_id, db).fork(2, roles=[poet])
+    assert (fork.state.step, fork.state.spend.tokens, poet.agent.turns) == (2, 0, [])
+    result = fork.finish()
+    assert (result.status, result.tasks["write"].output) == ("done", "FACTS")
+    assert (result.spend.tokens, result.spend.steps, [*result.spend.by_role]) == (7, 2, ["writer"])
+    assert len(crew.roles[0].agent.turns) == 1
+    assert result.run_id == fork.run_id != run.run_id
+    assert f"forked from {run.run_id} after step 2" in entries(result, "opened")[1].reason
+    assert (fork.at(1), fork.at(3).tasks["write"].output) == (run.at(1), "FACTS")
+    assert crew.replay(run.run_id, db) == original
+
+
+@pytest.mark.parametrize("step", range(5))
+def test_a_fork_that_changes_nothing_ends_the_same(step):
+    original = (run := newsroom().start(NOTES)).finish()
+    result = run.fork(step).finish()
+    assert [task.output for task in result.tasks.values()] == ["facts", "Write: facts"]
+    assert (result.status, result.spend.steps) == ("done", original.spend.steps - step)
+
+
+def test_a_fork_takes_other_briefs_tasks_and_limits():
+    crew = newsroom(max_tokens=105)
+    run = crew.start(NOTES)
+    assert run.finish().reason == "max_tokens"
+    tasks = [
+        NOTES.tasks[0],
+        *(NOTES.tasks[1].model_copy(update={"id": n, "brief": n}) for n in ("write", "more")),
+    ]
+    fork = run.fork(2, limits=Limits(max_tokens=15), goal=goal(*tasks, constraints=["Be brief"]))
+    result = fork.finish()
+    assert (result.reason, result.tasks["write"].output) == ("max_tokens", "write: facts")
+    assert crew.roles[1].agent.handoffs[-1].constraints == ["Be brief"]
+    assert crew.replay(fork.run_id) == fork.replay() == result
+    assert fork.fork(4).finish().status == "done"
+
+
+def test_work_that_was_done_on_other_terms_is_done_again():
+    run = team(work := Spy(lambda turn: turn.handoff.brief), approve).start(goal())
+    run.step()
+    stricter = goal(Task(id="t", brief="new", check="grep new"))
+    assert run.fork(1, goal=stricter).finish().tasks["t"].output == "new"
+    assert (run.finish().tasks["t"].output, len(work.turns)) == ("Do t", 2)
+
+
+def test_new_roles_are_the_whole_team():
+    run = team(lambda turn: "old", lambda turn: Verdict(False)).start(goal())
+    run.finish()
+    fork = run.fork(1, roles=[Role(id="loner", agent=lambda turn: "new")])
+    assert fork.finish().tasks["t"].output == "new"
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        (
+            {"goal": goal(Task(id="research", brief="Other", role="researcher"))},
+            "brief cannot change",
+        ),
+        ({"goal": goal("other")}, "'research' has had a turn"),
+        ({"roles": [Role(id="poet", agent=approve)]}, "unknown role 'researcher'"),
+        ({"run_id": "run"}, "exists already"),
+    ],
+)
+def test_a_fork_that_cannot_work_is_refused(changes, message):
+    (run := newsroom().start(NOTES, run_id="run")).finish()
+    with pytest.raises(InputError, match=message):
+        run.fork(2, **changes)
+
+
+def test_turns_that_were_under_way_run_again_with_their_messages():
+    def lead(turn):
+        if turn.handoff.task_id == "t" and not turn.handoff.inputs:
+            return Split([Task(id="part")])
+        turn.send("scribe", turn.handoff.task_id)
+        return Done("work")
+
+    scribe = Spy(lambda turn: Done())
+    crew = Team([Role(id="lead", agent=lead), Role(id="scribe", agent=scribe)])
+    (run := crew.start(goal())).finish()
+    assert statuses(run.fork(2).finish()) == {"t": "accepted", "part": "accepted"}
+    assert [turn.inbox[0].payload for turn in scribe.turns] == ["part", "t", "part", "t"]
+
+
+def test_a_fork_gets_its_own_branch(repo):
+    def writing(text):
+        return lambda turn: write(turn.workdir, {turn.handoff.task_id: text})
+
+    project = repo({"x": ""})
+    tasks = goal(Task(id="a", writes="a"), Task(id="b", writes="b"))
+    run = team(writing("old"), workspace=project.workspace()).start(tasks)
+    original = run.finish()
+    result = run.fork(1, roles=[Role(id="worker", agent=writing("new"))], run_id="other").finish()
+    assert (result.branch, project.landed(result)) == ("handrail/other", ["a", "b"])
+    assert [project.read(result, name) for name in "ab"] == ["old", "new"]
+    assert [project.read(original, name) for name in "ab"] == ["old", "old"]
+
+
+def test_a_fork_is_replayed_with_its_own_roles():
+    (run := (crew := newsroom()).start(NOTES)).finish()
+    fork = run.fork(2, roles=[crew.roles[1].model_copy(update={"instructions": "Rhyme"})])
+    result, path = fork.finish(), fork.save("fork.jsonl")
+    with pytest.raises(Divergence, match=r"step 3, roles\.writer\.instructions"):
+        crew.replay(path)
+    assert fork.replay() == result
+    crew = Team(
+        [crew.roles[0], crew.roles[1].model_copy(update={"instructions": "Rhyme"}), crew.roles[2]]
+    )
+    assert crew.replay(path) == result

@@ -1,0 +1,77 @@
+"""The pytest plugin, as its users meet it."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from handrail import Divergence, Role
+from handrail.testing import Recorded
+from tests.graph.test_forks import NOTES, newsroom
+from tests.kit import write
+
+TEST = """
+import pytest
+from handrail import Goal, Role, Task, Team
+
+def work(turn):
+    with open("calls", "a") as calls:
+        calls.write("x")
+    return "work"
+
+@pytest.mark.parametrize("name", ["a/b", "a:b"])
+def test_it(recorded, name):
+    team = Team([Role(id="worker", agent=work, instructions={instructions!r})])
+    assert recorded.run(team, Goal(id="goal", tasks=[Task(id=name)])).tasks[name].output == "work"
+"""
+
+
+def run_pytest(*flags, instructions="Work", **env):
+    write(".", {"test_mine.py": TEST.format(instructions=instructions), "pytest.ini": ""})
+    env = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "", "CI": ""} | env
+    argv = [sys.executable, "-B", "-m", "pytest", "-q", *flags]
+    return subprocess.run(argv, env=env, capture_output=True, text=True).stdout
+
+
+def test_the_fixture_records_on_request_and_replays_from_then_on():
+    assert "there is no recording at" in run_pytest(CI="true")
+    assert "CI is set" in run_pytest("--handrail-record", CI="true")
+    assert not Path("calls").exists()
+    assert "2 passed" in run_pytest("--handrail-record")
+    assert len(list(Path("recordings/test_mine").glob("test_it-a-b-*.jsonl"))) == 2
+    assert "2 passed" in run_pytest(CI="true")
+    assert "step 1, roles.worker.instructions: recorded 'Work'" in run_pytest(instructions="Rest")
+    assert Path("calls").read_text() == "xx"
+
+
+def test_the_plugin_costs_other_test_runs_no_heavy_import():
+    program = (
+        "import sys, handrail.pytest_plugin; assert not {'langgraph', 'pydantic'} & {*sys.modules}"
+    )
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
+@pytest.fixture
+def notes():
+    Recorded(Path("notes.jsonl"), record=True).run(newsroom(), NOTES)
+    return Recorded(Path("notes.jsonl"))
+
+
+def test_a_test_replays_to_a_step_and_goes_on_with_one_agent(notes):
+    crew = newsroom()
+    state = notes.load(crew, NOTES, 2).state
+    assert (state.tasks["research"].status, state.spend.tokens) == ("accepted", 100)
+    same = Role(id="writer", agent=lambda turn: "Write: facts", instructions="New words")
+    assert notes.go_on(crew, NOTES, 2, same).status == "done"
+    assert notes.go_on(crew, NOTES, 0, "writer").spend.tokens == 10
+    assert [len(role.agent.turns) for role in crew.roles] == [0, 1, 0]
+
+
+def test_a_role_that_is_not_live_is_never_called(notes):
+    crew, other = newsroom(), Role(id="writer", agent=lambda turn: "Other")
+    with pytest.raises(Divergence, match=r"step 4, handoff\.output: .*'Other'\n.*'editor' has no"):
+        notes.go_on(crew, NOTES, 2, other)
+    assert crew.roles[2].agent.turns == []
+    assert notes.go_on(crew, NOTES, 2, other, "editor").tasks["write"].output == "Other"
