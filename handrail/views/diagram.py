@@ -112,7 +112,7 @@ class Diagram:
 
 
 def ways_of(nodes: Sequence[str]) -> Counter[Way]:
-    return Counter(pairwise(["", *nodes]))
+    return Counter(pairwise(["orchestrator" if nodes[0] == "collect" else "", *nodes]))
 
 
 def ways_in(view: StateView) -> Counter[Way]:

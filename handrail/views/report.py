@@ -1,7 +1,7 @@
 """One page for the morning after. It needs no other file, and can fetch none."""
 
 from base64 import b64encode
-from collections import defaultdict
+from collections import Counter, defaultdict
 from hashlib import sha256
 
 from markupsafe import Markup
@@ -31,6 +31,7 @@ def report(state: Snapshot, outcome: Outcome, ways_on: list[str]) -> str:
         anchors={task_id: f"task-{place}" for place, task_id in enumerate(tasks)},
         laps=by_task,
         roles=roles_of(view),
+        turns=Counter(each.get("role") for each in view.state["arrivals"]),
         most=min(max(_ROOM // (3 * len(view.state["arrivals"])), _LEAST), _MOST),
         script=Markup(script),
         script_hash=b64encode(sha256(script.encode()).digest()).decode(),
