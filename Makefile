@@ -9,7 +9,7 @@ demo: .venv/has-handrail
 test: .venv/has-dev-tools
 	$(BIN)/pytest -n auto --dist worksteal --ignore tests/services
 
-test-services: .venv/has-dev-tools .services/has-clis
+test-services: .venv/has-dev-tools .services/has-clis .services/has-server
 	tests/services/offline $(BIN)/pytest -n auto tests/services
 
 soak: .venv/has-dev-tools
@@ -38,4 +38,10 @@ $(BIN)/pip:
 .services/has-clis: Makefile
 	npm install --prefix .services --silent --ignore-scripts --no-audit --no-fund --no-package-lock \
 		@openai/codex@0.177.3 @anthropic-ai/claude-code@2.1.358
+	touch $@
+
+# LangGraph's server pins much, so it has an environment of its own.
+.services/has-server: pyproject.toml
+	$(PYTHON) -m venv .services/server
+	.services/server/bin/pip install --quiet --editable . 'langgraph-cli[inmem]' 'langgraph-api>=0.16'
 	touch $@

@@ -124,16 +124,19 @@ def spawn(work: Callable[[], T]) -> Future[T]:
     return future
 
 
-async def in_thread(work: Callable[[], T], on_cancel: Callable[[], object]) -> T:
-    """Await blocking work. If cancelled, tell it to end, and wait until it has."""
+async def in_thread(work: Callable[[], T], on_cancel: Callable[[], object] | None = None) -> T:
+    """Await blocking work. If cancelled, tell it to end and wait until it has, or else leave it."""
     future = asyncio.wrap_future(spawn(partial(copy_context().run, work)))
     try:
-        return await asyncio.shield(future)
+        while not future.done():  # ipykernel acts on an interrupt only when its loop next wakes
+            await asyncio.wait([future], timeout=0.2)
     except asyncio.CancelledError:
-        on_cancel()
-        with suppress(Exception):
-            await future
+        if on_cancel:
+            on_cancel()
+            with suppress(Exception):
+                await future
         raise
+    return future.result()
 
 
 _loop_lock = threading.Lock()

@@ -1,4 +1,5 @@
 import os
+import signal
 import subprocess
 import sys
 from functools import partial
@@ -14,6 +15,10 @@ from tests.provider import Provider
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
+
+# A background job, or `nohup`, starts with these ignored, and so would every driver that we start.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 
 @pytest.fixture(autouse=True)

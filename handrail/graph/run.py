@@ -22,7 +22,7 @@ from handrail.state.drawing import draw
 from handrail.store import Store
 from handrail.store.paths import Paths
 from handrail.store.recording_file import write_recording
-from handrail.threads import in_thread, spawn
+from handrail.threads import in_thread
 
 Watcher = Callable[[StateView], object]
 Condition = Callable[[Step], object]
@@ -47,7 +47,7 @@ class Run:
 
     async def astep(self, *, node: bool = False) -> Step | None:
         with self._stepping("node" if node else "turn", asyncio.get_running_loop()) as stepper:
-            await asyncio.wrap_future(spawn(stepper.wait))
+            await in_thread(stepper.wait)
             return stepper.take()
 
     def __iter__(self) -> Iterator[Step]:

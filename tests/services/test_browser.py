@@ -1,0 +1,121 @@
+"""The report and the notebook's drawings, in real Chromium."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from handrail import Ask, Done, Failed, Goal, Limits, Role, Task, Team, Verdict
+from handrail.cli.reading import report
+from tests.kit import goal, numbered, team, write
+
+pytestmark = pytest.mark.replays_itself
+
+MARKUP = (
+    """"'></pre></script></style><img src=x onerror=alert(1)><script>alert(1)</script>{{7*7}}"""
+)
+
+
+@pytest.fixture
+def visit():
+    """Opens a file. The page may fetch nothing, raise nothing and show no dialog."""
+    program = shutil.which("chromium") or shutil.which("chromium-browser")
+    assert program, "these tests need Chromium on the PATH"
+    faults = []
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=program)
+
+        def open_page(path, **settings):
+            page, address = browser.new_page(**settings), Path(path).absolute().as_uri()
+            page.on("request", lambda asked: asked.url == address or faults.append(asked.url))
+            page.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
+            page.on("console", lambda said: faults.append(said.text))
+            page.on("pageerror", lambda error: faults.append(error))
+            page.goto(address)
+            return page
+
+        yield open_page
+    assert faults == []
+
+
+def page_of(run_id):
+    report(run_id, Path("db"), Path("report.html"))
+    return "report.html"
+
+
+def test_the_report_tells_the_night(repo, visit):
+    def work(turn):
+        name, attempt = turn.handoff.task_id, turn.handoff.attempt
+        write(turn.workdir, {name: f"draft {attempt}\n"})
+        return {"asks": Ask("Which zone?"), "fails": Failed("No access")}.get(name)
+
+    def review(turn):
+        return Verdict("draft 3" in turn.handoff.diff, ["Name it better."])
+
+    tasks = [Task(id=name, writes=name) for name in ("asks", "fails")]
+    fixed = Task(id="fixed", writes="fixed", check="echo looking; grep -v 1 fixed")
+    crew = team(work, review, workspace=repo({"a": ""}).workspace(), max_children=2)
+    result = crew.run(goal(fixed, *tasks, Task(id="later", after="fails")), "db", "run")
+    page = visit(page_of("run"))
+    expect(page.locator("h1")).to_have_text("waiting 1 of 4 tasks accepted")
+    for said in ("Which zone?", "No access", "blocks 1 task", "handrail answer run --db db"):
+        expect(page.locator("#needs")).to_contain_text(said)
+    page.locator("#timeline a[title^='fixed, land']").click()
+    laps = page.locator("details[open] li")
+    expect(laps).to_contain_text(
+        [
+            "exited 1",
+            "+draft 2",
+            "Name it better.",
+            "+draft 3",
+            "approves",
+            result.tasks["fixed"].commit[:10],
+        ]
+    )
+    page.get_by_label("Kind").select_option("refused")
+    page.get_by_label("Filter the ledger").fill("FIXED critic")
+    expect(page.locator("#ledger .list > :visible")).to_contain_text(["Name it better."])
+    expect(page.locator("#ledger [role=status]")).to_have_text("1 of 1")
+
+
+def test_the_report_is_usable_at_a_thousand_tasks_in_light_and_dark(visit):
+    crew = team(
+        lambda turn: Failed("No") if turn.handoff.task_id == "t700" else "x", max_children=8
+    )
+    crew.run(numbered(1000), "db", "run")
+    path, grounds = page_of("run"), set()
+    for scheme, width in (("light", 1200), ("dark", 400)):
+        page = visit(path, color_scheme=scheme, viewport={"width": width, "height": 800})
+        grounds.add(page.evaluate("getComputedStyle(document.documentElement).backgroundColor"))
+        assert page.evaluate("document.documentElement.scrollWidth") == width
+        tasks = page.locator("details:visible")
+        assert (tasks.count(), "t700" in tasks.first.inner_text()) == (50, True)
+        page.get_by_label("Filter the tasks").fill("t999")
+        expect(tasks).to_have_count(1)
+        page.locator("#ledger button").click()
+        expect(page.locator("#ledger [role=status]")).to_contain_text("1,100 of 3,0")
+    assert len(grounds) == 2
+
+
+def test_what_agents_and_users_wrote_stays_text(repo, visit):
+    def work(turn):
+        write(turn.workdir, {"a": f"{MARKUP}{turn.handoff.attempt}"})
+        return Ask(MARKUP) if turn.handoff.attempt > 1 else Done({MARKUP: "\u202e"}, tried=[MARKUP])
+
+    roles = [
+        Role(id=MARKUP, agent=work, instructions=MARKUP, version=MARKUP),
+        Role(id="critic", agent=lambda turn: Verdict(False, [MARKUP]), lane="reviewer"),
+    ]
+    crew = Team(roles, Limits(), repo({"a": ""}).workspace())
+    task = Task(id=MARKUP, brief=MARKUP, writes="a", check="cat a")
+    run = crew.start(Goal(id=MARKUP, objective=MARKUP, tasks=[task]), "db", "run")
+    shown = [crew, *run, run, run.at(2), run.finish()]
+    write(
+        ".", {"cells.html": "<meta charset=utf-8>" + "".join(each._repr_html_() for each in shown)}
+    )
+    for path, scripts in (("cells.html", 0), (page_of("run"), 1)):
+        page = visit(path)
+        assert (page.locator("img").count(), page.locator("script").count()) == (0, scripts)
+        text = page.locator("body").text_content()
+        assert text.count(MARKUP) > 10 and "\u202e" not in text
