@@ -23,6 +23,7 @@ lint: .venv/has-dev-tools
 
 bench: .venv/has-handrail
 	$(BIN)/python benchmarks/growth.py
+	$(BIN)/python benchmarks/jump.py
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

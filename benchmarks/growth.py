@@ -23,22 +23,30 @@ def write(turn: Turn) -> str:
     return random.Random(turn.handoff.task_id).randbytes(250).hex()
 
 
-def measure(count: int) -> tuple[float, float]:
-    """Milliseconds of CPU a turn, in all threads, and bytes of database a turn."""
-    roles = [
+TEAM = Team(
+    [
         Role(id="writer", agent=write),
         Role(id="critic", agent=lambda turn: Verdict(approved=True), lane="reviewer"),
-    ]
-    team = Team(roles, Limits(max_children=8, max_tokens=10**9))
+    ],
+    Limits(max_children=8, max_tokens=10**9),
+)
+
+
+def goal_of(count: int) -> Goal:
     tasks = [
         Task(id=f"t{n}", brief=f"Write part {n}", after=[f"t{n - 16}"] if n >= 16 else [])
         for n in range(count)
     ]
-    goal = Goal(id="growth", tasks=tasks)
+    return Goal(id="growth", tasks=tasks)
+
+
+def measure(count: int) -> tuple[float, float]:
+    """Milliseconds of CPU a turn, in all threads, and bytes of database a turn."""
+    goal = goal_of(count)
     with TemporaryDirectory() as folder:
         db = Path(folder, "runs.db")
         began = time.process_time()
-        result = team.run(goal, db)
+        result = TEAM.run(goal, db)
         cpu = time.process_time() - began
         assert result.status == "done"
         return 1000 * cpu / result.spend.steps, db.stat().st_size / result.spend.steps
