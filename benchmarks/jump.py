@@ -1,6 +1,8 @@
 """Seconds to open a long run and read the state at its middle. Exits 1 if that takes 2 s or more.
 
 The run is that of `growth.py`. Each round is a new process, timed from after its imports.
+A step costs most just before one of LangGraph's snapshots, and least just after. At 10,000 steps
+one falls on the middle, so the step a little before it is held to the target too.
 """
 
 import argparse
@@ -30,6 +32,7 @@ def main() -> int:
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
     steps, medians = options.steps, {}
+    middle = steps // 2 - 20, steps // 2
     with (
         TemporaryDirectory() as folder,
         ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as fresh,
@@ -37,11 +40,11 @@ def main() -> int:
         db = Path(folder, "runs.db")
         assert TEAM.run(goal_of(steps // 2), db, "long").spend.steps == steps
         print("| Step | Seconds, median (range) |\n|---|---|")
-        for step in (steps // 10, steps // 2, steps):
+        for step in (*middle, steps - 20):
             taken = [fresh.submit(jump, db, step).result() for _ in range(options.rounds)]
             medians[step] = median(taken)
             print(f"| {step:,} | {median(taken):.2f} ({min(taken):.2f} to {max(taken):.2f}) |")
-    return int(medians[steps // 2] >= MOST_SECONDS)
+    return int(max(medians[step] for step in middle) >= MOST_SECONDS)
 
 
 if __name__ == "__main__":

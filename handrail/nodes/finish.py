@@ -41,13 +41,13 @@ def finish(roster: Roster, executor: Executor) -> Node:
 
 def result_of(view: StateView, roster: Roster, closing: Sequence[Entry] = ()) -> Result:
     """The result of a run that goes no further than this state."""
-    return _result(view, roster, stop_reason(view), [*view.ledger(), *closing])
+    return _result(view, roster, stop_reason(view), closing)
 
 
 def unsaved_result(view: StateView, roster: Roster, error: StorageError) -> Result:
     """That of a run whose database failed, so that `finish` could not be reached."""
     stopped = Reached(RunReason.STORAGE, str(error))
-    return _result(view, roster, stopped, [*view.ledger(), _closing(view, stopped)])
+    return _result(view, roster, stopped, [_closing(view, stopped)])
 
 
 def _closing(view: StateView, stopped: Reached[RunReason] | None) -> Entry:
@@ -61,7 +61,7 @@ def _closing(view: StateView, stopped: Reached[RunReason] | None) -> Entry:
 
 
 def _result(
-    view: StateView, roster: Roster, stopped: Reached[RunReason] | None, ledger: list[Entry]
+    view: StateView, roster: Roster, stopped: Reached[RunReason] | None, closing: Sequence[Entry]
 ) -> Result:
     assert view.opened is not None
     is_coordinated = GOAL in view.state["tasks"] and view.task(GOAL).role
@@ -76,7 +76,8 @@ def _result(
         questions=view.questions(),
         shared=snapshot.shared,
         branch=view.opened.branch,
-        ledger=ledger,
+        ledger=[*view.ledger(), *closing],
     )
-    result._source = Source({**view.state, "result": None})
+    ledger = [*view.state["ledger"], *(entry.to_json() for entry in closing)]
+    result._source = Source({**view.state, "ledger": ledger, "result": None})
     return result

@@ -59,4 +59,5 @@ def test_everything_draws_at_every_moment():
     result = run.finish()
     pages += [result._repr_html_(), run.fork(1)._repr_html_()]
     assert all('data-node="reviewer"' in page for page in pages[5:])
+    assert 'data-node="finish" data-times="1"' in pages[-2]
     assert "1 accepted" in Result.model_validate_json(result.model_dump_json())._repr_html_()
