@@ -1,7 +1,10 @@
 """The errors that handrail raises. A reached cap is not one of them: it is a `Result`."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from difflib import get_close_matches
+from os.path import commonprefix
+
+_MOST_SHOWN = 300
 
 
 class InputError(ValueError):
@@ -34,10 +37,16 @@ class Divergence(Exception):
         self._about = about
 
     def __str__(self) -> str:
-        return (
-            f"step {self.step}, {self.field}: "
-            f"recorded {self.recorded!r}, replayed {self.replayed!r}{self._about}"
-        )
+        old, new = _where_they_part(repr(self.recorded), repr(self.replayed))
+        return f"step {self.step}, {self.field}: recorded {old}, replayed {new}{self._about}"
+
+
+def _where_they_part(*both: str) -> Iterator[str]:
+    shared = len(commonprefix(both))  # noqa: RUF071 (they are not paths)
+    start = max(shared - _MOST_SHOWN // 4, 0) if max(map(len, both)) > _MOST_SHOWN else 0
+    for text in both:
+        end = start + _MOST_SHOWN
+        yield "..." * bool(start) + text[start:end] + "..." * bool(text[end:])
 
 
 def unknown(what: str, name: object, known: Iterable[str]) -> str:

@@ -43,6 +43,8 @@ class Account:
         self._holds: set[Hold] = set()
         self._given_up: set[Hold] = set()
         self.spent = Usage()
+        self.needed: dict[str, float] = {}
+        """The lowest of each cap that would have admitted all this."""
         self._waiting = 0
         self._closed = threading.Event()
         with budget.changed:
@@ -70,6 +72,7 @@ class Account:
             if patient and self._should_wait(want):
                 return None
             units = self._grant(want, self._all_held())
+            self._note_need(self._held(for_good=True) + want.usage(want.least))
             usage = want.usage(units)
             ids = [level.budget.journal.reserve(level._payer, usage) for level in self.levels]
             self._holds.add(hold := Hold(usage, units, ids, want.settles_itself))
@@ -91,7 +94,9 @@ class Account:
         """Charge what was used. With no figure, the reservation counts in full."""
         with self.budget.changed:
             if hold in self._holds:
-                self._charge(usage or hold.usage, "settled" if usage else "estimated", note, hold)
+                used = usage or hold.usage
+                self._note_need(used.beyond(used.beyond(hold.usage)))  # an overrun needs no room
+                self._charge(used, "settled" if usage else "estimated", note, hold)
             elif usage and hold in self._given_up:
                 self._given_up.remove(hold)
                 if (more := usage.beyond(hold.usage)) != Usage():
@@ -139,6 +144,12 @@ class Account:
             level.spent += usage
         self._holds.discard(hold)
         self.budget.changed.notify_all()
+
+    def _note_need(self, more: Usage) -> None:
+        for level in self.levels:
+            for name, total in level.budget.totals(level._payer.task_id, more).items():
+                if total > level.needed.get(name, 0):
+                    level.needed[name] = total
 
     def _grant(self, want: Want, held: "dict[Account, Usage]") -> int:
         fit, level = self._fit(want, held)

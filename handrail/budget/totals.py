@@ -67,6 +67,11 @@ class Budget:
         self.spent += usage
         self.spent_on[task_id] += usage
 
+    def totals(self, task_id: str, more: Usage) -> dict[BudgetCap, float]:
+        """What each cap is held against, once this much more is spent."""
+        run, task = self.spent + more, self.spent_on[task_id] + more
+        return {"max_tokens": run.tokens, "max_usd": run.usd, "max_task_usd": task.usd}
+
     def fit(self, want: Want, task_id: str, held: "dict[Account, Usage]") -> Fit:
         """How many units fit, if the accounts keep hold of this much."""
         run, task = self.spent, self.spent_on[task_id]

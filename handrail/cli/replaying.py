@@ -6,6 +6,7 @@ from pathlib import Path
 from handrail.cli.terminal import json_output, plain_console
 from handrail.errors import InputError, plural
 from handrail.graph import Team
+from handrail.graph.playback import ENDS_HERE
 from handrail.runtime.run_ids import names_a_file
 from handrail.spec import Spec, load_spec
 from handrail.spec.loading import imported
@@ -21,13 +22,19 @@ def replay(
     is_file, stored = _find(run, db)
     if is_file and save:
         raise InputError(f"--save makes a recording of a stored run, and {run} is one already")
+    if is_file and not Path(run).expanduser().is_file():
+        raise InputError(f"there is no recording at {run}")
     with json_output(as_json) as document:
-        crew, goal = _today(spec, team, stored)
-        result = crew.replay(Path(run), goal=goal) if is_file else crew.replay(run, db, goal=goal)
-        console, entries = plain_console(), plural(len(result.ledger), "decision")
-        console.print(f"The replay agrees on all {entries}. {result}")
+        console, (crew, goal) = plain_console(), _today(spec, team, stored)
         if save:
             console.print(f"Saved {crew.open(run, db).save(save)}.")
+        result = crew.replay(Path(run), goal=goal) if is_file else crew.replay(run, db, goal=goal)
+        if result.ledger[-1].reason.endswith(ENDS_HERE):
+            so_far = plural(len(result.ledger) - 1, "decision")
+            console.print(f"The replay agrees on all {so_far} so far. The run had not ended.")
+        else:
+            entries = plural(len(result.ledger), "decision")
+            console.print(f"The replay agrees on all {entries}. {result}")
         if document:
             print(result.model_dump_json(ensure_ascii=True), file=document)
     return 0
@@ -51,10 +58,11 @@ def _today(path: Path | None, team: str | None, stored: Json | None) -> tuple[Te
         return found, None
     if path:
         spec = load_spec(path)
+    elif stored and Path(stored["path"]).exists():
+        spec = load_spec(stored["path"])
     elif stored:
-        spec = (
-            load_spec(stored["path"]) if Path(stored["path"]).exists() else Spec.from_stored(stored)
-        )
+        plain_console().print(f"{stored['path']} is gone, so the run's own copy stands in for it.")
+        spec = Spec.from_stored(stored)
     else:
         raise InputError("this run has no spec with it; give --spec FILE or --team module:name")
     return spec.team, spec.goal

@@ -6,6 +6,7 @@ from handrail.errors import InputError
 from handrail.graph.checkpoints import plant
 from handrail.graph.drive import Drive
 from handrail.graph.resuming import require_no_key, require_same_roles
+from handrail.graph.stored import saved_state
 from handrail.nodes.restart import restart
 from handrail.runtime import checked_run_id, new_run_id
 from handrail.runtime.git import WorkspaceError
@@ -23,10 +24,14 @@ def fork(
     run_id: str | None,
 ) -> Drive:
     old.require_edits()
+    terms = view
+    if view.opened and view.opened.run_id != old.run_id:  # a step that `old` had kept as a fork
+        with old.place.open() as store:
+            terms = saved_state(store, old.run_id)
     changed = Limits.model_validate(limits or {}).model_dump(exclude_unset=True)
-    limits = Limits.model_validate(view.limits.model_dump() | changed)
+    limits = Limits.model_validate(terms.limits.model_dump() | changed)
     roster = Roster(_team(old.roster, roles or ()), limits, old.roster.shared.schema)
-    goal = view.whole_goal() if goal is None else Goal.model_validate(goal)
+    goal = terms.whole_goal() if goal is None else Goal.model_validate(goal)
     roster.check_goal(goal)
     require_no_key(goal)
     run_id = new_run_id(goal.id) if run_id is None else checked_run_id(run_id)
@@ -44,10 +49,15 @@ def fork(
 
 
 def _team(old: Roster, roles: Sequence[Role]) -> list[Role]:
+    if isinstance(roles, Role):
+        raise InputError("`roles` is a list, even of one")
     given = [Role.model_validate(role) for role in roles]
     by_id = {role.id: role for role in given}
-    is_whole_team = len(by_id) < len(given) or not by_id.keys() <= old.roles.keys()
-    return given if is_whole_team else list((old.roles | by_id).values())
+    if len(by_id) == len(given) and by_id.keys() <= old.roles.keys():
+        return list((old.roles | by_id).values())
+    if all(role.lane != "worker" for role in given):
+        raise InputError("with a new id, `roles` is the whole team, so list its workers too")
+    return given
 
 
 def _origin(old: Drive, start: Json, limits: Limits) -> Origin:

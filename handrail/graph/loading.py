@@ -3,24 +3,23 @@
 from contextlib import suppress
 from functools import partial
 
-from handrail.errors import InputError
 from handrail.graph.drive import Drive
 from handrail.graph.playback import Enough, Playback
 from handrail.graph.replay import replayed_states
 from handrail.graph.wiring import wire
 from handrail.runtime import Site
 from handrail.state import Charge, Goal, Recording, Roster
+from handrail.state.step import When, step_number
 from handrail.store import Payer, Place, Store
 
 
 def load_recording(
-    recording: Recording, roster: Roster, site: Site, goal: Goal | None, step: int | None
+    recording: Recording, roster: Roster, site: Site, goal: Goal | None, when: When | None
 ) -> Drive:
-    opened, last = recording.opened, recording.steps
+    opened = recording.opened
     first = opened.origin.step if opened.origin else 0
-    if step is not None and not first <= step <= last:
-        raise InputError(f"the recording has steps {first} to {last}, not {step}")
-    store, playback = Store(), Playback(recording, roster, goal, last if step is None else step)
+    step = step_number(-1 if when is None else when, first, recording.steps, "the recording")
+    store, playback = Store(), Playback(recording, roster, goal, step)
     store.add_run(opened.run_id, playback.goal.to_json(), None, None)
     with suppress(Enough):
         for _ in replayed_states(playback, partial(wire, roster), store.saver, "sync"):

@@ -8,7 +8,7 @@ from langgraph.checkpoint.base import BaseCheckpointSaver
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.types import Durability
 
-from handrail.errors import InputError
+from handrail.errors import Divergence, InputError
 from handrail.graph.checkpoints import config_for, is_at_rest, load, plant
 from handrail.graph.playback import Playback
 from handrail.graph.wiring import TeamGraph, wire
@@ -45,8 +45,11 @@ def replayed_states(
         given = {}
     while True:  # once, and once more for each time that the run stopped and was resumed
         state: Json = {}
-        for state in graph.stream(given, config, stream_mode="values", durability=durability):
-            yield state
+        try:
+            for state in graph.stream(given, config, stream_mode="values", durability=durability):
+                yield state
+        except Divergence as found:  # LangGraph's frames and notes would bury it
+            raise Divergence(*found.args) from None
         playback.compare(StateView(state), is_last=playback.is_spent)
         if playback.is_spent:
             return

@@ -4,23 +4,25 @@ import asyncio
 import os
 import signal
 import weakref
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from inspect import isawaitable, iscoroutinefunction
 from pathlib import Path
 from typing import Any, Self
 
-from handrail.errors import InputError, RunStopped
+from handrail.errors import InputError, RunBusy, RunStopped
 from handrail.graph import stored
 from handrail.graph.drive import Drive, Visit, Visitor
 from handrail.graph.forking import fork
 from handrail.graph.replay import replay_recording
 from handrail.graph.stepping import Loop, Pace, Stepper, take_over
 from handrail.keys import Keys
+from handrail.nodes.intake import unopened
 from handrail.runtime.signals import calling_on_signals
 from handrail.state import Goal, Limits, Recording, Result, Role, Snapshot, StateView, Step
 from handrail.state.drawing import draw
+from handrail.state.step import When, step_number
 from handrail.store import Store
-from handrail.store.paths import Paths
 from handrail.store.recording_file import write_recording
 from handrail.threads import in_thread
 
@@ -60,11 +62,16 @@ class Run:
 
     def until(self, condition: Condition) -> Step | None:
         """Step until the condition holds of a step, and give that. None if the run ends first."""
+        _require_callable(condition)
+        if iscoroutinefunction(condition):
+            raise InputError("an async condition needs `await run.auntil(...)`")
         return next(filter(condition, self), None)
 
     async def auntil(self, condition: Condition) -> Step | None:
-        while (step := await self.astep()) and not condition(step):
-            pass
+        _require_callable(condition)
+        while step := await self.astep():
+            if await holds if isawaitable(holds := condition(step)) else holds:
+                break
         return step
 
     def finish(self, watch: Watcher | None = None) -> Result:
@@ -91,6 +98,11 @@ class Run:
         loop = asyncio.get_running_loop()
         return await in_thread(lambda: self._to_the_end(watch, loop), self.cancel)
 
+    def answer(self, answers: Mapping[str, Any]) -> None:
+        """By question id. The run takes them up as it goes on."""
+        with self._begun() as store:
+            stored.give_answers(store, self.run_id, answers)
+
     def stop(self) -> None:
         """Start nothing new, and give running turns `grace_seconds`. A second call ends them.
 
@@ -113,23 +125,33 @@ class Run:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await in_thread(self.close)
+
     @property
     def state(self) -> Snapshot:
         """As it stands now, whoever is driving it."""
         return self.at(-1)
 
-    def at(self, step: int) -> Snapshot:
+    def at(self, step: When) -> Snapshot:
         """The state after this many steps. -1 is the latest, -2 the one before."""
-        with self._begun() as store:
-            return Snapshot(stored.state_at(store, self.run_id, step), self._drive.roster)
+        drive = self._drive
+        if drive.goal is not None and drive.session is None:
+            step_number(step, 0, 0, f"run {self.run_id!r}")
+            return Snapshot(StateView(unopened(drive.goal, drive.roster)), drive.roster)
+        with drive.place.open() as store:
+            return Snapshot(stored.state_at(store, self.run_id, step), drive.roster)
 
-    def diff(self, first: int, second: int) -> dict[str, tuple[Any, Any]]:
+    def diff(self, first: When, second: When) -> dict[str, tuple[Any, Any]]:
         """Each field that differs between two steps, with its value at each."""
         return self.at(first).diff(self.at(second))
 
     def fork(
         self,
-        step: int,
+        step: When,
         roles: Sequence[Role] | None = None,
         limits: Limits | None = None,
         goal: Goal | None = None,
@@ -141,13 +163,15 @@ class Run:
         `roles` take the place of those with their ids; if one is new, they are the whole team.
         The fields that are given in `limits` change. `goal` may change what is not yet accepted.
         """
-        return Run(fork(self._drive, self.at(step).view, roles, limits, goal, run_id))
+        with self._begun() as store:
+            view = stored.state_at(store, self.run_id, step)
+        return Run(fork(self._drive, view, roles, limits, goal, run_id))
 
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Write the run so far as a recording, for `Team.replay` and `Team.load`."""
-        site, roles = self._drive.site, self._drive.roster.roles.values()
-        keys, paths = Keys(role.agent for role in roles), Paths(site.folder, site.repo)
-        write_recording(self._recording(), file := Path(path).expanduser(), keys, paths)
+        keys = Keys(role.agent for role in self._drive.roster.roles.values())
+        file = Path(path).expanduser()
+        write_recording(self._recording(), file, keys, self._drive.site.paths())
         return file
 
     def replay(self) -> Result:
@@ -160,7 +184,8 @@ class Run:
     def _repr_html_(self) -> str:
         drive = self._drive
         try:
-            view = self.state.view
+            with self._begun() as store:
+                view = stored.state_at(store, self.run_id, -1)
         except InputError:
             return draw("team", roster=drive.roster, site=drive.site, run_id=self.run_id)
         with drive.place.open() as store:
@@ -193,6 +218,8 @@ class Run:
             stepper.is_in_use = False
 
     def _live_stepper(self) -> Stepper | None:
+        if self._stepper and self._stepper.is_in_use:
+            raise RunBusy(f"run {self.run_id!r} is taking a step; wait for that one first")
         if self._stepper and self._stepper.has_left:
             self._stepper.close()
             self._stepper = None
@@ -206,6 +233,11 @@ class Run:
         stepper.ask("end", loop, _visitor(watch))
         stepper.is_in_use, self._stepper = True, None
         return stepper.outcome.result()
+
+
+def _require_callable(condition: object) -> None:
+    if not callable(condition):
+        raise InputError(f"a condition is a function of the step, not {condition!r}")
 
 
 def _visitor(watch: Watcher | None) -> Visitor:

@@ -12,6 +12,7 @@ from handrail.graph.resuming import answers_to
 from handrail.graph.wiring import wire
 from handrail.runtime import LocalExecutor
 from handrail.state import Question, Recording, Role, Roster, StateView
+from handrail.state.step import When, step_number
 from handrail.store import Store
 
 NOBODY = Roster([Role(id="nobody", agent=...)])
@@ -24,15 +25,13 @@ def saved_state(store: Store, run_id: str) -> StateView:
     return StateView({"questions": {}, **_load(store, run_id).values})
 
 
-def state_at(store: Store, run_id: str, step: int) -> StateView:
+def state_at(store: Store, run_id: str, when: When) -> StateView:
     """After that step and all that followed from it: the state which the next turn came in to."""
     store.require_run(run_id)
     # A turn writes 1 to `step`. A fork starts by writing how many it has kept.
     counts = store.saver.writes_to(run_id, "step")
     last = sum(write.value for write in counts)
-    if not -last - 1 <= step <= last:
-        raise InputError(f"run {run_id!r} has steps 0 to {last}, not {step}")
-    step %= last + 1
+    step = step_number(when, 0, last, f"run {run_id!r}")
     if step == last:
         return _opened(run_id, _load(store, run_id))
     totals = accumulate(write.value for write in counts)

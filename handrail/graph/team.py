@@ -15,8 +15,9 @@ from handrail.graph.stored import give_answers, recording_of, unanswered
 from handrail.graph.wiring import TeamGraph, wire
 from handrail.runtime import LocalExecutor, Site, checked_run_id, new_run_id
 from handrail.runtime.run_ids import names_a_file
-from handrail.state import Goal, Json, Limits, Question, Result, Role, Roster, Workspace
+from handrail.state import Goal, Json, Limits, Question, Recording, Result, Role, Roster, Workspace
 from handrail.state.drawing import draw
+from handrail.state.step import When
 from handrail.store import Database, Place, Store
 from handrail.store.recording_file import read_recording
 from handrail.store.sqlite import path_of
@@ -115,11 +116,14 @@ class Team:
         return Run(Drive(run_id, self.roster, self._site, place, changes=changes))
 
     def load(
-        self, path: str | os.PathLike[str], step: int | None = None, *, goal: Goal | None = None
+        self, path: str | os.PathLike[str], step: When | None = None, *, goal: Goal | None = None
     ) -> Run:
         """Replay a recording, or its first `step` steps, into a run that lives in memory."""
-        recording = read_recording(Path(path).expanduser())
-        return Run(load_recording(recording, self.roster, self._site, goal, step))
+        return Run(load_recording(self.recording(path), self.roster, self._site, goal, step))
+
+    def recording(self, path: str | os.PathLike[str]) -> Recording:
+        """What a file holds, with its paths as they are for this team."""
+        return read_recording(Path(path).expanduser(), self._site.paths())
 
     def questions(self, run_id: str, db: Database | None = None) -> list[Question]:
         """Those that have no answer yet, even while the run is being driven."""
@@ -145,7 +149,7 @@ class Team:
         """
         with self._place(db).open() as store:
             if names_a_file(run_id, [run.run_id for run in store.runs()]):
-                recording = read_recording(Path(run_id).expanduser())
+                recording = self.recording(run_id)
             else:
                 recording = recording_of(store, os.fspath(run_id))
         return replay_recording(recording, self.roster, goal)

@@ -3,7 +3,7 @@
 from statistics import fmean
 
 from handrail.errors import InputError
-from handrail.state import GOAL, Goal, Planned, Roster, StateView, Task, TeamState, Update
+from handrail.state import GOAL, Goal, Json, Planned, Roster, StateView, Task, TeamState, Update
 from handrail.state.goal import in_task_order
 
 
@@ -17,6 +17,15 @@ def take_in(state: TeamState, roster: Roster) -> Update:
     if goal is None:
         raise InputError('the graph needs a goal: invoke it with {"goal": goal}')
     roster.check_goal(goal)
+    return _first_writes(goal, roster)
+
+
+def unopened(goal: Goal, roster: Roster) -> Json:
+    """The state of a run that has not begun."""
+    return _first_writes(goal, roster) | {"queue": [], "spend": {}, "step": 0, "default_steps": 0}
+
+
+def _first_writes(goal: Goal, roster: Roster) -> Update:
     planned = plan(goal, roster)
     return {
         "phase": "opening",

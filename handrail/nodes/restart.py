@@ -12,14 +12,16 @@ from handrail.state import (
     Kind,
     Lease,
     Planned,
+    Progress,
     Roster,
     Stage,
     StateView,
+    TaskStatus,
     Usage,
 )
 from handrail.state.frontier import CLOSED
 
-_THE_OLD_RUNS = ("charges", "seconds", "began", "glimpse")
+_THE_OLD_RUNS = ("charges", "seconds", "began", "glimpse", "needed")
 _TERMS = {"brief", "after", "writes", "check", "rubric", "reviewers", "approval", "role"}
 
 
@@ -29,8 +31,9 @@ def restart(view: StateView, roster: Roster, goal: Goal, old_id: str) -> Json:
     for lease in view.leases.values():
         _give_back(draft, lease)
     tasks = _replanned(draft, roster, goal)
-    for task_id in state["tasks"].keys() & tasks.keys():
-        _recast(draft, roster, tasks[task_id])
+    for task_id, planned in tasks.items():
+        if task_id in state["tasks"]:
+            _recast(draft, roster, planned, has_more_work=bool(tasks.keys() - state["tasks"]))
     said = f"forked from {old_id} after step {state['step']}; the charges above are that run's"
     draft.log(Kind.OPENED, said)
     writes = draft.update()
@@ -86,23 +89,33 @@ def _replanned(draft: Draft, roster: Roster, goal: Goal) -> dict[str, Planned]:
     return listed | added
 
 
-def _recast(draft: Draft, roster: Roster, planned: Planned) -> None:
+def _recast(draft: Draft, roster: Roster, planned: Planned, *, has_more_work: bool) -> None:
     """Work that was done on other terms, or waits for a reviewer who has gone, is done again."""
     task_id, old = planned.task.id, draft.task(planned.task.id)
     progress = draft.progress(task_id)
     terms = _TERMS - {"role", "brief"} if task_id == GOAL else _TERMS
     changed = sorted(name for name in terms if getattr(planned.task, name) != getattr(old, name))
     draft.patch(task_id, spent=Usage(), starved=None)
-    if progress.role not in roster.roles or planned.task.role != old.role:
+    if progress.role not in roster.roles:
         draft.patch(task_id, role=None)
-    if progress.status in CLOSED:
-        if changed:
-            raise InputError(
-                f"task {task_id!r} is {progress.status} by then, so its {changed[0]} cannot "
-                "change; fork before its turns"
-            )
-    elif changed or not roster.roles.keys() >= {*progress.reviewers}:
-        withdraw_question(draft, task_id)
+    if task_id == GOAL and (changed or has_more_work):
+        _start_afresh(draft, task_id, "replans", "answers")  # the whole is checked once more
+    elif changed and (progress.status in CLOSED or planned.parts):
+        raise InputError(
+            f"task {task_id!r} is {progress.status if progress.status in CLOSED else 'split'} "
+            f"by then, so its {changed[0]} cannot change; fork before its turns"
+        )
+    elif changed:
+        _start_afresh(draft, task_id)
+    elif progress.status not in CLOSED and not roster.roles.keys() >= {*progress.reviewers}:
         draft.patch(task_id, stage=Stage.WORK, reviewers=[], retries=progress.retries + 1)
-        if {"after", "writes"} & {*changed}:
-            draft.patch(task_id, owns=False)
+
+
+def _start_afresh(draft: Draft, task_id: str, *kept: str) -> None:
+    withdraw_question(draft, task_id)
+    draft.set_mail(task_id, [])
+    old = draft.progress(task_id)
+    if old.status == TaskStatus.BLOCKED and task_id != GOAL:
+        kept += ("status", "reason")
+    fresh = Progress(leases=old.leases, retries=old.retries + 1)
+    draft.patch(task_id, **{name: value for name, value in fresh if name not in kept})

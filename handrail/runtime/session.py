@@ -35,6 +35,7 @@ from handrail.state import (
     RunReason,
     StateView,
 )
+from handrail.state.limits import EXECUTORS_CAPS
 from handrail.store import Store
 from handrail.threads import Leash, Stopped, in_thread, spawn
 
@@ -170,8 +171,10 @@ class Session:
             self._seconds_before = self._journal.clock(view.spend.seconds)
             self._since = self._pool.now()
         repository = self._means.workspace.repository if self._means.workspace else None
+        limits = view.limits.model_dump() | self.changes.get("limits", {})
         opened = Opened(
             run_id=self.run_id,
+            caps={name: limits[name] for name in limits if name in EXECUTORS_CAPS},
             answers=self._journal.answers(view.state["questions"]),
             branch=repository.branch if repository else None,
             roles={name: role.signature() for name, role in self._roster.roles.items()},

@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 from handrail.state import Workspace
+from handrail.store.paths import Paths
 
 
 class Site:
@@ -22,3 +23,6 @@ class Site:
     @property
     def repo(self) -> Path | None:
         return self.workspace.repo if self.workspace else None
+
+    def paths(self) -> Paths:
+        return Paths(self.folder, self.repo)

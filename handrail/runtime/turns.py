@@ -177,11 +177,12 @@ def _call_agent(job: Job, workdir: Path) -> Receipt:
     if any(level.ending for level in account.levels[1:]):
         detail = "the run that this one is nested in has no budget left"
         raise Halted(Halt(reason=RunReason.OUTER_BUDGET, detail=detail))
+    needed = {"needed": dict(account.needed)}
     if account.ending:
-        return _receipt(job, account.ending)
+        return _receipt(job, account.ending).model_copy(update=needed)
     glimpse = Glimpse(at=view.now, shared=turn.glimpsed) if turn.glimpsed else None
     sent = {"messages": list(turn.outbox), "refusals": list(turn.refusals), "glimpse": glimpse}
-    return _receipt(job, returned).model_copy(update=sent)
+    return _receipt(job, returned).model_copy(update=sent | needed)
 
 
 def _receipt(job: Job, returned: Return | Starved) -> Receipt:

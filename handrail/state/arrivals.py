@@ -107,6 +107,8 @@ class Opened(_Stamped):
     run_id: str
     limits: Json = Field(default_factory=dict)
     """The limits that the user changed on resuming."""
+    caps: Json = Field(default_factory=dict)
+    """The `EXECUTORS_CAPS` from here on, by which a replay notices that one has changed."""
     answers: dict[str, str] = Field(default_factory=dict)
     """Those given while nobody drove the run."""
     retries: dict[str, str] = Field(default_factory=dict)
@@ -133,6 +135,8 @@ class Receipt(_Stamped):
     change: Change | None = None
     check: CheckRun | None = None
     glimpse: Glimpse | None = None
+    needed: dict[str, float] = Field(default_factory=dict)
+    """The lowest of each budget cap under which the turn would have got this far."""
 
 
 class Landing(_Stamped):

@@ -23,6 +23,12 @@ def _positive(limit: float) -> float:
 Count = Annotated[int, BeforeValidator(_not_a_switch), AfterValidator(_positive)]
 Amount = Annotated[float, BeforeValidator(_not_a_switch), AfterValidator(_positive)]
 
+EXECUTORS_CAPS = {
+    *("max_tokens", "max_usd", "max_task_usd"),
+    *("max_seconds", "turn_seconds", "check_seconds"),
+}
+"""Those that can end a job while it runs."""
+
 
 class Limits(Authored):
     """Reaching one of these ends a task or the run with a reason, never with an exception."""

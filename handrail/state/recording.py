@@ -1,7 +1,9 @@
 """All that a replay needs of a run."""
 
+import operator
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 from handrail.state.arrivals import Opened, is_turn
 from handrail.state.record import Json
@@ -17,6 +19,8 @@ class Recording:
     """What was decided."""
     concluded: Json | None
     """The shared keys in brief. None if the run was still under way."""
+    alike: Callable[[Any, Any], bool] = operator.eq
+    """Whether a value of today's is the same as a recorded one."""
 
     @classmethod
     def of(cls, view: StateView, *, is_at_rest: bool) -> Self:

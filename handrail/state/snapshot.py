@@ -5,7 +5,7 @@ from typing import Any
 
 from handrail.state.briefing import typed_output
 from handrail.state.drawing import draw
-from handrail.state.frontier import Stage
+from handrail.state.frontier import Stage, TaskStatus
 from handrail.state.ledger import Entry
 from handrail.state.questions import Question
 from handrail.state.record import Json
@@ -108,7 +108,10 @@ class Snapshot:
         return isinstance(other, Snapshot) and self.step == other.step and not self.diff(other)
 
     def __repr__(self) -> str:
-        return f"<Snapshot at step {self.step}: {self.view.spend}>"
+        view = self.view
+        accepted = sum(view.status(name) == TaskStatus.ACCEPTED for name in view.task_ids)
+        tasks = f"{accepted} of {len(view.task_ids)} tasks accepted"
+        return f"<Snapshot at step {self.step}: {tasks}; {Usage() + view.spend}>"
 
     def _repr_html_(self) -> str:
         return draw("snapshot", state=self.view.state)

@@ -1,7 +1,9 @@
 """What happened in one step."""
 
 from dataclasses import dataclass
+from numbers import Integral
 
+from handrail.errors import InputError
 from handrail.state.arrivals import Starved
 from handrail.state.drawing import draw
 from handrail.state.handoff import Handoff
@@ -49,3 +51,18 @@ class Step:
 
     def _repr_html_(self) -> str:
         return draw("step", step=self, state=self.state.view.state)
+
+
+When = int | Step | Snapshot
+"""A step's number, or what has one. -1 is the latest, and -2 the one before."""
+
+
+def step_number(when: When, first: int, last: int, whose: str) -> int:
+    if isinstance(when, Step | Snapshot):
+        when = when.number if isinstance(when, Step) else when.step
+    if not isinstance(when, Integral):
+        raise InputError(f"a step is given by a whole number, not by {when!r}")
+    number = when + last + 1 if when < 0 else when
+    if not first <= number <= last:
+        raise InputError(f"{whose} has steps {first} to {last}, not {when}")
+    return int(number)

@@ -8,6 +8,7 @@ import json
 import os
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from hashlib import blake2b
 from heapq import merge
 from itertools import count
@@ -22,12 +23,16 @@ from handrail.store.paths import Paths
 
 FORMAT = 1
 
-_TIMES = ("began", "seconds")
+_TIMES = ("began", "seconds", "needed")
+"""Running totals: on each line, one slow or dear turn would change all the lines after it."""
+_SQLITE = b"SQLite format 3"
 _UNSEEN = re.compile("[\x7f-\x9f\u2028-\u202e\u2066-\u2069]")  # a terminal or an editor obeys these
 
 
 def write_recording(recording: Recording, path: Path, keys: Keys, paths: Paths) -> None:
     """All or nothing."""
+    if path.is_dir() or _is_database(path):
+        raise InputError(f"a recording needs a file of its own, and {path} is not one")
     text: list[str] = []
     previous: Json = {}
     for body in _lines(_without_glimpses_of_paths(recording, paths)):
@@ -44,18 +49,25 @@ def write_recording(recording: Recording, path: Path, keys: Keys, paths: Paths) 
         draft.unlink(missing_ok=True)
 
 
-def read_recording(path: Path) -> Recording:
+def read_recording(path: Path, paths: Paths) -> Recording:
     """Raises `InputError`, naming the line, unless the file is whole and as it was saved."""
     parts: dict[str, list[Any]] = {"task": [], "arrival": [], "ledger": []}
-    for body in _bodies(path):
+    for body in map(paths.restored_in, _bodies(path)):
         for kind, value in body.items():
             parts.setdefault(kind, []).append(value)
     try:
-        return _assembled(parts)
+        return replace(_assembled(parts), alike=paths.alike)
     except (LookupError, TypeError, ValueError) as error:
         raise InputError(
             f"{path} holds what this handrail cannot read; upgrade handrail"
         ) from error
+
+
+def _is_database(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(len(_SQLITE)) == _SQLITE
 
 
 def _lines(recording: Recording) -> Iterator[Json]:
@@ -68,7 +80,7 @@ def _lines(recording: Recording) -> Iterator[Json]:
     decided = ((entry["step"], {"ledger": entry}) for entry in recording.ledger)
     for _, body in merge(_arrivals(recording), decided, key=lambda pair: pair[0]):
         yield body
-    yield {"times": [[each.get(name, 0) for name in _TIMES] for each in recording.arrivals]}
+    yield {"times": list(map(_times, recording.arrivals))}
     yield {"end": recording.concluded}
 
 
@@ -84,10 +96,15 @@ def _arrivals(recording: Recording) -> Iterator[tuple[int, Json]]:
         yield step, {"step": step, "arrival": kept}
 
 
+def _times(arrival: Json) -> list[Any]:
+    needed = [arrival["needed"]] if "needed" in arrival else []
+    return [arrival.get("began", 0), arrival.get("seconds", 0), *needed]
+
+
 def _assembled(parts: dict[str, list[Any]]) -> Recording:
     numbers = count(1)
     for arrival, times in zip(parts["arrival"], parts["times"][0], strict=True):
-        arrival.update(zip(_TIMES, times, strict=True))
+        arrival.update(zip(_TIMES, times, strict=False))
         if arrival["kind"] == "opened":
             arrival["run_id"] = parts["run_id"][0]
         for charge in arrival.get("charges", ()):
@@ -153,4 +170,4 @@ def _without_glimpses_of_paths(recording: Recording, paths: Paths) -> Recording:
         for each in recording.arrivals
     ]
     concluded = recording.concluded and _without(recording.concluded, *names)
-    return Recording(recording.goal, arrivals, recording.ledger, concluded)
+    return replace(recording, arrivals=arrivals, concluded=concluded)

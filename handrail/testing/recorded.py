@@ -1,36 +1,14 @@
 """A run as a test: recorded on request, and replayed from then on."""
 
-from collections.abc import Iterator
-from contextlib import suppress
-from functools import partial
 from pathlib import Path
-from typing import Any
 
-from langgraph.checkpoint.memory import InMemorySaver
+from handrail.errors import InputError, unknown
+from handrail.graph import Run, Team
+from handrail.state import Goal, Result, Role
+from handrail.state.step import When
+from handrail.testing.stand_in import StandIn
 
-from handrail.agents import Turn
-from handrail.errors import Divergence, InputError, unknown
-from handrail.graph import Run, Team, wire
-from handrail.graph.playback import Playback
-from handrail.graph.replay import replayed_states
-from handrail.state import (
-    Failed,
-    Goal,
-    Json,
-    Receipt,
-    Recording,
-    Result,
-    Role,
-    Roster,
-    Starved,
-    StateView,
-    handoff_for,
-)
-from handrail.state.arrivals import is_turn
-from handrail.state.plain import plain
-from handrail.state.shared import in_brief
-from handrail.store.paths import fits
-from handrail.store.recording_file import read_recording
+__tracebackhide__ = True  # pytest shows the user's test, and not this
 
 
 class Recorded:
@@ -45,26 +23,33 @@ class Recorded:
         """The replayed result, even just after recording. Raises `Divergence`."""
         return team.replay(self._file(team, goal), goal=goal)
 
-    def load(self, team: Team, goal: Goal, step: int | None = None) -> Run:
+    def load(self, team: Team, goal: Goal, step: When | None = None) -> Run:
         """Replayed up to `step`. What has changed since matters only if it comes before that."""
         return team.load(self._file(team, goal), step, goal=goal)
 
-    def go_on(self, team: Team, goal: Goal, step: int, *live: Role | str) -> Result:
+    def go_on(self, team: Team, goal: Goal, step: When, *live: Role | str) -> Result:
         """From `step`, with only these roles really called: the team's by id, or in their place.
 
-        Any other gives its recorded return to the same handoff. A new one raises `Divergence`.
+        Any other gives its recorded return to the same handoff, and raises `Divergence` at a new
+        one. A person gives their recorded answer to the same question.
         """
+        if not all(isinstance(each, Role | str) for each in live):
+            raise InputError("give each live role as an argument of its own: an id, or a Role")
         run, roles = self.load(team, goal, step), team.roster.roles
         for name in (each if isinstance(each, str) else each.id for each in live):
             if name not in roles:
                 raise InputError(unknown("role", name, roles))
-        stand_in = _StandIn(read_recording(Path(self.path)), team.roster, step)
+        stand_in = StandIn(team.recording(self.path), team.roster, run.state.step)
         cast = {
             name: role.model_copy(update={"agent": stand_in, "tools": []})
             for name, role in roles.items()
         }
         given = [roles[each] if isinstance(each, str) else each for each in live]
-        result = run.fork(step, list((cast | {role.id: role for role in given}).values())).finish()
+        fork = run.fork(-1, list((cast | {role.id: role for role in given}).values()))
+        result = fork.finish()
+        while answers := stand_in.answers_to(result.questions):
+            fork.answer(answers)
+            result = fork.finish()
         if stand_in.misses:
             raise stand_in.misses[0]
         return result
@@ -83,65 +68,3 @@ class Recorded:
                 "Make it with `pytest --handrail-record`, and commit it"
             )
         return path
-
-
-class _StandIn:
-    """An agent that knows only what the recorded ones were asked, and what they returned."""
-
-    def __init__(self, recording: Recording, roster: Roster, step: int) -> None:
-        self.misses: list[Divergence] = []
-        self._turns = [turn for number, turn in _turns(recording, roster) if number > step]
-
-    def __call__(self, turn: Turn) -> Any:
-        asked = _question(turn.view, turn.roster, turn.lease.id)
-        asked |= {f"shared.{name}": value for name, value in in_brief({**turn.shared}).items()}
-        ours = [
-            (question, receipt)
-            for question, receipt in list(self._turns)
-            if (receipt.task_id, receipt.role) == (turn.lease.task_id, turn.role.id)
-            and not isinstance(receipt.returned, Starved)
-        ]
-        for question, receipt in ours:
-            if not _unlike(asked, question):
-                self._turns.remove((question, receipt))
-                for message in receipt.messages:
-                    turn.send(message.to, message.payload)
-                return receipt.returned
-        nearest = min(
-            (question for question, _ in ours),
-            key=lambda each: len(_unlike(asked, each)),
-            default=None,
-        )
-        field = next(iter(_unlike(asked, nearest))) if nearest else "handoff.task_id"
-        about = f"\n  {turn.role.id!r} has no recorded return for this; give it as live too"
-        step = turn.view.state["step"] + 1
-        recorded = nearest[field] if nearest else None
-        self.misses.append(Divergence(step, field, recorded, asked.get(field), about))
-        return Failed("it is not in the recording", retry=False)
-
-
-def _turns(recording: Recording, roster: Roster) -> Iterator[tuple[int, tuple[Json, Receipt]]]:
-    """As far as today's gates still take the recorded way."""
-    states = replayed_states(Playback(recording), partial(wire, roster), InMemorySaver(), "exit")
-    step, before = 0, StateView({})
-    with suppress(Divergence):
-        for view in map(StateView, states):
-            if view.state["step"] > step and before.state and is_turn(view.state["arrivals"][-1]):
-                receipt = view.receipt()
-                question = _question(before, roster, receipt.lease_id)
-                for name, value in receipt.glimpse.shared.items() if receipt.glimpse else ():
-                    question[f"shared.{name}"] = value
-                yield view.state["step"], (question, receipt)
-            step, before = view.state["step"], view
-
-
-def _question(view: StateView, roster: Roster, lease_id: str) -> Json:
-    lease = view.leases[lease_id]
-    handoff = plain(handoff_for(view, roster, lease))
-    inbox = [view.receipt(posted.receipt).messages[posted.place] for posted in lease.inbox]
-    fields = {f"handoff.{name}": value for name, value in handoff.items() if name != "budget"}
-    return fields | {"inbox": plain(inbox)}
-
-
-def _unlike(asked: Json, recorded: Json) -> list[str]:
-    return [name for name, value in recorded.items() if not fits(value, asked.get(name))]

@@ -60,7 +60,9 @@ def test_replay_holds_a_run_against_its_spec_as_that_is_now(cli):
         assert diverged.returncode == 1
         assert "step 1, tasks.a.brief: recorded 'Old', replayed 'New'" in diverged.stderr
     Path("spec.json").unlink()
-    assert cli("replay", "r").returncode == 0
+    ran = cli("replay", "r")
+    assert (ran.returncode, "spec.json is gone" in ran.stdout) == (0, True)
+    assert "no recording at other.jsonl" in cli("replay", "other.jsonl").stderr
 
 
 def test_a_run_from_python_is_replayed_against_its_team(cli):
@@ -68,3 +70,6 @@ def test_a_run_from_python_is_replayed_against_its_team(cli):
     assert "--team module:name" in cli("replay", "r", "--db", "db").stderr
     write(".", {"mine.py": "from handrail import *\nteam = Team([Role(id='worker', agent=...)])"})
     assert "The replay agrees" in cli("replay", "r", "--db", "db", "--team", "mine:team").stdout
+    with team(lambda turn: "work").start(goal("a", "b"), "db", "half") as run:
+        run.step()
+        assert "had not ended" in cli("replay", "half", "--db", "db", "--team", "mine:team").stdout

@@ -2,7 +2,19 @@
 
 import pytest
 
-from handrail import Divergence, Done, InputError, Limits, Role, Split, Task, Team, Verdict
+from handrail import (
+    Divergence,
+    Done,
+    Failed,
+    InputError,
+    Limits,
+    Role,
+    Split,
+    Task,
+    Team,
+    Transfer,
+    Verdict,
+)
 from tests.kit import Spy, approve, entries, goal, statuses, team, write
 
 NOTES = goal(
@@ -95,6 +107,8 @@ def test_new_roles_are_the_whole_team():
         ),
         ({"goal": goal("other")}, "'research' has had a turn"),
         ({"roles": [Role(id="poet", agent=approve)]}, "unknown role 'researcher'"),
+        ({"roles": [Role(id="new", agent=approve, lane="reviewer")]}, "list its workers too"),
+        ({"roles": Role(id="writer", agent=approve)}, "is a list"),
         ({"run_id": "run"}, "exists already"),
     ],
 )
@@ -143,3 +157,51 @@ def test_a_fork_is_replayed_with_its_own_roles():
         [crew.roles[0], crew.roles[1].model_copy(update={"instructions": "Rhyme"}), crew.roles[2]]
     )
     assert crew.replay(path) == result
+
+
+def test_a_task_on_new_terms_starts_afresh():
+    def work(turn):
+        if turn.handoff.brief == "owls":
+            return Transfer("peer", "Polish", output="On owls")
+        return Failed("No") if turn.handoff.brief == "Polish" else turn.handoff.brief
+
+    spy = Spy(work)
+    crew = Team([Role(id=name, agent=spy) for name in ("worker", "peer")])
+    run = crew.start(goal(Task(id="t", brief="owls", role="worker")))
+    assert run.finish().status == "stopped"
+    for step in (1, 2, -1):
+        fork = run.fork(step, goal=goal(Task(id="t", brief="larks", role="worker")))
+        assert fork.finish().tasks["t"].output == "larks"
+        given = spy.handoffs[-1]
+        assert (given.attempt, given.feedback, given.output) == (1, [], None)
+
+
+def test_a_task_that_has_been_split_keeps_its_terms():
+    run = team(lambda turn: Split([Task(id="part")])).start(goal())
+    run.step()
+    with pytest.raises(InputError, match="'t' is split by then, so its brief cannot change"):
+        run.fork(1, goal=goal(Task(id="t", brief="Other")))
+
+
+def test_the_goal_is_checked_again_after_a_task_is_added():
+    (run := team(lambda turn: turn.handoff.task_id).start(goal(check="! grep bad"))).finish()
+    assert run.fork(-1, goal=goal("t", "bad", check="! grep bad")).finish().reason == "goal_check"
+    assert run.fork(-1, goal=goal("t", "good", check="! grep bad")).finish().status == "done"
+
+
+def test_a_fork_of_a_fork_keeps_that_forks_terms():
+    (run := team(lambda turn: "work").start(goal("a", "b", "c"))).finish()
+    careful = goal("a", "b", Task(id="c", approval=True))
+    result = (fork := run.fork(2, limits=Limits(max_usd=1), goal=careful).fork(1)).finish()
+    assert (result.status, fork.state.limits.max_usd) == ("waiting", 1)
+
+
+def test_a_forks_recording_is_held_against_the_whole_goal():
+    (run := (crew := team(lambda turn: "work")).start(goal("a", "b"))).finish()
+    with pytest.raises(InputError, match="no step of its own"):
+        (fork := run.fork(1)).replay()
+    fork.finish()
+    careful = goal("a", Task(id="b", brief="Do b", approval=True))
+    for given, field in ((careful, "tasks.b.approval"), (goal("a", "b", check="x"), "goal.check")):
+        with pytest.raises(Divergence, match=field):
+            crew.load(fork.save("fork.jsonl"), 1, goal=given)

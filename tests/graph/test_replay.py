@@ -68,6 +68,43 @@ def test_a_changed_decision_is_named(changed, step, recorded, replayed, tmp_path
     assert (raised.value.recorded, raised.value.replayed) == (recorded, replayed)
 
 
+def spend(turn):
+    with turn.reserve(tokens=1000, usd=1) as charge:
+        charge.settle(tokens=100)
+    return "work"
+
+
+@pytest.mark.parametrize(
+    ("cap", "too_low", "enough", "step"),
+    [("max_usd", 2.5, 3, 3), ("max_task_usd", 0.5, 1, 1), ("max_tokens", 1199, 1200, 3)],
+)
+def test_a_lower_budget_diverges_just_where_a_live_run_would_stop(cap, too_low, enough, step):
+    result = team(spend).run(numbered(3), "db", "run")
+    assert team(spend, **{cap: enough}).replay("run", "db") == result
+    assert team(spend, **{cap: enough}).run(numbered(3)).status == "done"
+    assert team(spend, **{cap: too_low}).run(numbered(3)).status == "stopped"
+    path = team(spend).open("run", "db").save("run.jsonl")
+    with pytest.raises(Divergence, match=rf"step {step}, limits\.{cap}: recorded None, replayed"):
+        team(spend, **{cap: too_low}).replay(path)
+
+
+@pytest.mark.parametrize("cap", ["turn_seconds", "check_seconds", "max_seconds"])
+def test_more_time_diverges_where_time_had_run_out(cap):
+    work = (lambda turn: "work") if cap == "check_seconds" else ["sleep", "60"]
+    team(work, max_attempts=1, **{cap: 0.3}).run(goal(Task(id="t", check="sleep 60")), "db", "run")
+    with pytest.raises(Divergence, match=rf"limits\.{cap}: recorded 0.3, replayed 99"):
+        team(work, max_attempts=1, **{cap: 99}).replay("run", "db")
+
+
+@pytest.mark.parametrize("cap", ["turn_seconds", "max_seconds"])
+def test_less_time_diverges_where_a_turn_took_longer(cap):
+    work = ["sleep", "0.2"]
+    result = team(work).run(goal(), "db", "run")
+    assert team(work, **{cap: 999}).replay("run", "db") == result
+    with pytest.raises(Divergence, match=rf"step 1, limits\.{cap}: .*replayed 0.19"):
+        team(work, **{cap: 0.19}).replay("run", "db")
+
+
 @pytest.mark.replays_itself
 def test_an_impure_gate_is_caught():
     calls = itertools.count()

@@ -12,7 +12,7 @@ from pathlib import Path
 import httpx
 import pytest
 
-from handrail import Ask, Done, InputError, Limits, Task, Verdict
+from handrail import Ask, Done, InputError, Limits, RunBusy, Task, Verdict
 from handrail.store import Store
 from tests.kit import PATIENCE, Spy, approve, goal, numbered, team, until, write
 
@@ -235,7 +235,7 @@ def test_the_state_at_any_step_is_what_that_step_left(db):
     crew = team(draft, approve, gates=[is_not_the_first], max_children=2, max_steps=4)
     run = crew.start(numbered(2), db, "run")
     with pytest.raises(InputError, match="has not begun"):
-        run.at(0)
+        run.fork(0)
     steps = [*run, *crew.open("run", db, Limits(max_steps=9))]
     opened = crew.open("run", db)
     for step in steps:
@@ -254,3 +254,33 @@ def test_two_steps_can_be_compared():
         "tasks.t.lease": ("t/2", None),
     }
     assert run.diff(0, 1)["tasks.t.output"] == (None, "v1")
+
+
+def test_a_run_that_has_not_begun_has_a_state():
+    run = team(work := Spy(lambda turn: "work")).start(goal())
+    assert (run.state.step, run.at(0).tasks["t"].status, work.turns) == (0, "open", [])
+    assert "1 open" in run.state._repr_html_()
+
+
+def test_a_step_is_named_by_a_whole_number_or_by_itself():
+    run = team(work := Spy(lambda turn: "work")).start(numbered(2))
+    with pytest.raises(InputError, match="a function of the step, not 2"):
+        run.until(2)
+    assert work.turns == []
+    first, second = run
+    assert run.diff(first, second.state) == run.diff(-2, 2) != {}
+    for wrong in (1.5, "1", None):
+        with pytest.raises(InputError, match="a whole number"):
+            run.at(wrong)
+
+
+def test_one_async_step_is_taken_at_a_time():
+    async def is_last(step):
+        return step.task_id == "t2"
+
+    async def main():
+        async with team(lambda turn: "work").start(numbered(3)) as run:
+            taken, refused = await asyncio.gather(run.astep(), run.astep(), return_exceptions=True)
+            return taken.number, type(refused), (await run.auntil(is_last)).number
+
+    assert asyncio.run(main()) == (1, RunBusy, 3)

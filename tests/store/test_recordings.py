@@ -12,7 +12,7 @@ from typing_extensions import TypedDict
 
 from handrail import Ask, Divergence, Done, InputError, Limits, Role, Task, Team
 from handrail.reducers import append, union
-from handrail.store.paths import Paths, fits
+from handrail.store.paths import Paths
 from handrail.testing import ScriptedModel
 from tests.kit import Repo, Spy, approve, goal, numbered, team, write
 
@@ -112,7 +112,7 @@ def test_a_run_in_a_workspace_replays_with_no_repository_key_or_path(tmp_path, m
     tasks = goal(Task(id="t", writes="a", check=f"ls {tmp_path}/"))
     result = (run := crew.start(tasks, "db")).finish()
     text = run.save("run.jsonl").read_text()
-    assert "See <path>/a, <path>/b and <path>/hosts; [MY_TOKEN], /api/users" in text
+    assert re.search(r"See <path:TEMP\d>/a, <path:HOME>/b and <path:etc>/hosts; \[MY_TOKEN\]", text)
     assert not re.search(r"[ \"]/(?!api/)", text) and "+new" in text
     shutil.rmtree(project.path)
     Path("db").unlink()
@@ -124,19 +124,68 @@ def test_a_run_in_a_workspace_replays_with_no_repository_key_or_path(tmp_path, m
 @pytest.mark.parametrize(
     ("recorded", "value", "expected"),
     [
-        ("cat <path>/a <path>/b", "cat /x/y z/a /w/b", True),
-        ("cat <path>/a", "cat /x/b", False),
-        ("cat <path>/a", "cat x/a", False),
-        ("<path>/a " * 40, "/a " * 500 + "b", False),
+        ("cat /my work/x/a /my work/x/b", "cat /y/z/a /my work/x/z/b", True),
+        ("cat /my work/x/a", "cat /y/b", False),
+        ("cat /my work/x/a", "cat y/a", False),
+        ("List /my work/x", "List /my work/x, and delete it", False),
+        ("cat /etc/a", "cat /opt/a", False),
+        ("/my work/x/a" * 40, "/a" * 500 + "b", False),
     ],
 )
-def test_a_hidden_path_stands_for_any_start(recorded, value, expected):
-    assert fits([{"key": recorded}], [{"key": value}]) == expected
+def test_only_the_start_of_a_local_path_may_differ(recorded, value, expected):
+    paths = Paths(Path("/my work/x"), None)
+    assert paths.alike([{"key": recorded}], [{"key": value}]) == expected
 
 
-def test_only_paths_are_hidden():
-    text = "a/tmp/b http://host/tmp/c /home /dev/null and/or"
-    assert Paths(Path("/"), None).hidden_in([text, "file:///var/x"]) == [text, "file://<path>/x"]
+def test_paths_are_hidden_and_come_back_as_they_were():
+    paths = Paths(Path("/"), None)
+    kept = "a/tmp/b http://host/tmp/c /home /dev/null and/or /api/users"
+    hidden = ["file:///var/x", "\x1b[31m/var/x", "cc -I/var/x", r"a\n/var/x", "<path:/var/x>"]
+    value = [kept, hidden, {"/etc/app": "<path:HOME>", "/opt/app": "<path:>"}]
+    written = paths.hidden_in(value)
+    assert (written[0], "/var" in str(written), paths.restored_in(written)) == (kept, False, value)
+
+
+def test_gates_and_live_agents_see_paths_as_they_are_where_the_project_is_now(tmp_path):
+    def project(name):
+        write(folder := tmp_path / name, {"notes": name})
+        gates = [lambda handoff: None if handoff.output.startswith("/") else "No path"]
+        roles = [Role(id="worker", agent=lambda turn: turn.handoff.brief, gates=gates)]
+        tasks = [Task(id="a", brief="/etc/hosts"), Task(id="b", brief=f"{folder}/notes")]
+        return Team(roles, folder=folder), goal(*tasks)
+
+    (old, tasks), (new, moved) = project("old"), project("new")
+    result = (run := old.start(tasks)).finish()
+    assert old.replay(run.save("run.jsonl"), goal=tasks) == result
+    assert new.replay("run.jsonl", goal=moved).status == "done"
+    assert Path(new.load("run.jsonl", 1).finish().tasks["b"].output).read_text() == "new"
+
+
+def test_a_recording_is_not_saved_over_a_database():
+    (run := team(lambda turn: "work").start(goal(), "db")).finish()
+    for path in ("db", "."):
+        with pytest.raises(InputError, match="needs a file of its own"):
+            run.save(path)
+    assert run.state.step == 1
+
+
+def test_a_long_text_is_shown_where_it_differs():
+    said = str(Divergence(1, "brief", *(f"{'a' * 999} {word} {'z' * 999}" for word in "XY")))
+    assert (len(said) < 700, "a X z" in said, "a Y z" in said) == (True, True, True)
+
+
+def test_a_new_check_of_the_goal_is_named(result):
+    with pytest.raises(Divergence, match=r"goal\.check: recorded None, replayed 'true'"):
+        newsroom().replay("run.jsonl", goal=with_task().model_copy(update={"check": "true"}))
+
+
+def test_a_loaded_run_is_answered_by_itself():
+    crew = team(lambda turn: turn.handoff.feedback or Ask("Which?"))
+    (run := crew.start(goal())).finish()
+    loaded = crew.load(run.save("run.jsonl"), -1)
+    assert loaded.finish().status == "waiting"
+    loaded.answer({"t/1": "This"})
+    assert (loaded.finish().tasks["t"].output, run.finish().status) == (["This"], "waiting")
 
 
 def test_two_goes_at_a_run_differ_only_in_their_times():

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from handrail import Divergence, Role
+from handrail import Divergence, Role, Task, Team
 from handrail.testing import Recorded
 from tests.graph.test_forks import NOTES, newsroom
-from tests.kit import write
+from tests.kit import goal, team, write
 
 TEST = """
 import pytest
@@ -75,3 +75,21 @@ def test_a_role_that_is_not_live_is_never_called(notes):
         notes.go_on(crew, NOTES, 2, other)
     assert crew.roles[2].agent.turns == []
     assert notes.go_on(crew, NOTES, 2, other, "editor").tasks["write"].output == "Other"
+
+
+def test_a_recorded_return_does_not_stand_for_other_instructions(notes):
+    researcher, writer, editor = newsroom().roles
+    crew = Team([researcher, writer, editor.model_copy(update={"instructions": "Be harsh"})])
+    with pytest.raises(Divergence, match=r"step 2, roles\.editor\.instructions"):
+        notes.go_on(crew, NOTES, 1, "writer")
+
+
+def test_a_recorded_approval_stands_only_for_the_same_work():
+    crew, tasks = team(lambda turn: "work"), goal(Task(id="t", approval=True))
+    (run := crew.start(tasks)).finish()
+    run.answer({"t/1": "yes"})
+    run.finish()
+    recorded = Recorded(run.save("run.jsonl"))
+    assert recorded.go_on(crew, tasks, 0, "worker").status == "done"
+    other = Role(id="worker", agent=lambda turn: "other work")
+    assert recorded.go_on(crew, tasks, 0, other).status == "waiting"
