@@ -20,7 +20,8 @@ def require_same_effect(step: int, arrival: Arrival, recorded: Json, limits: Lim
             needed = arrival.needed.get(name, 0) if isinstance(arrival, Receipt) else 0
             matters = new is not None and new < min(needed, old or math.inf)
         if matters:
-            raise Divergence(step, f"limits.{name}", old, new, "\n  this step reaches the lower")
+            about = "\n  by this step, the run has reached the lower of the two"
+            raise Divergence(step, f"limits.{name}", old, new, about)
 
 
 def _seconds(arrival: Arrival, name: str, cap: float) -> float:
