@@ -7,7 +7,6 @@ from handrail.graph.objections import objections_to_shared, objections_to_turn, 
 from handrail.nodes import Fault, refuse
 from handrail.nodes.limits import may_replan
 from handrail.state import (
-    Ask,
     Audit,
     Done,
     Failed,
@@ -19,8 +18,7 @@ from handrail.state import (
     TeamState,
     Verdict,
 )
-
-_ONWARDS: dict[type, str] = {Split: "extend", Ask: "park"}
+from handrail.state.route import onwards
 
 
 def handoff_gate(roster: Roster, *gates: Gate) -> Edge:
@@ -54,7 +52,7 @@ def _judge_turn(state: TeamState, roster: Roster, gates: tuple[Gate, ...]) -> st
     view = StateView(state)
     for fault, feedback in objections_to_turn(view, roster, gates):
         return refuse(state, feedback, fault=fault)
-    return _ONWARDS.get(type(view.receipt().returned), "hand_off")
+    return onwards(view.receipt().returned)
 
 
 def verdict_gate(roster: Roster) -> Edge:

@@ -3,6 +3,7 @@
 from handrail.state.frontier import Stage
 from handrail.state.goal import GOAL
 from handrail.state.record import Json
+from handrail.state.returns import Ask, Split
 
 GATES = {
     "worker": "handoff",
@@ -21,3 +22,9 @@ def lane_of(arrival: Json) -> str:
     if (stage := arrival.get("stage", Stage.WORK)) == Stage.WORK:
         return "coordinator" if arrival["task_id"] == GOAL else "worker"
     return "reviewer" if stage == Stage.REVIEW else "recipient"
+
+
+def onwards(returned: object) -> str:
+    """The node that a worker's return goes to, once its gate has admitted it."""
+    nodes: dict[type, str] = {Split: "extend", Ask: "park"}
+    return nodes.get(type(returned), "hand_off")

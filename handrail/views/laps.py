@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from handrail.state import Ask, Audit, Finished, Kind, Landing, Split, StateView, read_arrival
+from handrail.state import Audit, Finished, Kind, Landing, StateView, read_arrival
 from handrail.state.arrivals import is_turn
-from handrail.state.route import GATES, lane_of
+from handrail.state.route import GATES, lane_of, onwards
 
 
 @dataclass(frozen=True)
@@ -55,8 +55,7 @@ def _outcome(lane: str, arrival: Finished, refusal: str | None) -> str:
         return "orchestrator"
     if lane in ("reviewer", "lander"):
         return "accept"
-    onwards: dict[type, str] = {Split: "extend", Ask: "park"}
-    return onwards.get(type(getattr(arrival, "returned", None)), "hand_off")
+    return onwards(getattr(arrival, "returned", None))
 
 
 def _from_the_ledger(
