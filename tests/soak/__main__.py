@@ -36,7 +36,10 @@ def main(nights=10_000, kills=200):
     os.environ |= {"GIT_CONFIG_GLOBAL": os.devnull, "LANGSMITH_TRACING": "false"}
     simulated, real, began = Counter(), Counter(), time.monotonic()
     with ProcessPoolExecutor() as pool:
-        simulated = sum(pool.map(night, range(nights), chunksize=20), simulated)
+        for done, counts in enumerate(pool.map(night, range(nights), chunksize=20), start=1):
+            simulated += counts
+            if done % 500 == 0:
+                print(f"{done:,} of {nights:,} nights, {simulated['broken']} broken", flush=True)
         print(f"Simulated, in {time.monotonic() - began:.0f} s: {dict(simulated)}", flush=True)
         began, seed = time.monotonic(), 0
         while real["kills"] < kills:
