@@ -37,12 +37,21 @@ def tidy(store: Store, driver: Driver, *, is_dead: bool) -> str | None:
 
 
 def discard(store: Store, driver: Driver) -> None:
+    # Renamed first, or what a kill left half removed would be searched for edits to keep.
+    discarded = driver.home.with_name(f"{driver.home.name}.discarded")
+    with suppress(OSError):
+        driver.home.rename(discarded)
+    _remove(discarded)
+    _remove(driver.home)  # a full disk can refuse the new name
+    store.drivers.remove(driver)
+
+
+def _remove(root: Path) -> None:
     # Go's module cache, for one, is made of folders that cannot be written to.
-    for folder, _, _ in os.walk(driver.home):
+    for folder, _, _ in os.walk(root):
         with suppress(OSError):
             Path(folder).chmod(stat.S_IRWXU)
-    shutil.rmtree(driver.home, ignore_errors=True)
-    store.drivers.remove(driver)
+    shutil.rmtree(root, ignore_errors=True)
 
 
 def _keep_edits(driver: Driver, *, is_dead: bool) -> None:

@@ -24,6 +24,17 @@ def work(turn):
     returns = {"q": Ask("Which \\x1b[2J[bold]one?"), "bad": Failed("No")}
     return told or returns.get(turn.handoff.task_id)
 """
+# The soak's kill of seed 38, at its worst: of all that was to go, only `origin` has gone.
+DYING = """
+import os, pathlib, sys
+def die(event, arguments):
+    if event == "shutil.rmtree" and (origin := pathlib.Path(arguments[0], "origin")).exists():
+        origin.unlink()
+        os.kill(os.getpid(), 9)
+sys.addaudithook(die)
+def work(turn):
+    return "Nothing to change."
+"""
 
 
 def test_a_waiting_run_exits_3_and_is_answered_and_retried_from_the_shell(cli):
@@ -74,6 +85,18 @@ def test_clean_removes_a_killed_runs_clones_and_spares_a_live_ones(cli, repo, tm
 
     assert "Removed run r, with its edits that did not land" in cli("clean", "r").stdout
     assert (project.kept("a"), project.git("branch", "--list", "handrail/*")) == ([], "handrail/r")
+
+
+def test_a_kill_while_the_clones_are_being_removed_leaves_none_for_good(
+    cli, repo, tmp_path, monkeypatch
+):
+    write(".", {"dying.py": DYING, "temp/keep": ""})
+    monkeypatch.setenv("TMPDIR", str(tmp_path / "temp"))
+    given = spec("dying:work", "a", workspace={"repo": str(repo({"a": ""}).path)})
+    killed = subprocess.run([*HANDRAIL, "run", given], capture_output=True)
+    assert killed.returncode == -9 and list(Path("temp").glob("handrail-*/*/work"))
+    assert "left of 1 killed run" in cli("clean").stdout
+    assert not list(Path("temp").glob("handrail-*"))
 
 
 def test_clean_removes_only_runs_that_are_done_and_old(cli):
