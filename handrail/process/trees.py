@@ -33,7 +33,8 @@ def end_marked(mark: str, leader: int | None = None, older: Collection[int] = ()
         found = {each for each in found if _is_alive(each)} | _trees(mark, leader, older)
         if not found:
             return
-        for process in found:
+        # Parents first: a shell that sees its child die goes on to its next command.
+        for process in sorted(found, key=_depth):
             with suppress(psutil.Error):
                 process.send_signal(number)
         deadline = time.monotonic() + _SECONDS_TO_END
@@ -58,6 +59,13 @@ def _trees(mark: str, leader: int | None, older: Collection[int]) -> set[psutil.
             found.add(process)
             pending += below[process.pid]
     return set(filter(_is_alive, found))
+
+
+def _depth(process: psutil.Process) -> int:
+    try:
+        return len(process.parents())
+    except psutil.Error:
+        return 0
 
 
 def _is_alive(process: psutil.Process) -> bool:

@@ -166,3 +166,11 @@ def test_a_turn_that_fails_once_the_run_is_stopping_uses_no_attempt():
     with mock.patch.object(Leash, "warn", lambda leash, warn=Leash.warn: (warn(leash), told.set())):
         assert run.finish().reason == "cancelled"
     assert run.finish().status == "done"
+
+
+def test_a_script_that_is_ended_does_not_go_on_to_its_next_command():
+    step = "(sh -c 'echo $$ >> pids; exec sleep 600'; echo > went-on) &"
+    script = f"for _ in $(seq 30); do {step} done; until [ $(wc -l < pids) = 30 ]; do :; done"
+    Path("pids").touch()
+    assert team(["sh", "-c", script]).run(goal("t")).status == "done"
+    assert not Path("went-on").exists()
