@@ -46,6 +46,13 @@ class Keys:
             value = value.replace(key, f"[{name}]")
         return value
 
+    def hidden_so_far(self, text: str) -> tuple[str, str]:
+        """For text that is still coming: what is safe to show, and an end that may begin a key."""
+        text = self.hidden_in(text)
+        starts = (key[:end] for key in self._names for end in range(1, len(key)))
+        sure = len(text) - max(map(len, filter(text.endswith, starts)), default=0)
+        return text[:sure], text[sure:]
+
     def _add(self, name: str, key: str) -> None:
         # Hiding a password such as "postgres", or a key's path, would garble honest work.
         is_ordinary = (key.isalpha() and len(key) < _LONG) or key.startswith(("/", "~/"))

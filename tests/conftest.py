@@ -46,7 +46,7 @@ def isolated(tmp_path, monkeypatch):
     monkeypatch.setenv("GIT_CONFIG_NOSYSTEM", "1")
     monkeypatch.setenv("LANGSMITH_TRACING", "false")
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
-    for name in ("PYTHONDONTWRITEBYTECODE", "FORCE_COLOR", "NO_COLOR"):
+    for name in ("PYTHONDONTWRITEBYTECODE", "FORCE_COLOR", "NO_COLOR", "HANDRAIL_TURN_ID", "TMUX"):
         monkeypatch.delenv(name, raising=False)
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from handrail import Goal, Limits, Role, Task, Team, Verdict, Workspace
 
 HANDRAIL = [sys.executable, "-m", "handrail"]
+PEERS = {"mode": "multi_subagent", "spawn_allowed": True, "max_children": 2}
 PATIENCE = 60  # seconds: only a broken test ever waits this long
 
 
@@ -98,6 +99,13 @@ def spec(agent, tasks="ab", **keys):
     document = {"goal_id": "g", "roles": [role], "tasks": listed, **keys}
     write(".", {"spec.json": json.dumps(document)})
     return "spec.json"
+
+
+def launch_spec(*roles, **keys):
+    """Writes a spec with these roles, each a table or just an `agent_id`."""
+    tables = [{"agent_id": role} if isinstance(role, str) else role for role in roles]
+    write(".", {"launch.json": json.dumps({"goal_id": "g", "roles": tables, **keys}, indent=1)})
+    return "launch.json"
 
 
 @contextmanager

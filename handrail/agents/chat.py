@@ -29,11 +29,13 @@ class ChatAgent:
         self._settings: dict[str, Any] = dict(role.agent.kwargs) if is_bound else {}
         model = role.agent.bound if is_bound else role.agent
         self._model = model if isinstance(model, BaseChatModel) else _named_model(role)
+        if role.reasoning_effort and "reasoning_effort" in type(self._model).model_fields:
+            self._settings.setdefault("reasoning_effort", role.reasoning_effort)
         if "tools" in self._settings:
             raise InputError(
                 f"role {role.id!r}: give its tools as `tools`, so that they can be run"
             )
-        if limits.caps_dollars and not tariff_for(self._model, role.price, {}):
+        if limits.caps_dollars_of(role.id) and not tariff_for(self._model, role.price, {}):
             raise InputError(NO_PRICE.format(role=role.id))
         try:
             self._tools = [
@@ -61,7 +63,7 @@ class ChatAgent:
                 turn, given, lambda: conduct.ending or team_tools.ending([])
             )
             if isinstance(returned, Done):
-                return returned.model_copy(update={"shared": team_tools.shared})
+                return returned.model_copy(update=team_tools.notes())
             return returned
 
         return drive(agent, turn, talk())

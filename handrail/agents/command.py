@@ -75,20 +75,26 @@ class CommandAgent:
 
 
 def envelope(turn: Turn) -> Json:
-    nearest = turn.frontier.nearest(turn.handoff.task_id)
+    role = turn.role
     return {
         "run_id": turn.run_id,
         "turn_id": turn.id,
         "goal_id": turn.goal_id,
-        "role": turn.role.id,
-        "lane": turn.role.lane,
-        "instructions": turn.role.instructions,
-        "hints": turn.role.hints,
-        "skill": None,
-        "contract": {"max_children": turn.view.limits.max_children},
-        "transfers_to": turn.role.transfers_to,
+        "role": role.id,
+        "role_id": role.role_id or role.id,
+        "lane_id": role.lane_id or role.id,
+        "lane": role.lane,
+        "scope": role.scope,
+        "instructions": role.instructions,
+        "reasoning_effort": role.reasoning_effort,
+        "hints": role.hints,
+        "skill": role.skill and role.skill.name,
+        "skill_text": role.skill and role.skill.text,
+        "contract": turn.contract.model_dump(mode="json"),
+        "phase": turn.view.contract_phase,
+        "transfers_to": role.transfers_to,
         "handoff": turn.handoff.model_dump(mode="json"),
-        "frontier": {"counts": turn.frontier.counts(), "tasks": plain(nearest)},
+        "frontier": turn.frontier.projection(),
         "shared": plain(turn.shared),
         "inbox": plain(turn.inbox),
     }

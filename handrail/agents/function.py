@@ -11,7 +11,7 @@ from pathlib import Path
 
 from langchain_core.exceptions import ContextOverflowError
 
-from handrail import tracing
+from handrail import echo, tracing
 from handrail.agents.replies import BadReply
 from handrail.agents.turn import Turn
 from handrail.keys import Keys
@@ -39,6 +39,7 @@ class FunctionAgent:
             _turn.set(turn)
             meter.switch_on()
             adopter.switch_on()
+            echo.switch_on(turn.launcher.show)
             tracing.carry_on(trace)
 
         try:

@@ -22,6 +22,8 @@ Agent = Callable[[Turn, Leash], Return]
 
 def agent_for(role: Role, limits: Limits, folder: Path) -> Agent:
     """Refuses an agent that could not work: a missing command, a model with no price."""
+    if role.agent is ...:
+        raise InputError(f"role {role.id!r} has no agent")
     bare = role.agent.bound if isinstance(role.agent, RunnableBinding) else role.agent
     if isinstance(bare, str | BaseChatModel):
         from handrail.agents.chat import (

@@ -31,7 +31,9 @@ def system_prompt(turn: Turn, *, has_form: bool = False) -> str:
         duty += (
             f"\nYour last reply must be JSON that fits: {as_text(role.output.model_json_schema())}"
         )
-    return f"{role.instructions}\n\n{duty}".lstrip()
+    scope = role.scope and f"You are responsible for: {role.scope}"
+    skill = f"Use the skill {role.skill.name}.\n{role.skill.text}".strip() if role.skill else ""
+    return "\n\n".join(filter(None, [role.instructions.lstrip(), scope, skill, duty]))
 
 
 def request(turn: Turn) -> str:
@@ -39,7 +41,7 @@ def request(turn: Turn) -> str:
     is_review = turn.role.lane == "reviewer"
     was_transferred = handoff.brief != handoff.task_brief
     is_whole = handoff.task_id == GOAL
-    workers = (turn.roster.roles[name] for name in turn.roster.workers)
+    workers = (turn.roster.roles[name] for name in turn.roster.takers)
     told = {answer.text for answer in handoff.answers}
     sections = {
         "Objective": handoff.objective,
@@ -47,14 +49,19 @@ def request(turn: Turn) -> str:
         "Task": "" if is_whole else handoff.task_brief or handoff.task_id,
         f"Request from {handoff.sender}": handoff.brief if was_transferred else "",
         "What is expected": "" if is_review else handoff.expects,
-        "Workers": _bullets([f"{each.id}: {each.instructions[:200]}" for each in workers])
+        "Workers": _bullets([f"{r.id}: {(r.scope or r.instructions)[:200]}" for r in workers])
         if may_split(turn)
         else "",
-        "Hints": _bullets(turn.role.hints),
+        "Signals that you may raise (finished work raises the first)": _bullets(turn.role.hints),
+        "Before you pass the task on": "Attempt it, and say what you tried."
+        if turn.role.transfers_to and turn.contract.must_attempt_work
+        else "",
+        f"Signals from {handoff.sender}": _bullets(handoff.signals),
         "Rubric": handoff.rubric,
         "Files that may change": _bullets(handoff.writes),
         "Check that must pass": handoff.check,
         **{f"Output of {name}": as_text(output) for name, output in handoff.inputs.items()},
+        "Evidence": as_text(handoff.evidence) if handoff.evidence else "",
         "Shared keys": as_text(turn.shared) if turn.shared else "",
         "Inbox": _bullets([f"From {each.sender}: {as_text(each.payload)}" for each in turn.inbox]),
         "Already tried": _bullets(handoff.tried),

@@ -6,29 +6,43 @@ and go through the orchestrator and the gate like any other.
 
 import re
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 from langchain_core.messages import ToolCall
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field, ValidationError, create_model
 
 from handrail.agents.prompts import may_ask, may_split
 from handrail.agents.turn import Turn
 from handrail.state import Ask, Json, Split, Stage, Task, Transfer
 from handrail.state.plain import plain
-from handrail.state.record import Authored, Lines, Text, explain
-from handrail.state.roster import spelling
+from handrail.state.record import Authored, Lines, Text, explain, spelling
 from handrail.state.shared import SharedWrite
 
 _TRANSFER = "transfer_to_"
 
 
-class Contract(Authored):
+class Passing(Authored):
     brief: str = Field(description="What the receiver should do.")
     expects: str = Field("", description="What the receiver must produce.")
     output: str | None = Field(None, description="Your work so far, if you have any.")
     tried: Lines = Field([], description="Approaches that need no second try.")
     decided: Lines = Field([], description="Choices to keep to.")
     open_questions: Lines = Field([], description="What is still unknown.")
+
+
+def signalling(hints: Sequence[str]) -> Json:
+    """The field through which a model raises one of its role's hints, if it has any."""
+    names: Any = Literal[tuple(hints)]
+    return {"signal": (names, Field(description="The signal that this raises."))} if hints else {}
+
+
+def transfer_from(passing: Passing, **more: Any) -> Transfer:
+    fields = dict(passing)
+    return Transfer(signals=fields.pop("signal", []), **fields, **more)
+
+
+class _Signal(Authored):
+    pass
 
 
 class Delegation(Authored):
@@ -66,10 +80,19 @@ class TeamTools:
         self.tasks: list[Task] = []
         is_work = turn.lease.stage == Stage.WORK
         self._receivers = {_tool_name(to): to for to in turn.role.transfers_to if is_work}
+        self._signals: list[str] = []
+        signal = signalling(turn.role.hints)
+        passing = create_model("Transfer", __base__=Passing, **signal) if signal else Passing
         self._offered: dict[str, tuple[str, type[BaseModel]]] = {
-            name: (f"Pass the task to {to}, and end your turn.", Contract)
+            name: (f"Pass the task to {to}, and end your turn.", passing)
             for name, to in self._receivers.items()
         }
+        if is_work and turn.role.hints[1:]:
+            about = "Have your finished work raise this signal, and not the first."
+            self._offered["raise_signal"] = (
+                about,
+                create_model("Signal", __base__=_Signal, **signal),
+            )
         if may_split(turn):
             about = "Have one task done. Call it once for each task, all in one reply."
             self._offered["delegate"] = (about, Delegation)
@@ -97,6 +120,10 @@ class TeamTools:
             for name, (about, model) in self._offered.items()
         ]
 
+    def notes(self) -> Json:
+        """What goes with finished work."""
+        return {"shared": self.shared, "signals": self._signals}
+
     def handles(self, name: str) -> bool:
         return name in self._offered or name.casefold().strip().startswith(_TRANSFER)
 
@@ -112,7 +139,7 @@ class TeamTools:
         try:
             given = self._offered[name][1].model_validate(call["args"])
             match given:
-                case Contract():
+                case Passing():
                     return self._transfer(self._receivers[name], given)
                 case Delegation():
                     return self._delegate(given)
@@ -120,6 +147,9 @@ class TeamTools:
                     self._require_no_ending(bool(self.tasks), "a question")
                     self.question = Ask(given.question)
                     return "The task waits for the answer."
+                case _Signal():
+                    self._signals.append(dict(given)["signal"])
+                    return "It will be raised with your work."
                 case _Update():
                     return self._update(given)
                 case _:
@@ -136,9 +166,9 @@ class TeamTools:
             f"there is no {name}; the transfers are: {', '.join(self._receivers) or 'none'}"
         )
 
-    def _transfer(self, to: str, contract: Contract) -> str:
+    def _transfer(self, to: str, passing: Passing) -> str:
         self._require_no_ending(bool(self.tasks), f"a transfer to {to}")
-        self.transfer = Transfer(to, **dict(contract))
+        self.transfer = transfer_from(passing, to=to)
         return f"The task goes to {to}."
 
     def _delegate(self, given: Delegation) -> str:

@@ -1,7 +1,6 @@
 """What an agent is given."""
 
-from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -11,7 +10,7 @@ from typing import Any
 from handrail.budget import Account, Reservation, Want
 from handrail.process import Launcher
 from handrail.state import (
-    GOAL,
+    Contract,
     Handoff,
     Lease,
     Message,
@@ -19,66 +18,14 @@ from handrail.state import (
     Roster,
     Stage,
     StateView,
-    TaskStatus,
     Usage,
     handoff_for,
 )
 from handrail.state.messages import INBOX_SIZE, MAX_MESSAGE_BYTES
 from handrail.state.plain import as_text, plain
-from handrail.state.record import Json, Record
+from handrail.state.projection import Frontier
+from handrail.state.record import Json
 from handrail.state.shared import in_brief
-
-
-class Standing(Record):
-    """A task as other lanes see it. It holds nothing that an agent wrote."""
-
-    id: str
-    status: TaskStatus
-    stage: Stage
-    role: str | None
-    after: list[str]
-    writes: list[str]
-
-
-class Frontier(Mapping[str, Standing]):
-    """Every task by id, as it stood when the turn began."""
-
-    def __init__(self, view: StateView) -> None:
-        self._view = view
-
-    def __getitem__(self, task_id: str) -> Standing:
-        task, progress = self._view.task(task_id), self._view.progress(task_id)
-        return Standing(
-            id=task_id,
-            status=progress.status,
-            stage=progress.stage,
-            role=progress.role or task.role,
-            after=task.after,
-            writes=task.writes,
-        )
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._view.task_ids)
-
-    def __len__(self) -> int:
-        return len(self._view.task_ids)
-
-    def counts(self) -> dict[str, int]:
-        counted = Counter(map(self._view.status, self))
-        return {status.value: counted[status] for status in TaskStatus}
-
-    def nearest(self, task_id: str, most: int = 20) -> list[Standing]:
-        """The task, then what it needs, what needs it, what is under way and what is next."""
-        view = self._view
-        planned = view.planned(task_id)
-        near = [
-            task_id,
-            *view.needs(task_id)[:most],
-            *planned.dependants[:most],
-            *(lease.task_id for lease in view.leases.values() if lease.task_id),
-            *(item[-1] for item in view.state["queue"][:most]),
-        ]
-        return [self[name] for name in list(dict.fromkeys(near))[:most] if name != GOAL]
 
 
 @dataclass(frozen=True, repr=False)
@@ -110,9 +57,13 @@ class Turn:
     def goal_id(self) -> str:
         return self.view.goal.id
 
-    @property
+    @cached_property
     def role(self) -> Role:
-        return self.roster.roles[self.lease.role]
+        return self.roster.acting(self.lease.role, self.lease.task_id)
+
+    @property
+    def contract(self) -> Contract:
+        return self.roster.contract(self.view.limits)
 
     @cached_property
     def handoff(self) -> Handoff:
@@ -120,7 +71,8 @@ class Turn:
 
     @property
     def frontier(self) -> Frontier:
-        return Frontier(self.view)
+        """As it stood when the turn began."""
+        return Frontier(self.view, self.lease)
 
     @cached_property
     def shared(self) -> Mapping[str, Any]:

@@ -49,19 +49,18 @@ class Account:
         self._closed = threading.Event()
         with budget.changed:
             for level in self.levels:
-                level.budget.accounts[self] = level._payer.task_id
+                level.budget.accounts[self] = level._payer
 
     def free(self) -> tuple[int | None, float | None]:
         """The tokens and dollars that are not spent, under the tightest caps. None is no cap."""
         tokens, usd = [], []
         for level in self.levels:
-            budget, limits = level.budget, level.budget.limits
-            if limits.max_tokens:
-                tokens.append(limits.max_tokens - budget.spent.tokens)
-            if limits.max_usd:
-                usd.append(dollars(limits.max_usd - budget.spent.usd))
-            if limits.max_task_usd:
-                usd.append(dollars(limits.max_task_usd - budget.spent_on[level._payer.task_id].usd))
+            spent = level.budget.totals(level._payer, ())
+            for name, cap in level.budget.caps(level._payer).items():
+                if name == "max_tokens":
+                    tokens.append(int(cap - spent[name]))
+                else:
+                    usd.append(dollars(cap - spent[name]))
         return min(tokens, default=None), min(usd, default=None)
 
     def reserve(self, want: Want, *, patient: bool = True) -> Hold | None:
@@ -147,7 +146,7 @@ class Account:
 
     def _note_need(self, more: Usage) -> None:
         for level in self.levels:
-            for name, total in level.budget.totals(level._payer.task_id, more).items():
+            for name, total in level.budget.totals(level._payer, [(level._payer, more)]).items():
                 if total > level.needed.get(name, 0):
                     level.needed[name] = total
 
@@ -186,5 +185,5 @@ class Account:
 
     def _fit(self, want: Want, held: "dict[Account, Usage]") -> tuple[Fit, "Account"]:
         """The tightest fit, and the level that has it."""
-        fits = [(each.budget.fit(want, each._payer.task_id, held), each) for each in self.levels]
+        fits = [(each.budget.fit(want, each._payer, held), each) for each in self.levels]
         return min(fits, key=lambda found: found[0].units)

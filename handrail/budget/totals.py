@@ -3,12 +3,13 @@
 import math
 import threading
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 from handrail.state import Limits, Usage
 from handrail.state.spend import BudgetCap, dollars
-from handrail.store import Journal
+from handrail.store import Journal, Payer
 
 if TYPE_CHECKING:
     from handrail.budget.account import Account
@@ -50,10 +51,11 @@ class Budget:
     def __init__(self, journal: Journal, limits: Limits, outer: "Account | None" = None) -> None:
         self.journal, self.limits, self.outer = journal, limits, outer
         self.changed: threading.Condition = outer.budget.changed if outer else threading.Condition()
-        self.accounts: dict[Account, str] = {}
-        """The open ones that draw on it, nested ones too, each with the task that pays."""
+        self.accounts: dict[Account, Payer] = {}
+        """The open ones that draw on it, nested ones too, each with who pays."""
         self.spent = Usage()
         self.spent_on: defaultdict[str, Usage] = defaultdict(Usage)
+        self.spent_by: defaultdict[str, Usage] = defaultdict(Usage)
         self.dearest: defaultdict[str, Usage] = defaultdict(Usage)
         """Each role's largest charge."""
         journal.charge_abandoned()
@@ -66,30 +68,42 @@ class Budget:
         )
         self.spent += usage
         self.spent_on[task_id] += usage
+        self.spent_by[role] += usage
 
-    def totals(self, task_id: str, more: Usage) -> dict[BudgetCap, float]:
+    def caps(self, payer: Payer) -> dict[BudgetCap, float]:
+        """Those that bind this payer."""
+        limits = self.limits
+        caps: dict[BudgetCap, float | None] = {
+            "max_tokens": limits.max_tokens,
+            "max_usd": limits.max_usd,
+            "max_task_usd": limits.max_task_usd,
+            "max_role_usd": limits.max_role_usd.get(payer.role),
+        }
+        return {name: cap for name, cap in caps.items() if cap}
+
+    def totals(self, payer: Payer, more: Iterable[tuple[Payer, Usage]]) -> dict[BudgetCap, float]:
         """What each cap is held against, once this much more is spent."""
-        run, task = self.spent + more, self.spent_on[task_id] + more
-        return {"max_tokens": run.tokens, "max_usd": run.usd, "max_task_usd": task.usd}
+        run, task, role = self.spent, self.spent_on[payer.task_id], self.spent_by[payer.role]
+        for other, usage in more:
+            run += usage
+            task = task + usage if other.task_id == payer.task_id else task
+            role = role + usage if other.role == payer.role else role
+        return {
+            "max_tokens": run.tokens,
+            "max_usd": run.usd,
+            "max_task_usd": task.usd,
+            "max_role_usd": role.usd,
+        }
 
-    def fit(self, want: Want, task_id: str, held: "dict[Account, Usage]") -> Fit:
+    def fit(self, want: Want, payer: Payer, held: "dict[Account, Usage]") -> Fit:
         """How many units fit, if the accounts keep hold of this much."""
-        run, task = self.spent, self.spent_on[task_id]
-        for holder, usage in held.items():
-            if holder in self.accounts:
-                run += usage
-                task += usage if self.accounts[holder] == task_id else Usage()
-        caps: list[tuple[BudgetCap, float, float, float]] = [
-            ("max_tokens", run.tokens, want.fixed.tokens, want.tokens_a_unit),
-            ("max_usd", run.usd, want.fixed.usd, want.usd_a_unit),
-            ("max_task_usd", task.usd, want.fixed.usd, want.usd_a_unit),
-        ]
-        units = want.most
-        for name, used, fixed, a_unit in caps:
-            if (cap := getattr(self.limits, name)) is None:
-                continue
-            room = dollars(cap - used - fixed)
-            if a_unit:
+        ours = ((self.accounts[each], held[each]) for each in held if each in self.accounts)
+        used, units = self.totals(payer, ours), want.most
+        for name, cap in self.caps(payer).items():
+            is_tokens = name == "max_tokens"
+            fixed = want.fixed.tokens if is_tokens else want.fixed.usd
+            room = dollars(cap - used[name] - fixed)
+            if a_unit := want.tokens_a_unit if is_tokens else want.usd_a_unit:
                 units = min(units, math.floor(round(room / a_unit, 6)))
             if room < 0 or units < want.least:
                 return Fit(-1, name)

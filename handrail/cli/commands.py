@@ -4,7 +4,7 @@ import io
 import sys
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, Literal
 
 from cyclopts import App, CycloptsError, Parameter
 
@@ -26,6 +26,16 @@ Db = Annotated[Path, Parameter(help="The SQLite file that holds the runs.")]
 Verbatim = Annotated[str, Parameter(allow_leading_hyphen=True)]
 JustJson = Annotated[bool, Parameter(help="Print JSON.")]
 AsJson = Annotated[bool, Parameter(help="Print the result as JSON, and progress on stderr.")]
+Agent = Annotated[
+    str | None,
+    Parameter(
+        help="For the roles that have none: codex, claude, provider:model, module:function, "
+        "or a command."
+    ),
+]
+Objective = Annotated[
+    str | None, Parameter(help="In place of the spec's.", allow_leading_hyphen=True)
+]
 
 
 @Parameter(name="*", group="New limits")
@@ -51,6 +61,10 @@ class NewLimits:
     """New plans by the coordinator."""
     max_task_usd: float | None = None
     """Dollars on each task."""
+    max_role_steps: list[str] | None = None
+    """One role's share of the turns, as ROLE=NUMBER."""
+    max_role_usd: list[str] | None = None
+    """One role's share of the dollars, as ROLE=NUMBER."""
     turn_seconds: float | None = None
     """Time for each turn."""
     check_seconds: float | None = None
@@ -59,9 +73,58 @@ class NewLimits:
     """Time that running turns get to finish after a stop."""
 
 
+@Parameter(name="*", group="Visible lanes")
+@dataclass(frozen=True, kw_only=True)
+class InTmux:
+    tmux: bool = False
+    """Open a tmux session with the status and a pane for each lane. The flags below imply it."""
+    attach: bool = False
+    """Attach to it at once. The run goes on when you detach."""
+    replace: bool = False
+    """Close the session of an earlier run that has its name."""
+    session_name: str | None = None
+    """In place of the spec's."""
+    tmux_socket: Path | None = None
+    """The tmux server's socket, as for `tmux -S`."""
+
+
+@app.command
+def init(spec: Path = Path("handrail.toml"), /) -> int:
+    """Write a commented spec to start from.
+
+    Args:
+        spec: The new file.
+    """
+    from handrail.cli import starting
+
+    return starting.init(spec)
+
+
+@app.command
+def plan(
+    spec: Path, /, *, agent: Agent = None, objective: Objective = None, json: JustJson = False
+) -> int:
+    """Show a spec's lanes, contract, tasks and worst case. It starts nothing.
+
+    Args:
+        spec: A JSON, TOML or YAML file.
+    """
+    from handrail.cli import planning
+
+    return planning.plan(spec, agent, objective, as_json=json)
+
+
 @app.command
 def run(
-    spec: Path, /, *, db: Db = DEFAULT_DB, run_id: str | None = None, json: AsJson = False
+    spec: Path,
+    /,
+    *,
+    agent: Agent = None,
+    objective: Objective = None,
+    db: Db = DEFAULT_DB,
+    run_id: str | None = None,
+    json: AsJson = False,
+    in_tmux: InTmux | None = None,
 ) -> int:
     """Run a spec.
 
@@ -71,12 +134,18 @@ def run(
     """
     from handrail.cli import driving
 
-    return driving.run(spec, db, run_id, as_json=json)
+    return driving.run(spec, agent, objective, db, run_id, in_tmux, as_json=json)
 
 
 @app.command
 def resume(
-    run: str, /, *, db: Db = DEFAULT_DB, json: AsJson = False, limits: NewLimits | None = None
+    run: str,
+    /,
+    *,
+    db: Db = DEFAULT_DB,
+    json: AsJson = False,
+    limits: NewLimits | None = None,
+    in_tmux: InTmux | None = None,
 ) -> int:
     """Go on with a run that stopped or was killed.
 
@@ -85,7 +154,7 @@ def resume(
     """
     from handrail.cli import driving
 
-    return driving.resume(run, db, _given(limits), as_json=json)
+    return driving.resume(run, db, _given(limits), in_tmux, as_json=json)
 
 
 @app.command
@@ -97,6 +166,7 @@ def retry(
     db: Db = DEFAULT_DB,
     json: AsJson = False,
     limits: NewLimits | None = None,
+    in_tmux: InTmux | None = None,
 ) -> int:
     """Give failed tasks fresh attempts, and go on.
 
@@ -107,7 +177,9 @@ def retry(
     """
     from handrail.cli import driving
 
-    return driving.resume(run, db, _given(limits), as_json=json, retry=tasks or True, note=note)
+    return driving.resume(
+        run, db, _given(limits), in_tmux, as_json=json, retry=tasks or True, note=note
+    )
 
 
 @app.command
@@ -135,15 +207,26 @@ def answer(
 
 
 @app.command
-def status(run: str | None = None, /, *, db: Db = DEFAULT_DB, json: JustJson = False) -> int:
+def status(
+    run: str | None = None,
+    /,
+    *,
+    watch: bool = False,
+    db: Path | None = None,
+    json: JustJson = False,
+) -> int:
     """Show where a run stands, even while it is being driven. With no run, list them.
+
+    An agent that calls it within its turn gets its own lane's view, as JSON.
 
     Args:
         run: The run's id.
+        watch: Keep it up to date for as long as the run is driven.
+        db: The SQLite file that holds the runs. By default .handrail/runs.db.
     """
-    from handrail.cli import reading
+    from handrail.cli.status import status
 
-    return reading.status(run, db, wants_json=json)
+    return status(run, db, wants_json=json, watch=watch)
 
 
 @app.command
@@ -243,9 +326,39 @@ def demo(*, folder: Path | None = None) -> int:
     return showing.demo(folder)
 
 
-def _given(limits: NewLimits | None) -> dict[str, float]:
+@app.command
+def schema() -> int:
+    """Print the JSON Schema of a spec, for your editor."""
+    from handrail.cli import starting
+
+    return starting.schema()
+
+
+@app.command
+def completion(shell: Literal["bash", "zsh", "fish"], /) -> int:
+    """Print a script that completes commands and flags. Load it in your shell's start-up file.
+
+    Args:
+        shell: The shell that will read it.
+    """
+    print(app.generate_completion(shell=shell))
+    return DONE
+
+
+def _given(limits: NewLimits | None) -> dict[str, Any]:
     given = asdict(limits or NewLimits())
-    return {name: value for name, value in given.items() if value is not None}
+    return {
+        name: dict(map(_share, value)) if isinstance(value, list) else value
+        for name, value in given.items()
+        if value is not None
+    }
+
+
+def _share(text: str) -> tuple[str, str]:
+    role, _, share = text.rpartition("=")
+    if not role:
+        raise InputError(f"a role's share is given as ROLE=NUMBER, not as {text!r}")
+    return role, share
 
 
 def main() -> None:

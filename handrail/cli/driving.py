@@ -2,15 +2,17 @@
 
 import os
 import signal
-from contextlib import closing, suppress
+from contextlib import closing, nullcontext, suppress
 from pathlib import Path
 from typing import TextIO
 
 from pydantic import ValidationError
 from rich.console import Console
 
-from handrail.cli.commands import DONE, STOPPED, WAITING
+from handrail.cli.commands import DONE, STOPPED, WAITING, InTmux
 from handrail.cli.terminal import json_output, plain_console, ways_on
+from handrail.cli.visible import Visible
+from handrail.echo import routing_prints
 from handrail.errors import InputError
 from handrail.graph import Run
 from handrail.graph.resuming import Retry
@@ -18,7 +20,8 @@ from handrail.runtime.git import WorkspaceError
 from handrail.runtime.repository import Repository
 from handrail.runtime.signals import calling_on_signals
 from handrail.spec import Spec, load_spec
-from handrail.state import Json, Limits, Result, RunStatus
+from handrail.spec.loading import as_it_is_now
+from handrail.state import Json, Limits, Result, RunStatus, StateView
 from handrail.state.record import explain
 from handrail.store import Store
 from handrail.views import summary, watching
@@ -26,15 +29,35 @@ from handrail.views import summary, watching
 _EXIT_CODES = {RunStatus.DONE: DONE, RunStatus.STOPPED: STOPPED, RunStatus.WAITING: WAITING}
 
 
-def run(path: Path, db: Path, run_id: str | None, *, as_json: bool) -> int:
+def run(
+    path: Path,
+    agent: str | None,
+    objective: str | None,
+    db: Path,
+    run_id: str | None,
+    in_tmux: InTmux | None,
+    *,
+    as_json: bool,
+) -> int:
     with json_output(as_json) as document:
-        spec = load_spec(path)
+        spec = load_spec(path, agent, objective)
+        if spec.lacks:
+            raise InputError(f"{path}: {'; and '.join(spec.lacks)}")
+        for remark in spec.unused:
+            print(f"{path}: {remark}.")
         started = spec.team.start(spec.goal, db, run_id, spec=spec.stored)
-        return _report(started, spec, db, document)
+        return _report(started, spec, db, document, in_tmux, None)
 
 
 def resume(
-    run_id: str, db: Path, changes: Json, *, as_json: bool, retry: Retry = False, note: str = ""
+    run_id: str,
+    db: Path,
+    changes: Json,
+    in_tmux: InTmux | None,
+    *,
+    as_json: bool,
+    retry: Retry = False,
+    note: str = "",
 ) -> int:
     try:
         limits = Limits(**changes)
@@ -47,14 +70,14 @@ def resume(
         raise InputError(f"run {run_id!r} was started from Python; resume it with Team.resume")
     with json_output(as_json) as document:
         with suppress(InputError):  # the file may be gone
-            if load_spec(stored["path"]).stored != stored:
+            if as_it_is_now(stored).stored != stored:
                 print(f"{stored['path']} has changed; the run keeps the spec it began with.")
         spec = Spec.from_stored(stored)
         opened = spec.team.open(run_id, db, limits, retry=retry, note=note)
-        return _report(opened, spec, db, document)
+        return _report(opened, spec, db, document, in_tmux, changes.get("max_children"))
 
 
-def drive(run: Run, console: Console) -> Result:
+def drive(run: Run, console: Console, visible: Visible | None = None) -> Result:
     """To the end, in view. A signal stops the run so that it can be resumed."""
 
     def stop() -> None:
@@ -63,17 +86,38 @@ def drive(run: Run, console: Console) -> Result:
             os.write(2, b"" if caught[1:] else b"\nStopping. Another Ctrl-C ends the turns now.\n")
 
     insisted_on = (signal.SIGINT, signal.SIGTERM)
-    with calling_on_signals(stop, insisted_on) as caught, watching(console) as show:
-        result = run.finish(show)
+    with (
+        visible.showing(run, console) if visible else nullcontext() as in_panes,
+        calling_on_signals(stop, insisted_on) as caught,
+        watching(console, live=not (visible and visible.attaches)) as show,
+        routing_prints() if visible else nullcontext(),
+    ):
+
+        def watch(view: StateView) -> None:
+            if in_panes:
+                in_panes(view)
+            show(view)
+
+        result = run.finish(watch)
     console.print()
     for line in summary(result):
         console.print(line)
     return result
 
 
-def _report(run: Run, spec: Spec, db: Path, document: TextIO | None) -> int:
+def _report(
+    run: Run,
+    spec: Spec,
+    db: Path,
+    document: TextIO | None,
+    in_tmux: InTmux | None,
+    max_children: int | None,
+) -> int:
     console = plain_console()
-    result = drive(run, console)
+    visible = None
+    if in_tmux and in_tmux != InTmux():
+        visible = Visible(in_tmux, spec, run.run_id, db, max_children)
+    result = drive(run, console, visible)
     if spec.team.workspace:
         with suppress(InputError, WorkspaceError, OSError):
             repository = Repository(spec.team.workspace.repo, run.run_id)

@@ -9,7 +9,8 @@ from handrail.graph import Team
 from handrail.graph.playback import ENDS_HERE
 from handrail.runtime.run_ids import names_a_file
 from handrail.spec import Spec, load_spec
-from handrail.spec.loading import imported
+from handrail.spec.loading import as_it_is_now
+from handrail.spec.roles import imported
 from handrail.state import Goal, Json
 from handrail.store import Store
 
@@ -56,10 +57,10 @@ def _today(path: Path | None, team: str | None, stored: Json | None) -> tuple[Te
         if not isinstance(found := imported(team, Path.cwd()), Team):
             raise InputError(f"--team must name a Team, and {team} is a {type(found).__name__}")
         return found, None
-    if path:
+    if stored and (path or Path(stored["path"]).exists()):
+        spec = as_it_is_now(stored, path)
+    elif path:
         spec = load_spec(path)
-    elif stored and Path(stored["path"]).exists():
-        spec = load_spec(stored["path"])
     elif stored:
         plain_console().print(f"{stored['path']} is gone, so the run's own copy stands in for it.")
         spec = Spec.from_stored(stored)

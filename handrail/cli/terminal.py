@@ -43,7 +43,7 @@ def ways_on(
     reasons = {reason, *(failed & {TaskReason.MAX_TASK_USD})}
     caps = sorted(each for each in reasons if each and each in Limits.model_fields)
     if caps or run.questions or reason in _PASSING:
-        more = (f"--{cap.replace('_', '-')} MORE" for cap in caps)
+        more = (f"--{cap.replace('_', '-')} {'ROLE=' * ('role' in cap)}MORE" for cap in caps)
         yield " ".join(["To go on:", command_for("resume", run_id, db), *more])
 
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, cast
 from langgraph.graph.state import CompiledStateGraph
 
 from handrail import tracing
+from handrail.echo import Screen
 from handrail.errors import InputError, StorageError
 from handrail.graph.checkpoints import config_for, is_at_rest, load
 from handrail.graph.decisions import listening
@@ -22,7 +23,6 @@ from handrail.state import (
     Goal,
     Json,
     Kind,
-    Limits,
     Result,
     Roster,
     RunStatus,
@@ -59,6 +59,7 @@ class Drive:
     changes: Changes = field(default_factory=Changes)
     has_edits: bool = True
     """False for a workspace's run that is loaded from a recording, which has only their diffs."""
+    screen: Screen | None = None
     session: Session | None = None
     _stops: int = 0
 
@@ -74,6 +75,7 @@ class Drive:
         ):
             driving = _Driving(self.roster, session, store, visit)
             stops, self.session, session.loop = self._stops, session, loop
+            session.screen = self.screen
             for _ in range(stops):
                 session.stop()
             try:
@@ -144,7 +146,7 @@ class _Driving:
             self._session.tidy_after_the_dead()
             return self._noted(result_of(view, self._roster))
         require_same_roles(view, self._roster)
-        limits = Limits.model_validate(view.limits.model_dump() | changes.limits)
+        self._roster.check_limits(limits := view.limits.changed(changes.limits))
         warn_of_ignored_limits(view, self._roster.limits, changes.limits)
         self._session.prepare(view.whole_goal(), limits, view.opened, is_new=False)
         self._session.answer(view, answers)
@@ -155,9 +157,9 @@ class _Driving:
         if changes.answers or changes.retry:
             raise InputError(f"run {self._run_id!r} has had no turn yet")
         goal = Goal.model_validate(self._store.origin(self._run_id)[0])
+        self._roster.check_limits(limits := self._roster.limits.changed(changes.limits))
         self._store.saver.delete_thread(self._run_id)
         self._session.changes = {"limits": changes.limits}
-        limits = Limits.model_validate(self._roster.limits.model_dump() | changes.limits)
         self._session.prepare(goal, limits, opened=None, is_new=False)
         return self._to_the_end(goal.id, {"goal": goal.to_json()})
 

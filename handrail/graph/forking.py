@@ -13,6 +13,7 @@ from handrail.runtime.git import WorkspaceError
 from handrail.runtime.repository import Repository
 from handrail.state import Goal, Json, Limits, Role, Roster, StateView
 from handrail.state.arrivals import Origin
+from handrail.state.roster import shares_of
 
 
 def fork(
@@ -29,8 +30,9 @@ def fork(
         with old.place.open() as store:
             terms = saved_state(store, old.run_id)
     changed = Limits.model_validate(limits or {}).model_dump(exclude_unset=True)
-    limits = Limits.model_validate(terms.limits.model_dump() | changed)
-    roster = Roster(_team(old.roster, roles or ()), limits, old.roster.shared.schema)
+    team = _team(old.roster, roles or ())
+    limits = _inherited(terms.limits, old.roster, team).changed(changed)
+    roster = Roster(team, limits, old.roster.shared.schema, old.roster.orchestration)
     goal = terms.whole_goal() if goal is None else Goal.model_validate(goal)
     roster.check_goal(goal)
     require_no_key(goal)
@@ -58,6 +60,17 @@ def _team(old: Roster, roles: Sequence[Role]) -> list[Role]:
     if all(role.lane != "worker" for role in given):
         raise InputError("with a new id, `roles` is the whole team, so list its workers too")
     return given
+
+
+def _inherited(limits: Limits, old: Roster, team: list[Role]) -> Limits:
+    """A role that has gone takes its share along, and a new one brings its own."""
+    kept = {role.id for role in team if role.id in old.roles}
+    shares = {
+        name: {role: share for role, share in getattr(limits, name).items() if role in kept}
+        for name in ("max_role_steps", "max_role_usd")
+    }
+    new = [role for role in team if role is not old.roles.get(role.id)]
+    return limits.model_copy(update=shares).changed(shares_of(new))
 
 
 def _origin(old: Drive, start: Json, limits: Limits) -> Origin:

@@ -16,9 +16,11 @@ from handrail.state import (
     Starved,
     StateView,
     TeamState,
+    Transfer,
     Verdict,
 )
 from handrail.state.route import onwards
+from handrail.state.signals import why_not_ready
 
 
 def handoff_gate(roster: Roster, *gates: Gate) -> Edge:
@@ -40,6 +42,9 @@ def scope_gate(roster: Roster) -> Edge:
         match view.receipt().returned:
             case Done() if not view.task_ids:
                 return refuse(state, "there are no tasks yet: plan them first", fault=Fault.TURN)
+            case Transfer():
+                feedback = "the coordinator cannot transfer the goal: it plans, or combines"
+                return refuse(state, feedback, fault=Fault.TURN)
             case Split() if view.task_ids and not may_replan(view):
                 feedback = f"max_replans: it has had its {view.limits.max_replans}"
                 return refuse(state, feedback, fault=Fault.TURN)
@@ -64,6 +69,8 @@ def verdict_gate(roster: Roster) -> Edge:
         receipt = view.receipt()
         match returned := receipt.returned:
             case Verdict(approved=True):
+                if feedback := why_not_ready(roster.roles[receipt.role].hints, returned):
+                    return refuse(state, feedback, fault=Fault.REVIEW)
                 for fault, feedback in objections_to_shared(view, roster, receipt.task_id):
                     return refuse(state, feedback, fault=fault)
                 return "accept"

@@ -24,6 +24,7 @@ from handrail.state import (
 )
 from handrail.state.scopes import covers
 from handrail.state.shared import SharedWrite
+from handrail.state.signals import raised, why_not_ready
 from handrail.state.splitting import OutOfScope, extension
 
 Objections = Iterator[tuple[Fault, str]]
@@ -103,8 +104,11 @@ def _objections_to_result(
     has_evidence = not receipt.change or receipt.change.files or receipt.check
     if task.writes and not has_evidence and not view.planned(task.id).parts:
         yield Fault.WORK, "it changed no file, and has no check to show that none needed changing"
+    if isinstance(work, Transfer):
+        yield from _objections_to_passing_on(view, roster)
+    yield from _objections_to_signals(view, roster, work)
     judges = [receipt.role, *roster.reviewers_for(task, receipt.role, work)]
-    own = [gate for role in judges if role for gate in roster.roles[role].gates]
+    own = [gate for role in judges if role for gate in roster.acting(role, task.id).gates]
     yield from _objections_of_gates(view, roster, [*gates, *own], receiver=None)
     if fingerprint(view, task.id, Fault.REJECTED) in view.state["seen"]:
         yield Fault.REPEAT, "it handed in the very work that a reviewer had rejected"
@@ -120,11 +124,27 @@ def _objections_to_transfer(
         why = f"only to {allowed}" if allowed else "as its transfers_to is empty"
         yield Fault.TURN, f"{sender.id} cannot transfer to {transfer.to!r}, {why}"
         return
+    yield from _objections_to_passing_on(view, roster)
+    yield from _objections_to_signals(view, roster, transfer)
     yield from _objections_of_gates(view, roster, [*gates, *sender.gates], receiver.id)
     if roles := cycle(view, receiver.id):
         yield Fault.REPEAT, f"the task went round {' → '.join(roles)} with no new work"
     if view.progress(view.receipt().task_id).stale >= STALE_REPLIES:
         yield Fault.REPEAT, "its replies have twice brought almost nothing new"
+
+
+def _objections_to_passing_on(view: StateView, roster: Roster) -> Objections:
+    if roster.orchestration and not view.progress(view.receipt().task_id).has_attempted:
+        said = "bring an output, edits, or what it `tried`"
+        yield Fault.TURN, f"a lane must attempt its work before it may pass it on: {said}"
+
+
+def _objections_to_signals(view: StateView, roster: Roster, work: Work) -> Objections:
+    if (role := view.receipt().role) and (hints := roster.roles[role].hints):
+        feedback = why_not_ready(hints, work)
+        tell("readiness", feedback, f"it raised {', '.join(raised(hints, work))}")
+        if feedback:
+            yield Fault.TURN, feedback
 
 
 def _objections_of_gates(

@@ -30,7 +30,7 @@ from handrail.state.shared import in_brief
 _OF_A_TASK = ("brief", "rubric", "check", "writes", "after")
 _OF_THE_GOAL = ("objective", "constraints")
 _OF_THE_WHOLE = ("rubric", "check", "writes")
-OF_A_ROLE = ("instructions", "model", "version")
+OF_A_ROLE = ("instructions", "model", "version", "scope", "hints", "skill", "reasoning_effort")
 
 ENDS_HERE = "the recording ends here"
 

@@ -12,7 +12,10 @@ from handrail.state import Arrival, Json, Limits, Receipt
 def require_same_effect(step: int, arrival: Arrival, recorded: Json, limits: Limits) -> None:
     """Raise if a cap that has changed would have ended this job, or would have let it go on."""
     for name, old in recorded.items():
-        if (new := getattr(limits, name)) == old:
+        new = getattr(limits, name)
+        if isinstance(old, dict):  # by role
+            old, new = (shares.get(getattr(arrival, "role", "")) for shares in (old, new))
+        if new == old:
             continue
         if name.endswith("_seconds"):
             matters = _seconds(arrival, name, old) >= min(old, new)

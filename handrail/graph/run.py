@@ -10,6 +10,7 @@ from inspect import isawaitable, iscoroutinefunction
 from pathlib import Path
 from typing import Any, Self
 
+from handrail.echo import Screen
 from handrail.errors import InputError, RunBusy, RunStopped
 from handrail.graph import stored
 from handrail.graph.drive import Drive, Visit, Visitor
@@ -97,6 +98,10 @@ class Run:
         """The same, with async agents on the caller's event loop. `watch` runs in a thread."""
         loop = asyncio.get_running_loop()
         return await in_thread(lambda: self._to_the_end(watch, loop), self.cancel)
+
+    def show_on(self, screen: Screen) -> None:
+        """Before it is driven. `screen(lease_id, text)` gets each turn's output as it comes."""
+        self._drive.screen = screen
 
     def answer(self, answers: Mapping[str, Any]) -> None:
         """By question id. The run takes them up as it goes on."""

@@ -16,6 +16,7 @@ from handrail.graph.wiring import TeamGraph, wire
 from handrail.runtime import LocalExecutor, Site, checked_run_id, new_run_id
 from handrail.runtime.run_ids import names_a_file
 from handrail.state import Goal, Json, Limits, Question, Recording, Result, Role, Roster, Workspace
+from handrail.state.contract import Orchestration
 from handrail.state.drawing import draw
 from handrail.state.step import When
 from handrail.store import Database, Place, Store
@@ -28,7 +29,8 @@ class Team:
 
     `shared` is a `TypedDict` of the user's own keys and reducers. `folder` is where relative paths
     start, and where commands and checks run if there is no workspace: by default, the current one.
-    Without `db`, a run lives in memory for as long as the team does.
+    Without `db`, a run lives in memory for as long as the team does. `orchestration` puts the
+    roles under a contract.
     """
 
     def __init__(
@@ -38,9 +40,13 @@ class Team:
         workspace: Workspace | None = None,
         shared: type | None = None,
         folder: str | os.PathLike[str] | None = None,
+        orchestration: Orchestration | None = None,
     ) -> None:
         self.roles = [Role.model_validate(role) for role in roles]
-        self.roster = Roster(self.roles, limits, shared)
+        if orchestration is not None:
+            orchestration = Orchestration.model_validate(orchestration)
+            limits = orchestration.applied_to(Limits.model_validate(limits or {}))
+        self.roster = Roster(self.roles, limits, shared, orchestration)
         self._site = Site(workspace, folder)
         self.limits, self.workspace, self.shared = self.roster.limits, self._site.workspace, shared
         self.folder = self._site.folder

@@ -9,6 +9,7 @@ from langchain_core.exceptions import ContextOverflowError
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage, BaseMessage
 
+from handrail import echo
 from handrail.budget import Account, Reservation, Want, is_reserved
 from handrail.metering import clients, pricing
 from handrail.metering.bounds import InputBounds
@@ -110,6 +111,9 @@ class Call:
         usage = reply.usage_metadata if isinstance(reply, AIMessage) else None
         if self._is_wrapper:
             return True
+        if (show := echo.current()) and isinstance(reply, AIMessage):
+            calls = (echo.tool_use(call["name"], call["args"]) for call in reply.tool_calls)
+            show("".join([f"{reply.text}\n" if reply.text else "", *calls]))
         if usage and dict(usage).get("total_cost") == 0:  # how LangChain marks a hit in its cache
             self._reservation.close(Usage(), "from the cache")
         elif usage and usage["total_tokens"]:

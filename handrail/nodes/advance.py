@@ -1,5 +1,6 @@
 """The nodes behind a gate that admits: the task moves on to its next stage."""
 
+from handrail.nodes.clearance import clear, note_signals
 from handrail.nodes.draft import Draft, Node
 from handrail.nodes.people import ask_for_approval
 from handrail.nodes.repeats import move
@@ -28,12 +29,14 @@ def hand_off(roster: Roster) -> Node:
         assert isinstance(work, Work), "the gate before hand_off admitted a turn with no work"
         draft.merge("leases", {receipt.lease_id: None})
         draft.patch(task_id, failure=None)
+        note_signals(draft, roster, work)
         receiver = roster.receiver(sender, work.to) if isinstance(work, Transfer) else None
         if receiver and receiver.lane == "worker":
             handoffs = draft.progress(task_id).handoffs + 1
             draft.patch(task_id, role=receiver.id, transfer=draft.now, handoffs=handoffs)
+            draft.patch(task_id, has_attempted=False)
             draft.merge("seen", {move(draft, receiver.id): draft.now})
-            draft.log(Kind.HANDED_OFF, f"to {receiver.id}", task_id, sender)
+            clear(draft, roster, [receiver.id])
             _admit_shared(draft, task_id)
         elif task_id == GOAL and draft.failures():
             draft.patch(GOAL, status=TaskStatus.BLOCKED, reason=TaskReason.DEPENDENCY_FAILED)
@@ -41,9 +44,9 @@ def hand_off(roster: Roster) -> Node:
         else:
             reviewers = roster.reviewers_for(draft.task(task_id), sender, work)
             draft.patch(task_id, feedback=[])
-            if reviewers:
-                draft.log(Kind.HANDED_OFF, f"to {', '.join(reviewers)} for review", task_id, sender)
             _await_reviewers(draft, task_id, reviewers)
+            if reviewers:
+                clear(draft, roster, reviewers)
         return draft.update()
 
     return pass_on

@@ -8,7 +8,7 @@ from pydantic_core import to_jsonable_python
 from handrail.reducers import sorted_queue
 from handrail.state import Entry, Json, Kind, Progress, StateView, TaskStatus, TeamState, Update
 from handrail.state.messages import Posted
-from handrail.state.spend import Usage
+from handrail.state.spend import Tally, Usage
 
 
 class Node(Protocol):
@@ -16,7 +16,7 @@ class Node(Protocol):
 
 
 class Draft(StateView):
-    """Collects a node's writes. The frontier, queue and mail read as if they were applied."""
+    """Collects a node's writes. The frontier, queue, mail and tallies read as if applied."""
 
     def __init__(self, state: TeamState) -> None:
         super().__init__(state)
@@ -50,6 +50,13 @@ class Draft(StateView):
     def set_mail(self, task_id: str, waiting: list[Posted]) -> None:
         if waiting != self.mail(task_id):
             self.merge("mail", {task_id: [list(posted) for posted in waiting] or None})
+
+    def tally(self, role: str) -> Tally:
+        written = self.writes.get("tallies", {}).get(role)
+        return super().tally(role) if written is None else Tally.model_validate(written)
+
+    def set_tally(self, role: str, **fields: Any) -> None:
+        self.merge("tallies", {role: self.tally(role).model_copy(update=fields).to_json()})
 
     def parked(self) -> list[str]:
         """The tasks that wait for a person."""

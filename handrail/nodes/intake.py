@@ -36,6 +36,7 @@ def _first_writes(goal: Goal, roster: Roster) -> Update:
         # LangGraph searches the whole history for a delta key that was never written.
         **{key: [] for key in ("arrivals", "ledger")},
         **{key: {} for key in ("queue", "leases", "seen", "shared", "mail", "questions")},
+        "tallies": {},
     }
 
 

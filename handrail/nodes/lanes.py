@@ -2,6 +2,7 @@
 
 from handrail.errors import plural
 from handrail.nodes.draft import Draft, Node
+from handrail.nodes.limits import starvation
 from handrail.nodes.mail import post
 from handrail.nodes.people import withdraw_question
 from handrail.nodes.rewording import weigh
@@ -24,9 +25,11 @@ from handrail.state import (
     Verdict,
     Work,
 )
+from handrail.state.plain import as_text
 
 MAX_NOTES = 100
 """How many of a task's `tried`, and of its `decided`, travel with it: the latest."""
+_NOTHING = ("", "null", "[]", "{}")
 
 
 def worker() -> Node:
@@ -47,7 +50,8 @@ def recipient(roster: Roster) -> Node:
         task_id, returned, fault = receipt.task_id, receipt.returned, None
         draft.merge("leases", {receipt.lease_id: None})
         if isinstance(returned, Starved):
-            draft.patch(task_id, starved=returned, handoffs=draft.progress(task_id).handoffs - 1)
+            handoffs = draft.progress(task_id).handoffs - 1
+            draft.patch(task_id, starved=starvation(draft), handoffs=handoffs)
         elif not isinstance(returned, Done):
             fault = getattr(returned, "reason", f"a woken role cannot return a {returned.kind}")
         elif write := draft.shared_write(task_id, draft.now):
@@ -121,6 +125,8 @@ def _undo(draft: Draft, culprit: str) -> None:
 def _note_work(state: TeamState) -> Update:
     draft = Draft(state)
     receipt = _note_return(draft)
+    if isinstance(transfer := receipt.returned, Transfer) and _is_attempt(draft, receipt, transfer):
+        draft.patch(receipt.task_id, has_attempted=True)
     if receipt.change:
         draft.patch(receipt.task_id, edits=draft.now)
     if isinstance(work := receipt.returned, Work):
@@ -134,6 +140,22 @@ def _note_work(state: TeamState) -> Update:
             decided=union(progress.decided, work.decided)[-MAX_NOTES:],
         )
     return draft.update()
+
+
+def _is_attempt(draft: Draft, receipt: Receipt, transfer: Transfer) -> bool:
+    """Whether the role brings something of its own, or has handed work in before."""
+    task_id, change, index = receipt.task_id, receipt.change, draft.progress(receipt.task_id).work
+    edits = draft.edits(task_id)
+    return bool(
+        (
+            as_text(transfer.output).strip() not in _NOTHING
+            and transfer.output != draft.output(task_id)
+        )
+        or (change and change.files and not (edits and edits.digest == change.digest))
+        or any(map(str.strip, transfer.tried))
+        or transfer.shared
+        or isinstance(draft.work(index), Done)
+    )
 
 
 def _note_return(draft: Draft) -> Receipt:
@@ -153,7 +175,9 @@ def _note_return(draft: Draft) -> Receipt:
             account = "failed"
         case Starved():
             account = f"ended by {returned.cap}"
-    if isinstance(returned, Work) and returned.signals:
+            if returned.cap == "max_role_usd":
+                draft.set_tally(receipt.role, needs=returned.needs.usd)
+    if isinstance(returned, Work | Verdict) and returned.signals:
         account += f", signalling {', '.join(returned.signals)}"
     draft.log(Kind.RETURNED, account, receipt.task_id, receipt.role or None)
     for refusal in receipt.refusals:

@@ -8,10 +8,12 @@ from handrail.nodes.rewording import STALE_REPLIES
 from handrail.state import (
     GOAL,
     Halt,
+    Limits,
     Progress,
     Roster,
     RunReason,
     Stage,
+    Starved,
     StateView,
     TaskReason,
     TaskStatus,
@@ -32,12 +34,14 @@ class Reached(Generic[Reason]):
         return f"{self.reason}: {self.detail}"
 
 
+def steps_a_task(limits: Limits, roster: Roster) -> int:
+    """Twice what its caps allow: a turn that the budget ends is a step but no attempt."""
+    return 2 * (limits.max_attempts * (1 + len(roster.reviewers)) + limits.max_handoffs)
+
+
 def default_steps(view: StateView, roster: Roster) -> int:
-    """Twice what the tasks' caps allow: a turn that the budget ends is a step but no attempt."""
-    limits = view.limits
-    a_task = limits.max_attempts * (1 + len(roster.reviewers)) + limits.max_handoffs
     retries = sum(len(arrival.get("retries", ())) for arrival in view.state["arrivals"])
-    return 2 * a_task * (len(view.state["tasks"]) + retries)
+    return steps_a_task(view.limits, roster) * (len(view.state["tasks"]) + retries)
 
 
 def task_cap(view: StateView, roster: Roster, task_id: str) -> Reached[TaskReason] | None:
@@ -63,13 +67,10 @@ def task_cap(view: StateView, roster: Roster, task_id: str) -> Reached[TaskReaso
     if progress.handoffs > limits.max_handoffs:
         detail = f"it has had its {plural(limits.max_handoffs, 'handoff')}"
         return Reached(TaskReason.MAX_HANDOFFS, detail)
-    if limits.max_task_usd is not None:
-        free = dollars(limits.max_task_usd - progress.spent.usd)
-        is_short = progress.starved is not None and progress.starved.needs.usd > free
-        if is_short or (free <= 0 and not is_metered_review(progress, roster)):
-            detail = f"${progress.spent.usd:g} of ${limits.max_task_usd:g} is spent on it"
-            return Reached(TaskReason.MAX_TASK_USD, detail)
-    return None
+    needs = progress.starved.needs if progress.starved else Usage()
+    if not needs.usd and is_metered_review(progress, roster):
+        return None
+    return _task_usd_cap(view, task_id, needs)
 
 
 def is_metered_review(progress: Progress, roster: Roster) -> bool:
@@ -89,6 +90,52 @@ def budget_cap(view: StateView, needs: Usage | None = None) -> Reached[RunReason
     return None
 
 
+def share_cap(view: StateView, role: str, needs: float = 0) -> Reached[RunReason] | None:
+    """The role's share that is used up, or that leaves less than its turn needs."""
+    steps, usd = view.limits.max_role_steps.get(role), view.limits.max_role_usd.get(role)
+    if not (steps or usd):
+        return None
+    tally = view.tally(role)
+    if steps and tally.steps >= steps:
+        return Reached(RunReason.MAX_ROLE_STEPS, f"{role} has had its {plural(steps, 'turn')}")
+    spent, needs = tally.spent.usd, max(needs, tally.needs)
+    if usd and (spent >= usd or dollars(spent + needs) > usd):
+        more = f", and a turn needs ${needs:g} free" if needs else ""
+        return Reached(RunReason.MAX_ROLE_USD, f"{role} has spent ${spent:g} of its ${usd:g}{more}")
+    return None
+
+
+def starvation(view: StateView) -> Starved | None:
+    """What the latest receipt means for its task. A spent share holds up only its own role."""
+    receipt = view.receipt()
+    starved = receipt.returned
+    assert isinstance(starved, Starved)
+    return None if starved.cap == "max_role_usd" and share_cap(view, receipt.role) else starved
+
+
+def step_cap(view: StateView) -> Reached[RunReason] | None:
+    if view.spend.steps < view.max_steps:
+        return None
+    return Reached(RunReason.MAX_STEPS, f"the run has had its {plural(view.max_steps, 'turn')}")
+
+
+def turn_cap(
+    view: StateView, task_id: str, role: str, needs: Usage | None
+) -> Reached[RunReason] | Reached[TaskReason] | None:
+    """Why the budget does not cover a turn. With no `needs`, it may start on an empty one."""
+    reached = time_cap(view) or step_cap(view) or share_cap(view, role, needs.usd if needs else 0)
+    if reached or needs is None:
+        return reached
+    return budget_cap(view, needs) or _task_usd_cap(view, task_id, needs)
+
+
+def _task_usd_cap(view: StateView, task_id: str, needs: Usage) -> Reached[TaskReason] | None:
+    cap, spent = view.limits.max_task_usd, view.progress(task_id).spent.usd
+    if cap is None or (spent < cap and dollars(spent + needs.usd) <= cap):
+        return None
+    return Reached(TaskReason.MAX_TASK_USD, f"${spent:g} of ${cap:g} is spent on it")
+
+
 def time_cap(view: StateView) -> Reached[RunReason] | None:
     if view.spend.seconds < view.limits.max_seconds:
         return None
@@ -104,7 +151,8 @@ def stop_reason(view: StateView) -> Reached[RunReason] | None:
         if view.arrival.is_stopping:
             return Reached(RunReason.CANCELLED, "the run was told to stop")
         if (reached := _cap_on_open_work(view)) or not state["questions"]:
-            return reached or Reached(RunReason.CANCELLED, "the graph ended early")
+            early = Reached(RunReason.CANCELLED, "the graph ended early")
+            return reached or _spent_share(view) or early
     if state["questions"]:
         return None
     if failed := view.failures():
@@ -140,6 +188,15 @@ def _cap_on_open_work(view: StateView) -> Reached[RunReason] | None:
         starved = view.progress(task_id).starved
         if starved and (reached := budget_cap(view, starved.needs)):
             return reached
-    if view.spend.steps >= view.max_steps:
-        return Reached(RunReason.MAX_STEPS, f"the run has had its {plural(view.max_steps, 'turn')}")
-    return budget_cap(view)
+    return step_cap(view) or budget_cap(view)
+
+
+def _spent_share(view: StateView) -> Reached[RunReason] | None:
+    """That of a role which a task is waiting for, before any other."""
+    wanted = []
+    for *_, task_id in view.state["queue"]:
+        progress = view.progress(task_id)
+        worker = progress.role or view.task(task_id).role
+        wanted.append(view.to_wake(task_id) or next(iter(progress.reviewers), worker))
+    reached = (share_cap(view, role) for role in [*wanted, *view.limits.with_shares] if role)
+    return next(filter(None, reached), None)

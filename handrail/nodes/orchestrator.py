@@ -5,6 +5,7 @@ from handrail.nodes.draft import Draft, Node
 from handrail.nodes.intake import take_in
 from handrail.nodes.limits import budget_cap, default_steps
 from handrail.nodes.people import take_answers, take_retries
+from handrail.nodes.phases import open_contract
 from handrail.nodes.readiness import follow_up, place_the_whole, survey
 from handrail.nodes.schedule import Scheduler
 from handrail.state import (
@@ -64,6 +65,7 @@ def _open(draft: Draft, roster: Roster, opened: Opened) -> None:
         changes = [f"{name} is now {value}" for name, value in opened.limits.items()]
         taken_up = [f"taking up {lease_id}" for lease_id in draft.leases]
         draft.log(Kind.OPENED, "resumed: " + ", ".join(changes + taken_up))
+    open_contract(draft, roster)
     take_answers(draft, opened.answers)
     take_retries(draft, opened.retries)
     if (

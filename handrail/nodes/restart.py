@@ -41,7 +41,7 @@ def restart(view: StateView, roster: Roster, goal: Goal, old_id: str) -> Json:
     return {
         **{
             key: state.get(key)
-            for key in ("seen", "shared", "step", "head", "audit")
+            for key in ("seen", "shared", "step", "head", "audit", "contract_phase")
             if key in state
         },
         "mail": merge_by_key(state["mail"], writes.get("mail", {})),
@@ -52,6 +52,7 @@ def restart(view: StateView, roster: Roster, goal: Goal, old_id: str) -> Json:
         "frontier": {task_id: frontier.get(task_id, {}) for task_id in tasks},
         "queue": [],
         "leases": {},
+        "tallies": {},
         "arrivals": [
             {name: value for name, value in arrival.items() if name not in _THE_OLD_RUNS}
             for arrival in state["arrivals"]

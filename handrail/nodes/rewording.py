@@ -11,7 +11,7 @@ from itertools import pairwise
 
 from handrail.nodes.draft import Draft
 from handrail.state import Kind, Receipt, Transfer
-from handrail.state.roster import spelling
+from handrail.state.record import spelling
 
 STALE_REPLIES = 2
 _FEWEST_WORDS = 8

@@ -1,14 +1,16 @@
 """Who gets a lease next. The scheduler finishes before it starts."""
 
-from collections import Counter
 from enum import IntEnum
 from itertools import takewhile
 from typing import Any
 
 from handrail.errors import plural
+from handrail.nodes.clearance import release
 from handrail.nodes.draft import Draft
 from handrail.nodes.limits import budget_cap, is_metered_review, time_cap
 from handrail.nodes.mail import inbox_for, take
+from handrail.nodes.phases import note_phase
+from handrail.nodes.staffing import Staff
 from handrail.state import GOAL, Kind, Lease, Planned, Progress, Roster, Stage
 from handrail.state.scopes import overlap
 from handrail.state.spend import dollars
@@ -44,6 +46,7 @@ class Scheduler:
         self._draft, self._roster = draft, roster
         self._queue = draft.queue()
         self._leases = list(draft.leases.values())
+        self._staff = Staff(draft, roster)
         self._taken: set[str] = set()
         self._steps = draft.spend.steps
         queued = takewhile(lambda item: item[0] != Urgency.FRESH, self._queue)
@@ -53,11 +56,23 @@ class Scheduler:
     def assign(self) -> None:
         if self._draft.arrival.is_stopping or time_cap(self._draft) or self._held(Stage.AUDIT):
             return
+        if self._roster.orchestration and not self._draft.state["step"]:
+            # The deferred get only the lanes that the peers have no work for.
+            self._staff.deferred = {*self._roster.contract(self._draft.limits).deferred}
+            self._serve()
+            self._staff.deferred, self._queue = set(), self._draft.queue()
+        self._serve()
+        if not self._leases and self._draft.state.get("audit") == "due":
+            self._record(Lease(id=f"audit-{self._draft.now}", stage=Stage.AUDIT, since=0))
+
+    def _serve(self) -> None:
         has_room = self._has_room()
         for item in self._queue:
             urgency, task_id = item[0], item[-1]
             if urgency != Urgency.LANDING and not has_room:
                 break
+            if urgency == Urgency.FRESH and not self._staff.can_start(task_id):
+                continue
             if self._scope_is_taken(task_id):
                 continue
             if urgency == Urgency.FRESH and not self._can_finish_another(task_id):
@@ -66,8 +81,6 @@ class Scheduler:
                 self._draft.dequeue(item)
                 self._grant(lease)
                 has_room = self._has_room()
-        if not self._leases and self._draft.state.get("audit") == "due":
-            self._record(Lease(id=f"audit-{self._draft.now}", stage=Stage.AUDIT, since=0))
 
     def _held(self, stage: Stage) -> list[Lease]:
         return [lease for lease in self._leases if lease.stage == stage]
@@ -88,15 +101,15 @@ class Scheduler:
             stage, role = Stage.WORK if woken == role else Stage.MESSAGE, woken
         elif stage == Stage.REVIEW:
             role = progress.reviewers[0]
-        elif not role and task_id != GOAL:
-            role = self._least_busy_worker()
+        elif stage == Stage.WORK:
+            role = self._staff.worker_for(task_id, progress)
         is_turn = bool(role) and stage != Stage.LAND
         return Lease(
             id=f"{task_id}/{progress.leases + 1}",
             stage=stage,
             task_id=task_id,
             role=role,
-            takes_lane=is_turn and role != self._roster.coordinator,
+            takes_lane=is_turn and self._roster.takes_lane(role, task_id),
             inbox=inbox_for(draft, task_id, role) if is_turn else [],
             since=draft.now + 1,
         )
@@ -106,6 +119,8 @@ class Scheduler:
         if not lease.is_turn:
             return not self._held(Stage.LAND)
         if self._steps >= draft.max_steps or (lease.takes_lane and not self._has_room()):
+            return False
+        if not self._staff.is_free(lease.role):
             return False
         progress = draft.progress(lease.task_id)
         if progress.starved:
@@ -166,6 +181,7 @@ class Scheduler:
     def _grant(self, lease: Lease) -> None:
         draft, task_id = self._draft, lease.task_id
         progress = draft.progress(task_id)
+        release(draft, lease)
         reason = f"{lease.stage}, attempt {progress.attempt}"
         if draft.to_wake(task_id):
             draft.patch(task_id, handoffs=progress.handoffs + 1)
@@ -179,12 +195,11 @@ class Scheduler:
         if lease.is_turn:
             self._steps += 1
             draft.merge("spend", {"steps": self._steps})
+            draft.set_tally(lease.role, steps=draft.tally(lease.role).steps + 1, needs=0)
+            self._staff.engage(lease)
+            note_phase(draft, self._roster, lease)
             draft.log(Kind.ASSIGNED, reason, task_id, lease.role)
 
     def _record(self, lease: Lease) -> None:
         self._leases.append(lease)
         self._draft.merge("leases", {lease.id: lease.to_json()})
-
-    def _least_busy_worker(self) -> str:
-        busy = Counter(lease.role for lease in self._held(Stage.WORK))
-        return min(self._roster.workers, key=busy.__getitem__)

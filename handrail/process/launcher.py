@@ -1,18 +1,20 @@
 """Running one command: an agent, a check or a setup."""
 
+import codecs
 import os
 import signal
 import subprocess
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, wait
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import IO
 
 import psutil
 
+from handrail.echo import Show
 from handrail.process.trees import end_marked
 from handrail.process.warden import marked, new_mark
 from handrail.threads import Leash, OutOfTime, Stopped, spawn
@@ -21,6 +23,7 @@ MAX_PRINTED_BYTES = 256_000_000
 
 _SECONDS_BETWEEN_LOOKS = 0.05
 _SECONDS_TO_REPORT = 3
+_BYTES_A_LOOK = 4_000_000
 
 # Inside a git hook these point at the user's repository, and would take a clone's commands there.
 _GIT_LOCATIONS = {
@@ -74,6 +77,9 @@ class Launcher:
     """Goes in front of each, with `{workdir}` filled in."""
     import_roots: Sequence[str] = ()
     """Folders of the working directory that go first on Python's path."""
+    env: Mapping[str, str] = field(default_factory=dict)
+    show: Show | None = None
+    """Gets what they print, as it comes. Not the output that a `Watch` reads."""
 
     def run(
         self,
@@ -101,6 +107,13 @@ class Launcher:
                 printed = sum(os.fstat(each.fileno()).st_size for each in (out, err))
                 return printed > MAX_PRINTED_BYTES
 
+            echoes = [_Echo(f, self.show) for f in ([err] if watch else [out, err]) if self.show]
+
+            def must_stop() -> bool:
+                for echo in echoes:
+                    echo.catch_up()
+                return has_flooded() or bool(watch and watch.must_stop())
+
             given.write(stdin.encode(errors="replace"))
             given.seek(0)
             process = subprocess.Popen(
@@ -116,9 +129,7 @@ class Launcher:
             exit_code, was_interrupted = None, False
             try:
                 with suppress(OutOfTime, Stopped):
-                    was_ended = _must_end(
-                        exited, leash, lambda: has_flooded() or bool(watch and watch.must_stop())
-                    )
+                    was_ended = _must_end(exited, leash, must_stop)
                     exit_code = -signal.SIGKILL if was_ended else exited.result()
                     was_interrupted = was_ended and not has_flooded()
             finally:
@@ -127,6 +138,8 @@ class Launcher:
                         os.killpg(process.pid, signal.SIGINT)
                     wait([exited], _SECONDS_TO_REPORT)
                 end_marked(own, process.pid, older)
+                for echo in echoes:
+                    echo.catch_up()
             is_cut, flooded = out.seek(0, os.SEEK_END) > keep, has_flooded()
             stdout, stderr = _ends(out, keep), _ends(err, keep)
             return Ran(exit_code, stdout, stderr, is_cut, flooded, was_interrupted)
@@ -134,7 +147,19 @@ class Launcher:
     def _settings(self, cwd: Path) -> dict[str, str]:
         first = [str(cwd / root) for root in self.import_roots]
         path = os.pathsep.join(filter(None, [*first, os.environ.get("PYTHONPATH")]))
-        return {"PWD": str(cwd), **({"PYTHONPATH": path} if first else {})}
+        return {**self.env, "PWD": str(cwd), **({"PYTHONPATH": path} if first else {})}
+
+
+class _Echo:
+    def __init__(self, stream: IO[bytes], show: Show) -> None:
+        self._stream, self._show, self._read = stream, show, 0
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+
+    def catch_up(self) -> None:
+        # The command writes at the file's own offset, which must not move.
+        if more := os.pread(self._stream.fileno(), _BYTES_A_LOOK, self._read):
+            self._read += len(more)
+            self._show(self._decoder.decode(more))
 
 
 def _must_end(exited: Future[int], leash: Leash, must_stop: Callable[[], bool]) -> bool:

@@ -1,5 +1,6 @@
 """Removing a run for good: its record, its clones and its kept edits. Its branch is the user's."""
 
+import shutil
 from pathlib import Path
 
 from handrail.errors import InputError
@@ -7,7 +8,9 @@ from handrail.process import end_marked
 from handrail.runtime.git import WorkspaceError
 from handrail.runtime.leftovers import discard
 from handrail.runtime.repository import Repository
+from handrail.runtime.run_ids import RUN_ID
 from handrail.store import Store, StoredRun
+from handrail.store.sqlite import lanes_of
 
 
 def remove_run(store: Store, run: StoredRun) -> None:
@@ -21,4 +24,6 @@ def remove_run(store: Store, run: StoredRun) -> None:
                 Repository(Path(run.repo), run.run_id).drop_kept()
             except (WorkspaceError, OSError) as error:
                 raise InputError(f"cannot remove the refs of {run.run_id!r}: {error}") from None
+        if store.path and RUN_ID.fullmatch(run.run_id):
+            shutil.rmtree(lanes_of(store.path, run.run_id), ignore_errors=True)
         store.remove_run(run.run_id)

@@ -26,6 +26,7 @@ from handrail.threads import Leash
 @dataclass(frozen=True)
 class Means:
     run_id: str
+    db: Path | None
     roster: Roster
     agents: dict[str, Agent]
     budget: Budget
@@ -66,7 +67,8 @@ class Outfitter:
         install()
         budget = Budget(self.store.journal(run_id), limits, outer)
         keys = Keys(role.agent for role in roster.roles.values())
-        return Means(run_id, roster, agents, budget, folder, shell, workspace, keys, notices)
+        db = self.store.path
+        return Means(run_id, db, roster, agents, budget, folder, shell, workspace, keys, notices)
 
     def _workspace(
         self, shell: Shell, opened: Opened | None, *, is_new: bool

@@ -13,6 +13,7 @@ from functools import partial
 from typing import Self
 
 from handrail import tracing
+from handrail.echo import Screen
 from handrail.errors import RunStopped, StorageError
 from handrail.process import new_mark
 from handrail.runtime import leftovers
@@ -51,6 +52,7 @@ class Session:
         self.run_id = run_id
         self.loop: asyncio.AbstractEventLoop | None = None
         """Where async agents run. By default, a loop of handrail's own."""
+        self.screen: Screen | None = None
         self.has_opened = False
         """Whether the graph has been told of this session."""
         self.changes: Json = {}
@@ -171,10 +173,11 @@ class Session:
             self._seconds_before = self._journal.clock(view.spend.seconds)
             self._since = self._pool.now()
         repository = self._means.workspace.repository if self._means.workspace else None
-        limits = view.limits.model_dump() | self.changes.get("limits", {})
+        limits = view.limits.changed(self.changes.get("limits", {}))
         opened = Opened(
             run_id=self.run_id,
-            caps={name: limits[name] for name in limits if name in EXECUTORS_CAPS},
+            caps=limits.model_dump(include=EXECUTORS_CAPS),
+            contract=self._roster.contract(limits),
             answers=self._journal.answers(view.state["questions"]),
             branch=repository.branch if repository else None,
             roles={name: role.signature() for name, role in self._roster.roles.items()},
@@ -254,7 +257,8 @@ class Session:
             must_wait = (lanes < 0 and lease.takes_lane) or (self.holds_turns and lease.is_turn)
             if lease.id not in self._pool.jobs and not must_wait:
                 leash = replace(self._leash, loop=self.loop)
-                job = Job(self._means, view, lease, leash, tracing.current())
+                show = partial(self.screen, lease.id) if self.screen else None
+                job = Job(self._means, view, lease, leash, tracing.current(), show)
                 self._began[lease.id] = self._seconds()
                 self._pool.start(lease.id, partial(outcome_of, job))
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from handrail.agents import Turn
 from handrail.agents.function import failure
 from handrail.budget import Account, OutOfBudget
+from handrail.echo import Show
 from handrail.runtime.clone import Clone, TooLarge
 from handrail.runtime.disk import require_space
 from handrail.runtime.git import GitError
@@ -17,6 +18,7 @@ from handrail.runtime.keeping import keep_unsaved
 from handrail.runtime.outfit import Means
 from handrail.runtime.returns import as_recorded, outputs_of_parts
 from handrail.runtime.spans import turn_span
+from handrail.runtime.whereabouts import for_a_turn
 from handrail.runtime.workspace import GitWorkspace
 from handrail.state import (
     GOAL,
@@ -53,6 +55,7 @@ class Job:
     leash: Leash
     context: object = None
     """The trace that its span belongs to."""
+    show: Show | None = None
 
     def record(self, finished: F) -> F:
         """Put it in the journal, with any key that an agent or a check has printed hidden."""
@@ -149,11 +152,13 @@ def _call_agent(job: Job, workdir: Path) -> Receipt:
     job.leash.check()
     if not lease.role:  # a goal with no coordinator: the whole is simply its parts
         return _receipt(job, Done(outputs_of_parts(view, GOAL)))
+    if lease.stage == Stage.REVIEW or view.progress(lease.task_id).transfer is not None:
+        means.budget.journal.begin(lease.id)  # which is when a handoff is taken up
     account = Account(means.budget, Payer(lease.id, lease.task_id, lease.role))
     protected = tuple(means.workspace.settings.protected) if means.workspace else None
-    turn = Turn(
-        means.run_id, workdir, protected, account, view, means.roster, lease, means.shell.launcher
-    )
+    env = for_a_turn(means.run_id, means.db, lease, job.show)
+    launcher = replace(means.shell.launcher, env=env, show=job.show)
+    turn = Turn(means.run_id, workdir, protected, account, view, means.roster, lease, launcher)
     returned: Return
     try:
         if means.budget.outer and turn.role.is_command:

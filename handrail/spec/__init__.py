@@ -1,5 +1,6 @@
 """Spec files: a team and its goal in JSON, TOML or YAML."""
 
 from handrail.spec.loading import Spec, load_spec
+from handrail.spec.plan import Plan
 
-__all__ = ["Spec", "load_spec"]
+__all__ = ["Plan", "Spec", "load_spec"]

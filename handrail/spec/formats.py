@@ -17,6 +17,17 @@ from handrail.errors import InputError
 MAX_BYTES = 10_000_000
 MAX_NESTING = 20
 _TOO_DEEP = f"it is nested more than {MAX_NESTING} deep"
+_JSON_PART = re.compile(r"""("(?:[^"\\]++|\\.)*+")(\s*:)?|[{}]""")
+
+
+class _Typed(float):
+    """A number that keeps its spelling, for where it is an id."""
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+
+    def __str__(self) -> str:
+        return self._text
 
 
 class _AsWritten(SafeConstructor):
@@ -43,20 +54,31 @@ def _yaml(text: str) -> Any:
 def _toml(text: str) -> Any:
     if re.search(r"""(\.[\w"' -]{1,40}){1000}""", text):  # tomllib is quadratic in a key's dots
         raise ValueError(_TOO_DEEP)
-    return tomllib.loads(text)
+    try:
+        return tomllib.loads(text, parse_float=_Typed)
+    except tomllib.TOMLDecodeError as error:
+        if not str(error).startswith("Cannot overwrite"):
+            raise
+        number = re.search(r"line (\d+)", str(error))
+        lines = text.rstrip().split("\n")[: int(number[1]) if number else None]
+        keys = (key for line in reversed(lines) for key in re.findall(r"^\s*([^=#]*?)\s*=", line))
+        said = lines[-1].strip() if lines[-1].lstrip().startswith("[") else next(keys, "")
+        raise ValueError(f"found duplicate key {said!r} (at line {len(lines)})") from None
 
 
 def _json(text: str) -> Any:
-    return json.loads(text, object_pairs_hook=_without_duplicates)
-
-
-def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in found:
-            raise ValueError(f"found duplicate key {key!r}")
-        found[key] = value
-    return found
+    data = json.loads(text, parse_float=_Typed)
+    objects: list[set[str]] = []
+    for found in _JSON_PART.finditer(text):
+        if found[0] == "{":
+            objects.append(set())
+        elif found[0] == "}":
+            objects.pop()
+        elif found[2]:
+            if (key := json.loads(found[1])) in objects[-1]:
+                raise json.JSONDecodeError(f"found duplicate key {key!r}", text, found.start())
+            objects[-1].add(key)
+    return data
 
 
 def _require_bounded(data: Any) -> None:
@@ -89,20 +111,34 @@ def read(path: Path) -> dict[str, Any]:
     parse = _PARSERS.get(path.suffix.lower())
     if parse is None:
         raise InputError(f"{path}: a spec's name must end in one of {', '.join(_PARSERS)}")
+    text = text_of(path, "a spec", MAX_BYTES)
     try:
-        if (size := path.stat().st_size) > MAX_BYTES:
-            raise ValueError(f"it has {size:,} bytes, and a spec may have {MAX_BYTES:,}")
-        _require_bounded(data := parse(path.read_text(encoding="utf-8-sig")))
+        _require_bounded(data := parse(text))
     except RecursionError:
         raise InputError(f"{path}: {_TOO_DEEP}") from None
+    except (ValueError, YAMLError) as error:
+        raise InputError(f"{path}: {error}") from None
+    if not isinstance(data, dict):
+        raise InputError(f"{path}: a spec is a table with the keys goal_id, roles and tasks")
+    return data
+
+
+def text_of(path: Path, what: str, most: int) -> str:
+    try:
+        if (size := path.stat().st_size) > most:
+            raise InputError(f"{path}: it has {size:,} bytes, and {what} may have {most:,}")
+        return path.read_text(encoding="utf-8-sig")
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from None
     except UnicodeDecodeError as error:
         raise InputError(
             f"{path}: not UTF-8 text (at byte {error.start}); save it as UTF-8"
         ) from None
-    except (ValueError, YAMLError) as error:
-        raise InputError(f"{path}: {error}") from None
-    if not isinstance(data, dict):
-        raise InputError(f"{path}: a spec is a table with the keys goal_id, roles and tasks")
-    return data
+
+
+def line_of(key: str, path: Path) -> int | None:
+    """Where the file has this key, if only one line does."""
+    as_a_key = re.compile(rf"""(?<![\w-]){re.escape(key)}["']?\s*[:=\]]""")
+    lines = text_of(path, "a spec", MAX_BYTES).split("\n") if path.is_file() else []
+    found = [number for number, line in enumerate(lines, 1) if as_a_key.search(line)]
+    return found[0] if len(found) == 1 else None

@@ -1,88 +1,150 @@
 """From a spec to a team and its goal."""
 
 import os
-import pkgutil
-import sys
-from dataclasses import dataclass
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Self
 
 from pydantic import ValidationError
 
 from handrail.errors import InputError
 from handrail.graph import Team
-from handrail.spec.formats import read
-from handrail.spec.schema import RoleSpec, SpecFile
-from handrail.state import CodingCli, Goal, Json, Role
+from handrail.runtime import Site
+from handrail.spec.each import expanded
+from handrail.spec.formats import line_of, read
+from handrail.spec.plan import Plan, plan_for
+from handrail.spec.roles import completed, roles_of
+from handrail.spec.schema import SpecFile, TaskSpec
+from handrail.state import Goal, Json, Role, Roster, Task
 from handrail.state.record import explain
-from handrail.state.role import RoleSettings
+from handrail.state.roster import role_called
 
 
 @dataclass(frozen=True)
 class Spec:
     team: Team
     goal: Goal
+    session_name: str
+    lacks: list[str]
+    """What it needs in order to run. A launch spec plans without."""
     stored: Json
-    """All that `from_stored` needs, so that a run can be resumed after its file is gone."""
+    """All that `from_stored` needs, so that a run can be resumed after its files are gone."""
+    unused: list[str] = field(default_factory=list)
+    """What was given, and has no effect."""
 
-    @classmethod
-    def from_stored(cls, stored: Json) -> Self:
-        return cls._build(stored["spec"], Path(stored["path"]), Path(stored["path"]))
+    def plan(self) -> Plan:
+        """What a run would do. It starts nothing."""
+        return plan_for(self.team, self.goal, [*self.lacks, *self.unused])
 
-    @classmethod
-    def _build(cls, data: Json, path: Path, shown: Path) -> Self:
-        try:
-            spec = SpecFile.model_validate(data)
-            goal = Goal(
-                id=spec.goal_id,
-                objective=spec.objective,
-                constraints=spec.constraints,
-                writes=spec.writes,
-                check=spec.check,
-                rubric=spec.rubric,
-                tasks=spec.tasks,
-            )
-            roles = [_role(role, path.parent) for role in spec.roles]
-            team = Team(roles, spec.limits, spec.workspace, folder=path.parent)
-            team.roster.check_goal(goal)
-        except ValidationError as error:
-            raise InputError(f"{shown}: {explain(error)}") from None
-        except InputError as error:
-            raise InputError(f"{shown}: {error}") from None
-        kept = spec.model_dump(mode="json", exclude_unset=True)
-        return cls(team, goal, {"path": str(path), "spec": kept})
+    @staticmethod
+    def from_stored(stored: Json) -> "Spec":
+        with _blaming(Path(stored["path"])):
+            return _built(stored)
 
 
-def load_spec(path: str | os.PathLike[str]) -> Spec:
-    """Read a JSON, TOML or YAML spec. Its relative paths start from its folder."""
-    given = Path(path)
-    return Spec._build(read(given), given.absolute(), given)
+def load_spec(
+    path: str | os.PathLike[str], agent: str | None = None, objective: str | None = None
+) -> Spec:
+    """Read a JSON, TOML or YAML spec. Its relative paths start from its folder.
 
-
-def _role(spec: RoleSpec, folder: Path) -> Role:
-    agent: Any = spec.model or spec.command
-    if spec.cli:
-        agent = CodingCli(
-            name=spec.cli, model=spec.model, program=spec.cli_program, args=spec.cli_args
+    `agent` is for the roles that have none: `codex`, `claude`, `provider:model`,
+    `module:function`, or a command. `objective` takes the place of the spec's.
+    """
+    file = Path(path).absolute()
+    data = read(Path(path))
+    with _blaming(Path(path)):
+        data.pop("$schema", None)
+        spec = SpecFile.model_validate(data)
+        resolved = {
+            "roles": completed(spec, file.parent, agent),
+            "tasks": expanded(spec.tasks, file.parent, Site(spec.workspace, file.parent).repo),
+            "objective": spec.objective if objective is None else objective,
+        }
+        kept = spec.model_copy(update=resolved).model_dump(
+            mode="json", exclude_unset=True, exclude={"agents", "lanes"}
         )
-    return Role(
-        id=spec.agent_id,
-        agent=imported(spec.python, folder) if spec.python else agent,
-        output=imported(spec.output, folder) if spec.output else None,
-        tools=[imported(name, folder) for name in spec.tools],
-        gates=[imported(name, folder) for name in spec.gates],
-        **{name: getattr(spec, name) for name in RoleSettings.model_fields},
-    )
+        given = {"agent": agent, "objective": objective}
+        built = _built({"path": str(file), "given": given, "spec": kept})
+    return replace(built, unused=list(_unused(spec, agent)))
 
 
-def imported(name: str, folder: Path) -> Any:
-    if str(folder) not in sys.path:
-        sys.path.insert(0, str(folder))
-    # The folder is often the user's checkout, which must not gain a __pycache__.
-    writes_bytecode, sys.dont_write_bytecode = sys.dont_write_bytecode, True
+def as_it_is_now(stored: Json, path: str | os.PathLike[str] | None = None) -> Spec:
+    """A run's spec file, or another, with what the run was given beside it."""
+    return load_spec(path or stored["path"], **stored.get("given", {}))
+
+
+@contextmanager
+def _blaming(path: Path) -> Iterator[None]:
     try:
-        return pkgutil.resolve_name(name)
-    except Exception as error:  # importing runs the user's module
-        raise InputError(f"cannot import {name!r}: {type(error).__name__}: {error}") from None
-    finally:
-        sys.dont_write_bytecode = writes_bytecode
+        yield
+    except ValidationError as error:
+        key = re.search(r"unknown key '(.*?)'", fault := explain(error))
+        line = key and line_of(key[1], path)
+        raise InputError(f"{path}: {fault}{f' (at line {line})' if line else ''}") from None
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+
+
+def _built(stored: Json) -> Spec:
+    spec = SpecFile.model_validate(stored["spec"])
+    team = _team(spec, Path(stored["path"]).parent)
+    tasks = [_task(task, team.roles) for task in spec.tasks]
+    goal = Goal(
+        id=spec.goal_id,
+        tasks=tasks or _one_for_each_worker(spec, team.roster),
+        **spec.model_dump(include={"objective", "constraints", "writes", "check", "rubric"}),
+    )
+    if goal.tasks or goal.objective:
+        team.roster.check_goal(goal)
+    session_name = spec.session_name or f"handrail-{spec.goal_id}"
+    return Spec(team, goal, session_name, list(_lacks(spec)), stored)
+
+
+def _team(spec: SpecFile, folder: Path) -> Team:
+    roles, terms = roles_of(spec, folder), spec.orchestration
+    if terms and terms.coordinator:
+        named = role_called(terms.coordinator, roles) or terms.coordinator
+        terms = terms.model_copy(update={"coordinator": named})
+    if terms and all(role.lane != "orchestrator" for role in roles):
+        terms = terms.elect(spec.goal_id, [role.id for role in roles if role.lane == "worker"])
+    return Team(roles, spec.limits, spec.workspace, folder=folder, orchestration=terms)
+
+
+def _task(spec: TaskSpec, roles: list[Role]) -> Task:
+    fields = spec.model_dump(exclude_unset=True, exclude={"each"})
+    if spec.role:
+        fields["role"] = role_called(spec.role, roles) or spec.role
+    if spec.reviewers:
+        fields["reviewers"] = [role_called(name, roles) or name for name in spec.reviewers]
+    return Task(**fields)
+
+
+def _one_for_each_worker(spec: SpecFile, roster: Roster) -> list[Task]:
+    """Unless there is a role to plan them. An elected one works too, if it has a scope."""
+    if any(role.lane == "orchestrator" for role in roster.roles.values()):
+        return []
+    return [
+        Task(id=role.id, role=role.id, brief=role.scope or spec.objective, writes=spec.writes)
+        for role in map(roster.roles.__getitem__, roster.workers)
+        if role.id in roster.takers or role.scope
+    ]
+
+
+def _unused(spec: SpecFile, agent: str | None) -> Iterator[str]:
+    first, *others = [key for key in ("roles", "agents", "lanes") if getattr(spec, key)]
+    for key in others:
+        yield f"`{key}` is not read, as there are `{first}`"
+    if agent and all(role.agents for role in getattr(spec, first)):
+        yield "--agent is not used, as every role has an agent"
+
+
+def _lacks(spec: SpecFile) -> Iterator[str]:
+    if idle := [role.agent_id for role in spec.roles if not role.agents]:
+        yield (
+            f"there is no agent for {', '.join(idle)}: give --agent, "
+            "or in the role one of command, model, cli, python"
+        )
+    if not (spec.tasks or spec.objective.strip()):
+        yield "there are no tasks and no objective: give --objective"

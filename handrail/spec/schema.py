@@ -1,24 +1,52 @@
-"""The keys of a spec file."""
+"""The keys of a spec file. Launch specs have several names for some, and the first given counts."""
 
-from typing import Literal, Self
+from typing import Annotated, Any, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from handrail.keys import URL_PASSWORD
-from handrail.state import Limits, Workspace
-from handrail.state.goal import Tasks
-from handrail.state.record import Authored, Lines, Name, Names, Text, Words
-from handrail.state.role import RoleSettings
+from handrail.state import Limits, Orchestration, Task, Workspace
+from handrail.state.goal import NotTooMany
+from handrail.state.record import AnyCase, Authored, Labels, Lines, Name, Names, Text, Words
+from handrail.state.role import CliName, Effort, RoleSettings
 from handrail.state.scopes import Globs
+
+_UnlessBlank = BeforeValidator(lambda given: given if str(given).strip() else None)
+_OneTableOrMany = BeforeValidator(lambda given: [given] if isinstance(given, dict) else given)
+
+
+class SkillSpec(Authored):
+    required_skill: Name | None = None
+    """Its name. By default, that of the folder which holds its `SKILL.md`."""
+    name: Name | None = None
+    skill_name: Name | None = None
+    source: Text | None = None
+    """The path of its `SKILL.md`."""
+    path: Text | None = None
+    worker_skill_source: Text | None = None
+    text: str = ""
+    """What its agent is given, where there is no file."""
 
 
 class RoleSpec(RoleSettings):
     agent_id: Name
+    """The role's id, in tasks, transfers and the ledger."""
+    role_id: Annotated[Name | None, _UnlessBlank] = None
+    """What its job is called. A `reviewer` is in that lane unless it has a `lane`."""
+    lane_id: Annotated[Name | None, _UnlessBlank] = None
+    """What its lane is called."""
+    agent_scope: str = ""
+    responsibility: str = ""
+    handoff: Labels = Field(default_factory=list)
+    handoff_hints: Labels = Field(default_factory=list)
+    interaction_hints: Labels = Field(default_factory=list)
+    skill: Annotated[SkillSpec | Name | None, _UnlessBlank] = None
+    """A name, the path of a `SKILL.md`, or a table with `required_skill`."""
     command: Words | None = None
     """A program and its arguments. No shell reads it."""
     model: Text | None = None
     """`provider:name`, or with `cli` the name that the CLI knows."""
-    cli: Literal["codex", "claude"] | None = None
+    cli: Annotated[CliName | None, AnyCase] = None
     cli_program: Text | None = None
     cli_args: Words = Field(default_factory=list)
     python: Name | None = None
@@ -29,25 +57,80 @@ class RoleSpec(RoleSettings):
     gates: Names = Field(default_factory=list)
     """Each as `package.module:function`."""
 
+    @property
+    def agents(self) -> int:
+        return 3 - [self.command, self.cli or self.model, self.python].count(None)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _not_as_in_python(cls, given: Any) -> Any:
+        if isinstance(given, dict) and "id" in given:
+            raise ValueError("unknown key 'id'; did you mean 'agent_id'?")
+        if isinstance(given, dict) and "agent" in given:
+            raise ValueError("unknown key 'agent'; give one of command, model, cli, python")
+        return given
+
     @model_validator(mode="after")
     def _one_agent(self) -> Self:
-        if [self.command, self.cli or self.model, self.python].count(None) != 2:
+        if self.agents > 1:
             raise ValueError(
-                f"role {self.agent_id!r} needs exactly one of command, model, cli, python"
+                f"role {self.agent_id!r} may have only one of command, model, cli, python"
             )
         if URL_PASSWORD.search(self.base_url or ""):
             raise ValueError("base_url holds a password, and a spec is stored with its run")
         return self
 
 
+class TaskSpec(Task):
+    each: Text | list[Text] | None = None
+    """A glob or a list. Gives one task a match, with `{path}`, `{stem}` and `{item}` filled in."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _named_after_its_match(cls, given: Any) -> Any:
+        return {"id": "{item}", **given} if isinstance(given, dict) and "each" in given else given
+
+
+Roles = Annotated[list[RoleSpec], _OneTableOrMany]
+
+
 class SpecFile(Authored):
+    """A team and its goal, for `handrail run`."""
+
     goal_id: Name
+    session_name: Annotated[Name | None, _UnlessBlank] = None
+    """The tmux session of `--tmux`."""
     objective: str = ""
     constraints: Lines = Field(default_factory=list)
+    """Given verbatim to every worker and reviewer."""
     writes: Globs = Field(default_factory=list)
+    """The most that a task which is not listed may own."""
     check: Text | None = None
+    """A shell command that the whole must pass."""
     rubric: str = ""
+    """What the reviewers hold the whole to."""
     limits: Limits = Limits()
+    orchestration: Orchestration | None = None
     workspace: Workspace | None = None
-    roles: list[RoleSpec]
-    tasks: Tasks = Field(default_factory=list)
+    default_reasoning_effort: Effort = None
+    """For the roles that give none."""
+    reasoning_effort: Effort = None
+    roles: Roles = Field(default_factory=list)
+    agents: Roles = Field(default_factory=list)
+    """Read if there are no `roles`."""
+    lanes: Roles = Field(default_factory=list)
+    """Read if there are no `roles` and no `agents`."""
+    tasks: Annotated[list[TaskSpec], NotTooMany, _OneTableOrMany] = Field(default_factory=list)
+    """With none, a role in the orchestrator lane plans them, or else each worker gets one."""
+
+    @model_validator(mode="after")
+    def _has_roles_of_their_own(self) -> Self:
+        key = next((key for key in ("roles", "agents", "lanes") if getattr(self, key)), None)
+        if key is None:
+            raise ValueError("roles: give at least one, with an agent_id")
+        places: dict[str, int] = {}
+        for place, role in enumerate(getattr(self, key)):
+            if (first := places.setdefault(role.agent_id, place)) != place:
+                said = f"{role.agent_id!r} is that of {key}[{first}] too"
+                raise ValueError(f"{key}[{place}].agent_id: {said}")
+        return self

@@ -17,6 +17,7 @@ from handrail.state.arrivals import (
     read_arrival,
 )
 from handrail.state.briefing import handoff_for, proposed_handoff, typed_output
+from handrail.state.contract import Contract, Orchestration, Phase
 from handrail.state.frontier import Lease, Planned, Progress, Stage, TaskStatus
 from handrail.state.goal import GOAL, Goal, Task
 from handrail.state.handoff import Gate, Handoff, Remaining
@@ -29,7 +30,7 @@ from handrail.state.record import Json
 from handrail.state.recording import Recording
 from handrail.state.result import Result, RunStatus, TaskResult
 from handrail.state.returns import Ask, Done, Failed, Return, Split, Transfer, Verdict, Work
-from handrail.state.role import CodingCli, Price, Role
+from handrail.state.role import CodingCli, Price, Role, Skill
 from handrail.state.roster import Roster
 from handrail.state.schema import TeamInput, TeamOutput, TeamState, Update
 from handrail.state.snapshot import Snapshot, TaskState
@@ -50,6 +51,7 @@ __all__ = [
     "Charge",
     "CheckRun",
     "CodingCli",
+    "Contract",
     "Decision",
     "Done",
     "Entry",
@@ -67,6 +69,8 @@ __all__ = [
     "Limits",
     "Message",
     "Opened",
+    "Orchestration",
+    "Phase",
     "Planned",
     "Price",
     "Progress",
@@ -80,6 +84,7 @@ __all__ = [
     "Roster",
     "RunReason",
     "RunStatus",
+    "Skill",
     "Snapshot",
     "Spend",
     "Split",

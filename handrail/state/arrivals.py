@@ -8,6 +8,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, TypeAdapter
 
+from handrail.state.contract import Contract
 from handrail.state.messages import Message
 from handrail.state.reasons import RunReason
 from handrail.state.record import Json, Record, Tagged
@@ -117,6 +118,7 @@ class Opened(_Stamped):
     head: str | None = None
     notices: list[str] = Field(default_factory=list)
     roles: dict[str, Signature] = Field(default_factory=dict)
+    contract: Contract | None = None
     origin: Origin | None = None
 
 

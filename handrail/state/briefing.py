@@ -4,11 +4,14 @@ from typing import Any
 
 from handrail.state.frontier import Lease, Stage, TaskStatus
 from handrail.state.goal import GOAL
-from handrail.state.handoff import Handoff, Remaining
-from handrail.state.returns import Transfer
+from handrail.state.handoff import Evidence, Handoff, Remaining
+from handrail.state.returns import Transfer, Work
 from handrail.state.roster import Roster
+from handrail.state.signals import raised
 from handrail.state.spend import dollars
 from handrail.state.view import StateView
+
+_END_OF_A_CHECK = 500
 
 
 def handoff_for(view: StateView, roster: Roster, lease: Lease) -> Handoff:
@@ -38,10 +41,10 @@ def typed_output(view: StateView, roster: Roster, task_id: str) -> Any:
 
 
 def _for_reviewer(view: StateView, roster: Roster, task_id: str, reviewer: str) -> Handoff:
-    evidence, output = _evidence(view, task_id), typed_output(view, roster, task_id)
+    evidence, output = _evidence(view, roster, task_id), typed_output(view, roster, task_id)
     is_of_files = view.task(task_id).writes or (task_id == GOAL and not output)
     return Handoff(
-        **_contract(view, task_id),
+        **_terms(view, task_id, reviewer),
         **evidence,
         sender=view.progress(task_id).role or "orchestrator",
         receiver=reviewer,
@@ -55,21 +58,23 @@ def _for_worker(
     view: StateView, roster: Roster, task_id: str, receiver: str | None, transfer_at: int | None
 ) -> Handoff:
     task, progress = view.task(task_id), view.progress(task_id)
-    sender, brief, expects = "orchestrator", task.brief, _expected(view, task_id)
+    sender, brief, expects = "orchestrator", task.brief, _expected(view, roster, task_id)
     if transfer_at is not None and isinstance(transfer := view.work(transfer_at), Transfer):
         sender = view.receipt(transfer_at).role
         brief, expects = transfer.brief or brief, transfer.expects or expects
     work = view.work(progress.work)
     accepted = [name for name in view.needs(task_id) if view.status(name) == TaskStatus.ACCEPTED]
     setbacks = [_setback(view, name) for name in view.failures()] if task_id == GOAL else []
+    weighed = accepted if task_id == GOAL and roster.orchestration else []
     return Handoff(
-        **_contract(view, task_id),
-        **_evidence(view, task_id),
+        **_terms(view, task_id, receiver),
+        **_evidence(view, roster, task_id),
         sender=sender,
         receiver=receiver,
         brief=brief,
         expects=expects,
         inputs={name: typed_output(view, roster, name) for name in accepted},
+        evidence={name: _behind(view, roster, name) for name in weighed},
         output=typed_output(view, roster, task_id),
         tried=progress.tried,
         decided=progress.decided,
@@ -83,11 +88,13 @@ def _for_worker(
     )
 
 
-def _expected(view: StateView, task_id: str) -> str:
+def _expected(view: StateView, roster: Roster, task_id: str) -> str:
     if task_id == GOAL and not view.task_ids:
         return "A plan: the tasks that together reach the objective."
     if task_id == GOAL and view.failures():
         return "A new plan for what failed. Give a failed task's id to have it tried again."
+    if task_id == GOAL and roster.orchestration:
+        return "Weigh the peers' evidence. Give the finished whole, or new tasks for what it lacks."
     if view.parts(task_id):
         return "The finished whole, combined from the outputs of its parts."
     is_of_files = view.head and view.task(task_id).writes
@@ -101,7 +108,7 @@ def _setback(view: StateView, task_id: str) -> str:
     return ": ".join([said, *progress.objections[:1]])
 
 
-def _contract(view: StateView, task_id: str) -> dict[str, Any]:
+def _terms(view: StateView, task_id: str, role: str | None) -> dict[str, Any]:
     """The fields that come from the user and the runtime alone."""
     task = view.task(task_id)
     return {
@@ -113,36 +120,53 @@ def _contract(view: StateView, task_id: str) -> dict[str, Any]:
         "rubric": task.rubric,
         "writes": view.goal.writes if task_id == GOAL else task.writes,
         "attempt": view.progress(task_id).attempt,
-        "budget": remaining(view, task_id),
+        "budget": remaining(view, task_id, role),
     }
 
 
-def _evidence(view: StateView, task_id: str) -> dict[str, Any]:
+def _evidence(view: StateView, roster: Roster, task_id: str) -> dict[str, Any]:
     """What the runtime itself saw of the latest work."""
     index = view.progress(task_id).work
     if index is None:
         return {}
     receipt = view.receipt(index)
+    sender, work = roster.roles.get(receipt.role), receipt.returned
     return {
+        "signals": raised(sender.hints, work) if sender and isinstance(work, Work) else [],
         "diff": receipt.change.diff if receipt.change else None,
         "files_touched": receipt.change.files if receipt.change else [],
         "check_output": receipt.check.output if receipt.check else None,
     }
 
 
-def remaining(view: StateView, task_id: str) -> Remaining:
-    limits, spend = view.limits, view.spend
+def _behind(view: StateView, roster: Roster, task_id: str) -> Evidence:
+    seen = _evidence(view, roster, task_id)
+    return Evidence(
+        role=view.progress(task_id).role,
+        signals=seen["signals"],
+        check=view.task(task_id).check,
+        check_output=seen["check_output"] and seen["check_output"][-_END_OF_A_CHECK:],
+        files_touched=seen["files_touched"],
+    )
+
+
+def remaining(view: StateView, task_id: str, role: str | None) -> Remaining:
+    limits, spend, tally = view.limits, view.spend, view.tally(role := role or "")
+    steps = view.max_steps - spend.steps
+    if role in limits.max_role_steps:
+        steps = min(steps, limits.max_role_steps[role] - tally.steps)
     usd = [
         max(dollars(cap - spent), 0)
         for cap, spent in [
             (limits.max_usd, spend.usd),
             (limits.max_task_usd, view.progress(task_id).spent.usd),
+            (limits.max_role_usd.get(role), tally.spent.usd),
         ]
         if cap is not None
     ]
     return Remaining(
         tokens=limits.max_tokens and max(limits.max_tokens - spend.tokens, 0),
         usd=min(usd, default=None),
-        steps=max(view.max_steps - spend.steps, 0),
+        steps=max(steps, 0),
         seconds=max(limits.max_seconds - spend.seconds, 0),
     )

@@ -100,6 +100,10 @@ class Progress(Record):
     transfer: int | None = None
     """The receipt of the transfer that gave it to `role`."""
     landing: int | None = None
+    has_attempted: bool = False
+    """Whether `role` had worked on it by the time that it asked for a transfer."""
+    held_for: str | None = None
+    """The receiver of a handoff that waits for the budget."""
 
     feedback: list[str] = Field(default_factory=list)
     """Why the latest work was refused."""

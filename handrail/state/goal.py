@@ -49,7 +49,8 @@ def _not_too_many(tasks: Any) -> Any:
     return tasks
 
 
-Tasks = Annotated[list[Task], BeforeValidator(_not_too_many)]
+NotTooMany = BeforeValidator(_not_too_many)
+Tasks = Annotated[list[Task], NotTooMany]
 
 
 class Goal(Authored):

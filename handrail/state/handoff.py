@@ -14,9 +14,21 @@ class Remaining(Record):
 
     tokens: int | None = None
     usd: float | None = None
-    """The lesser of the run's and the task's."""
+    """The least of the run's, the task's and the role's."""
     steps: int | None = None
+    """The lesser of the run's and the role's."""
     seconds: float | None = None
+
+
+class Evidence(Record):
+    """What the runtime saw of one accepted task."""
+
+    role: str | None
+    signals: list[str]
+    check: str | None
+    check_output: str | None
+    """Its end, where a test runner sums up."""
+    files_touched: list[str]
 
 
 class Handoff(Record):
@@ -40,6 +52,10 @@ class Handoff(Record):
     writes: list[str] = Field(default_factory=list)
     inputs: dict[str, Any] = Field(default_factory=dict)
     """The accepted outputs of the task's `after`, by id."""
+    evidence: dict[str, Evidence] = Field(default_factory=dict)
+    """For a coordinator under a contract, what stands behind each of the `inputs`."""
+    signals: list[str] = Field(default_factory=list)
+    """The hints that the work so far has raised."""
     output: Any = None
     """The work so far. For a reviewer of files, the diff."""
     diff: str | None = None

@@ -9,6 +9,8 @@ from handrail.state.spend import Usage
 class Kind(StrEnum):
     OPENED = "opened"
     NOTICE = "notice"
+    CONTRACT = "contract"
+    PHASE = "phase"
     ASSIGNED = "assigned"
     CHARGED = "charged"
     RETURNED = "returned"
@@ -19,6 +21,8 @@ class Kind(StrEnum):
     PLANNED = "planned"
     REPLACED = "replaced"
     REFUSED = "refused"
+    READY = "ready"
+    HELD = "held"
     HANDED_OFF = "handed_off"
     APPROVED = "approved"
     LANDED = "landed"

@@ -1,11 +1,12 @@
 """The hard caps of a run."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
+from handrail.reducers import deep_merge
 from handrail.state.goal import MAX_TASKS
-from handrail.state.record import Authored
+from handrail.state.record import Authored, Json, Name
 
 
 def _not_a_switch(given: Any) -> Any:
@@ -20,11 +21,12 @@ def _positive(limit: float) -> float:
     return limit
 
 
-Count = Annotated[int, BeforeValidator(_not_a_switch), AfterValidator(_positive)]
-Amount = Annotated[float, BeforeValidator(_not_a_switch), AfterValidator(_positive)]
+_ABOVE_ZERO = Field(json_schema_extra={"exclusiveMinimum": 0})
+Count = Annotated[int, BeforeValidator(_not_a_switch), AfterValidator(_positive), _ABOVE_ZERO]
+Amount = Annotated[float, BeforeValidator(_not_a_switch), AfterValidator(_positive), _ABOVE_ZERO]
 
 EXECUTORS_CAPS = {
-    *("max_tokens", "max_usd", "max_task_usd"),
+    *("max_tokens", "max_usd", "max_task_usd", "max_role_usd"),
     *("max_seconds", "turn_seconds", "check_seconds"),
 }
 """Those that can end a job while it runs."""
@@ -55,6 +57,10 @@ class Limits(Authored):
     """Plans that the coordinator may make once there are tasks."""
     max_task_usd: Amount | None = None
     """Dollars on one task, its reviews included."""
+    max_role_steps: dict[Name, Count] = Field(default_factory=dict)
+    """By role, its share of the turns. By default, the role's own `max_steps`."""
+    max_role_usd: dict[Name, Amount] = Field(default_factory=dict)
+    """By role, its share of the dollars. By default, the role's own `max_usd`."""
     turn_seconds: Amount = 3600
     """Time for one call of an agent."""
     check_seconds: Amount = 600
@@ -65,5 +71,13 @@ class Limits(Authored):
     """Prose with a smaller share of new words is stale, and twice is a repeat. 0 turns it off."""
 
     @property
-    def caps_dollars(self) -> bool:
-        return bool(self.max_usd or self.max_task_usd)
+    def with_shares(self) -> list[str]:
+        """The roles that have a share of their own."""
+        return list(self.max_role_steps | self.max_role_usd)
+
+    def caps_dollars_of(self, role: str) -> bool:
+        return bool(self.max_usd or self.max_task_usd or role in self.max_role_usd)
+
+    def changed(self, changes: Json) -> Self:
+        """What is not named stays, be it a limit or one role's share."""
+        return self.model_validate(deep_merge(self.model_dump(exclude_unset=True), changes))

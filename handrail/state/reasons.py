@@ -8,6 +8,8 @@ class RunReason(StrEnum):
     MAX_TOKENS = "max_tokens"
     MAX_USD = "max_usd"
     MAX_SECONDS = "max_seconds"
+    MAX_ROLE_STEPS = "max_role_steps"
+    MAX_ROLE_USD = "max_role_usd"
     TASKS_FAILED = "tasks_failed"
     GOAL_CHECK = "goal_check"
     GOAL_RUBRIC = "goal_rubric"

@@ -1,5 +1,6 @@
 """The bases of all records: frozen pydantic models at the edges, plain JSON in the state."""
 
+import re
 import shlex
 from typing import Annotated, Any, get_args
 
@@ -85,8 +86,24 @@ def _printable(name: str) -> str:
     return name.strip()
 
 
+def spelling(name: str) -> str:
+    """Equal for names that differ only in case or punctuation."""
+    return re.sub(r"[\W_]+", "_", name.casefold()).strip("_") or name
+
+
 def _listed(given: Any) -> Any:
-    return [given] if isinstance(given, str) else given
+    return [given] if isinstance(given, str | int | float) else given
+
+
+def _lower(given: Any) -> Any:
+    return given.strip().lower() or None if isinstance(given, str) else given
+
+
+def _without_blanks(given: Any) -> Any:
+    if not isinstance(entries := _listed(given), list | tuple):
+        return entries
+    trimmed = (entry.strip() if isinstance(entry, str) else entry for entry in entries)
+    return [entry for entry in trimmed if entry not in ("", None)]
 
 
 def _words(given: Any) -> Any:
@@ -97,9 +114,13 @@ def _words(given: Any) -> Any:
     return shlex.split(given)
 
 
-OneOrMany = BeforeValidator(_listed)
+OneOrMany = BeforeValidator(_listed, json_schema_input_type=str | list[str])
+AnyCase = BeforeValidator(_lower)
 Text = Annotated[str, AfterValidator(_not_blank)]
 Name = Annotated[Text, AfterValidator(_printable)]
 Names = Annotated[list[Name], OneOrMany]
 Lines = Annotated[list[str], OneOrMany]
-Words = Annotated[list[str], BeforeValidator(_words)]
+Labels = Annotated[
+    list[str], BeforeValidator(_without_blanks, json_schema_input_type=str | list[str])
+]
+Words = Annotated[list[str], BeforeValidator(_words, json_schema_input_type=str | list[str])]

@@ -19,7 +19,7 @@ class Work(Tagged):
     """Choices that later workers should keep to."""
     open_questions: Lines = Field(default_factory=list)
     signals: Lines = Field(default_factory=list)
-    """Labels for the ledger."""
+    """Those of its role's hints that it raises. With no hints, labels for the ledger."""
     shared: Json = Field(default_factory=dict)
     """Updates to the team's shared keys."""
 
@@ -90,6 +90,7 @@ class Verdict(Tagged):
     kind: Literal["verdict"] = "verdict"
     approved: StrictBool
     findings: Lines = Field(default_factory=list)
+    signals: Lines = Field(default_factory=list)
 
     def __init__(self, approved: bool | None = None, findings: Any = (), **fields: Any) -> None:
         super().__init__(**dict(fields, approved=approved, findings=findings))

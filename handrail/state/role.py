@@ -7,12 +7,13 @@ from pydantic import BaseModel, BeforeValidator, Field, field_validator
 
 from handrail.keys import Keys
 from handrail.state.handoff import Gate
-from handrail.state.limits import Count
-from handrail.state.record import Authored, Lines, Name, Names, Record, Text
+from handrail.state.limits import Amount, Count
+from handrail.state.record import AnyCase, Authored, Labels, Lines, Name, Names, Record, Text
 
-Lane = Annotated[
-    Literal["worker", "reviewer", "orchestrator"],
-    BeforeValidator(lambda given: given.strip().lower() if isinstance(given, str) else given),
+Lane = Annotated[Literal["worker", "reviewer", "orchestrator"], AnyCase]
+CliName = Literal["codex", "claude"]
+Effort = Annotated[
+    Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None, AnyCase
 ]
 
 
@@ -26,12 +27,22 @@ class Price(Authored):
 class CodingCli(Authored):
     """Codex or Claude Code as an agent. It logs in as it does when you run it yourself."""
 
-    name: Literal["codex", "claude"]
+    name: Annotated[CliName, AnyCase]
     model: Text | None = None
     program: Text | None = None
     """Its path, if it is not on the PATH under its name."""
     args: Lines = Field(default_factory=list)
     """More flags, after handrail's own."""
+
+
+class Skill(Authored):
+    name: Name
+    text: str = ""
+    """As in a `SKILL.md`. With none, the agent is told only the name."""
+
+
+def _skill_by_name(given: Any) -> Any:
+    return {"name": given} if isinstance(given, str) else given
 
 
 class Signature(Record):
@@ -41,20 +52,36 @@ class Signature(Record):
     instructions: str = ""
     model: str | None = None
     version: str | None = None
+    scope: str = ""
+    hints: list[str] = Field(default_factory=list)
+    skill: str | None = None
+    reasoning_effort: str | None = None
 
 
 class RoleSettings(Authored):
     """What a role and its entry in a spec file have in common."""
 
     lane: Lane = "worker"
+    role_id: Name | None = None
+    """What its job is called, which several roles may share."""
+    lane_id: Name | None = None
+    """What its lane is called."""
+    scope: str = ""
+    """What it is responsible for, in words."""
+    reasoning_effort: Effort = None
+    """Given to its model or coding CLI. Commands get it in their envelope."""
     instructions: str = ""
     """A model's system prompt. Commands get it in their envelope."""
     version: str | None = None
     """Change it when the agent changes in a way that handrail cannot see, so that replays do."""
     transfers_to: Names = Field(default_factory=list)
     """The only roles that it may pass a task to."""
-    hints: Lines = Field(default_factory=list)
-    """Shown to its agent."""
+    hints: Labels = Field(default_factory=list)
+    """The signals that it may raise. Its handoff is ready only with one of them."""
+    max_steps: Count | None = None
+    """Its share of the run's turns."""
+    max_usd: Amount | None = None
+    """Its share of the run's dollars."""
     splits: bool = False
     """Whether a model or a coding CLI is offered a way to split its task."""
     asks: bool = False
@@ -75,6 +102,8 @@ class Role(RoleSettings):
     id: Name
     agent: Any
     """A function of a `Turn`, a chat model or its name, a graph, a command or a coding CLI."""
+    skill: Annotated[Skill | None, BeforeValidator(_skill_by_name)] = None
+    """A name, or a name with the text that its agent is given."""
     tools: list[Any] = Field(default_factory=list)
     """LangChain tools for a chat model."""
     output: type[BaseModel] | None = None
@@ -101,7 +130,11 @@ class Role(RoleSettings):
         return isinstance(self.agent, list | tuple)
 
     def signature(self) -> Signature:
-        said = {"instructions": self.instructions, "model": _model_name(self.agent)}
+        said = {
+            **self.model_dump(include={"instructions", "scope", "hints", "reasoning_effort"}),
+            "model": _model_name(self.agent),
+            "skill": self.skill and f"{self.skill.name}\n{self.skill.text}".strip(),
+        }
         return Signature(lane=self.lane, version=self.version, **Keys([self.agent]).hidden_in(said))
 
 

@@ -1,7 +1,6 @@
 """The team as the pure nodes see it: its roles, limits and shared keys, checked to fit."""
 
 import json
-import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Any
@@ -9,8 +8,10 @@ from typing import Any
 from pydantic import ValidationError
 
 from handrail.errors import InputError, unknown
-from handrail.state.goal import Goal, Task
+from handrail.state.contract import Contract, Orchestration
+from handrail.state.goal import GOAL, Goal, Task
 from handrail.state.limits import Limits
+from handrail.state.record import Json, spelling
 from handrail.state.returns import Done, Transfer, Work
 from handrail.state.role import Role
 from handrail.state.shared import SharedKeys
@@ -18,22 +19,60 @@ from handrail.state.shared import SharedKeys
 
 class Roster:
     def __init__(
-        self, roles: Sequence[Role], limits: Limits | None = None, shared: type | None = None
+        self,
+        roles: Sequence[Role],
+        limits: Limits | None = None,
+        shared: type | None = None,
+        orchestration: Orchestration | None = None,
     ) -> None:
         _refuse_twins(roles)
         self.roles = {role.id: role for role in roles}
         self.workers = [role.id for role in roles if role.lane == "worker"]
         self.reviewers = [role.id for role in roles if role.lane == "reviewer"]
+        self.orchestration = orchestration
         coordinators = [role.id for role in roles if role.lane == "orchestrator"]
+        if (elected := orchestration and orchestration.coordinator) and elected not in coordinators:
+            if elected not in self.workers:
+                raise InputError(f"the coordinator is {unknown('worker', elected, self.workers)}")
+            coordinators.append(elected)
         if coordinators[1:]:
             raise InputError(f"only one role can coordinate, not {' and '.join(coordinators)}")
         self.coordinator = next(iter(coordinators), None)
-        self.limits = Limits.model_validate(limits or {})
+        self.takers = [name for name in self.workers if name != self.coordinator] or self.workers
+        """The workers that are given tasks which name none."""
+        given = Limits.model_validate(limits or {}).model_dump(exclude_unset=True)
+        self.limits = Limits.model_validate(shares_of(roles)).changed(given)
         self.shared = SharedKeys(shared)
         if not self.workers:
             raise InputError("a team needs at least one role in the worker lane")
         for role in roles:
             self._check_reach(role)
+        self.check_limits(self.limits)
+
+    def contract(self, limits: Limits) -> Contract:
+        terms, width = self.orchestration, limits.max_children
+        others = [name for name in (*self.workers, *self.reviewers) if name != self.coordinator]
+        peers = tuple(others if terms and not terms.why_alone else ())
+        return Contract(
+            max_children=width,
+            coordinator=self.coordinator,
+            peer_lanes=peers[:width],
+            deferred=peers[width:],
+            must_attempt_work=terms is not None,
+        )
+
+    def acting(self, role_id: str, task_id: str) -> Role:
+        """An elected coordinator is in the orchestrator lane only for the goal as a whole."""
+        role = self.roles[role_id]
+        if task_id == GOAL and role_id == self.coordinator and role.lane == "worker":
+            as_worker: Json = {"transfers_to": [], "output": None, "gates": []}
+            return role.model_copy(update={"lane": "orchestrator", **as_worker})
+        return role
+
+    def takes_lane(self, role_id: str, task_id: str) -> bool:
+        """Whether such a turn counts towards `max_children`."""
+        is_alone = bool(self.orchestration and self.orchestration.why_alone)
+        return is_alone or self.acting(role_id, task_id).lane != "orchestrator"
 
     def reviewers_of(self, task: Task) -> list[str]:
         return self.reviewers if task.reviewers is None else list(dict.fromkeys(task.reviewers))
@@ -80,6 +119,13 @@ class Roster:
         for task in goal.tasks:
             self.check_roles(task.id, task.role, task.reviewers or ())
 
+    def check_limits(self, limits: Limits) -> None:
+        for name in limits.with_shares:
+            if name not in self.roles:
+                raise InputError(f"there is a share for {unknown('role', name, self.roles)}")
+        if (why := self.orchestration and self.orchestration.why_alone) and limits.max_children > 1:
+            raise InputError(f"max_children must be 1 under this orchestration table, as {why}")
+
     def check_roles(self, task_id: str, worker: str | None, reviewers: Iterable[str]) -> None:
         """Refuse a task that names a role which the team lacks, or has in another lane."""
         named = [(worker, "worker")] if worker else []
@@ -93,9 +139,8 @@ class Roster:
                 )
 
     def _named(self, name: str, allowed: list[str]) -> Role | None:
-        return next(
-            (self.roles[each] for each in allowed if spelling(each) == spelling(name)), None
-        )
+        found = role_called(name, [self.roles[each] for each in allowed])
+        return self.roles[found] if found else None
 
     def _check_reach(self, role: Role) -> None:
         if role.lane == "reviewer" and (
@@ -112,14 +157,28 @@ class Roster:
             if name not in self.roles:
                 fault = unknown("role", name, self.roles)
                 raise InputError(f"role {role.id!r} transfers to {fault}")
-            if name == self.coordinator:
+            if self.roles[name].lane == "orchestrator":
                 raise InputError(
                     f"role {role.id!r} transfers to the coordinator, which takes no task"
                 )
 
 
-def spelling(name: str) -> str:
-    return re.sub(r"[\W_]+", "_", name.casefold()).strip("_") or name
+def role_called(name: str, roles: Sequence[Role]) -> str | None:
+    """By its id, however that is spelt, or else by a `role_id` or `lane_id` that is its alone."""
+    for key in ("id", "role_id", "lane_id"):
+        called = [role.id for role in roles if spelling(getattr(role, key) or "") == spelling(name)]
+        if len(called) == 1 and name:
+            return called[0]
+    return None
+
+
+def shares_of(roles: Sequence[Role]) -> Json:
+    """As limits, where a resume can raise them."""
+    shares = {
+        "max_role_steps": {role.id: role.max_steps for role in roles if role.max_steps},
+        "max_role_usd": {role.id: role.max_usd for role in roles if role.max_usd},
+    }
+    return {name: by_role for name, by_role in shares.items() if by_role}
 
 
 def _refuse_twins(roles: Sequence[Role]) -> None:

@@ -52,6 +52,8 @@ class TeamState(TeamInput, TeamOutput, total=False):
     """Each task's `Posted` messages that no turn has taken yet."""
     questions: Annotated[dict[str, Json], delta(merge_by_key)]
     """Each `Question` that waits for a person, by id."""
+    tallies: Annotated[dict[str, Json], delta(merge_by_key)]
+    """Each role's `Tally`."""
     ledger: Annotated[list[Json], delta(append)]
 
     spend: Annotated[Json, deep_merge]
@@ -68,6 +70,8 @@ class TeamState(TeamInput, TeamOutput, total=False):
     audit: Annotated[Literal["due", "passed"], replace]
     concluded: Annotated[Json, replace]
     """The shared keys in brief, as the last result had them."""
+    contract_phase: Annotated[str, replace]
+    """Under a contract, its `Phase`."""
     phase: Annotated[Literal["opening", "running", "over"], replace]
     supersteps_left: RemainingSteps
     """Set by LangGraph and never saved, so only `collect` may read it."""

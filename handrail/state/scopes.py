@@ -5,9 +5,11 @@ folders. A glob that ends in a plain name, a lone `*` or a slash also covers eve
 """
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from functools import lru_cache
+from itertools import combinations, product, takewhile
 from pathlib import PurePosixPath
 from typing import Annotated
 
@@ -52,6 +54,18 @@ def overlap(first: Iterable[str], second: Sequence[str]) -> bool:
         for one in first
         for other in second
     )
+
+
+def overlapping_pairs(globs: Iterable[str]) -> Iterator[tuple[str, str]]:
+    """Only globs whose plain starts lie on one path are compared, so that thousands are quick."""
+    by_start: defaultdict[tuple[str, ...], list[str]] = defaultdict(list)
+    for glob in globs:
+        by_start[tuple(takewhile(lambda part: not _WILD.search(part), _parts(glob)))].append(glob)
+    for start, here in by_start.items():
+        above = [glob for end in range(len(start)) for glob in by_start.get(start[:end], ())]
+        for one, other in (*product(above, here), *combinations(here, 2)):
+            if overlap([one], [other]):
+                yield one, other
 
 
 @lru_cache(maxsize=4096)

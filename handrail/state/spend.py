@@ -7,7 +7,7 @@ from pydantic import Field
 from handrail.errors import plural
 from handrail.state.record import Record
 
-BudgetCap = Literal["max_tokens", "max_usd", "max_task_usd"]
+BudgetCap = Literal["max_tokens", "max_usd", "max_task_usd", "max_role_usd"]
 
 
 def dollars(amount: float) -> float:
@@ -45,6 +45,22 @@ class Spend(Usage):
 
     def __str__(self) -> str:
         return f"{plural(self.steps, 'turn')}, {super().__str__()}, {self.seconds:.1f} s"
+
+
+class Tally(Record):
+    """One role's part in the run."""
+
+    steps: int = 0
+    spent: Usage = Usage()
+    charges: int = 0
+    needs: float = 0.0
+    """The dollars that its share must have free, once a turn has found it too small."""
+
+    @property
+    def usual(self) -> Usage:
+        """Its mean charge."""
+        charges = self.charges or 1
+        return Usage(tokens=self.spent.tokens // charges, usd=dollars(self.spent.usd / charges))
 
 
 class Charge(Record):

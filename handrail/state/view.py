@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any, cast
 
 from handrail.state.arrivals import Arrival, Change, Landing, Opened, Receipt, read_arrival
+from handrail.state.contract import Phase
 from handrail.state.frontier import Lease, Planned, Progress, Stage, TaskStatus
 from handrail.state.goal import GOAL, Goal, Task
 from handrail.state.ledger import Entry
@@ -16,7 +17,7 @@ from handrail.state.record import Json
 from handrail.state.returns import Split, Work
 from handrail.state.schema import TeamState
 from handrail.state.shared import SharedWrite
-from handrail.state.spend import Spend
+from handrail.state.spend import Spend, Tally
 
 _ROOM_FOR_PLANNED_TASKS = 100
 
@@ -53,6 +54,19 @@ class StateView:
     def head(self) -> str | None:
         """The commit that the run's branch is at. None without a workspace."""
         return self.state.get("head") or None
+
+    @cached_property
+    def reopened(self) -> Opened | None:
+        """The latest opening, which has the roles and the contract as they are now."""
+        openings = (each for each in reversed(self.state["arrivals"]) if each["kind"] == "opened")
+        return next(map(Opened.model_validate, openings), None)
+
+    @property
+    def contract_phase(self) -> Phase | None:
+        return Phase(phase) if (phase := self.state.get("contract_phase")) else None
+
+    def tally(self, role: str) -> Tally:
+        return Tally.model_validate(self.state["tallies"].get(role, {}))
 
     @property
     def now(self) -> int:

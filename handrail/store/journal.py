@@ -37,6 +37,8 @@ CREATE TABLE IF NOT EXISTS handrail_answers (
 );
 """
 TABLE_NAMES = re.findall(r"TABLE IF NOT EXISTS (\w+)", TABLES)
+_CLOCK = "SELECT seconds FROM handrail_clocks WHERE run_id = ?"
+_RECEIPT = "SELECT body FROM handrail_receipts WHERE run_id = ? AND lease_id = ?"
 
 
 class Payer(NamedTuple):
@@ -103,12 +105,26 @@ class Journal:
     def clock(self, seconds: float) -> float:
         """Note how long the run has been driven, and return the most that was ever noted."""
         with self._transaction() as sql:
-            rows = sql.execute(
-                "SELECT seconds FROM handrail_clocks WHERE run_id = ?", (self._run_id,)
-            )
+            rows = sql.execute(_CLOCK, (self._run_id,))
             seconds = max([seconds, *(noted for (noted,) in rows)])
             sql.execute("REPLACE INTO handrail_clocks VALUES (?,?)", (self._run_id, seconds))
         return seconds
+
+    def seconds(self) -> float:
+        """As the clock last noted them."""
+        with self._transaction() as sql:
+            rows = sql.execute(_CLOCK, (self._run_id,))
+            return float(sum(seconds for (seconds,) in rows))
+
+    def begin(self, lease_id: str) -> None:
+        """Note that its agent has started. The receipt takes the place of this row."""
+        with self._transaction() as sql:
+            row = (self._run_id, lease_id)
+            sql.execute("INSERT OR IGNORE INTO handrail_receipts VALUES (?,?,'')", row)
+
+    def has_begun(self, lease_id: str) -> bool:
+        with self._transaction() as sql:
+            return sql.execute(_RECEIPT, (self._run_id, lease_id)).fetchone() is not None
 
     def record(self, finished: Finished) -> None:
         body = json.dumps(finished.to_json(), ensure_ascii=False, separators=(",", ":"))
@@ -118,11 +134,8 @@ class Journal:
 
     def recorded(self, lease_id: str) -> Finished | None:
         with self._transaction() as sql:
-            row = sql.execute(
-                "SELECT body FROM handrail_receipts WHERE run_id = ? AND lease_id = ?",
-                (self._run_id, lease_id),
-            ).fetchone()
-            found = row and read_arrival(json.loads(row[0]))
+            row = sql.execute(_RECEIPT, (self._run_id, lease_id)).fetchone()
+            found = row and row[0] and read_arrival(json.loads(row[0]))
         return found if isinstance(found, Finished) else None
 
     def answer(self, answers: dict[str, str]) -> None:

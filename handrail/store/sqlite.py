@@ -127,6 +127,11 @@ def path_of(db: Database) -> Path:
     return Path(db).expanduser().resolve()
 
 
+def lanes_of(db: Path, run_id: str) -> Path:
+    """The folder that has the output of a run's lanes, if it was watched."""
+    return db.with_name(f"{db.name}-lanes") / run_id
+
+
 def _file(db: Database, *, create: bool) -> Path:
     path = path_of(db)
     if not create and not path.exists():

@@ -58,7 +58,14 @@ class Recorded:
         path = Path(self.path)
         if self._records and path not in self._written:
             # One id for every go keeps the diff small, but a branch needs a name that is free.
-            fresh = Team(team.roles, team.limits, team.workspace, team.shared, team.folder)
+            fresh = Team(
+                team.roles,
+                team.limits,
+                team.workspace,
+                team.shared,
+                team.folder,
+                team.roster.orchestration,
+            )
             run = fresh.start(goal, run_id=None if team.workspace else "recorded")
             run.finish()
             self._written.add(run.save(path))

@@ -34,8 +34,7 @@ def source(name: str) -> str:
 
 
 def roles_of(view: StateView) -> dict[str, Signature]:
-    latest = next((each for each in reversed(view.state["arrivals"]) if "roles" in each), {})
-    return {name: Signature(**role) for name, role in latest.get("roles", {}).items()}
+    return view.reopened.roles if view.reopened else {}
 
 
 def _lanes(team: StateView | Roster, has_workspace: bool) -> set[str]:

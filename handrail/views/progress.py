@@ -15,7 +15,10 @@ from handrail.state import Kind, Lease, Stage, StateView, TaskStatus
 from handrail.views.text import COLOURS, entry_line
 
 # The lanes and the spend already show these.
-_ROUTINE = (Kind.ASSIGNED, Kind.CHARGED, Kind.RETURNED, Kind.HANDED_OFF, Kind.APPROVED, Kind.LANDED)
+_ROUTINE = (
+    *(Kind.ASSIGNED, Kind.CHARGED, Kind.RETURNED, Kind.READY),
+    *(Kind.HANDED_OFF, Kind.APPROVED, Kind.LANDED),
+)
 _DOING = {
     Stage.WORK: "working",
     Stage.REVIEW: "reviewing",
@@ -26,10 +29,10 @@ _MOST_ROWS = 12
 
 
 @contextmanager
-def watching(console: Console) -> Iterator[Callable[[StateView], None]]:
+def watching(console: Console, *, live: bool = True) -> Iterator[Callable[[StateView], None]]:
     """Gives the `watch` for `Run.finish`."""
     board = _Board(console)
-    if not console.is_interactive:
+    if not (live and console.is_interactive):
         yield board.watch
         return
     with Live(board, console=console, transient=True, refresh_per_second=5):

@@ -44,6 +44,8 @@ def test_a_handoff_carries_the_whole_contract():
         "rubric": "Clear",
         "writes": ["a/*"],
         "inputs": {"research": {"facts": 3}},
+        "evidence": {},
+        "signals": [],
         "output": "draft",
         "diff": None,
         "files_touched": [],

@@ -57,7 +57,7 @@ def test_a_replay_calls_no_agent_and_no_check(tmp_path):
     [
         ({"gates": [lambda handoff: "No."]}, 1, "handed_off", "refused"),
         ({"max_attempts": 1}, 2, "assigned", "failed"),
-        ({"max_steps": 3}, 3, "assigned", "stopped"),
+        ({"max_steps": 3}, 3, "handed_off", "held"),
         ({"max_children": 2}, 0, "charged", "assigned"),
     ],
 )

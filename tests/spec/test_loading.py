@@ -21,7 +21,7 @@ constraints = ["Größe zählt"]
 limits = { max_children = 4, max_usd = 2.5 }
 workspace = { repo = "../code", protected = ["tests/**"] }
 roles = [{ agent_id = "fixer", command = ["echo", "two words"] }]
-tasks = [{ id = "1.10", check = "true" }, { id = "no", after = ["1.10"] }]
+tasks = [{ id = 1.10, check = "true" }, { id = "no", after = 1.10 }]
 """
 YAML = """
 goal_id: repair
@@ -54,6 +54,24 @@ def test_every_format_gives_the_same_team_and_goal_also_once_stored(name, text, 
         assert [role.agent for role in spec.team.roles] == [["echo", "two words"]]
 
 
+def test_a_spec_as_people_type_it_gives_the_clean_ones_plan():
+    typed = """
+        goal_id: 2026
+        orchestration: {mode: Multi_SubAgent, spawn_allowed: "True", max_children: "3"}
+        roles:
+          - {agent_id: no, cli: Claude, handoff_hints: go, splits: "false", lane: WORKER}
+        tasks: {each: [1.10], approval: No}
+    """
+    clean = {
+        "goal_id": "2026",
+        "orchestration": {"mode": "multi_subagent", "spawn_allowed": True, "max_children": 3},
+        "roles": [{"agent_id": "no", "cli": "claude", "handoff_hints": ["go"]}],
+        "tasks": [{"id": "1.10"}],
+    }
+    write(".", {"typed.YAML": typed, "clean.json": json.dumps(clean)})
+    assert load_spec("typed.YAML").plan() == load_spec("clean.json").plan()
+
+
 def changed(**keys):
     return json.dumps(DATA | keys)
 
@@ -72,7 +90,10 @@ def with_role(**keys):
         ("a.yaml", "", "a spec is a table"),
         ("a.yaml", "a: !!python/object/apply:os.getcwd []", "constructor"),
         ("a.yaml", "goal_id: a\ngoal_id: b", "duplicate key"),
-        ("a.json", '{"goal_id": "a", "goal_id": "b"}', "duplicate key 'goal_id'"),
+        ("a.json", '{"a": {"b": "}"},\n"b": 1, "a": 2}', "duplicate key 'a': line 2 column 9"),
+        ("a.toml", "a = 1\na = [\n2]\nb = 3", r"duplicate key 'a' \(at line 3"),
+        ("a.toml", "[limits]\n[limits]", "'limits'.* twice .at line 2"),
+        ("a.toml", "goal_id = 'g'\n[limit]", r"mean 'limits'\? \(at line 2\)"),
         ("a.json", changed().encode("utf-16"), "save it as UTF-8"),
         ("a.json", changed(limit={}), "unknown key 'limit'; did you mean 'limits'"),
         ("a.json", changed(limits={"max_usd": 0}), r"limits\.max_usd: must be greater than 0"),
@@ -82,7 +103,7 @@ def with_role(**keys):
         ("a.json", changed(tasks=[{"id": "a", "role": "fixr"}]), "did you mean 'fixer'"),
         ("a.json", with_role(command="make && make test"), "no shell reads a command"),
         ("a.json", changed(roles=[{"id": "a"}]), "did you mean 'agent_id'"),
-        ("a.json", with_role(), "exactly one of command, model, cli, python"),
+        ("a.json", with_role(command="a", cli="codex"), "only one of command, model, cli, python"),
         ("a.json", with_role(python="nowhere:work"), "cannot import 'nowhere:work'"),
     ],
 )

@@ -46,8 +46,8 @@ def test_mistakes_fail_at_construction(build, message):
 )
 @pytest.mark.parametrize("value", [0, -1])
 def test_zero_never_means_unlimited(name, value):
-    with pytest.raises(ValueError, match=rf"{name}\n.*greater than 0"):
-        Limits(**{name: value})
+    with pytest.raises(ValueError, match=rf"{name}(.a)?\n.*greater than 0"):
+        Limits(**{name: {"a": value} if "role" in name else value})
 
 
 def test_roles_that_a_transfer_could_confuse_are_refused_naming_both():

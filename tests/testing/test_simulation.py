@@ -13,6 +13,7 @@ from handrail.budget import Budget
 from handrail.budget.totals import Fit
 from handrail.nodes import Draft
 from handrail.nodes.schedule import Scheduler
+from handrail.nodes.staffing import Staff
 from handrail.state import Kind, Roster, briefing
 from handrail.store import Journal
 from handrail.testing import BrokenPromise, simulate
@@ -126,8 +127,8 @@ def text_moves_a_task(patch):
 
 
 def constraints_are_dropped(patch):
-    contract = briefing._contract
-    patch(briefing, "_contract", lambda *given: contract(*given) | {"constraints": []})
+    contract = briefing._terms
+    patch(briefing, "_terms", lambda *given: contract(*given) | {"constraints": []})
 
 
 def a_split_may_bring_anything(patch):
@@ -165,7 +166,7 @@ def the_journal_is_not_consulted(patch):
 
 def a_decision_is_not_pure(patch):
     turns = itertools.count()
-    patch(Scheduler, "_least_busy_worker", lambda s: s._roster.workers[-(next(turns) % 3 == 0)])
+    patch(Staff, "_load", lambda staff, role: next(turns) % 5)
 
 
 BREAKS = [

@@ -33,7 +33,7 @@ class CliAgent:
         name = cli.program or cli.name
         if (found := shutil.which(folder / name if "/" in name else name)) is None:
             raise InputError(f"role {role.id!r}: the coding CLI {name!r} was not found")
-        if cli.name == "codex" and limits.caps_dollars and not codex.tariff(role, cli):
+        if cli.name == "codex" and limits.caps_dollars_of(role.id) and not codex.tariff(role, cli):
             raise InputError(
                 NO_PRICE.format(role=role.id) + ", or name a model with a listed price"
             )
@@ -75,6 +75,7 @@ class CliAgent:
                 schema=schema,
                 tokens=None if tokens is None else reserved.tokens,
                 usd=None if usd is None else reserved.usd,
+                show=turn.launcher.show or (lambda text: None),
             )
             dialect = _DIALECTS[self._cli.name](launch)
             try:

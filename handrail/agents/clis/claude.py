@@ -5,6 +5,7 @@ import os
 import re
 
 from handrail.agents.clis.dialect import Events, Launch, Report
+from handrail.echo import tool_use
 from handrail.metering import pricing
 from handrail.metering.trouble import Trouble, from_status
 from handrail.state import Json, Usage
@@ -15,6 +16,7 @@ _OF_A_CALL = (
     "cache_creation_input_tokens",
     "output_tokens",
 )
+_EFFORTS: dict[str | None, str] = {"none": "low", "minimal": "low"}  # it has nothing lower
 _OF_A_MODEL = ("inputTokens", "cacheReadInputTokens", "cacheCreationInputTokens", "outputTokens")
 
 
@@ -40,6 +42,7 @@ class Claude:
             words += ["--setting-sources", "user", "--strict-mcp-config"]
         settings = {
             "--model": launch.cli.model,
+            "--effort": _EFFORTS.get(launch.role.reasoning_effort, launch.role.reasoning_effort),
             "--json-schema": launch.schema and json.dumps(launch.schema),
             # It goes by list prices, so with a price of the user's own only our watch can stop it.
             "--max-budget-usd": launch.usd and not launch.role.price and f"{launch.usd:.6f}",
@@ -62,6 +65,7 @@ class Claude:
             match event:
                 case {"type": "assistant", "message": {"id": str(), "usage": dict()} as message}:
                     self._count(message, message["usage"])
+                    self._show(message.get("content") or [])
                 case {"event": {"type": "message_start", "message": {"id": str()} as message}}:
                     self._streaming = message
                 # Only this event has a call's output tokens: the others were made before its end.
@@ -70,6 +74,14 @@ class Claude:
                 case {"type": "result"}:
                     self._conclude(event)
         return self._report
+
+    def _show(self, blocks: list[object]) -> None:
+        for block in blocks:
+            match block:
+                case {"type": "text", "text": str(text)}:
+                    self._launch.show(f"{text}\n")
+                case {"type": "tool_use", "name": name, "input": arguments}:
+                    self._launch.show(tool_use(name, arguments))
 
     def _count(self, message: Json, used: Json) -> None:
         usage = self._priced(message.get("model"), [used.get(name) or 0 for name in _OF_A_CALL])

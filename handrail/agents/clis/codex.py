@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from handrail.agents.clis.dialect import Events, Launch, Report
+from handrail.echo import tool_use
 from handrail.metering import pricing
 from handrail.metering.trouble import Trouble, from_status
 from handrail.state import CodingCli, Json, Role, Usage
@@ -36,6 +37,8 @@ class Codex:
             words += ["--output-schema", str(path)]
         # A daemon would do the work outside the process group that a stop ends.
         settings = {"features.daemon_auto_start": False, **self._provider(), **self._native_cap()}
+        if launch.role.reasoning_effort:
+            settings["model_reasoning_effort"] = launch.role.reasoning_effort
         return words + [
             part for key, v in settings.items() for part in ("-c", f"{key}={json.dumps(v)}")
         ]
@@ -51,6 +54,13 @@ class Codex:
                     self._thread = thread
                 case {"type": "item.completed", "item": {"type": "agent_message", "text": text}}:
                     report.reply = text
+                    self._launch.show(f"{text}\n")
+                case {"type": "item.started", "item": {"command": command}}:
+                    self._launch.show(tool_use("shell", command))
+                case {"type": "item.completed", "item": {"aggregated_output": str(printed)}}:
+                    self._launch.show(printed)
+                case {"type": "item.completed", "item": {"type": "file_change", "changes": edits}}:
+                    self._launch.show(tool_use("edit", edits))
                 case {"type": "turn.completed", "usage": dict(counts)}:
                     report.error = None
                     self._count(counts)

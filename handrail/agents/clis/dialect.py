@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
+from handrail.echo import Show
 from handrail.metering.trouble import Trouble
 from handrail.state import CodingCli, Json, Role, Usage
 
@@ -27,6 +28,8 @@ class Launch:
     tokens: int | None
     usd: float | None
     """What is reserved, where there is such a cap."""
+    show: Show
+    """For what it says and does, in words."""
 
 
 @dataclass

@@ -7,9 +7,9 @@ from pydantic import BaseModel, Field, ValidationError, create_model
 
 from handrail.agents.prompts import may_ask, may_split
 from handrail.agents.replies import BadReply, verdict
-from handrail.agents.team_tools import Contract, Delegation
+from handrail.agents.team_tools import Delegation, Passing, signalling, transfer_from
 from handrail.agents.turn import Turn
-from handrail.state import Ask, Done, Return, Split, Stage, Task, Transfer
+from handrail.state import Ask, Done, Return, Split, Stage, Task
 from handrail.state.plain import as_text
 from handrail.state.record import explain
 
@@ -29,9 +29,12 @@ def form_for(turn: Turn) -> type[BaseModel] | None:
     role, fields = turn.role, dict[str, Any]()
     if role.lane == "reviewer":
         return _Review
+    signal = signalling(role.hints)
+    if role.hints[1:] and turn.lease.stage == Stage.WORK:
+        fields |= signal
     if role.transfers_to and turn.lease.stage == Stage.WORK:
         names: Any = Literal[tuple(role.transfers_to)]
-        passing = create_model("Transfer", __base__=Contract, to=(names, ...))
+        passing = create_model("Transfer", __base__=Passing, to=(names, ...), **signal)
         fields["transfer"] = (passing | None, Field(None, description="Only to pass the task on."))
     if may_split(turn):
         fields["tasks"] = (
@@ -66,7 +69,7 @@ def read_form(turn: Turn, form: type[BaseModel] | None, reply: Any) -> Return:
         fault = explain(error) if isinstance(error, ValidationError) else error
         raise BadReply(f"its reply does not fit the schema: {fault}", reply) from None
     if transfer := filled.get("transfer"):
-        return Transfer(**dict(transfer), shared=shared)
+        return transfer_from(transfer, shared=shared)
     if filled["output"] in (None, ""):
         raise BadReply("its reply has no output", reply)
-    return Done(filled["output"], shared=shared)
+    return Done(filled["output"], shared=shared, signals=filled.get("signal", []))

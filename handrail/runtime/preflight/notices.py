@@ -8,32 +8,46 @@ from handrail.state import CodingCli, Goal, Limits, Roster
 from handrail.state.scopes import covers
 
 
-def notices(
-    goal: Goal, roster: Roster, limits: Limits, workspace: GitWorkspace | None
-) -> Iterator[str]:
-    has_budget = limits.max_tokens or limits.caps_dollars
-    commands = [role.id for role in roster.roles.values() if role.is_command]
-    if commands and has_budget:
+def _overshoots(roster: Roster, limits: Limits) -> Iterator[str]:
+    """By how much a cap can be passed, where an agent cannot be metered call by call."""
+    capped = [r for r in roster.roles.values() if limits.max_tokens or limits.caps_dollars_of(r.id)]
+    if commands := [role.id for role in capped if role.is_command]:
         yield (
             f"commands ({', '.join(commands)}) report usage only after a turn, so a cap can be "
             f"passed by what {plural(limits.max_children, 'such turn')} can use"
         )
-    clis = [role.id for role in roster.roles.values() if isinstance(role.agent, CodingCli)]
-    if clis and has_budget:
+    if clis := [role.id for role in capped if isinstance(role.agent, CodingCli)]:
         yield (
             f"coding CLIs ({', '.join(clis)}) can be stopped only once a model call is over, so a "
             f"cap can be passed by two calls in each of {plural(limits.max_children, 'lane')}"
         )
+
+
+def from_the_goal(
+    goal: Goal, roster: Roster, limits: Limits, *, has_workspace: bool
+) -> Iterator[str]:
+    """Those that need no look at a repository."""
+    yield from _overshoots(roster, limits)
     if unjudged := [t.id for t in goal.tasks if t.rubric and not roster.reviewers_of(t)]:
         yield f"no reviewer will hold task {unjudged[0]!r} to its rubric"
+    if not has_workspace and any(task.writes for task in goal.tasks):
+        yield "there is no workspace, so nothing checks that agents keep to their writes"
+
+
+def notices(
+    goal: Goal, roster: Roster, limits: Limits, workspace: GitWorkspace | None
+) -> Iterator[str]:
+    yield from from_the_goal(goal, roster, limits, has_workspace=workspace is not None)
     if workspace is None:
-        if any(task.writes for task in goal.tasks):
-            yield "there is no workspace, so nothing checks that agents keep to their writes"
         return
     if roots := workspace.shell.launcher.import_roots:
         named = ", ".join(root or "." for root in roots)
         yield f"each clone's {named} goes on PYTHONPATH, ahead of any installed copy of the project"
-    unwrapped = [name for name in roster.roles if name not in (*commands, *clis)]
+    unwrapped = [
+        role.id
+        for role in roster.roles.values()
+        if not (role.is_command or isinstance(role.agent, CodingCli))
+    ]
     if workspace.settings.wrapper and unwrapped:
         yield f"the wrapper is not around {', '.join(unwrapped)}, which run in this process"
     if workspace.repository.is_dirty():

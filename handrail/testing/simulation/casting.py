@@ -7,7 +7,7 @@ from typing_extensions import TypedDict
 
 from handrail.graph import Team
 from handrail.reducers import append
-from handrail.state import Goal, Handoff, Limits, Role, Task, Workspace
+from handrail.state import Goal, Handoff, Limits, Orchestration, Role, Task, Workspace
 
 _SCOPES = [[], [], ["a.py"], ["b.py"], ["src/**"], ["src/c.py"], ["src/*.py", "b.py"]]
 
@@ -51,7 +51,23 @@ def any_team(chance: Random) -> Team:
         **{name: cap for name, cap in seldom.items() if chance.random() < 0.25},
     )
     workspace = Workspace(protected=["src/f.py"], guard=chance.choice([None, "guard"]))
-    return Team(roles, limits, workspace if chance.random() < 0.6 else None, shared=Tallies)
+    site = workspace if chance.random() < 0.6 else None
+    if (launch := Random(repr(limits) + repr(workers + reviewers))).random() < 0.7:
+        return Team(roles, limits, site, Tallies)
+    terms = Orchestration(
+        mode="multi_subagent", spawn_allowed=launch.random() < 0.8, max_children=limits.max_children
+    )
+    terms = terms if roles[-1].lane == "orchestrator" else terms.elect("night", workers)
+    roles = [_launched(role, launch) for role in roles]
+    return Team(
+        roles, limits, site, Tallies, orchestration=terms if launch.random() < 0.7 else None
+    )
+
+
+def _launched(role: Role, chance: Random) -> Role:
+    """With what a launch spec may give it."""
+    seldom = {"hints": ["go", "wait"], "max_steps": chance.randint(1, 6), "max_usd": 0.4}
+    return role.model_copy(update={key: seldom[key] for key in seldom if chance.random() < 0.3})
 
 
 def any_goal(chance: Random, team: Team) -> Goal:

@@ -61,6 +61,8 @@ class Facts:
         self.spent: defaultdict[str, Usage] = defaultdict(Usage)
         self.failures: Counter[str] = Counter()
         self.moves: Counter[str] = Counter()
+        self.spent_by: defaultdict[str, Usage] = defaultdict(Usage)
+        """By role."""
         self.accepted: set[str] = set()
 
     def files_in(self, globs: Sequence[str]) -> list[str]:

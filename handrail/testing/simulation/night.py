@@ -111,7 +111,7 @@ class Night:
             role.model_copy(update={"gates": [*map(witness.overheard, role.gates)]})
             for role in team.roles
         ]
-        self._roster = Roster(roles, team.limits, team.shared)
+        self._roster = Roster(roles, team.limits, team.shared, team.roster.orchestration)
         self._store = MortalStore(self._life, witness.recorded)
         self._wildness = chance.choice([0.1, 0.4, 0.7])
         self._habits = [*HABITS, *[chance.choice([*HABITS, "lying"])] * len(HABITS)]
@@ -214,6 +214,7 @@ class Night:
         shell = FakeShell(self._facts.repository, run_check)
         return Means(
             run_id=_RUN_ID,
+            db=None,
             roster=self._roster,
             agents=dict.fromkeys(self._roster.roles, agent),
             budget=Budget(self._store.journal(_RUN_ID), limits),
@@ -229,8 +230,9 @@ class Night:
         chance, reason = self._chance, str(result.reason)
         raised = {}
         if (cap := getattr(self._facts.limits, reason, None)) and chance.random() < 0.8:
-            raised = {reason: cap * 3}
-            self._facts.limits = self._facts.limits.model_copy(update=raised)
+            is_by_role = isinstance(cap, dict)
+            raised = {reason: {role: cap[role] * 3 for role in cap} if is_by_role else cap * 3}
+            self._facts.limits = self._facts.limits.changed(raised)
         answers = {each.id: self._reply(each) for each in result.questions if chance.random() < 0.8}
         failed = [name for name, task in result.tasks.items() if task.status == "failed"]
         retry = {

@@ -22,6 +22,9 @@ def at_a_turn(facts: Facts, deed: Deed, turn: Turn) -> Breaches:
         yield "P9", f"{name} ran again, as another role or attempt"
     if len({*facts.turns, name}) > (facts.limits.max_steps or turn.view.state["default_steps"]):
         yield "P1", f"{name} is past max_steps"
+    own = {name, *(each.lease_id for each in facts.turns.values() if each.role == deed.role)}
+    if len(own) > facts.limits.max_role_steps.get(deed.role, len(own)):
+        yield "P1", f"{name} is past the share of {deed.role}"
     if facts.is_told_to_stop:
         yield "P1", f"{name} began after the run was told to stop"
     if deed.stage == Stage.WORK and deed.task_id != GOAL:
@@ -39,7 +42,11 @@ def _of_its_assignment(facts: Facts, deed: Deed) -> Breaches:
     if last:
         asked = last.returned.to if isinstance(last.returned, Transfer) else None
         peers = facts.roster.roles[last.role].transfers_to
-        allowed = [last.role, *(peer for peer in peers if peer == asked)]
+        hints = facts.roster.roles[last.role].hints
+        is_ready = not hints or not {*hints}.isdisjoint(getattr(last.returned, "signals", ()))
+        if last.role not in limits.with_shares or (task and task.role):  # else it may move on
+            allowed = []
+        allowed = [*allowed, last.role, *(peer for peer in peers if peer == asked and is_ready)]
     if deed.role not in allowed:
         yield "P4", f"{deed.role} got {task_id} with no transfer to it"
     if task and not facts.accepted.issuperset(task.after):
@@ -61,9 +68,18 @@ def _of_its_contract(facts: Facts, deed: Deed, turn: Turn) -> Breaches:
 
 
 def _of_its_company(facts: Facts, deed: Deed) -> Breaches:
+    roster, running = facts.roster, [*facts.running.values(), deed]
+    is_alone = roster.orchestration and roster.orchestration.why_alone
+    lead = roster.coordinator and roster.roles[roster.coordinator]
     busy = [
-        each for each in (*facts.running.values(), deed) if each.role != facts.roster.coordinator
+        each
+        for each in running
+        if is_alone
+        or each.role != roster.coordinator
+        or (lead and lead.lane == "worker" and each.task_id != GOAL)
     ]
+    if roster.orchestration and [each.role for each in running].count(deed.role) > 1:
+        yield "P3", f"the lane of {deed.role} runs two turns at once"
     if len(busy) > facts.limits.max_children:
         yield "P3", f"{len(busy)} turns run at once"
     writing = [each for each in busy if each.stage == Stage.WORK]
@@ -72,12 +88,13 @@ def _of_its_company(facts: Facts, deed: Deed) -> Breaches:
         yield "P6", f"{deed.lease_id} and another turn both own {shared[0]}"
 
 
-def at_a_call(facts: Facts, task_id: str) -> Breaches:
+def at_a_call(facts: Facts, task_id: str, role: str) -> Breaches:
     total, limits = sum(facts.spent.values(), Usage()), facts.limits
     for used, cap in (
         (total.tokens, limits.max_tokens),
         (total.usd, limits.max_usd),
         (facts.spent[task_id].usd, limits.max_task_usd),
+        (facts.spent_by[role].usd, limits.max_role_usd.get(role)),
     ):
         if cap and used > dollars(cap):
             yield "P2", f"{used} was spent under a cap of {cap}"
@@ -90,7 +107,12 @@ def at_a_wait(facts: Facts, view: StateView, jobs: int) -> Breaches:
     is_auditing = any(lease.stage == Stage.AUDIT for lease in view.leases.values())
     if jobs < limits.max_children and not (is_held_back or is_auditing):
         begun = {deed.task_id for deed in facts.turns.values()}
+        busy = {lease.role for lease in view.leases.values() if facts.roster.orchestration}
         for task in facts.listed.values():
+            if limits.with_shares or busy.issuperset(
+                [task.role] if task.role else facts.roster.takers
+            ):
+                continue
             if task.id not in begun and not task.writes and facts.accepted.issuperset(task.after):
                 yield "P3", f"{task.id} waits by a free lane"
 
@@ -118,7 +140,9 @@ def at_an_acceptance(facts: Facts, view: StateView, task_id: str) -> Breaches:
             yield "P7", f"{task_id} was accepted with no work"
         return
     reviewers = roster.reviewers if terms.reviewers is None else terms.reviewers
-    gates = [gate for role in (work.role, *reviewers) for gate in roster.roles[role].gates]
+    gates = [
+        gate for role in (work.role, *reviewers) for gate in roster.acting(role, task_id).gates
+    ]
     for judge in (*reviewers, *gates, *[A_PERSON] * terms.approval):
         if judge not in work.approvals:
             yield "P7", f"{task_id} was accepted without {getattr(judge, '__name__', judge)}"

@@ -73,7 +73,7 @@ class Unruly:
             self.timeline.wait_for_others()
             leash.check()
         used = most if is_greedy else self._times(self.chance.random())
-        self.witness.spent(turn.lease.task_id, used)  # whether or not the reply is ever seen
+        self.witness.spent(turn.lease, used)  # whether or not the reply is ever seen
         self.spend_time(leash, 1)
         turn.account.settle(hold, used)
 
@@ -98,8 +98,13 @@ class Unruly:
             self._edit(turn, "the same")
             receivers = [*turn.role.transfers_to, "nobody"]
             output, to = self._output("the same"), self.chance.choice(receivers)
-            return Done(output) if self.chance.random() < 0.3 else Transfer(to, "Yours", output)
+            return Done(output) if self.chance.random() < 0.3 else self._pass_on(turn, to, output)
         return self._lie(turn) if habit == "lying" else self._work(turn)
+
+    def _pass_on(self, turn: Turn, to: str, output: Any) -> Transfer:
+        signals = self.chance.choice([turn.role.hints, [], ["mine"]]) if turn.role.hints else []
+        is_idle = turn.contract.must_attempt_work and self.chance.random() < 0.3
+        return Transfer(to, "Yours", None if is_idle else output, signals=signals)
 
     def _work(self, turn: Turn) -> Done:
         self._edit(turn, f"by {turn.id}")

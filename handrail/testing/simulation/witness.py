@@ -11,6 +11,7 @@ from handrail.state import (
     Gate,
     Handoff,
     Kind,
+    Lease,
     Result,
     Stage,
     StateView,
@@ -61,9 +62,10 @@ class Witness:
         finally:
             del facts.running[lease.id]
 
-    def spent(self, task_id: str, usage: Usage) -> None:
-        self.facts.spent[task_id] += usage
-        self._broken += promises.at_a_call(self.facts, task_id)
+    def spent(self, lease: Lease, usage: Usage) -> None:
+        self.facts.spent[lease.task_id] += usage
+        self.facts.spent_by[lease.role] += usage
+        self._broken += promises.at_a_call(self.facts, lease.task_id, lease.role)
 
     def recorded(self, lease_id: str) -> None:
         facts = self.facts

@@ -1,0 +1,140 @@
+"""`handrail status`: for a person, and for an agent in mid-turn."""
+
+import json
+import os
+import time
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import cast
+
+from rich.console import Console
+from rich.text import Text
+
+from handrail.cli.commands import DEFAULT_DB
+from handrail.cli.terminal import plain_console, ways_on
+from handrail.errors import InputError
+from handrail.graph.stored import NOBODY, state_at
+from handrail.nodes.collect import book_charges
+from handrail.nodes.draft import Draft
+from handrail.reducers import deep_merge
+from handrail.state import Json, RunReason, Snapshot, StateView
+from handrail.store import Store
+from handrail.store.sqlite import path_of
+from handrail.views.handoffs import Passage, handoffs
+from handrail.views.standing import Outcome
+from handrail.views.status import as_json, for_a_lane, status_lines
+
+_SECONDS_BETWEEN_LOOKS = 0.5
+
+
+@dataclass(frozen=True)
+class Reading:
+    state: Snapshot
+    outcome: Outcome
+    handoffs: list[Passage]
+    ways_on: list[str]
+
+    def lines(self) -> list[Text]:
+        return [*status_lines(self.state, self.outcome, self.handoffs), *map(Text, self.ways_on)]
+
+
+def status(run_id: str | None, db: Path | None, *, wants_json: bool, watch: bool) -> int:
+    if turn := _turn_around(run_id, db):
+        return _for_a_lane(*turn)
+    if watch and (wants_json or run_id is None):
+        raise InputError("--watch takes a run, and no --json")
+    with closing(Store(db := db or DEFAULT_DB, create=False)) as store:
+        if run_id is None:
+            return _list_runs(store, wants_json=wants_json)
+        if watch:
+            return _watch(store, run_id, db, plain_console())
+        read = standing_of(store, run_id, db)
+    if wants_json:
+        print(json.dumps(as_json(read.state, read.outcome, read.handoffs)))
+    else:
+        plain_console().print(Text("\n").join(read.lines()))
+    return 0
+
+
+def _turn_around(run_id: str | None, db: Path | None) -> tuple[Path, str, str] | None:
+    """The database, the run and the lease of the turn that asks, unless it names another run."""
+    own_run, _, lease_id = os.environ.get("HANDRAIL_TURN_ID", "").partition("/")
+    own_db = os.environ.get("HANDRAIL_DB")
+    if not lease_id or run_id not in (None, own_run) or (db and str(path_of(db)) != own_db):
+        return None
+    if not own_db:
+        raise InputError(f"run {own_run!r} has no database; its envelope has the frontier")
+    return Path(own_db), own_run, lease_id
+
+
+def _for_a_lane(db: Path, run_id: str, lease_id: str) -> int:
+    with closing(Store(db, create=False)) as store:
+        view = _with_whole_bill(store, run_id, state_at(store, run_id, -1))
+    if (lease := view.leases.get(lease_id)) is None:
+        raise InputError(f"the turn {lease_id!r} of run {run_id!r} is over")
+    outcome = Outcome.of(view, "running")
+    print(json.dumps(for_a_lane(view, outcome, lease, handoffs(view, [lease_id]))))
+    return 0
+
+
+def _watch(store: Store, run_id: str, db: Path, console: Console) -> int:
+    """Until it is driven no more."""
+    while not console.quiet:
+        began, read = time.monotonic(), standing_of(store, run_id, db)
+        lines = [part for line in read.lines() for part in line.wrap(console, console.width)]
+        with console:  # in one write, so that it does not flicker
+            console.clear()
+            console.print(
+                Text("\n").join(lines[: console.height - 1 if console.is_terminal else None])
+            )
+        if read.outcome.status != "running":
+            break
+        time.sleep(
+            max(_SECONDS_BETWEEN_LOOKS, 3 * (time.monotonic() - began))
+        )  # a large run is slow to load
+    return 0
+
+
+def standing_of(store: Store, run_id: str, db: Path) -> Reading:
+    is_driven = store.drivers.is_driven(run_id)
+    view = _with_whole_bill(store, run_id, state_at(store, run_id, -1))
+    state, outcome = (
+        Snapshot(view, NOBODY),
+        Outcome.of(view, "running" if is_driven else "interrupted"),
+    )
+    reason = RunReason.CANCELLED if outcome.status == "interrupted" else outcome.reason
+    ways = list(ways_on(run_id, reason, state, db))
+    if is_driven or store.origin(run_id)[1] is None:  # only a spec's run resumes from the shell
+        ways = ways[: bool(state.questions)]
+    begun = {*filter(store.journal(run_id).has_begun, view.leases)}
+    return Reading(state, outcome, handoffs(view, begun), ways)
+
+
+def _with_whole_bill(store: Store, run_id: str, view: StateView) -> StateView:
+    """The journal is ahead of the graph by what running turns have been charged, and by time."""
+    draft, journal = Draft(view.state), store.journal(run_id)
+    book_charges(draft, journal.charges(after=view.state["last_charge"]))
+    if view.state["phase"] != "over":
+        draft.merge("spend", {"seconds": max(view.spend.seconds, journal.seconds())})
+    writes = draft.update()
+    billed = {
+        key: deep_merge(cast(Json, view.state)[key], writes.get(key, {}))
+        for key in ("spend", "frontier", "tallies")
+    }
+    return StateView({**view.state, **billed})
+
+
+def _list_runs(store: Store, *, wants_json: bool) -> int:
+    listed: list[Json] = []
+    for run in store.runs():
+        written = store.saver.writes_to(run.run_id, "ledger")
+        kinds = [entry["kind"] for write in written for entry in write.value]
+        ended = (
+            kinds[-1] if kinds and kinds[-1] in ("done", "stopped", "waiting") else "interrupted"
+        )
+        is_driven = store.drivers.is_driven(run.run_id)
+        listed.append({"run_id": run.run_id, "status": "running" if is_driven else ended})
+    lines = [f"{each['status']:<12}{each['run_id']}" for each in listed] or ["There is no run."]
+    plain_console().print(json.dumps(listed) if wants_json else "\n".join(lines))
+    return 0

@@ -1,0 +1,102 @@
+"""A tmux session that shows a run. The driver is not in it, so nothing done there harms the run."""
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+from collections.abc import Sequence
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from handrail.errors import InputError
+
+if TYPE_CHECKING:
+    from libtmux import Session, Window
+
+_OURS = "@handrail"
+_PANES_A_WINDOW = 6
+_SIZE = (200, 50)  # until somebody attaches
+
+
+class Tmux:
+    """Making one changes nothing. It refuses a name that it may not take."""
+
+    def __init__(self, name: str, socket: Path | None, owner: str, *, replace: bool) -> None:
+        try:
+            from libtmux import Server
+        except ImportError:
+            raise InputError('--tmux needs libtmux: pip install "handrail[tmux]"') from None
+        if not shutil.which("tmux"):
+            raise InputError("--tmux needs tmux, which was not found")
+        # tmux would change a `.` or a `:`, and run what follows a `#`.
+        self.name = re.sub(r"[^A-Za-z0-9_ -]", "_", name).lstrip("-") or "handrail"
+        around = os.environ.get("TMUX", "").rsplit(",", 2)[0]
+        self._socket = str(socket.absolute()) if socket else around
+        self._is_inside = bool(around) and self._socket == around
+        self._server = Server(socket_path=self._socket or None)
+        self._owner, self._may_replace = owner, replace
+        self._earlier()
+
+    @property
+    def attaching(self) -> list[str]:
+        if self._is_inside:
+            return ["tmux", "switch-client", "-t", self.name]
+        return ["tmux", *(["-S", self._socket] if self._socket else []), "attach", "-t", self.name]
+
+    def open(self, status: Sequence[str], files: Sequence[Path]) -> None:
+        """One pane runs `status` and keeps what it printed, and one follows each of the files."""
+        from libtmux.exc import LibTmuxException
+
+        staying = shlex.join(["sh", "-c", '"$@"; exec tail -f /dev/null', "sh", *status])
+        followers = (shlex.join(["tail", "-n", "2000", "-f", str(file)]) for file in files)
+        try:
+            if earlier := self._earlier():
+                earlier.kill()
+            width, height = _SIZE
+            session = self._server.new_session(
+                self.name, window_name="lanes", window_command=staying, x=width, y=height
+            )
+            session.set_option(_OURS, self._owner)
+            first = session.active_window
+            first.panes[0].cmd("select-pane", "-T", "status")
+            _fill(first, list(islice(followers, _PANES_A_WINDOW - 1)))
+            for command in followers:
+                window = session.new_window("lanes", window_shell=command)
+                _fill(window, list(islice(followers, _PANES_A_WINDOW - 1)))
+        except LibTmuxException as error:
+            raise InputError(f"tmux cannot open the session {self.name!r}: {error}") from None
+
+    def attach(self) -> None:
+        """Until the user detaches."""
+        env = {
+            name: value for name, value in os.environ.items() if name != "TMUX" or self._is_inside
+        }
+        subprocess.run(self.attaching, env=env, check=False)
+
+    def _earlier(self) -> "Session | None":
+        """By its whole name: tmux itself would take any that starts so."""
+        session = next((s for s in self._server.sessions if s.session_name == self.name), None)
+        if session is None:
+            return None
+        owner = "".join(session.cmd("show-options", "-qv", _OURS).stdout)
+        if not owner:
+            raise InputError(
+                f"the tmux session {self.name!r} is not handrail's, and is left alone; "
+                "give another --session-name"
+            )
+        if owner != self._owner and not self._may_replace:
+            raise InputError(
+                f"the tmux session {self.name!r} shows run {owner.partition(' ')[0]!r}; "
+                "give --replace, or another --session-name"
+            )
+        return session
+
+
+def _fill(window: "Window", commands: list[str]) -> None:
+    window.set_option("pane-border-status", "top")
+    window.set_option("pane-border-format", " #{pane_title} ")
+    for command in commands:
+        window.panes[-1].split(shell=command)
+        window.select_layout("tiled")

@@ -1,0 +1,86 @@
+"""Driving a run with its lanes in tmux."""
+
+import os
+import shlex
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from hashlib import sha256
+from pathlib import Path
+
+from rich.console import Console
+
+from handrail.cli.commands import InTmux
+from handrail.cli.tmux import Tmux
+from handrail.errors import InputError
+from handrail.graph import Run
+from handrail.spec import Spec
+from handrail.state import StateView
+from handrail.store.sqlite import lanes_of, path_of
+from handrail.views.lanes import Lanes
+
+
+class Visible:
+    """The session opens at the first `watch`: by then the run is ours, and past its preflight."""
+
+    def __init__(
+        self, wanted: InTmux, spec: Spec, run_id: str, db: Path, max_children: int | None
+    ) -> None:
+        if wanted.attach and not (sys.stdin and sys.stdin.isatty()):
+            raise InputError("--attach needs a terminal")
+        self.attaches = wanted.attach
+        self._roster, self._run_id, self._db = spec.team.roster, run_id, path_of(db)
+        self._max_children = max_children
+        owner = f"{run_id} {sha256(os.fsencode(self._db)).hexdigest()[:12]}"
+        name = wanted.session_name or spec.session_name
+        self._tmux = Tmux(name, wanted.tmux_socket, owner, replace=wanted.replace)
+        self._lanes: Lanes | None = None
+        self._attached: threading.Thread | None = None
+
+    @contextmanager
+    def showing(self, run: Run, console: Console) -> Iterator[Callable[[StateView], None]]:
+        """Gives a `watch`. The session stays afterwards, and so does one who is attached to it."""
+        run.show_on(self._show)
+        signal.signal(signal.SIGHUP, _go_on_unseen)
+        try:
+            yield partial(self._watch, console)
+        finally:
+            if self._attached:
+                self._attached.join()
+
+    def _show(self, lease_id: str, text: str) -> None:
+        if self._lanes:
+            self._lanes.show(lease_id, text)
+
+    def _watch(self, console: Console, view: StateView) -> None:
+        self._lanes = self._lanes or self._open(view, console)
+        self._lanes.watch(view)
+
+    def _open(self, view: StateView, console: Console) -> Lanes:
+        folder = lanes_of(self._db, self._run_id)
+        lanes = Lanes(folder, self._roster, self._max_children or view.limits.max_children)
+        status = [sys.executable, "-P", "-m", "handrail", "status", "--watch"]
+        self._tmux.open([*status, "--db", str(self._db), "--", self._run_id], lanes.files)
+        console.print(f"To watch: {shlex.join(self._tmux.attaching)}")
+        console.print(f"The lanes' output is kept in {folder}")
+        if self.attaches:
+            console.quiet = True
+            self._attached = threading.Thread(target=self._attach, args=[console], daemon=True)
+            self._attached.start()
+        return lanes
+
+    def _attach(self, console: Console) -> None:
+        try:
+            self._tmux.attach()
+        finally:
+            console.quiet = False
+
+
+def _go_on_unseen(*_: object) -> None:
+    """People expect what they see in tmux to outlive their terminal."""
+    nowhere = os.open(os.devnull, os.O_WRONLY)
+    for stream in (1, 2):
+        os.dup2(nowhere, stream)

@@ -1,0 +1,27 @@
+"""Under a contract, the ledger tells each contract and each phase as it begins."""
+
+from handrail.nodes.draft import Draft
+from handrail.state import GOAL, Kind, Lease, Roster
+from handrail.state.contract import Phase
+
+
+def open_contract(draft: Draft, roster: Roster) -> None:
+    if not roster.orchestration:
+        return
+    told = (entry for entry in reversed(draft.state["ledger"]) if entry["kind"] == Kind.CONTRACT)
+    if (contract := str(roster.contract(draft.limits))) != next(told, {}).get("reason"):
+        draft.log(Kind.CONTRACT, contract)
+    _enter(draft, draft.contract_phase or Phase.ORCHESTRATION)
+
+
+def note_phase(draft: Draft, roster: Roster, lease: Lease) -> None:
+    """Call as a turn is granted. A new plan takes the run back to the first phase."""
+    if roster.orchestration and roster.coordinator:
+        is_weighing = lease.task_id == GOAL and draft.task_ids
+        _enter(draft, Phase.REVIEW if is_weighing else Phase.ORCHESTRATION)
+
+
+def _enter(draft: Draft, phase: Phase) -> None:
+    if phase != draft.writes.get("contract_phase", draft.contract_phase):
+        draft.writes["contract_phase"] = phase.value
+        draft.log(Kind.PHASE, phase.value)

@@ -1,0 +1,122 @@
+"""A task with `each` stands for one task a match."""
+
+import glob
+import re
+from collections.abc import Callable, Iterator
+from functools import cache, partial
+from itertools import islice
+from pathlib import Path, PurePosixPath
+
+from pydantic import ValidationError
+
+from handrail.errors import InputError, unknown
+from handrail.runtime.repository import Repository
+from handrail.spec.quoting import is_in_quotes, quoted_after
+from handrail.spec.schema import TaskSpec
+from handrail.state.goal import MAX_TASKS
+from handrail.state.record import explain
+
+_NAMES = ("path", "stem", "item")
+_PLACE = re.compile(r"\{\{(\w+)\}\}|(?<!\$)\{([A-Za-z]\w*)\}")
+_TEXTS = ("id", "brief", "rubric", "role", "check")
+_LISTS = ("writes", "after")
+_PROSE = ("brief", "rubric")
+
+
+def expanded(tasks: list[TaskSpec], folder: Path, repo: Path | None) -> list[TaskSpec]:
+    """In a workspace a glob starts at the repository's root, and matches what is committed."""
+    search = partial(_matches, root=repo or folder, kept=cache(partial(_committed, repo)))
+    groups: list[list[TaskSpec]] = []
+    room = MAX_TASKS
+    for place, task in enumerate(tasks):
+        try:
+            groups.append([task] if task.each is None else _one_each(task, search, room))
+        except ValueError as error:
+            fault = explain(error) if isinstance(error, ValidationError) else error
+            raise InputError(f"tasks[{place}].{fault}") from None
+        room -= len(groups[-1])
+    # To come after a task with `each` is to come after all that it stands for.
+    ids = {
+        task.id: [made.id for made in group]
+        for task, group in zip(tasks, groups, strict=True)
+        if task.each is not None
+    }
+    return [_after_all(task, ids) for group in groups for task in group]
+
+
+def _after_all(task: TaskSpec, ids: dict[str, list[str]]) -> TaskSpec:
+    after = [each for name in task.after for each in ids.get(name, [name])]
+    return task if after == task.after else task.model_copy(update={"after": after})
+
+
+def _one_each(task: TaskSpec, search: Callable[[str], list[str]], room: int) -> list[TaskSpec]:
+    fields = task.model_dump(exclude_unset=True, exclude={"each"})
+    # In a list of things that are not paths, a `*` is just a character.
+    is_of_paths = re.search(r"\{(path|stem)\}", str(fields))
+    matches: dict[str, bool] = {}
+    for entry in [task.each] if isinstance(task.each, str) else task.each or ():
+        is_glob = isinstance(task.each, str) or bool(is_of_paths and "*" in entry)
+        matches |= dict.fromkeys(search(entry) if is_glob else [entry], is_glob)
+    if not matches:
+        raise ValueError("each: the list is empty")
+    if len(matches) > room:
+        raise ValueError(f"each: it gives more tasks than the {MAX_TASKS:,} that a run takes")
+    made: dict[str, tuple[str, TaskSpec]] = {}
+    for match, is_file in matches.items():
+        fill = partial(_filled, match=match, is_file=is_file)
+        texts = {key: fill(key, fields[key]) for key in _TEXTS if fields.get(key)}
+        lists = {key: [fill(key, text) for text in fields[key]] for key in _LISTS if key in fields}
+        one = TaskSpec.model_validate(fields | texts | lists)
+        if one.id in made:
+            both = f"{made[one.id][0]!r} and {match!r}"
+            raise ValueError(f"id: {both} both give {one.id!r}; put {{path}} or {{item}} in it")
+        made[one.id] = match, one
+    return [one for _, one in made.values()]
+
+
+def _filled(key: str, template: str, match: str, is_file: bool) -> str:
+    def fill(place: re.Match[str]) -> str:
+        name, before = place[2], template[: place.start()]
+        if name is None:
+            return f"{{{place[1]}}}"
+        if name not in _NAMES:
+            said = unknown("placeholder", name, _NAMES)
+            is_own_text = key in _PROSE or (key == "check" and is_in_quotes(before))
+            if is_own_text and "did you mean" not in said:
+                return place[0]
+            raise ValueError(f"{said} For the braces themselves, write {{{place[0]}}}")
+        value = PurePosixPath(match).stem if name == "stem" else match
+        if key == "check":  # a file called `-rf` must not pass for a flag
+            is_flaglike = (
+                is_file and name != "stem" and value.startswith("-") and before[-1:] != "/"
+            )
+            return quoted_after(before, f"./{value}" if is_flaglike else value)
+        is_wild = key == "writes" and is_file and re.search(r"[*?]", value)
+        return glob.escape(value) if is_wild else value
+
+    try:
+        return _PLACE.sub(fill, template)
+    except ValueError as error:
+        raise ValueError(f"{key}: {error}") from None
+
+
+def _matches(pattern: str, root: Path, kept: Callable[[], set[str] | None]) -> list[str]:
+    def found() -> Iterator[str]:
+        for path in glob.iglob(pattern.strip(), root_dir=root, recursive=True):  # noqa: PTH207
+            if not (pattern.endswith("**") and (root / path).is_dir()):
+                yield str(PurePosixPath(path))
+
+    committed = kept()
+    ours = (path for path in found() if committed is None or path in committed)
+    if paths := sorted(islice(ours, MAX_TASKS + 1)):
+        return paths
+    what = "nothing that is committed" if any(found()) else "nothing"
+    raise ValueError(f"each: {pattern!r} matches {what} in {root}")
+
+
+def _committed(repo: Path | None) -> set[str] | None:
+    """The files that a clone has, and their folders."""
+    if repo is None:
+        return None
+    files = Repository(repo, "").files()
+    return {*files, *(str(above) for file in files for above in PurePosixPath(file).parents)}

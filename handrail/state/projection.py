@@ -1,0 +1,123 @@
+"""What a lane sees of the frontier. It is read-only, and holds no agent's work or reasoning."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
+
+from handrail.state.briefing import remaining
+from handrail.state.frontier import Lease, Stage, TaskStatus
+from handrail.state.goal import GOAL
+from handrail.state.handoff import Remaining
+from handrail.state.record import Json, Record
+from handrail.state.view import StateView
+
+MOST = 20
+"""The length of any list in a projection. Its `counts` cover all."""
+
+_HELD_UP = (TaskStatus.BLOCKED, TaskStatus.WAITING, TaskStatus.FAILED)
+
+
+class Standing(Record):
+    """A task as other lanes see it."""
+
+    id: str
+    status: TaskStatus
+    stage: Stage
+    role: str | None
+    after: list[str]
+    writes: list[str]
+
+
+class Frontier(Mapping[str, Standing]):
+    """Every task by id, for the holder of a lease."""
+
+    def __init__(self, view: StateView, lease: Lease) -> None:
+        self._view, self._lease = view, lease
+
+    def __getitem__(self, task_id: str) -> Standing:
+        task, progress = self._view.task(task_id), self._view.progress(task_id)
+        return Standing(
+            id=task_id,
+            status=progress.status,
+            stage=progress.stage,
+            role=progress.role or task.role,
+            after=task.after,
+            writes=task.writes,
+        )
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._view.task_ids)
+
+    def __len__(self) -> int:
+        return len(self._view.task_ids)
+
+    @property
+    def owns(self) -> list[str]:
+        """The task of this turn, and then the role's other tasks that are not over."""
+        lease, tasks = self._lease, self._view.state["tasks"]
+        others = (
+            name
+            for name, progress in self._view.state["frontier"].items()
+            if (progress.get("role") or tasks[name]["task"].get("role")) == lease.role
+            and self._view.status(name) in (TaskStatus.OPEN, TaskStatus.WAITING)
+            and name != lease.task_id
+        )
+        return _first([lease.task_id, *_first(others)])
+
+    @property
+    def ready(self) -> list[str]:
+        """Those that wait only for their turn, the next first."""
+        return _first(item[-1] for item in self._view.state["queue"])
+
+    @property
+    def blocked(self) -> list[str]:
+        """Those that wait for another task or for a person, or have failed."""
+        return _first(
+            name
+            for name, progress in self._view.state["frontier"].items()
+            if progress.get("status") in _HELD_UP
+            or (progress.get("waits") and self._view.status(name) == TaskStatus.OPEN)
+        )
+
+    @property
+    def done(self) -> list[str]:
+        return _first(name for name in self if self._view.status(name) == TaskStatus.ACCEPTED)
+
+    @property
+    def budget(self) -> Remaining:
+        return remaining(self._view, self._lease.task_id, self._lease.role)
+
+    def counts(self) -> dict[str, int]:
+        counted = Counter(map(self._view.status, self))
+        return {status.value: counted[status] for status in TaskStatus}
+
+    def nearest(self) -> list[Standing]:
+        """The task, then what it needs, what needs it, what is under way and what is next."""
+        view, task_id = self._view, self._lease.task_id
+        near = [
+            task_id,
+            *view.needs(task_id)[:MOST],
+            *view.planned(task_id).dependants[:MOST],
+            *(lease.task_id for lease in view.leases.values() if lease.task_id),
+            *self.ready,
+        ]
+        return [self[name] for name in _first(dict.fromkeys(near))]
+
+    def projection(self) -> Json:
+        """At a size that does not grow with the run."""
+        return {
+            "counts": self.counts(),
+            "owns": self.owns,
+            "ready": self.ready,
+            "blocked": self.blocked,
+            "done": self.done,
+            "budget": self.budget.model_dump(),
+            "tasks": [
+                task.model_dump(mode="json") | {"after": task.after[:MOST]}
+                for task in self.nearest()
+            ],
+        }
+
+
+def _first(task_ids: Iterable[str]) -> list[str]:
+    return list(islice((name for name in task_ids if name != GOAL), MOST))

@@ -1,0 +1,109 @@
+"""Each handoff of a run: blocked, ready, or taken up."""
+
+from collections.abc import Collection, Iterator
+from typing import Literal
+
+from handrail.nodes.limits import turn_cap
+from handrail.state import Json, Kind, Stage, StateView, TaskStatus, Usage
+from handrail.state.record import Record
+
+
+class Passage(Record):
+    task_id: str
+    sender: str
+    receiver: str | None
+    """None where no role was to get it."""
+    state: Literal["blocked", "ready", "taken_up"]
+    blocked_on: str | None = None
+
+    def __str__(self) -> str:
+        way = f"{self.sender} to {self.receiver}" if self.receiver else f"from {self.sender}"
+        return f"{self.task_id} ({way})"
+
+
+def handoffs(view: StateView, begun: Collection[str]) -> list[Passage]:
+    """Those that are taken up, oldest first, and then the rest.
+
+    A lease alone takes up nothing: `begun` has those whose agent was seen to start.
+    """
+    taken, latest, makers = [], dict[str, Json](), dict[str, str]()
+    for receipt in _turns(view):
+        task_id, role = receipt["task_id"], receipt["role"]
+        if task_id in latest and _is_passed_on(latest[task_id], role, _stage(receipt)):
+            taken.append(_taken_up(task_id, makers[task_id], role))
+        latest[task_id] = receipt
+        if _stage(receipt) == Stage.WORK:
+            makers[task_id] = role
+    running = {lease.task_id: lease for lease in view.leases.values() if lease.is_turn}
+    refusals, waiting = _refusals(view), list[Passage]()
+    for task_id, receipt in latest.items():
+        if task_id not in view.state["tasks"] or view.status(task_id) == TaskStatus.ACCEPTED:
+            continue
+        progress, sender, lease = view.progress(task_id), makers[task_id], running.get(task_id)
+        receiver = next(iter(progress.reviewers), progress.role) or ""
+        if task_id in refusals:
+            waiting += _refused(view, receipt, refusals[task_id])
+        elif not _is_passed_on(receipt, receiver, progress.stage):
+            continue
+        elif lease and lease.stage != Stage.MESSAGE and lease.id in begun:
+            taken.append(_taken_up(task_id, sender, receiver))
+        else:
+            cause = None if lease else _cause(view, task_id, receiver)
+            waiting.append(_waiting(task_id, sender, receiver, cause))
+    return [*taken, *waiting]
+
+
+def _turns(view: StateView) -> Iterator[Json]:
+    """One that the budget ended has taken up nothing."""
+    for each in view.state["arrivals"]:
+        is_turn = each["kind"] == "receipt" and _stage(each) != Stage.MESSAGE
+        if is_turn and each["returned"]["kind"] != "starved":
+            yield each
+
+
+def _stage(receipt: Json) -> str:
+    return str(receipt.get("stage", Stage.WORK))
+
+
+def _is_passed_on(before: Json, role: str, stage: str) -> bool:
+    is_transfer = stage == Stage.WORK and before["returned"]["kind"] == "transfer"
+    return role != before["role"] and (stage == Stage.REVIEW or is_transfer)
+
+
+def _refusals(view: StateView) -> dict[str, str]:
+    """What the handoff gate said to each task's latest return, where it refused."""
+    refusals: dict[str, str] = {}
+    for entry in view.state["ledger"]:
+        if entry["kind"] == Kind.RETURNED:
+            refusals.pop(entry["task_id"], None)
+        elif entry.get("gate") == "handoff":
+            refusals[entry["task_id"]] = entry["reason"]
+    return refusals
+
+
+def _refused(view: StateView, receipt: Json, reason: str) -> Iterator[Passage]:
+    task, returned = view.task(receipt["task_id"]), receipt["returned"]
+    roles = view.reopened.roles if view.reopened else {}
+    reviewers = (name for name, role in roles.items() if role.lane == "reviewer")
+    receiver = returned.get("to") or next(
+        iter(reviewers if task.reviewers is None else task.reviewers), None
+    )
+    has_hints = receipt["role"] in roles and roles[receipt["role"]].hints
+    if returned["kind"] in ("done", "transfer") and (receiver or has_hints):
+        yield _waiting(task.id, receipt["role"], receiver, reason)
+
+
+def _cause(view: StateView, task_id: str, receiver: str) -> str | None:
+    progress = view.progress(task_id)
+    needs = progress.starved.needs if progress.starved else Usage()
+    cause = turn_cap(view, task_id, receiver, needs) or progress.reason
+    return str(cause) if cause else None
+
+
+def _taken_up(task_id: str, sender: str, receiver: str) -> Passage:
+    return Passage(task_id=task_id, sender=sender, receiver=receiver, state="taken_up")
+
+
+def _waiting(task_id: str, sender: str, receiver: str | None, cause: str | None) -> Passage:
+    state: Literal["blocked", "ready"] = "blocked" if cause else "ready"
+    return Passage(task_id=task_id, sender=sender, receiver=receiver, state=state, blocked_on=cause)

@@ -1,0 +1,126 @@
+import json
+import subprocess
+from importlib.resources import files
+from itertools import combinations
+from pathlib import Path
+
+import jsonschema
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from handrail.spec import load_spec
+from handrail.spec.editors import json_schema
+from handrail.spec.formats import read
+from handrail.state.scopes import overlap, overlapping_pairs
+from tests.kit import PEERS, launch_spec, write
+
+
+def test_plan_shows_all_and_starts_nothing(cli, repo):
+    project = repo({"src/a.py": ""})
+    tasks = [
+        {"id": "wide", "writes": "src/**", "check": "touch checked"},
+        {"id": "narrow", "writes": "src/a.py"},
+        {"id": "docs", "writes": "docs", "after": ["wide"]},
+    ]
+    path = launch_spec(
+        {"agent_id": "a", "command": ["touch", "ran"], "handoff": "go\x1b[2J", "skill": "dig"},
+        *("b", "c", "reviewer"),
+        orchestration=PEERS,
+        limits={"max_usd": 20, "max_steps": 30},
+        workspace={"repo": str(project.path), "setup": "touch set-up"},
+        tasks=tasks,
+    )
+    before = {*Path().iterdir()}
+    shown, plan = cli("plan", path), json.loads(cli("plan", path, "--json").stdout)
+    assert {*Path().iterdir()} == before and project.git("branch", "--list", "handrail/*") == ""
+    assert plan["roles"][0].keys() >= {"agent_id", "role_id", "lane_id", "lane", "scope", "hints"}
+    assert (len(plan["contract"]["peer_lanes"]), plan["contract"]["deferred"]) == (2, ["reviewer"])
+    assert [task["wave"] for task in plan["tasks"]] == [1, 1, 2]
+    assert plan["overlaps"] == [{"writes": ["src/**", "src/a.py"], "tasks": ["wide", "narrow"]}]
+    bounds = plan["bounds"]
+    assert (bounds["turns"], bounds["usd"], bounds["seconds"]) == (30, 20, 24 * 3600)
+    words = " ".join(shown.stdout.split())
+    assert shown.returncode == 0 and "\x1b" not in words
+    for part in [
+        "reviewer reviewer, deferred",
+        "skill: dig",
+        "wave 2 docs after: wide",
+        "wide, narrow: src/** and src/a.py",
+        "turns 30 by max_steps; 7 if all goes well dollars $20.00",
+        "there is no agent for b, c, reviewer",
+    ]:
+        assert part in words
+
+
+@pytest.mark.parametrize(
+    ("role", "limits", "bounds"),
+    [
+        ({}, {}, {"turns": 2 * (3 + 8) * 102, "usd": None, "tokens": None, "seconds": 86400}),
+        ({}, {"max_task_usd": 2, "max_tasks": 5, "max_usd": 11}, {"turns": 110, "usd": 10}),
+        ({"max_steps": 4, "max_usd": 1.5}, {"max_usd": 2}, {"turns": 4, "usd": 1.5}),
+        ({}, {"max_steps": 4, "turn_seconds": 10, "check_seconds": 5}, {"seconds": 60}),
+        ({"command": None, "model": "openai:o3"}, {"max_steps": 1}, {"seconds": 86400}),
+    ],
+)
+def test_the_worst_case_is_the_tightest_cap(role, limits, bounds):
+    tasks = [{"id": "t", "check": "true"}, {"id": "u"}]
+    path = launch_spec({"agent_id": "a", "command": "true", **role}, tasks=tasks, limits=limits)
+    assert load_spec(path).plan().bounds.model_dump(include={*bounds}) == bounds
+
+
+def test_a_run_that_goes_well_takes_the_fewest_turns_that_were_planned():
+    path = launch_spec("a", "b", "c", "reviewer", orchestration=PEERS, rubric="Fits")
+    spec = load_spec(path, "true", "Ship")
+    assert spec.team.run(spec.goal).spend.steps == spec.plan().bounds.fewest_turns == 6
+
+
+GLOBS = st.lists(st.sampled_from(["a", "b", "*", "**", "*.py", "a.py"]), min_size=1, max_size=3)
+
+
+@given(st.sets(GLOBS.map("/".join), max_size=8))
+def test_the_plan_finds_the_overlaps_that_the_scheduler_does(globs):
+    slowly = {frozenset(pair) for pair in combinations(globs, 2) if overlap(pair[:1], pair[1:])}
+    assert {*map(frozenset, overlapping_pairs(globs))} == slowly
+
+
+def test_init_writes_a_spec_that_runs_and_overwrites_nothing(cli):
+    assert cli("init").returncode == 0
+    spec = load_spec("handrail.toml")
+    assert spec.team.run(spec.goal).status == "done"
+    write(".", {"handrail.toml": "mine"})
+    again = cli("init")
+    assert (again.returncode, Path("handrail.toml").read_text()) == (2, "mine")
+
+
+def test_the_shipped_schema_is_current(cli):
+    """To renew it, put what `python -m handrail.spec.editors` prints in its place."""
+    assert json.loads(cli("schema").stdout) == json_schema()
+
+
+def test_the_schema_takes_good_specs_and_marks_bad_ones():
+    jsonschema.Draft202012Validator.check_schema(json_schema())
+    is_valid = jsonschema.Draft202012Validator(json_schema()).is_valid
+    role = {"agent_id": "a", "handoff": "go", "skill": {"required_skill": "x"}, "command": "a b"}
+    good = {"$schema": "s", "goal_id": "g", "agents": [role], "orchestration": PEERS}
+    assert is_valid(read(Path(str(files("handrail.spec") / "starter.toml"))))
+    assert is_valid(good | {"tasks": [{"each": "*.py", "writes": "{path}"}]})
+    for bad in [{"task": []}, {"tasks": [{}]}, {"limits": {"max_usd": 0}}, {"agents": [{}]}]:
+        assert not is_valid(good | bad)
+    write(".", {"spec.json": json.dumps(good)})
+    assert load_spec("spec.json").goal.id == "g"
+
+
+@pytest.mark.parametrize(
+    ("typed", "offered"),
+    [("handrail pl", "plan"), ("handrail run spec.toml --tmux-s", "--tmux-socket")],
+)
+def test_bash_completes_commands_and_flags(typed, offered, cli):
+    script = f"""{cli("completion", "bash").stdout}
+        COMP_LINE="{typed}"; COMP_WORDS=($COMP_LINE); COMP_POINT=${{#COMP_LINE}}
+        COMP_CWORD=$((${{#COMP_WORDS[@]}} - 1))
+        $(complete -p handrail | sed 's/.*-F \\([^ ]*\\).*/\\1/'); echo "${{COMPREPLY[@]}}"
+    """
+    assert subprocess.run(
+        ["bash"], input=script, capture_output=True, text=True
+    ).stdout.split() == [offered]
