@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from handrail.spec import load_spec
+from tests.kit import write
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -30,8 +31,16 @@ def test_python_examples(code):
 
 @pytest.mark.parametrize("text", examples("toml"))
 def test_spec_examples(text):
-    Path("spec.toml").write_text(text)
+    head = "" if "goal_id" in text else "goal_id = 'g'\nroles.agent_id = 'a'\n"
+    write(".", {"spec.toml": head + text, "src/dates.py": ""})
     assert load_spec("spec.toml").goal.tasks
+
+
+@pytest.mark.parametrize("text", examples("yaml"))
+def test_launch_spec_examples(text):
+    Path("launch.yaml").write_text(text)
+    spec = load_spec("launch.yaml", agent="true", objective="Ship it")
+    assert spec.team.run(spec.goal).status == "done"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -88,6 +88,29 @@ def test_it_can_transfer(cli, provider):
     assert Team([cli.role(transfers_to="peer"), peer]).run(goal()).tasks["t"].output == "Yours"
 
 
+def test_it_is_told_its_role_and_raises_signals(cli, provider):
+    passing = {"to": "peer", "brief": "Yours", "signal": "needs data"}
+    provider.script = cli.answers(output=None, signal="go", transfer=passing)
+    told = {"skill": {"name": "digging", "text": "Dig deep."}, "reasoning_effort": "low"}
+    role = cli.role(transfers_to="peer", hints=["go", "needs data"], **told)
+    if cli.name == "claude":  # an older model takes no effort
+        role = role.model_copy(update={"agent": CodingCli(name="claude", model="claude-opus-4-6")})
+    peer = Role(id="peer", agent=lambda turn: turn.handoff.signals)
+    assert Team([role, peer]).run(goal()).tasks["t"].output == ["needs data"]
+    assert all(
+        part in json.dumps(provider.requests[0]) for part in ("Dig deep.", '"effort": "low"')
+    )
+
+
+def test_what_it_says_and_does_is_shown_in_words(cli, provider):
+    provider.script, shown = [cli.writes("made", "text"), "I made it."], []
+    run = Team([cli.role()]).start(goal(Task(id="t", writes="made")))
+    run.show_on(lambda lease_id, text: shown.append(text))
+    run.finish()
+    [did] = [line for line in "".join(shown).splitlines() if line.startswith("> ")]
+    assert "made" in did and "I made it.\n" in shown and '"type"' not in "".join(shown)
+
+
 def test_a_turn_that_fails_is_charged_and_never_done(cli, provider):
     provider.script = [cli.writes("made", "x"), Error(400, "bad request")]
     result = Team([cli.role()], Limits(max_attempts=1)).run(goal(Task(id="t", writes="made")))
