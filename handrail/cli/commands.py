@@ -1,6 +1,7 @@
 """The commands and their flags. LangGraph is imported only once a command runs."""
 
 import io
+import re
 import sys
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -341,7 +342,9 @@ def completion(shell: Literal["bash", "zsh", "fish"], /) -> int:
     Args:
         shell: The shell that will read it.
     """
-    print(app.generate_completion(shell=shell))
+    print(script := app.generate_completion(shell=shell))
+    if shell == "zsh":  # as it comes, it is for `fpath` and does nothing when sourced
+        print("compdef", re.findall(r"^(\w+)\(\) \{", script, re.MULTILINE)[0], "handrail")
     return DONE
 
 

@@ -117,7 +117,9 @@ def read(path: Path) -> dict[str, Any]:
     except RecursionError:
         raise InputError(f"{path}: {_TOO_DEEP}") from None
     except (ValueError, YAMLError) as error:
-        raise InputError(f"{path}: {error}") from None
+        before, pasted, _ = text.partition("\N{NO-BREAK SPACE}")
+        hint = f"; line {len(before.split(chr(10)))} has a no-break space" if pasted else ""
+        raise InputError(f"{path}: {error}{hint}") from None
     if not isinstance(data, dict):
         raise InputError(f"{path}: a spec is a table with the keys goal_id, roles and tasks")
     return data

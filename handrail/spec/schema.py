@@ -98,7 +98,7 @@ class SpecFile(Authored):
     """A team and its goal, for `handrail run`."""
 
     goal_id: Name
-    session_name: Annotated[Name | None, _UnlessBlank] = None
+    session_name: Annotated[str | None, _UnlessBlank] = None
     """The tmux session of `--tmux`."""
     objective: str = ""
     constraints: Lines = Field(default_factory=list)

@@ -87,6 +87,7 @@ def with_role(**keys):
         ("a.json", '{"goal_id": ', "line 1"),
         ("a.toml", "goal_id = ", "Invalid value"),
         ("a.yaml", "a: [1\nb: 2", "line 2"),
+        ("a.toml", "\ngoal_id =\xa0'g'", "line 2 has a no-break space"),
         ("a.yaml", "", "a spec is a table"),
         ("a.yaml", "a: !!python/object/apply:os.getcwd []", "constructor"),
         ("a.yaml", "goal_id: a\ngoal_id: b", "duplicate key"),

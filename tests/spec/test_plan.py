@@ -124,3 +124,10 @@ def test_bash_completes_commands_and_flags(typed, offered, cli):
     assert subprocess.run(
         ["bash"], input=script, capture_output=True, text=True
     ).stdout.split() == [offered]
+
+
+def test_zsh_takes_the_script_when_it_is_sourced(cli):
+    script = cli("completion", "zsh").stdout
+    given = f"autoload -U compinit; compinit -u -D\n{script}\nwhence -w $_comps[handrail]"
+    ran = subprocess.run(["zsh", "-f"], input=given, capture_output=True, text=True)
+    assert ran.stdout.endswith("handrail: function\n")
