@@ -3,6 +3,7 @@
 import shlex
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import chain, islice
 
 from handrail.errors import plural
 from handrail.graph import Team
@@ -12,6 +13,8 @@ from handrail.state import Contract, Goal, Role, Task
 from handrail.state.goal import in_task_order
 from handrail.state.record import Record
 from handrail.state.scopes import overlapping_pairs
+
+MOST_OVERLAPS = 1_000  # they can grow with the square of the tasks
 
 
 class PlannedRole(Record):
@@ -59,7 +62,7 @@ def plan_for(team: Team, goal: Goal, notes: list[str]) -> Plan:
         roles=[_role(role, team) for role in team.roles],
         contract=team.roster.contract(team.limits),
         tasks=_in_waves(goal.tasks),
-        overlaps=list(_overlaps(goal.tasks)),
+        overlaps=list(islice(_overlaps(goal.tasks), MOST_OVERLAPS)),
         bounds=bounds,
         notes=[*notes, *_notes(team, goal, bounds)],
     )
@@ -96,7 +99,7 @@ def _overlaps(tasks: list[Task]) -> Iterator[Overlap]:
     for task in tasks:
         for glob in task.writes:
             owners[glob][task.id] = None
-    for globs in [*([glob] for glob in owners), *overlapping_pairs(owners)]:
+    for globs in chain(zip(owners), overlapping_pairs(owners)):
         if len(together := {name: None for glob in globs for name in owners[glob]}) > 1:
             yield Overlap(writes=list(globs), tasks=list(together))
 

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from functools import lru_cache
-from itertools import combinations, product, takewhile
+from itertools import chain, combinations, product
 from pathlib import PurePosixPath
 from typing import Annotated
 
@@ -57,13 +57,13 @@ def overlap(first: Iterable[str], second: Sequence[str]) -> bool:
 
 
 def overlapping_pairs(globs: Iterable[str]) -> Iterator[tuple[str, str]]:
-    """Only globs whose plain starts lie on one path are compared, so that thousands are quick."""
-    by_start: defaultdict[tuple[str, ...], list[str]] = defaultdict(list)
+    """Globs are compared only if one's plain start begins the other's, so thousands are quick."""
+    by_start: defaultdict[str, list[str]] = defaultdict(list)
     for glob in globs:
-        by_start[tuple(takewhile(lambda part: not _WILD.search(part), _parts(glob)))].append(glob)
+        by_start[_WILD.split("/".join(_parts(glob)))[0]].append(glob)
     for start, here in by_start.items():
         above = [glob for end in range(len(start)) for glob in by_start.get(start[:end], ())]
-        for one, other in (*product(above, here), *combinations(here, 2)):
+        for one, other in chain(product(above, here), combinations(here, 2)):
             if overlap([one], [other]):
                 yield one, other
 

@@ -75,7 +75,9 @@ def test_a_run_that_goes_well_takes_the_fewest_turns_that_were_planned():
     assert spec.team.run(spec.goal).spend.steps == spec.plan().bounds.fewest_turns == 6
 
 
-GLOBS = st.lists(st.sampled_from(["a", "b", "*", "**", "*.py", "a.py"]), min_size=1, max_size=3)
+GLOBS = st.lists(
+    st.sampled_from(["a", "b", "*", "**", "*.py", "a.py", "a*", "[ab]"]), min_size=1, max_size=3
+)
 
 
 @given(st.sets(GLOBS.map("/".join), max_size=8))
