@@ -5,6 +5,7 @@ from difflib import get_close_matches
 from os.path import commonprefix
 
 _MOST_SHOWN = 300
+_MOST_NAMES = 40
 
 
 class InputError(ValueError):
@@ -59,8 +60,8 @@ def unknown(what: str, name: object, known: Iterable[str]) -> str:
         return f"unknown {what} {name!r}; did you mean {by_folded[nearest[0]]!r}?"
     if not names:
         return f"unknown {what} {name!r}; there are none"
-    more = ", ..." if len(names) > 15 else ""
-    return f"unknown {what} {name!r}; choose from {', '.join(names[:15])}{more}"
+    more = ", ..." if len(names) > _MOST_NAMES else ""
+    return f"unknown {what} {name!r}; choose from {', '.join(names[:_MOST_NAMES])}{more}"
 
 
 def printable(text: str) -> str:

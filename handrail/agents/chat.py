@@ -76,6 +76,8 @@ def _named_model(role: Role) -> BaseChatModel:
         model: BaseChatModel = init_chat_model(role.agent, max_retries=0, **settings)
     except Exception as error:  # each provider raises its own
         cause = str(error).strip().splitlines()[0]
+        if "Unable to infer model provider" in cause:
+            cause = "it names no provider that LangChain knows, nor a module beside the spec"
         raise InputError(
             f"role {role.id!r}: cannot use the model {role.agent!r}: {cause}"
         ) from None

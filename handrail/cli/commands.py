@@ -82,7 +82,7 @@ class InTmux:
     attach: bool = False
     """Attach to it at once. The run goes on when you detach."""
     replace: bool = False
-    """Close the session of an earlier run that has its name."""
+    """Take over the session of an earlier run that has its name."""
     session_name: str | None = None
     """In place of the spec's."""
     tmux_socket: Path | None = None
@@ -337,7 +337,10 @@ def schema() -> int:
 
 @app.command
 def completion(shell: Literal["bash", "zsh", "fish"], /) -> int:
-    """Print a script that completes commands and flags. Load it in your shell's start-up file.
+    """Print a script that completes commands and flags.
+
+    In bash or zsh: `source <(handrail completion bash)`.
+    In fish: `handrail completion fish | source`.
 
     Args:
         shell: The shell that will read it.

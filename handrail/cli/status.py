@@ -83,12 +83,13 @@ def _watch(store: Store, run_id: str, db: Path, console: Console) -> int:
     while not console.quiet:
         began, read = time.monotonic(), standing_of(store, run_id, db)
         lines = [part for line in read.lines() for part in line.wrap(console, console.width)]
+        if console.is_terminal and len(lines) >= console.height:
+            lines[max(console.height - 1, 1) :] = [Text("...", "dim")]
         with console:  # in one write, so that it does not flicker
             console.clear()
-            console.print(
-                Text("\n").join(lines[: console.height - 1 if console.is_terminal else None])
-            )
+            console.print(Text("\n").join(lines), end="")
         if read.outcome.status != "running":
+            console.print(end="\n" * (len(lines) < console.height))
             break
         time.sleep(
             max(_SECONDS_BETWEEN_LOOKS, 3 * (time.monotonic() - began))

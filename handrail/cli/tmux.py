@@ -11,13 +11,18 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from handrail.errors import InputError
+from handrail.process import marked
 
 if TYPE_CHECKING:
     from libtmux import Session, Window
 
 _OURS = "@handrail"
 _PANES_A_WINDOW = 6
-_SIZE = (200, 50)  # until somebody attaches
+_WIDTH, _HEIGHT = 200, 50  # until somebody attaches
+_OUR_PANE = "@handrail_pane"
+_OUR_PANES = f"#{{?{_OUR_PANE},#{{pane_id}},}}"
+# Keys do nothing in a pane, Ctrl-C least of all, and what it has printed stays.
+_STAYING = 'stty -isig -echo; "$@"; exec tail -f /dev/null'
 
 
 class Tmux:
@@ -30,6 +35,8 @@ class Tmux:
             raise InputError('--tmux needs libtmux: pip install "handrail[tmux]"') from None
         if not shutil.which("tmux"):
             raise InputError("--tmux needs tmux, which was not found")
+        if socket and not socket.parent.is_dir():
+            raise InputError(f"--tmux-socket: there is no folder {socket.parent}")
         # tmux would change a `.` or a `:`, and run what follows a `#`.
         self.name = re.sub(r"[^A-Za-z0-9_ -]", "_", name).lstrip("-") or "handrail"
         around = os.environ.get("TMUX", "").rsplit(",", 2)[0]
@@ -45,26 +52,35 @@ class Tmux:
             return ["tmux", "switch-client", "-t", self.name]
         return ["tmux", *(["-S", self._socket] if self._socket else []), "attach", "-t", self.name]
 
-    def open(self, status: Sequence[str], files: Sequence[Path]) -> None:
-        """One pane runs `status` and keeps what it printed, and one follows each of the files."""
+    def open(self, title: str, status: Sequence[str], files: Sequence[Path]) -> None:
+        """One pane runs `status`, and one follows each of the files.
+
+        Of an earlier session only our panes go. What the user has opened there stays.
+        """
         from libtmux.exc import LibTmuxException
 
-        staying = shlex.join(["sh", "-c", '"$@"; exec tail -f /dev/null', "sh", *status])
-        followers = (shlex.join(["tail", "-n", "2000", "-f", str(file)]) for file in files)
+        followers = (["tail", "-n", "2000", "-f", str(file)] for file in files)
+        commands = (
+            shlex.join(["sh", "-c", _STAYING, "sh", *each]) for each in (status, *followers)
+        )
         try:
-            if earlier := self._earlier():
-                earlier.kill()
-            width, height = _SIZE
-            session = self._server.new_session(
-                self.name, window_name="lanes", window_command=staying, x=width, y=height
-            )
-            session.set_option(_OURS, self._owner)
-            first = session.active_window
-            first.panes[0].cmd("select-pane", "-T", "status")
-            _fill(first, list(islice(followers, _PANES_A_WINDOW - 1)))
-            for command in followers:
-                window = session.new_window("lanes", window_shell=command)
-                _fill(window, list(islice(followers, _PANES_A_WINDOW - 1)))
+            session, windows = self._earlier(), list["Window"]()
+            old = session.cmd("list-panes", "-s", "-F", _OUR_PANES).stdout if session else []
+            for command in commands:
+                name = f"lanes {len(windows) + 1}" if windows else "lanes"
+                if session is None:
+                    session = self._server.new_session(
+                        self.name, window_name=name, window_command=command, x=_WIDTH, y=_HEIGHT
+                    )
+                    windows.append(session.active_window)
+                else:
+                    windows.append(session.new_window(name, window_shell=command))
+                session.set_option(_OURS, self._owner)
+                _fill(windows[-1], list(islice(commands, _PANES_A_WINDOW - 1)))
+            for pane_id in filter(None, old):
+                self._server.cmd("kill-pane", target=pane_id)
+            windows[0].panes[0].cmd("select-pane", "-T", title)
+            windows[0].select()
         except LibTmuxException as error:
             raise InputError(f"tmux cannot open the session {self.name!r}: {error}") from None
 
@@ -73,7 +89,7 @@ class Tmux:
         env = {
             name: value for name, value in os.environ.items() if name != "TMUX" or self._is_inside
         }
-        subprocess.run(self.attaching, env=env, check=False)
+        subprocess.run(self.attaching, env=env | marked(), check=False)  # it dies with us
 
     def _earlier(self) -> "Session | None":
         """By its whole name: tmux itself would take any that starts so."""
@@ -100,3 +116,5 @@ def _fill(window: "Window", commands: list[str]) -> None:
     for command in commands:
         window.panes[-1].split(shell=command)
         window.select_layout("tiled")
+    for pane in window.panes:
+        pane.set_option(_OUR_PANE, 1)

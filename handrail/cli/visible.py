@@ -63,7 +63,13 @@ class Visible:
         folder = lanes_of(self._db, self._run_id)
         lanes = Lanes(folder, self._roster, self._max_children or view.limits.max_children)
         status = [sys.executable, "-P", "-m", "handrail", "status", "--watch"]
-        self._tmux.open([*status, "--db", str(self._db), "--", self._run_id], lanes.files)
+        title = f"To end the run: handrail stop {self._run_id}"
+        try:
+            self._tmux.open(
+                title, [*status, "--db", str(self._db), "--", self._run_id], lanes.files
+            )
+        except InputError as error:
+            raise InputError(f"{error}\nRun {self._run_id!r} can be resumed.") from None
         console.print(f"To watch: {shlex.join(self._tmux.attaching)}")
         console.print(f"The lanes' output is kept in {folder}")
         if self.attaches:

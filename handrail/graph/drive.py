@@ -23,6 +23,7 @@ from handrail.state import (
     Goal,
     Json,
     Kind,
+    Limits,
     Result,
     Roster,
     RunStatus,
@@ -136,6 +137,7 @@ class _Driving:
         return self._to_the_end(goal.id, {"goal": goal.to_json()})
 
     def resume(self, changes: Changes) -> Result:
+        self._roster.check_limits(Limits.model_validate(changes.limits))
         saved = load(self._graph, self._config)
         if not saved.values.get("arrivals"):
             return self._begin_again(changes)
@@ -146,7 +148,7 @@ class _Driving:
             self._session.tidy_after_the_dead()
             return self._noted(result_of(view, self._roster))
         require_same_roles(view, self._roster)
-        self._roster.check_limits(limits := view.limits.changed(changes.limits))
+        limits = view.limits.changed(changes.limits)
         warn_of_ignored_limits(view, self._roster.limits, changes.limits)
         self._session.prepare(view.whole_goal(), limits, view.opened, is_new=False)
         self._session.answer(view, answers)
@@ -157,7 +159,7 @@ class _Driving:
         if changes.answers or changes.retry:
             raise InputError(f"run {self._run_id!r} has had no turn yet")
         goal = Goal.model_validate(self._store.origin(self._run_id)[0])
-        self._roster.check_limits(limits := self._roster.limits.changed(changes.limits))
+        limits = self._roster.limits.changed(changes.limits)
         self._store.saver.delete_thread(self._run_id)
         self._session.changes = {"limits": changes.limits}
         self._session.prepare(goal, limits, opened=None, is_new=False)

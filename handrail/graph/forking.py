@@ -69,8 +69,12 @@ def _inherited(limits: Limits, old: Roster, team: list[Role]) -> Limits:
         name: {role: share for role, share in getattr(limits, name).items() if role in kept}
         for name in ("max_role_steps", "max_role_usd")
     }
-    new = [role for role in team if role is not old.roles.get(role.id)]
-    return limits.model_copy(update=shares).changed(shares_of(new))
+    before = shares_of(list(old.roles.values()))
+    for name, own in shares_of(team).items():
+        shares[name] |= {
+            role: own[role] for role in own if own[role] != before.get(name, {}).get(role)
+        }
+    return limits.model_copy(update=shares)
 
 
 def _origin(old: Drive, start: Json, limits: Limits) -> Origin:

@@ -5,9 +5,11 @@ from collections.abc import Iterator
 from handrail.graph.decisions import tell
 from handrail.keys import Keys
 from handrail.nodes import Fault
+from handrail.nodes.lanes import has_handed_in
 from handrail.nodes.repeats import cycle, fingerprint
 from handrail.nodes.rewording import STALE_REPLIES
 from handrail.state import (
+    GOAL,
     Ask,
     Failed,
     Gate,
@@ -46,6 +48,11 @@ def objections_to_turn(view: StateView, roster: Roster, gates: tuple[Gate, ...])
                 extension(view, roster, receipt.task_id, returned)
             except OutOfScope as refusal:
                 yield Fault.TURN, str(refusal)
+            is_all_for_others = all(
+                task.role not in (None, receipt.role) for task in returned.tasks
+            )
+            if is_all_for_others and receipt.task_id != GOAL and not has_handed_in(view, receipt):
+                yield from _objections_to_passing_on(view, roster)
             since = view.leases[receipt.lease_id].since
             for fault, said in _against(
                 view, roster, view.shared_write(receipt.task_id, view.now), since

@@ -23,7 +23,7 @@ def wire(roster: Roster, executor: nodes.Executor) -> TeamGraph:
     graph.add_node("hand_off", nodes.hand_off(roster))
     graph.add_node("extend", nodes.extend(roster))
     graph.add_node("park", nodes.park())
-    graph.add_node("accept", nodes.accept())
+    graph.add_node("accept", nodes.accept(roster))
     graph.add_node("send_back", nodes.send_back())
     graph.add_node("finish", nodes.finish(roster, executor))
     graph.add_node("human", nodes.human(executor))

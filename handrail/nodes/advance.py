@@ -1,6 +1,6 @@
 """The nodes behind a gate that admits: the task moves on to its next stage."""
 
-from handrail.nodes.clearance import clear, note_signals
+from handrail.nodes.clearance import clear, hold, note_signals
 from handrail.nodes.draft import Draft, Node
 from handrail.nodes.people import ask_for_approval
 from handrail.nodes.repeats import move
@@ -52,7 +52,7 @@ def hand_off(roster: Roster) -> Node:
     return pass_on
 
 
-def accept() -> Node:
+def accept(roster: Roster) -> Node:
     """Count an approval, or a landing."""
 
     def take(state: TeamState) -> Update:
@@ -71,7 +71,10 @@ def accept() -> Node:
             draft.patch(receipt.task_id, failure=None)
             remarks = getattr(receipt.returned, "findings", None) or ["no findings"]
             draft.log(Kind.APPROVED, "\n".join(remarks), receipt.task_id, receipt.role)
-            _await_reviewers(draft, receipt.task_id, draft.progress(receipt.task_id).reviewers[1:])
+            others = draft.progress(receipt.task_id).reviewers[1:]
+            _await_reviewers(draft, receipt.task_id, others)
+            if others:
+                hold(draft, roster, others)
         return draft.update()
 
     return take

@@ -3,10 +3,13 @@
 Otherwise it is held: the work stands, and goes on from there once a cap is raised.
 """
 
+from typing import get_args
+
 from handrail.nodes.draft import Draft
 from handrail.nodes.limits import is_metered_review, turn_cap
 from handrail.state import Kind, Lease, Roster, Stage, Starved, Usage, Work
 from handrail.state.signals import not_its_own, raised
+from handrail.state.spend import BudgetCap
 
 
 def note_signals(draft: Draft, roster: Roster, work: Work) -> None:
@@ -22,32 +25,43 @@ def note_signals(draft: Draft, roster: Roster, work: Work) -> None:
 
 def clear(draft: Draft, roster: Roster, receivers: list[str]) -> None:
     """The first of the receivers has the next turn."""
-    receipt, role = draft.receipt(), roster.roles[receivers[0]]
-    task_id, to = receipt.task_id, _to(receivers, role.lane == "reviewer")
+    receipt = draft.receipt()
+    if not hold(draft, roster, receivers):
+        draft.log(
+            Kind.HANDED_OFF, _to(draft, receipt.task_id, receivers), receipt.task_id, receipt.role
+        )
+
+
+def hold(draft: Draft, roster: Roster, receivers: list[str]) -> bool:
+    """If it must be held."""
+    task_id, role = draft.receipt().task_id, roster.roles[receivers[0]]
     # A command cannot reserve, so it goes by what its turns have cost. All others ask the budget.
     needs = draft.tally(role.id).usual if role.is_command else Usage()
     may_ask = is_metered_review(draft.progress(task_id), roster)
-    reached = turn_cap(draft, task_id, role.id, None if may_ask else needs)
-    if reached is None:
-        draft.log(Kind.HANDED_OFF, to, task_id, receipt.role)
-        return
+    if (reached := turn_cap(draft, task_id, role.id, None if may_ask else needs)) is None:
+        return False
     draft.patch(task_id, held_for=role.id)
-    draft.log(Kind.HELD, f"{to}, by {reached}", task_id, receipt.role)
-    if reached.reason == "max_role_usd":
-        draft.set_tally(role.id, needs=needs.usd)
-    elif needs != Usage() and reached.reason in ("max_tokens", "max_usd", "max_task_usd"):
+    said = f"{_to(draft, task_id, receivers)}, by {reached}"
+    draft.log(Kind.HELD, said, task_id, _sender(draft, task_id))
+    if needs != Usage() and reached.reason in get_args(BudgetCap):
         draft.patch(task_id, starved=Starved(cap=reached.reason, needs=needs))
+    return True
 
 
 def release(draft: Draft, lease: Lease) -> None:
     """Call as a lease is granted."""
-    progress = draft.progress(lease.task_id)
-    if progress.held_for and progress.work is not None and lease.stage != Stage.MESSAGE:
+    task_id, progress = lease.task_id, draft.progress(lease.task_id)
+    if progress.held_for and lease.stage != Stage.MESSAGE:
         if progress.held_for == lease.role:
-            to = _to(progress.reviewers or [lease.role], lease.stage == Stage.REVIEW)
-            draft.log(Kind.HANDED_OFF, to, lease.task_id, draft.receipt(progress.work).role)
-        draft.patch(lease.task_id, held_for=None)
+            to = _to(draft, task_id, progress.reviewers or [lease.role])
+            draft.log(Kind.HANDED_OFF, to, task_id, _sender(draft, task_id))
+        draft.patch(task_id, held_for=None)
 
 
-def _to(receivers: list[str], is_review: bool) -> str:
-    return f"to {', '.join(receivers)}{' for review' * is_review}"
+def _to(draft: Draft, task_id: str, receivers: list[str]) -> str:
+    return f"to {', '.join(receivers)}{' for review' * bool(draft.progress(task_id).reviewers)}"
+
+
+def _sender(draft: Draft, task_id: str) -> str | None:
+    index = draft.progress(task_id).work
+    return None if index is None else draft.receipt(index).role or None

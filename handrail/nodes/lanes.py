@@ -2,7 +2,6 @@
 
 from handrail.errors import plural
 from handrail.nodes.draft import Draft, Node
-from handrail.nodes.limits import starvation
 from handrail.nodes.mail import post
 from handrail.nodes.people import withdraw_question
 from handrail.nodes.rewording import weigh
@@ -18,6 +17,7 @@ from handrail.state import (
     Split,
     Stage,
     Starved,
+    StateView,
     TaskStatus,
     TeamState,
     Transfer,
@@ -51,7 +51,7 @@ def recipient(roster: Roster) -> Node:
         draft.merge("leases", {receipt.lease_id: None})
         if isinstance(returned, Starved):
             handoffs = draft.progress(task_id).handoffs - 1
-            draft.patch(task_id, starved=starvation(draft), handoffs=handoffs)
+            draft.patch(task_id, starved=returned, handoffs=handoffs)
         elif not isinstance(returned, Done):
             fault = getattr(returned, "reason", f"a woken role cannot return a {returned.kind}")
         elif write := draft.shared_write(task_id, draft.now):
@@ -144,7 +144,7 @@ def _note_work(state: TeamState) -> Update:
 
 def _is_attempt(draft: Draft, receipt: Receipt, transfer: Transfer) -> bool:
     """Whether the role brings something of its own, or has handed work in before."""
-    task_id, change, index = receipt.task_id, receipt.change, draft.progress(receipt.task_id).work
+    task_id, change = receipt.task_id, receipt.change
     edits = draft.edits(task_id)
     return bool(
         (
@@ -154,8 +154,15 @@ def _is_attempt(draft: Draft, receipt: Receipt, transfer: Transfer) -> bool:
         or (change and change.files and not (edits and edits.digest == change.digest))
         or any(map(str.strip, transfer.tried))
         or transfer.shared
-        or isinstance(draft.work(index), Done)
+        or has_handed_in(draft, receipt)
     )
+
+
+def has_handed_in(view: StateView, receipt: Receipt) -> bool:
+    """Whether the task's latest work was that role's own, and was offered as finished."""
+    index = view.progress(receipt.task_id).work
+    earlier = None if index is None else view.receipt(index)
+    return bool(earlier and earlier.role == receipt.role and isinstance(earlier.returned, Done))
 
 
 def _note_return(draft: Draft) -> Receipt:
@@ -176,7 +183,9 @@ def _note_return(draft: Draft) -> Receipt:
         case Starved():
             account = f"ended by {returned.cap}"
             if returned.cap == "max_role_usd":
-                draft.set_tally(receipt.role, needs=returned.needs.usd)
+                tally, needs = draft.tally(receipt.role), returned.needs.usd
+                least = min(tally.needs or needs, needs)
+                draft.set_tally(receipt.role, starved=tally.starved + 1, needs=least)
     if isinstance(returned, Work | Verdict) and returned.signals:
         account += f", signalling {', '.join(returned.signals)}"
     draft.log(Kind.RETURNED, account, receipt.task_id, receipt.role or None)

@@ -13,7 +13,6 @@ from handrail.state import (
     Roster,
     RunReason,
     Stage,
-    Starved,
     StateView,
     TaskReason,
     TaskStatus,
@@ -21,6 +20,9 @@ from handrail.state import (
 )
 from handrail.state.frontier import CLOSED
 from handrail.state.spend import dollars
+
+# One task that the budget cannot cover may just be a large one. Several mean that it is spent.
+SPARE_TRIES = 2
 
 Reason = TypeVar("Reason", RunReason, TaskReason)
 
@@ -67,10 +69,9 @@ def task_cap(view: StateView, roster: Roster, task_id: str) -> Reached[TaskReaso
     if progress.handoffs > limits.max_handoffs:
         detail = f"it has had its {plural(limits.max_handoffs, 'handoff')}"
         return Reached(TaskReason.MAX_HANDOFFS, detail)
-    needs = progress.starved.needs if progress.starved else Usage()
-    if not needs.usd and is_metered_review(progress, roster):
+    if not progress.needs.usd and is_metered_review(progress, roster):
         return None
-    return _task_usd_cap(view, task_id, needs)
+    return _task_usd_cap(view, task_id, progress.needs)
 
 
 def is_metered_review(progress: Progress, roster: Roster) -> bool:
@@ -98,19 +99,11 @@ def share_cap(view: StateView, role: str, needs: float = 0) -> Reached[RunReason
     tally = view.tally(role)
     if steps and tally.steps >= steps:
         return Reached(RunReason.MAX_ROLE_STEPS, f"{role} has had its {plural(steps, 'turn')}")
-    spent, needs = tally.spent.usd, max(needs, tally.needs)
+    spent, needs = tally.spent.usd, max(needs, tally.needs * (tally.starved > SPARE_TRIES))
     if usd and (spent >= usd or dollars(spent + needs) > usd):
         more = f", and a turn needs ${needs:g} free" if needs else ""
         return Reached(RunReason.MAX_ROLE_USD, f"{role} has spent ${spent:g} of its ${usd:g}{more}")
     return None
-
-
-def starvation(view: StateView) -> Starved | None:
-    """What the latest receipt means for its task. A spent share holds up only its own role."""
-    receipt = view.receipt()
-    starved = receipt.returned
-    assert isinstance(starved, Starved)
-    return None if starved.cap == "max_role_usd" and share_cap(view, receipt.role) else starved
 
 
 def step_cap(view: StateView) -> Reached[RunReason] | None:
@@ -193,10 +186,7 @@ def _cap_on_open_work(view: StateView) -> Reached[RunReason] | None:
 
 def _spent_share(view: StateView) -> Reached[RunReason] | None:
     """That of a role which a task is waiting for, before any other."""
-    wanted = []
-    for *_, task_id in view.state["queue"]:
-        progress = view.progress(task_id)
-        worker = progress.role or view.task(task_id).role
-        wanted.append(view.to_wake(task_id) or next(iter(progress.reviewers), worker))
-    reached = (share_cap(view, role) for role in [*wanted, *view.limits.with_shares] if role)
-    return next(filter(None, reached), None)
+    queued = [item[-1] for item in view.state["queue"]]
+    wanted = [(view.next_role(task_id), view.progress(task_id).needs.usd) for task_id in queued]
+    others = ((role, 0) for role in view.limits.with_shares)
+    return next(filter(None, (share_cap(view, *each) for each in [*wanted, *others])), None)

@@ -78,5 +78,6 @@ def _open(draft: Draft, roster: Roster, opened: Opened) -> None:
         draft.log(Kind.NOTICE, notice)
     for *_, task_id in draft.state["queue"]:
         starved = draft.progress(task_id).starved
-        if starved and not budget_cap(draft, starved.needs) and starved.cap != "max_task_usd":
+        is_by_the_run = starved and starved.cap in ("max_tokens", "max_usd")
+        if starved and is_by_the_run and not budget_cap(draft, starved.needs):
             draft.patch(task_id, starved=None)

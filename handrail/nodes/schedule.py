@@ -7,7 +7,7 @@ from typing import Any
 from handrail.errors import plural
 from handrail.nodes.clearance import release
 from handrail.nodes.draft import Draft
-from handrail.nodes.limits import budget_cap, is_metered_review, time_cap
+from handrail.nodes.limits import SPARE_TRIES, budget_cap, is_metered_review, share_cap, time_cap
 from handrail.nodes.mail import inbox_for, take
 from handrail.nodes.phases import note_phase
 from handrail.nodes.staffing import Staff
@@ -15,8 +15,8 @@ from handrail.state import GOAL, Kind, Lease, Planned, Progress, Roster, Stage
 from handrail.state.scopes import overlap
 from handrail.state.spend import dollars
 
-# One task that the budget cannot cover may just be a large one. Several mean that it is spent.
-_SPARE_TRIES = 2
+# With every peer busy, how far to look for a task that names the elected coordinator.
+_LOOK_AHEAD = 100
 
 
 class Urgency(IntEnum):
@@ -46,32 +46,36 @@ class Scheduler:
         self._draft, self._roster = draft, roster
         self._queue = draft.queue()
         self._leases = list(draft.leases.values())
-        self._staff = Staff(draft, roster)
         self._taken: set[str] = set()
         self._steps = draft.spend.steps
         queued = takewhile(lambda item: item[0] != Urgency.FRESH, self._queue)
         self._waiting = [item[-1] for item in queued]
         self._begun = {lease.task_id for lease in self._leases if lease.task_id} | {*self._waiting}
+        self._staff = Staff(draft, roster, self._waiting)
 
     def assign(self) -> None:
         if self._draft.arrival.is_stopping or time_cap(self._draft) or self._held(Stage.AUDIT):
             return
         if self._roster.orchestration and not self._draft.state["step"]:
-            # The deferred get only the lanes that the peers have no work for.
-            self._staff.deferred = {*self._roster.contract(self._draft.limits).deferred}
+            # The others get only the lanes that the peers have no work for.
+            peers = self._roster.contract(self._draft.limits).peer_lanes
+            self._staff.defer(self._roster.roles.keys() - peers)
             self._serve()
-            self._staff.deferred, self._queue = set(), self._draft.queue()
+            self._staff.defer(set())
+            self._queue = self._draft.queue()
         self._serve()
         if not self._leases and self._draft.state.get("audit") == "due":
             self._record(Lease(id=f"audit-{self._draft.now}", stage=Stage.AUDIT, since=0))
 
     def _serve(self) -> None:
         has_room = self._has_room()
-        for item in self._queue:
+        for place, item in enumerate(self._queue):
             urgency, task_id = item[0], item[-1]
             if urgency != Urgency.LANDING and not has_room:
                 break
             if urgency == Urgency.FRESH and not self._staff.can_start(task_id):
+                if place == len(self._waiting) + _LOOK_AHEAD and not self._staff.has_a_taker:
+                    break
                 continue
             if self._scope_is_taken(task_id):
                 continue
@@ -120,12 +124,16 @@ class Scheduler:
             return not self._held(Stage.LAND)
         if self._steps >= draft.max_steps or (lease.takes_lane and not self._has_room()):
             return False
-        if not self._staff.is_free(lease.role):
-            return False
         progress = draft.progress(lease.task_id)
+        if not self._staff.may_take(lease.role, progress):
+            return False
         if progress.starved:
             # Alone, it either gets through or shows that the budget really is too small.
-            return not self._turns() and not budget_cap(draft, progress.starved.needs)
+            rivals = self._turns()
+            if progress.starved.cap == "max_role_usd":
+                has_share = lease.role in draft.limits.max_role_usd
+                rivals = [each for each in rivals if has_share and each.role == lease.role]
+            return not rivals and not budget_cap(draft, progress.needs)
         is_review = lease.stage == Stage.REVIEW
         return not budget_cap(draft) or (is_review and is_metered_review(progress, self._roster))
 
@@ -145,13 +153,14 @@ class Scheduler:
     def _can_finish_another(self, task_id: str) -> bool:
         """Whether the budget should cover a fresh task on top of all that are begun."""
         draft = self._draft
-        starved = sum(bool(draft.progress(name).starved) for name in self._waiting)
-        if budget_cap(draft) or starved >= draft.limits.max_children + _SPARE_TRIES:
+        caps = (draft.progress(name).starved for name in self._waiting)
+        starved = sum(each.cap != "max_role_usd" for each in caps if each)
+        if budget_cap(draft) or starved >= draft.limits.max_children + SPARE_TRIES:
             return False
-        return not self._begun or (self._steps_suffice(task_id) and self._money_suffices())
+        going = self._begun - self._staff.stuck
+        return not going or (self._steps_suffice([task_id, *going]) and self._money_suffices(going))
 
-    def _steps_suffice(self, task_id: str) -> bool:
-        tasks = [task_id, *self._begun]
+    def _steps_suffice(self, tasks: list[str]) -> bool:
         free = self._draft.max_steps - self._steps
         if len(tasks) * (1 + len(self._roster.reviewers)) <= free:
             return True
@@ -164,17 +173,22 @@ class Scheduler:
             return 1 + len(self._roster.reviewers_of(self._draft.task(task_id)))
         return len(progress.reviewers)
 
-    def _money_suffices(self) -> bool:
+    def _money_suffices(self, going: set[str]) -> bool:
         """Each begun task, and the fresh one, is expected to cost the mean of those closed."""
         draft = self._draft
         closed = draft.state["closed"] + draft.writes.get("closed", 0)
         for unit, cap in (("tokens", draft.limits.max_tokens), ("usd", draft.limits.max_usd)):
-            if cap is None or closed <= 0:
+            if cap is None:
                 continue
+            if closed <= 0:  # only one wave goes blind, which a contract's lanes would not ensure
+                return not self._roster.orchestration or len(going) < draft.limits.max_children
             spent = getattr(draft.spend, unit)
-            so_far = [getattr(draft.progress(name).spent, unit) for name in sorted(self._begun)]
-            mean = (spent - sum(so_far)) / closed
-            if dollars(spent + mean + sum(max(mean - cost, 0) for cost in so_far)) > cap:
+            so_far = {
+                name: getattr(draft.progress(name).spent, unit) for name in sorted(self._begun)
+            }
+            mean = (spent - sum(so_far.values())) / closed
+            to_come = sum(max(mean - so_far[name], 0) for name in sorted(going))
+            if dollars(spent + mean + to_come) > cap:
                 return False
         return True
 
@@ -188,15 +202,22 @@ class Scheduler:
             reason = f"woken by {plural(len(lease.inbox), 'message')}"
         if lease.stage == Stage.WORK:
             draft.patch(task_id, stage=Stage.WORK, role=lease.role or None, reviewers=[])
+            draft.patch(
+                task_id, has_attempted=progress.has_attempted and progress.role == lease.role
+            )
         take(draft, lease)
         draft.patch(task_id, leases=progress.leases + 1, owns=True, starved=None)
+        is_new = task_id not in self._begun
         self._begun.add(task_id)
         self._record(lease)
         if lease.is_turn:
             self._steps += 1
             draft.merge("spend", {"steps": self._steps})
-            draft.set_tally(lease.role, steps=draft.tally(lease.role).steps + 1, needs=0)
-            self._staff.engage(lease)
+            tally = draft.tally(lease.role)
+            if tally.starved and not share_cap(draft, lease.role, tally.needs):  # it was raised
+                draft.set_tally(lease.role, starved=0, needs=0)
+            draft.set_tally(lease.role, steps=tally.steps + 1)
+            self._staff.engage(lease, is_new=is_new)
             note_phase(draft, self._roster, lease)
             draft.log(Kind.ASSIGNED, reason, task_id, lease.role)
 

@@ -5,7 +5,6 @@ from enum import StrEnum
 from langgraph.types import Send
 
 from handrail.nodes.draft import Node
-from handrail.nodes.limits import starvation
 from handrail.nodes.repeats import fingerprint, is_in_sight
 from handrail.state import (
     Audit,
@@ -101,7 +100,7 @@ def _consequences(view: StateView, task_id: str, feedback: list[str], fault: Fau
         case Fault.CONFLICT:
             return rework | {"failure": failure}
         case Fault.BUDGET:
-            return {"starved": starvation(view)}
+            return {"starved": view.receipt().returned}
         case Fault.REPEAT:
             return {"reason": TaskReason.REPEAT, "failure": failure}
         case Fault.FINAL:

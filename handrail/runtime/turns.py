@@ -125,6 +125,10 @@ def _with_edits(
         change = clone.change(base, is_forbidden)
     except (GitError, TooLarge) as error:
         return _receipt(job, Failed(f"its work cannot be read: {error}"))
+    if job.lease.task_id == GOAL and change.forbidden:  # as a reviewer's, they never land
+        said = f"the coordinator changes no file, so its edits of {change.forbidden[0]} are dropped"
+        receipt = receipt.model_copy(update={"refusals": [*receipt.refusals, said]})
+        change = change.model_copy(update={"files": [], "forbidden": []})
     if name := job.means.keys.found_in(list(_added_text(clone, change))):
         said = f"its edits hold the value of {name}; read a key from the environment instead"
         return _receipt(job, Failed(said))

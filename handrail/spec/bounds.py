@@ -29,13 +29,14 @@ def bounds_of(team: Team, goal: Goal) -> Bounds:
     view = StateView(unopened(goal, roster))
     has_whole = GOAL in view.state["tasks"]
     tasks = view.max_tasks + has_whole  # any worker may split its task
+    unsplit = steps_a_task(limits, roster) * len(view.state["tasks"])
 
     def all_shares(shares: Mapping[str, float]) -> float | None:
         return sum(shares.values()) if shares.keys() == roster.roles.keys() else None
 
     turns = {
         "max_steps": limits.max_steps,
-        f"the caps of each task, for the {view.max_tasks:,} that splits may come to": (
+        f"the default max_steps, which is {unsplit:,} until agents add tasks": (
             None if limits.max_steps else steps_a_task(limits, roster) * tasks
         ),
         "the roles' shares": all_shares(limits.max_role_steps),
@@ -54,7 +55,7 @@ def bounds_of(team: Team, goal: Goal) -> Bounds:
     seconds = {
         "max_seconds": limits.max_seconds,
         "turn_seconds and check_seconds, for every turn": (
-            most_turns * a_turn if cannot_wait else None
+            most_turns * a_turn + limits.check_seconds * bool(goal.check) if cannot_wait else None
         ),
     }
     measures = {
@@ -83,6 +84,8 @@ def _commands_a_turn(team: Team, goal: Goal) -> int:
     checks = sum(bool(each.check) for each in goal.tasks) + bool(goal.check)
     if (workspace := team.workspace) is None:
         return min(checks, 1)
-    # Its check, again as it lands, and then an audit that runs them all and bisects.
-    auditing = checks and 2 + checks + MAX_TASKS.bit_length()
-    return auditing + bool(workspace.guard) + 3 * bool(workspace.setup)
+    # Its check, and then an audit that runs them all and bisects.
+    auditing = checks and 1 + checks + MAX_TASKS.bit_length()
+    # An undo has the later tasks land again.
+    landings = 1 + (checks and len(goal.tasks))
+    return auditing + landings * (bool(checks) + bool(workspace.guard)) + 3 * bool(workspace.setup)

@@ -36,11 +36,10 @@ def expanded(tasks: list[TaskSpec], folder: Path, repo: Path | None) -> list[Tas
             raise InputError(f"tasks[{place}].{fault}") from None
         room -= len(groups[-1])
     # To come after a task with `each` is to come after all that it stands for.
-    ids = {
-        task.id: [made.id for made in group]
-        for task, group in zip(tasks, groups, strict=True)
-        if task.each is not None
-    }
+    ids: dict[str, list[str]] = {}
+    for task, group in zip(tasks, groups, strict=True):
+        if task.each is not None:
+            ids.setdefault(task.id, []).extend(made.id for made in group)
     return [_after_all(task, ids) for group in groups for task in group]
 
 
@@ -55,7 +54,10 @@ def _one_each(task: TaskSpec, search: Callable[[str], list[str]], room: int) -> 
     is_of_paths = re.search(r"\{(path|stem)\}", str(fields))
     matches: dict[str, bool] = {}
     for entry in [task.each] if isinstance(task.each, str) else task.each or ():
-        is_glob = isinstance(task.each, str) or bool(is_of_paths and "*" in entry)
+        if isinstance(task.each, str):  # a plain word is a list of one
+            is_glob = bool(is_of_paths or re.search(r"[*?\[./]", entry))
+        else:
+            is_glob = bool(is_of_paths and re.search(r"[*?]", entry))
         matches |= dict.fromkeys(search(entry) if is_glob else [entry], is_glob)
     if not matches:
         raise ValueError("each: the list is empty")
@@ -84,7 +86,7 @@ def _filled(key: str, template: str, match: str, is_file: bool) -> str:
             is_own_text = key in _PROSE or (key == "check" and is_in_quotes(before))
             if is_own_text and "did you mean" not in said:
                 return place[0]
-            raise ValueError(f"{said} For the braces themselves, write {{{place[0]}}}")
+            raise ValueError(f"{said} ({{{place[0]}}} gives the braces themselves)")
         value = PurePosixPath(match).stem if name == "stem" else match
         if key == "check":  # a file called `-rf` must not pass for a flag
             is_flaglike = (

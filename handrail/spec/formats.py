@@ -48,7 +48,9 @@ def _yaml(text: str) -> Any:
     except MarkedYAMLError as error:
         mark = error.problem_mark
         where = f" (at line {mark.line + 1}, column {mark.column + 1})" if mark else ""
-        raise ValueError(f"{error.problem}{where}") from None
+        raise ValueError(
+            f"{', '.join(filter(None, [error.context, error.problem]))}{where}"
+        ) from None
 
 
 def _toml(text: str) -> Any:

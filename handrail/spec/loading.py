@@ -17,7 +17,7 @@ from handrail.spec.formats import line_of, read
 from handrail.spec.plan import Plan, plan_for
 from handrail.spec.roles import completed, roles_of
 from handrail.spec.schema import SpecFile, TaskSpec
-from handrail.state import Goal, Json, Role, Roster, Task
+from handrail.state import Goal, Json, Limits, Role, Roster, Task
 from handrail.state.record import explain
 from handrail.state.roster import role_called
 
@@ -81,6 +81,8 @@ def _blaming(path: Path) -> Iterator[None]:
         yield
     except ValidationError as error:
         key = re.search(r"unknown key '(.*?)'", fault := explain(error))
+        if key and key[1] in Limits.model_fields and not fault.startswith("limits"):
+            fault = f"{fault.partition('; ')[0]}; it belongs in the table `limits`"
         line = key and line_of(key[1], path)
         raise InputError(f"{path}: {fault}{f' (at line {line})' if line else ''}") from None
     except InputError as error:
@@ -133,10 +135,10 @@ def _one_for_each_worker(spec: SpecFile, roster: Roster) -> list[Task]:
 
 
 def _unused(spec: SpecFile, agent: str | None) -> Iterator[str]:
-    first, *others = [key for key in ("roles", "agents", "lanes") if getattr(spec, key)]
+    first, *others = spec.role_keys
     for key in others:
         yield f"`{key}` is not read, as there are `{first}`"
-    if agent and all(role.agents for role in getattr(spec, first)):
+    if agent and all(role.agents for role in spec.listed):
         yield "--agent is not used, as every role has an agent"
 
 

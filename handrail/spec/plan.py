@@ -1,11 +1,12 @@
 """What a run would do, worked out with nothing started."""
 
 import shlex
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from itertools import chain, islice
 
-from handrail.errors import plural
+from handrail.agents import agent_for
+from handrail.errors import InputError, plural
 from handrail.graph import Team
 from handrail.runtime.preflight.notices import from_the_goal
 from handrail.spec.bounds import Bounds, bounds_of
@@ -110,6 +111,16 @@ def _notes(team: Team, goal: Goal, bounds: Bounds) -> Iterator[str]:
         yield f"under the orchestration table one agent works at a time, as {why}"
     if bounds.turns < bounds.fewest_turns:
         yield f"it needs at least {plural(bounds.fewest_turns, 'turn')}, so it will stop short"
+    named = Counter(name for task in goal.tasks for name in [task.role, *roster.reviewers_of(task)])
+    for name, steps in team.limits.max_role_steps.items():
+        if steps < named[name]:
+            yield f"{name} needs at least {plural(named[name], 'turn')}, and its share is {steps}"
+    for role in team.roles:
+        try:
+            if role.agent is not ...:
+                agent_for(role, team.limits, team.folder)
+        except InputError as error:
+            yield f"a run would be refused: {error}"
     if team.workspace and not (goal.writes or any(task.writes for task in goal.tasks)):
         yield "no task has `writes`, so none may change a file"
     yield from from_the_goal(goal, roster, team.limits, has_workspace=bool(team.workspace))

@@ -3,6 +3,7 @@
 import os
 import pkgutil
 import re
+import shutil
 import sys
 from importlib.machinery import PathFinder
 from pathlib import Path
@@ -22,7 +23,7 @@ from handrail.state.roster import role_called
 def completed(spec: SpecFile, folder: Path, agent: str | None) -> list[RoleSpec]:
     """The spec's roles with their skills read, and with this agent where they have none."""
     roles = []
-    for role in spec.roles or spec.agents or spec.lanes:
+    for role in spec.listed:
         try:
             skill = role.skill and read_skill(role.skill, folder)
         except InputError as error:
@@ -91,6 +92,8 @@ def _agent_called(text: str, folder: Path) -> Json:
         raise InputError(f"--agent: {explain(error).removeprefix('command: ')}") from None
     if not words:
         raise InputError("--agent must not be blank")
+    if Path(words[0][:255]).is_file() and not shutil.which(words[0]):
+        words[0] = os.path.join(".", words[0])  # noqa: PTH118 (`Path` would drop the dot)
     return {"command": [_from_here(word, folder) for word in words[:2]] + words[2:]}
 
 

@@ -1,5 +1,6 @@
 """The keys of a spec file. Launch specs have several names for some, and the first given counts."""
 
+import re
 from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, model_validator
@@ -38,6 +39,7 @@ class RoleSpec(RoleSettings):
     agent_scope: str = ""
     responsibility: str = ""
     handoff: Labels = Field(default_factory=list)
+    """Its hints: the signals that it may raise."""
     handoff_hints: Labels = Field(default_factory=list)
     interaction_hints: Labels = Field(default_factory=list)
     skill: Annotated[SkillSpec | Name | None, _UnlessBlank] = None
@@ -47,6 +49,7 @@ class RoleSpec(RoleSettings):
     model: Text | None = None
     """`provider:name`, or with `cli` the name that the CLI knows."""
     cli: Annotated[CliName | None, AnyCase] = None
+    """A coding CLI as its agent."""
     cli_program: Text | None = None
     cli_args: Words = Field(default_factory=list)
     python: Name | None = None
@@ -88,7 +91,15 @@ class TaskSpec(Task):
     @model_validator(mode="before")
     @classmethod
     def _named_after_its_match(cls, given: Any) -> Any:
-        return {"id": "{item}", **given} if isinstance(given, dict) and "each" in given else given
+        if not isinstance(given, dict):
+            return given
+        if "each" not in given:
+            if unfilled := re.search(r"\{(path|stem|item)\}", str(given.get("writes"))):
+                raise ValueError(f"its writes have {unfilled[0]}, but it has no `each`")
+            return given
+        if given["each"] is None:
+            raise ValueError("each has nothing after it: give a glob or a list")
+        return {"id": "{item}", **given}
 
 
 Roles = Annotated[list[RoleSpec], _OneTableOrMany]
@@ -98,9 +109,11 @@ class SpecFile(Authored):
     """A team and its goal, for `handrail run`."""
 
     goal_id: Name
+    """Names the goal, and by default its runs."""
     session_name: Annotated[str | None, _UnlessBlank] = None
     """The tmux session of `--tmux`."""
     objective: str = ""
+    """What the team should achieve. Every agent is told."""
     constraints: Lines = Field(default_factory=list)
     """Given verbatim to every worker and reviewer."""
     writes: Globs = Field(default_factory=list)
@@ -116,6 +129,7 @@ class SpecFile(Authored):
     """For the roles that give none."""
     reasoning_effort: Effort = None
     roles: Roles = Field(default_factory=list)
+    """Each binds an agent to a kind of lane."""
     agents: Roles = Field(default_factory=list)
     """Read if there are no `roles`."""
     lanes: Roles = Field(default_factory=list)
@@ -123,13 +137,21 @@ class SpecFile(Authored):
     tasks: Annotated[list[TaskSpec], NotTooMany, _OneTableOrMany] = Field(default_factory=list)
     """With none, a role in the orchestrator lane plans them, or else each worker gets one."""
 
+    @property
+    def role_keys(self) -> list[str]:
+        """Those that list roles. The first is read."""
+        return [key for key in ("roles", "agents", "lanes") if getattr(self, key)]
+
+    @property
+    def listed(self) -> list[RoleSpec]:
+        return list(getattr(self, self.role_keys[0]))
+
     @model_validator(mode="after")
     def _has_roles_of_their_own(self) -> Self:
-        key = next((key for key in ("roles", "agents", "lanes") if getattr(self, key)), None)
-        if key is None:
+        if not self.role_keys:
             raise ValueError("roles: give at least one, with an agent_id")
-        places: dict[str, int] = {}
-        for place, role in enumerate(getattr(self, key)):
+        key, places = self.role_keys[0], dict[str, int]()
+        for place, role in enumerate(self.listed):
             if (first := places.setdefault(role.agent_id, place)) != place:
                 said = f"{role.agent_id!r} is that of {key}[{first}] too"
                 raise ValueError(f"{key}[{place}].agent_id: {said}")

@@ -94,7 +94,10 @@ def _expected(view: StateView, roster: Roster, task_id: str) -> str:
     if task_id == GOAL and view.failures():
         return "A new plan for what failed. Give a failed task's id to have it tried again."
     if task_id == GOAL and roster.orchestration:
-        return "Weigh the peers' evidence. Give the finished whole, or new tasks for what it lacks."
+        return (
+            "Weigh the peers' evidence. Give the finished whole, or new tasks for what it lacks. "
+            "This turn changes no file: `writes` is the most that those tasks may own."
+        )
     if view.parts(task_id):
         return "The finished whole, combined from the outputs of its parts."
     is_of_files = view.head and view.task(task_id).writes

@@ -7,7 +7,7 @@ from hashlib import sha256
 from json import dumps
 from typing import Any, Self
 
-from pydantic import field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from handrail.errors import InputError, unknown
 from handrail.state.limits import Count, Limits
@@ -25,7 +25,7 @@ class Phase(StrEnum):
 class Orchestration(Authored):
     """Makes each role a lane of its own, which runs one turn at a time."""
 
-    mode: str = "default"
+    mode: str = Field(default="default", examples=[WITH_PEERS])
     """Only `multi_subagent` gives peer lanes."""
     spawn_allowed: bool = False
     """Whether peer lanes may start."""
@@ -77,9 +77,10 @@ class Orchestration(Authored):
         width = 1 if self.why_alone else self.max_children
         is_given = "max_children" in limits.model_fields_set
         if is_given and limits.max_children not in (width, self.max_children):
+            why = f", as {self.why_alone}" if self.why_alone else ""
             raise InputError(
                 f"limits.max_children is {limits.max_children}, and the orchestration table "
-                f"allows {width}; give max_children there alone"
+                f"allows {width}{why}; give max_children there alone"
             )
         return limits.model_copy(update={"max_children": width})
 

@@ -114,6 +114,11 @@ class Progress(Record):
     answers: list[Answer] = Field(default_factory=list)
 
     @property
+    def needs(self) -> Usage:
+        """What must be free for its next turn, as far as that is known."""
+        return self.starved.needs if self.starved else Usage()
+
+    @property
     def objections(self) -> list[str]:
         """All that stands against the task. A crash does not hide the findings before it."""
         return [*self.feedback, self.failure] if self.failure else self.feedback

@@ -1,5 +1,6 @@
 """The hard caps of a run."""
 
+import re
 from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field
@@ -9,10 +10,11 @@ from handrail.state.goal import MAX_TASKS
 from handrail.state.record import Authored, Json, Name
 
 
-def _not_a_switch(given: Any) -> Any:
+def _a_number(given: Any) -> Any:
     if isinstance(given, bool):
         raise ValueError("must be a number")
-    return given
+    is_scientific = isinstance(given, str) and re.fullmatch(r"\d+(\.\d+)?[eE]\+?\d\d?", given)
+    return float(given) if is_scientific else given
 
 
 def _positive(limit: float) -> float:
@@ -22,8 +24,8 @@ def _positive(limit: float) -> float:
 
 
 _ABOVE_ZERO = Field(json_schema_extra={"exclusiveMinimum": 0})
-Count = Annotated[int, BeforeValidator(_not_a_switch), AfterValidator(_positive), _ABOVE_ZERO]
-Amount = Annotated[float, BeforeValidator(_not_a_switch), AfterValidator(_positive), _ABOVE_ZERO]
+Count = Annotated[int, BeforeValidator(_a_number), AfterValidator(_positive), _ABOVE_ZERO]
+Amount = Annotated[float, BeforeValidator(_a_number), AfterValidator(_positive), _ABOVE_ZERO]
 
 EXECUTORS_CAPS = {
     *("max_tokens", "max_usd", "max_task_usd", "max_role_usd"),

@@ -20,6 +20,9 @@ from handrail.errors import unknown
 
 Json = dict[str, Any]
 
+_A_UNIONS_MEMBER = re.compile(r"function-\w+\[|[A-Z]\w+Spec$")
+_OF_TEXT = ("string_type", "list_type")
+
 
 class Record(BaseModel):
     model_config = ConfigDict(
@@ -69,8 +72,14 @@ def _takes_none(field: FieldInfo) -> bool:
 def explain(error: ValidationError) -> str:
     """The first fault of a failed validation, on one line: `tasks[2].id: must not be blank`."""
     fault = error.errors()[0]
-    place = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in fault["loc"])
+    parts = (part for part in fault["loc"] if not _A_UNIONS_MEMBER.match(str(part)))
+    place = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in parts)
     message = fault["msg"].removeprefix("Value error, ")
+    if fault["type"] == "model_type":
+        message = "must be a table of keys and values"
+    elif fault["type"] in _OF_TEXT and isinstance(given := fault["input"], dict):
+        is_braced = [*given.values()] == [None]
+        message += "; in YAML, text that starts with a brace needs quotes" * is_braced
     return f"{place.lstrip('.')}: {message}" if place else message
 
 

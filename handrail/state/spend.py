@@ -53,8 +53,10 @@ class Tally(Record):
     steps: int = 0
     spent: Usage = Usage()
     charges: int = 0
+    starved: int = 0
+    """Turns that have found its share of the dollars too small."""
     needs: float = 0.0
-    """The dollars that its share must have free, once a turn has found it too small."""
+    """The least that one of those needed."""
 
     @property
     def usual(self) -> Usage:

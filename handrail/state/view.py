@@ -151,6 +151,12 @@ class StateView:
             return others[0]
         return None if progress.stage == Stage.WORK else progress.role
 
+    def next_role(self, task_id: str) -> str:
+        """Whose turn the task waits for. Empty if it could be anyone's, or it waits to land."""
+        progress = self.progress(task_id)
+        worker = progress.role or self.task(task_id).role if progress.stage == Stage.WORK else None
+        return self.to_wake(task_id) or next(iter(progress.reviewers), worker) or ""
+
     def questions(self) -> list[Question]:
         """Those that wait for a person. An approval comes with the work that it is about."""
         asked = map(Question.model_validate, self.state["questions"].values())

@@ -4,7 +4,8 @@ from collections.abc import Collection, Iterator
 from typing import Literal
 
 from handrail.nodes.limits import turn_cap
-from handrail.state import Json, Kind, Stage, StateView, TaskStatus, Usage
+from handrail.state import Json, Stage, StateView, TaskStatus
+from handrail.state.arrivals import is_turn
 from handrail.state.record import Record
 
 
@@ -30,19 +31,20 @@ def handoffs(view: StateView, begun: Collection[str]) -> list[Passage]:
     for receipt in _turns(view):
         task_id, role = receipt["task_id"], receipt["role"]
         if task_id in latest and _is_passed_on(latest[task_id], role, _stage(receipt)):
-            taken.append(_taken_up(task_id, makers[task_id], role))
+            taken.append(_taken_up(task_id, makers.get(task_id, "orchestrator"), role))
         latest[task_id] = receipt
         if _stage(receipt) == Stage.WORK:
             makers[task_id] = role
     running = {lease.task_id: lease for lease in view.leases.values() if lease.is_turn}
-    refusals, waiting = _refusals(view), list[Passage]()
+    waiting: list[Passage] = []
     for task_id, receipt in latest.items():
         if task_id not in view.state["tasks"] or view.status(task_id) == TaskStatus.ACCEPTED:
             continue
-        progress, sender, lease = view.progress(task_id), makers[task_id], running.get(task_id)
+        progress, lease = view.progress(task_id), running.get(task_id)
+        sender = makers.get(task_id, "orchestrator")
         receiver = next(iter(progress.reviewers), progress.role) or ""
-        if task_id in refusals:
-            waiting += _refused(view, receipt, refusals[task_id])
+        if receipt["refusal"]:
+            waiting += _refused(view, receipt)
         elif not _is_passed_on(receipt, receiver, progress.stage):
             continue
         elif lease and lease.stage != Stage.MESSAGE and lease.id in begun:
@@ -54,11 +56,14 @@ def handoffs(view: StateView, begun: Collection[str]) -> list[Passage]:
 
 
 def _turns(view: StateView) -> Iterator[Json]:
-    """One that the budget ended has taken up nothing."""
-    for each in view.state["arrivals"]:
-        is_turn = each["kind"] == "receipt" and _stage(each) != Stage.MESSAGE
-        if is_turn and each["returned"]["kind"] != "starved":
-            yield each
+    """Each with the handoff gate's `refusal`. One that the budget ended has taken up nothing."""
+    ledger = view.state["ledger"]
+    refusals = {
+        entry["step"]: entry["reason"] for entry in ledger if entry.get("gate") == "handoff"
+    }
+    for step, each in enumerate(filter(is_turn, view.state["arrivals"]), start=1):
+        if _stage(each) != Stage.MESSAGE and each["returned"]["kind"] != "starved":
+            yield {**each, "refusal": refusals.get(step)}
 
 
 def _stage(receipt: Json) -> str:
@@ -67,21 +72,11 @@ def _stage(receipt: Json) -> str:
 
 def _is_passed_on(before: Json, role: str, stage: str) -> bool:
     is_transfer = stage == Stage.WORK and before["returned"]["kind"] == "transfer"
+    is_transfer = is_transfer and not before["refusal"]
     return role != before["role"] and (stage == Stage.REVIEW or is_transfer)
 
 
-def _refusals(view: StateView) -> dict[str, str]:
-    """What the handoff gate said to each task's latest return, where it refused."""
-    refusals: dict[str, str] = {}
-    for entry in view.state["ledger"]:
-        if entry["kind"] == Kind.RETURNED:
-            refusals.pop(entry["task_id"], None)
-        elif entry.get("gate") == "handoff":
-            refusals[entry["task_id"]] = entry["reason"]
-    return refusals
-
-
-def _refused(view: StateView, receipt: Json, reason: str) -> Iterator[Passage]:
+def _refused(view: StateView, receipt: Json) -> Iterator[Passage]:
     task, returned = view.task(receipt["task_id"]), receipt["returned"]
     roles = view.reopened.roles if view.reopened else {}
     reviewers = (name for name, role in roles.items() if role.lane == "reviewer")
@@ -90,13 +85,12 @@ def _refused(view: StateView, receipt: Json, reason: str) -> Iterator[Passage]:
     )
     has_hints = receipt["role"] in roles and roles[receipt["role"]].hints
     if returned["kind"] in ("done", "transfer") and (receiver or has_hints):
-        yield _waiting(task.id, receipt["role"], receiver, reason)
+        yield _waiting(task.id, receipt["role"], receiver, receipt["refusal"])
 
 
 def _cause(view: StateView, task_id: str, receiver: str) -> str | None:
     progress = view.progress(task_id)
-    needs = progress.starved.needs if progress.starved else Usage()
-    cause = turn_cap(view, task_id, receiver, needs) or progress.reason
+    cause = turn_cap(view, task_id, receiver, progress.needs) or progress.reason
     return str(cause) if cause else None
 
 

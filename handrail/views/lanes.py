@@ -12,6 +12,7 @@ from handrail.state.plain import as_text
 from handrail.views.text import one_line
 
 CHARACTERS_A_TURN = 4_000_000
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _NOT_PLAIN = re.compile(r"[^\n\t -~]+")
 
 
@@ -25,6 +26,8 @@ class Lanes:
         width = min(max_children, len(roster.roles)) if roster.orchestration else max_children
         self._peers = [_Lane(folder, f"lane-{number + 1}", keys) for number in range(width)]
         self._coordinator = [_Lane(folder, "coordinator", keys)] if roster.coordinator else []
+        for lane in self._coordinator:
+            lane.remark(f"The turns of {roster.coordinator} on the goal as a whole show here.")
         self.files = [lane.file for lane in (*self._coordinator, *self._peers)]
         self._held: dict[str, tuple[Lease, _Lane]] = {}
         self._read: int | None = None
@@ -95,7 +98,7 @@ class _Lane:
 
     def _say(self, text: str) -> None:
         if text:
-            text = re.sub(r"\r\n?", "\n", text)
+            text = re.sub(r"\r\n?", "\n", _COLOUR.sub("", text))
             self._write(_NOT_PLAIN.sub(lambda found: printable(found[0]), text))
             self._is_in_a_line = not text.endswith("\n")
 

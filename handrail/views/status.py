@@ -27,13 +27,10 @@ def status_lines(state: Snapshot, outcome: Outcome, handoffs: list[Passage]) -> 
         (said, f"bold {COLOURS.get(outcome.status, '')}"),
         f", {one_line(outcome.detail)}.",
     )
-    if view.contract_phase and view.reopened:
+    if view.contract_phase:
         yield Text.assemble(("Phase: ", "bold"), view.contract_phase)
-        yield Text.assemble(("Contract: ", "bold"), str(view.reopened.contract))
     used = (f"{g.name} {g.used}" + (f" of {g.cap}" if g.cap else "") for g in gauges(view))
     yield Text.assemble(("Spend: ", "bold"), ", ".join(used))
-    for role in view.limits.with_shares[:_MOST_LINES]:
-        yield Text(f"  {role}: {', '.join(_share(view, role))}")
     if leases := list(view.leases.values()):
         yield Text("Under way:" if outcome.status == "running" else "To run again:", "bold")
     for lease in leases[:_MOST_LINES]:
@@ -41,6 +38,10 @@ def status_lines(state: Snapshot, outcome: Outcome, handoffs: list[Passage]) -> 
             f"  {lease.stage:<10}{lease.task_id} {lease.role and f'({lease.role})'}".rstrip()
         )
     yield from _handoff_lines(handoffs)
+    for role in view.limits.with_shares[:_MOST_LINES]:
+        yield Text.assemble((f"Share of {role}: ", "bold"), ", ".join(_share(view, role)))
+    if view.contract_phase and view.reopened:
+        yield Text.assemble(("Contract: ", "bold"), str(view.reopened.contract))
     counted = ", ".join(f"{count:,} {status}" for status, count in counts(state.tasks).items())
     yield Text.assemble(("Tasks: ", "bold"), counted or "none yet")
     yield from task_lines(state.tasks)

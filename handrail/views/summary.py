@@ -22,7 +22,7 @@ def summary(result: Result) -> Iterator[Text]:
     )
     yield from task_lines(result.tasks)
     if result.output is not None:
-        yield Text(lines(as_text(result.output)))
+        yield Text.assemble(("Output: ", "bold"), lines(as_text(result.output)))
     for question in result.questions[:_MOST_TASKS]:
         yield Text.assemble((f"Question {question.id}: ", "bold"), one_line(question.text))
     if result.spend.uncertain != Usage():

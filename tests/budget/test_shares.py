@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from handrail import Divergence, InputError, Limits, Role, Task, Team, Verdict
+from handrail import Divergence, InputError, Limits, Role, Task, Team, Transfer, Verdict
 from handrail.testing import ScriptedModel
 from tests.kit import PATIENCE, Spy, entries, goal, launch_spec, numbered, statuses
 
@@ -38,7 +38,7 @@ def test_work_that_could_be_anyones_moves_on_from_a_spent_share():
     result = Team([Role(id="a", agent=spend, max_usd=1.5), Role(id="b", agent=spend)]).run(
         numbered(4)
     )
-    assert (result.status, turns_of(result)) == ("done", "aabbb")
+    assert "".join(entry.role for entry in entries(result, "accepted")) == "abbb"
 
 
 def test_a_share_is_reserved_across_lanes():
@@ -66,6 +66,41 @@ def test_no_work_is_begun_that_its_reviewer_could_not_review():
     roles = [Role(id="a", agent=spend), Role(id="r", agent=spend, lane="reviewer", max_steps=2)]
     result = Team(roles).run(numbered(5))
     assert (result.reason, turns_of(result)) == ("max_role_steps", "arar")
+
+
+def test_one_large_task_does_not_freeze_a_share_but_several_that_starve_do():
+    def work(turn):
+        with turn.reserve(usd=2 if turn.handoff.task_id == "t0" else 0.1):
+            return "work"
+
+    result = Team([Role(id="a", agent=work, max_usd=1)]).run(numbered(6))
+    assert (result.reason, [*statuses(result).values()].count("accepted")) == ("max_role_usd", 5)
+    assert turns_of(Team([Role(id="a", agent=spend, max_usd=0.5)]).run(numbered(20))) == "aaa"
+
+
+def test_tasks_that_wait_for_a_spent_role_hold_back_no_steps_from_the_others():
+    roles = [
+        Role(id="a", agent=lambda turn: Transfer("b"), transfers_to="b"),
+        Role(id="b", agent=repr, max_steps=1),
+        Role(id="c", agent=repr),
+    ]
+    tasks = [Task(id=f"{role}{number}", role=role) for role in "ac" for number in range(5)]
+    result = Team(roles, Limits(max_steps=11)).run(goal(*tasks))
+    assert turns_of(result).count("c") == 5
+
+
+@pytest.mark.replays_itself
+def test_a_role_that_is_replaced_keeps_a_raised_share_and_one_that_has_gone_is_no_matter():
+    team = Team(
+        [Role(id="a", agent=spend, max_steps=1), Role(id="b", agent=spend, max_usd=1)],
+        Limits(max_role_steps={"a": 5}, max_steps=1),
+    )
+    run = team.start(numbered(3), "db", "r")
+    run.finish()
+    fork = run.fork(1, [Role(id="a", agent=spend, max_steps=1, instructions="New")])
+    assert fork.state.limits.max_role_steps == {"a": 5}
+    alone = Team([Role(id="a", agent=spend)])
+    assert alone.resume("r", "db", Limits(max_steps=3)).status == "done"
 
 
 def test_only_the_role_with_a_share_of_dollars_needs_a_price():
@@ -103,7 +138,7 @@ def test_the_command_line_shows_a_share_and_raises_it(cli):
     role = {"agent_id": "a=b", "command": "true", "max_steps": 1}
     stopped = cli("run", launch_spec(role, tasks=[{"each": [1, 2]}]), "--run-id", "r")
     assert "To go on: handrail resume r --max-role-steps ROLE=MORE" in stopped.stdout
-    assert "a=b: turns 1 of 1" in cli("status", "r").stdout
+    assert "Share of a=b: turns 1 of 1" in cli("status", "r").stdout
     assert cli("resume", "r", "--max-role-steps", "2").returncode == 2
     resumed = cli("resume", "r", "--max-role-steps", "a=b=2", "--json")
     assert json.loads(resumed.stdout)["status"] == "done"

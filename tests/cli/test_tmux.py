@@ -136,8 +136,10 @@ def test_an_earlier_session_of_ours_is_replaced_on_request_or_by_its_own_run(tmu
     )
     assert len(tmux.panes()) == 8
     assert "a is thinking" in tmux.text(tmux.showing("b is thinking"))
+    [own] = tmux("split-window", "-P", "-F", "#{pane_id}", "-t", tmux.panes()[-1], "cat")
     cli(*limited, "--run-id", "second", "--replace", *tmux.flags)
     tmux.showing("Run second: stopped")
+    assert own in tmux.panes() and len(tmux.panes()) == 3
 
 
 def test_names_are_never_read_as_commands(tmux, cli):
@@ -158,10 +160,13 @@ def test_the_user_attaches_and_the_run_goes_on_when_they_detach(tmux, cli):
     try:
         terminal("new-session", "-d", "-s", "demo", "-x", "150", "-y", "50", f"{command}; cat")
         screen = terminal.showing("a is thinking")
+        panes = tmux.panes()
+        terminal("send-keys", "-t", screen, "C-c")
         tmux("detach-client", "-s", "demo")
         terminal.showing("detached")
         Path("go").touch()
         assert terminal.showing("1 of 1 tasks accepted") == screen
+        assert tmux.showing(": done, every task") == panes[0]
     finally:
         terminal("kill-server")
 

@@ -8,10 +8,21 @@ from itertools import permutations
 import pytest
 from pydantic import ValidationError
 
-from handrail import Divergence, Done, InputError, Limits, Role, Split, Task, Team, Transfer
+from handrail import (
+    Divergence,
+    Done,
+    InputError,
+    Limits,
+    Role,
+    Split,
+    Task,
+    Team,
+    Transfer,
+    Verdict,
+)
 from handrail.spec import load_spec
 from handrail.state import Orchestration
-from tests.kit import PATIENCE, PEERS, Spy, entries, goal, launch_spec, numbered
+from tests.kit import PATIENCE, PEERS, Spy, entries, goal, launch_spec, numbered, statuses
 
 
 def contract_of(*roles, **keys):
@@ -210,6 +221,53 @@ def test_what_was_handed_over_is_no_attempt_and_refused_work_is_one():
     result = crew(work, role={"transfers_to": ["b", "c"]}).run(goal(task))
     assert ["must attempt" in entry.reason for entry in entries(result, "refused")] == [True, False]
     assert result.tasks["t"].output == "green"
+
+
+def test_a_split_that_only_passes_the_work_on_needs_an_attempt_too():
+    def work(turn):
+        is_first = turn.handoff.task_id == "t" and not turn.handoff.inputs
+        return (
+            Split([Task(id="p", role=None if turn.handoff.feedback else "b")])
+            if is_first
+            else "work"
+        )
+
+    result = crew(work).run(goal())
+    assert [("must attempt" in e.reason) for e in entries(result, "refused")] == [True]
+    assert result.status == "done"
+
+
+def test_a_coordinators_edits_are_dropped_and_fail_nothing(repo):
+    project = repo({"start": ""})
+    edits = ["sh", "-c", "echo $HANDRAIL_TURN_ID >> notes"]
+    roles = [{"agent_id": name, "command": edits} for name in "ab"]
+    keys = {"orchestration": PEERS, "writes": "notes", "workspace": {"repo": str(project.path)}}
+    spec = load_spec(launch_spec(*roles, **keys), objective="Take notes")
+    result = spec.team.run(spec.goal)
+    assert result.status == "done" and "(goal)" not in project.read(result, "notes")
+    assert "edits of notes are dropped" in entries(result, "refused")[0].reason
+
+
+def test_work_does_not_pile_up_before_the_reviewers_one_lane():
+    def spend(turn):
+        with turn.reserve(usd=1):
+            return Verdict(True) if turn.role.lane == "reviewer" else "work"
+
+    roles = [
+        *(Role(id=name, agent=spend) for name in "ab"),
+        Role(id="r", agent=spend, lane="reviewer"),
+    ]
+    terms = Orchestration(**PEERS | {"max_children": 3})
+    tight = Team(roles, Limits(max_usd=10), orchestration=terms).run(numbered(30))
+    assert [*statuses(tight).values()].count("accepted") == 5
+    for step in Team(roles, orchestration=terms).start(numbered(30)):
+        assert (
+            sum(
+                task.role is not None and task.status == "open"
+                for task in step.state.tasks.values()
+            )
+            <= 2 * 3 + 1  # one is being reviewed
+        )
 
 
 def test_edits_are_an_attempt(repo):

@@ -137,6 +137,20 @@ def test_a_command_is_not_started_on_less_than_its_turns_have_cost(limits, raise
     assert (result.status, result.spend.steps) == ("done", 4)
 
 
+def test_a_second_reviewer_is_held_as_the_first_would_be():
+    dear = ["echo", '{"kind": "verdict", "approved": true, "usage": {"usd": 3}}']
+    critics = [Role(id=n, agent=a, lane="reviewer") for n, a in [("b", approve), ("c", dear)]]
+    result = Team([Role(id="a", agent=repr), *critics], Limits(max_usd=4)).run(numbered(2))
+    assert (result.reason, result.spend.usd) == ("max_usd", 3)
+    assert entries(result, "held", "t1")[0].reason.startswith("to c for review, by max_usd")
+
+
+def test_a_refused_transfer_is_not_taken_up_by_one_who_gets_the_task_anyway():
+    sender = Role(id="a", agent=lambda t: Transfer("b"), hints="go", transfers_to="b", max_steps=1)
+    run = Team([sender, Role(id="b", agent=repr)]).start(goal())
+    assert (run.finish().status, passages(run)) == ("done", [])
+
+
 def test_a_receiver_that_could_not_reserve_has_taken_up_nothing():
     def review(turn):
         with turn.reserve(usd=2):

@@ -87,6 +87,13 @@ def test_one_each_can_follow_another_and_a_list_can_hold_globs():
     ]
 
 
+def test_tasks_with_one_unfilled_id_are_all_waited_for_and_a_word_is_a_list_of_one():
+    made = tasks({"each": "alpha"}, {"each": ["beta"]}, {"id": "last", "after": "{item}"})
+    assert made[-1].after == ["alpha", "beta"]
+    with pytest.raises(InputError, match="each has nothing after it"):
+        tasks({"each": None, "id": "{stem}"})
+
+
 def test_a_run_keeps_the_tasks_that_it_began_with():
     write(".", {"{stem}.txt": ""})
     loaded = load_spec(launch_spec("a", tasks=[{"each": "*.txt", "brief": "{path}"}]))
@@ -107,7 +114,10 @@ def test_a_run_keeps_the_tasks_that_it_began_with():
         ({"each": ["x"], "check": "cat {file}"}, "check: unknown placeholder 'file'"),
         ({"each": ["../x"], "writes": "{item}"}, r"writes\[0\]: .* stay inside"),
         ({"each": ["a b"], "check": "echo `cat {item}`"}, "check: 'a b' cannot be quoted safely"),
-        ({"each": ["a b"], "check": "bash -c 'cat {item}'"}, "check: a second shell would read"),
+        ({"each": ["a b"], "check": "bash -c 'cat {item}'"}, "check: a script would read"),
+        ({"each": ["a b"], "check": "bash -euo pipefail -c 'cat {item}'"}, "check: a script would"),
+        ({"each": ["a b"], "check": '"$SHELL" -c "cat {item}"'}, "check: a script would read"),
+        ({"each": ["it's"], "check": "python -c \"open('{item}')\""}, "check: a script would read"),
     ],
 )
 def test_an_each_that_cannot_work_is_refused_at_its_place(task, message):

@@ -57,6 +57,7 @@ def test_every_format_gives_the_same_team_and_goal_also_once_stored(name, text, 
 def test_a_spec_as_people_type_it_gives_the_clean_ones_plan():
     typed = """
         goal_id: 2026
+        limits: {max_tokens: 1e6}
         orchestration: {mode: Multi_SubAgent, spawn_allowed: "True", max_children: "3"}
         roles:
           - {agent_id: no, cli: Claude, handoff_hints: go, splits: "false", lane: WORKER}
@@ -64,6 +65,7 @@ def test_a_spec_as_people_type_it_gives_the_clean_ones_plan():
     """
     clean = {
         "goal_id": "2026",
+        "limits": {"max_tokens": 1_000_000},
         "orchestration": {"mode": "multi_subagent", "spawn_allowed": True, "max_children": 3},
         "roles": [{"agent_id": "no", "cli": "claude", "handoff_hints": ["go"]}],
         "tasks": [{"id": "1.10"}],
@@ -88,6 +90,11 @@ def with_role(**keys):
         ("a.toml", "goal_id = ", "Invalid value"),
         ("a.yaml", "a: [1\nb: 2", "line 2"),
         ("a.toml", "\ngoal_id =\xa0'g'", "line 2 has a no-break space"),
+        ("a.yaml", "goal_id: g\ntasks: [{each: a, writes: {path}}]", "brace needs quotes"),
+        ("a.yaml", "goal_id: g\ntasks: [{id: a, writes: '{path}'}]", "it has no `each`"),
+        ("a.yaml", "goal_id: g\nroles: [a]", r"roles\[0\]: must be a table"),
+        ("a.yaml", "max_children: 2", r"belongs in the table `limits` \(at line 1\)"),
+        ("a.json", with_role(skill=["a"]), r"roles\[0\]\.skill: must be a table"),
         ("a.yaml", "", "a spec is a table"),
         ("a.yaml", "a: !!python/object/apply:os.getcwd []", "constructor"),
         ("a.yaml", "goal_id: a\ngoal_id: b", "duplicate key"),

@@ -69,6 +69,13 @@ def test_the_worst_case_is_the_tightest_cap(role, limits, bounds):
     assert load_spec(path).plan().bounds.model_dump(include={*bounds}) == bounds
 
 
+def test_the_plan_notes_what_would_stop_a_run():
+    roles = [{"agent_id": "a", "command": "pyhton x.py", "max_steps": 1}]
+    notes = load_spec(launch_spec(*roles, tasks=[{"each": [1, 2], "role": "a"}])).plan().notes
+    assert "a needs at least 2 turns, and its share is 1" in notes
+    assert "a run would be refused: role 'a': no executable command 'pyhton' was found" in notes
+
+
 def test_a_run_that_goes_well_takes_the_fewest_turns_that_were_planned():
     path = launch_spec("a", "b", "c", "reviewer", orchestration=PEERS, rubric="Fits")
     spec = load_spec(path, "true", "Ship")

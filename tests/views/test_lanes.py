@@ -21,7 +21,11 @@ def watched(crew, work=None):
 
 
 def test_both_streams_are_shown_as_text():
-    agent = ["sh", "-c", r"printf 'caf\303'; sleep 0.1; printf '\251\033[2J\r\n'; printf err >&2"]
+    agent = [
+        "sh",
+        "-c",
+        r"printf 'caf\303'; sleep 0.1; printf '\251\033[2J\r\n'; printf '\033[31merr' >&2",
+    ]
     assert watched(team(agent))["lane-1"].splitlines() == [
         "worker: work t, attempt 1",
         "café\\x1b[2J",

@@ -11,15 +11,19 @@ from handrail.state.scopes import covers
 def _overshoots(roster: Roster, limits: Limits) -> Iterator[str]:
     """By how much a cap can be passed, where an agent cannot be metered call by call."""
     capped = [r for r in roster.roles.values() if limits.max_tokens or limits.caps_dollars_of(r.id)]
+
+    def lanes(roles: list[str]) -> int:
+        return min(limits.max_children, len(roles)) if roster.orchestration else limits.max_children
+
     if commands := [role.id for role in capped if role.is_command]:
         yield (
             f"commands ({', '.join(commands)}) report usage only after a turn, so a cap can be "
-            f"passed by what {plural(limits.max_children, 'such turn')} can use"
+            f"passed by what {plural(lanes(commands), 'such turn')} can use"
         )
     if clis := [role.id for role in capped if isinstance(role.agent, CodingCli)]:
         yield (
             f"coding CLIs ({', '.join(clis)}) can be stopped only once a model call is over, so a "
-            f"cap can be passed by two calls in each of {plural(limits.max_children, 'lane')}"
+            f"cap can be passed by two calls in each of {plural(lanes(clis), 'lane')}"
         )
 
 

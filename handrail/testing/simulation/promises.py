@@ -109,8 +109,11 @@ def at_a_wait(facts: Facts, view: StateView, jobs: int) -> Breaches:
         begun = {deed.task_id for deed in facts.turns.values()}
         busy = {lease.role for lease in view.leases.values() if facts.roster.orchestration}
         for task in facts.listed.values():
-            if limits.with_shares or busy.issuperset(
-                [task.role] if task.role else facts.roster.takers
+            is_behind = facts.roster.orchestration and facts.roster.reviewers_of(task)
+            if (
+                limits.with_shares
+                or is_behind
+                or busy.issuperset([task.role] if task.role else facts.roster.takers)
             ):
                 continue
             if task.id not in begun and not task.writes and facts.accepted.issuperset(task.after):
