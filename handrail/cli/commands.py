@@ -1,18 +1,28 @@
-"""The commands and their flags. LangGraph is imported only once a command runs."""
+"""The commands. LangGraph is imported only once a command runs."""
 
 import io
 import re
 import sys
-from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from cyclopts import App, CycloptsError, Parameter
 
+from handrail.cli.flags import (
+    DEFAULT_DB,
+    Agent,
+    AsJson,
+    Db,
+    InTmux,
+    JustJson,
+    NewLimits,
+    Objective,
+    Verbatim,
+    changes_in,
+)
 from handrail.errors import Divergence, InputError, RunStopped, StorageError, printable
 
 DONE, STOPPED, BAD_INPUT, WAITING = range(4)
-DEFAULT_DB = Path(".handrail/runs.db")
 
 app = App(
     name="handrail",
@@ -22,71 +32,6 @@ app = App(
     suppress_keyboard_interrupt=False,
     result_action="return_value",
 )
-
-Db = Annotated[Path, Parameter(help="The SQLite file that holds the runs.")]
-Verbatim = Annotated[str, Parameter(allow_leading_hyphen=True)]
-JustJson = Annotated[bool, Parameter(help="Print JSON.")]
-AsJson = Annotated[bool, Parameter(help="Print the result as JSON, and progress on stderr.")]
-Agent = Annotated[
-    str | None,
-    Parameter(
-        help="For the roles that have none: codex, claude, provider:model, module:function, "
-        "or a command."
-    ),
-]
-Objective = Annotated[
-    str | None, Parameter(help="In place of the spec's.", allow_leading_hyphen=True)
-]
-
-
-@Parameter(name="*", group="New limits")
-@dataclass(frozen=True, kw_only=True)
-class NewLimits:
-    max_children: int | None = None
-    """Turns at once."""
-    max_steps: int | None = None
-    """Turns started, in all."""
-    max_tokens: int | None = None
-    """Tokens, in all."""
-    max_usd: float | None = None
-    """Dollars, in all."""
-    max_seconds: float | None = None
-    """Time being driven, in all."""
-    max_attempts: int | None = None
-    """Attempts at each task."""
-    max_handoffs: int | None = None
-    """Transfers of each task."""
-    max_tasks: int | None = None
-    """Tasks that ever exist."""
-    max_replans: int | None = None
-    """New plans by the coordinator."""
-    max_task_usd: float | None = None
-    """Dollars on each task."""
-    max_role_steps: list[str] | None = None
-    """One role's share of the turns, as ROLE=NUMBER."""
-    max_role_usd: list[str] | None = None
-    """One role's share of the dollars, as ROLE=NUMBER."""
-    turn_seconds: float | None = None
-    """Time for each turn."""
-    check_seconds: float | None = None
-    """Time for each check."""
-    grace_seconds: float | None = None
-    """Time that running turns get to finish after a stop."""
-
-
-@Parameter(name="*", group="Visible lanes")
-@dataclass(frozen=True, kw_only=True)
-class InTmux:
-    tmux: bool = False
-    """Open a tmux session with the status and a pane for each lane. The flags below imply it."""
-    attach: bool = False
-    """Attach to it at once. The run goes on when you detach."""
-    replace: bool = False
-    """Take over the session of an earlier run that has its name."""
-    session_name: str | None = None
-    """In place of the spec's."""
-    tmux_socket: Path | None = None
-    """The tmux server's socket, as for `tmux -S`."""
 
 
 @app.command
@@ -155,7 +100,7 @@ def resume(
     """
     from handrail.cli import driving
 
-    return driving.resume(run, db, _given(limits), in_tmux, as_json=json)
+    return driving.resume(run, db, changes_in(limits), in_tmux, as_json=json)
 
 
 @app.command
@@ -179,7 +124,7 @@ def retry(
     from handrail.cli import driving
 
     return driving.resume(
-        run, db, _given(limits), in_tmux, as_json=json, retry=tasks or True, note=note
+        run, db, changes_in(limits), in_tmux, as_json=json, retry=tasks or True, note=note
     )
 
 
@@ -349,22 +294,6 @@ def completion(shell: Literal["bash", "zsh", "fish"], /) -> int:
     if shell == "zsh":  # as it comes, it is for `fpath` and does nothing when sourced
         print("compdef", re.findall(r"^(\w+)\(\) \{", script, re.MULTILINE)[0], "handrail")
     return DONE
-
-
-def _given(limits: NewLimits | None) -> dict[str, Any]:
-    given = asdict(limits or NewLimits())
-    return {
-        name: dict(map(_share, value)) if isinstance(value, list) else value
-        for name, value in given.items()
-        if value is not None
-    }
-
-
-def _share(text: str) -> tuple[str, str]:
-    role, _, share = text.rpartition("=")
-    if not role:
-        raise InputError(f"a role's share is given as ROLE=NUMBER, not as {text!r}")
-    return role, share
 
 
 def main() -> None:

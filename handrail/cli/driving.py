@@ -9,7 +9,8 @@ from typing import TextIO
 from pydantic import ValidationError
 from rich.console import Console
 
-from handrail.cli.commands import DONE, STOPPED, WAITING, InTmux
+from handrail.cli.commands import DONE, STOPPED, WAITING
+from handrail.cli.flags import InTmux
 from handrail.cli.terminal import json_output, plain_console, ways_on
 from handrail.cli.visible import Visible
 from handrail.echo import routing_prints

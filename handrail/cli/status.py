@@ -11,7 +11,7 @@ from typing import cast
 from rich.console import Console
 from rich.text import Text
 
-from handrail.cli.commands import DEFAULT_DB
+from handrail.cli.flags import DEFAULT_DB
 from handrail.cli.terminal import plain_console, ways_on
 from handrail.errors import InputError
 from handrail.graph.stored import NOBODY, state_at

@@ -10,7 +10,7 @@ from typing import TextIO
 
 from rich.console import Console
 
-from handrail.cli.commands import DEFAULT_DB
+from handrail.cli.flags import DEFAULT_DB
 from handrail.state import Limits, Result, RunReason, Snapshot, TaskReason, TaskStatus
 
 _PASSING = (RunReason.CANCELLED, RunReason.WORKSPACE, RunReason.STORAGE, RunReason.PROVIDER)

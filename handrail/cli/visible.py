@@ -13,7 +13,7 @@ from pathlib import Path
 
 from rich.console import Console
 
-from handrail.cli.commands import InTmux
+from handrail.cli.flags import InTmux
 from handrail.cli.tmux import Tmux
 from handrail.errors import InputError
 from handrail.graph import Run

@@ -33,8 +33,13 @@ def hand_off(roster: Roster) -> Node:
         receiver = roster.receiver(sender, work.to) if isinstance(work, Transfer) else None
         if receiver and receiver.lane == "worker":
             handoffs = draft.progress(task_id).handoffs + 1
-            draft.patch(task_id, role=receiver.id, transfer=draft.now, handoffs=handoffs)
-            draft.patch(task_id, has_attempted=False)
+            draft.patch(
+                task_id,
+                role=receiver.id,
+                transfer=draft.now,
+                handoffs=handoffs,
+                has_attempted=False,
+            )
             draft.merge("seen", {move(draft, receiver.id): draft.now})
             clear(draft, roster, [receiver.id])
             _admit_shared(draft, task_id)

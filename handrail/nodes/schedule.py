@@ -201,10 +201,9 @@ class Scheduler:
             draft.patch(task_id, handoffs=progress.handoffs + 1)
             reason = f"woken by {plural(len(lease.inbox), 'message')}"
         if lease.stage == Stage.WORK:
-            draft.patch(task_id, stage=Stage.WORK, role=lease.role or None, reviewers=[])
-            draft.patch(
-                task_id, has_attempted=progress.has_attempted and progress.role == lease.role
-            )
+            if progress.role != lease.role:
+                draft.patch(task_id, role=lease.role or None, has_attempted=False)
+            draft.patch(task_id, stage=Stage.WORK, reviewers=[])
         take(draft, lease)
         draft.patch(task_id, leases=progress.leases + 1, owns=True, starved=None)
         is_new = task_id not in self._begun

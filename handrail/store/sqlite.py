@@ -59,6 +59,7 @@ class Store:
     def _make_tables(self) -> None:
         """The version goes in last, so that a file which a kill left half made is made again."""
         raw = self._connection.raw
+        raw.execute("PRAGMA page_size = 8192")  # only two checkpoints would fit in one of 4,096
         raw.execute(f"PRAGMA application_id = {APPLICATION_ID}")
         self.saver.setup()
         tables = _RUNS + journal.TABLES + drivers.TABLES
