@@ -30,6 +30,9 @@ CREATE TABLE IF NOT EXISTS handrail_receipts (
     run_id TEXT NOT NULL, lease_id TEXT NOT NULL, body TEXT NOT NULL,
     PRIMARY KEY (run_id, lease_id)
 );
+CREATE TABLE IF NOT EXISTS handrail_starts (
+    run_id TEXT NOT NULL, lease_id TEXT NOT NULL, PRIMARY KEY (run_id, lease_id)
+) WITHOUT ROWID;
 CREATE TABLE IF NOT EXISTS handrail_clocks (run_id TEXT PRIMARY KEY, seconds REAL NOT NULL);
 CREATE TABLE IF NOT EXISTS handrail_answers (
     run_id TEXT NOT NULL, question_id TEXT NOT NULL, text TEXT NOT NULL,
@@ -38,7 +41,6 @@ CREATE TABLE IF NOT EXISTS handrail_answers (
 """
 TABLE_NAMES = re.findall(r"TABLE IF NOT EXISTS (\w+)", TABLES)
 _CLOCK = "SELECT seconds FROM handrail_clocks WHERE run_id = ?"
-_RECEIPT = "SELECT body FROM handrail_receipts WHERE run_id = ? AND lease_id = ?"
 
 
 class Payer(NamedTuple):
@@ -117,14 +119,15 @@ class Journal:
             return float(sum(seconds for (seconds,) in rows))
 
     def begin(self, lease_id: str) -> None:
-        """Note that its agent has started. The receipt takes the place of this row."""
+        """Note that its agent has started."""
         with self._transaction() as sql:
             row = (self._run_id, lease_id)
-            sql.execute("INSERT OR IGNORE INTO handrail_receipts VALUES (?,?,'')", row)
+            sql.execute("INSERT OR IGNORE INTO handrail_starts VALUES (?,?)", row)
 
     def has_begun(self, lease_id: str) -> bool:
         with self._transaction() as sql:
-            return sql.execute(_RECEIPT, (self._run_id, lease_id)).fetchone() is not None
+            query = "SELECT 1 FROM handrail_starts WHERE run_id = ? AND lease_id = ?"
+            return sql.execute(query, (self._run_id, lease_id)).fetchone() is not None
 
     def record(self, finished: Finished) -> None:
         body = json.dumps(finished.to_json(), ensure_ascii=False, separators=(",", ":"))
@@ -134,8 +137,11 @@ class Journal:
 
     def recorded(self, lease_id: str) -> Finished | None:
         with self._transaction() as sql:
-            row = sql.execute(_RECEIPT, (self._run_id, lease_id)).fetchone()
-            found = row and row[0] and read_arrival(json.loads(row[0]))
+            row = sql.execute(
+                "SELECT body FROM handrail_receipts WHERE run_id = ? AND lease_id = ?",
+                (self._run_id, lease_id),
+            ).fetchone()
+            found = row and read_arrival(json.loads(row[0]))
         return found if isinstance(found, Finished) else None
 
     def answer(self, answers: dict[str, str]) -> None:
