@@ -1,12 +1,14 @@
 """What is drawn is the real graph, and the path that was really taken."""
 
+import threading
+import time
 from collections import Counter
 from itertools import pairwise
 
 from handrail import Ask, Failed, Limits, Result, Role, Split, Task, Team, Verdict
 from handrail.views.diagram import WAYS_OUT, Diagram, ways_in
 from handrail.views.timeline import Timeline
-from tests.kit import goal, numbered, team, write
+from tests.kit import PATIENCE, goal, numbered, team, write
 
 
 def test_the_drawing_has_the_graphs_nodes_and_each_gates_ways_out():
@@ -44,7 +46,13 @@ def test_the_path_that_is_read_from_the_state_is_the_one_that_was_stepped(repo):
 
 
 def test_the_timeline_has_no_more_lanes_than_the_run():
-    (run := team(lambda turn: "work", max_children=3).start(numbered(12))).finish()
+    together = threading.Barrier(3, timeout=PATIENCE)
+
+    def work(turn):
+        together.wait()
+        time.sleep(0.002)  # the run's clock counts milliseconds, and must see them overlap
+
+    (run := team(work, max_children=3).start(numbered(12))).finish()
     rows = Timeline(run.state.view).rows
     assert (len(rows), sum(map(len, rows.values()))) == (3, 12)
 
