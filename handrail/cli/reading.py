@@ -8,9 +8,9 @@ from pathlib import Path
 from handrail.cli.status import standing_of
 from handrail.cli.terminal import plain_console
 from handrail.errors import InputError, unknown
-from handrail.graph.stored import saved_state
 from handrail.state import Entry
 from handrail.store import Store
+from handrail.store.reading import saved_state
 from handrail.views.report import report as page
 from handrail.views.text import entry_line
 
@@ -56,9 +56,8 @@ def _entries(store: Store, run_id: str, *, follow: bool) -> Iterator[Entry]:
     while True:
         # Asked first, so that what a driver writes as it lets go is still read.
         goes_on = follow and store.drivers.is_driven(run_id)
-        for write in store.saver.writes_to(run_id, "ledger", after):
-            after = write.number
-            yield from map(Entry.model_validate, write.value)
+        after, entries = store.checkpoints.ledger(run_id, after)
+        yield from map(Entry.model_validate, entries)
         if not goes_on:
             return
         time.sleep(_SECONDS_BETWEEN_LOOKS)

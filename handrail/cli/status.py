@@ -14,12 +14,11 @@ from rich.text import Text
 from handrail.cli.flags import DEFAULT_DB
 from handrail.cli.terminal import plain_console, ways_on
 from handrail.errors import InputError
-from handrail.graph.stored import NOBODY, state_at
-from handrail.nodes.collect import book_charges
-from handrail.nodes.draft import Draft
 from handrail.reducers import deep_merge
 from handrail.state import Json, RunReason, Snapshot, StateView
+from handrail.state.draft import Draft
 from handrail.store import Store
+from handrail.store.reading import NOBODY, state_at
 from handrail.store.sqlite import path_of
 from handrail.views.handoffs import Passage, handoffs
 from handrail.views.standing import Outcome
@@ -115,7 +114,7 @@ def standing_of(store: Store, run_id: str, db: Path) -> Reading:
 def _with_whole_bill(store: Store, run_id: str, view: StateView) -> StateView:
     """The journal is ahead of the graph by what running turns have been charged, and by time."""
     draft, journal = Draft(view.state), store.journal(run_id)
-    book_charges(draft, journal.charges(after=view.state["last_charge"]))
+    draft.book(journal.charges(after=view.state["last_charge"]))
     if view.state["phase"] != "over":
         draft.merge("spend", {"seconds": max(view.spend.seconds, journal.seconds())})
     writes = draft.update()
@@ -129,11 +128,8 @@ def _with_whole_bill(store: Store, run_id: str, view: StateView) -> StateView:
 def _list_runs(store: Store, *, wants_json: bool) -> int:
     listed: list[Json] = []
     for run in store.runs():
-        written = store.saver.writes_to(run.run_id, "ledger")
-        kinds = [entry["kind"] for write in written for entry in write.value]
-        ended = (
-            kinds[-1] if kinds and kinds[-1] in ("done", "stopped", "waiting") else "interrupted"
-        )
+        kind = (store.checkpoints.last_entry(run.run_id) or {}).get("kind")
+        ended = kind if kind in ("done", "stopped", "waiting") else "interrupted"
         is_driven = store.drivers.is_driven(run.run_id)
         listed.append({"run_id": run.run_id, "status": "running" if is_driven else ended})
     lines = [f"{each['status']:<12}{each['run_id']}" for each in listed] or ["There is no run."]

@@ -8,12 +8,13 @@ from pydantic import TypeAdapter
 
 from handrail.cli.terminal import command_for, plain_console
 from handrail.errors import InputError, RunBusy, plural
-from handrail.graph.stored import give_answers, saved_state, unanswered
+from handrail.graph.resuming import give_answers
 from handrail.runtime.cleaning import remove_run
 from handrail.runtime.leftovers import tidy_after_the_dead
 from handrail.state import Question
 from handrail.state.questions import approves
 from handrail.store import Store
+from handrail.store.reading import saved_state, unanswered
 from handrail.views import question_in_full
 
 _SECONDS_A_DAY = 24 * 3600

@@ -2,13 +2,13 @@
 
 from typing import Literal, cast
 
-from handrail.nodes.limits import stop_reason
 from handrail.state import (
     Halt,
     Opened,
     StateView,
     TeamState,
 )
+from handrail.state.reached import stop_reason
 from handrail.state.route import lane_of
 
 Lane = Literal[

@@ -11,7 +11,7 @@ from langgraph.graph.state import CompiledStateGraph
 from handrail import tracing
 from handrail.echo import Screen
 from handrail.errors import InputError, StorageError
-from handrail.graph.checkpoints import config_for, is_at_rest, load
+from handrail.graph.checkpoints import config_for
 from handrail.graph.decisions import listening
 from handrail.graph.resuming import Changes, answers_to, require_same_roles, warn_of_ignored_limits
 from handrail.graph.wiring import wire
@@ -138,13 +138,13 @@ class _Driving:
 
     def resume(self, changes: Changes) -> Result:
         self._roster.check_limits(Limits.model_validate(changes.limits))
-        saved = load(self._graph, self._config)
-        if not saved.values.get("arrivals"):
+        saved = self._store.checkpoints.latest(self._run_id)
+        view = self._store.checkpoints.view(saved)
+        if saved is None or not view.state["arrivals"]:
             return self._begin_again(changes)
-        view = StateView(saved.values)
         answers = answers_to(view, changes.answers)
         self._session.changes = {"limits": changes.limits, "retries": changes.retries(view)}
-        if is_at_rest(saved) and view.ledger(-1)[0].kind == Kind.DONE:
+        if saved.is_at_rest and view.ledger(-1)[0].kind == Kind.DONE:
             self._session.tidy_after_the_dead()
             return self._noted(result_of(view, self._roster))
         require_same_roles(view, self._roster)
@@ -152,7 +152,7 @@ class _Driving:
         warn_of_ignored_limits(view, self._roster.limits, changes.limits)
         self._session.prepare(view.whole_goal(), limits, view.opened, is_new=False)
         self._session.answer(view, answers)
-        return self._to_the_end(view.goal.id, {} if is_at_rest(saved) else None)
+        return self._to_the_end(view.goal.id, {} if saved.is_at_rest else None)
 
     def _begin_again(self, changes: Changes) -> Result:
         """It was cut short before it had opened, so its checkpoints hold nothing but its goal."""
@@ -160,7 +160,7 @@ class _Driving:
             raise InputError(f"run {self._run_id!r} has had no turn yet")
         goal = Goal.model_validate(self._store.origin(self._run_id)[0])
         limits = self._roster.limits.changed(changes.limits)
-        self._store.saver.delete_thread(self._run_id)
+        self._store.checkpoints.remove(self._run_id)
         self._session.changes = {"limits": changes.limits}
         self._session.prepare(goal, limits, opened=None, is_new=False)
         return self._to_the_end(goal.id, {"goal": goal.to_json()})

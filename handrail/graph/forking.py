@@ -6,7 +6,6 @@ from handrail.errors import InputError
 from handrail.graph.checkpoints import plant
 from handrail.graph.drive import Drive
 from handrail.graph.resuming import require_no_key, require_same_roles
-from handrail.graph.stored import saved_state
 from handrail.nodes.restart import restart
 from handrail.runtime import checked_run_id, new_run_id
 from handrail.runtime.git import WorkspaceError
@@ -14,6 +13,7 @@ from handrail.runtime.repository import Repository
 from handrail.state import Goal, Json, Limits, Role, Roster, StateView
 from handrail.state.arrivals import Origin
 from handrail.state.roster import shares_of
+from handrail.store.reading import saved_state
 
 
 def fork(

@@ -5,7 +5,6 @@ from langgraph.types import Send
 from handrail.graph.decisions import Edge, telling
 from handrail.graph.objections import objections_to_shared, objections_to_turn, shortfall
 from handrail.nodes import Fault, refuse
-from handrail.nodes.limits import may_replan
 from handrail.state import (
     Audit,
     Done,
@@ -19,6 +18,7 @@ from handrail.state import (
     Transfer,
     Verdict,
 )
+from handrail.state.reached import may_replan
 from handrail.state.route import onwards
 from handrail.state.signals import why_not_ready
 

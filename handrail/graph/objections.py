@@ -7,7 +7,6 @@ from handrail.keys import Keys
 from handrail.nodes import Fault
 from handrail.nodes.lanes import has_handed_in
 from handrail.nodes.repeats import cycle, fingerprint
-from handrail.nodes.rewording import STALE_REPLIES
 from handrail.state import (
     GOAL,
     Ask,
@@ -24,6 +23,7 @@ from handrail.state import (
     Work,
     proposed_handoff,
 )
+from handrail.state.reached import STALE_REPLIES
 from handrail.state.scopes import covers
 from handrail.state.shared import SharedWrite
 from handrail.state.signals import raised, why_not_ready

@@ -7,8 +7,10 @@ from typing import Any
 
 from handrail.errors import InputError, unknown
 from handrail.keys import Keys
-from handrail.state import GOAL, Goal, Json, Limits, Roster, StateView, TaskStatus
+from handrail.state import GOAL, Goal, Json, Limits, Question, Roster, StateView, TaskStatus
 from handrail.state.questions import checked_answers, words
+from handrail.store import Store
+from handrail.store.reading import saved_state
 
 Retry = bool | str | Iterable[str] | Mapping[str, str]
 """True for every failed task; or their ids; or a note for each by its id."""
@@ -49,6 +51,13 @@ def answers_to(view: StateView, answers: Mapping[str, Any]) -> dict[str, str]:
             if question_id in answers and question_id not in view.state["questions"]:
                 raise InputError(f"question {question_id!r} has an answer already")
     return checked_answers(answers, view.state["questions"])
+
+
+def give_answers(store: Store, run_id: str, answers: Mapping[str, Any]) -> list[Question]:
+    """Store them for the run's driver, or its next one. Gives the questions that they answer."""
+    view = saved_state(store, run_id)
+    store.journal(run_id).answer(answers_to(view, answers))
+    return [question for question in view.questions() if question.id in answers]
 
 
 def require_same_roles(view: StateView, roster: Roster) -> None:

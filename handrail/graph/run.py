@@ -12,10 +12,10 @@ from typing import Any, Self
 
 from handrail.echo import Screen
 from handrail.errors import InputError, RunBusy, RunStopped
-from handrail.graph import stored
 from handrail.graph.drive import Drive, Visit, Visitor
 from handrail.graph.forking import fork
 from handrail.graph.replay import replay_recording
+from handrail.graph.resuming import give_answers
 from handrail.graph.stepping import Loop, Pace, Stepper, take_over
 from handrail.keys import Keys
 from handrail.nodes.intake import unopened
@@ -24,6 +24,7 @@ from handrail.state import Goal, Limits, Recording, Result, Role, Snapshot, Stat
 from handrail.state.drawing import draw
 from handrail.state.step import When, step_number
 from handrail.store import Store
+from handrail.store.reading import recording_of, state_at
 from handrail.store.recording_file import write_recording
 from handrail.threads import in_thread
 
@@ -106,7 +107,7 @@ class Run:
     def answer(self, answers: Mapping[str, Any]) -> None:
         """By question id. The run takes them up as it goes on."""
         with self._begun() as store:
-            stored.give_answers(store, self.run_id, answers)
+            give_answers(store, self.run_id, answers)
 
     def stop(self) -> None:
         """Start nothing new, and give running turns `grace_seconds`. A second call ends them.
@@ -148,7 +149,7 @@ class Run:
             step_number(step, 0, 0, f"run {self.run_id!r}")
             return Snapshot(StateView(unopened(drive.goal, drive.roster)), drive.roster)
         with drive.place.open() as store:
-            return Snapshot(stored.state_at(store, self.run_id, step), drive.roster)
+            return Snapshot(state_at(store, self.run_id, step), drive.roster)
 
     def diff(self, first: When, second: When) -> dict[str, tuple[Any, Any]]:
         """Each field that differs between two steps, with its value at each."""
@@ -169,7 +170,7 @@ class Run:
         The fields that are given in `limits` change. `goal` may change what is not yet accepted.
         """
         with self._begun() as store:
-            view = stored.state_at(store, self.run_id, step)
+            view = state_at(store, self.run_id, step)
         return Run(fork(self._drive, view, roles, limits, goal, run_id))
 
     def save(self, path: str | os.PathLike[str]) -> Path:
@@ -190,7 +191,7 @@ class Run:
         drive = self._drive
         try:
             with self._begun() as store:
-                view = stored.state_at(store, self.run_id, -1)
+                view = state_at(store, self.run_id, -1)
         except InputError:
             return draw("team", roster=drive.roster, site=drive.site, run_id=self.run_id)
         with drive.place.open() as store:
@@ -199,7 +200,7 @@ class Run:
 
     def _recording(self) -> Recording:
         with self._begun() as store:
-            return stored.recording_of(store, self.run_id)
+            return recording_of(store, self.run_id)
 
     @contextmanager
     def _begun(self) -> Iterator[Store]:

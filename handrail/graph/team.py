@@ -9,9 +9,8 @@ from typing import Any
 from handrail.graph.drive import Drive
 from handrail.graph.loading import load_recording
 from handrail.graph.replay import replay_recording
-from handrail.graph.resuming import Changes, Retry, require_no_key
+from handrail.graph.resuming import Changes, Retry, give_answers, require_no_key
 from handrail.graph.run import Run
-from handrail.graph.stored import give_answers, recording_of, unanswered
 from handrail.graph.wiring import TeamGraph, wire
 from handrail.runtime import LocalExecutor, Site, checked_run_id, new_run_id
 from handrail.runtime.run_ids import names_a_file
@@ -20,6 +19,7 @@ from handrail.state.contract import Orchestration
 from handrail.state.drawing import draw
 from handrail.state.step import When
 from handrail.store import Database, Place, Store
+from handrail.store.reading import recording_of, unanswered
 from handrail.store.recording_file import read_recording
 from handrail.store.sqlite import path_of
 

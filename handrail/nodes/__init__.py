@@ -2,13 +2,13 @@
 
 from handrail.nodes.advance import accept, hand_off
 from handrail.nodes.collect import Executor, collect
-from handrail.nodes.draft import Draft
 from handrail.nodes.extend import extend
 from handrail.nodes.finish import finish, result_of
 from handrail.nodes.lanes import auditor, coordinator, lander, recipient, reviewer, worker
 from handrail.nodes.orchestrator import orchestrator
 from handrail.nodes.people import human, park
 from handrail.nodes.send_back import Fault, refuse, send_back
+from handrail.state.draft import Draft
 
 __all__ = [
     "Draft",

@@ -1,7 +1,7 @@
 """The nodes behind a gate that admits: the task moves on to its next stage."""
 
 from handrail.nodes.clearance import clear, hold, note_signals
-from handrail.nodes.draft import Draft, Node
+from handrail.nodes.node import Node
 from handrail.nodes.people import ask_for_approval
 from handrail.nodes.repeats import move
 from handrail.state import (
@@ -17,6 +17,7 @@ from handrail.state import (
     Update,
     Work,
 )
+from handrail.state.draft import Draft
 
 
 def hand_off(roster: Roster) -> Node:

@@ -5,9 +5,9 @@ Otherwise it is held: the work stands, and goes on from there once a cap is rais
 
 from typing import get_args
 
-from handrail.nodes.draft import Draft
-from handrail.nodes.limits import is_metered_review, turn_cap
 from handrail.state import Kind, Lease, Roster, Stage, Starved, Usage, Work
+from handrail.state.draft import Draft
+from handrail.state.reached import is_metered_review, turn_cap
 from handrail.state.signals import not_its_own, raised
 from handrail.state.spend import BudgetCap
 

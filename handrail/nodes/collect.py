@@ -4,9 +4,9 @@ from typing import Any, Protocol
 
 from langchain_core.runnables import Runnable, RunnableConfig
 
-from handrail.nodes.draft import Draft
-from handrail.state import Arrival, Charge, Kind, Opened, StateView, TeamState, Update, Usage
+from handrail.state import Arrival, Kind, Opened, StateView, TeamState, Update
 from handrail.state.arrivals import is_turn
+from handrail.state.draft import Draft
 
 # One more lap and an orderly stop take seven supersteps. The rest is for the user's own nodes.
 _SUPERSTEPS_TO_STOP = 10
@@ -65,22 +65,9 @@ def _book(state: TeamState, arrival: Arrival) -> Update:
         draft.count("step")
     if isinstance(arrival, Opened):
         draft.writes |= {"phase": "running", "limits": arrival.limits, "head": arrival.head or ""}
-    book_charges(draft, arrival.charges)
+    draft.book(arrival.charges)
     for late in arrival.late:
         said = "its result came after the turn had been given up"
         draft.log(Kind.REFUSED, said, late.task_id, late.role)
     draft.merge("spend", {"seconds": arrival.seconds})
     return draft.update()
-
-
-def book_charges(draft: Draft, charges: list[Charge]) -> None:
-    total = Usage(tokens=draft.spend.tokens, usd=draft.spend.usd)
-    for charge in charges:
-        total += charge.usage
-        draft.writes["last_charge"] = charge.number
-        draft.patch(charge.task_id, spent=draft.progress(charge.task_id).spent + charge.usage)
-        tally = draft.tally(charge.role)
-        draft.set_tally(charge.role, spent=tally.spent + charge.usage, charges=tally.charges + 1)
-        reason = f"{charge.usage} ({charge.basis}){charge.note and ': '}{charge.note}"
-        draft.log(Kind.CHARGED, reason, charge.task_id, charge.role, charge.usage)
-    draft.merge("spend", total.model_dump())

@@ -1,6 +1,6 @@
 """The node behind the scope gate: a split's tasks join the frontier."""
 
-from handrail.nodes.draft import Draft, Node
+from handrail.nodes.node import Node
 from handrail.nodes.readiness import give_fresh_attempts
 from handrail.state import (
     GOAL,
@@ -14,6 +14,7 @@ from handrail.state import (
     TeamState,
     Update,
 )
+from handrail.state.draft import Draft
 from handrail.state.splitting import Extension, extension
 
 

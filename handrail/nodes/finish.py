@@ -4,8 +4,7 @@ from collections.abc import Sequence
 
 from handrail.errors import StorageError, plural
 from handrail.nodes.collect import Executor
-from handrail.nodes.draft import Node
-from handrail.nodes.limits import Reached, stop_reason
+from handrail.nodes.node import Node
 from handrail.state import (
     GOAL,
     Entry,
@@ -20,6 +19,7 @@ from handrail.state import (
     Update,
     typed_output,
 )
+from handrail.state.reached import Reached, stop_reason
 from handrail.state.result import Source
 from handrail.state.shared import in_brief
 

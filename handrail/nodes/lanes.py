@@ -1,8 +1,8 @@
 """The lane nodes. Each notes what its lane brought back; the gate that follows judges it."""
 
 from handrail.errors import plural
-from handrail.nodes.draft import Draft, Node
 from handrail.nodes.mail import post
+from handrail.nodes.node import Node
 from handrail.nodes.people import withdraw_question
 from handrail.nodes.rewording import weigh
 from handrail.reducers import union
@@ -25,6 +25,7 @@ from handrail.state import (
     Verdict,
     Work,
 )
+from handrail.state.draft import Draft
 from handrail.state.plain import as_text
 
 MAX_NOTES = 100

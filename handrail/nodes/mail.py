@@ -1,7 +1,7 @@
 """Messages between roles. They stay with their task, so an answer finds the work that asked."""
 
-from handrail.nodes.draft import Draft
 from handrail.state import GOAL, Failed, Kind, Lease, Receipt, Starved
+from handrail.state.draft import Draft
 from handrail.state.messages import Posted
 
 

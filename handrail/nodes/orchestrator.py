@@ -1,9 +1,8 @@
 """The one decider: it takes in the goal, places what came back, and grants the leases."""
 
 from handrail.errors import plural
-from handrail.nodes.draft import Draft, Node
 from handrail.nodes.intake import take_in
-from handrail.nodes.limits import budget_cap, default_steps
+from handrail.nodes.node import Node
 from handrail.nodes.people import take_answers, take_retries
 from handrail.nodes.phases import open_contract
 from handrail.nodes.readiness import follow_up, place_the_whole, survey
@@ -23,6 +22,8 @@ from handrail.state import (
     TeamState,
     Update,
 )
+from handrail.state.draft import Draft
+from handrail.state.reached import budget_cap, default_steps
 
 
 def orchestrator(roster: Roster) -> Node:

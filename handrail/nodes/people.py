@@ -4,7 +4,7 @@ from langgraph.types import interrupt
 
 from handrail.errors import InputError
 from handrail.nodes.collect import Executor
-from handrail.nodes.draft import Draft, Node
+from handrail.nodes.node import Node
 from handrail.nodes.readiness import give_fresh_attempts
 from handrail.state import (
     Answer,
@@ -18,6 +18,7 @@ from handrail.state import (
     TeamState,
     Update,
 )
+from handrail.state.draft import Draft
 from handrail.state.questions import approves, checked_answers
 
 _MAY_IT_LAND = 'Task {task_id!r} needs your approval. Answer "yes", or say what must change.'

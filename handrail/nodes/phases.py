@@ -1,8 +1,8 @@
 """Under a contract, the ledger tells each contract and each phase as it begins."""
 
-from handrail.nodes.draft import Draft
 from handrail.state import GOAL, Kind, Lease, Roster
 from handrail.state.contract import Phase
+from handrail.state.draft import Draft
 
 
 def open_contract(draft: Draft, roster: Roster) -> None:

@@ -2,11 +2,11 @@
 
 from graphlib import TopologicalSorter
 
-from handrail.nodes.draft import Draft
-from handrail.nodes.limits import may_replan, task_cap
 from handrail.nodes.schedule import queue_item
 from handrail.state import GOAL, Kind, Roster, TaskReason, TaskStatus
+from handrail.state.draft import Draft
 from handrail.state.frontier import CLOSED
+from handrail.state.reached import may_replan, task_cap
 
 _LOST = (TaskStatus.FAILED, TaskStatus.BLOCKED)
 

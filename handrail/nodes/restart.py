@@ -1,7 +1,6 @@
 """The first state of a fork: what was done stays, what was under way is given back."""
 
 from handrail.errors import InputError
-from handrail.nodes.draft import Draft
 from handrail.nodes.intake import plan
 from handrail.nodes.people import withdraw_question
 from handrail.reducers import deep_merge, merge_by_key
@@ -19,6 +18,7 @@ from handrail.state import (
     TaskStatus,
     Usage,
 )
+from handrail.state.draft import Draft
 from handrail.state.frontier import CLOSED
 
 _THE_OLD_RUNS = ("charges", "seconds", "began", "glimpse", "needed")

@@ -9,11 +9,10 @@ from collections import Counter
 from hashlib import blake2b
 from itertools import pairwise
 
-from handrail.nodes.draft import Draft
 from handrail.state import Kind, Receipt, Transfer
+from handrail.state.draft import Draft
 from handrail.state.record import spelling
 
-STALE_REPLIES = 2
 _FEWEST_WORDS = 8
 _LONG_DRAFT = 50
 _KEPT_BY_AN_EDIT = 0.8

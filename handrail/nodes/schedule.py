@@ -6,12 +6,12 @@ from typing import Any
 
 from handrail.errors import plural
 from handrail.nodes.clearance import release
-from handrail.nodes.draft import Draft
-from handrail.nodes.limits import SPARE_TRIES, budget_cap, is_metered_review, share_cap, time_cap
 from handrail.nodes.mail import inbox_for, take
 from handrail.nodes.phases import note_phase
 from handrail.nodes.staffing import Staff
 from handrail.state import GOAL, Kind, Lease, Planned, Progress, Roster, Stage
+from handrail.state.draft import Draft
+from handrail.state.reached import SPARE_TRIES, budget_cap, is_metered_review, share_cap, time_cap
 from handrail.state.scopes import overlap
 from handrail.state.spend import dollars
 

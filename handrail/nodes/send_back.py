@@ -4,7 +4,7 @@ from enum import StrEnum
 
 from langgraph.types import Send
 
-from handrail.nodes.draft import Node
+from handrail.nodes.node import Node
 from handrail.nodes.repeats import fingerprint, is_in_sight
 from handrail.state import (
     Audit,

@@ -2,9 +2,9 @@
 
 from collections import Counter
 
-from handrail.nodes.draft import Draft
-from handrail.nodes.limits import share_cap
 from handrail.state import GOAL, Lease, Progress, Roster, Stage
+from handrail.state.draft import Draft
+from handrail.state.reached import share_cap
 
 
 class Staff:

@@ -1,6 +1,6 @@
 """Pure merge functions for any LangGraph state: `notes: Annotated[list[str], append]`."""
 
-from handrail.reducers.channel import Reducer, delta
+from handrail.reducers.batching import Reducer, delta, fold
 from handrail.reducers.merging import (
     QueueChange,
     add,
@@ -23,6 +23,7 @@ __all__ = [
     "append",
     "deep_merge",
     "delta",
+    "fold",
     "maximum",
     "merge_by_id",
     "merge_by_key",

@@ -6,7 +6,7 @@ the thread could never be loaded again.
 """
 
 from bisect import bisect_left
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, TypeVar, overload
 
 from typing_extensions import TypedDict
@@ -14,6 +14,8 @@ from typing_extensions import TypedDict
 T = TypeVar("T")
 K = TypeVar("K")
 Number = TypeVar("Number", int, float)
+
+_LEAVES = {str, int, float, bool, list, type(None)}  # asking `Mapping` about them is slow
 
 
 def append(current: list[T], write: list[T]) -> list[T]:
@@ -45,12 +47,18 @@ def union(current: Any, write: Any) -> Any:
 
 def deep_merge(current: Mapping[K, Any], write: Mapping[K, Any]) -> dict[K, Any]:
     """Merge nested mappings key by key. Any other value replaces what was there."""
-    merged = dict(current)
+    return _deep_merge_into(dict(current), write)
+
+
+def _deep_merge_into(merged: dict[K, Any], write: Mapping[K, Any]) -> dict[K, Any]:
     for key, value in write.items():
-        old = merged.get(key)
-        both_nest = isinstance(old, Mapping) and isinstance(value, Mapping)
+        both_nest = key in merged and _nests(value) and _nests(merged[key])
         merged[key] = deep_merge(merged[key], value) if both_nest else value
     return merged
+
+
+def _nests(value: object) -> bool:
+    return type(value) is dict or (type(value) not in _LEAVES and isinstance(value, Mapping))
 
 
 def merge_by_id(current: list[T], write: list[T]) -> list[T]:
@@ -66,7 +74,10 @@ def record_id(record: Any) -> Hashable:
 
 def merge_by_key(current: Mapping[K, T], write: Mapping[K, T | None]) -> dict[K, T]:
     """Replace the written entries whole. Writing `None` removes an entry."""
-    merged = dict(current)
+    return _merge_by_key_into(dict(current), write)
+
+
+def _merge_by_key_into(merged: dict[K, T], write: Mapping[K, T | None]) -> dict[K, T]:
     for key, value in write.items():
         if value is None:
             merged.pop(key, None)
@@ -107,7 +118,10 @@ class QueueChange(TypedDict, total=False):
 
 def sorted_queue(current: list[T], write: QueueChange) -> list[T]:
     """Keep distinct items in ascending order, so that the next to serve is always first."""
-    queue: list[Any] = list(current)
+    return _sort_into(list(current), write)
+
+
+def _sort_into(queue: list[Any], write: QueueChange) -> list[Any]:
     for item in write.get("drop", ()):
         place = bisect_left(queue, item)
         if queue[place : place + 1] == [item]:
@@ -117,3 +131,12 @@ def sorted_queue(current: list[T], write: QueueChange) -> list[T]:
         if queue[place : place + 1] != [item]:
             queue.insert(place, item)
     return queue
+
+
+IN_PLACE: dict[object, Callable[[Any, Any], object]] = {
+    append: list.extend,
+    deep_merge: _deep_merge_into,
+    merge_by_key: _merge_by_key_into,
+    sorted_queue: _sort_into,
+}
+"""What each of these reducers does to the copy that it has made."""

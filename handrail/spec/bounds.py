@@ -5,9 +5,9 @@ from collections.abc import Mapping
 
 from handrail.graph import Team
 from handrail.nodes.intake import unopened
-from handrail.nodes.limits import steps_a_task
 from handrail.state import GOAL, Goal, StateView
 from handrail.state.goal import MAX_TASKS
+from handrail.state.reached import steps_a_task
 from handrail.state.record import Record
 from handrail.state.spend import dollars
 

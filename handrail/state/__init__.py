@@ -1,5 +1,8 @@
 """The records of a run, and the state dict that binds each key to its reducer."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from handrail.state.arrivals import (
     Answered,
     Arrival,
@@ -26,18 +29,20 @@ from handrail.state.limits import Limits
 from handrail.state.messages import Message
 from handrail.state.questions import Answer, Question
 from handrail.state.reasons import RunReason, TaskReason
-from handrail.state.record import Json
+from handrail.state.record import Json, Update
 from handrail.state.recording import Recording
 from handrail.state.result import Result, RunStatus, TaskResult
 from handrail.state.returns import Ask, Done, Failed, Return, Split, Transfer, Verdict, Work
 from handrail.state.role import CodingCli, Price, Role, Skill
 from handrail.state.roster import Roster
-from handrail.state.schema import TeamInput, TeamOutput, TeamState, Update
 from handrail.state.snapshot import Snapshot, TaskState
 from handrail.state.spend import Charge, Spend, Usage
 from handrail.state.step import Decision, Step
 from handrail.state.view import StateView
 from handrail.state.workspace import Workspace
+
+if TYPE_CHECKING:
+    from handrail.state.schema import TeamInput, TeamOutput, TeamState
 
 __all__ = [
     "GOAL",
@@ -111,3 +116,10 @@ __all__ = [
     "read_arrival",
     "typed_output",
 ]
+
+
+def __getattr__(name: str) -> object:
+    """The state dict needs LangGraph, which `handrail status` should not wait for."""
+    if name in __all__:
+        return getattr(import_module("handrail.state.schema"), name)
+    raise AttributeError(f"module 'handrail.state' has no attribute {name!r}")

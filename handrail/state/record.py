@@ -19,6 +19,8 @@ from pydantic.fields import FieldInfo
 from handrail.errors import unknown
 
 Json = dict[str, Any]
+Update = dict[str, Any]
+"""What a node returns: a write for each key that it changes."""
 
 _A_UNIONS_MEMBER = re.compile(r"function-\w+\[|[A-Z]\w+Spec$")
 _OF_TEXT = ("string_type", "list_type")

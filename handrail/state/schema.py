@@ -75,7 +75,3 @@ class TeamState(TeamInput, TeamOutput, total=False):
     phase: Annotated[Literal["opening", "running", "over"], replace]
     supersteps_left: RemainingSteps
     """Set by LangGraph and never saved, so only `collect` may read it."""
-
-
-Update = dict[str, Any]
-"""What a node returns: a write for each key that it changes."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from functools import cached_property
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from handrail.state.arrivals import Arrival, Change, Landing, Opened, Receipt, read_arrival
 from handrail.state.contract import Phase
@@ -15,9 +15,11 @@ from handrail.state.plain import as_text, plain
 from handrail.state.questions import Question
 from handrail.state.record import Json
 from handrail.state.returns import Split, Work
-from handrail.state.schema import TeamState
 from handrail.state.shared import SharedWrite
 from handrail.state.spend import Spend, Tally
+
+if TYPE_CHECKING:
+    from handrail.state.schema import TeamState
 
 _ROOM_FOR_PLANNED_TASKS = 100
 
@@ -26,7 +28,7 @@ class StateView:
     """Parses only what is asked for, so that reading costs the same in a long run."""
 
     def __init__(self, state: Mapping[str, Any]) -> None:
-        self.state = cast(TeamState, state)
+        self.state = cast("TeamState", state)
 
     @cached_property
     def goal(self) -> Goal:

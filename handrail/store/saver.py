@@ -1,75 +1,98 @@
-"""LangGraph's SQLite saver, made to suit long runs."""
+"""The store as the LangGraph checkpointer of a team's graph."""
 
-import sqlite3
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager, suppress
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, cast
 
 from langchain_core.runnables import RunnableConfig
-from langgraph.checkpoint.base import DeltaChannelHistory
-from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
-from langgraph.checkpoint.sqlite import SqliteSaver
+from langgraph.checkpoint.base import (
+    BaseCheckpointSaver,
+    ChannelVersions,
+    Checkpoint,
+    CheckpointMetadata,
+    CheckpointTuple,
+    DeltaChannelHistory,
+)
+from langgraph.constants import TASKS
+from langgraph.types import Send
 
-from handrail.errors import StorageError
-from handrail.store.connection import Connection
-
-# LangGraph snapshots a delta channel every 5,000 supersteps, and its query for the writes since
-# takes one SQL variable a checkpoint for each channel.
-_VARIABLES_A_CHANNEL = 5_010
-
-
-class Write(NamedTuple):
-    number: int
-    checkpoint_id: str
-    """That of the state which the writing node was given."""
-    value: Any
+from handrail.state import Json
+from handrail.state.growing import GROWING
+from handrail.store.checkpoints import Checkpoints, Saved
 
 
-class _PlainData(JsonPlusSerializer):
-    """The state is JSON, so loading has no need to unpickle, or to import what a file names."""
+class Saver(BaseCheckpointSaver[int]):
+    """A node's writes are stored with the checkpoint that they lead to, in one commit.
 
-    def loads_typed(self, data: tuple[str, bytes]) -> Any:
-        with suppress(ValueError):
-            if data[0] in ("msgpack", "null"):
-                return super().loads_typed(data)
-        raise StorageError("the database holds a checkpoint that handrail did not write")
+    That is enough because one node runs at a time, and any can be run again: all are pure but
+    `collect` and `finish`, whose effects the journal remembers.
+    """
 
+    def __init__(self, checkpoints: Checkpoints) -> None:
+        super().__init__()
+        self._checkpoints = checkpoints
+        self._written: dict[str, Json] = {}
+        """By run, what its latest node wrote to the keys that grow."""
 
-class Saver(SqliteSaver):
-    def __init__(self, connection: Connection) -> None:
-        super().__init__(connection.raw, serde=_PlainData(allowed_msgpack_modules=None))
-        self._connection = connection
+    def put_writes(
+        self,
+        config: RunnableConfig,
+        writes: Sequence[tuple[str, Any]],
+        task_id: str,
+        task_path: str = "",
+    ) -> None:
+        self._written[_run_id(config)] = {key: write for key, write in writes if key in GROWING}
 
-    @contextmanager
-    def cursor(self, transaction: bool = True) -> Iterator[sqlite3.Cursor]:
-        """The stock one commits after an error, which would keep half of a node's writes."""
-        with self._connection.transaction() as sql, closing(sql.cursor()) as cursor:
-            yield cursor
+    def put(
+        self,
+        config: RunnableConfig,
+        checkpoint: Checkpoint,
+        metadata: CheckpointMetadata,
+        new_versions: ChannelVersions,
+    ) -> RunnableConfig:
+        run_id, given = _run_id(config), checkpoint["channel_values"]
+        # This leaves out LangGraph's snapshots too, which cost more to read than the writes do.
+        values = {key: value for key, value in given.items() if key not in GROWING}
+        if values.get(TASKS):
+            values[TASKS] = [[send.node, send.arg] for send in values[TASKS]]
+        written, source = self._written.pop(run_id, {}), metadata["source"]
+        self._checkpoints.add(
+            run_id,
+            {**checkpoint, "channel_values": values},
+            {"source": source, "step": metadata["step"]},
+            written if source == "loop" else {},  # new input discards a node that was cut short
+        )
+        return _config(run_id, checkpoint["id"])
 
-    def get_next_version(self, current: Any, channel: None) -> Any:
-        """Whole numbers. The stock versions take 50 bytes for each key of each checkpoint."""
-        return (current or 0) + 1
+    def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
+        if (saved := self._find(config)) is None:
+            return None
+        values = saved.checkpoint["channel_values"]
+        if TASKS in values:
+            values[TASKS] = [Send(*each) for each in values[TASKS]]
+        metadata = cast(CheckpointMetadata, {**saved.metadata, "parents": {}})
+        checkpoint = cast(Checkpoint, saved.checkpoint)
+        return CheckpointTuple(
+            _config(saved.run_id, saved.id), checkpoint, metadata, pending_writes=[]
+        )
 
     def get_delta_channel_history(
         self, *, config: RunnableConfig, channels: Sequence[str]
     ) -> Mapping[str, DeltaChannelHistory]:
-        """A few channels at a time: most builds of SQLite allow 32,766 variables in a query."""
-        allowed = self.conn.getlimit(sqlite3.SQLITE_LIMIT_VARIABLE_NUMBER)
-        at_once = max(allowed // _VARIABLES_A_CHANNEL, 1)
-        histories: dict[str, DeltaChannelHistory] = {}
-        for start in range(0, len(channels), at_once):
-            some = channels[start : start + at_once]
-            histories |= super().get_delta_channel_history(config=config, channels=some)
-        return histories
+        saved = self._find(config)
+        assert saved is not None, "LangGraph asks only for the history of a checkpoint that it has"
+        grown = self._checkpoints.grown(saved)
+        return {key: {"seed": grown[key], "writes": []} for key in channels}
 
-    def writes_to(self, run_id: str, channel: str, after: int = 0) -> list[Write]:
-        """One key's history, oldest first, at no cost for the others."""
-        with self.cursor() as cursor:
-            rows = cursor.execute(
-                "SELECT rowid, checkpoint_id, type, value FROM writes"
-                # Once the past has been read, the plus has SQLite go by rowid and not by thread.
-                f" WHERE {'+' * bool(after)}thread_id = ? AND channel = ? AND rowid > ?"
-                " ORDER BY rowid",
-                (run_id, channel, after),
-            ).fetchall()
-        return [Write(row[0], row[1], self.serde.loads_typed(row[2:])) for row in rows]
+    def _find(self, config: RunnableConfig) -> Saved | None:
+        checkpoint_id = config["configurable"].get("checkpoint_id")
+        return self._checkpoints.latest(_run_id(config), checkpoint_id=checkpoint_id)
+
+
+def _run_id(config: RunnableConfig) -> str:
+    return str(config["configurable"]["thread_id"])
+
+
+def _config(run_id: str, checkpoint_id: str) -> RunnableConfig:
+    return {
+        "configurable": {"thread_id": run_id, "checkpoint_ns": "", "checkpoint_id": checkpoint_id}
+    }

@@ -5,16 +5,19 @@ import os
 import sqlite3
 import time
 from contextlib import nullcontext
+from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from filelock import FileLock
 
 from handrail.errors import InputError, unknown
 from handrail.state import Json
-from handrail.store import drivers, journal
+from handrail.store import checkpoints, drivers, journal
 from handrail.store.connection import APPLICATION_ID, FORMAT, Connection, is_new
-from handrail.store.saver import Saver
+
+if TYPE_CHECKING:
+    from handrail.store.saver import Saver
 
 Database = str | os.PathLike[str]
 
@@ -45,7 +48,6 @@ class Store:
                 self._connect(Connection(path), locks)
                 if needs_tables:
                     self._make_tables()
-            self.saver.setup()
             # In WAL mode this loses nothing to a kill; a power cut can lose the last commits.
             self._connection.raw.execute("PRAGMA synchronous=NORMAL")
         except (sqlite3.Error, OSError) as error:
@@ -53,7 +55,7 @@ class Store:
 
     def _connect(self, connection: Connection, locks: Path | None) -> None:
         self._connection, self._transaction = connection, connection.transaction
-        self.saver = Saver(connection)
+        self.checkpoints = checkpoints.Checkpoints(connection.transaction)
         self.drivers = drivers.Drivers(connection, locks)
 
     def _make_tables(self) -> None:
@@ -61,9 +63,15 @@ class Store:
         raw = self._connection.raw
         raw.execute("PRAGMA page_size = 8192")  # only two checkpoints would fit in one of 4,096
         raw.execute(f"PRAGMA application_id = {APPLICATION_ID}")
-        self.saver.setup()
-        tables = _RUNS + journal.TABLES + drivers.TABLES
+        raw.execute("PRAGMA journal_mode = WAL")
+        tables = _RUNS + checkpoints.TABLES + journal.TABLES + drivers.TABLES
         raw.executescript(f"BEGIN IMMEDIATE; {tables} PRAGMA user_version = {FORMAT}; COMMIT;")
+
+    @cached_property
+    def saver(self) -> "Saver":
+        from handrail.store.saver import Saver  # reading a run needs no LangGraph
+
+        return Saver(self.checkpoints)
 
     def close(self) -> None:
         self._connection.close()
@@ -86,7 +94,7 @@ class Store:
         return runs[run_id]
 
     def has_begun(self, run_id: str) -> bool:
-        return self.saver.get_tuple({"configurable": {"thread_id": run_id}}) is not None
+        return self.checkpoints.latest(run_id) is not None
 
     def add_run(self, run_id: str, goal: Json, spec: Json | None, repo: Path | None) -> None:
         """Before its preflight, so that a run which is killed there can be resumed too."""
@@ -111,9 +119,7 @@ class Store:
 
     def remove_run(self, run_id: str) -> None:
         with self._transaction() as sql:
-            for table in ("checkpoints", "writes"):
-                sql.execute(f"DELETE FROM {table} WHERE thread_id = ?", (run_id,))
-            for table in ("handrail_runs", *journal.TABLE_NAMES):
+            for table in ("handrail_runs", "handrail_checkpoints", *journal.TABLE_NAMES):
                 sql.execute(f"DELETE FROM {table} WHERE run_id = ?", (run_id,))
 
     def shrink(self) -> None:

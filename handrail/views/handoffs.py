@@ -3,9 +3,9 @@
 from collections.abc import Collection, Iterator
 from typing import Literal
 
-from handrail.nodes.limits import turn_cap
 from handrail.state import Json, Stage, StateView, TaskStatus
 from handrail.state.arrivals import is_turn
+from handrail.state.reached import turn_cap
 from handrail.state.record import Record
 
 

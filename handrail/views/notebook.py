@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from handrail.graph.stored import NOBODY
 from handrail.state import Snapshot, StateView
+from handrail.store.reading import NOBODY
 from handrail.views.html import render
 
 

@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from handrail.nodes.limits import stop_reason
 from handrail.state import (
     Kind,
     Result,
@@ -16,6 +15,7 @@ from handrail.state import (
     TaskStatus,
     Usage,
 )
+from handrail.state.reached import stop_reason
 from handrail.views.text import duration
 
 T = TypeVar("T", bound=TaskResult)

@@ -1,10 +1,6 @@
 import random
-import sqlite3
 
-import pytest
-
-from handrail import Limits, Task
-from handrail.store import Store
+from handrail import Task
 from tests.kit import approve, goal, numbered, team
 
 
@@ -34,19 +30,3 @@ def test_a_large_output_is_not_stored_again_for_each_reader(tmp_path):
     stored = (tmp_path / "db").read_bytes()
     assert stored.count(noise(1_000_000, 0)[:24].encode()) in (1, 2)
     assert len(stored) < 3_500_000
-
-
-@pytest.mark.replays_itself
-def test_a_long_history_loads_within_sqlites_limit_on_variables(tmp_path, monkeypatch):
-    crew = team(lambda turn: "work", max_steps=200)
-    crew.run(numbered(201), tmp_path / "db", run_id="run")
-    opening = Store.__init__
-
-    def with_a_low_limit(store, *given, **named):
-        opening(store, *given, **named)
-        store.saver.conn.setlimit(sqlite3.SQLITE_LIMIT_VARIABLE_NUMBER, 5_010)
-
-    monkeypatch.setattr(Store, "__init__", with_a_low_limit)
-    assert crew.resume("run", tmp_path / "db", Limits(max_steps=201)) == crew.replay(
-        "run", tmp_path / "db"
-    )

@@ -59,19 +59,21 @@ class Trap:
         return os.mkdir, ("sprung",)
 
 
+@pytest.mark.parametrize("column", ["body", "writes"])
 @pytest.mark.parametrize(
-    ("kind", "body"),
+    "body",
     [
-        ("pickle", pickle.dumps(Trap())),
-        ("json", b'{"lc": 2, "type": "constructor", "id": ["os", "mkdir"], "args": ["sprung"]}'),
-        ("msgpack", ormsgpack.packb(ormsgpack.Ext(0, ormsgpack.packb(["os", "mkdir", "sprung"])))),
+        pickle.dumps(Trap()),
+        '{"lc": 2, "type": "constructor", "id": ["os", "mkdir"], "args": ["sprung"]}',
+        ormsgpack.packb(ormsgpack.Ext(0, ormsgpack.packb(["os", "mkdir", "sprung"]))),
     ],
+    ids=["pickle", "json", "msgpack"],
 )
-def test_loading_a_run_executes_nothing_from_it(kind, body):
+def test_loading_a_run_executes_nothing_from_it(column, body):
     crew = team(["true"])
     crew.run(goal(), "db", "run")
     with closing(sqlite3.connect("db")) as database, database:
-        database.execute("UPDATE writes SET type = ?, value = ?", (kind, body))
+        database.execute(f"UPDATE handrail_checkpoints SET {column} = ?", (body,))
     for load in (crew.resume, crew.replay, crew.questions):
         with pytest.raises(StorageError):
             load("run", "db")
@@ -81,10 +83,11 @@ def test_loading_a_run_executes_nothing_from_it(kind, body):
 @pytest.mark.parametrize(
     "damage",
     [
-        "UPDATE checkpoints SET metadata = x'ff00'",
+        "UPDATE handrail_checkpoints SET body = x'ff00'",
         "UPDATE handrail_runs SET spec = '{'",
-        "UPDATE writes SET value = x'81a17801' WHERE channel = 'limits'",
-        "UPDATE writes SET value = x'01' WHERE channel = 'frontier'",
+        "UPDATE handrail_checkpoints SET writes = json_replace(writes, '$.limits.max_depth', 'x')",
+        "UPDATE handrail_checkpoints SET ledger = '[' WHERE ledger NOT NULL",
+        "UPDATE handrail_checkpoints SET writes = json_replace(writes, '$.frontier', 1)",
     ],
 )
 def test_a_damaged_row_is_one_line(damage, cli):

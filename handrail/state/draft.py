@@ -1,24 +1,24 @@
 """How a node builds its update."""
 
 from bisect import bisect_left
-from typing import Any, Protocol
+from collections.abc import Mapping
+from typing import Any
 
 from pydantic_core import to_jsonable_python
 
 from handrail.reducers import sorted_queue
-from handrail.state import Entry, Json, Kind, Progress, StateView, TaskStatus, TeamState, Update
+from handrail.state.frontier import Progress, TaskStatus
+from handrail.state.ledger import Entry, Kind
 from handrail.state.messages import Posted
-from handrail.state.spend import Tally, Usage
-
-
-class Node(Protocol):
-    def __call__(self, state: TeamState) -> Update: ...
+from handrail.state.record import Json, Update
+from handrail.state.spend import Charge, Tally, Usage
+from handrail.state.view import StateView
 
 
 class Draft(StateView):
     """Collects a node's writes. The frontier, queue, mail and tallies read as if applied."""
 
-    def __init__(self, state: TeamState) -> None:
+    def __init__(self, state: Mapping[str, Any]) -> None:
         super().__init__(state)
         self.writes: Update = {}
         self._patches: dict[str, Json] = {}
@@ -81,6 +81,19 @@ class Draft(StateView):
         step = self.state["step"] + self.writes.get("step", 0)
         entry = Entry(step=step, kind=kind, task_id=task_id, role=role, reason=reason, usage=usage)
         self.writes.setdefault("ledger", []).append(entry.to_json())
+
+    def book(self, charges: list[Charge]) -> None:
+        tokens, usd = self.spend.tokens, self.spend.usd
+        total = sum((charge.usage for charge in charges), Usage(tokens=tokens, usd=usd))
+        self.merge("spend", {"tokens": total.tokens, "usd": total.usd})
+        for charge in charges:
+            task_id, role, usage = charge.task_id, charge.role, charge.usage
+            self.writes["last_charge"] = charge.number
+            self.patch(task_id, spent=self.progress(task_id).spent + usage)
+            tally = self.tally(role)
+            self.set_tally(role, spent=tally.spent + usage, charges=tally.charges + 1)
+            reason = f"{usage} ({charge.basis}){charge.note and ': '}{charge.note}"
+            self.log(Kind.CHARGED, reason, task_id, role, usage)
 
     def enqueue(self, item: list[Any]) -> None:
         self._queued[tuple(item)] = True

@@ -4,23 +4,16 @@ from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from handrail.errors import plural
-from handrail.nodes.rewording import STALE_REPLIES
-from handrail.state import (
-    GOAL,
-    Halt,
-    Limits,
-    Progress,
-    Roster,
-    RunReason,
-    Stage,
-    StateView,
-    TaskReason,
-    TaskStatus,
-    Usage,
-)
-from handrail.state.frontier import CLOSED
-from handrail.state.spend import dollars
+from handrail.state.arrivals import Halt
+from handrail.state.frontier import CLOSED, Progress, Stage, TaskStatus
+from handrail.state.goal import GOAL
+from handrail.state.limits import Limits
+from handrail.state.reasons import RunReason, TaskReason
+from handrail.state.roster import Roster
+from handrail.state.spend import Usage, dollars
+from handrail.state.view import StateView
 
+STALE_REPLIES = 2
 # One task that the budget cannot cover may just be a large one. Several mean that it is spent.
 SPARE_TRIES = 2
 

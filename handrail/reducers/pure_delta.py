@@ -1,0 +1,57 @@
+"""LangGraph's delta channel, for reducers that never mutate."""
+
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from typing import Any, Self
+
+from langgraph.channels import DeltaChannel
+
+from handrail.reducers.batching import Reducer, fold
+
+# A snapshot stores the whole value again. LangGraph still takes one every 5,000 supersteps.
+_WRITES_BETWEEN_SNAPSHOTS = 1_000_000
+
+
+class PureDelta(DeltaChannel[Any]):
+    """A conditional edge copies every channel, and applies its node's writes ahead of time.
+
+    So a copy shares the value, and what it has worked out is not worked out again.
+    """
+
+    __slots__ = ("_rehearsal",)
+
+    def __init__(self, *given: Any, **named: Any) -> None:
+        super().__init__(*given, **named)
+        self._rehearsal: list[Any] = []
+        """The value before, the one write, and the value after. Its copies share the list."""
+
+    @classmethod
+    def of(cls, reducer: Reducer) -> Self:
+        return cls(_batched(reducer), snapshot_frequency=_WRITES_BETWEEN_SNAPSHOTS)
+
+    def copy(self) -> Self:
+        twin = object.__new__(type(self))
+        for slot in _SLOTS:
+            setattr(twin, slot, getattr(self, slot))
+        return twin
+
+    def update(self, values: Sequence[Any]) -> bool:
+        if len(values) != 1:
+            return bool(values) and super().update(values)
+        match self._rehearsal:
+            case [before, write, after] if before is self.value and write is values[0]:
+                self.value = after
+                self._rehearsal.clear()
+            case _:
+                before = self.value
+                super().update(values)
+                self._rehearsal[:] = before, values[0], self.value
+        return True
+
+
+_SLOTS = [slot for base in PureDelta.__mro__ for slot in vars(base).get("__slots__", ())]
+
+
+@cache  # LangGraph takes two channels for the same only if they hold the same function.
+def _batched(reducer: Reducer) -> Callable[[Any, Sequence[Any]], Any]:
+    return partial(fold, reducer)

@@ -1,0 +1,166 @@
+"""A run's checkpoints: one row of JSON for each, with the writes that led to it.
+
+A key that grows is never stored whole. Its value is the fold of its writes.
+"""
+
+import sqlite3
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, NamedTuple
+
+from pydantic_core import from_json, to_json
+
+from handrail.errors import StorageError
+from handrail.reducers import fold
+from handrail.state import Json, StateView
+from handrail.state.growing import GROWING, blank_state
+
+TABLES = """
+CREATE TABLE IF NOT EXISTS handrail_checkpoints (
+    number INTEGER PRIMARY KEY, run_id TEXT NOT NULL, id TEXT NOT NULL, step INTEGER NOT NULL,
+    ledger TEXT, writes TEXT NOT NULL, body TEXT NOT NULL
+);
+CREATE INDEX IF NOT EXISTS handrail_checkpoints_by_run ON handrail_checkpoints (run_id);
+"""
+_ADD = (
+    "INSERT INTO handrail_checkpoints"
+    " VALUES (NULL, ?, ?, ?, CAST(? AS TEXT), CAST(? AS TEXT), CAST(? AS TEXT))"
+)
+_LATEST = (
+    "SELECT number, id, step, body FROM handrail_checkpoints"
+    " WHERE run_id = ?1 AND id = coalesce(?2, id) AND step <= coalesce(?3, step)"
+    " ORDER BY number DESC LIMIT 1"
+)
+_BETWEEN = "FROM handrail_checkpoints WHERE run_id = ? AND number > ? AND number <= ?"
+_A_WAY_TO = "branch:to:"
+
+
+class Saved(NamedTuple):
+    run_id: str
+    number: int
+    id: str
+    step: int
+    checkpoint: Json
+    """LangGraph's, but for the keys that grow."""
+    metadata: Json
+
+    @property
+    def is_at_rest(self) -> bool:
+        """Whether its invocation came to its end, and was not cut short."""
+        values = self.checkpoint["channel_values"]
+        ways = {key for key in values if key.startswith(_A_WAY_TO) or key == "__start__"}
+        return ways <= {f"{_A_WAY_TO}human"} and not values.get("__pregel_tasks")
+
+
+class Checkpoints:
+    def __init__(
+        self, transaction: Callable[[], AbstractContextManager[sqlite3.Connection]]
+    ) -> None:
+        self._transaction = transaction
+        self._last_read: tuple[Saved, Json] | None = None
+        """So that reading a run again costs only what has been written since."""
+
+    def add(self, run_id: str, checkpoint: Json, metadata: Json, writes: Json) -> None:
+        """`writes` are those to the keys that grow."""
+        step = checkpoint["channel_values"].get("step", 0)
+        ledger = to_json(writes["ledger"]) if writes.get("ledger") else None
+        others = to_json({key: write for key, write in writes.items() if key != "ledger"})
+        row = (run_id, checkpoint["id"], step, ledger, others, to_json([checkpoint, metadata]))
+        with self._transaction() as sql:
+            sql.execute(_ADD, row)
+
+    def latest(
+        self, run_id: str, *, checkpoint_id: str | None = None, step: int | None = None
+    ) -> Saved | None:
+        """Of all, or the one with this id, or the last before the turn after this step came in."""
+        with self._reading(run_id) as sql:
+            for number, its_id, its_step, body in sql.execute(
+                _LATEST, (run_id, checkpoint_id, step)
+            ):
+                checkpoint, metadata = from_json(body)
+                _ = checkpoint["channel_values"].items(), metadata["step"]
+                return Saved(run_id, number, its_id, its_step, checkpoint, metadata)
+        return None
+
+    def view(self, saved: Saved | None) -> StateView:
+        """The state at a checkpoint. With none, that of a run which has not begun."""
+        if saved is None:
+            return StateView(blank_state())
+        values = saved.checkpoint["channel_values"]
+        own = {key: value for key, value in values.items() if key in _KEYS}
+        view = StateView(blank_state() | own | self.grown(saved))
+        if view.state["arrivals"]:
+            with _or_damaged(saved.run_id):
+                _ = view.goal, view.limits, view.spend, view.leases, view.opened, view.arrival
+        return view
+
+    def grown(self, saved: Saved) -> Json:
+        """The keys that grow, at a checkpoint."""
+        after, values = self._head_start(saved)
+        with self._reading(saved.run_id) as sql:
+            query = f"SELECT ledger, writes {_BETWEEN} ORDER BY number"
+            rows = sql.execute(query, (saved.run_id, after, saved.number)).fetchall()
+        with _or_damaged(saved.run_id):
+            by_key: defaultdict[str, list[Any]] = defaultdict(list)
+            by_key["ledger"] = _parsed([ledger for ledger, _ in rows if ledger])
+            for writes in _parsed([writes for _, writes in rows]):
+                for key, write in writes.items():
+                    by_key[key].append(write)
+            values = values | {key: fold(GROWING[key], values[key], by_key[key]) for key in by_key}
+        self._last_read = saved, values
+        return values
+
+    def ledger(self, run_id: str, after: int = 0) -> tuple[int, list[Json]]:
+        """The entries since a checkpoint's number, and the number to go on from."""
+        if (saved := self.latest(run_id)) is None:
+            return after, []
+        with self._reading(run_id) as sql:
+            query = f"SELECT ledger {_BETWEEN} AND ledger NOT NULL ORDER BY number"
+            written = _parsed(
+                [text for (text,) in sql.execute(query, (run_id, after, saved.number))]
+            )
+            return saved.number, [entry for entries in written for entry in entries]
+
+    def last_entry(self, run_id: str) -> Json | None:
+        with self._reading(run_id) as sql:
+            row = sql.execute(
+                "SELECT ledger FROM handrail_checkpoints WHERE run_id = ? AND ledger NOT NULL"
+                " ORDER BY number DESC LIMIT 1",
+                (run_id,),
+            ).fetchone()
+            return dict(from_json(row[0])[-1]) if row else None
+
+    def remove(self, run_id: str) -> None:
+        with self._transaction() as sql:
+            sql.execute("DELETE FROM handrail_checkpoints WHERE run_id = ?", (run_id,))
+
+    def _head_start(self, saved: Saved) -> tuple[int, Json]:
+        if last_read := self._last_read:
+            before, values = last_read
+            with self._transaction() as sql:  # the run may have been removed, and begun anew
+                query = "SELECT 1 FROM handrail_checkpoints WHERE number = ? AND id = ?"
+                is_there = sql.execute(query, (before.number, before.id)).fetchone()
+            if is_there and before.run_id == saved.run_id and before.number <= saved.number:
+                return before.number, values
+        return 0, {key: empty for key, empty in blank_state().items() if key in GROWING}
+
+    @contextmanager
+    def _reading(self, run_id: str) -> Iterator[sqlite3.Connection]:
+        with self._transaction() as sql, _or_damaged(run_id):
+            yield sql
+
+
+_KEYS = {*blank_state(), "phase", "audit"}
+
+
+@contextmanager
+def _or_damaged(run_id: str) -> Iterator[None]:
+    try:
+        yield
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        raise StorageError(f"the checkpoints of run {run_id!r} are damaged") from error
+
+
+def _parsed(texts: list[str]) -> list[Any]:
+    return list(from_json(f"[{','.join(texts)}]"))
