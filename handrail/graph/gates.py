@@ -24,7 +24,7 @@ from handrail.state.signals import why_not_ready
 
 
 def handoff_gate(roster: Roster, *gates: Gate) -> Edge:
-    """After `worker`: to `hand_off`, `extend`, `park` or `send_back`. `gates` are for all roles."""
+    """After `worker`: to `orchestrator`, `extend`, `park` or `send_back`. `gates` bind all."""
 
     @telling("handoff", "nothing stands against it")
     def judge_handoff(state: TeamState) -> str | Send:
@@ -34,7 +34,7 @@ def handoff_gate(roster: Roster, *gates: Gate) -> Edge:
 
 
 def scope_gate(roster: Roster) -> Edge:
-    """After `coordinator`: a plan goes to `extend`, and the combined whole to `hand_off`."""
+    """After `coordinator`: a plan goes to `extend`, and the whole to `orchestrator`."""
 
     @telling("scope", "it is within the goal's scope")
     def judge_scope(state: TeamState) -> str | Send:
@@ -61,7 +61,7 @@ def _judge_turn(state: TeamState, roster: Roster, gates: tuple[Gate, ...]) -> st
 
 
 def verdict_gate(roster: Roster) -> Edge:
-    """After `reviewer`: to `accept` or `send_back`. Only a `Verdict` can approve."""
+    """After `reviewer`: to `orchestrator` or `send_back`. Only a `Verdict` can approve."""
 
     @telling("verdict", "the reviewer approves")
     def judge_verdict(state: TeamState) -> str | Send:
@@ -73,7 +73,7 @@ def verdict_gate(roster: Roster) -> Edge:
                     return refuse(state, feedback, fault=Fault.REVIEW)
                 for fault, feedback in objections_to_shared(view, roster, receipt.task_id):
                     return refuse(state, feedback, fault=fault)
-                return "accept"
+                return "orchestrator"
             case Verdict():
                 findings = returned.findings or [f"{receipt.role} rejected it, with no findings"]
                 return refuse(state, *findings, fault=Fault.REJECTED)
@@ -91,10 +91,10 @@ def verdict_gate(roster: Roster) -> Edge:
 
 @telling("landing", "nothing stands against it on the head of the branch")
 def landing_gate(state: TeamState) -> str | Send:
-    """After `lander`: to `accept` or `send_back`."""
+    """After `lander`: to `orchestrator` or `send_back`."""
     landing = StateView(state).landing()
     if landing.refusal is None:
-        return "accept"
+        return "orchestrator"
     return refuse(
         state, landing.refusal, fault=Fault.CONFLICT if landing.is_conflict else Fault.WORK
     )

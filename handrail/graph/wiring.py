@@ -12,6 +12,7 @@ TeamGraph = StateGraph[TeamState, None, TeamInput, TeamOutput]
 
 def wire(roster: Roster, executor: nodes.Executor) -> TeamGraph:
     graph = StateGraph(TeamState, input_schema=TeamInput, output_schema=TeamOutput)
+    graph.add_node("intake", nodes.intake(roster))
     graph.add_node("orchestrator", nodes.orchestrator(roster))
     graph.add_node("collect", nodes.collect(executor))
     graph.add_node("worker", nodes.worker())
@@ -20,24 +21,23 @@ def wire(roster: Roster, executor: nodes.Executor) -> TeamGraph:
     graph.add_node("recipient", nodes.recipient(roster))
     graph.add_node("lander", nodes.lander())
     graph.add_node("auditor", nodes.auditor())
-    graph.add_node("hand_off", nodes.hand_off(roster))
     graph.add_node("extend", nodes.extend(roster))
     graph.add_node("park", nodes.park())
-    graph.add_node("accept", nodes.accept(roster))
     graph.add_node("send_back", nodes.send_back())
     graph.add_node("finish", nodes.finish(roster, executor))
     graph.add_node("human", nodes.human(executor))
 
-    onwards = ["hand_off", "extend", "park", "send_back"]
-    graph.add_edge(START, "orchestrator")
+    yes_or_no = ["orchestrator", "send_back"]
+    onwards = [*yes_or_no, "extend", "park"]
+    graph.add_edge(START, "intake").add_edge("intake", "collect")
     graph.add_conditional_edges("orchestrator", caps)
     graph.add_conditional_edges("collect", lane)
     graph.add_conditional_edges("worker", handoff_gate(roster), onwards)
     graph.add_conditional_edges("coordinator", scope_gate(roster), onwards)
-    graph.add_conditional_edges("reviewer", verdict_gate(roster), ["accept", "send_back"])
-    graph.add_conditional_edges("lander", landing_gate, ["accept", "send_back"])
-    graph.add_conditional_edges("auditor", audit_gate, ["orchestrator", "send_back"])
-    for outcome in (*onwards, "accept", "recipient", "human"):
+    graph.add_conditional_edges("reviewer", verdict_gate(roster), yes_or_no)
+    graph.add_conditional_edges("lander", landing_gate, yes_or_no)
+    graph.add_conditional_edges("auditor", audit_gate, yes_or_no)
+    for outcome in ("extend", "park", "send_back", "recipient", "human"):
         graph.add_edge(outcome, "orchestrator")
     graph.add_conditional_edges("finish", waiting)
     return graph

@@ -1,9 +1,9 @@
 """Factories for the graph's nodes. Only `collect` and `finish` touch the executor."""
 
-from handrail.nodes.advance import accept, hand_off
 from handrail.nodes.collect import Executor, collect
 from handrail.nodes.extend import extend
 from handrail.nodes.finish import finish, result_of
+from handrail.nodes.intake import intake
 from handrail.nodes.lanes import auditor, coordinator, lander, recipient, reviewer, worker
 from handrail.nodes.orchestrator import orchestrator
 from handrail.nodes.people import human, park
@@ -14,14 +14,13 @@ __all__ = [
     "Draft",
     "Executor",
     "Fault",
-    "accept",
     "auditor",
     "collect",
     "coordinator",
     "extend",
     "finish",
-    "hand_off",
     "human",
+    "intake",
     "lander",
     "orchestrator",
     "park",

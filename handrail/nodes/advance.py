@@ -1,89 +1,78 @@
-"""The nodes behind a gate that admits: the task moves on to its next stage."""
+"""What follows from work that a gate has admitted: its task moves on to its next stage."""
 
 from handrail.nodes.clearance import clear, hold, note_signals
-from handrail.nodes.node import Node
 from handrail.nodes.people import ask_for_approval
 from handrail.nodes.repeats import move
 from handrail.state import (
     GOAL,
     Kind,
     Landing,
+    Receipt,
     Roster,
     Stage,
     TaskReason,
     TaskStatus,
-    TeamState,
     Transfer,
-    Update,
     Work,
 )
 from handrail.state.draft import Draft
 
 
-def hand_off(roster: Roster) -> Node:
+def advance(draft: Draft, roster: Roster, admitted: Receipt | Landing) -> None:
+    draft.merge("leases", {admitted.lease_id: None})
+    if isinstance(admitted, Landing):
+        _count_landing(draft, admitted)
+    elif admitted.stage == Stage.REVIEW:
+        _count_approval(draft, roster, admitted)
+    else:
+        _hand_off(draft, roster, admitted)
+
+
+def _hand_off(draft: Draft, roster: Roster, receipt: Receipt) -> None:
     """Pass a worker's work to a peer, or to its reviewers."""
-
-    def pass_on(state: TeamState) -> Update:
-        draft = Draft(state)
-        receipt = draft.receipt()
-        task_id, sender, work = receipt.task_id, receipt.role, receipt.returned
-        assert isinstance(work, Work), "the gate before hand_off admitted a turn with no work"
-        draft.merge("leases", {receipt.lease_id: None})
-        draft.patch(task_id, failure=None)
-        note_signals(draft, roster, work)
-        receiver = roster.receiver(sender, work.to) if isinstance(work, Transfer) else None
-        if receiver and receiver.lane == "worker":
-            handoffs = draft.progress(task_id).handoffs + 1
-            draft.patch(
-                task_id,
-                role=receiver.id,
-                transfer=draft.now,
-                handoffs=handoffs,
-                has_attempted=False,
-            )
-            draft.merge("seen", {move(draft, receiver.id): draft.now})
-            clear(draft, roster, [receiver.id])
-            _admit_shared(draft, task_id)
-        elif task_id == GOAL and draft.failures():
-            draft.patch(GOAL, status=TaskStatus.BLOCKED, reason=TaskReason.DEPENDENCY_FAILED)
-            draft.log(Kind.BLOCKED, "the coordinator has no plan for what failed", GOAL, sender)
-        else:
-            reviewers = roster.reviewers_for(draft.task(task_id), sender, work)
-            draft.patch(task_id, feedback=[])
-            _await_reviewers(draft, task_id, reviewers)
-            if reviewers:
-                clear(draft, roster, reviewers)
-        return draft.update()
-
-    return pass_on
+    task_id, sender, work = receipt.task_id, receipt.role, receipt.returned
+    assert isinstance(work, Work), "a gate admitted a turn with no work"
+    draft.patch(task_id, failure=None)
+    note_signals(draft, roster, work)
+    receiver = roster.receiver(sender, work.to) if isinstance(work, Transfer) else None
+    if receiver and receiver.lane == "worker":
+        handoffs = draft.progress(task_id).handoffs + 1
+        draft.patch(
+            task_id,
+            role=receiver.id,
+            transfer=draft.now,
+            handoffs=handoffs,
+            has_attempted=False,
+        )
+        draft.merge("seen", {move(draft, receiver.id): draft.now})
+        clear(draft, roster, [receiver.id])
+        _admit_shared(draft, task_id)
+    elif task_id == GOAL and draft.failures():
+        draft.patch(GOAL, status=TaskStatus.BLOCKED, reason=TaskReason.DEPENDENCY_FAILED)
+        draft.log(Kind.BLOCKED, "the coordinator has no plan for what failed", GOAL, sender)
+    else:
+        reviewers = roster.reviewers_for(draft.task(task_id), sender, work)
+        draft.patch(task_id, feedback=[])
+        _await_reviewers(draft, task_id, reviewers)
+        if reviewers:
+            clear(draft, roster, reviewers)
 
 
-def accept(roster: Roster) -> Node:
-    """Count an approval, or a landing."""
+def _count_approval(draft: Draft, roster: Roster, receipt: Receipt) -> None:
+    draft.patch(receipt.task_id, failure=None)
+    remarks = getattr(receipt.returned, "findings", None) or ["no findings"]
+    draft.log(Kind.APPROVED, "\n".join(remarks), receipt.task_id, receipt.role)
+    others = draft.progress(receipt.task_id).reviewers[1:]
+    _await_reviewers(draft, receipt.task_id, others)
+    if others:
+        hold(draft, roster, others)
 
-    def take(state: TeamState) -> Update:
-        draft = Draft(state)
-        if isinstance(landing := draft.arrival, Landing):
-            draft.merge("leases", {landing.lease_id: None})
-            if draft.head and landing.task_id != GOAL:
-                draft.patch(landing.task_id, landing=draft.now)
-            changed = landing.head != landing.base
-            _close(
-                draft, landing.task_id, "it is on the branch" if changed else "it passed every gate"
-            )
-        else:
-            receipt = draft.receipt()
-            draft.merge("leases", {receipt.lease_id: None})
-            draft.patch(receipt.task_id, failure=None)
-            remarks = getattr(receipt.returned, "findings", None) or ["no findings"]
-            draft.log(Kind.APPROVED, "\n".join(remarks), receipt.task_id, receipt.role)
-            others = draft.progress(receipt.task_id).reviewers[1:]
-            _await_reviewers(draft, receipt.task_id, others)
-            if others:
-                hold(draft, roster, others)
-        return draft.update()
 
-    return take
+def _count_landing(draft: Draft, landing: Landing) -> None:
+    if draft.head and landing.task_id != GOAL:
+        draft.patch(landing.task_id, landing=draft.now)
+    changed = landing.head != landing.base
+    _close(draft, landing.task_id, "it is on the branch" if changed else "it passed every gate")
 
 
 def _await_reviewers(draft: Draft, task_id: str, reviewers: list[str]) -> None:

@@ -8,7 +8,7 @@ from handrail.state import Arrival, Kind, Opened, StateView, TeamState, Update
 from handrail.state.arrivals import is_turn
 from handrail.state.draft import Draft
 
-# One more lap and an orderly stop take seven supersteps. The rest is for the user's own nodes.
+# One more lap and an orderly stop take five supersteps. The rest is for the user's own nodes.
 _SUPERSTEPS_TO_STOP = 10
 
 

@@ -3,21 +3,26 @@
 from statistics import fmean
 
 from handrail.errors import InputError
+from handrail.nodes.node import Node
 from handrail.state import GOAL, Goal, Json, Planned, Roster, StateView, Task, TeamState, Update
 from handrail.state.goal import in_task_order
 
 
-def take_in(state: TeamState, roster: Roster) -> Update:
+def intake(roster: Roster) -> Node:
     """Start from the goal that was given, or go on with the one that the state holds."""
-    goal = Goal.model_validate(state["goal"]) if state.get("goal") else None
-    if state["surface"]:
-        if goal is not None and goal != StateView(state).whole_goal():
-            raise InputError("this thread holds a run of another goal; give a new thread_id")
-        return {"phase": "opening"}
-    if goal is None:
-        raise InputError('the graph needs a goal: invoke it with {"goal": goal}')
-    roster.check_goal(goal)
-    return _first_writes(goal, roster)
+
+    def take_in(state: TeamState) -> Update:
+        goal = Goal.model_validate(state["goal"]) if state.get("goal") else None
+        if state["surface"]:
+            if goal is not None and goal != StateView(state).whole_goal():
+                raise InputError("this thread holds a run of another goal; give a new thread_id")
+            return {"phase": "opening"}
+        if goal is None:
+            raise InputError('the graph needs a goal: invoke it with {"goal": goal}')
+        roster.check_goal(goal)
+        return _first_writes(goal, roster)
+
+    return take_in
 
 
 def unopened(goal: Goal, roster: Roster) -> Json:

@@ -1,7 +1,7 @@
-"""The one decider: it takes in the goal, places what came back, and grants the leases."""
+"""The one decider: it moves admitted work on, places what came back, and grants the leases."""
 
 from handrail.errors import plural
-from handrail.nodes.intake import take_in
+from handrail.nodes.advance import advance
 from handrail.nodes.node import Node
 from handrail.nodes.people import take_answers, take_retries
 from handrail.nodes.phases import open_contract
@@ -27,9 +27,11 @@ from handrail.state.reached import budget_cap, default_steps
 
 
 def orchestrator(roster: Roster) -> Node:
+    """Work that reaches it with its lease still held is admitted: `send_back` ends a lease."""
+
     def decide(state: TeamState) -> Update:
-        if state.get("goal") or state.get("phase") != "running":
-            return take_in(state, roster)
+        if state["phase"] == "over":  # a person has answered
+            return {"phase": "opening"}
         draft = Draft(state)
         match arrival := draft.arrival:
             case Billed() | Halt():
@@ -43,6 +45,8 @@ def orchestrator(roster: Roster) -> Node:
             case Audit() | Receipt(returned=Split()):
                 _take_stock(draft, roster)
             case _:
+                if arrival.lease_id in state["leases"]:
+                    advance(draft, roster, arrival)
                 follow_up(draft, roster, arrival.task_id)
         place_the_whole(draft, roster)
         Scheduler(draft, roster).assign()

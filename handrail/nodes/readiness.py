@@ -49,7 +49,7 @@ def survey(draft: Draft, roster: Roster) -> None:
 
 def place_the_whole(draft: Draft, roster: Roster) -> None:
     """The goal's own turn comes when all else has ended: to plan, to replan, or to combine."""
-    if GOAL not in draft.state["tasks"] or draft.leases or draft.state.get("audit") == "due":
+    if GOAL not in draft.state["tasks"] or draft.held or draft.is_audit_due:
         return
     if draft.parked():
         return

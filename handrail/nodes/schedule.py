@@ -45,7 +45,7 @@ class Scheduler:
     def __init__(self, draft: Draft, roster: Roster) -> None:
         self._draft, self._roster = draft, roster
         self._queue = draft.queue()
-        self._leases = list(draft.leases.values())
+        self._leases = draft.held
         self._taken: set[str] = set()
         self._steps = draft.spend.steps
         queued = takewhile(lambda item: item[0] != Urgency.FRESH, self._queue)
@@ -64,7 +64,7 @@ class Scheduler:
             self._staff.defer(set())
             self._queue = self._draft.queue()
         self._serve()
-        if not self._leases and self._draft.state.get("audit") == "due":
+        if not self._leases and self._draft.is_audit_due:
             self._record(Lease(id=f"audit-{self._draft.now}", stage=Stage.AUDIT, since=0))
 
     def _serve(self) -> None:

@@ -25,7 +25,7 @@ class Staff:
             self._owe(task_id, progress := draft.progress(task_id))
             if self._is_short(self._next_role(task_id, progress), progress):
                 self.stuck.add(task_id)
-        for lease in draft.leases.values():
+        for lease in draft.held:
             self.engage(lease, is_new=True)
 
     def engage(self, lease: Lease, *, is_new: bool) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 from pydantic_core import to_jsonable_python
 
 from handrail.reducers import sorted_queue
-from handrail.state.frontier import Progress, TaskStatus
+from handrail.state.frontier import Lease, Progress, TaskStatus
 from handrail.state.ledger import Entry, Kind
 from handrail.state.messages import Posted
 from handrail.state.record import Json, Update
@@ -57,6 +57,16 @@ class Draft(StateView):
 
     def set_tally(self, role: str, **fields: Any) -> None:
         self.merge("tallies", {role: self.tally(role).model_copy(update=fields).to_json()})
+
+    @property
+    def held(self) -> list[Lease]:
+        """The leases from before this node that it has not ended."""
+        written = self.writes.get("leases", {})
+        return [lease for key, lease in self.leases.items() if written.get(key, lease)]
+
+    @property
+    def is_audit_due(self) -> bool:
+        return bool(self.writes.get("audit", self.state.get("audit")) == "due")
 
     def parked(self) -> list[str]:
         """The tasks that wait for a person."""

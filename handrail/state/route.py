@@ -27,4 +27,4 @@ def lane_of(arrival: Json) -> str:
 def onwards(returned: object) -> str:
     """The node that a worker's return goes to, once its gate has admitted it."""
     nodes: dict[type, str] = {Split: "extend", Ask: "park"}
-    return nodes.get(type(returned), "hand_off")
+    return nodes.get(type(returned), "orchestrator")

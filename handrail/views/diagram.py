@@ -11,16 +11,18 @@ from handrail.views.laps import laps
 
 Way = tuple[str, str]
 
-_ONWARDS = ("hand_off", "extend", "park", "send_back")
+_OUTCOMES = {"extend": 1, "park": 2, "send_back": 3}
+"""The nodes behind the gates, each with its row."""
 WAYS_OUT = {
-    "worker": _ONWARDS,
-    "coordinator": _ONWARDS,
-    "reviewer": ("send_back", "accept"),
-    "lander": ("send_back", "accept"),
+    "worker": ("orchestrator", *_OUTCOMES),
+    "coordinator": ("orchestrator", *_OUTCOMES),
+    "reviewer": ("send_back", "orchestrator"),
+    "lander": ("send_back", "orchestrator"),
     "auditor": ("send_back", "orchestrator"),
     "recipient": ("orchestrator",),
 }
-_OUTCOMES = (*_ONWARDS, "accept")
+_PASSING = {"worker": 0, "coordinator": 0, "reviewer": 4, "lander": 4}
+"""The row in which a lane's admitted work passes those nodes. The other lanes lie below them."""
 
 _ROW, _TOP, _WIDTH = 36, 30, 96
 # The columns, from left to right.
@@ -55,8 +57,9 @@ class Diagram:
         for (source, target), times in self._taken.items():
             self._visits[target] += times
             self._departures[source] += times
+        self._visits["intake"] = self._departures["intake"]
         shown = [lane for lane in WAYS_OUT if lane in lanes or self._visits[lane]]
-        beside = [lane for lane in shown if "orchestrator" not in WAYS_OUT[lane]]
+        beside = [lane for lane in shown if lane in _PASSING]
         rows = {lane: 4 * place / max(len(beside) - 1, 1) for place, lane in enumerate(beside)}
         rows |= {lane: 5 + place for place, lane in enumerate(shown[len(beside) :])}
         self._lanes = {lane: _y(row) for lane, row in rows.items()}
@@ -65,12 +68,13 @@ class Diagram:
 
     def nodes(self) -> Iterator[Shape]:
         places = {
+            "intake": (_ORCHESTRATOR, _y(0)),
             "orchestrator": (_ORCHESTRATOR, _y(1)),
             "collect": (_COLLECT, _y(1)),
             "finish": (_COLLECT, _y(2.5)),
             "human": (_COLLECT, _y(4)),
             **{lane: (_LANES, y) for lane, y in self._lanes.items()},
-            **{name: (_AFTER, _y(row)) for row, name in enumerate(_OUTCOMES)},
+            **{name: (_AFTER, _y(row)) for name, row in _OUTCOMES.items()},
         }
         return (Shape(name, x, y, self._visits[name]) for name, (x, y) in places.items())
 
@@ -83,6 +87,8 @@ class Diagram:
 
     def lines(self) -> Iterator[Line]:
         taken, top, middle = self._taken, _y(1), _COLLECT + _WIDTH / 2
+        into = f"M{middle} {top - 12}l-3-6h6z"
+        yield Line(f"M{_WIDTH + 2} {_y(0)}H{middle}V{top - 14}", taken["intake", "collect"], into)
         yield Line(f"M{_WIDTH + 2} {top}H{_CAPS}", self._departures["orchestrator"])
         yield _curve(_CAPS, top, _COLLECT, top, taken["orchestrator", "collect"])
         yield _curve(_CAPS, top, _COLLECT, _y(2.5), taken["orchestrator", "finish"])
@@ -96,13 +102,12 @@ class Diagram:
             yield Line(f"M{_LANES + _WIDTH} {y}H{_GATE}", self._departures[lane])
             for target in WAYS_OUT[lane]:
                 if target == "orchestrator":
-                    yield self._back(f"M{_GATE} {y}H{_BACK}", lane)
+                    passing = _y(_PASSING[lane]) if lane in _PASSING else y
+                    yield self._back(f"{_curve(_GATE, y, _AFTER, passing, 0).path}H{_BACK}", lane)
                 else:
-                    line = _curve(
-                        _GATE, y, _AFTER, _y(_OUTCOMES.index(target)), taken[lane, target]
-                    )
+                    line = _curve(_GATE, y, _AFTER, _y(_OUTCOMES[target]), taken[lane, target])
                     yield replace(line, is_refusal=target == "send_back")
-        for row, name in enumerate(_OUTCOMES):
+        for name, row in _OUTCOMES.items():
             yield self._back(f"M{_AFTER + _WIDTH} {_y(row)}H{_BACK}", name)
 
     def _back(self, start: str, source: str) -> Line:
@@ -118,7 +123,8 @@ def ways_of(nodes: Sequence[str]) -> Counter[Way]:
 def ways_in(view: StateView) -> Counter[Way]:
     taken: Counter[Way] = Counter()
     for arrival in view.state["arrivals"]:
-        taken.update([("orchestrator", "collect"), ("collect", lane_of(arrival))])
+        source = "intake" if arrival["kind"] == "opened" else "orchestrator"
+        taken.update([(source, "collect"), ("collect", lane_of(arrival))])
     for lap in laps(view):
         if lap.outcome:
             taken[lap.lane, lap.outcome] += 1

@@ -51,11 +51,8 @@ def laps(view: StateView) -> Iterator[Lap]:
 def _outcome(lane: str, arrival: Finished, refusal: str | None) -> str:
     if refusal is not None:
         return "send_back"
-    if lane in ("auditor", "recipient"):
-        return "orchestrator"
-    if lane in ("reviewer", "lander"):
-        return "accept"
-    return onwards(getattr(arrival, "returned", None))
+    is_work = lane in ("worker", "coordinator")
+    return onwards(getattr(arrival, "returned", None)) if is_work else "orchestrator"
 
 
 def _from_the_ledger(

@@ -38,9 +38,9 @@ def test_the_lanes_are_nodes_and_the_gates_and_caps_are_conditional_edges():
         ("orchestrator", "finish"),
         ("collect", "worker"),
         ("collect", "reviewer"),
-        ("worker", "hand_off"),
+        ("worker", "orchestrator"),
         ("worker", "send_back"),
-        ("reviewer", "accept"),
+        ("reviewer", "orchestrator"),
         ("reviewer", "send_back"),
     }
 
@@ -122,12 +122,21 @@ def test_it_can_be_stepped_with_interrupts_while_turns_run_on():
     saver, release = InMemorySaver(), threading.Event()
     work = Spy(lambda turn: turn.handoff.task_id == "t1" or release.wait(PATIENCE))
     crew = team(work, max_children=2)
-    graph = crew.graph().compile(saver, interrupt_before=["hand_off"])
+    graph = crew.graph().compile(saver, interrupt_before=["worker"])
     assert not graph.invoke({"goal": numbered(2)}, THREAD)
     release.set()
     assert not graph.invoke(None, THREAD)
     result = graph.invoke(None, THREAD)["result"]
     assert (result.status, len(work.turns), replayed(crew, saver)) == ("done", 2, result)
+
+
+@pytest.mark.parametrize("cut_before", ["worker", "send_back"])
+def test_new_input_on_a_thread_that_was_cut_short_takes_no_work_round_its_gate(cut_before):
+    saver, crew = InMemorySaver(), team(metered, gates=[lambda handoff: "No."], max_attempts=1)
+    graph = crew.graph()
+    assert not graph.compile(saver, interrupt_before=[cut_before]).invoke({"goal": goal()}, THREAD)
+    task = graph.compile(saver).invoke({}, THREAD)["result"].tasks["t"]
+    assert (task.status, task.feedback) == ("failed", ["No."])
 
 
 def test_all_that_is_saved_is_json():
@@ -157,7 +166,11 @@ def test_the_compiled_graph_works_with_langgraphs_own_tools():
     config = {"configurable": {"thread_id": "1"}}
     graph = team(metered, approve).graph().compile(InMemorySaver(), interrupt_before=["reviewer"])
     updates = graph.stream({"goal": goal()}, config, stream_mode="updates")
-    assert [name for update in updates for name in update][3:6] == ["collect", "worker", "hand_off"]
+    assert [name for update in updates for name in update][3:6] == [
+        "collect",
+        "worker",
+        "orchestrator",
+    ]
     paused = graph.get_state(config)
     assert (paused.next, StateView(paused.values).status("t")) == (("reviewer",), "open")
     assert graph.invoke(None, config)["result"].status == "done"

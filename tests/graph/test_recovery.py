@@ -26,7 +26,7 @@ def cut_at(node_number):
     return watch
 
 
-@pytest.mark.parametrize("node_number", range(26))
+@pytest.mark.parametrize("node_number", range(22))
 def test_a_run_cut_after_any_node_resumes_without_repeating_a_turn(node_number, tmp_path):
     work = Spy(lambda turn: turn.handoff.attempt)
     review = Spy(lambda turn: Verdict(turn.handoff.output == 2 or turn.handoff.task_id == "b"))

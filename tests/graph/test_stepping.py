@@ -43,7 +43,7 @@ def test_a_step_says_what_happened(db):
         ("handoff", False, "Again."),
     ]
     second, third = run
-    assert second.nodes == ["collect", "worker", "hand_off", "orchestrator"]
+    assert second.nodes == ["collect", "worker", "orchestrator"]
     assert (second.handoff.feedback, second.spend.tokens) == (["Again."], 10)
     assert {"frontier", "leases", "ledger", "spend"} <= {
         *second.changed
@@ -72,12 +72,11 @@ def test_the_finer_mode_stops_at_every_node():
         for step in iter(lambda: run.step(node=True), None)
     ]
     assert seen == [
-        ("orchestrator", 0, 0),
+        ("intake", 0, 0),
         ("collect", 0, 0),
         ("orchestrator", 0, 0),
         ("collect", 1, 0),
         ("worker", 1, 1),
-        ("hand_off", 1, 0),
         ("orchestrator", 1, 0),
         ("finish", 1, 0),
     ]

@@ -32,8 +32,8 @@ def test_a_driver_may_die_at_every_write():
     team = Team([Role(id="worker", agent=...)], Limits(max_tokens=900), Workspace())
     goal = Goal(id="goal", tasks=[Task(id="t", writes="a", check="test")])
     tally = simulate(team, goal, seeds=[1], every_write=True)
-    assert tally.kills == tally.runs - 1 > 30
-    assert tally.entries["landed"] > 30
+    assert tally.kills == tally.runs - 1 > 25
+    assert tally.entries["landed"] == tally.runs
 
 
 def test_a_seed_fixes_the_whole_night():
