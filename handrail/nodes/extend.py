@@ -1,6 +1,7 @@
 """The node behind the scope gate: a split's tasks join the frontier."""
 
 from handrail.nodes.node import Node
+from handrail.nodes.paths import longest_paths
 from handrail.nodes.readiness import give_fresh_attempts
 from handrail.state import (
     GOAL,
@@ -76,6 +77,7 @@ def _replace_failures(draft: Draft) -> None:
 def _add(draft: Draft, parent_id: str, made: Extension, author: str) -> None:
     parent, is_plan = draft.planned(parent_id), parent_id == GOAL
     changed: dict[str, Planned] = {}
+    paths = longest_paths(list(made.new.values()))
     for order, (name, asked) in enumerate(made.new.items(), start=len(draft.state["tasks"])):
         task = asked.model_copy(
             update={
@@ -90,7 +92,7 @@ def _add(draft: Draft, parent_id: str, made: Extension, author: str) -> None:
             task=task,
             name=name,
             order=order,
-            path=parent.path + (task.estimate or 1),
+            path=parent.path + paths[task.id],
             depth=parent.depth + 1,
             parent=None if is_plan else parent_id,
             dependants=[] if is_plan else [parent_id],

@@ -1,9 +1,8 @@
 """A goal becomes the first state of a run."""
 
-from statistics import fmean
-
 from handrail.errors import InputError
 from handrail.nodes.node import Node
+from handrail.nodes.paths import dependants_of, longest_paths
 from handrail.state import GOAL, Goal, Json, Planned, Roster, StateView, Task, TeamState, Update
 from handrail.state.goal import in_task_order
 
@@ -67,16 +66,10 @@ def _whole(goal: Goal, roster: Roster) -> list[Planned]:
 
 def _placed(goal: Goal) -> dict[str, Planned]:
     ordered = in_task_order(goal.tasks)
-    dependants: dict[str, list[str]] = {task.id: [] for task in ordered}
-    for task in ordered:
-        for needed in dict.fromkeys(task.after):
-            dependants[needed].append(task.id)
-    usual = fmean([task.estimate for task in ordered if task.estimate is not None] or [1])
-    planned: dict[str, Planned] = {}
-    for order, task in reversed(list(enumerate(ordered))):
-        rest = max((planned[later].path for later in dependants[task.id]), default=0)
-        path = rest + (usual if task.estimate is None else task.estimate)
-        planned[task.id] = Planned(
-            task=task, order=order, path=path, dependants=dependants[task.id]
+    paths, dependants = longest_paths(ordered), dependants_of(ordered)
+    return {
+        task.id: Planned(
+            task=task, order=order, path=paths[task.id], dependants=dependants[task.id]
         )
-    return planned
+        for order, task in enumerate(ordered)
+    }

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from functools import lru_cache
-from itertools import chain, combinations, product
+from itertools import chain, combinations, islice, product
 from pathlib import PurePosixPath
 from typing import Annotated
 
@@ -56,16 +56,21 @@ def overlap(first: Iterable[str], second: Sequence[str]) -> bool:
     )
 
 
-def overlapping_pairs(globs: Iterable[str]) -> Iterator[tuple[str, str]]:
-    """Globs are compared only if one's plain start begins the other's, so thousands are quick."""
+def overlapping_pairs(
+    globs: Iterable[str], most_comparisons: int | None = None
+) -> Iterator[tuple[str, str]]:
+    compared = islice(_alike_at_the_start(globs), most_comparisons)
+    return ((one, other) for one, other in compared if overlap([one], [other]))
+
+
+def _alike_at_the_start(globs: Iterable[str]) -> Iterator[tuple[str, str]]:
+    """Only where one's plain start begins the other's can two overlap, so thousands are quick."""
     by_start: defaultdict[str, list[str]] = defaultdict(list)
     for glob in globs:
         by_start[_WILD.split("/".join(_parts(glob)))[0]].append(glob)
     for start, here in by_start.items():
         above = [glob for end in range(len(start)) for glob in by_start.get(start[:end], ())]
-        for one, other in chain(product(above, here), combinations(here, 2)):
-            if overlap([one], [other]):
-                yield one, other
+        yield from chain(product(above, here), combinations(here, 2))
 
 
 @lru_cache(maxsize=4096)
