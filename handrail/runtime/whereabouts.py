@@ -3,6 +3,7 @@
 import os
 import shutil
 import sysconfig
+from functools import lru_cache
 from pathlib import Path
 
 from handrail.echo import Show
@@ -15,9 +16,15 @@ def for_a_turn(run_id: str, db: Path | None, lease: Lease, show: Show | None) ->
         "HANDRAIL_DB": str(db or ""),  # and not that of a run around this one
         "HANDRAIL_TURN_ID": f"{run_id}/{lease.id}",
     }
-    if not shutil.which("handrail"):  # as when it was started from a virtual environment's path
-        places = [os.environ.get("PATH", os.defpath), sysconfig.get_path("scripts")]
-        env["PATH"] = os.pathsep.join(places)
+    if wider := _reaching_handrail(os.environ.get("PATH", os.defpath)):
+        env["PATH"] = wider
     if show:  # or a Python command would print nothing until it ends
         env["PYTHONUNBUFFERED"] = "1"
     return env
+
+
+@lru_cache(maxsize=1)
+def _reaching_handrail(path: str) -> str | None:
+    """A wider `PATH`, if handrail is not on it, as when it was started by its own path."""
+    is_on_it = shutil.which("handrail", path=path)
+    return None if is_on_it else os.pathsep.join([path, sysconfig.get_path("scripts")])

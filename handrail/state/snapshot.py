@@ -31,7 +31,7 @@ class Snapshot:
     def __init__(self, view: StateView, roster: Roster) -> None:
         self.view, self._roster = view, roster
         self.step = view.state["step"]
-        self.limits = view.limits
+        self.limits = view.limits.model_copy(deep=True)
         self.head = view.head
 
     @cached_property

@@ -11,6 +11,7 @@ from handrail.state.goal import GOAL, Goal, Task
 from handrail.state.ledger import Entry
 from handrail.state.limits import Limits
 from handrail.state.messages import Posted
+from handrail.state.parsing import remembering
 from handrail.state.plain import as_text, plain
 from handrail.state.questions import Question
 from handrail.state.record import Json
@@ -23,6 +24,14 @@ if TYPE_CHECKING:
 
 _ROOM_FOR_PLANNED_TASKS = 100
 
+_goal = remembering(Goal.model_validate, 8)
+_limits = remembering(Limits.model_validate, 8)
+_spend = remembering(Spend.model_validate, 8)
+_arrival = remembering(read_arrival, 8)  # few, since one may hold megabytes
+_lease = remembering(Lease.model_validate, 4096)
+_task = remembering(Task.model_validate, 1024)
+_progress = remembering(Progress.model_validate, 1024)
+
 
 class StateView:
     """Parses only what is asked for, so that reading costs the same in a long run."""
@@ -33,19 +42,19 @@ class StateView:
     @cached_property
     def goal(self) -> Goal:
         """Without its tasks."""
-        return Goal.model_validate(self.state["surface"])
+        return _goal(self.state["surface"])
 
     @cached_property
     def limits(self) -> Limits:
-        return Limits.model_validate(self.state["limits"])
+        return _limits(self.state["limits"])
 
     @cached_property
     def spend(self) -> Spend:
-        return Spend.model_validate(self.state["spend"])
+        return _spend(self.state["spend"])
 
     @cached_property
     def leases(self) -> dict[str, Lease]:
-        return {key: Lease.model_validate(held) for key, held in self.state["leases"].items()}
+        return {key: _lease(held) for key, held in self.state["leases"].items()}
 
     @cached_property
     def opened(self) -> Opened | None:
@@ -78,14 +87,16 @@ class StateView:
     @cached_property
     def arrival(self) -> Arrival:
         """The latest arrival: the one that is on its way through the graph."""
-        return read_arrival(self.state["arrivals"][-1])
+        return _arrival(self.state["arrivals"][-1])
 
     def granted_at(self, lease: Lease) -> float:
         """On the run's clock."""
         return float(self.state["arrivals"][lease.since - 1].get("seconds", 0))
 
     def receipt(self, index: int = -1) -> Receipt:
-        return Receipt.model_validate(self.state["arrivals"][index])
+        receipt = _arrival(self.state["arrivals"][index])
+        assert isinstance(receipt, Receipt), f"arrival {index} is no turn's"
+        return receipt
 
     def landing(self, index: int = -1) -> Landing:
         return Landing.model_validate(self.state["arrivals"][index])
@@ -94,10 +105,10 @@ class StateView:
         return Planned.model_validate(self.state["tasks"][task_id])
 
     def task(self, task_id: str) -> Task:
-        return Task.model_validate(self.state["tasks"][task_id]["task"])
+        return _task(self.state["tasks"][task_id]["task"])
 
     def progress(self, task_id: str) -> Progress:
-        return Progress.model_validate(self.state["frontier"][task_id])
+        return _progress(self.state["frontier"][task_id])
 
     def status(self, task_id: str) -> TaskStatus:
         return TaskStatus(self.state["frontier"][task_id].get("status", TaskStatus.OPEN))
