@@ -9,6 +9,7 @@ from handrail.graph.recorded_caps import require_same_effect
 from handrail.state import (
     GOAL,
     Arrival,
+    Checking,
     Entry,
     Finished,
     Goal,
@@ -107,7 +108,7 @@ class Playback:
             self._opened = arrival
         elif view.state["phase"] == "opening":
             raise Divergence(step, "status", "running", "stopped")
-        if isinstance(arrival, Finished) and arrival.lease_id not in view.leases:
+        if isinstance(arrival, Finished | Checking) and arrival.lease_id not in view.leases:
             raise Divergence(step, "lease", arrival.lease_id, list(view.leases))
         if isinstance(arrival, Receipt):
             step += bool(arrival.role)

@@ -12,8 +12,10 @@ from handrail.state import (
     Answered,
     Audit,
     Billed,
+    Checking,
     Halt,
     Kind,
+    Lease,
     Opened,
     Receipt,
     Roster,
@@ -39,6 +41,10 @@ def orchestrator(roster: Roster) -> Node:
             case Opened():
                 _open(draft, roster, arrival)
                 _take_stock(draft, roster)
+            case Checking():
+                _set_checking(draft, lease := draft.leases[arrival.lease_id], is_checking=True)
+                said = "its check is slow, so its lane is free for other work"
+                draft.log(Kind.CHECKING, said, lease.task_id, lease.role)
             case Answered():
                 for task_id in take_answers(draft, arrival.answers):
                     follow_up(draft, roster, task_id)
@@ -53,6 +59,11 @@ def orchestrator(roster: Roster) -> Node:
         return draft.update()
 
     return decide
+
+
+def _set_checking(draft: Draft, lease: Lease, *, is_checking: bool) -> None:
+    changed = lease.model_copy(update={"is_checking": is_checking, "takes_lane": not is_checking})
+    draft.merge("leases", {lease.id: changed.to_json()})
 
 
 def _take_stock(draft: Draft, roster: Roster) -> None:
@@ -70,6 +81,9 @@ def _open(draft: Draft, roster: Roster, opened: Opened) -> None:
         changes = [f"{name} is now {value}" for name, value in opened.limits.items()]
         taken_up = [f"taking up {lease_id}" for lease_id in draft.leases]
         draft.log(Kind.OPENED, "resumed: " + ", ".join(changes + taken_up))
+    for lease in draft.leases.values():
+        if lease.is_checking:  # with a journal that did not last, its agent will run again
+            _set_checking(draft, lease, is_checking=False)
     open_contract(draft, roster)
     take_answers(draft, opened.answers)
     take_retries(draft, opened.retries)

@@ -30,14 +30,14 @@ class Staff:
 
     def engage(self, lease: Lease, *, is_new: bool) -> None:
         """`is_new` unless its task was among the waiting."""
-        self._working[lease.role] += lease.stage == Stage.WORK
+        self._working[lease.role] += lease.stage == Stage.WORK and not lease.is_checking
         if not lease.is_turn or not (self._roster.orchestration or self._draft.limits.with_shares):
             return
         self._answers.clear()
         if is_new:
             self._owe(lease.task_id, self._draft.progress(lease.task_id))
         self._owed[lease.role] -= lease.stage == Stage.REVIEW
-        if self._roster.orchestration:
+        if self._roster.orchestration and not lease.is_checking:
             self._engaged.add(lease.role)
         if share_cap(self._draft, lease.role):
             self._spent.add(lease.role)

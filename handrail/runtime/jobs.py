@@ -46,6 +46,7 @@ def _check(job: Job, receipt: Receipt) -> CheckRun | None:
         return None
     if not means.roster.hands_in(lease.role, work) or (change and change.forbidden):
         return None
+    job.on_check()
     if means.workspace and change:
         return means.workspace.check(command, change.base, change)
     output = view.output(lease.task_id) if work.keeps_output else work.output

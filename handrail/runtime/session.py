@@ -22,11 +22,14 @@ from handrail.runtime.jobs import outcome_of
 from handrail.runtime.outfit import Means, Outfitter
 from handrail.runtime.pool import SECONDS_BETWEEN_LOOKS, Pool
 from handrail.runtime.site import Site
+from handrail.runtime.slow_checks import slow_check
 from handrail.runtime.turns import Job
 from handrail.state import (
     Answered,
     Arrival,
     Billed,
+    Checking,
+    Finished,
     Goal,
     Halt,
     Json,
@@ -61,6 +64,7 @@ class Session:
         """While it is set, no turn is started or handed over: landings have the graph alone."""
         self._held_back: deque[str] = deque()
         self._began: dict[str, float] = {}
+        self._checking_since: dict[str, float] = {}
         self._roster, self._site, self._store = roster, site, store
         self._journal = store.journal(run_id)
         self._pool = pool or Pool()
@@ -126,10 +130,11 @@ class Session:
             arrival = self._next(view, wind_up)
         if isinstance(arrival, Halt):
             self._end_jobs()
-        late = self._means.late
+        late, lease_id = self._means.late, arrival.lease_id if isinstance(arrival, Finished) else ""
+        self._checking_since.pop(lease_id, None)
         stamp = {
             "seconds": self._seconds(),
-            "began": self._began.pop(getattr(arrival, "lease_id", ""), 0.0),
+            "began": self._began.pop(lease_id, 0.0),
             "charges": self._journal.charges(after=view.state["last_charge"]),
             "late": [late.popleft() for _ in range(len(late))],
             "is_stopping": self._is_stopping(),
@@ -233,8 +238,8 @@ class Session:
             self._leash.warn()
         return bool(self._stops or self._stops_from_afar)
 
-    def _news(self, view: StateView) -> Answered | Billed | None:
-        """What other processes have stored, and now and then the clock and the bill."""
+    def _news(self, view: StateView) -> Answered | Billed | Checking | None:
+        """What other processes have stored, now and then the clock and the bill, a slow check."""
         now = self._pool.now()
         if now - self._looked_at >= SECONDS_BETWEEN_LOOKS:
             self._looked_at = now
@@ -246,7 +251,10 @@ class Session:
             self._journal.clock(self._seconds())
             if self._means.late or self._journal.charges(after=view.state["last_charge"]):
                 return Billed()
-        return None
+        if self.holds_turns or self._is_stopping():
+            return None
+        ages = {key: now - since for key, since in self._checking_since.copy().items()}
+        return slow_check(view, self._roster, ages)
 
     def _start(self, view: StateView) -> None:
         """A first start and a recovery are the same: a lease that has no job gets one."""
@@ -258,9 +266,13 @@ class Session:
             if lease.id not in self._pool.jobs and not must_wait:
                 leash = replace(self._leash, loop=self.loop)
                 show = partial(self.screen, lease.id) if self.screen else None
-                job = Job(self._means, view, lease, leash, tracing.current(), show)
+                on_check = partial(self._note_check, lease.id)
+                job = Job(self._means, view, lease, leash, tracing.current(), show, on_check)
                 self._began[lease.id] = self._seconds()
                 self._pool.start(lease.id, partial(outcome_of, job))
+
+    def _note_check(self, lease_id: str) -> None:
+        self._checking_since[lease_id] = self._pool.now()
 
     def _end_jobs(self) -> None:
         """What is cut short runs again on a resume."""

@@ -1,6 +1,6 @@
 """One turn: a place to work, the call of the agent, and what is read back from both."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from functools import partial
@@ -56,6 +56,8 @@ class Job:
     context: object = None
     """The trace that its span belongs to."""
     show: Show | None = None
+    on_check: Callable[[], None] = lambda: None
+    """Called as the check of its work begins."""
 
     def record(self, finished: F) -> F:
         """Put it in the journal, with any key that an agent or a check has printed hidden."""

@@ -181,6 +181,13 @@ class Billed(_Stamped):
     kind: Literal["billed"] = "billed"
 
 
+class Checking(_Stamped):
+    """A turn's agent has returned, and its check is slow, while other work waits for a lane."""
+
+    kind: Literal["checking"] = "checking"
+    lease_id: str
+
+
 class Answered(_Stamped):
     """A person has answered while the run was being driven."""
 
@@ -190,7 +197,7 @@ class Answered(_Stamped):
 
 
 Finished = Receipt | Landing | Audit
-Arrival = Opened | Finished | Answered | Billed | Halt
+Arrival = Opened | Finished | Checking | Answered | Billed | Halt
 
 _ARRIVAL: TypeAdapter[Arrival] = TypeAdapter(Annotated[Arrival, Field(discriminator="kind")])
 

@@ -22,11 +22,11 @@ class Draft(StateView):
         super().__init__(state)
         self.writes: Update = {}
         self._patches: dict[str, Json] = {}
+        self._patched: dict[str, Progress] = {}
         self._queued: dict[tuple[Any, ...], bool] = {}
 
     def progress(self, task_id: str) -> Progress:
-        stored = self.state["frontier"][task_id]
-        return Progress.model_validate({**stored, **self._patches.get(task_id, {})})
+        return self._patched.get(task_id) or super().progress(task_id)
 
     def status(self, task_id: str) -> TaskStatus:
         patched = self._patches.get(task_id, {}).get("status")
@@ -38,6 +38,7 @@ class Draft(StateView):
         changed = {name: new for name, new in fields.items() if getattr(current, name) != new}
         if changed:
             self._patches.setdefault(task_id, {}).update(to_jsonable_python(changed))
+            self._patched[task_id] = current.model_copy(update=changed)
 
     def add_task(self, task_id: str) -> None:
         self._patches[task_id] = {}
@@ -62,7 +63,11 @@ class Draft(StateView):
     def held(self) -> list[Lease]:
         """The leases from before this node that it has not ended."""
         written = self.writes.get("leases", {})
-        return [lease for key, lease in self.leases.items() if written.get(key, lease)]
+        return [
+            Lease.model_validate(written[key]) if key in written else lease
+            for key, lease in self.leases.items()
+            if written.get(key, lease)
+        ]
 
     @property
     def is_audit_due(self) -> bool:
@@ -93,6 +98,8 @@ class Draft(StateView):
         self.writes.setdefault("ledger", []).append(entry.to_json())
 
     def book(self, charges: list[Charge]) -> None:
+        if not charges:
+            return
         tokens, usd = self.spend.tokens, self.spend.usd
         total = sum((charge.usage for charge in charges), Usage(tokens=tokens, usd=usd))
         self.merge("spend", {"tokens": total.tokens, "usd": total.usd})

@@ -45,7 +45,7 @@ class Planned(Record):
     order: int
     """Its place in task order: as listed, but after those it depends on."""
     path: float
-    """The longest path from its start to the end of the goal."""
+    """The longest path from its start to the end of the goal, with the waits for its files."""
     dependants: list[str] = Field(default_factory=list)
     name: str | None = None
     """What the agent that planned it called it. None if the user did."""
@@ -135,6 +135,8 @@ class Lease(Record):
     """Empty where the runtime does the work."""
     takes_lane: bool = False
     """Whether it counts towards `max_children`, as all turns do but the coordinator's."""
+    is_checking: bool = False
+    """Whether its agent has returned, and it has left its lane while its check runs."""
     inbox: list[Posted] = Field(default_factory=list)
     since: int
     """How many arrivals there were when it was granted: all that its holder can know of."""

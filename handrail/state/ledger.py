@@ -13,6 +13,7 @@ class Kind(StrEnum):
     PHASE = "phase"
     ASSIGNED = "assigned"
     CHARGED = "charged"
+    CHECKING = "checking"
     RETURNED = "returned"
     SENT = "sent"
     ASKED = "asked"

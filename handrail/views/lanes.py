@@ -43,8 +43,9 @@ class Lanes:
                 if lease.task_id == entry.task_id and entry.kind != Kind.ASSIGNED:
                     self._tell(lane, entry, view)
         self._read = len(view.state["ledger"])
-        self._held = {key: held for key, held in self._held.items() if key in view.leases}
-        for lease in view.leases.values():
+        in_lanes = {key: lease for key, lease in view.leases.items() if not lease.is_checking}
+        self._held = {key: held for key, held in self._held.items() if key in in_lanes}
+        for lease in in_lanes.values():
             if lease.is_turn and lease.id not in self._held and (free := self._free_lane(lease)):
                 role = self._roster.roles[lease.role]
                 name = role.id if role.lane_id in (None, role.id) else f"{role.lane_id} ({role.id})"

@@ -16,7 +16,7 @@ from handrail.views.text import COLOURS, entry_line
 
 # The lanes and the spend already show these.
 _ROUTINE = (
-    *(Kind.ASSIGNED, Kind.CHARGED, Kind.RETURNED, Kind.READY),
+    *(Kind.ASSIGNED, Kind.CHARGED, Kind.CHECKING, Kind.RETURNED, Kind.READY),
     *(Kind.HANDED_OFF, Kind.APPROVED, Kind.LANDED),
 )
 _DOING = {
@@ -82,7 +82,8 @@ class _Board:
         if lease.stage == Stage.AUDIT:
             return ["checking it all", "", "", "", took]
         attempt = f"{view.progress(lease.task_id).attempt} of {view.limits.max_attempts}"
-        return [_DOING[lease.stage], lease.role, lease.task_id, attempt, took]
+        doing = "checking" if lease.is_checking else _DOING[lease.stage]
+        return [doing, lease.role, lease.task_id, attempt, took]
 
     def _spend(self, view: StateView) -> Text:
         spend, limits = view.spend, view.limits
