@@ -33,10 +33,10 @@ def command_to_branch(rounds: int) -> list[float]:
 def warm_turn(files: int, rounds: int) -> dict[str, list[float]]:
     """Seconds for a worker's turn, its review and its landing, and for `git status` beside them.
 
-    A one-lane team takes a task a round, which edits one file and has no check, so that each turn
-    finds its clone a commit behind. Each figure is a whole job, from its lease to its record in
-    the journal, less the agent's own time, in which the worker times `git status` in the checkout.
-    The first two rounds, in which the clone is new, are left out.
+    A one-lane team takes a task a round, which edits one file and has no check. The reviewer spoils
+    a file, so that each turn finds its clone in need of mending. Each figure is a whole job, from
+    its lease to its record in SQLite, less the agent's own time, in which the worker times
+    `git status` in the checkout. The first two rounds, in which the clone is new, are left out.
     """
     names = [_name_of(number) for number in range(files)]
     edited = names[:: files // (rounds + COLD_ROUNDS)][: rounds + COLD_ROUNDS]
@@ -58,11 +58,15 @@ def warm_turn(files: int, rounds: int) -> dict[str, list[float]]:
             began = time.perf_counter()
             statuses.append(_time_status(repo))
             (turn.workdir / edited[int(turn.handoff.task_id)]).write_text("edited\n")
-            in_agent[turn.id] = time.perf_counter() - began
+            in_agent[turn.lease.id] = time.perf_counter() - began
+
+        def review(turn: Turn) -> Verdict:
+            (turn.workdir / names[-1]).write_text("spoilt\n")
+            return Verdict(True)
 
         roles = [
             Role(id="worker", agent=work),
-            Role(id="critic", agent=lambda turn: Verdict(True), lane="reviewer"),
+            Role(id="critic", agent=review, lane="reviewer"),
         ]
         tasks = [
             Task(id=str(number), writes=[name], after=[str(number - 1)] if number else [])
@@ -70,7 +74,7 @@ def warm_turn(files: int, rounds: int) -> dict[str, list[float]]:
         ]
         _wait_for_a_settled_index(repo)
         team = Team(roles, Limits(max_children=1), Workspace(repo=repo))
-        result = team.run(Goal(id="warm", tasks=tasks))
+        result = team.run(Goal(id="warm", tasks=tasks), repo.parent / "runs.db")
         assert _git(repo, "diff", "--name-only", "HEAD", str(result.branch)) == sorted(edited)
     figures = {
         "git status": statuses,

@@ -7,19 +7,17 @@ every turn. The runtime reads the tree through its own, which lies outside.
 import os
 import re
 import shutil
-import zlib
-from base64 import b64decode, b64encode
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from hashlib import blake2b
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Self
 
-from handrail.runtime.git import MADE, GitError, git, line
+from handrail.runtime import changes
+from handrail.runtime.checkout import Checkout
+from handrail.runtime.entries import LISTED, items, pathspecs
+from handrail.runtime.git import GitError, line, side_by_side
 from handrail.state import Change
 from handrail.state.record import Record
-
-MAX_CHANGE_BYTES = 100_000_000
 
 CACHES = (
     "__pycache__/",
@@ -41,16 +39,6 @@ CACHES = (
 )
 """What tools leave behind. Unless it is tracked, it neither lands nor trips the gate."""
 
-_FILES, _SYMLINK, _SUBMODULE = (b"100644", b"100755"), b"120000", b"160000"
-
-
-class _Edit(NamedTuple):
-    old_mode: bytes
-    new_mode: bytes
-    old_blob: bytes
-    new_blob: bytes
-    path: bytes
-
 
 class TurnAtWork(Record):
     """Kept in a file while a clone may hold edits that are nowhere else."""
@@ -62,18 +50,14 @@ class TurnAtWork(Record):
     """What it started from."""
 
 
-class TooLarge(Exception):
-    """Its message is the feedback for the agent."""
-
-
 class Clone:
     def __init__(self, path: Path, template: Path) -> None:
         self.path, self._template = path, template
         self._home = path.parents[1]
         self.gitdir = self._home / "git"
-        self._kept: list[str] = []
+        self._checkout = Checkout(path, self.gitdir)
+        self._kept: list[bytes] = []
         self._setup_patch = b""
-        self._checked_out_at, self._checked_out = 0, ""
 
     @classmethod
     def make(cls, home: Path, template: Path, name: str) -> Self:
@@ -89,8 +73,12 @@ class Clone:
     def found_in(cls, root: Path) -> list[Self]:
         return [cls(path, root / "template") for path in root.glob("*/work/*") if path.is_dir()]
 
+    def borrow_from(self, gitdir: Path) -> None:
+        with (self.gitdir / "objects/info/alternates").open("a") as alternates:
+            alternates.write(f"{gitdir / 'objects'}\n")
+
     def begin_turn(self, lease_id: str, role: str, base: str) -> None:
-        turn = TurnAtWork(lease_id=lease_id, role=role, base=base, tree=self._checked_out)
+        turn = TurnAtWork(lease_id=lease_id, role=role, base=base, tree=self._checkout.tree)
         (draft := self._home / "turn.new").write_text(turn.model_dump_json(), encoding="utf-8")
         draft.replace(self._home / "turn")
 
@@ -105,141 +93,54 @@ class Clone:
         """The tree as it is, forbidden edits and all. None if its turn has changed nothing."""
         if not ((turn := self.unsaved_turn()) and self.path.is_dir()):
             return None
+        stage = self._checkout.stage
         # A repository within it, a huge file or one that cannot be read must not cost the rest.
         new = [path for path in self._new_files() if not path.endswith(b"/")]
-        for paths in (None, [path for path in new if self._size(path) <= MAX_CHANGE_BYTES]):
-            with suppress(GitError):
-                self._add(paths, "--ignore-errors")
+        small = [path for path in new if self._checkout.size_of(path) <= changes.MAX_CHANGE_BYTES]
+        with suppress(GitError):
+            stage("add", "--update", "--ignore-errors")
+        with suppress(GitError):
+            if small:
+                stage("add", "--ignore-errors", *LISTED, stdin=pathspecs(small))
         self._apply_setup_patch("--cached", "--reverse")
-        tree = line(self._git("write-tree"))
-        return None if tree == line(self._git("rev-parse", f"{turn.tree}^{{tree}}")) else tree
+        tree = line(stage("write-tree"))
+        started_from = line(self._checkout.git("rev-parse", f"{turn.tree}^{{tree}}"))
+        return None if tree == started_from else tree
 
     def remove_stale_locks(self) -> None:
-        for lock in [*self.gitdir.glob("*.lock"), *self.gitdir.glob("refs/*.lock")]:
+        for lock in self.gitdir.glob("*.lock"):
             lock.unlink()
 
     def reset(self, commit: str, tree: str | None = None) -> None:
         """Check out `commit`, or `tree` as edits on top of it. Only what setup made survives."""
-        self._checked_out = tree or commit
-        self._git("read-tree", "--reset", "-u", self._checked_out)
-        self._checked_out_at = (self.gitdir / "index").stat().st_mtime_ns
-        self._git("clean", "-ffdxq", *(f"--exclude={pattern}" for pattern in self._kept))
-        for path in self._new_files() if self._kept else ():  # those inside setup's folders
+        self._checkout.move_to(tree or commit, spared=self._kept)
+        for path in self._new_files(within=self._kept) if self._kept else ():
             (self.path / os.fsdecode(path)).unlink()
         self._renew_agents_git(commit)
         self._apply_setup_patch()
 
     def keep_what_setup_left(self) -> None:
         """Its files stay from turn to turn, and are never taken for an agent's work."""
-        left = self._git("ls-files", "-z", "--others", "--directory").split(b"\0")[:-1]
-        paths = [os.fsdecode(path) for path in left]
+        left = items(self._checkout.git("ls-files", "-z", "--others", "--directory"))
         # Old bytecode would pass for an edit of the same size that is made in the same second.
-        paths = [path for path in paths if not re.search(r"(__pycache__/|\.py[co])$", path)]
-        self._kept = ["/" + re.sub(r"([\\*?\[ ])", r"\\\1", path) for path in paths]
+        self._kept = [path for path in left if not re.search(rb"(__pycache__/|\.py[co])$", path)]
         (self._home / "left-by-setup").write_bytes(b"\0".join(self._new_files()))
-        self._setup_patch = self._git("diff-files", "--patch", "--binary")
-
-    def tree(self, commit: str, change: Change | None) -> str | None:
-        """The tree of `commit` with the change applied. None if it no longer applies."""
-        if change is None or not (patch := zlib.decompress(b64decode(change.patch))):
-            return commit
-        scratch = {"GIT_INDEX_FILE": str(self.gitdir / "scratch")}
-        git(self.gitdir, "read-tree", commit, env=self._bare | scratch)
-        try:
-            git(self.gitdir, "apply", "--cached", stdin=patch, env=self._bare | scratch)
-        except GitError:
-            return None
-        return line(git(self.gitdir, "write-tree", env=self._bare | scratch))
-
-    def commit(self, tree: str, parent: str, message: str, author: str) -> str:
-        """Make a commit, and leave it under `MADE` for the repository to fetch."""
-        who = {"NAME": "handrail", "EMAIL": "handrail@localhost"}
-        env = {f"GIT_{part}_{key}": who[key] for part in ("AUTHOR", "COMMITTER") for key in who}
-        env |= self._bare | {"GIT_AUTHOR_NAME": f"{author} (handrail)"}
-        arguments = ("commit-tree", "--no-gpg-sign", "-p", parent, tree)
-        made = line(git(self.gitdir, *arguments, stdin=message.encode(), env=env))
-        git(self.gitdir, "update-ref", MADE, made, env=self._bare)
-        return made
+        self._setup_patch = self._checkout.git("diff-files", "--patch", "--binary")
 
     def change(self, base: str, is_forbidden: Callable[[str], bool]) -> Change:
         """What differs from `base` now, whether or not the agent committed it."""
-        self._add(None)
-        self._require_small(new := self._new_files())
-        self._add(new)
-        self._apply_setup_patch("--cached", "--reverse")
-        found = self._edits(base)
-        self._require_small([edit.path for edit in found])
-        edits = [edit for edit in found if not self._is_only_normalised(edit)]
-        refused = [e for e in edits if is_forbidden(os.fsdecode(e.path)) or self._leads_out(e)]
-        if dropped := {*found}.difference(edits).union(refused):
-            undo = b"".join(b"%s %s\t%s\0" % (e.old_mode, e.old_blob, e.path) for e in dropped)
-            self._git("update-index", "-z", "--index-info", stdin=undo)
-        tree = line(self._git("write-tree"))
-        # With no work tree, a `.gitattributes` cannot hide a file's diff from the reviewer.
-        diff = ("diff-tree", "-r", "--patch", "--no-renames", base, tree)
-        patch = git(self.gitdir, *diff, "--binary", env=self._bare)
-        outcome = b"\0".join(edit.new_mode + edit.new_blob + edit.path for edit in edits)
-        return Change(
-            base=base,
-            files=[edit.path.decode(errors="replace") for edit in edits],
-            forbidden=[edit.path.decode(errors="replace") for edit in refused],
-            digest=blake2b(outcome, digest_size=12).hexdigest(),
-            diff=git(self.gitdir, *diff, env=self._bare).decode(errors="replace"),
-            patch=b64encode(zlib.compress(patch)).decode(),
-        )
+        touched, new = side_by_side(self._checkout.touched, self._new_files)
+        reading = changes.Reading(self._checkout, base)
+        reading.take_in(touched, new, self._setup_patch)
+        # Cleaning spares setup's folders, so it is left to the index to take these away again.
+        kept = tuple(self._kept)
+        if inside := [path for path in new if path.startswith(kept)]:
+            self._checkout.stage("add", *LISTED, stdin=pathspecs(inside))
+        return reading.change(is_forbidden)
 
-    def _edits(self, base: str) -> list[_Edit]:
-        fields = self._git("diff-index", "--cached", "-z", "--no-renames", base).split(b"\0")
-        edits = []
-        for header, path in zip(fields[::2], fields[1::2], strict=False):
-            old_mode, new_mode, old_blob, new_blob, _ = header.removeprefix(b":").split()
-            edits.append(_Edit(old_mode, new_mode, old_blob, new_blob, path))
-        return edits
-
-    def _new_files(self) -> list[bytes]:
-        others = self._git("ls-files", "-z", "--others", "--exclude-standard").split(b"\0")[:-1]
+    def _new_files(self, within: Sequence[bytes] = ()) -> list[bytes]:
         left_by_setup = set((self._home / "left-by-setup").read_bytes().split(b"\0"))
-        return [path for path in others if path not in left_by_setup]
-
-    def _add(self, paths: list[bytes] | None, *how: str) -> None:
-        """These new files or, given None, all that are tracked."""
-        if paths is None:
-            self._git("add", "--update", *how)
-        elif paths:
-            listed = ("--pathspec-from-file=-", "--pathspec-file-nul")
-            self._git(
-                "add", *how, *listed, stdin=b"\0".join(b":(literal)" + each for each in paths)
-            )
-
-    def _size(self, path: bytes) -> int:
-        with suppress(OSError):
-            return (self.path / os.fsdecode(path)).lstat().st_size
-        return 0
-
-    def _require_small(self, paths: list[bytes]) -> None:
-        if (size := sum(map(self._size, paths))) > MAX_CHANGE_BYTES:
-            largest = max(paths, key=self._size).decode(errors="replace")
-            raise TooLarge(
-                f"the files that it changed have {size:,} bytes, and the limit is "
-                f"{MAX_CHANGE_BYTES:,}; the largest is {largest}"
-            )
-
-    def _is_only_normalised(self, edit: _Edit) -> bool:
-        """Git reports an untouched file whose stored line endings predate its `.gitattributes`."""
-        file = self.path / os.fsdecode(edit.path)
-        if edit.old_mode != edit.new_mode or edit.new_mode not in _FILES:
-            return False
-        if file.stat().st_ctime_ns > self._checked_out_at:
-            return False
-        name = f"--path={os.fsdecode(edit.path)}"
-        return file.read_bytes() == self._git("cat-file", "--filters", name, edit.old_blob.decode())
-
-    def _leads_out(self, edit: _Edit) -> bool:
-        if edit.new_mode != _SYMLINK:
-            return edit.new_mode == _SUBMODULE
-        link = self.path / os.fsdecode(edit.path)
-        target = Path(os.path.realpath(link))
-        return link.readlink().is_absolute() or not target.is_relative_to(self.path)
+        return [path for path in self._checkout.untracked(within) if path not in left_by_setup]
 
     def _renew_agents_git(self, commit: str) -> None:
         theirs = self.path / ".git"
@@ -258,12 +159,4 @@ class Clone:
         """Setup's edits to tracked files. They give way where a task has edited the same lines."""
         if self._setup_patch:
             with suppress(GitError):
-                self._git("apply", *how, stdin=self._setup_patch)
-
-    @property
-    def _bare(self) -> dict[str, str]:
-        return {"GIT_DIR": str(self.gitdir)}
-
-    def _git(self, *arguments: str, stdin: bytes = b"") -> bytes:
-        env = self._bare | {"GIT_WORK_TREE": str(self.path)}
-        return git(self.path, *arguments, stdin=stdin, env=env)
+                self._checkout.git("apply", *how, stdin=self._setup_patch)

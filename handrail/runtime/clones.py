@@ -8,14 +8,15 @@ from tempfile import mkdtemp
 
 from handrail.runtime.clone import Clone
 from handrail.runtime.git import GitError, WorkspaceError
+from handrail.runtime.trees import Trees
 from handrail.state import Change, CheckRun
 
 
 class Clones:
     def __init__(
-        self, root: Path, template: Path, name: str, setup: Callable[[Path], CheckRun] | None
+        self, template: Path, trees: Trees, name: str, setup: Callable[[Path], CheckRun] | None
     ) -> None:
-        self._root, self._template, self._name, self._setup = root, template, name, setup
+        self._template, self._trees, self._name, self._setup = template, trees, name, setup
         self._idle: LifoQueue[Clone] = LifoQueue()
 
     @contextmanager
@@ -24,21 +25,19 @@ class Clones:
 
         After an exception it is not used again: an abandoned thread may still be writing to it.
         """
+        tree = self._trees.tree(commit, change)
         try:
             clone = self._idle.get_nowait()
-            clone.reset(commit, clone.tree(commit, change))
+            clone.reset(commit, tree)
         except (Empty, GitError, OSError):  # none is idle, or its last agent left it beyond repair
             clone = self._new(commit)
-            clone.reset(commit, clone.tree(commit, change))
+            clone.reset(commit, tree)
         yield clone
         self._idle.put(clone)
 
-    def empty(self) -> Clone:
-        """One with no files, for making commits in."""
-        return Clone.make(Path(mkdtemp(dir=self._root)), self._template, self._name)
-
     def _new(self, commit: str) -> Clone:
-        clone = self.empty()
+        clone = Clone.make(Path(mkdtemp(dir=self._template.parent)), self._template, self._name)
+        clone.borrow_from(self._trees.gitdir)
         if self._setup:
             clone.reset(commit)
             if not (ran := self._setup(clone.path)).passed:

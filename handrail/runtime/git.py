@@ -4,13 +4,17 @@ import errno
 import os
 import signal
 import subprocess
+from collections.abc import Callable
+from concurrent.futures import wait
 from pathlib import Path
+from typing import TypeVar
 
 from handrail.process import environment, marked
 from handrail.runtime.disk import FULL, require_space
+from handrail.threads import spawn
 
-MADE = "refs/made"
-"""Where a clone leaves its latest commit, for the repository to fetch."""
+A = TypeVar("A")
+B = TypeVar("B")
 
 _SETTINGS = (
     "core.hooksPath=/dev/null",
@@ -22,6 +26,7 @@ _SETTINGS = (
     "apply.whitespace=nowarn",
     "submodule.recurse=false",
     "protocol.file.allow=always",
+    "protocol.version=2",  # in which a commit can be fetched that no ref names
 )
 
 
@@ -34,8 +39,13 @@ class GitError(WorkspaceError):
 
 
 def git(
-    cwd: Path, *arguments: str | Path, stdin: bytes = b"", env: dict[str, str] | None = None
+    cwd: Path,
+    *arguments: str | Path,
+    stdin: bytes = b"",
+    env: dict[str, str] | None = None,
+    is_strict: bool = False,
 ) -> bytes:
+    """If it `is_strict`, a warning is an error too."""
     settings = [part for setting in _SETTINGS for part in ("-c", setting)]
     ran = subprocess.run(
         ["git", "--no-optional-locks", *settings, "-C", cwd, *arguments],
@@ -46,8 +56,8 @@ def git(
     )
     # A Ctrl-C caught it before it had left our session, or a shutdown signalled every process.
     if -ran.returncode in (signal.SIGINT, signal.SIGTERM):
-        return git(cwd, *arguments, stdin=stdin, env=env)
-    if ran.returncode:
+        return git(cwd, *arguments, stdin=stdin, env=env, is_strict=is_strict)
+    if ran.returncode or (is_strict and ran.stderr):
         said = ran.stderr.decode(errors="replace").strip()
         for code in FULL:
             if os.strerror(code) in said or (code == errno.ENOSPC and "Out of diskspace" in said):
@@ -55,6 +65,15 @@ def git(
         require_space(cwd)
         raise GitError(f"git {arguments[0]}: {said}")
     return ran.stdout
+
+
+def side_by_side(first: Callable[[], A], second: Callable[[], B]) -> tuple[A, B]:
+    """Both have ended before it returns or raises."""
+    other = spawn(second)
+    try:
+        return first(), other.result()
+    finally:
+        wait([other])
 
 
 def line(output: bytes) -> str:

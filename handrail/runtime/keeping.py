@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from handrail.runtime.clone import Clone
-from handrail.runtime.clones import Clones
 from handrail.runtime.repository import Repository
+from handrail.runtime.trees import Trees
 from handrail.state import Change, Done, Receipt, StateView, TaskStatus
 
 _UNSAVED = "Edits that turn {} left in its clone"
@@ -15,22 +15,21 @@ def keep_unsaved(clone: Clone, repository: Repository) -> None:
     """What is in the clone and in no receipt: its turn failed, strayed or was cut short."""
     if turn := clone.unsaved_turn():
         if tree := clone.snapshot():
-            clone.commit(tree, turn.base, _UNSAVED.format(turn.lease_id), turn.role)
-            repository.keep(clone.gitdir, turn.lease_id, tree)
+            subject = _UNSAVED.format(turn.lease_id)
+            commit = Trees(clone.gitdir).commit(tree, turn.base, subject, turn.role)
+            repository.keep(clone.gitdir, commit, turn.lease_id, tree)
         clone.end_turn()
 
 
-def keep_unlanded(view: StateView, clones: Clones, repository: Repository) -> None:
+def keep_unlanded(view: StateView, trees: Trees, repository: Repository) -> None:
     """What is in a receipt. Only once the driving ends is it known what has not landed."""
     unlanded = {_UNLANDED.format(each[0].lease_id): each for each in _unlanded(view)}
     for subject in repository.kept().values() if unlanded else ():
         unlanded.pop(subject, None)
-    if unlanded:
-        clone = clones.empty()
-        for subject, (receipt, change) in unlanded.items():
-            if (tree := clone.tree(change.base, change)) and tree != change.base:
-                clone.commit(tree, change.base, subject, receipt.role)
-                repository.keep(clone.gitdir, receipt.lease_id, tree)
+    for subject, (receipt, change) in unlanded.items():
+        if (tree := trees.tree(change.base, change)) and tree != change.base:
+            commit = trees.commit(tree, change.base, subject, receipt.role)
+            repository.keep(trees.gitdir, commit, receipt.lease_id, tree)
 
 
 def _unlanded(view: StateView) -> Iterator[tuple[Receipt, Change]]:

@@ -29,20 +29,18 @@ def land(workspace: GitWorkspace | None, view: StateView, lease: Lease, roster: 
             return conflict(said)
     if workspace is None:
         return outcome()
-    with workspace.for_checks.at(head) as clone:
-        tree = clone.tree(head, change)
-        if tree is None:
-            return conflict("its edits no longer apply to the branch; make them again")
-        is_empty = tree == head
-        commit = head if is_empty else clone.commit(tree, head, _message(task, trailer), lease.role)
-        guard = None if is_empty else workspace.settings.guard
-        for name, command in (("check", task.check), ("guard", guard)):
-            if command:
-                clone.reset(commit)
-                if not (ran := workspace.shell.run(command, clone.path)).passed:
-                    return outcome(refusal=f"on the head of the branch, the {name} {ran}")
-        if not is_empty:
-            workspace.repository.advance(clone.gitdir)
+    trees = workspace.trees
+    tree = trees.tree(head, change)
+    if tree is None:
+        return conflict("its edits no longer apply to the branch; make them again")
+    is_empty = tree == head
+    commit = head if is_empty else trees.commit(tree, head, _message(task, trailer), lease.role)
+    guard = None if is_empty else workspace.settings.guard
+    for name, command in (("check", task.check), ("guard", guard)):
+        if command and not (ran := workspace.check(command, commit)).passed:
+            return outcome(refusal=f"on the head of the branch, the {name} {ran}")
+    if not is_empty:
+        workspace.repository.advance(trees.gitdir, commit)
     return outcome(commit)
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from handrail.errors import InputError
 from handrail.process import marked
-from handrail.runtime.git import MADE, GitError, WorkspaceError, git, line
+from handrail.runtime.git import GitError, WorkspaceError, git, line
 
 
 class Repository:
@@ -60,8 +60,9 @@ class Repository:
 
     def landed(self, head: str, trailer: str) -> str | None:
         """The commit of a landing that was made but never recorded, if there is one."""
-        tip = self.tip()
-        if tip is not None and tip != head:
+        if (tip := self.tip()) == head:
+            return None
+        if tip is not None:
             header, _, message = self._ask("cat-file", "commit", tip).partition("\n\n")
             if f"parent {head}" in header.splitlines() and trailer in message.splitlines():
                 return tip
@@ -75,13 +76,13 @@ class Repository:
                 f"branch, run `git branch -f {self.branch} {commits[0]}`, and resume"
             )
 
-    def advance(self, source: Path) -> None:
+    def advance(self, source: Path, commit: str) -> None:
         """Fast-forward the branch. Git refuses if the user has it checked out."""
-        self._fetch(source, f"{MADE}:refs/heads/{self.branch}")
+        self._fetch(source, f"{commit}:refs/heads/{self.branch}")
 
-    def keep(self, source: Path, lease_id: str, tree: str) -> None:
+    def keep(self, source: Path, commit: str, lease_id: str, tree: str) -> None:
         """A turn that is cut short twice leaves two refs, told apart by their trees."""
-        self._fetch(source, f"+{MADE}:{self._kept_name(lease_id)}{tree[:7]}")
+        self._fetch(source, f"+{commit}:{self._kept_name(lease_id)}{tree[:7]}")
 
     def kept(self) -> dict[str, str]:
         """The refs of the run's edits that did not land, each with its commit's subject."""

@@ -11,7 +11,8 @@ from handrail.agents import Turn
 from handrail.agents.function import failure
 from handrail.budget import Account, OutOfBudget
 from handrail.echo import Show
-from handrail.runtime.clone import Clone, TooLarge
+from handrail.runtime.changes import TooLarge
+from handrail.runtime.clone import Clone
 from handrail.runtime.disk import require_space
 from handrail.runtime.git import GitError
 from handrail.runtime.keeping import keep_unsaved

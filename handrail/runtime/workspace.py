@@ -1,11 +1,13 @@
 """A run's git workspace while it is being driven."""
 
+import shutil
 from pathlib import Path
 
 from handrail.runtime.checks import Shell
 from handrail.runtime.clones import Clones
 from handrail.runtime.keeping import keep_unlanded
 from handrail.runtime.repository import Repository
+from handrail.runtime.trees import Trees
 from handrail.state import Change, CheckRun, StateView, Workspace
 
 ORIGIN = "origin"
@@ -24,17 +26,18 @@ class GitWorkspace:
         # If an agent removes its `.git`, git must not go on to a repository around the temp folder.
         (home / ".git").write_text("This is no repository.\n")
         repository.make_template(template := home / "template")
+        self.trees = Trees(shutil.copytree(template, home / "trees"))
         setup = self._set_up if settings.setup else None
-        self.for_agents = Clones(home, template, settings.repo.name, setup)
+        self.for_agents = Clones(template, self.trees, settings.repo.name, setup)
         # No agent ever sees these, so nothing that one leaves behind can make a check pass.
-        self.for_checks = Clones(home, template, settings.repo.name, setup)
+        self.for_checks = Clones(template, self.trees, settings.repo.name, setup)
 
     def check(self, command: str, commit: str, change: Change | None = None) -> CheckRun:
         with self.for_checks.at(commit, change) as clone:
             return self.shell.run(command, clone.path)
 
     def keep_unlanded(self, view: StateView) -> None:
-        keep_unlanded(view, self.for_checks, self.repository)
+        keep_unlanded(view, self.trees, self.repository)
 
     def _set_up(self, folder: Path) -> CheckRun:
         return self.shell.run(self.settings.setup or "", folder)

@@ -7,7 +7,7 @@ import threading
 import pytest
 
 from handrail import Done, Failed, Limits, Role, Split, Task, Team, Transfer, Verdict
-from handrail.runtime import clone
+from handrail.runtime import changes
 from tests.kit import PATIENCE, git, goal, team, write
 
 CARELESS = """
@@ -106,7 +106,7 @@ def test_forbidden_edits_are_kept_too_and_a_resume_adds_no_ref(repo):
 
 
 def test_edits_past_the_limit_are_refused_by_name_and_the_rest_is_kept(repo, monkeypatch):
-    monkeypatch.setattr(clone, "MAX_CHANGE_BYTES", 1000)
+    monkeypatch.setattr(changes, "MAX_CHANGE_BYTES", 1000)
     project = repo({"start": ""})
     work = lambda turn: write(turn.workdir, {"small": "kept", "dump": "x" * 1001})  # noqa: E731
     result = team(work, workspace=project.workspace(), max_attempts=1).run(

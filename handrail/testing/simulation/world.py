@@ -63,7 +63,7 @@ class FakeRepository:
         if self.tip not in commits:
             raise WorkspaceError(f"the branch is at {self.tip}, and not at {commits[0]}")
 
-    def advance(self, commit: str) -> None:
+    def advance(self, source: Path, commit: str) -> None:
         self._move(commit)
 
     def rewind(self, head: str, to: str) -> None:
@@ -79,15 +79,11 @@ class FakeRepository:
         self._life.risk_death()
 
 
-class FakeClone:
+class FakeTrees:
+    gitdir = Path("trees")
+
     def __init__(self, repository: FakeRepository) -> None:
         self._repository = repository
-        self.path = Path(f"clone-{next(repository.numbers)}")
-        self.gitdir = ""
-        """What the repository fetches from it: here, simply its last commit."""
-
-    def reset(self, commit: str, tree: str | None = None) -> None:
-        self._repository.checkouts[self.path] = self._repository.files(tree or commit)
 
     def tree(self, commit: str, change: Change | None) -> str | None:
         files, edits = self._repository.files(commit), json.loads(change.patch) if change else {}
@@ -98,9 +94,18 @@ class FakeClone:
         )
 
     def commit(self, tree: str, parent: str, message: str, author: str) -> str:
-        self.gitdir = f"commit-{next(self._repository.numbers)}"
-        self._repository.commits[self.gitdir] = Commit(tree, parent, message)
-        return self.gitdir
+        name = f"commit-{next(self._repository.numbers)}"
+        self._repository.commits[name] = Commit(tree, parent, message)
+        return name
+
+
+class FakeClone:
+    def __init__(self, repository: FakeRepository) -> None:
+        self._repository = repository
+        self.path = Path(f"clone-{next(repository.numbers)}")
+
+    def reset(self, commit: str, tree: str | None = None) -> None:
+        self._repository.checkouts[self.path] = self._repository.files(tree or commit)
 
     def change(self, base: str, is_forbidden: Callable[[str], bool]) -> Change:
         old, new = self._repository.files(base), self._repository.checkouts[self.path]
@@ -141,11 +146,12 @@ class FakeWorkspace:
     def __init__(self, settings: Workspace, shell: FakeShell) -> None:
         self.settings, self.shell, self.repository = settings, shell, shell.repository
         self.for_agents = self.for_checks = self
+        self.trees = FakeTrees(self.repository)
 
     @contextmanager
     def at(self, commit: str, change: Change | None = None) -> Iterator[FakeClone]:
         clone = FakeClone(self.repository)
-        clone.reset(commit, clone.tree(commit, change))
+        clone.reset(commit, self.trees.tree(commit, change))
         yield clone
 
     def check(self, command: str, commit: str, change: Change | None = None) -> CheckRun:
