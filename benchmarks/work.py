@@ -1,17 +1,18 @@
 """The work that the benchmarks give to handrail. Every agent is a plain function."""
 
-import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
+from benchmarks.peers.scripts import text_of
 from handrail import Done, Goal, Limits, Role, Task, Team, Transfer, Turn, Verdict
 
 LANES = 8
+AMPLE_TOKENS = 10**9
 _REACH = 16
 
-
-def text(seed: object) -> str:
-    """500 bytes that cannot be compressed, and that no guard takes for a repeat."""
-    return random.Random(str(seed)).randbytes(250).hex()
+Agent = Callable[[Turn], object]
 
 
 def pay(turn: Turn) -> None:
@@ -21,16 +22,16 @@ def pay(turn: Turn) -> None:
 
 def write(turn: Turn) -> str:
     pay(turn)
-    return text(turn.handoff.task_id)
+    return text_of(turn.handoff.task_id)
 
 
 def approve(turn: Turn) -> Verdict:
     return Verdict(approved=True)
 
 
-def reviewed_team(worker: Callable[[Turn], object] = write, lanes: int = LANES) -> Team:
-    roles = [Role(id="writer", agent=worker), Role(id="critic", agent=approve, lane="reviewer")]
-    return Team(roles, Limits(max_children=lanes, max_tokens=10**9))
+def reviewed_team(worker: Agent = write, reviewer: Agent = approve, lanes: int = LANES) -> Team:
+    roles = [Role(id="writer", agent=worker), Role(id="critic", agent=reviewer, lane="reviewer")]
+    return Team(roles, Limits(max_children=lanes, max_tokens=AMPLE_TOKENS))
 
 
 def many_tasks(count: int) -> Goal:
@@ -42,15 +43,18 @@ def many_tasks(count: int) -> Goal:
     return Goal(id="many", tasks=tasks)
 
 
-def relay(handoffs: int, on_turn: Callable[[], None] = lambda: None) -> tuple[Team, Goal]:
+def tasks_run(count: int) -> tuple[Team, Goal]:
+    return reviewed_team(), many_tasks(count)
+
+
+def handoffs_run(count: int) -> tuple[Team, Goal]:
     """Two workers pass one task back and forth, each time with a new output."""
 
-    def passing_to(other: str) -> Callable[[Turn], Transfer | Done]:
+    def passing_to(other: str) -> Agent:
         def work(turn: Turn) -> Transfer | Done:
-            on_turn()
             pay(turn)
             made = int(turn.id.rpartition("/")[2])
-            return Transfer(other, output=text(made)) if made <= handoffs else Done(text(made))
+            return Transfer(other, output=text_of(made)) if made <= count else Done(text_of(made))
 
         return work
 
@@ -58,5 +62,11 @@ def relay(handoffs: int, on_turn: Callable[[], None] = lambda: None) -> tuple[Te
         Role(id=own, agent=passing_to(other), transfers_to=[other])
         for own, other in (("ping", "pong"), ("pong", "ping"))
     ]
-    team = Team(roles, Limits(max_handoffs=handoffs, max_tokens=10**9))
+    team = Team(roles, Limits(max_handoffs=count, max_tokens=AMPLE_TOKENS))
     return team, Goal(id="relay", tasks=[Task(id="ball", role="ping")])
+
+
+@contextmanager
+def new_db() -> Iterator[Path]:
+    with TemporaryDirectory() as folder:
+        yield Path(folder, "runs.db")

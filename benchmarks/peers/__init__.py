@@ -1,6 +1,6 @@
 """Other libraries that run teams of agents, measured with scripted models.
 
-They live in an environment of their own, made from `requirements.txt`.
+All but handrail live in an environment of their own, made from `requirements.txt`.
 """
 
 import os

@@ -10,6 +10,7 @@ from .measures import cap, handoffs, loop, makespan
 from .peer import Peer
 
 PEERS = (
+    "handrail",
     "autogen-agentchat",
     "langgraph-send",
     "langgraph-supervisor",

@@ -16,16 +16,20 @@ REHEARSED_HANDOFFS = 20
 
 
 def handoffs(
-    peer: Peer, count: int, variant: str = "default", most_seconds: float | None = None
+    peer: Peer,
+    count: int,
+    variant: str = "default",
+    has_db: bool = True,
+    most_seconds: float | None = None,
 ) -> Answer:
     """CPU and bytes a handoff, as two agents pass one piece of work back and forth."""
     if count < 1 or variant not in ("default", "lean"):
         raise ValueError("Give a count of at least 1, and the variant 'default' or 'lean'.")
     lean = variant == "lean"
-    durable = rehearse(peer, lean)
+    durable = rehearse(peer, lean) and has_db
     rally = Rally(count, most_seconds)
     with fresh_db() as db:
-        play_out(peer, rally, db, lean)
+        play_out(peer, rally, db if has_db else None, lean)
         stored = round(database.size_of(db) / rally.calls) if db.exists() else None
     return {
         "cpu_ms": round(1000 * rally.cpu_seconds / rally.calls, 3),
@@ -59,34 +63,30 @@ def fresh_db() -> Iterator[Path]:
         yield Path(folder, "peer.db")
 
 
-def play_out(peer: Peer, rally: Rally, db: Path, lean: bool) -> None:
+def play_out(peer: Peer, rally: Rally, db: Path | None, lean: bool) -> None:
     # Ample, since a peer may count several steps for one handoff.
-    error = play(peer, rally, Setup(db, lean, most_turns=10 * (rally.count + 1)))
+    ending = play(peer, rally, Setup(db, lean, most_turns=10 * (rally.count + 1)))
     if not rally.stopped:
-        raise RuntimeError(f"Ended after {rally.calls} of {rally.count} handoffs.") from error
+        raise RuntimeError(f"Ended after {rally.calls} of {rally.count} handoffs: {ending!r}")
 
 
-def play(peer: Peer, rally: Rally, setup: Setup) -> Exception | None:
-    """Returns what the peer raised. Peers wrap a model's errors, so `rally.stopped` tells ours."""
-    error = None
+def play(peer: Peer, rally: Rally, setup: Setup) -> Exception | str:
+    """How it ended. Peers wrap a model's errors, so only `rally.stopped` tells ours from theirs."""
     try:
-        peer.rally(rally, setup)
+        ending: Exception | str = peer.rally(rally, setup) or "an end with no error"
     except Exception as raised:
-        error = raised
+        ending = raised
     if rally.calls == 0 or rally.out_of_turn:
-        raise RuntimeError("The two agents did not take turns.") from error
-    return error
+        raise RuntimeError(f"The two agents did not take turns: {ending!r}")
+    return ending
 
 
 def loop(peer: Peer, most_seconds: float, most_calls: int) -> Answer:
     """What ends an endless exchange of handoffs, when every setting is the default."""
     rally = Rally(most_calls, most_seconds)
-    error = play(peer, rally, Setup())
-    if rally.stopped:
-        outcome = "still going when stopped"
-    else:
-        outcome = type(error).__name__ if error else "ended with no error"
-    return {"calls": rally.calls, "outcome": outcome}
+    ending = play(peer, rally, Setup())
+    said = ending if isinstance(ending, str) else f"`{type(ending).__name__}`"
+    return {"calls": rally.calls, "ending": None if rally.stopped else said}
 
 
 def makespan(peer: Peer, lanes: int, tasks: Sequence[Task]) -> Answer:
@@ -94,7 +94,8 @@ def makespan(peer: Peer, lanes: int, tasks: Sequence[Task]) -> Answer:
     if peer.schedule is None:
         return {"none": True, "setting": peer.schedule_setting}
     # Some peers import more on their first call.
-    peer.schedule(Sleepers({"warm": 0}), [Task(id="warm", seconds=0, after=[])], lanes)
+    warm = Task(id="warm", seconds=0, estimate=1, after=[], writes=[])
+    peer.schedule(Sleepers({"warm": 0}), [warm], lanes)
     sleepers = Sleepers({task["id"]: task["seconds"] for task in tasks})
     peer.schedule(sleepers, tasks, lanes)
     ended = time.perf_counter()

@@ -11,7 +11,9 @@ from .scripts import Script
 class Task(TypedDict):
     id: str
     seconds: float
+    estimate: float
     after: list[str]
+    writes: list[str]
 
 
 @dataclass(frozen=True)
@@ -31,8 +33,8 @@ class Peer:
     package: str
     """The distribution whose version is reported."""
 
-    rally: Callable[[Script, Setup], None]
-    """Let two agents hand work back and forth, until something raises."""
+    rally: Callable[[Script, Setup], str | None]
+    """Let two agents hand work back and forth. If nothing raises, it may say how that ended."""
     default_setting: str
     lean_setting: str
 

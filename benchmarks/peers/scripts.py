@@ -20,8 +20,9 @@ INPUT_TOKENS, OUTPUT_TOKENS = 800, 200
 CALL_TOKENS = INPUT_TOKENS + OUTPUT_TOKENS
 
 
-def text_of(turn: int) -> str:
-    return random.Random(turn).randbytes(250).hex()
+def text_of(seed: int | str) -> str:
+    """500 bytes that cannot be compressed, and that no guard takes for a repeat."""
+    return random.Random(seed).randbytes(250).hex()
 
 
 def handoff_tool_name(receiver: str) -> str:
