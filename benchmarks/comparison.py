@@ -37,9 +37,8 @@ def peer_handoffs() -> dict[str, Any]:
                 began = time.monotonic()
                 given = {"variant": variant, "has_db": has_db, "most_seconds": MOST_SECONDS}
                 answer = _ask(peer, "handoffs", count=count, **given)
-                row = found.setdefault(peer, {}).setdefault(
-                    variant + " in memory" * (not has_db), {}
-                )
+                name = variant if has_db else f"{variant} in memory"
+                row = found.setdefault(peer, {}).setdefault(name, {})
                 row.setdefault(str(count), []).append(answer)
                 if time.monotonic() - began > _SECONDS_WORTH_REPEATING:
                     too_slow.add(case)

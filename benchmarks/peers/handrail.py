@@ -11,7 +11,7 @@ from handrail import Goal, Limits, Role, Team, Transfer, Turn
 
 from .on_langgraph import ScriptedModel
 from .peer import Peer, Setup, Task
-from .scripts import FIRST, GOAL, OUTPUT_TOKENS, PARTNER, Reply, Script, take_step
+from .scripts import FIRST, GOAL, INPUT_TOKENS, OUTPUT_TOKENS, PARTNER, Reply, Script, take_step
 
 
 class Passer(ScriptedModel):
@@ -38,9 +38,8 @@ def rally(script: Script, setup: Setup) -> str:
     ]
     limits = Limits(max_handoffs=setup.most_turns, max_attempts=1) if setup.most_turns else None
     goal = Goal(id="rally", tasks=[handrail.Task(id="work", brief=GOAL, role=FIRST)])
-    return (
-        f"a result, with the reason {Team(roles, limits).run(goal, setup.db).tasks['work'].reason}"
-    )
+    result = Team(roles, limits).run(goal, setup.db)
+    return f"a result, with the reason `{result.tasks['work'].reason}`"
 
 
 def schedule(script: Script, tasks: Sequence[Task], lanes: int) -> None:
@@ -66,7 +65,9 @@ def spend(script: Script, names: Sequence[str], tokens: int) -> None:
         )
         for name in names
     ]
-    tasks = [handrail.Task(id=name, brief=GOAL, role=name) for name in names]
+    # handrail reserves by the size of the prompt, so that must be as long as the script bills it.
+    brief = GOAL.ljust(4 * INPUT_TOKENS, ".")
+    tasks = [handrail.Task(id=name, brief=brief, role=name) for name in names]
     Team(roles, Limits(max_children=len(names), max_tokens=tokens)).run(
         Goal(id="spend", tasks=tasks)
     )

@@ -1,20 +1,21 @@
 """A LangChain chat model as an agent, on `create_agent`."""
 
 from collections.abc import Awaitable
+from functools import cache
 from typing import Any
 
 from langchain.agents import create_agent
 from langchain.chat_models import init_chat_model
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import HumanMessage
-from langchain_core.runnables import RunnableBinding
+from langchain_core.runnables import Runnable, RunnableBinding
 from langchain_core.tools import BaseTool, tool
 
 from handrail.agents import prompts
 from handrail.agents.conduct import Conduct
-from handrail.agents.file_tools import file_tools
+from handrail.agents.file_tools import FileAction, file_actions, file_tool
 from handrail.agents.graphs import Exchange, drive, exchange
-from handrail.agents.team_tools import TeamTools
+from handrail.agents.sitting import SITTING, Sitting
 from handrail.agents.turn import Turn
 from handrail.errors import InputError
 from handrail.metering import NO_PRICE, tariff_for
@@ -43,30 +44,26 @@ class ChatAgent:
             ]
         except ValueError as error:
             raise InputError(f"role {role.id!r} has a tool that cannot be used: {error}") from None
+        self._graph_for = cache(self._compiled)
 
     def __call__(self, turn: Turn) -> Return | Awaitable[Return]:
-        tools = [*self._tools, *(file_tools(turn) if turn.protected is not None else ())]
-        team_tools = TeamTools(turn)
-        conduct = Conduct(
-            team_tools,
-            [each.name for each in tools],
-            self._settings,
-            must_plan=prompts.must_plan(turn),
-        )
-        agent = create_agent(
-            self._model, tools, system_prompt=prompts.system_prompt(turn), middleware=[conduct]
-        )
+        sitting = Sitting(turn)
 
         def talk() -> Exchange:
             given = {"messages": [HumanMessage(prompts.request(turn))]}
             returned = yield from exchange(
-                turn, given, lambda: conduct.ending or team_tools.ending([])
+                turn, given, lambda: sitting.ending or sitting.team_tools.ending([])
             )
             if isinstance(returned, Done):
-                return returned.model_copy(update=team_tools.notes())
+                return returned.model_copy(update=sitting.team_tools.notes())
             return returned
 
-        return drive(agent, turn, talk())
+        return drive(self._graph_for(file_actions(turn)), turn, talk(), **{SITTING: sitting})
+
+    def _compiled(self, actions: tuple[FileAction, ...]) -> Runnable[Any, Any]:
+        tools = [*self._tools, *map(file_tool, actions)]
+        conduct = Conduct([each.name for each in tools], self._settings)
+        return create_agent(self._model, tools, middleware=[conduct])
 
 
 def _named_model(role: Role) -> BaseChatModel:

@@ -10,40 +10,31 @@ from langchain.agents.middleware import (
     ModelResponse,
     hook_config,
 )
-from langchain_core.messages import AIMessage, ToolMessage
+from langchain_core.messages import AIMessage, SystemMessage, ToolMessage
 
+from handrail.agents.prompts import must_plan
 from handrail.agents.replies import REPAIRS, BadReply, clipped
+from handrail.agents.sitting import current_sitting
 from handrail.agents.team_tools import Refused, TeamTools
 from handrail.metering import was_cut_off
-from handrail.state import Ask, Split, Transfer
 from handrail.state.plain import as_text
 
 
 class Conduct(AgentMiddleware):
-    """One for each turn. The team's tools are answered here, in the reply's own order."""
+    """The team's tools are answered here, in the reply's own order."""
 
-    def __init__(
-        self,
-        team_tools: TeamTools,
-        own_tools: list[str],
-        settings: dict[str, Any],
-        *,
-        must_plan: bool,
-    ) -> None:
-        self.ending: Transfer | Split | Ask | None = None
-        self._team_tools, self._own_tools = team_tools, own_tools
-        self._settings, self._must_plan = settings, must_plan
-        self._bad_replies = 0
+    def __init__(self, own_tools: list[str], settings: dict[str, Any]) -> None:
+        self._own_tools, self._settings = own_tools, settings
 
     def wrap_model_call(
         self, request: ModelRequest, handler: Callable[[ModelRequest], ModelResponse]
     ) -> ModelResponse:
-        return handler(self._with_team_tools(request))
+        return handler(self._for_this_turn(request))
 
     async def awrap_model_call(
         self, request: ModelRequest, handler: Callable[[ModelRequest], Awaitable[ModelResponse]]
     ) -> ModelResponse:
-        return await handler(self._with_team_tools(request))
+        return await handler(self._for_this_turn(request))
 
     @hook_config(can_jump_to=["model", "end"])
     def after_model(self, state: AgentState[Any], runtime: Any) -> dict[str, Any] | None:
@@ -51,16 +42,20 @@ class Conduct(AgentMiddleware):
         assert isinstance(reply, AIMessage)
         if was_cut_off(reply):  # its last call may be only the start of what it meant
             return {"messages": [_text_only(reply)], "jump_to": "end"}
+        sitting = current_sitting()
+        team_tools = sitting.team_tools
         calls = [call for call in reply.tool_calls if call["name"] not in self._own_tools]
-        answers = [self._answer(call) for call in calls]
+        answers = [self._answer(team_tools, call) for call in calls]
         faults = [answer.text for answer in answers if answer.status == "error"]
-        self._bad_replies = self._bad_replies + 1 if faults else 0
-        if faults and not (self._team_tools.transfer or self._team_tools.question):
-            self._team_tools.tasks.clear()  # half a plan is no plan
-            if self._bad_replies > REPAIRS:
+        sitting.bad_replies = sitting.bad_replies + 1 if faults else 0
+        if faults and not (team_tools.transfer or team_tools.question):
+            team_tools.tasks.clear()  # half a plan is no plan
+            if sitting.bad_replies > REPAIRS:
                 raise BadReply(faults[0], reply.tool_calls)
-        is_all_answered = bool(calls) and len(calls) == len(reply.tool_calls)
-        return {"messages": answers, **({"jump_to": "model"} if is_all_answered else {})}
+        if not calls or len(calls) < len(reply.tool_calls):
+            return {"messages": answers}
+        sitting.ending = team_tools.ending([])
+        return {"messages": answers, "jump_to": "end" if sitting.ending else "model"}
 
     @hook_config(can_jump_to=["end"])
     def before_model(self, state: AgentState[Any], runtime: Any) -> dict[str, Any] | None:
@@ -74,26 +69,28 @@ class Conduct(AgentMiddleware):
             for call in (replies[-1].tool_calls if replies else ())
             if call["name"] in self._own_tools
         ]
-        self.ending = self._team_tools.ending(evidence)
-        return {"jump_to": "end"} if self.ending else None
+        sitting = current_sitting()
+        sitting.ending = sitting.team_tools.ending(evidence)
+        return {"jump_to": "end"} if sitting.ending else None
 
-    def _with_team_tools(self, request: ModelRequest) -> ModelRequest:
+    def _for_this_turn(self, request: ModelRequest) -> ModelRequest:
+        sitting = current_sitting()
         request = request.override(
-            tools=[*request.tools, *self._team_tools.schemas()], model_settings=self._settings
+            system_message=SystemMessage(sitting.system_prompt),
+            tools=[*request.tools, *sitting.team_tools.schemas()],
+            model_settings=self._settings,
         )
         # Not from the start: some models cannot think and be made to call a tool at once.
         is_repair = len(request.messages) > 1 and request.messages[-1].type == "human"
-        return request.override(tool_choice="any") if self._must_plan and is_repair else request
+        must_call = is_repair and must_plan(sitting.turn)
+        return request.override(tool_choice="any") if must_call else request
 
-    def _answer(self, call: Any) -> ToolMessage:
+    def _answer(self, team_tools: TeamTools, call: Any) -> ToolMessage:
         try:
-            if not self._team_tools.handles(call["name"]):
-                names = [
-                    *self._own_tools,
-                    *(s["function"]["name"] for s in self._team_tools.schemas()),
-                ]
+            if not team_tools.handles(call["name"]):
+                names = [*self._own_tools, *(s["function"]["name"] for s in team_tools.schemas())]
                 raise Refused(f"there is no tool {call['name']!r}; there are: {', '.join(names)}")
-            return ToolMessage(self._team_tools.call(call), tool_call_id=call["id"])
+            return ToolMessage(team_tools.call(call), tool_call_id=call["id"])
         except Refused as refusal:
             again = " No task of this reply was taken: delegate them all again."
             said = f"Error: {refusal}." + again * (call["name"] == "delegate")

@@ -60,9 +60,11 @@ def exchange(
             given = {**given, "messages": [*said, HumanMessage(f"That will not do: {bad.fault}.")]}
 
 
-def drive(graph: Runnable[Any, Any], turn: Turn, talk: Exchange) -> Return | Awaitable[Return]:
+def drive(
+    graph: Runnable[Any, Any], turn: Turn, talk: Exchange, **configurable: object
+) -> Return | Awaitable[Return]:
     """In the turn's own thread, unless a part of the graph is only async."""
-    config: RunnableConfig = {"configurable": {"thread_id": turn.id}}
+    config: RunnableConfig = {"configurable": {"thread_id": turn.id, **configurable}}
     given = next(talk)
 
     async def go_on_async(given: Any) -> Return:

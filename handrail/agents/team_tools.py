@@ -4,8 +4,10 @@ When the reply's tool calls have all been answered, the intentions become the tu
 and go through the orchestrator and the gate like any other.
 """
 
+import json
 import re
 from collections.abc import Sequence
+from functools import cache
 from typing import Any, Literal
 
 from langchain_core.messages import ToolCall
@@ -34,6 +36,18 @@ def signalling(hints: Sequence[str]) -> Json:
     """The field through which a model raises one of its role's hints, if it has any."""
     names: Any = Literal[tuple(hints)]
     return {"signal": (names, Field(description="The signal that this raises."))} if hints else {}
+
+
+@cache
+def _with_signal(name: str, base: type[BaseModel], hints: tuple[str, ...]) -> type[BaseModel]:
+    model: type[BaseModel] = create_model(name, __base__=base, **signalling(hints))
+    return model
+
+
+@cache
+def _schema_of(model: type[BaseModel]) -> str:
+    """As text, since a provider's client may change the copy that it is given."""
+    return json.dumps(model.model_json_schema())
 
 
 def transfer_from(passing: Passing, **more: Any) -> Transfer:
@@ -81,18 +95,15 @@ class TeamTools:
         is_work = turn.lease.stage == Stage.WORK
         self._receivers = {_tool_name(to): to for to in turn.role.transfers_to if is_work}
         self._signals: list[str] = []
-        signal = signalling(turn.role.hints)
-        passing = create_model("Transfer", __base__=Passing, **signal) if signal else Passing
+        hints = tuple(turn.role.hints)
+        passing = _with_signal("Transfer", Passing, hints) if hints else Passing
         self._offered: dict[str, tuple[str, type[BaseModel]]] = {
             name: (f"Pass the task to {to}, and end your turn.", passing)
             for name, to in self._receivers.items()
         }
-        if is_work and turn.role.hints[1:]:
+        if is_work and hints[1:]:
             about = "Have your finished work raise this signal, and not the first."
-            self._offered["raise_signal"] = (
-                about,
-                create_model("Signal", __base__=_Signal, **signal),
-            )
+            self._offered["raise_signal"] = (about, _with_signal("Signal", _Signal, hints))
         if may_split(turn):
             about = "Have one task done. Call it once for each task, all in one reply."
             self._offered["delegate"] = (about, Delegation)
@@ -114,7 +125,7 @@ class TeamTools:
                 "function": {
                     "name": name,
                     "description": about,
-                    "parameters": model.model_json_schema(),
+                    "parameters": json.loads(_schema_of(model)),
                 },
             }
             for name, (about, model) in self._offered.items()
