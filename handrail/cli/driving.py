@@ -66,16 +66,21 @@ def resume(
         raise InputError(explain(error)) from None
     # Under the lock, so that a second driver is told so before it imports anything.
     with closing(Store(db, create=False)) as store, store.drivers.lock(run_id):
-        _, stored = store.origin(run_id)
+        stored = store.spec_of(run_id)
     if stored is None:
         raise InputError(f"run {run_id!r} was started from Python; resume it with Team.resume")
     with json_output(as_json) as document:
-        with suppress(InputError):  # the file may be gone
-            if as_it_is_now(stored).stored != stored:
-                print(f"{stored['path']} has changed; the run keeps the spec it began with.")
-        spec = Spec.from_stored(stored)
+        spec = _spec_it_began_with(stored)
         opened = spec.team.open(run_id, db, limits, retry=retry, note=note)
         return _report(opened, spec, db, document, in_tmux, changes.get("max_children"))
+
+
+def _spec_it_began_with(stored: Json) -> Spec:
+    with suppress(InputError):  # the file may be gone
+        if (spec := as_it_is_now(stored)).stored == stored:
+            return spec
+        print(f"{stored['path']} has changed; the run keeps the spec it began with.")
+    return Spec.from_stored(stored)
 
 
 def drive(run: Run, console: Console, visible: Visible | None = None) -> Result:
@@ -124,7 +129,7 @@ def _report(
             repository = Repository(spec.team.workspace.repo, run.run_id)
             if repository.kept():
                 console.print(f"Edits that did not land: git for-each-ref {repository.kept_under}")
-    for line in ways_on(result.run_id, result.reason, result, db):
+    for line in ways_on(result.run_id, result.reason, result.questions, result.tasks.values(), db):
         console.print(line)
     if document:
         print(result.model_dump_json(ensure_ascii=True), file=document)

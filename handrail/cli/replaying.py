@@ -48,7 +48,7 @@ def _find(run: str, db: Path) -> tuple[bool, Json | None]:
     with closing(Store(db, create=False)) as store:
         if names_a_file(run, [each.run_id for each in store.runs()]):
             return True, None
-        return False, store.origin(run)[1]
+        return False, store.spec_of(run)
 
 
 def _today(path: Path | None, team: str | None, stored: Json | None) -> tuple[Team, Goal | None]:

@@ -104,8 +104,8 @@ def standing_of(store: Store, run_id: str, db: Path) -> Reading:
         Outcome.of(view, "running" if is_driven else "interrupted"),
     )
     reason = RunReason.CANCELLED if outcome.status == "interrupted" else outcome.reason
-    ways = list(ways_on(run_id, reason, state, db))
-    if is_driven or store.origin(run_id)[1] is None:  # only a spec's run resumes from the shell
+    ways = list(ways_on(run_id, reason, state.questions, map(state.result_of, view.failures()), db))
+    if is_driven or store.spec_of(run_id) is None:  # only a spec's run resumes from the shell
         ways = ways[: bool(state.questions)]
     begun = {*filter(store.journal(run_id).has_begun, view.leases)}
     return Reading(state, outcome, handoffs(view, begun), ways)

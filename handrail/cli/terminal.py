@@ -3,7 +3,7 @@
 import os
 import shlex
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TextIO
@@ -11,7 +11,7 @@ from typing import TextIO
 from rich.console import Console
 
 from handrail.cli.flags import DEFAULT_DB
-from handrail.state import Limits, Result, RunReason, Snapshot, TaskReason, TaskStatus
+from handrail.state import Limits, Question, RunReason, TaskReason, TaskResult, TaskStatus
 
 _PASSING = (RunReason.CANCELLED, RunReason.WORKSPACE, RunReason.STORAGE, RunReason.PROVIDER)
 
@@ -32,17 +32,21 @@ def command_for(verb: str, run_id: str, db: Path) -> str:
 
 
 def ways_on(
-    run_id: str, reason: RunReason | None, run: Result | Snapshot, db: Path
+    run_id: str,
+    reason: RunReason | None,
+    questions: list[Question],
+    tasks: Iterable[TaskResult],
+    db: Path,
 ) -> Iterator[str]:
-    """The commands that would get further."""
-    if run.questions:
+    """The commands that would get further. Of the tasks, only the failed ones count."""
+    if questions:
         yield f"To answer: {command_for('answer', run_id, db)} QUESTION ANSWER"
-    failed = {task.reason for task in run.tasks.values() if task.status == TaskStatus.FAILED}
+    failed = {task.reason for task in tasks if task.status == TaskStatus.FAILED}
     if failed - {TaskReason.MAX_TASK_USD}:
         yield f"For fresh attempts: {command_for('retry', run_id, db)} --note TEXT"
     reasons = {reason, *(failed & {TaskReason.MAX_TASK_USD})}
     caps = sorted(each for each in reasons if each and each in Limits.model_fields)
-    if caps or run.questions or reason in _PASSING:
+    if caps or questions or reason in _PASSING:
         more = (f"--{cap.replace('_', '-')} {'ROLE=' * ('role' in cap)}MORE" for cap in caps)
         yield " ".join(["To go on:", command_for("resume", run_id, db), *more])
 

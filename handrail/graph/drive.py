@@ -158,7 +158,7 @@ class _Driving:
         """It was cut short before it had opened, so its checkpoints hold nothing but its goal."""
         if changes.answers or changes.retry:
             raise InputError(f"run {self._run_id!r} has had no turn yet")
-        goal = Goal.model_validate(self._store.origin(self._run_id)[0])
+        goal = Goal.model_validate(self._store.goal_of(self._run_id))
         limits = self._roster.limits.changed(changes.limits)
         self._store.checkpoints.remove(self._run_id)
         self._session.changes = {"limits": changes.limits}

@@ -13,7 +13,7 @@ from pydantic_core import to_jsonable_python
 MAX_NESTING = 100
 MAX_OUTPUT_BYTES = 16_000_000
 MAX_VALUES = MAX_OUTPUT_BYTES // 3  # the shortest takes three bytes, as in `0, `
-_STORABLE_INTEGERS = range(-(2**63), 2**64)  # checkpoints are MessagePack
+_STORABLE_INTEGERS = range(-(2**63), 2**64)  # LangGraph's own savers write MessagePack
 
 
 class NotJson(ValueError):

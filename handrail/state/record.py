@@ -27,9 +27,7 @@ _OF_TEXT = ("string_type", "list_type")
 
 
 class Record(BaseModel):
-    model_config = ConfigDict(
-        frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True
-    )
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     def to_json(self) -> Json:
         """The form that the state holds. Defaults are left out."""
@@ -49,20 +47,23 @@ class Tagged(Record):
 class Authored(Record):
     """A record that people type, so a wrong key is answered with the nearest right one."""
 
-    model_config = ConfigDict(coerce_numbers_to_str=True, hide_input_in_errors=True)
+    model_config = ConfigDict(
+        coerce_numbers_to_str=True, hide_input_in_errors=True, use_attribute_docstrings=True
+    )
 
     @model_validator(mode="before")
     @classmethod
     def _known_keys(cls, given: Any) -> Any:
         if isinstance(given, dict):
+            fields = cls.model_fields
             for key in given:
-                if key not in cls.model_fields:
-                    raise ValueError(unknown("key", key, cls.model_fields))
+                if key not in fields:
+                    raise ValueError(unknown("key", key, fields))
             # YAML reads `objective:` with nothing after it as null.
             return {
                 key: value
                 for key, value in given.items()
-                if value is not None or _takes_none(cls.model_fields[key])
+                if value is not None or _takes_none(fields[key])
             }
         return given
 

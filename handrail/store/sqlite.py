@@ -7,7 +7,7 @@ import time
 from contextlib import nullcontext
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from filelock import FileLock
 
@@ -109,13 +109,21 @@ class Store:
                 (time.time(), run_id),
             )
 
-    def origin(self, run_id: str) -> tuple[Json, Json | None]:
-        """The run's goal and, if it was started from a file, its spec."""
+    def goal_of(self, run_id: str) -> Json:
+        return dict(self._given("goal", run_id))
+
+    def spec_of(self, run_id: str) -> Json | None:
+        """None unless the run was started from a file."""
+        spec: Json | None = self._given("spec", run_id)
+        return spec
+
+    def _given(self, column: Literal["goal", "spec"], run_id: str) -> Any:
         self.require_run(run_id)
         with self._transaction() as sql:
-            rows = sql.execute("SELECT goal, spec FROM handrail_runs WHERE run_id = ?", (run_id,))
-            [(goal, spec)] = rows
-            return json.loads(goal), json.loads(spec)
+            [(text,)] = sql.execute(
+                f"SELECT {column} FROM handrail_runs WHERE run_id = ?", (run_id,)
+            )
+        return json.loads(text)
 
     def remove_run(self, run_id: str) -> None:
         with self._transaction() as sql:

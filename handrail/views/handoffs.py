@@ -1,15 +1,16 @@
 """Each handoff of a run: blocked, ready, or taken up."""
 
 from collections.abc import Collection, Iterator
+from dataclasses import dataclass
 from typing import Literal
 
 from handrail.state import Json, Stage, StateView, TaskStatus
 from handrail.state.arrivals import is_turn
 from handrail.state.reached import turn_cap
-from handrail.state.record import Record
 
 
-class Passage(Record):
+@dataclass(frozen=True, slots=True)
+class Passage:
     task_id: str
     sender: str
     receiver: str | None

@@ -70,8 +70,9 @@ def _environment() -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    filters = (by_urgency, counts, detail, duration, gauges, money, one_line, plural)
+    filters = (by_urgency, detail, duration, gauges, money, one_line, plural)
     environment.filters |= {each.__name__: each for each in filters} | {"shown": _shown}
+    environment.filters["counts"] = lambda tasks: counts(task.status for task in tasks.values())
     makers = (Diagram, Outcome, Timeline, ways_in, ways_of)
     environment.globals |= {each.__name__: each for each in makers} | {"lanes": _lanes}
     return environment

@@ -1,7 +1,7 @@
 """Where a run stands, whether it is over or not."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -88,6 +88,6 @@ def by_urgency(tasks: Mapping[str, T]) -> list[tuple[str, T]]:
     return sorted(tasks.items(), key=lambda item: URGENCY.index(item[1].status))
 
 
-def counts(tasks: Mapping[str, TaskResult]) -> dict[str, int]:
-    counted = Counter(task.status for task in tasks.values())
+def counts(statuses: Iterable[TaskStatus]) -> dict[str, int]:
+    counted = Counter(statuses)
     return {status.value: counted[status] for status in reversed(URGENCY) if counted[status]}

@@ -42,9 +42,10 @@ def status_lines(state: Snapshot, outcome: Outcome, handoffs: list[Passage]) -> 
         yield Text.assemble((f"Share of {role}: ", "bold"), ", ".join(_share(view, role)))
     if view.contract_phase and view.reopened:
         yield Text.assemble(("Contract: ", "bold"), str(view.reopened.contract))
-    counted = ", ".join(f"{count:,} {status}" for status, count in counts(state.tasks).items())
+    statuses = {task_id: view.status(task_id) for task_id in view.task_ids}
+    counted = ", ".join(f"{count:,} {name}" for name, count in counts(statuses.values()).items())
     yield Text.assemble(("Tasks: ", "bold"), counted or "none yet")
-    yield from task_lines(state.tasks)
+    yield from task_lines(statuses, state.result_of)
     for question in state.questions[:_MOST_LINES]:
         yield Text.assemble((f"Question {question.id}: ", "bold"), one_line(question.text))
 
@@ -73,7 +74,7 @@ def as_json(state: Snapshot, outcome: Outcome, handoffs: list[Passage]) -> Json:
     document = {
         **_in_brief(state.view, outcome),
         "spend": state.spend,
-        "counts": counts(state.tasks),
+        "counts": counts(task.status for task in state.tasks.values()),
         "leases": [
             lease.model_dump(include={"id", "stage", "task_id", "role"})
             for lease in state.view.leases.values()

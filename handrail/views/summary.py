@@ -1,12 +1,12 @@
 """A result in a few lines."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 from rich.text import Text
 
 from handrail.state import Question, Result, TaskResult, TaskStatus, Usage
 from handrail.state.plain import as_text
-from handrail.views.standing import by_urgency
+from handrail.views.standing import URGENCY
 from handrail.views.text import COLOURS, lines, one_line
 
 _MOST_TASKS = 40
@@ -20,7 +20,8 @@ def summary(result: Result) -> Iterator[Text]:
         (outcome, f"bold {COLOURS[result.status]}"),
         f". {accepted} of {len(result.tasks)} tasks accepted; {result.spend}.",
     )
-    yield from task_lines(result.tasks)
+    statuses = {task_id: task.status for task_id, task in result.tasks.items()}
+    yield from task_lines(statuses, result.tasks.__getitem__)
     if result.output is not None:
         yield Text.assemble(("Output: ", "bold"), lines(as_text(result.output)))
     for question in result.questions[:_MOST_TASKS]:
@@ -31,14 +32,17 @@ def summary(result: Result) -> Iterator[Text]:
         yield Text(f"Accepted work is on the branch {result.branch}.")
 
 
-def task_lines(tasks: Mapping[str, TaskResult]) -> Iterator[Text]:
-    shown = by_urgency(tasks)[:_MOST_TASKS]
-    width = max((len(task_id) for task_id, _ in shown), default=0)
-    for task_id, task in shown:
+def task_lines(
+    statuses: Mapping[str, TaskStatus], result_of: Callable[[str], TaskResult]
+) -> Iterator[Text]:
+    shown = sorted(statuses, key=lambda task_id: URGENCY.index(statuses[task_id]))[:_MOST_TASKS]
+    width = max(map(len, shown), default=0)
+    for task_id in shown:
+        task = result_of(task_id)
         status = (f"{task.status:<10}", COLOURS.get(task.status, ""))
         yield Text.assemble("  ", status, f"{task_id:<{width}}  {detail(task)}".rstrip())
-    if len(tasks) > len(shown):
-        yield Text(f"  and {len(tasks) - len(shown)} more; --json lists them all", "dim")
+    if len(statuses) > len(shown):
+        yield Text(f"  and {len(statuses) - len(shown)} more; --json lists them all", "dim")
 
 
 def question_in_full(question: Question) -> Text:
