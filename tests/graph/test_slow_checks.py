@@ -1,5 +1,6 @@
 """A check that takes its time gives its lane to the work that waits."""
 
+import shlex
 import threading
 from pathlib import Path
 
@@ -9,7 +10,7 @@ from handrail import Limits, Role, Task, Team
 from handrail.state import Orchestration
 from handrail.views.lanes import Lanes
 from handrail.views.timeline import Timeline
-from tests.kit import PEERS, Spy, entries, goal, statuses, team
+from tests.kit import PEERS, Spy, entries, goal, statuses, team, until, write
 
 HELD = "touch checking-$$; until [ -e go ]; do sleep 0.02; done"
 
@@ -90,3 +91,19 @@ def test_the_views_show_no_more_lanes_than_there_are():
     rows = Timeline(run.state.view).rows
     assert [name for name in rows if name.startswith("lane")] == ["lane 1", "lane 2"]
     assert rows["check 1"][0].task_id.startswith("slow")
+
+
+def test_turns_go_on_while_a_landing_is_held_up_by_its_guard(repo, tmp_path):
+    go, landing = (shlex.quote(str(tmp_path / name)) for name in ("go", "landing"))
+    guard = f"if [ -e slow ]; then touch {landing}; until [ -e {go} ]; do sleep 0.02; done; fi"
+
+    def work(turn):
+        write(turn.workdir, {turn.handoff.task_id: ""})
+        until(lambda: turn.handoff.task_id == "slow" or Path("landing").exists())
+        return releasing(turn)
+
+    project = repo({"kept": ""})
+    others = [Task(id=name, writes=name) for name in ("a", "b", "last")]
+    crew = team(work, workspace=project.workspace(guard=guard), max_children=1)
+    result = crew.run(goal(Task(id="slow", writes="slow", priority=1), *others))
+    assert (result.status, project.landed(result)) == ("done", ["slow", "a", "b", "last"])

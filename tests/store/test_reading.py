@@ -1,0 +1,48 @@
+"""A stored run is read without LangGraph, and must be what LangGraph would make of it."""
+
+import subprocess
+import sys
+from contextlib import closing
+
+import pytest
+from langgraph.channels import DeltaChannel
+
+from handrail import Ask, Task
+from handrail.graph import wire
+from handrail.graph.checkpoints import config_for
+from handrail.state.growing import GROWING
+from handrail.store import Store
+from handrail.store.reading import saved_state
+from tests.kit import approve, goal, team
+
+
+def asking(turn):
+    return Ask("Which?") if turn.handoff.task_id == "b" else "work"
+
+
+def test_the_stored_state_is_the_one_that_the_graph_had():
+    seen = []
+    crew = team(asking, approve, max_children=2)
+    crew.start(goal("a", "b", Task(id="c", after="b")), "db", "r").finish(seen.append)
+    with closing(Store("db")) as store:
+        stored = saved_state(store, "r").state
+        graph = wire(crew.roster, None).compile(store.saver)
+        loaded = graph.get_state(config_for("r")).values
+    live = {
+        key: value
+        for key, value in seen[-1].state.items()
+        if key not in ("result", "__interrupt__")
+    }
+    assert stored == live == loaded
+    assert {key for key, each in graph.channels.items() if isinstance(each, DeltaChannel)} == {
+        *GROWING
+    }
+
+
+@pytest.mark.parametrize("command", ["status", "status r", "status r --json", "log r", "report r"])
+def test_reading_from_the_shell_imports_no_langgraph(command):
+    team(asking).run(goal("a", "b"), ".handrail/runs.db", "r")
+    argv = [sys.executable, "-X", "importtime", "-m", "handrail", *command.split()]
+    ran = subprocess.run(argv, capture_output=True, text=True, check=True)
+    assert "handrail.store" in ran.stderr
+    assert "langgraph" not in ran.stderr and "langchain" not in ran.stderr
