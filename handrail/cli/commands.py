@@ -28,6 +28,7 @@ app = App(
     name="handrail",
     help="Run a team of agents on a goal.\n\n"
     "Exit codes: 0 done, 1 stopped, 2 bad input, 3 waiting for a person.",
+    help_format="plaintext",  # importing a Markdown parser would take a third of `--help`
     default_parameter=Parameter(negative=()),
     suppress_keyboard_interrupt=False,
     result_action="return_value",

@@ -13,6 +13,7 @@ from rich.text import Text
 
 from handrail.cli.flags import DEFAULT_DB
 from handrail.cli.terminal import plain_console, ways_on
+from handrail.collector import collector_paused
 from handrail.errors import InputError
 from handrail.reducers import deep_merge
 from handrail.state import Json, RunReason, Snapshot, StateView
@@ -96,6 +97,7 @@ def _watch(store: Store, run_id: str, db: Path, console: Console) -> int:
     return 0
 
 
+@collector_paused()
 def standing_of(store: Store, run_id: str, db: Path) -> Reading:
     is_driven = store.drivers.is_driven(run_id)
     view = _with_whole_bill(store, run_id, state_at(store, run_id, -1))

@@ -63,10 +63,10 @@ def give_answers(store: Store, run_id: str, answers: Mapping[str, Any]) -> list[
 def require_same_roles(view: StateView, roster: Roster) -> None:
     if GOAL in view.state["tasks"] and view.task(GOAL).role != roster.coordinator:
         raise InputError("a run must go on with the coordinator it began with")
-    for task in map(view.task, view.task_ids):
-        progress = view.progress(task.id)
-        reviewers = [*progress.reviewers, *(task.reviewers or ())]
-        roster.check_roles(task.id, progress.role or task.role, reviewers)
+    for task_id in view.task_ids:  # unparsed, as there may be 100,000
+        task, progress = view.state["tasks"][task_id]["task"], view.state["frontier"][task_id]
+        reviewers = [*progress.get("reviewers", ()), *task.get("reviewers", ())]
+        roster.check_roles(task_id, progress.get("role") or task.get("role"), reviewers)
 
 
 def warn_of_ignored_limits(view: StateView, team: Limits, changes: Json) -> None:

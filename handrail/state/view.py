@@ -134,11 +134,12 @@ class StateView:
     def parts(self, task_id: str) -> list[str]:
         """What the task was split into. The parts of the whole are the tasks of the first level."""
         if task_id != GOAL:
-            return self.planned(task_id).parts
+            return list(self.state["tasks"][task_id].get("parts", ()))
         return [name for name in self.task_ids if "parent" not in self.state["tasks"][name]]
 
     def needs(self, task_id: str) -> list[str]:
-        return list(dict.fromkeys([*self.task(task_id).after, *self.parts(task_id)]))
+        after = self.state["tasks"][task_id]["task"].get("after", ())
+        return list(dict.fromkeys([*after, *self.parts(task_id)]))
 
     def lineage(self, task_id: str) -> list[Planned]:
         """The task, the one that was split into it, and so on up."""
@@ -226,15 +227,15 @@ class StateView:
 
     def whole_goal(self) -> Goal:
         """As the user gave it."""
-        planned = map(self.planned, self.task_ids)
-        tasks = [each.task for each in planned if each.is_listed]
-        return self.goal.model_copy(update={"tasks": tasks})
+        return self.goal.model_copy(update={"tasks": list(map(self.task, self._listed()))})
+
+    def _listed(self) -> list[str]:
+        return [name for name in self.task_ids if "name" not in self.state["tasks"][name]]
 
     @cached_property
     def max_tasks(self) -> int:
         """`Limits.max_tasks`, or its default for this goal."""
-        listed = sum("name" not in self.state["tasks"][name] for name in self.task_ids)
-        return self.limits.max_tasks or listed + _ROOM_FOR_PLANNED_TASKS
+        return self.limits.max_tasks or len(self._listed()) + _ROOM_FOR_PLANNED_TASKS
 
     @cached_property
     def max_steps(self) -> int:

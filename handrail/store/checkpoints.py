@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from pydantic_core import from_json, to_json
 
+from handrail.collector import collector_paused
 from handrail.errors import StorageError
 from handrail.reducers import fold
 from handrail.state import Json, StateView
@@ -101,7 +102,7 @@ class Checkpoints:
         with self._reading(saved.run_id) as sql:
             query = f"SELECT ledger, writes {_BETWEEN} ORDER BY number"
             rows = sql.execute(query, (saved.run_id, after, saved.number)).fetchall()
-        with _or_damaged(saved.run_id):
+        with _or_damaged(saved.run_id), collector_paused():
             by_key: defaultdict[str, list[Any]] = defaultdict(list)
             by_key["ledger"] = _parsed([ledger for ledger, _ in rows if ledger])
             for writes in _parsed([writes for _, writes in rows]):
