@@ -41,6 +41,8 @@ class Account:
         self.excused = Stopwatch()
         """Time spent waiting for refunds or for a provider, which is not the turn's own."""
         self._holds: set[Hold] = set()
+        self._held = Usage()
+        """The sum of the holds, which every other turn reads as it reserves."""
         self._given_up: set[Hold] = set()
         self.spent = Usage()
         self.needed: dict[str, float] = {}
@@ -71,10 +73,11 @@ class Account:
             if patient and self._should_wait(want):
                 return None
             units = self._grant(want, self._all_held())
-            self._note_need(self._held(for_good=True) + want.usage(want.least))
+            self._note_need(self._held_for_good() + want.usage(want.least))
             usage = want.usage(units)
             ids = [level.budget.journal.reserve(level._payer, usage) for level in self.levels]
             self._holds.add(hold := Hold(usage, units, ids, want.settles_itself))
+            self._held += usage
             return hold
 
     def wait(self, want: Want) -> None:
@@ -142,6 +145,7 @@ class Account:
             level.budget.count(level._payer.task_id, level._payer.role, usage)
             level.spent += usage
         self._holds.discard(hold)
+        self._held = sum((each.usage for each in self._holds), Usage())
         self.budget.changed.notify_all()
 
     def _note_need(self, more: Usage) -> None:
@@ -153,7 +157,7 @@ class Account:
     def _grant(self, want: Want, held: "dict[Account, Usage]") -> int:
         fit, level = self._fit(want, held)
         if fit.short_of:
-            needs = level.spent + self._held() + want.usage(want.least)
+            needs = level.spent + self._held + want.usage(want.least)
             level.ending = Starved(cap=fit.short_of, needs=needs)
             raise OutOfBudget(f"{fit.short_of}: the turn needs {needs}")
         return fit.units
@@ -170,18 +174,17 @@ class Account:
         # Turns that all wait on each other would never refund anything, nor would this one.
         if not any(each._will_refund(is_waiting=each in self.levels) for each in held):
             return False
-        own = {each: each._held(for_good=True) for each in self.levels}
+        own = {each: each._held_for_good() for each in self.levels}
         return self._fit(want, held)[0].units < self._fit(want, own)[0].units
 
     def _will_refund(self, *, is_waiting: bool) -> bool:
         return not (is_waiting or self._waiting) or any(hold.settles_itself for hold in self._holds)
 
-    def _held(self, *, for_good: bool = False) -> Usage:
-        kept = (hold for hold in self._holds if not (for_good and hold.settles_itself))
-        return sum((hold.usage for hold in kept), Usage())
+    def _held_for_good(self) -> Usage:
+        return sum((hold.usage for hold in self._holds if not hold.settles_itself), Usage())
 
     def _all_held(self) -> "dict[Account, Usage]":
-        return {each: each._held() for each in self.levels[-1].budget.accounts if each._holds}
+        return {each: each._held for each in self.levels[-1].budget.accounts if each._holds}
 
     def _fit(self, want: Want, held: "dict[Account, Usage]") -> tuple[Fit, "Account"]:
         """The tightest fit, and the level that has it."""

@@ -83,16 +83,19 @@ class Budget:
 
     def totals(self, payer: Payer, more: Iterable[tuple[Payer, Usage]]) -> dict[BudgetCap, float]:
         """What each cap is held against, once this much more is spent."""
-        run, task, role = self.spent, self.spent_on[payer.task_id], self.spent_by[payer.role]
-        for other, usage in more:
-            run += usage
-            task = task + usage if other.task_id == payer.task_id else task
-            role = role + usage if other.role == payer.role else role
+        tokens, run = self.spent.tokens, self.spent.usd
+        task, role = self.spent_on[payer.task_id].usd, self.spent_by[payer.role].usd
+        for other, usage in more:  # in bare numbers, as there may be one for each of many lanes
+            tokens += usage.tokens
+            if usd := usage.usd:
+                run += usd
+                task += usd * (other.task_id == payer.task_id)
+                role += usd * (other.role == payer.role)
         return {
-            "max_tokens": run.tokens,
-            "max_usd": run.usd,
-            "max_task_usd": task.usd,
-            "max_role_usd": role.usd,
+            "max_tokens": tokens,
+            "max_usd": dollars(run),
+            "max_task_usd": dollars(task),
+            "max_role_usd": dollars(role),
         }
 
     def fit(self, want: Want, payer: Payer, held: "dict[Account, Usage]") -> Fit:

@@ -2,6 +2,7 @@
 
 from enum import IntEnum
 from itertools import takewhile
+from operator import attrgetter
 from typing import Any
 
 from handrail.errors import plural
@@ -46,6 +47,7 @@ class Scheduler:
         self._draft, self._roster = draft, roster
         self._queue = draft.queue()
         self._leases = draft.held
+        self._busy = sum(lease.takes_lane for lease in self._leases)
         self._taken: set[str] = set()
         self._steps = draft.spend.steps
         queued = takewhile(lambda item: item[0] != Urgency.FRESH, self._queue)
@@ -54,7 +56,7 @@ class Scheduler:
         self._staff = Staff(draft, roster, self._waiting)
 
     def assign(self) -> None:
-        if self._draft.arrival.is_stopping or time_cap(self._draft) or self._held(Stage.AUDIT):
+        if self._draft.arrival.is_stopping or time_cap(self._draft) or self._holds(Stage.AUDIT):
             return
         if self._roster.orchestration and not self._draft.state["step"]:
             # The others get only the lanes that the peers have no work for.
@@ -86,15 +88,14 @@ class Scheduler:
                 self._grant(lease)
                 has_room = self._has_room()
 
-    def _held(self, stage: Stage) -> list[Lease]:
-        return [lease for lease in self._leases if lease.stage == stage]
+    def _holds(self, stage: Stage) -> bool:
+        return stage in map(attrgetter("stage"), self._leases)
 
     def _turns(self) -> list[Lease]:
         return [lease for lease in self._leases if lease.is_turn]
 
     def _has_room(self) -> bool:
-        busy = sum(lease.takes_lane for lease in self._leases)
-        return busy < self._draft.limits.max_children and self._steps < self._draft.max_steps
+        return self._busy < self._draft.limits.max_children and self._steps < self._draft.max_steps
 
     def _next_lease(self, task_id: str) -> Lease:
         """A task's messages are read before it goes on. Its own worker reads them at work."""
@@ -121,7 +122,7 @@ class Scheduler:
     def _may_go(self, lease: Lease) -> bool:
         draft = self._draft
         if not lease.is_turn:
-            return not self._held(Stage.LAND)
+            return not self._holds(Stage.LAND)
         if self._steps >= draft.max_steps or (lease.takes_lane and not self._has_room()):
             return False
         progress = draft.progress(lease.task_id)
@@ -183,6 +184,8 @@ class Scheduler:
             if closed <= 0:  # only one wave goes blind, which a contract's lanes would not ensure
                 return not self._roster.orchestration or len(going) < draft.limits.max_children
             spent = getattr(draft.spend, unit)
+            if spent + (1 + len(going)) * spent / closed < cap:  # ample, whatever each has spent
+                continue
             so_far = {
                 name: getattr(draft.progress(name).spent, unit) for name in sorted(self._begun)
             }
@@ -222,4 +225,5 @@ class Scheduler:
 
     def _record(self, lease: Lease) -> None:
         self._leases.append(lease)
+        self._busy += lease.takes_lane
         self._draft.merge("leases", {lease.id: lease.to_json()})

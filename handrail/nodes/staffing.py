@@ -12,7 +12,7 @@ class Staff:
 
     def __init__(self, draft: Draft, roster: Roster, waiting: list[str]) -> None:
         self._draft, self._roster = draft, roster
-        self._working: Counter[str] = Counter()
+        self._is_rationed = bool(roster.orchestration or draft.limits.with_shares)
         self._spent = {role for role in draft.limits.with_shares if share_cap(draft, role)}
         self._engaged: set[str] = set()
         self._deferred: set[str] = set()
@@ -21,17 +21,25 @@ class Staff:
         self._answers: dict[tuple[str | None, ...], bool] = {}
         self.stuck: set[str] = set()
         """The waiting tasks that can go no further until a share is raised."""
-        for task_id in waiting if roster.orchestration or draft.limits.with_shares else ():
+        held = draft.held
+        self._working = Counter(lease.role for lease in held if _is_at_work(lease))
+        if not self._is_rationed:
+            return
+        for task_id in waiting:
             self._owe(task_id, progress := draft.progress(task_id))
             if self._is_short(self._next_role(task_id, progress), progress):
                 self.stuck.add(task_id)
-        for lease in draft.held:
-            self.engage(lease, is_new=True)
+        for lease in held:
+            self._ration(lease, is_new=True)
 
     def engage(self, lease: Lease, *, is_new: bool) -> None:
         """`is_new` unless its task was among the waiting."""
-        self._working[lease.role] += lease.stage == Stage.WORK and not lease.is_checking
-        if not lease.is_turn or not (self._roster.orchestration or self._draft.limits.with_shares):
+        self._working[lease.role] += _is_at_work(lease)
+        if self._is_rationed:
+            self._ration(lease, is_new=is_new)
+
+    def _ration(self, lease: Lease, *, is_new: bool) -> None:
+        if not lease.is_turn:
             return
         self._answers.clear()
         if is_new:
@@ -102,3 +110,7 @@ class Staff:
     def _load(self, role: str) -> int:
         """Under a contract the roles take turns, so that a deferred one gets to work."""
         return self._draft.tally(role).steps if self._roster.orchestration else self._working[role]
+
+
+def _is_at_work(lease: Lease) -> bool:
+    return lease.stage == Stage.WORK and not lease.is_checking

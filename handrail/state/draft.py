@@ -62,12 +62,13 @@ class Draft(StateView):
     @property
     def held(self) -> list[Lease]:
         """The leases from before this node that it has not ended."""
-        written = self.writes.get("leases", {})
-        return [
-            Lease.model_validate(written[key]) if key in written else lease
-            for key, lease in self.leases.items()
-            if written.get(key, lease)
-        ]
+        held = dict(self.leases)
+        for key, written in self.writes.get("leases", {}).items():
+            if written is None:
+                held.pop(key, None)
+            elif key in held:
+                held[key] = Lease.model_validate(written)
+        return list(held.values())
 
     @property
     def is_audit_due(self) -> bool:

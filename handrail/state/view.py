@@ -29,6 +29,7 @@ _limits = remembering(Limits.model_validate, 8)
 _spend = remembering(Spend.model_validate, 8)
 _arrival = remembering(read_arrival, 8)  # few, since one may hold megabytes
 _lease = remembering(Lease.model_validate, 4096)
+_leases = remembering(lambda held: {key: _lease(each) for key, each in held.items()}, 8)
 _task = remembering(Task.model_validate, 1024)
 _progress = remembering(Progress.model_validate, 1024)
 
@@ -54,7 +55,7 @@ class StateView:
 
     @cached_property
     def leases(self) -> dict[str, Lease]:
-        return {key: _lease(held) for key, held in self.state["leases"].items()}
+        return _leases(self.state["leases"])
 
     @cached_property
     def opened(self) -> Opened | None:
