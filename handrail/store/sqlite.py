@@ -123,7 +123,7 @@ class Store:
             [(text,)] = sql.execute(
                 f"SELECT {column} FROM handrail_runs WHERE run_id = ?", (run_id,)
             )
-        return json.loads(text)
+            return json.loads(text)
 
     def remove_run(self, run_id: str) -> None:
         with self._transaction() as sql:
