@@ -21,9 +21,8 @@ lint: .venv/has-dev-tools
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/has-handrail
-	$(BIN)/python benchmarks/growth.py
-	$(BIN)/python benchmarks/jump.py
+bench: .venv/has-bench-tools .services/has-peers
+	$(BIN)/python -m benchmarks $(if $(ONLY),--only $(ONLY))
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
@@ -35,6 +34,15 @@ $(BIN)/pip:
 .venv/has-dev-tools: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	touch $@ .venv/has-handrail
+
+.venv/has-bench-tools: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable '.[bench]'
+	touch $@ .venv/has-handrail
+
+.services/has-peers: benchmarks/peers/requirements.txt
+	$(PYTHON) -m venv .services/peers
+	.services/peers/bin/pip install --quiet --requirement $<
+	touch $@
 
 .services/has-clis: Makefile
 	npm install --prefix .services --silent --ignore-scripts --no-audit --no-fund --no-package-lock \

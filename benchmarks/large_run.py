@@ -14,6 +14,7 @@ from typing import Any
 from benchmarks.apart import apart, by_name
 from benchmarks.work import AMPLE_TOKENS, LANES, many_tasks, reviewed_team, write
 from handrail import Turn
+from handrail.spec import load_spec
 
 TASKS = 10_000
 _LAST_TASK = TASKS - 50
@@ -58,7 +59,11 @@ def _round(folder: Path) -> dict[str, float]:
         "python": _seconds_of(folder, "-c", ""),
         "import langgraph": _seconds_of(folder, "-c", "import langgraph.graph"),
         "status": _seconds_of(folder, "-m", "handrail", "status", _RUN),
-        "jump": apart(_jump, folder / _DB),
+        "import for status": _seconds_of(folder, "-c", "import handrail.cli.status"),
+        "import for resume": _seconds_of(folder, "-c", "import handrail.cli.driving"),
+        "state": apart(_to_read, folder / _DB, -1),
+        "jump": apart(_to_read, folder / _DB, TASKS),
+        "spec": apart(_to_load, folder / "spec.json"),
         "resume": _to_the_first_turn(folder, "-c", in_python),
         "resume command": _to_the_first_turn(folder, "-m", "handrail", "resume", _RUN),
     }
@@ -81,10 +86,16 @@ def _to_the_first_turn(folder: Path, *arguments: str) -> float:
     return first_turn - float((folder / "began").read_text())
 
 
-def _jump(db: Path) -> float:
+def _to_read(db: Path, step: int) -> float:
     team, began = reviewed_team(), time.perf_counter()
-    state = team.open(_RUN, db).at(TASKS)
-    assert state.step == TASKS and state.tasks["t0"].status == "accepted"
+    state = team.open(_RUN, db).at(step)
+    assert state.step >= TASKS and state.result_of("t0").status == "accepted"
+    return time.perf_counter() - began
+
+
+def _to_load(spec: Path) -> float:
+    began = time.perf_counter()
+    assert len(load_spec(spec).goal.tasks) == TASKS
     return time.perf_counter() - began
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from unittest import mock
 
+from benchmarks.apart import apart
 from handrail import Goal, Limits, Role, Task, Team, Turn, Verdict, Workspace
 from handrail.runtime import jobs
 from handrail.runtime.turns import Job
@@ -19,6 +20,11 @@ from handrail.state import Finished, Stage
 TASKS, LANES = 8, 4
 FILES_A_FOLDER = 20
 COLD_ROUNDS = 2
+FILES = 20_000
+
+
+def repository() -> dict[str, list[float]]:
+    return {"command to branch": command_to_branch(5), **apart(warm_turn, FILES, 15)}
 
 
 def command_to_branch(rounds: int) -> list[float]:

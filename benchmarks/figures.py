@@ -1,0 +1,83 @@
+"""From samples to the figures that the page has."""
+
+from collections.abc import Iterator, Sequence
+from statistics import median
+from typing import Any, NamedTuple
+
+from benchmarks.comparison import PEERS_SHAPES
+
+Figures = dict[str, Any]
+"""By part, what it measured."""
+Samples = Sequence[float]
+
+
+def spread(samples: Samples, digits: int = 2) -> str:
+    middle, least, most = (f"{pick(samples):,.{digits}f}" for pick in (median, min, max))
+    return middle if least == most else f"{middle} ({least} to {most})"
+
+
+def over(tops: Samples, bottoms: Samples) -> list[float]:
+    """Round by round, so that both sides of a ratio met the same machine."""
+    return [top / bottom for top, bottom in zip(tops, bottoms, strict=True)]
+
+
+class Target(NamedTuple):
+    name: str
+    samples: Samples
+    bound: float
+    digits: int = 2
+    is_floor: bool = False
+
+    @property
+    def is_met(self) -> bool:
+        middle = median(self.samples)
+        return middle >= self.bound if self.is_floor else middle <= self.bound
+
+
+def targets(figures: Figures) -> Iterator[Target]:
+    cost, growth, tree, large = (figures[p] for p in ("cost", "growth", "repository", "large_run"))
+    for shape in PEERS_SHAPES:
+        yield Target(f"Makespan over the lower bound, {shape}", figures["makespan"][shape], 1.1)
+    yield Target("CPU a turn over a bare superstep", over(cost["turn"], cost["superstep"]), 4, 1)
+    for many, few in (("10,000 tasks", "100 tasks"), ("1,000 handoffs", "100 handoffs")):
+        ratios = over(*(growth[f"{size.replace(',', '')} ms"] for size in (many, few)))
+        yield Target(f"CPU a turn at {many} over that at 100", ratios, 1.5)
+    dearest = max((growth[name] for name in growth if name.endswith("kb")), key=median)
+    yield Target("KB stored a turn, in the run where it is most", dearest, 10, 1)
+    yield Target("Peak MB at 10,000 tasks", growth["10000 tasks peak mb"], 400, 0)
+    for kind, samples in figures["width"].items():
+        yield Target(f"Percent busy, 256 lanes, {kind}", samples, 90, 1, is_floor=True)
+    yield Target("Seconds from the command to 8 landed tasks", tree["command to branch"], 5, 1)
+    warm = over(tree["turn"], tree["git status"])
+    yield Target("A warm turn's workspace over `git status`, 20,000 files", warm, 3, 1)
+    yield Target("Seconds to resume 10,000 tasks, `Team.resume`", large["resume"], 3, 1)
+    yield Target("The same by `handrail resume`, imports and all", large["resume command"], 3, 1)
+    yield Target("Seconds for `handrail --help`", large["help"], 0.3)
+    yield Target("Seconds for `handrail status` on 10,000 tasks", large["status"], 1, 1)
+
+
+class Handoff(NamedTuple):
+    """One way to set up one library. `ms` and `kb` are by the number of handoffs."""
+
+    library: str
+    variant: str
+    setting: str
+    is_durable: bool
+    ms: dict[str, Samples]
+    kb: dict[str, float | None]
+    gave_up_at: dict[str, int | None]
+
+
+def handoffs(figures: Figures) -> Iterator[Handoff]:
+    for library, variants in figures["peer_handoffs"].items():
+        for variant, by_count in variants.items():
+            first = {count: answers[0] for count, answers in by_count.items()}
+            yield Handoff(
+                library,
+                variant,
+                setting=first["200"]["setting"] + ", in memory" * variant.endswith("in memory"),
+                is_durable=first["200"]["durable"],
+                ms={count: [each["cpu_ms"] for each in by_count[count]] for count in by_count},
+                kb={count: each["bytes"] and each["bytes"] / 1000 for count, each in first.items()},
+                gave_up_at={count: each.get("gave_up_at") for count, each in first.items()},
+            )
