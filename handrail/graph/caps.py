@@ -10,6 +10,7 @@ from handrail.state import (
 )
 from handrail.state.reached import stop_reason
 from handrail.state.route import lane_of
+from handrail.state.view import SharedView
 
 Lane = Literal[
     "worker", "reviewer", "coordinator", "recipient", "lander", "auditor", "orchestrator"
@@ -24,7 +25,7 @@ def caps(state: TeamState) -> Literal["collect", "finish"]:
     """
     if state["phase"] == "opening":
         return "collect"
-    view = StateView(state)
+    view = SharedView(state)
     match view.arrival:
         case Halt():
             return "finish"
@@ -39,7 +40,7 @@ def _beyond_a_cap(view: StateView) -> bool:
 
 def waiting(state: TeamState) -> Literal["human", "__end__"]:
     """After `finish`, which has let go of the run and given out its result."""
-    return "human" if state["questions"] and not stop_reason(StateView(state)) else "__end__"
+    return "human" if state["questions"] and not stop_reason(SharedView(state)) else "__end__"
 
 
 def lane(state: TeamState) -> Lane:

@@ -13,7 +13,6 @@ from handrail.state import (
     Roster,
     Split,
     Starved,
-    StateView,
     TeamState,
     Transfer,
     Verdict,
@@ -21,6 +20,7 @@ from handrail.state import (
 from handrail.state.reached import may_replan
 from handrail.state.route import onwards
 from handrail.state.signals import why_not_ready
+from handrail.state.view import SharedView
 
 
 def handoff_gate(roster: Roster, *gates: Gate) -> Edge:
@@ -38,7 +38,7 @@ def scope_gate(roster: Roster) -> Edge:
 
     @telling("scope", "it is within the goal's scope")
     def judge_scope(state: TeamState) -> str | Send:
-        view = StateView(state)
+        view = SharedView(state)
         match view.receipt().returned:
             case Done() if not view.task_ids:
                 return refuse(state, "there are no tasks yet: plan them first", fault=Fault.TURN)
@@ -54,7 +54,7 @@ def scope_gate(roster: Roster) -> Edge:
 
 
 def _judge_turn(state: TeamState, roster: Roster, gates: tuple[Gate, ...]) -> str | Send:
-    view = StateView(state)
+    view = SharedView(state)
     for fault, feedback in objections_to_turn(view, roster, gates):
         return refuse(state, feedback, fault=fault)
     return onwards(view.receipt().returned)
@@ -65,7 +65,7 @@ def verdict_gate(roster: Roster) -> Edge:
 
     @telling("verdict", "the reviewer approves")
     def judge_verdict(state: TeamState) -> str | Send:
-        view = StateView(state)
+        view = SharedView(state)
         receipt = view.receipt()
         match returned := receipt.returned:
             case Verdict(approved=True):
@@ -92,7 +92,7 @@ def verdict_gate(roster: Roster) -> Edge:
 @telling("landing", "nothing stands against it on the head of the branch")
 def landing_gate(state: TeamState) -> str | Send:
     """After `lander`: to `orchestrator` or `send_back`."""
-    landing = StateView(state).landing()
+    landing = SharedView(state).landing()
     if landing.refusal is None:
         return "orchestrator"
     return refuse(

@@ -23,6 +23,7 @@ from handrail.state import (
     Work,
     proposed_handoff,
 )
+from handrail.state.plain import plain
 from handrail.state.reached import STALE_REPLIES
 from handrail.state.scopes import covers
 from handrail.state.shared import SharedWrite
@@ -159,7 +160,7 @@ def _objections_of_gates(
 ) -> Objections:
     for gate in gates:
         name = getattr(gate, "__name__", type(gate).__name__)
-        tell(name, feedback := _ask(gate, name, proposed_handoff(view, roster, receiver)))
+        tell(name, feedback := plain(_ask(gate, name, proposed_handoff(view, roster, receiver))))
         if feedback is not None:
             yield Fault.WORK, feedback
 

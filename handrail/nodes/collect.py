@@ -7,6 +7,7 @@ from langchain_core.runnables import Runnable, RunnableConfig
 from handrail.state import Arrival, Kind, Opened, StateView, TeamState, Update
 from handrail.state.arrivals import is_turn
 from handrail.state.draft import Draft
+from handrail.state.view import SharedView
 
 # One more lap and an orderly stop take five supersteps. The rest is for the user's own nodes.
 _SUPERSTEPS_TO_STOP = 10
@@ -44,13 +45,13 @@ class _Collect(Runnable[TeamState, Update]):
         self._executor = executor
 
     def invoke(self, input: TeamState, config: RunnableConfig | None = None, **_: Any) -> Update:
-        arrival = self._executor.collect(StateView(input), wind_up=_must_wind_up(input))
+        arrival = self._executor.collect(SharedView(input), wind_up=_must_wind_up(input))
         return _book(input, arrival)
 
     async def ainvoke(
         self, input: TeamState, config: RunnableConfig | None = None, **_: Any
     ) -> Update:
-        arrival = await self._executor.acollect(StateView(input), wind_up=_must_wind_up(input))
+        arrival = await self._executor.acollect(SharedView(input), wind_up=_must_wind_up(input))
         return _book(input, arrival)
 
 

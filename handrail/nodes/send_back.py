@@ -21,6 +21,7 @@ from handrail.state import (
 )
 from handrail.state.record import Record
 from handrail.state.route import GATES, lane_of
+from handrail.state.view import SharedView
 
 
 class Fault(StrEnum):
@@ -56,7 +57,7 @@ class Refusal(Record):
 
 def refuse(state: TeamState, *feedback: str, fault: Fault = Fault.WORK) -> Send:
     """For a gate to return. An edge cannot write to the state, so the reason travels with it."""
-    view = StateView(state)
+    view = SharedView(state)
     arrival = view.arrival
     assert isinstance(arrival, Receipt | Landing | Audit), "only finished work can be refused"
     task_id = arrival.culprit if isinstance(arrival, Audit) else arrival.task_id

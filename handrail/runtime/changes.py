@@ -13,14 +13,12 @@ from handrail.runtime.checkout import Checkout
 from handrail.runtime.entries import (
     ABSENT,
     FILES,
-    LISTED,
     SUBMODULE,
     SYMLINK,
     Edit,
     Entry,
     edits_in,
     index_info,
-    pathspecs,
 )
 from handrail.runtime.git import GitError, line
 from handrail.state import Change
@@ -46,15 +44,17 @@ class Reading:
         """The files as they are now, but for what setup did to them."""
         self._require_small(new)
         carried = self._checkout.between(self._base, self._checkout.tree)
-        in_base = {edit.path: edit.old for edit in [*touched, *carried]}
+        in_base = {entry.path: entry for entry in self._behind_links(new)}
+        in_base |= {edit.path: edit.old for edit in [*touched, *carried]}
         self._index.unlink(missing_ok=True)
         self._put(entry for entry in in_base.values() if entry.mode != ABSENT)
         self._before = line(self._git("write-tree"))
         self._put(edit.new for edit in carried)
         if in_base:
             self._git("add", "--update")
-        if new:
-            self._git("add", *LISTED, stdin=pathspecs(new))
+        if new:  # `add` would skip those in a folder where the agent has run `git init`
+            listed = b"".join(path.removesuffix(b"/") + b"\0" for path in new)
+            self._git("update-index", "--add", "--replace", "-z", "--stdin", stdin=listed)
         if setup_patch:
             with suppress(GitError):  # it gives way where a task has edited the same lines
                 self._git("apply", "--cached", "--reverse", stdin=setup_patch)
@@ -75,6 +75,16 @@ class Reading:
             digest=blake2b(outcome, digest_size=12).hexdigest(),
             diff=diff.decode(errors="replace"),
             patch=b64encode(zlib.compress(patch)).decode(),
+        )
+
+    def _behind_links(self, new: list[bytes]) -> list[Entry]:
+        """The files of a folder that is a link now. If it loops, git does not see them as gone."""
+        folder = self._checkout.path
+        links = tuple(path + b"/" for path in new if (folder / os.fsdecode(path)).is_symlink())
+        return (
+            [each for each in self._checkout.files() if each.path.startswith(links)]
+            if links
+            else []
         )
 
     def _put(self, entries: Iterable[Entry]) -> None:

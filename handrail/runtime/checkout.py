@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from unicodedata import normalize
 
-from handrail.runtime.entries import ABSENT, LISTED, Edit, edits_in, items, pathspecs
+from handrail.runtime.entries import ABSENT, LISTED, Edit, Entry, edits_in, items, pathspecs
 from handrail.runtime.git import GitError, git, side_by_side
 
 MAX_NAMED_PATHS = 100
@@ -52,6 +52,11 @@ class Checkout:
         named = [f":(literal){os.fsdecode(path)}" for path in within]
         named = named if len(named) <= MAX_NAMED_PATHS else []
         return items(self.git("ls-files", "-z", "--others", "--exclude-standard", "--", *named))
+
+    def files(self) -> list[Entry]:
+        """Those that were checked out."""
+        listed = (item.split(b"\t", 1) for item in items(self.git("ls-files", "-z", "--stage")))
+        return [Entry(about.split()[0], about.split()[1], path) for about, path in listed]
 
     def between(self, old: str, new: str) -> list[Edit]:
         if old == new:

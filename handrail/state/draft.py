@@ -12,10 +12,10 @@ from handrail.state.ledger import Entry, Kind
 from handrail.state.messages import Posted
 from handrail.state.record import Json, Update
 from handrail.state.spend import Charge, Tally, Usage
-from handrail.state.view import StateView
+from handrail.state.view import SharedView
 
 
-class Draft(StateView):
+class Draft(SharedView):
     """Collects a node's writes. The frontier, queue, mail and tallies read as if applied."""
 
     def __init__(self, state: Mapping[str, Any]) -> None:

@@ -4,14 +4,14 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, cast
 
-from handrail.state.arrivals import Arrival, Change, Landing, Opened, Receipt, read_arrival
+from handrail.state.arrivals import Arrival, Change, Landing, Opened, Receipt
 from handrail.state.contract import Phase
 from handrail.state.frontier import Lease, Planned, Progress, Stage, TaskStatus
 from handrail.state.goal import GOAL, Goal, Task
 from handrail.state.ledger import Entry
 from handrail.state.limits import Limits
 from handrail.state.messages import Posted
-from handrail.state.parsing import remembering
+from handrail.state.parsing import AFRESH, ONCE
 from handrail.state.plain import as_text, plain
 from handrail.state.questions import Question
 from handrail.state.record import Json
@@ -24,18 +24,11 @@ if TYPE_CHECKING:
 
 _ROOM_FOR_PLANNED_TASKS = 100
 
-_goal = remembering(Goal.model_validate, 8)
-_limits = remembering(Limits.model_validate, 8)
-_spend = remembering(Spend.model_validate, 8)
-_arrival = remembering(read_arrival, 8)  # few, since one may hold megabytes
-_lease = remembering(Lease.model_validate, 4096)
-_leases = remembering(lambda held: {key: _lease(each) for key, each in held.items()}, 8)
-_task = remembering(Task.model_validate, 1024)
-_progress = remembering(Progress.model_validate, 1024)
-
 
 class StateView:
     """Parses only what is asked for, so that reading costs the same in a long run."""
+
+    _parse = AFRESH
 
     def __init__(self, state: Mapping[str, Any]) -> None:
         self.state = cast("TeamState", state)
@@ -43,19 +36,19 @@ class StateView:
     @cached_property
     def goal(self) -> Goal:
         """Without its tasks."""
-        return _goal(self.state["surface"])
+        return self._parse.goal(self.state["surface"])
 
     @cached_property
     def limits(self) -> Limits:
-        return _limits(self.state["limits"])
+        return self._parse.limits(self.state["limits"])
 
     @cached_property
     def spend(self) -> Spend:
-        return _spend(self.state["spend"])
+        return self._parse.spend(self.state["spend"])
 
     @cached_property
     def leases(self) -> dict[str, Lease]:
-        return _leases(self.state["leases"])
+        return self._parse.leases(self.state["leases"])
 
     @cached_property
     def opened(self) -> Opened | None:
@@ -88,14 +81,14 @@ class StateView:
     @cached_property
     def arrival(self) -> Arrival:
         """The latest arrival: the one that is on its way through the graph."""
-        return _arrival(self.state["arrivals"][-1])
+        return self._parse.arrival(self.state["arrivals"][-1])
 
     def granted_at(self, lease: Lease) -> float:
         """On the run's clock."""
         return float(self.state["arrivals"][lease.since - 1].get("seconds", 0))
 
     def receipt(self, index: int = -1) -> Receipt:
-        receipt = _arrival(self.state["arrivals"][index])
+        receipt = self._parse.arrival(self.state["arrivals"][index])
         assert isinstance(receipt, Receipt), f"arrival {index} is no turn's"
         return receipt
 
@@ -106,10 +99,10 @@ class StateView:
         return Planned.model_validate(self.state["tasks"][task_id])
 
     def task(self, task_id: str) -> Task:
-        return _task(self.state["tasks"][task_id]["task"])
+        return self._parse.task(self.state["tasks"][task_id]["task"])
 
     def progress(self, task_id: str) -> Progress:
-        return _progress(self.state["frontier"][task_id])
+        return self._parse.progress(self.state["frontier"][task_id])
 
     def status(self, task_id: str) -> TaskStatus:
         return TaskStatus(self.state["frontier"][task_id].get("status", TaskStatus.OPEN))
@@ -242,3 +235,9 @@ class StateView:
     def max_steps(self) -> int:
         """`Limits.max_steps`, or its default for this goal."""
         return self.limits.max_steps or self.state["default_steps"]
+
+
+class SharedView(StateView):
+    """For handrail's own nodes and edges. They share what is parsed, so none may change it."""
+
+    _parse = ONCE

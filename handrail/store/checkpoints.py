@@ -3,13 +3,14 @@
 A key that grows is never stored whole. Its value is the fold of its writes.
 """
 
+import json
 import sqlite3
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
 
-from pydantic_core import from_json, to_json
+from pydantic_core import from_json
 
 from handrail.collector import collector_paused
 from handrail.errors import StorageError
@@ -65,9 +66,9 @@ class Checkpoints:
     def add(self, run_id: str, checkpoint: Json, metadata: Json, writes: Json) -> None:
         """`writes` are those to the keys that grow."""
         step = checkpoint["channel_values"].get("step", 0)
-        ledger = to_json(writes["ledger"]) if writes.get("ledger") else None
-        others = to_json({key: write for key, write in writes.items() if key != "ledger"})
-        row = (run_id, checkpoint["id"], step, ledger, others, to_json([checkpoint, metadata]))
+        ledger = _dumped(writes["ledger"]) if writes.get("ledger") else None
+        others = _dumped({key: write for key, write in writes.items() if key != "ledger"})
+        row = (run_id, checkpoint["id"], step, ledger, others, _dumped([checkpoint, metadata]))
         with self._transaction() as sql:
             sql.execute(_ADD, row)
 
@@ -161,6 +162,11 @@ def _or_damaged(run_id: str) -> Iterator[None]:
         yield
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise StorageError(f"the checkpoints of run {run_id!r} are damaged") from error
+
+
+def _dumped(value: object) -> bytes:
+    """A lone surrogate, as in the name of a file that is not UTF-8, is stored as `?`."""
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode(errors="replace")
 
 
 def _parsed(texts: list[str]) -> list[Any]:

@@ -39,6 +39,7 @@ def shell(script):
         ),
         ("echo x.py >> .git/info/exclude; echo > x.py", "x.py"),
         ("rm -rf .git; echo > x.py", "x.py"),
+        ("git init -q tests; echo > tests/x.py", "tests/x.py"),
         ("rm calc.py; ln -s ../../elsewhere calc.py", "calc.py"),
     ],
 )
@@ -49,6 +50,21 @@ def test_an_edit_outside_writes_is_refused_naming_the_path(cheat, path, repo, tm
     assert f"may not change: {path}." in result.tasks["t"].feedback[0]
     assert project.landed(result) == []
     assert not (tmp_path / "checked").exists()
+
+
+@pytest.mark.parametrize(
+    ("script", "files"),
+    [
+        ("git init -q tests; echo > tests/x.py", ["calc.py", "tests/test_calc.py", "tests/x.py"]),
+        ("rm -r tests; ln -s tests/loop tests", ["calc.py", "tests"]),
+        ("rm -r tests; ln -s calc.py tests", ["calc.py", "tests"]),
+        ("rm calc.py; mkdir calc.py; echo > calc.py/x", ["calc.py/x", "tests/test_calc.py"]),
+    ],
+)
+def test_the_files_that_an_agent_leaves_are_the_files_that_land(script, files, repo):
+    project = repo(PROJECT)
+    crew = team(shell(script), workspace=project.workspace(), max_attempts=1)
+    assert project.files(crew.run(goal(Task(id="t", writes="**")))) == files
 
 
 def test_protected_files_are_beyond_any_writes(repo):

@@ -1,5 +1,6 @@
 """A stored run is read without LangGraph, and must be what LangGraph would make of it."""
 
+import os
 import subprocess
 import sys
 from contextlib import closing
@@ -13,7 +14,7 @@ from handrail.graph.checkpoints import config_for
 from handrail.state.growing import GROWING
 from handrail.store import Store
 from handrail.store.reading import saved_state
-from tests.kit import approve, goal, team
+from tests.kit import Spy, approve, goal, team
 
 
 def asking(turn):
@@ -37,6 +38,26 @@ def test_the_stored_state_is_the_one_that_the_graph_had():
     assert {key for key, each in graph.channels.items() if isinstance(each, DeltaChannel)} == {
         *GROWING
     }
+
+
+def test_text_that_is_not_unicode_is_stored_with_a_question_mark():
+    name = os.fsdecode(b"caf\xe9.txt")
+    crew = team(lambda turn: "work", gates=[lambda handoff: f"{name} is missing"], max_attempts=1)
+    result = crew.run(goal(Task(id="t", brief=f"Fix {name}")), "db", "r")
+    assert "caf?.txt is missing" in result.tasks["t"].feedback[0]
+    assert crew.open("r", "db").state.tasks["t"].brief == "Fix caf?.txt"
+
+
+def test_what_a_watcher_does_to_its_records_does_not_reach_the_run():
+    def meddle(view):
+        view.goal.constraints.clear()
+        view.task("b").after.clear()
+        view.leases.clear()
+
+    work = Spy(lambda turn: "work")
+    given = goal("a", Task(id="b", after="a"), constraints=["Be brief"])
+    assert team(work).start(given).finish(meddle).status == "done"
+    assert (work.handoffs[1].constraints, work.handoffs[1].inputs) == (["Be brief"], {"a": "work"})
 
 
 @pytest.mark.parametrize("command", ["status", "status r", "status r --json", "log r", "report r"])
