@@ -9,7 +9,6 @@ from benchmarks.comparison import peer_conduct, peer_handoffs
 from benchmarks.cost import cost, growth
 from benchmarks.lanes import makespan, width
 from benchmarks.large_run import large_run
-from benchmarks.page import write_page
 from benchmarks.repository import repository
 
 PARTS = {
@@ -29,6 +28,9 @@ def main() -> None:
         print(f"{name}: measured in {time.monotonic() - began:.0f} s", flush=True)
     if missing := [name for name in PARTS if not (KEPT / f"{name}.json").exists()]:
         raise SystemExit(f"The page is not written, as it still needs {', '.join(missing)}.")
+    # A process that measures starts with this one's peak memory, which the plot's imports raise.
+    from benchmarks.page import write_page
+
     write_page({name: json.loads((KEPT / f"{name}.json").read_text()) for name in PARTS})
 
 

@@ -24,6 +24,10 @@ def append(current: list[T], write: list[T]) -> list[T]:
     return current + write
 
 
+def _append_into(items: list[T], write: list[T]) -> None:
+    items.extend(append([], write))
+
+
 @overload
 def union(current: set[T], write: set[T]) -> set[T]: ...
 @overload
@@ -134,7 +138,7 @@ def _sort_into(queue: list[Any], write: QueueChange) -> list[Any]:
 
 
 IN_PLACE: dict[object, Callable[[Any, Any], object]] = {
-    append: list.extend,
+    append: _append_into,
     deep_merge: _deep_merge_into,
     merge_by_key: _merge_by_key_into,
     sorted_queue: _sort_into,

@@ -1,12 +1,13 @@
 """LangGraph's delta channel, for reducers that never mutate."""
 
-from collections.abc import Callable, Sequence
-from functools import cache, partial
+from collections.abc import Sequence
+from functools import cache
 from typing import Any, Self
 
 from langgraph.channels import DeltaChannel
 
-from handrail.reducers.batching import Reducer, fold
+from handrail.reducers.batching import Reducer
+from handrail.reducers.recycling import RecyclingFold
 
 # A snapshot stores the whole value again. LangGraph still takes one every 5,000 supersteps.
 _WRITES_BETWEEN_SNAPSHOTS = 1_000_000
@@ -19,6 +20,7 @@ class PureDelta(DeltaChannel[Any]):
     """
 
     __slots__ = ("_rehearsal",)
+    reducer: RecyclingFold
 
     def __init__(self, *given: Any, **named: Any) -> None:
         super().__init__(*given, **named)
@@ -28,6 +30,11 @@ class PureDelta(DeltaChannel[Any]):
     @classmethod
     def of(cls, reducer: Reducer) -> Self:
         return cls(_batched(reducer), snapshot_frequency=_WRITES_BETWEEN_SNAPSHOTS)
+
+    def from_checkpoint(self, checkpoint: Any) -> Self:
+        live = super().from_checkpoint(checkpoint)
+        live.reducer = RecyclingFold(self.reducer.reducer)  # its spares end with the invocation
+        return live
 
     def copy(self) -> Self:
         twin = object.__new__(type(self))
@@ -53,5 +60,5 @@ _SLOTS = [slot for base in PureDelta.__mro__ for slot in vars(base).get("__slots
 
 
 @cache  # LangGraph takes two channels for the same only if they hold the same function.
-def _batched(reducer: Reducer) -> Callable[[Any, Sequence[Any]], Any]:
-    return partial(fold, reducer)
+def _batched(reducer: Reducer) -> RecyclingFold:
+    return RecyclingFold(reducer)

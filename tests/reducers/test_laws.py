@@ -7,7 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from langgraph.checkpoint.memory import InMemorySaver
-from langgraph.graph import START, StateGraph
+from langgraph.graph import END, START, StateGraph
+from langgraph.types import Overwrite
 
 from handrail import reducers as r
 
@@ -60,6 +61,48 @@ def test_a_delta_channel_gives_one_result_however_writes_are_batched(name, data)
     assert live.get() == loaded.get() == reduce(reducer, every_write, empty)
 
 
+@pytest.mark.parametrize("name", CASES)
+@given(st.data())
+def test_a_value_of_a_delta_channel_stays_as_it_was_for_as_long_as_it_is_held(name, data):
+    reducer, expected, writes = CASES[name]
+    live, held = r.delta(reducer).from_checkpoint(expected), []
+    for write, holds in data.draw(st.lists(st.tuples(writes, st.integers(0, 6)), max_size=12)):
+        live.update([write])
+        expected = reducer(expected, write)
+        held = [*held, (live.get(), expected)][-holds:] if holds else []
+        assert live.get() == expected
+        assert all(value == as_it_was for value, as_it_was in held)
+
+
+def test_a_key_that_grows_is_not_copied_at_each_write():
+    class State(TypedDict):
+        log: Annotated[list[int], r.delta(r.append)]
+
+    class Log(list):
+        def __add__(self, write):
+            copies.append(len(self))
+            return Log([*self, *write])
+
+    copies = []
+    graph = StateGraph(State).add_node("a", lambda state: {"log": [len(state["log"])]})
+    graph.add_edge(START, "a")
+    graph.add_conditional_edges("a", lambda state: END if len(state["log"]) == 200 else "a")
+    ended = graph.compile().invoke({"log": Overwrite(Log())}, {"recursion_limit": 300})
+    assert ended["log"] == list(range(200))
+    assert 0 < len(copies) < 10
+
+
+def test_a_delta_key_may_be_in_two_schemas_of_a_graph():
+    class Output(TypedDict):
+        log: Annotated[list[str], r.delta(r.append)]
+
+    class State(Output):
+        note: str
+
+    graph = StateGraph(State, output_schema=Output).add_node("a", lambda _: {"log": ["a"]})
+    assert graph.add_edge(START, "a").compile().invoke({"note": ""}) == {"log": ["a"]}
+
+
 @pytest.mark.parametrize("name", ASSOCIATIVE)
 @given(st.data())
 def test_writes_may_be_merged_with_each_other_first(name, data):
@@ -106,6 +149,8 @@ def test_what_each_reducer_does(reducer, current, write, merged):
 def test_append_refuses_a_bare_string_rather_than_split_it():
     with pytest.raises(TypeError):
         r.append([], "word")
+    with pytest.raises(TypeError):
+        r.fold(r.append, [], [["first"], "word"])
 
 
 def test_they_work_in_a_plain_langgraph_graph():
