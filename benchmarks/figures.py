@@ -67,6 +67,11 @@ class Handoff(NamedTuple):
     kb: dict[str, float | None]
     gave_up_at: dict[str, int | None]
 
+    @property
+    def median_ms(self) -> float:
+        """In the longer run."""
+        return median(self.ms["1000"])
+
 
 def handoffs(figures: Figures) -> Iterator[Handoff]:
     for library, variants in figures["peer_handoffs"].items():

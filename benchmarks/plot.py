@@ -6,7 +6,7 @@ from statistics import median
 import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import NullFormatter, StrMethodFormatter
+from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
 
 from benchmarks.comparison import COUNTS, PEERS, PEERS_SHAPES
 from benchmarks.figures import Figures, handoffs
@@ -59,4 +59,8 @@ def _handoffs(axes: Axes, figures: Figures) -> None:
                 markersize=3,
             )
     axes.set(yscale="log", xlabel="handoffs", title="CPU ms a handoff: default, and lean (dotted)")
-    axes.yaxis.set(major_formatter=StrMethodFormatter("{x:g}"), minor_formatter=NullFormatter())
+    axes.yaxis.set(
+        major_locator=LogLocator(subs=(1, 2, 5)),
+        major_formatter=StrMethodFormatter("{x:g}"),
+        minor_formatter=NullFormatter(),
+    )
