@@ -1,4 +1,5 @@
 PYTHON ?= python3
+CONDA ?= micromamba
 BIN := .venv/bin
 
 .PHONY: demo test test-services soak lint bench
@@ -9,8 +10,9 @@ demo: .venv/has-handrail
 test: .venv/has-dev-tools
 	$(BIN)/pytest -n auto --dist worksteal --ignore tests/services
 
-test-services: .venv/has-dev-tools .services/has-clis .services/has-server
-	tests/services/offline $(BIN)/pytest -n auto tests/services
+test-services: .venv/has-dev-tools .services/has-clis .services/has-langgraph-server .services/has-servers
+	tests/services/offline $(BIN)/pytest -n auto --dist worksteal tests/services
+	tests/services/offline $(BIN)/pytest -n auto --dist worksteal --on-servers -m conformance
 
 soak: .venv/has-dev-tools
 	$(BIN)/python -m tests.soak
@@ -21,7 +23,7 @@ lint: .venv/has-dev-tools
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/has-bench-tools .services/has-peers
+bench: .venv/has-bench-tools .services/has-peers .services/has-servers
 	$(BIN)/python -m benchmarks $(if $(ONLY),--only $(ONLY))
 
 $(BIN)/pip:
@@ -49,8 +51,13 @@ $(BIN)/pip:
 		@openai/codex@0.177.3 @anthropic-ai/claude-code@2.1.358
 	touch $@
 
+.services/has-servers: Makefile
+	$(CONDA) create --quiet --yes --prefix $(CURDIR)/.services/servers --override-channels \
+		--channel conda-forge postgresql temporalio-cli
+	touch $@
+
 # LangGraph's server pins much, so it has an environment of its own.
-.services/has-server: pyproject.toml
+.services/has-langgraph-server: pyproject.toml
 	$(PYTHON) -m venv .services/server
 	.services/server/bin/pip install --quiet --editable . 'langgraph-cli[inmem]' 'langgraph-api>=0.16'
 	touch $@

@@ -1,6 +1,7 @@
 """The errors that handrail raises. A reached cap is not one of them: it is a `Result`."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 from os.path import commonprefix
 
@@ -14,6 +15,10 @@ class InputError(ValueError):
 
 class RunBusy(InputError):
     """Another driver holds the run."""
+
+
+class Unavailable(InputError):
+    """The executor cannot be used as it was given. The run is stored, and can be resumed."""
 
 
 class RunStopped(Exception):
@@ -62,6 +67,15 @@ def unknown(what: str, name: object, known: Iterable[str]) -> str:
         return f"unknown {what} {name!r}; there are none"
     more = ", ..." if len(names) > _MOST_NAMES else ""
     return f"unknown {what} {name!r}; choose from {', '.join(names[:_MOST_NAMES])}{more}"
+
+
+@contextmanager
+def requiring_extra(extra: str) -> Iterator[None]:
+    try:
+        yield
+    except ImportError as error:
+        said = str(error).partition("\n")[0]
+        raise InputError(f'this needs an extra: pip install "handrail[{extra}]" ({said})') from None
 
 
 def printable(text: str) -> str:

@@ -2,17 +2,36 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 _CERTAIN = re.compile(r"(API_?|ACCESS_|SECRET_|PRIVATE_)KEY$|(TOKEN|SECRET|PASSWORD|PASSWD)$", re.I)
 _LIKELY = re.compile(r"(KEY|CREDENTIALS?|_PAT|_AUTH)$", re.I)
 URL_PASSWORD = re.compile(r"://[^/\s:@]*:([^/\s@]+)@")
 _SHORTEST, _LONG = 8, 20
+_ANY_PASSWORD = re.compile(r"(:/+[^/\s:@]*:)\S+(?=@)|(password=)[^&\s]+", re.I)
+
+_urls: dict[str, tuple[str, Sequence[str]]] = {}
+
+
+def remember(name: str, url: str, passwords: Sequence[str]) -> None:
+    """The whole URL is hidden too, which covers a password that is too ordinary to hide."""
+    if passwords:
+        _urls[url] = name, passwords
+
+
+def without_login(url: str) -> str:
+    """Over HTTP, a token may stand where the user's name does."""
+    return re.sub(r"^(https?://)[^/]*@", r"\1", url)
+
+
+def without_passwords(text: str) -> str:
+    """For a message that may repeat what was typed, however wrongly."""
+    return _ANY_PASSWORD.sub(r"\1\2***", text)
 
 
 class Keys:
-    """Those in the environment, and those that the `models` were given."""
+    """Those in the environment, those that the `models` were given, and the databases'."""
 
     def __init__(self, models: Iterable[object] = ()) -> None:
         self._names: dict[str, str] = {}
@@ -25,6 +44,9 @@ class Keys:
                 self._add(name, value.strip())
             elif password := URL_PASSWORD.search(value):
                 self._add(name, password[1])
+        for url, (name, passwords) in list(_urls.items()):
+            for secret in (url, *passwords):
+                self._add(name, secret)
         self._names = dict(sorted(self._names.items(), key=lambda item: -len(item[0])))
 
     def found_in(self, value: Any) -> str | None:

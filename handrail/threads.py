@@ -5,7 +5,7 @@ import math
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import FIRST_COMPLETED, Future, wait
+from concurrent.futures import FIRST_COMPLETED, Future, InvalidStateError, wait
 from contextlib import suppress
 from contextvars import copy_context
 from dataclasses import dataclass, field, replace
@@ -78,13 +78,13 @@ class Leash:
 
     def warn(self) -> None:
         """Say that the run is stopping. What is under way may still finish."""
-        if not self._warned.done():
+        with suppress(InvalidStateError):
             self._warned.set_result(None)
 
     def pull(self) -> None:
         """End every wait on this leash and on those made from it."""
         self.warn()
-        if not self._pulled.done():
+        with suppress(InvalidStateError):
             self._pulled.set_result(None)
 
     def wait_for_stop(self) -> NoReturn:

@@ -49,5 +49,24 @@ def carry_on(context: object) -> None:
         sys.modules["opentelemetry.context"].attach(context)
 
 
+def carrier() -> dict[str, str]:
+    """The present span as text, for another process."""
+    fields: dict[str, str] = {}
+    if is_on():
+        from opentelemetry import propagate
+
+        propagate.inject(fields)
+    return fields
+
+
+def carried(fields: dict[str, str]) -> object:
+    """As `current` would have been, where the `carrier` was made."""
+    if not is_on():
+        return None
+    from opentelemetry import propagate
+
+    return propagate.extract(fields)
+
+
 def _given(attributes: Attributes) -> dict[str, Any]:
     return {name: value for name, value in attributes.items() if value is not None}

@@ -13,6 +13,8 @@ from handrail.threads import clock
 from tests.kit import Repo
 from tests.provider import Provider
 
+pytest_plugins = ["tests.conformance"]
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 

@@ -1,12 +1,12 @@
 """Admission: whether a turn may spend now, must wait for refunds, or has to end."""
 
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import NoReturn
 
-from handrail.budget.totals import Budget, Fit, Want
+from handrail.budget.totals import LATE, Budget, Fit, Want
 from handrail.errors import StorageError
 from handrail.state import Halt, RunReason, Starved, Usage
 from handrail.state.spend import dollars
@@ -35,6 +35,7 @@ class Account:
     def __init__(self, budget: Budget, payer: Payer) -> None:
         self.budget, self._payer = budget, payer
         self.levels: list[Account] = [self, *(budget.outer.levels if budget.outer else ())]
+        self._outermost = self.levels[-1].budget
         self.ending: Starved | Halt | None = None
         """Set once the turn has been ended, whatever its agent goes on to return."""
         self.on_close: list[Callable[[], None]] = []
@@ -56,36 +57,40 @@ class Account:
     def free(self) -> tuple[int | None, float | None]:
         """The tokens and dollars that are not spent, under the tightest caps. None is no cap."""
         tokens, usd = [], []
-        for level in self.levels:
-            spent = level.budget.totals(level._payer, ())
-            for name, cap in level.budget.caps(level._payer).items():
-                if name == "max_tokens":
-                    tokens.append(int(cap - spent[name]))
-                else:
-                    usd.append(dollars(cap - spent[name]))
+        with self._dealing(), self._outermost.books():
+            for level in self.levels:
+                spent = level.budget.totals(level._payer, ())
+                for name, cap in level.budget.caps(level._payer).items():
+                    if name == "max_tokens":
+                        tokens.append(int(cap - spent[name]))
+                    else:
+                        usd.append(dollars(cap - spent[name]))
         return min(tokens, default=None), min(usd, default=None)
 
     def reserve(self, want: Want, *, patient: bool = True) -> Hold | None:
         """Reserve, or raise `OutOfBudget`. None means that a refund is worth waiting for."""
-        with self.budget.changed:
-            if self._is_over():
-                raise OutOfBudget("the turn is over")
-            if patient and self._should_wait(want):
-                return None
-            units = self._grant(want, self._all_held())
-            self._note_need(self._held_for_good() + want.usage(want.least))
-            usage = want.usage(units)
-            ids = [level.budget.journal.reserve(level._payer, usage) for level in self.levels]
+        with self._dealing():
+            self._require_open()
+            with self._outermost.books():
+                if patient and self._should_wait(want):
+                    return None
+                units = self._grant(want, self._all_held(), of_all=True)
+                self._note_need(self._held_for_good() + want.usage(want.least))
+                usage = want.usage(units)
+                outermost = self._outermost.reserve(self.levels[-1]._payer, usage)
+            # Only now, as a nested run may be kept in the file that was locked.
+            ids = [level.budget.reserve(level._payer, usage) for level in self.levels[:-1]]
+            ids.append(outermost)
             self._holds.add(hold := Hold(usage, units, ids, want.settles_itself))
             self._held += usage
             return hold
 
     def wait(self, want: Want) -> None:
         """Block until `reserve` is worth another try."""
-        with self.excused, self.budget.changed:
-            self._waiting += 1
-            self.budget.changed.wait_for(lambda: self._is_over() or not self._should_wait(want))
-            self._waiting -= 1
+        with self.excused, self._dealing():
+            self._count_waiting(1)
+            self._outermost.wait_until(lambda: self._is_over() or not self._should_wait(want))
+            self._count_waiting(-1)
 
     def pause(self, seconds: float) -> None:
         """Sleep, for no longer than the turn lasts."""
@@ -94,7 +99,7 @@ class Account:
 
     def settle(self, hold: Hold, usage: Usage | None, note: str = "") -> None:
         """Charge what was used. With no figure, the reservation counts in full."""
-        with self.budget.changed:
+        with self._dealing():
             if hold in self._holds:
                 used = usage or hold.usage
                 self._note_need(used.beyond(used.beyond(hold.usage)))  # an overrun needs no room
@@ -102,24 +107,22 @@ class Account:
             elif usage and hold in self._given_up:
                 self._given_up.remove(hold)
                 if (more := usage.beyond(hold.usage)) != Usage():
-                    self._charge(more, "settled", "after its turn had been given up", None)
+                    self._charge(more, "settled", LATE, None)
 
     def charge(self, usage: Usage) -> None:
         """For usage that is only known afterwards."""
-        with self.budget.changed:
+        with self._dealing():
             self._charge(usage, "settled", "", None)
 
     def require_room(self) -> None:
         """For an agent that cannot reserve: end the turn unless something is left to spend."""
-        with self.budget.changed:
-            if self._is_over():
-                raise OutOfBudget("the turn is over")
-            self._grant(Want(Usage(tokens=1, usd=1e-9)), {})
+        with self._dealing(), self._outermost.books():
+            self._require_open()
+            self._grant(Want(Usage(tokens=1, usd=1e-9)), {}, of_all=False)
 
     def stop_run(self, detail: str) -> NoReturn:
         """For what no other turn would fare better with, such as a bad key."""
-        for level in self.levels:
-            level.ending = Halt(reason=RunReason.PROVIDER, detail=detail)
+        self._halt(RunReason.PROVIDER, detail)
         raise OutOfBudget(detail)
 
     def close(self) -> None:
@@ -138,11 +141,35 @@ class Account:
         for callback in self.on_close:
             callback()
 
+    @contextmanager
+    def _dealing(self) -> Iterator[None]:
+        """A store's failure is not the agent's, whatever the agent makes of the error."""
+        with self.budget.changed:
+            try:
+                yield
+            except StorageError as error:
+                self._halt(RunReason.STORAGE, str(error))
+                raise
+
+    def _halt(self, reason: RunReason, detail: str) -> None:
+        for level in self.levels:
+            level.ending = Halt(reason=reason, detail=detail)
+
+    def _require_open(self) -> None:
+        if self._is_over():
+            raise OutOfBudget("the turn is over")
+
+    def _count_waiting(self, more: int) -> None:
+        """Other processes are told too, or two turns could wait for each other's refunds."""
+        self._waiting += more
+        for hold in self._holds:
+            if not hold.settles_itself:
+                self._outermost.journal.set_stuck(hold.ids[-1], is_stuck=bool(self._waiting))
+
     def _charge(self, usage: Usage, basis: str, note: str, hold: Hold | None) -> None:
         for place, level in enumerate(self.levels):
-            reservation = hold.ids[place] if hold else None
-            level.budget.journal.charge(level._payer, usage, basis, note, reservation)
-            level.budget.count(level._payer.task_id, level._payer.role, usage)
+            closes = (hold.ids[place], hold.usage) if hold else None
+            level.budget.charge(level._payer, usage, basis, note, closes)
             level.spent += usage
         self._holds.discard(hold)
         self._held = sum((each.usage for each in self._holds), Usage())
@@ -154,8 +181,8 @@ class Account:
                 if total > level.needed.get(name, 0):
                     level.needed[name] = total
 
-    def _grant(self, want: Want, held: "dict[Account, Usage]") -> int:
-        fit, level = self._fit(want, held)
+    def _grant(self, want: Want, held: "dict[Account, Usage]", *, of_all: bool) -> int:
+        fit, level = self._fit(want, held, of_all=of_all)
         if fit.short_of:
             needs = level.spent + self._held + want.usage(want.least)
             level.ending = Starved(cap=fit.short_of, needs=needs)
@@ -172,10 +199,12 @@ class Account:
     def _should_wait(self, want: Want) -> bool:
         held = self._all_held()
         # Turns that all wait on each other would never refund anything, nor would this one.
-        if not any(each._will_refund(is_waiting=each in self.levels) for each in held):
+        here = (each._will_refund(is_waiting=each in self.levels) for each in held)
+        if not any(here) and all(each.is_stuck for each in self._outermost.elsewhere):
             return False
         own = {each: each._held_for_good() for each in self.levels}
-        return self._fit(want, held)[0].units < self._fit(want, own)[0].units
+        now, at_best = self._fit(want, held, of_all=True), self._fit(want, own, of_all=False)
+        return now[0].units < at_best[0].units
 
     def _will_refund(self, *, is_waiting: bool) -> bool:
         return not (is_waiting or self._waiting) or any(hold.settles_itself for hold in self._holds)
@@ -184,9 +213,13 @@ class Account:
         return sum((hold.usage for hold in self._holds if not hold.settles_itself), Usage())
 
     def _all_held(self) -> "dict[Account, Usage]":
-        return {each: each._held for each in self.levels[-1].budget.accounts if each._holds}
+        return {each: each._held for each in self._outermost.accounts if each._holds}
 
-    def _fit(self, want: Want, held: "dict[Account, Usage]") -> tuple[Fit, "Account"]:
+    def _fit(
+        self, want: Want, held: "dict[Account, Usage]", *, of_all: bool
+    ) -> tuple[Fit, "Account"]:
         """The tightest fit, and the level that has it."""
-        fits = [(each.budget.fit(want, each._payer, held), each) for each in self.levels]
+        fits = [
+            (each.budget.fit(want, each._payer, held, of_all=of_all), each) for each in self.levels
+        ]
         return min(fits, key=lambda found: found[0].units)

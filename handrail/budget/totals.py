@@ -3,13 +3,15 @@
 import math
 import threading
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 from handrail.state import Limits, Usage
 from handrail.state.spend import BudgetCap, dollars
 from handrail.store import Journal, Payer
+from handrail.store.journal import Reserved
 
 if TYPE_CHECKING:
     from handrail.budget.account import Account
@@ -36,6 +38,9 @@ class Want:
         )
 
 
+LATE = "after its turn had been given up"
+
+
 class Fit(NamedTuple):
     units: int
     """Negative if not even the least fits."""
@@ -58,17 +63,32 @@ class Budget:
         self.spent_by: defaultdict[str, Usage] = defaultdict(Usage)
         self.dearest: defaultdict[str, Usage] = defaultdict(Usage)
         """Each role's largest charge."""
-        journal.charge_abandoned()
-        for charge in journal.charges():
-            self.count(charge.task_id, charge.role, charge.usage)
+        self.elsewhere: list[Reserved] = []
+        """What the turns of other processes hold."""
+        self._catch_up()
 
-    def count(self, task_id: str, role: str, usage: Usage) -> None:
-        self.dearest[role] = max(
-            self.dearest[role], usage, key=lambda each: (each.usd, each.tokens)
-        )
-        self.spent += usage
-        self.spent_on[task_id] += usage
-        self.spent_by[role] += usage
+    def books(self) -> AbstractContextManager[object]:
+        """Within it the totals are up to date, and nobody else changes them."""
+        return self.changed
+
+    def wait_until(self, holds: Callable[[], bool]) -> None:
+        """With `changed` held."""
+        self.changed.wait_for(holds)
+
+    def reserve(self, payer: Payer, usage: Usage) -> int:
+        return self.journal.reserve(payer, usage)
+
+    def charge(
+        self, payer: Payer, usage: Usage, basis: str, note: str, closes: tuple[int, Usage] | None
+    ) -> None:
+        """`closes` is its reservation, and what that was for."""
+        with self.journal.alone():
+            if closes and not self.journal.release(payer, closes[0]):
+                usage, note = usage.beyond(closes[1]), LATE
+                if usage == Usage():
+                    return
+            self.journal.charge(payer, usage, basis, note)
+        self._count_own(payer, usage)
 
     def caps(self, payer: Payer) -> dict[BudgetCap, float]:
         """Those that bind this payer."""
@@ -98,10 +118,11 @@ class Budget:
             "max_role_usd": dollars(role),
         }
 
-    def fit(self, want: Want, payer: Payer, held: "dict[Account, Usage]") -> Fit:
-        """How many units fit, if the accounts keep hold of this much."""
-        ours = ((self.accounts[each], held[each]) for each in held if each in self.accounts)
-        used, units = self.totals(payer, ours), want.most
+    def fit(self, want: Want, payer: Payer, held: "dict[Account, Usage]", *, of_all: bool) -> Fit:
+        """How many units fit, if the accounts keep hold of this much, and other processes too."""
+        more = [(self.accounts[each], held[each]) for each in held if each in self.accounts]
+        more += [(each.payer, each.usage) for each in self.elsewhere if of_all]
+        used, units = self.totals(payer, more), want.most
         for name, cap in self.caps(payer).items():
             is_tokens = name == "max_tokens"
             fixed = want.fixed.tokens if is_tokens else want.fixed.usd
@@ -111,3 +132,19 @@ class Budget:
             if room < 0 or units < want.least:
                 return Fit(-1, name)
         return Fit(units)
+
+    def _catch_up(self) -> None:
+        self.journal.charge_abandoned()
+        for charge in self.journal.charges():
+            self._count(charge.task_id, charge.role, charge.usage)
+
+    def _count_own(self, payer: Payer, usage: Usage) -> None:
+        self._count(payer.task_id, payer.role, usage)
+
+    def _count(self, task_id: str, role: str, usage: Usage) -> None:
+        self.dearest[role] = max(
+            self.dearest[role], usage, key=lambda each: (each.usd, each.tokens)
+        )
+        self.spent += usage
+        self.spent_on[task_id] += usage
+        self.spent_by[role] += usage

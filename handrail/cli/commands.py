@@ -11,8 +11,10 @@ from cyclopts import App, CycloptsError, Parameter
 from handrail.cli.flags import (
     DEFAULT_DB,
     Agent,
+    AnyDb,
     AsJson,
     Db,
+    Executor,
     InTmux,
     JustJson,
     NewLimits,
@@ -21,6 +23,7 @@ from handrail.cli.flags import (
     changes_in,
 )
 from handrail.errors import Divergence, InputError, RunStopped, StorageError, printable
+from handrail.keys import without_passwords
 
 DONE, STOPPED, BAD_INPUT, WAITING = range(4)
 
@@ -69,6 +72,7 @@ def run(
     agent: Agent = None,
     objective: Objective = None,
     db: Db = DEFAULT_DB,
+    executor: Executor = None,
     run_id: str | None = None,
     json: AsJson = False,
     in_tmux: InTmux | None = None,
@@ -81,7 +85,7 @@ def run(
     """
     from handrail.cli import driving
 
-    return driving.run(spec, agent, objective, db, run_id, in_tmux, as_json=json)
+    return driving.run(spec, agent, objective, db, executor, run_id, in_tmux, as_json=json)
 
 
 @app.command
@@ -90,6 +94,7 @@ def resume(
     /,
     *,
     db: Db = DEFAULT_DB,
+    executor: Executor = None,
     json: AsJson = False,
     limits: NewLimits | None = None,
     in_tmux: InTmux | None = None,
@@ -101,7 +106,7 @@ def resume(
     """
     from handrail.cli import driving
 
-    return driving.resume(run, db, changes_in(limits), in_tmux, as_json=json)
+    return driving.resume(run, db, executor, changes_in(limits), in_tmux, as_json=json)
 
 
 @app.command
@@ -111,6 +116,7 @@ def retry(
     *tasks: str,
     note: Verbatim = "",
     db: Db = DEFAULT_DB,
+    executor: Executor = None,
     json: AsJson = False,
     limits: NewLimits | None = None,
     in_tmux: InTmux | None = None,
@@ -125,8 +131,34 @@ def retry(
     from handrail.cli import driving
 
     return driving.resume(
-        run, db, changes_in(limits), in_tmux, as_json=json, retry=tasks or True, note=note
+        run, db, executor, changes_in(limits), in_tmux, as_json=json, retry=tasks or True, note=note
     )
+
+
+@app.command
+def worker(
+    spec: Path,
+    /,
+    *,
+    executor: str,
+    db: Db = DEFAULT_DB,
+    agent: Agent = None,
+    concurrency: int = 1,
+    task_queue: list[str] | None = None,
+) -> int:
+    """Take the turns of a spec's roles, for runs that are driven elsewhere.
+
+    A Ctrl-C or SIGTERM lets its turns finish. A second one gives them to other workers.
+
+    Args:
+        spec: A JSON, TOML or YAML file, with the same roles as the runs have.
+        executor: As the runs have it: temporal://HOST:PORT/NAMESPACE.
+        concurrency: Turns at once.
+        task_queue: Serve only the roles on this queue. It may be given more than once.
+    """
+    from handrail.cli import serving
+
+    return serving.worker(spec, agent, db, executor, concurrency, task_queue or [])
 
 
 @app.command
@@ -159,7 +191,7 @@ def status(
     /,
     *,
     watch: bool = False,
-    db: Path | None = None,
+    db: AnyDb = None,
     json: JustJson = False,
 ) -> int:
     """Show where a run stands, even while it is being driven. With no run, list them.
@@ -169,7 +201,7 @@ def status(
     Args:
         run: The run's id.
         watch: Keep it up to date for as long as the run is driven.
-        db: The SQLite file that holds the runs. By default .handrail/runs.db.
+        db: The SQLite file or postgresql:// URL that holds the runs. By default .handrail/runs.db.
     """
     from handrail.cli.status import status
 
@@ -204,7 +236,7 @@ def report(run: str, /, *, output: Path | None = None, db: Db = DEFAULT_DB) -> i
 
     Args:
         run: The run's id.
-        output: The page. By default RUN.html, beside the database.
+        output: The page. By default RUN.html, beside a SQLite file or else in .handrail.
     """
     from handrail.cli import reading
 
@@ -312,5 +344,6 @@ def main() -> None:
 
 
 def _complain(error: object, code: int) -> int:
-    print("handrail:", "\n".join(map(printable, str(error).splitlines())), file=sys.stderr)
+    said = without_passwords(str(error))
+    print("handrail:", "\n".join(map(printable, said.splitlines())), file=sys.stderr)
     return code

@@ -1,5 +1,6 @@
 """Driving a run from the command line."""
 
+import logging
 import os
 import signal
 from contextlib import closing, nullcontext, suppress
@@ -17,6 +18,7 @@ from handrail.echo import routing_prints
 from handrail.errors import InputError
 from handrail.graph import Run
 from handrail.graph.resuming import Retry
+from handrail.remote.session import notices
 from handrail.runtime.git import WorkspaceError
 from handrail.runtime.repository import Repository
 from handrail.runtime.signals import calling_on_signals
@@ -24,7 +26,7 @@ from handrail.spec import Spec, load_spec
 from handrail.spec.loading import as_it_is_now
 from handrail.state import Json, Limits, Result, RunStatus, StateView
 from handrail.state.record import explain
-from handrail.store import Store
+from handrail.store import Address, Store
 from handrail.views import summary, watching
 
 _EXIT_CODES = {RunStatus.DONE: DONE, RunStatus.STOPPED: STOPPED, RunStatus.WAITING: WAITING}
@@ -34,7 +36,8 @@ def run(
     path: Path,
     agent: str | None,
     objective: str | None,
-    db: Path,
+    db: Address,
+    executor: str | None,
     run_id: str | None,
     in_tmux: InTmux | None,
     *,
@@ -46,13 +49,14 @@ def run(
             raise InputError(f"{path}: {'; and '.join(spec.lacks)}")
         for remark in spec.unused:
             print(f"{path}: {remark}.")
-        started = spec.team.start(spec.goal, db, run_id, spec=spec.stored)
-        return _report(started, spec, db, document, in_tmux, None)
+        started = spec.team.start(spec.goal, db, run_id, executor=executor, spec=spec.stored)
+        return _report(started, spec, db, executor, document, in_tmux, None)
 
 
 def resume(
     run_id: str,
-    db: Path,
+    db: Address,
+    executor: str | None,
     changes: Json,
     in_tmux: InTmux | None,
     *,
@@ -71,8 +75,8 @@ def resume(
         raise InputError(f"run {run_id!r} was started from Python; resume it with Team.resume")
     with json_output(as_json) as document:
         spec = _spec_it_began_with(stored)
-        opened = spec.team.open(run_id, db, limits, retry=retry, note=note)
-        return _report(opened, spec, db, document, in_tmux, changes.get("max_children"))
+        opened = spec.team.open(run_id, db, limits, retry=retry, note=note, executor=executor)
+        return _report(opened, spec, db, executor, document, in_tmux, changes.get("max_children"))
 
 
 def _spec_it_began_with(stored: Json) -> Spec:
@@ -91,6 +95,7 @@ def drive(run: Run, console: Console, visible: Visible | None = None) -> Result:
         with suppress(OSError):  # the terminal may be gone; and a handler must take no lock
             os.write(2, b"" if caught[1:] else b"\nStopping. Another Ctrl-C ends the turns now.\n")
 
+    notices.addHandler(logging.NullHandler())  # the ledger has them too, and is shown
     insisted_on = (signal.SIGINT, signal.SIGTERM)
     with (
         visible.showing(run, console) if visible else nullcontext() as in_panes,
@@ -114,7 +119,8 @@ def drive(run: Run, console: Console, visible: Visible | None = None) -> Result:
 def _report(
     run: Run,
     spec: Spec,
-    db: Path,
+    db: Address,
+    executor: str | None,
     document: TextIO | None,
     in_tmux: InTmux | None,
     max_children: int | None,
@@ -129,7 +135,8 @@ def _report(
             repository = Repository(spec.team.workspace.repo, run.run_id)
             if repository.kept():
                 console.print(f"Edits that did not land: git for-each-ref {repository.kept_under}")
-    for line in ways_on(result.run_id, result.reason, result.questions, result.tasks.values(), db):
+    tasks = result.tasks.values()
+    for line in ways_on(result.run_id, result.reason, result.questions, tasks, db, executor):
         console.print(line)
     if document:
         print(result.model_dump_json(ensure_ascii=True), file=document)

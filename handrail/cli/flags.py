@@ -1,16 +1,33 @@
 """The flags that several commands take."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
-from cyclopts import Parameter
+from cyclopts import Parameter, Token
 
+from handrail.address import Address, as_given
 from handrail.errors import InputError
 
 DEFAULT_DB = Path(".handrail/runs.db")
 
-Db = Annotated[Path, Parameter(help="The SQLite file that holds the runs.")]
+
+def _address(_: type, tokens: Sequence[Token]) -> Address:
+    return as_given(tokens[0].value)
+
+
+_AS_ADDRESS = Parameter(converter=_address, n_tokens=1, accepts_keys=False, metavar="PATH|URL")
+Db = Annotated[
+    Address,
+    _AS_ADDRESS,
+    Parameter(help="The SQLite file or postgresql:// URL that holds the runs."),
+]
+AnyDb = Annotated[Address | None, _AS_ADDRESS]
+Executor = Annotated[
+    str | None,
+    Parameter(help="Have workers take the turns, through temporal://HOST:PORT/NAMESPACE."),
+]
 Verbatim = Annotated[str, Parameter(allow_leading_hyphen=True)]
 JustJson = Annotated[bool, Parameter(help="Print JSON.")]
 AsJson = Annotated[bool, Parameter(help="Print the result as JSON, and progress on stderr.")]

@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
 
+from handrail.address import beside, make_room_for
 from handrail.cli.status import standing_of
 from handrail.cli.terminal import plain_console
 from handrail.errors import InputError, unknown
 from handrail.state import Entry
-from handrail.store import Store
+from handrail.store import Address, Store
 from handrail.store.reading import saved_state
 from handrail.views.report import report as page
 from handrail.views.text import entry_line
@@ -17,7 +18,7 @@ from handrail.views.text import entry_line
 _SECONDS_BETWEEN_LOOKS = 0.25
 
 
-def log(run_id: str, db: Path, task_id: str | None, *, follow: bool, wants_json: bool) -> int:
+def log(run_id: str, db: Address, task_id: str | None, *, follow: bool, wants_json: bool) -> int:
     console, comma = plain_console(), ""
     with closing(Store(db, create=False)) as store:
         store.require_run(run_id)
@@ -39,13 +40,13 @@ def log(run_id: str, db: Path, task_id: str | None, *, follow: bool, wants_json:
     return 0
 
 
-def report(run_id: str, db: Path, output: Path | None) -> int:
+def report(run_id: str, db: Address, output: Path | None) -> int:
     with closing(Store(db, create=False)) as store:
         read = standing_of(store, run_id, db)
-    path = output or db.with_name(f"{run_id}.html")
-    if path.is_dir() or (path.exists() and path.samefile(db)):
+    path = output or beside(db, f"{run_id}.html")
+    if path.is_dir() or (path.exists() and isinstance(db, Path) and path.samefile(db)):
         raise InputError(f"--output must name a file for the page, and {path} is not one")
-    path.parent.mkdir(parents=True, exist_ok=True)
+    make_room_for(path)
     path.write_text(page(read.state, read.outcome, read.ways_on), encoding="utf-8")
     plain_console().print(str(path))
     return 0

@@ -12,11 +12,11 @@ from handrail.spec import Spec, load_spec
 from handrail.spec.loading import as_it_is_now
 from handrail.spec.roles import imported
 from handrail.state import Goal, Json
-from handrail.store import Store
+from handrail.store import Address, Store
 
 
 def replay(
-    run: str, db: Path, spec: Path | None, team: str | None, save: Path | None, *, as_json: bool
+    run: str, db: Address, spec: Path | None, team: str | None, save: Path | None, *, as_json: bool
 ) -> int:
     if spec and team:
         raise InputError("give --spec or --team, not both")
@@ -41,9 +41,9 @@ def replay(
     return 0
 
 
-def _find(run: str, db: Path) -> tuple[bool, Json | None]:
+def _find(run: str, db: Address) -> tuple[bool, Json | None]:
     """Whether it is a recording, and otherwise its spec."""
-    if not db.exists() and names_a_file(run, ()):
+    if isinstance(db, Path) and not db.exists() and names_a_file(run, ()):
         return True, None
     with closing(Store(db, create=False)) as store:
         if names_a_file(run, [each.run_id for each in store.runs()]):

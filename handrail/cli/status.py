@@ -5,12 +5,12 @@ import os
 import time
 from contextlib import closing
 from dataclasses import dataclass
-from pathlib import Path
 from typing import cast
 
 from rich.console import Console
 from rich.text import Text
 
+from handrail.address import PostgresUrl
 from handrail.cli.flags import DEFAULT_DB
 from handrail.cli.terminal import plain_console, ways_on
 from handrail.collector import collector_paused
@@ -18,9 +18,8 @@ from handrail.errors import InputError
 from handrail.reducers import deep_merge
 from handrail.state import Json, RunReason, Snapshot, StateView
 from handrail.state.draft import Draft
-from handrail.store import Store
+from handrail.store import Address, Store, address_of
 from handrail.store.reading import NOBODY, state_at
-from handrail.store.sqlite import path_of
 from handrail.views.handoffs import Passage, handoffs
 from handrail.views.standing import Outcome
 from handrail.views.status import as_json, for_a_lane, status_lines
@@ -39,8 +38,11 @@ class Reading:
         return [*status_lines(self.state, self.outcome, self.handoffs), *map(Text, self.ways_on)]
 
 
-def status(run_id: str | None, db: Path | None, *, wants_json: bool, watch: bool) -> int:
-    if turn := _turn_around(run_id, db):
+def status(run_id: str | None, db: Address | None, *, wants_json: bool, watch: bool) -> int:
+    own_db = address_of(named) if (named := os.environ.get("HANDRAIL_DB")) else None
+    if db and address_of(db) == own_db:
+        db = own_db if isinstance(own_db, PostgresUrl) else db  # which has the password
+    if turn := _turn_around(run_id, db, own_db):
         return _for_a_lane(*turn)
     if watch and (wants_json or run_id is None):
         raise InputError("--watch takes a run, and no --json")
@@ -57,18 +59,19 @@ def status(run_id: str | None, db: Path | None, *, wants_json: bool, watch: bool
     return 0
 
 
-def _turn_around(run_id: str | None, db: Path | None) -> tuple[Path, str, str] | None:
+def _turn_around(
+    run_id: str | None, db: Address | None, own_db: Address | None
+) -> tuple[Address, str, str] | None:
     """The database, the run and the lease of the turn that asks, unless it names another run."""
     own_run, _, lease_id = os.environ.get("HANDRAIL_TURN_ID", "").partition("/")
-    own_db = os.environ.get("HANDRAIL_DB")
-    if not lease_id or run_id not in (None, own_run) or (db and str(path_of(db)) != own_db):
+    if not lease_id or run_id not in (None, own_run) or (db and address_of(db) != own_db):
         return None
     if not own_db:
         raise InputError(f"run {own_run!r} has no database; its envelope has the frontier")
-    return Path(own_db), own_run, lease_id
+    return own_db, own_run, lease_id
 
 
-def _for_a_lane(db: Path, run_id: str, lease_id: str) -> int:
+def _for_a_lane(db: Address, run_id: str, lease_id: str) -> int:
     with closing(Store(db, create=False)) as store:
         view = _with_whole_bill(store, run_id, state_at(store, run_id, -1))
     if (lease := view.leases.get(lease_id)) is None:
@@ -78,7 +81,7 @@ def _for_a_lane(db: Path, run_id: str, lease_id: str) -> int:
     return 0
 
 
-def _watch(store: Store, run_id: str, db: Path, console: Console) -> int:
+def _watch(store: Store, run_id: str, db: Address, console: Console) -> int:
     """Until it is driven no more."""
     while not console.quiet:
         began, read = time.monotonic(), standing_of(store, run_id, db)
@@ -98,7 +101,7 @@ def _watch(store: Store, run_id: str, db: Path, console: Console) -> int:
 
 
 @collector_paused()
-def standing_of(store: Store, run_id: str, db: Path) -> Reading:
+def standing_of(store: Store, run_id: str, db: Address) -> Reading:
     is_driven = store.drivers.is_driven(run_id)
     view = _with_whole_bill(store, run_id, state_at(store, run_id, -1))
     state, outcome = (
@@ -106,7 +109,8 @@ def standing_of(store: Store, run_id: str, db: Path) -> Reading:
         Outcome.of(view, "running" if is_driven else "interrupted"),
     )
     reason = RunReason.CANCELLED if outcome.status == "interrupted" else outcome.reason
-    ways = list(ways_on(run_id, reason, state.questions, map(state.result_of, view.failures()), db))
+    failed, executor = map(state.result_of, view.failures()), store.require_run(run_id).executor
+    ways = list(ways_on(run_id, reason, state.questions, failed, db, executor))
     if is_driven or store.spec_of(run_id) is None:  # only a spec's run resumes from the shell
         ways = ways[: bool(state.questions)]
     begun = {*filter(store.journal(run_id).has_begun, view.leases)}

@@ -2,7 +2,6 @@
 
 import time
 from contextlib import closing, suppress
-from pathlib import Path
 
 from pydantic import TypeAdapter
 
@@ -13,7 +12,7 @@ from handrail.runtime.cleaning import remove_run
 from handrail.runtime.leftovers import tidy_after_the_dead
 from handrail.state import Question
 from handrail.state.questions import approves
-from handrail.store import Store
+from handrail.store import Address, Store
 from handrail.store.reading import saved_state, unanswered
 from handrail.views import question_in_full
 
@@ -21,7 +20,7 @@ _SECONDS_A_DAY = 24 * 3600
 _WITH_REPOSITORY = ", with its edits that did not land; its branch stays"
 
 
-def show_questions(run_id: str, db: Path, *, as_json: bool) -> int:
+def show_questions(run_id: str, db: Address, *, as_json: bool) -> int:
     with closing(Store(db, create=False)) as store:
         questions = unanswered(store, run_id)
     if as_json:
@@ -35,20 +34,21 @@ def show_questions(run_id: str, db: Path, *, as_json: bool) -> int:
     return 0
 
 
-def answer(run_id: str, question_id: str, text: str, db: Path) -> int:
+def answer(run_id: str, question_id: str, text: str, db: Address) -> int:
     with closing(Store(db, create=False)) as store:
         [question] = give_answers(store, run_id, {question_id: text})
         is_driven = store.drivers.is_driven(run_id)
         is_taken = is_driven or question_id not in saved_state(store, run_id).state["questions"]
+        resume = command_for("resume", run_id, db, store.require_run(run_id).executor)
     did = "Answered."
     if question.is_approval:
         did = "Approved." if approves(text) else "Not approved: it goes back with your words."
-    then = "The run takes it up." if is_taken else f"To go on: {command_for('resume', run_id, db)}"
+    then = "The run takes it up." if is_taken else f"To go on: {resume}"
     plain_console().print(did, then)
     return 0
 
 
-def stop(run_id: str, db: Path, *, at_once: bool) -> int:
+def stop(run_id: str, db: Address, *, at_once: bool) -> int:
     console = plain_console()
     with closing(Store(db, create=False)) as store:
         if not store.drivers.of(run_id):  # a bare graph's run has a driver, and no other record
@@ -62,13 +62,14 @@ def stop(run_id: str, db: Path, *, at_once: bool) -> int:
             while store.drivers.is_driven(run_id) and store.drivers.of(run_id)[-1:] in (driver, []):
                 time.sleep(0.05)
         with suppress(RunBusy), store.drivers.lock(run_id):
+            store.orders(run_id).call_off()  # workers go on with a killed driver's turns
             for fault in tidy_after_the_dead(store, run_id):
                 console.print(fault)
     console.print(f"Run {run_id} {'has stopped' if was_driven else 'is not being driven'}.")
     return 0
 
 
-def clean(run_ids: list[str], db: Path, days: float) -> int:
+def clean(run_ids: list[str], db: Address, days: float) -> int:
     if not days >= 0:
         raise InputError("--older-than must be 0 or more")
     console = plain_console()
@@ -77,7 +78,8 @@ def clean(run_ids: list[str], db: Path, days: float) -> int:
         cutoff = time.time() - days * _SECONDS_A_DAY
         old = named or [run for run in store.runs() if run.done_at and run.done_at <= cutoff]
         tidied = 0
-        for run_id in [] if named else dict.fromkeys(each.run_id for each in store.drivers.of()):
+        driven_here = (each.run_id for each in store.drivers.of() if not each.is_elsewhere)
+        for run_id in [] if named else dict.fromkeys(driven_here):
             with suppress(RunBusy), store.drivers.lock(run_id):
                 faults = tidy_after_the_dead(store, run_id)
                 tidied += not faults

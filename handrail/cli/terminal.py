@@ -5,15 +5,18 @@ import shlex
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import TextIO
 
 from rich.console import Console
 
 from handrail.cli.flags import DEFAULT_DB
 from handrail.state import Limits, Question, RunReason, TaskReason, TaskResult, TaskStatus
+from handrail.store import Address
 
-_PASSING = (RunReason.CANCELLED, RunReason.WORKSPACE, RunReason.STORAGE, RunReason.PROVIDER)
+_PASSING = (
+    *(RunReason.CANCELLED, RunReason.WORKSPACE, RunReason.STORAGE),
+    *(RunReason.EXECUTOR, RunReason.PROVIDER),
+)
 
 
 class _Console(Console):
@@ -27,8 +30,10 @@ def plain_console() -> Console:
     return _Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
 
 
-def command_for(verb: str, run_id: str, db: Path) -> str:
-    return shlex.join(["handrail", verb, run_id, *(["--db", str(db)] if db != DEFAULT_DB else [])])
+def command_for(verb: str, run_id: str, db: Address, executor: str | None = None) -> str:
+    flags = ["--db", str(db)] if db != DEFAULT_DB else []
+    flags += ["--executor", executor] if executor else []
+    return shlex.join(["handrail", verb, run_id, *flags])
 
 
 def ways_on(
@@ -36,19 +41,20 @@ def ways_on(
     reason: RunReason | None,
     questions: list[Question],
     tasks: Iterable[TaskResult],
-    db: Path,
+    db: Address,
+    executor: str | None,
 ) -> Iterator[str]:
     """The commands that would get further. Of the tasks, only the failed ones count."""
     if questions:
         yield f"To answer: {command_for('answer', run_id, db)} QUESTION ANSWER"
     failed = {task.reason for task in tasks if task.status == TaskStatus.FAILED}
     if failed - {TaskReason.MAX_TASK_USD}:
-        yield f"For fresh attempts: {command_for('retry', run_id, db)} --note TEXT"
+        yield f"For fresh attempts: {command_for('retry', run_id, db, executor)} --note TEXT"
     reasons = {reason, *(failed & {TaskReason.MAX_TASK_USD})}
     caps = sorted(each for each in reasons if each and each in Limits.model_fields)
     if caps or questions or reason in _PASSING:
         more = (f"--{cap.replace('_', '-')} {'ROLE=' * ('role' in cap)}MORE" for cap in caps)
-        yield " ".join(["To go on:", command_for("resume", run_id, db), *more])
+        yield " ".join(["To go on:", command_for("resume", run_id, db, executor), *more])
 
 
 @contextmanager

@@ -52,8 +52,10 @@ class Tmux:
             return ["tmux", "switch-client", "-t", self.name]
         return ["tmux", *(["-S", self._socket] if self._socket else []), "attach", "-t", self.name]
 
-    def open(self, title: str, status: Sequence[str], files: Sequence[Path]) -> None:
-        """One pane runs `status`, and one follows each of the files.
+    def open(
+        self, title: str, status: Sequence[str], env: dict[str, str], files: Sequence[Path]
+    ) -> None:
+        """One pane runs `status` with `env`, and one follows each of the files.
 
         Of an earlier session only our panes go. What the user has opened there stays.
         """
@@ -76,6 +78,9 @@ class Tmux:
                 else:
                     windows.append(session.new_window(name, window_shell=command))
                 session.set_option(_OURS, self._owner)
+                if env and len(windows) == 1:  # for this pane alone, and not for the session
+                    given = (f"-e{name}={value}" for name, value in env.items())
+                    windows[0].panes[0].cmd("respawn-pane", "-k", *given, command)
                 _fill(windows[-1], list(islice(commands, _PANES_A_WINDOW - 1)))
             for pane_id in filter(None, old):
                 self._server.cmd("kill-pane", target=pane_id)

@@ -13,13 +13,13 @@ from pathlib import Path
 
 from rich.console import Console
 
+from handrail.address import Address, address_of, in_full, lanes_of, make_room_for
 from handrail.cli.flags import InTmux
 from handrail.cli.tmux import Tmux
 from handrail.errors import InputError
 from handrail.graph import Run
 from handrail.spec import Spec
 from handrail.state import StateView
-from handrail.store.sqlite import lanes_of, path_of
 from handrail.views.lanes import Lanes
 
 
@@ -27,14 +27,14 @@ class Visible:
     """The session opens at the first `watch`: by then the run is ours, and past its preflight."""
 
     def __init__(
-        self, wanted: InTmux, spec: Spec, run_id: str, db: Path, max_children: int | None
+        self, wanted: InTmux, spec: Spec, run_id: str, db: Address, max_children: int | None
     ) -> None:
         if wanted.attach and not (sys.stdin and sys.stdin.isatty()):
             raise InputError("--attach needs a terminal")
         self.attaches = wanted.attach
-        self._roster, self._run_id, self._db = spec.team.roster, run_id, path_of(db)
+        self._roster, self._run_id, self._db = spec.team.roster, run_id, address_of(db)
         self._max_children = max_children
-        owner = f"{run_id} {sha256(os.fsencode(self._db)).hexdigest()[:12]}"
+        owner = f"{run_id} {sha256(os.fsencode(str(self._db))).hexdigest()[:12]}"
         name = wanted.session_name or spec.session_name
         self._tmux = Tmux(name, wanted.tmux_socket, owner, replace=wanted.replace)
         self._lanes: Lanes | None = None
@@ -60,14 +60,13 @@ class Visible:
         self._lanes.watch(view)
 
     def _open(self, view: StateView, console: Console) -> Lanes:
-        folder = lanes_of(self._db, self._run_id)
+        make_room_for((folder := lanes_of(self._db, self._run_id)).parent)
         lanes = Lanes(folder, self._roster, self._max_children or view.limits.max_children)
         status = [sys.executable, "-P", "-m", "handrail", "status", "--watch"]
         title = f"To end the run: handrail stop {self._run_id}"
         try:
-            self._tmux.open(
-                title, [*status, "--db", str(self._db), "--", self._run_id], lanes.files
-            )
+            status += ["--db", str(self._db), "--", self._run_id]
+            self._tmux.open(title, status, _to_open(self._db), lanes.files)
         except InputError as error:
             raise InputError(f"{error}\nRun {self._run_id!r} can be resumed.") from None
         console.print(f"To watch: {shlex.join(self._tmux.attaching)}")
@@ -83,6 +82,14 @@ class Visible:
             self._tmux.attach()
         finally:
             console.quiet = False
+
+
+def _to_open(db: Address) -> dict[str, str]:
+    """A pane has the environment of tmux's server, and its command is on show."""
+    if isinstance(db, Path):
+        return {}
+    libpq = {name: value for name, value in os.environ.items() if name.startswith("PG")}
+    return libpq | {"HANDRAIL_DB": in_full(db)}
 
 
 def _go_on_unseen(*_: object) -> None:

@@ -4,19 +4,22 @@ import asyncio
 from collections.abc import Callable, Generator, Hashable, Iterable, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple, cast
 
 from langgraph.graph.state import CompiledStateGraph
 
 from handrail import tracing
 from handrail.echo import Screen
-from handrail.errors import InputError, StorageError
+from handrail.errors import InputError, RunBusy, StorageError, Unavailable
 from handrail.graph.checkpoints import config_for
 from handrail.graph.decisions import listening
+from handrail.graph.outage import may_resume
 from handrail.graph.resuming import Changes, answers_to, require_same_roles, warn_of_ignored_limits
 from handrail.graph.wiring import wire
 from handrail.nodes import result_of
 from handrail.nodes.finish import unsaved_result
+from handrail.remote import Endpoint, RemoteSession
 from handrail.runtime import Session, Site
 from handrail.state import (
     Decision,
@@ -48,7 +51,7 @@ Visitor = Callable[[Visit], object]
 
 @dataclass(eq=False)
 class Drive:
-    """What it takes to drive one run. Each `go` is one session."""
+    """What it takes to drive one run. Each `go` is one session, but for an outage."""
 
     run_id: str
     roster: Roster
@@ -60,6 +63,7 @@ class Drive:
     changes: Changes = field(default_factory=Changes)
     has_edits: bool = True
     """False for a workspace's run that is loaded from a recording, which has only their diffs."""
+    executor: Endpoint | None = None
     screen: Screen | None = None
     session: Session | None = None
     _stops: int = 0
@@ -70,6 +74,19 @@ class Drive:
 
     def go(self, visit: Visitor, loop: asyncio.AbstractEventLoop | None) -> Result:
         self.require_edits()
+        try:
+            result, may_go_on = self._go_once(visit, loop)
+            with suppress(RunBusy):
+                while may_go_on():
+                    result, may_go_on = self._go_once(visit, loop)
+            return result
+        finally:
+            self._stops = 0
+
+    def _go_once(
+        self, visit: Visitor, loop: asyncio.AbstractEventLoop | None
+    ) -> tuple[Result, Callable[[], bool]]:
+        """Its result, and what finds out whether a new session should follow."""
         with (
             self.place.open(create=self.goal is not None) as store,
             self.new_session(store) as session,
@@ -81,14 +98,21 @@ class Drive:
                 session.stop()
             try:
                 if self.goal is None:
-                    return driving.resume(self.changes)
-                return driving.begin(self.goal, self.spec, self.site)
+                    return driving.resume(self.changes), lambda: False
+                return driving.begin(self.goal, self.spec, self.site), lambda: False
             except StorageError as error:
                 if driving.latest is None:
                     raise
-                return unsaved_result(driving.latest, self.roster, error)
+                was = (store.connection.up_since, driving.latest)
+                return unsaved_result(driving.latest, self.roster, error), partial(
+                    may_resume,
+                    self.place,
+                    self.run_id,
+                    *was,
+                    lambda: self._stops > 0 or session.is_stopping,
+                )
             finally:
-                self.session, self._stops = None, 0
+                self.session = None
                 if driving.latest:  # it has taken the goal, or the changes
                     self.goal, self.changes = None, Changes(self.changes.limits)
 
@@ -109,6 +133,8 @@ class Drive:
         self.stop()
 
     def new_session(self, store: Store) -> Session:
+        if self.executor:
+            return RemoteSession(self.run_id, self.roster, self.site, store, self.executor)
         return Session(self.run_id, self.roster, self.site, store)
 
 
@@ -127,10 +153,12 @@ class _Driving:
         store, run_id = self._store, self._run_id
         if store.has_begun(run_id):
             raise InputError(f"run {run_id!r} exists already; resume it, or give another id")
-        is_new = all(run.run_id != run_id for run in store.runs())
+        is_new = store.find_run(run_id) is None
         store.add_run(run_id, goal.to_json(), spec, site.repo)
         try:
             self._session.prepare(goal, self._roster.limits, opened=None, is_new=is_new)
+        except Unavailable as error:
+            raise Unavailable(f"{error}\nRun {run_id!r} is stored, and can be resumed.") from None
         except InputError:
             store.remove_run(run_id)
             raise

@@ -28,5 +28,5 @@ def load_recording(
     for arrival in playback.handed_out:
         for charge in map(Charge.model_validate, arrival.get("charges", ())):
             payer = Payer("", charge.task_id, charge.role)
-            journal.charge(payer, charge.usage, charge.basis, charge.note, None)
+            journal.charge(payer, charge.usage, charge.basis, charge.note)
     return Drive(opened.run_id, roster, site, Place(store), has_edits=opened.branch is None)

@@ -6,22 +6,23 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from handrail.errors import InputError
 from handrail.graph.drive import Drive
 from handrail.graph.loading import load_recording
 from handrail.graph.replay import replay_recording
 from handrail.graph.resuming import Changes, Retry, give_answers, require_no_key
 from handrail.graph.run import Run
 from handrail.graph.wiring import TeamGraph, wire
+from handrail.remote import Endpoint, Worker
 from handrail.runtime import LocalExecutor, Site, checked_run_id, new_run_id
 from handrail.runtime.run_ids import names_a_file
 from handrail.state import Goal, Json, Limits, Question, Recording, Result, Role, Roster, Workspace
 from handrail.state.contract import Orchestration
 from handrail.state.drawing import draw
 from handrail.state.step import When
-from handrail.store import Database, Place, Store
+from handrail.store import Database, Place, Store, address_of
 from handrail.store.reading import recording_of, unanswered
 from handrail.store.recording_file import read_recording
-from handrail.store.sqlite import path_of
 
 
 class Team:
@@ -53,13 +54,26 @@ class Team:
         self._memory: Store | None = None
         self._memory_lock = threading.Lock()
 
-    def run(self, goal: Goal, db: Database | None = None, run_id: str | None = None) -> Result:
-        return self.start(goal, db, run_id).finish()
+    def run(
+        self,
+        goal: Goal,
+        db: Database | None = None,
+        run_id: str | None = None,
+        *,
+        executor: str | None = None,
+    ) -> Result:
+        """With `executor`, a `temporal://` URL, the turns are taken by this team's workers."""
+        return self.start(goal, db, run_id, executor=executor).finish()
 
     async def arun(
-        self, goal: Goal, db: Database | None = None, run_id: str | None = None
+        self,
+        goal: Goal,
+        db: Database | None = None,
+        run_id: str | None = None,
+        *,
+        executor: str | None = None,
     ) -> Result:
-        return await self.start(goal, db, run_id).afinish()
+        return await self.start(goal, db, run_id, executor=executor).afinish()
 
     def resume(
         self,
@@ -70,12 +84,15 @@ class Team:
         *,
         retry: Retry = False,
         note: str = "",
+        executor: str | None = None,
     ) -> Result:
         """Go on with a run. The fields that are given in `limits` change, and the rest stay.
 
         `answers` are by question id. `retry` gives failed tasks fresh attempts, with the `note`.
         """
-        return self.open(run_id, db, limits, answers, retry=retry, note=note).finish()
+        return self.open(
+            run_id, db, limits, answers, retry=retry, note=note, executor=executor
+        ).finish()
 
     async def aresume(
         self,
@@ -86,8 +103,10 @@ class Team:
         *,
         retry: Retry = False,
         note: str = "",
+        executor: str | None = None,
     ) -> Result:
-        return await self.open(run_id, db, limits, answers, retry=retry, note=note).afinish()
+        run = self.open(run_id, db, limits, answers, retry=retry, note=note, executor=executor)
+        return await run.afinish()
 
     def start(
         self,
@@ -95,6 +114,7 @@ class Team:
         db: Database | None = None,
         run_id: str | None = None,
         *,
+        executor: str | None = None,
         spec: Json | None = None,
     ) -> Run:
         """A new run, not yet driven. `spec` is stored with it, for `handrail resume`."""
@@ -102,7 +122,8 @@ class Team:
         self.roster.check_goal(goal)
         require_no_key(goal, spec)
         run_id = new_run_id(goal.id) if run_id is None else checked_run_id(run_id)
-        return Run(Drive(run_id, self.roster, self._site, self._place(db), goal, spec))
+        place, endpoint = self._place(db), _endpoint(executor, db)
+        return Run(Drive(run_id, self.roster, self._site, place, goal, spec, executor=endpoint))
 
     def open(
         self,
@@ -113,13 +134,28 @@ class Team:
         *,
         retry: Retry = False,
         note: str = "",
+        executor: str | None = None,
     ) -> Run:
         """A stored run, not yet driven. The rest is as for `resume`, and counts once it is."""
-        with (place := self._place(db)).open() as store:
+        place, endpoint = self._place(db), _endpoint(executor, db)
+        with place.open() as store:
             store.require_run(run_id)
         new_limits = Limits.model_validate(limits or {}).model_dump(exclude_unset=True)
         changes = Changes(new_limits, answers or {}, retry, note)
-        return Run(Drive(run_id, self.roster, self._site, place, changes=changes))
+        return Run(
+            Drive(run_id, self.roster, self._site, place, changes=changes, executor=endpoint)
+        )
+
+    def worker(
+        self, db: Database, executor: str, *, concurrency: int = 1, task_queues: Sequence[str] = ()
+    ) -> Worker:
+        """One that takes the turns of runs with this `db` and `executor`, and an equal team.
+
+        By default it serves the task queues of all the roles.
+        """
+        if (endpoint := _endpoint(executor, db)) is None:
+            raise InputError("a worker needs an executor")
+        return Worker(self.roster, self._site, address_of(db), endpoint, concurrency, task_queues)
 
     def load(
         self, path: str | os.PathLike[str], step: When | None = None, *, goal: Goal | None = None
@@ -175,7 +211,13 @@ class Team:
 
     def _place(self, db: Database | None) -> Place:
         if db is not None and db != ":memory:":
-            return Place(path_of(db))
+            return Place(address_of(db))
         with self._memory_lock:
             self._memory = self._memory or Store()
         return Place(self._memory)
+
+
+def _endpoint(executor: str | None, db: Database | None) -> Endpoint | None:
+    if executor is not None and db in (None, ":memory:"):
+        raise InputError("an executor needs a db, which its workers share with the driver")
+    return None if executor is None else Endpoint.parse(executor)

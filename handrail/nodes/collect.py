@@ -4,7 +4,7 @@ from typing import Any, Protocol
 
 from langchain_core.runnables import Runnable, RunnableConfig
 
-from handrail.state import Arrival, Kind, Opened, StateView, TeamState, Update
+from handrail.state import Arrival, Opened, StateView, TeamState, Update
 from handrail.state.arrivals import is_turn
 from handrail.state.draft import Draft
 from handrail.state.view import SharedView
@@ -67,8 +67,7 @@ def _book(state: TeamState, arrival: Arrival) -> Update:
     if isinstance(arrival, Opened):
         draft.writes |= {"phase": "running", "limits": arrival.limits, "head": arrival.head or ""}
     draft.book(arrival.charges)
-    for late in arrival.late:
-        said = "its result came after the turn had been given up"
-        draft.log(Kind.REFUSED, said, late.task_id, late.role)
+    for incident in arrival.incidents:
+        draft.log(incident.kind, incident.reason, incident.task_id, incident.role)
     draft.merge("spend", {"seconds": arrival.seconds})
     return draft.update()

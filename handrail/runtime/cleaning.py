@@ -3,6 +3,7 @@
 import shutil
 from pathlib import Path
 
+from handrail.address import lanes_of
 from handrail.errors import InputError
 from handrail.process import end_marked
 from handrail.runtime.git import WorkspaceError
@@ -10,7 +11,6 @@ from handrail.runtime.leftovers import discard
 from handrail.runtime.repository import Repository
 from handrail.runtime.run_ids import RUN_ID
 from handrail.store import Store, StoredRun
-from handrail.store.sqlite import lanes_of
 
 
 def remove_run(store: Store, run: StoredRun) -> None:
@@ -24,6 +24,6 @@ def remove_run(store: Store, run: StoredRun) -> None:
                 Repository(Path(run.repo), run.run_id).drop_kept()
             except (WorkspaceError, OSError) as error:
                 raise InputError(f"cannot remove the refs of {run.run_id!r}: {error}") from None
-        if store.path and RUN_ID.fullmatch(run.run_id):
-            shutil.rmtree(lanes_of(store.path, run.run_id), ignore_errors=True)
+        if store.address and RUN_ID.fullmatch(run.run_id):
+            shutil.rmtree(lanes_of(store.address, run.run_id), ignore_errors=True)
         store.remove_run(run.run_id)

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from copy import copy
 from pathlib import Path
 from queue import Empty, LifoQueue
 from tempfile import mkdtemp
+from typing import Self
 
 from handrail.runtime.clone import Clone
 from handrail.runtime.git import GitError, WorkspaceError
@@ -34,6 +36,12 @@ class Clones:
             clone.reset(commit, tree)
         yield clone
         self._idle.put(clone)
+
+    def set_up_by(self, setup: Callable[[Path], CheckRun]) -> Self:
+        """The same pool."""
+        twin = copy(self)
+        twin._setup = self._setup and setup
+        return twin
 
     def _new(self, commit: str) -> Clone:
         clone = Clone.make(Path(mkdtemp(dir=self._template.parent)), self._template, self._name)

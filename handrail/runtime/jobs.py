@@ -13,17 +13,27 @@ def outcome_of(job: Job) -> Finished | Halt | None:
     """None if it was cut short. What the journal has is not done again, be it only the turn."""
     try:
         finished = job.means.budget.journal.recorded(job.lease.id) or _do(job)
-        if isinstance(finished, Receipt) and not finished.check and (ran := _check(job, finished)):
-            return job.record(finished.model_copy(update={"check": ran}))
+        if isinstance(finished, Receipt) and (command := _check_due(job, finished)):
+            return job.record(finished.model_copy(update={"check": _check(job, finished, command)}))
     except Stopped:
         return None
     except Halted as halted:
         return halted.halt
     except (WorkspaceError, OSError) as error:
-        is_full = isinstance(error, OSError) and error.errno in FULL
-        reason = RunReason.STORAGE if is_full else RunReason.WORKSPACE
-        return Halt(reason=reason, detail=job.means.keys.hidden_in(str(error)))
+        return halt_for(job, error)
     return finished
+
+
+def whole_record(job: Job) -> Finished | None:
+    """What the journal has, if that leaves nothing to do."""
+    found = job.means.budget.journal.recorded(job.lease.id)
+    return None if isinstance(found, Receipt) and _check_due(job, found) else found
+
+
+def halt_for(job: Job, error: WorkspaceError | OSError) -> Halt:
+    is_full = isinstance(error, OSError) and error.errno in FULL
+    reason = RunReason.STORAGE if is_full else RunReason.WORKSPACE
+    return Halt(reason=reason, detail=job.means.keys.hidden_in(str(error)))
 
 
 def _do(job: Job) -> Finished:
@@ -38,17 +48,20 @@ def _do(job: Job) -> Finished:
             return take_turn(job)
 
 
-def _check(job: Job, receipt: Receipt) -> CheckRun | None:
-    """Run the task's check, unless the gate will refuse the work before it looks at that."""
-    view, lease, means = job.view, job.lease, job.means
-    command, work, change = view.task(lease.task_id).check, receipt.returned, receipt.change
-    if command is None or lease.stage != Stage.WORK or not isinstance(work, Work):
+def _check_due(job: Job, receipt: Receipt) -> str | None:
+    """The task's check, unless it has run, or the gate will refuse the work without it."""
+    lease, change = job.lease, receipt.change
+    if receipt.check or lease.stage != Stage.WORK or (change and change.forbidden):
         return None
-    if not means.roster.hands_in(lease.role, work) or (change and change.forbidden):
-        return None
+    is_handed_in = job.means.roster.hands_in(lease.role, receipt.returned)
+    return job.view.task(lease.task_id).check if is_handed_in else None
+
+
+def _check(job: Job, receipt: Receipt, command: str) -> CheckRun:
+    means, work = job.means, receipt.returned
+    assert isinstance(work, Work)
     job.on_check()
-    if means.workspace and change:
-        return means.workspace.check(command, change.base, change)
-    output = view.output(lease.task_id) if work.keeps_output else work.output
-    stdin = "" if output is None else as_text(output)
-    return means.shell.run(command, means.folder, stdin)
+    if means.workspace and receipt.change:
+        return means.workspace.check(command, receipt.change.base, receipt.change)
+    output = job.view.output(job.lease.task_id) if work.keeps_output else work.output
+    return means.shell.run(command, means.folder, "" if output is None else as_text(output))

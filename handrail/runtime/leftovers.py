@@ -20,7 +20,7 @@ def tidy_after_the_dead(store: Store, run_id: str, but: Driver | None = None) ->
     """Hold the run's lock: that is how the others are known to be dead. Gives what went wrong."""
     faults = []
     for driver in store.drivers.of(run_id):
-        if driver != but:
+        if driver != but and not driver.is_elsewhere:
             end_marked(driver.mark)
             faults.append(tidy(store, driver, is_dead=True))
     return [fault for fault in faults if fault]
@@ -41,12 +41,12 @@ def discard(store: Store, driver: Driver) -> None:
     discarded = driver.home.with_name(f"{driver.home.name}.discarded")
     with suppress(OSError):
         driver.home.rename(discarded)
-    _remove(discarded)
-    _remove(driver.home)  # a full disk can refuse the new name
+    remove_tree(discarded)
+    remove_tree(driver.home)  # a full disk can refuse the new name
     store.drivers.remove(driver)
 
 
-def _remove(root: Path) -> None:
+def remove_tree(root: Path) -> None:
     # Go's module cache, for one, is made of folders that cannot be written to.
     for folder, _, _ in os.walk(root):
         with suppress(OSError):

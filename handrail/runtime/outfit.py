@@ -1,9 +1,10 @@
 """Getting together what a run's jobs will work with, or refusing before anything is spent."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 from handrail.agents import Agent, agent_for
@@ -18,15 +19,15 @@ from handrail.runtime.git import WorkspaceError
 from handrail.runtime.repository import Repository
 from handrail.runtime.site import Site
 from handrail.runtime.workspace import GitWorkspace
-from handrail.state import Goal, Late, Limits, Opened, Roster
-from handrail.store import Driver, Store
+from handrail.state import Goal, Incident, Limits, Opened, Roster
+from handrail.store import Address, Driver, Store
 from handrail.threads import Leash
 
 
 @dataclass(frozen=True)
 class Means:
     run_id: str
-    db: Path | None
+    db: Address | None
     roster: Roster
     agents: dict[str, Agent]
     budget: Budget
@@ -35,7 +36,7 @@ class Means:
     workspace: GitWorkspace | None
     keys: Keys
     notices: list[str]
-    late: deque[Late] = field(default_factory=deque)
+    incidents: deque[Incident] = field(default_factory=deque)
 
 
 @dataclass(frozen=True)
@@ -46,15 +47,23 @@ class Outfitter:
     store: Store
     leash: Leash
 
-    def means(self, goal: Goal, limits: Limits, opened: Opened | None, *, is_new: bool) -> Means:
-        """Raises `InputError` for what cannot work. `opened` is given for a run that has begun."""
+    def means(
+        self,
+        goal: Goal,
+        limits: Limits,
+        opened: Opened | None,
+        *,
+        is_new: bool,
+        roles: Iterable[str],
+    ) -> Means:
+        """Raises `InputError` for what cannot work. `roles` are those whose agents run here."""
         run_id, roster, folder = self.driver.run_id, self.roster, self.site.folder
         notices = leftovers.tidy_after_the_dead(self.store, run_id, but=self.driver)
         outer = _outer_account()
-        agents = {name: agent_for(role, limits, folder) for name, role in roster.roles.items()}
+        agents = {name: agent_for(roster.roles[name], limits, folder) for name in roles}
         wrapper = preflight.wrapper(self.site)
         shell = Shell(Launcher(self.driver.mark, wrapper), self.leash, limits.check_seconds)
-        with _as_bad_input():
+        with as_bad_input():
             if workspace := self._workspace(shell, opened, is_new=is_new):
                 preflight.in_workspace(goal, roster, folder, workspace, has_begun=bool(opened))
                 shell = workspace.shell
@@ -67,7 +76,7 @@ class Outfitter:
         install()
         budget = Budget(self.store.journal(run_id), limits, outer)
         keys = Keys(role.agent for role in roster.roles.values())
-        db = self.store.path
+        db = self.store.address
         return Means(run_id, db, roster, agents, budget, folder, shell, workspace, keys, notices)
 
     def _workspace(
@@ -80,6 +89,7 @@ class Outfitter:
         if settings is None:
             return None
         repository = Repository(settings.repo, driver.run_id, driver.mark)
+        repository.require_lock = partial(self.store.drivers.stops, driver)  # any query shows it
         repository.require_writable()
         if opened is None:
             repository.require_free_name(may_be_ours=not is_new)
@@ -89,7 +99,7 @@ class Outfitter:
 
 
 @contextmanager
-def _as_bad_input() -> Iterator[None]:
+def as_bad_input() -> Iterator[None]:
     try:
         yield
     except (WorkspaceError, OSError) as error:

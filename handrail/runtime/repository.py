@@ -3,16 +3,21 @@
 import os
 import re
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 
 from handrail.errors import InputError
 from handrail.process import marked
 from handrail.runtime.git import GitError, WorkspaceError, git, line
 
+INHERITED = {"packed-refs", "shallow", "info/exclude"}
+
 
 class Repository:
     def __init__(self, path: Path, run_id: str, mark: str | None = None) -> None:
         self.path = path
+        self.require_lock: Callable[[], object] = lambda: None
+        """Called before the branch is moved. It raises if the run is this driver's no more."""
         self.branch, self.kept_under = f"handrail/{run_id}", f"refs/handrail/{run_id}/"
         self._marks = [mark] if mark else []
         if shutil.which("git") is None:
@@ -78,6 +83,7 @@ class Repository:
 
     def advance(self, source: Path, commit: str) -> None:
         """Fast-forward the branch. Git refuses if the user has it checked out."""
+        self.require_lock()
         self._fetch(source, f"{commit}:refs/heads/{self.branch}")
 
     def keep(self, source: Path, commit: str, lease_id: str, tree: str) -> None:
@@ -102,6 +108,7 @@ class Repository:
 
     def rewind(self, head: str, to: str) -> None:
         self.require_at(head, to)
+        self.require_lock()
         self._ask("branch", "--force", "--no-track", self.branch, to)
 
     def make_template(self, gitdir: Path) -> None:
@@ -109,19 +116,28 @@ class Repository:
 
         A worktree would share its refs and its stash with the user's checkout.
         """
-        hashing = self._ask("rev-parse", "--show-object-format")
-        init = ("init", "--bare", "--template=", f"--object-format={hashing}", gitdir)
+        init = ("init", "--bare", "--template=", f"--object-format={self.hashing()}", gitdir)
         git(gitdir.parent, *init, env={"GIT_DEFAULT_REF_FORMAT": "files"})
         (gitdir / "objects/info/alternates").write_text(f"{self._own('objects')}\n")
         with (gitdir / "config").open("a") as config:  # so that an agent's `git commit` works
             config.write("[user]\nname = handrail\nemail = handrail@localhost\n")
-        # Build tools take a project's version from its tags.
-        tags = git(self.path, "for-each-ref", "--format=%(objectname) %(refname)", "refs/tags")
-        (gitdir / "packed-refs").write_bytes(tags)
         (gitdir / "info").mkdir()
-        for name in ("shallow", "info/exclude"):
-            if self._own(name).exists():
-                shutil.copyfile(self._own(name), gitdir / name)
+        for name, content in self.inheritance().items():
+            (gitdir / name).write_bytes(content)
+
+    def hashing(self) -> str:
+        return self._ask("rev-parse", "--show-object-format")
+
+    def inheritance(self, merged_in: str | None = None) -> dict[str, bytes]:
+        """The files that a clone's git folder takes from this one's."""
+        # Build tools take a project's version from its tags.
+        listing = (
+            "--format=%(objectname) %(refname)",
+            *([f"--merged={merged_in}"] * bool(merged_in)),
+        )
+        files = {name: self._own(name) for name in INHERITED - {"packed-refs"}}
+        copied = {name: file.read_bytes() for name, file in files.items() if file.exists()}
+        return copied | {"packed-refs": git(self.path, "for-each-ref", *listing, "refs/tags")}
 
     def _own(self, name: str) -> Path:
         return self.path / self._ask("rev-parse", "--git-path", name)

@@ -19,6 +19,7 @@ from handrail.process import new_mark
 from handrail.runtime import leftovers
 from handrail.runtime.git import WorkspaceError
 from handrail.runtime.jobs import outcome_of
+from handrail.runtime.news import take_news
 from handrail.runtime.outfit import Means, Outfitter
 from handrail.runtime.pool import SECONDS_BETWEEN_LOOKS, Pool
 from handrail.runtime.site import Site
@@ -92,7 +93,9 @@ class Session:
     def prepare(self, goal: Goal, limits: Limits, opened: Opened | None, *, is_new: bool) -> None:
         """Raises `InputError` for what cannot work. `opened` is given for a run that has begun."""
         outfitter = Outfitter(self._driver, self._roster, self._site, self._store, self._leash)
-        self._means = self._outfit(partial(outfitter.means, goal, limits, opened, is_new=is_new))
+        self._means = self._outfit(
+            partial(self._get_means, outfitter, goal, limits, opened, is_new)
+        )
         if outer := self._means.budget.outer:
             outer.on_close.append(self.cancel)
             if outer.is_closed:
@@ -119,7 +122,7 @@ class Session:
     def pause(self, wait: Callable[[float], bool]) -> None:
         """Until `wait` gives True within its seconds, or a stop comes. The run's clock stands."""
         since = self._pool.now()
-        while not (self._is_stopping() or wait(SECONDS_BETWEEN_LOOKS)):
+        while not (self.is_stopping or wait(SECONDS_BETWEEN_LOOKS)):
             self._stops_from_afar = self._store.drivers.stops(self._driver)
         self._since += self._pool.now() - since
 
@@ -130,14 +133,15 @@ class Session:
             arrival = self._next(view, wind_up)
         if isinstance(arrival, Halt):
             self._end_jobs()
-        late, lease_id = self._means.late, arrival.lease_id if isinstance(arrival, Finished) else ""
+        incidents = self._means.incidents
+        lease_id = arrival.lease_id if isinstance(arrival, Finished) else ""
         self._checking_since.pop(lease_id, None)
         stamp = {
             "seconds": self._seconds(),
             "began": self._began.pop(lease_id, 0.0),
             "charges": self._journal.charges(after=view.state["last_charge"]),
-            "late": [late.popleft() for _ in range(len(late))],
-            "is_stopping": self._is_stopping(),
+            "incidents": [incidents.popleft() for _ in range(len(incidents))],
+            "is_stopping": self.is_stopping,
         }
         return arrival.model_copy(update=stamp)
 
@@ -151,11 +155,32 @@ class Session:
     def close(self, view: StateView) -> None:
         if self._pool.jobs:
             self._end_jobs()
+        self._take_parcels()
         if workspace := self._means.workspace:
             try:
                 workspace.keep_unlanded(view)
             except (WorkspaceError, OSError) as error:  # they are still in the store, for next time
                 warnings.warn(f"refused edits could not be put under refs: {error}", stacklevel=1)
+
+    def _get_means(
+        self, outfitter: Outfitter, goal: Goal, limits: Limits, opened: Opened | None, is_new: bool
+    ) -> Means:
+        orders = self._store.orders(self.run_id)
+        for order in orders.all():  # workers may still have the turns of a killed driver
+            orders.end(order.ticket)
+        self._store.note_executor(self.run_id, None)
+        return outfitter.means(goal, limits, opened, is_new=is_new, roles=self._roster.roles)
+
+    def _work_for(self, job: Job) -> Callable[[], Arrival | None]:
+        return partial(outcome_of, job)
+
+    def _look(self) -> None:
+        """At what other processes have stored."""
+        self._stops_from_afar = self._store.drivers.stops(self._driver)
+
+    def _take_parcels(self) -> None:
+        parcels = self._store.parcels(self.run_id)
+        self._means.incidents.extend(take_news(parcels, self._means.workspace))
 
     def _outfit(self, work: Callable[[], Means]) -> Means:
         """In a thread, so that a stop can end a slow setup."""
@@ -163,7 +188,7 @@ class Session:
         try:
             while not wait([outfitting], SECONDS_BETWEEN_LOOKS).done:
                 self._stops_from_afar = self._store.drivers.stops(self._driver)
-                if self._is_stopping():
+                if self.is_stopping:
                     break
         finally:
             if not outfitting.done():
@@ -195,7 +220,7 @@ class Session:
     def _next(self, view: StateView, wind_up: bool) -> Arrival:
         jobs = self._pool.jobs
         while not (halt := self._halt(view.limits, wind_up)):
-            if not (wind_up or self._is_stopping()):
+            if not (wind_up or self.is_stopping):
                 self._start(view)
             if (news := self._news(view)) and not wind_up:
                 return news
@@ -210,7 +235,7 @@ class Session:
         return halt
 
     def _next_finished(self, view: StateView) -> str | None:
-        is_holding = self.holds_turns and not self._is_stopping()
+        is_holding = self.holds_turns and not self.is_stopping
         if self._held_back and not is_holding:
             return self._held_back.popleft()
         lease_id = self._pool.next_finished(self._seconds_left(view.limits))
@@ -222,7 +247,7 @@ class Session:
     def _halt(self, limits: Limits, wind_up: bool) -> Halt | None:
         jobs, is_out_of_time = self._pool.jobs, self._seconds_left(limits) <= 0
         is_told_twice = self._stops + self._stops_from_afar > 1
-        if self._is_stopping() and (is_told_twice or is_out_of_time or not jobs):
+        if self.is_stopping and (is_told_twice or is_out_of_time or not jobs):
             return Halt(reason=RunReason.CANCELLED, detail="the run was told to stop")
         if is_out_of_time:
             detail = f"the run has had its {limits.max_seconds:g} s"
@@ -232,7 +257,8 @@ class Session:
             return Halt(reason=RunReason.RECURSION_LIMIT, detail=detail)
         return None
 
-    def _is_stopping(self) -> bool:
+    @property
+    def is_stopping(self) -> bool:
         if (self._stops or self._stops_from_afar) and not self._leash.is_stopping:
             self._stopping_since = self._pool.now()
             self._leash.warn()
@@ -243,15 +269,17 @@ class Session:
         now = self._pool.now()
         if now - self._looked_at >= SECONDS_BETWEEN_LOOKS:
             self._looked_at = now
-            self._stops_from_afar = self._store.drivers.stops(self._driver)
+            self._look()
             if answers := self._journal.answers(view.state["questions"]):
                 return Answered(answers=answers)
+            if self._means.incidents:
+                return Billed()
         if now - self._beat_at >= _HEARTBEAT_SECONDS:
             self._beat_at = now
             self._journal.clock(self._seconds())
-            if self._means.late or self._journal.charges(after=view.state["last_charge"]):
+            if self._journal.charges(after=view.state["last_charge"]):
                 return Billed()
-        if self.holds_turns or self._is_stopping():
+        if self.holds_turns or self.is_stopping:
             return None
         ages = {key: now - since for key, since in self._checking_since.copy().items()}
         return slow_check(view, self._roster, ages)
@@ -269,7 +297,7 @@ class Session:
                 on_check = partial(self._note_check, lease.id)
                 job = Job(self._means, view, lease, leash, tracing.current(), show, on_check)
                 self._began[lease.id] = self._seconds()
-                self._pool.start(lease.id, partial(outcome_of, job))
+                self._pool.start(lease.id, self._work_for(job))
 
     def _note_check(self, lease_id: str) -> None:
         self._checking_since[lease_id] = self._pool.now()

@@ -29,8 +29,9 @@ from handrail.state import (
     Done,
     Failed,
     Halt,
+    Incident,
+    Kind,
     Landing,
-    Late,
     Lease,
     Receipt,
     Return,
@@ -59,6 +60,22 @@ class Job:
     show: Show | None = None
     on_check: Callable[[], None] = lambda: None
     """Called as the check of its work begins."""
+    ticket: str = ""
+    """On a worker, that of its order."""
+
+    def receipt(self, returned: Return | Starved) -> Receipt:
+        lease = self.lease
+        return Receipt(
+            lease_id=lease.id,
+            task_id=lease.task_id,
+            role=lease.role,
+            stage=lease.stage.value,
+            returned=returned,
+        )
+
+    def note(self, kind: Kind, reason: str) -> None:
+        about = {"task_id": self.lease.task_id, "role": self.lease.role}
+        self.means.incidents.append(Incident(kind=kind, reason=reason, **about))
 
     def record(self, finished: F) -> F:
         """Put it in the journal, with any key that an agent or a check has printed hidden."""
@@ -88,12 +105,12 @@ def take_turn(job: Job) -> Receipt:
         if given_up.work:
             given_up.work.add_done_callback(partial(_note_late, job))
         said = f"turn_seconds: it took over {job.view.limits.turn_seconds:g} s"
-        return job.record(_receipt(job, Failed(said)))
+        return job.record(job.receipt(Failed(said)))
 
 
 def _note_late(job: Job, work: Future[Any]) -> None:
     if not work.cancelled():
-        job.means.late.append(Late(task_id=job.lease.task_id, role=job.lease.role))
+        job.note(Kind.REFUSED, "its result came after the turn had been given up")
 
 
 def _call_agent_in_clone(job: Job, workspace: GitWorkspace) -> Receipt:
@@ -127,14 +144,14 @@ def _with_edits(
     try:
         change = clone.change(base, is_forbidden)
     except (GitError, TooLarge) as error:
-        return _receipt(job, Failed(f"its work cannot be read: {error}"))
+        return job.receipt(Failed(f"its work cannot be read: {error}"))
     if job.lease.task_id == GOAL and change.forbidden:  # as a reviewer's, they never land
         said = f"the coordinator changes no file, so its edits of {change.forbidden[0]} are dropped"
         receipt = receipt.model_copy(update={"refusals": [*receipt.refusals, said]})
         change = change.model_copy(update={"files": [], "forbidden": []})
     if name := job.means.keys.found_in(list(_added_text(clone, change))):
         said = f"its edits hold the value of {name}; read a key from the environment instead"
-        return _receipt(job, Failed(said))
+        return job.receipt(Failed(said))
     return receipt.model_copy(update={"change": _for_review(job, workspace, change)})
 
 
@@ -158,10 +175,10 @@ def _call_agent(job: Job, workdir: Path) -> Receipt:
     means, view, lease = job.means, job.view, job.lease
     job.leash.check()
     if not lease.role:  # a goal with no coordinator: the whole is simply its parts
-        return _receipt(job, Done(outputs_of_parts(view, GOAL)))
+        return job.receipt(Done(outputs_of_parts(view, GOAL)))
     if lease.stage == Stage.REVIEW or view.progress(lease.task_id).transfer is not None:
         means.budget.journal.begin(lease.id)  # which is when a handoff is taken up
-    account = Account(means.budget, Payer(lease.id, lease.task_id, lease.role))
+    account = Account(means.budget, Payer(lease.id, lease.task_id, lease.role, job.ticket))
     protected = tuple(means.workspace.settings.protected) if means.workspace else None
     env = for_a_turn(means.run_id, means.db, lease, job.show)
     launcher = replace(means.shell.launcher, env=env, show=job.show)
@@ -191,18 +208,7 @@ def _call_agent(job: Job, workdir: Path) -> Receipt:
         raise Halted(Halt(reason=RunReason.OUTER_BUDGET, detail=detail))
     needed = {"needed": dict(account.needed)}
     if account.ending:
-        return _receipt(job, account.ending).model_copy(update=needed)
+        return job.receipt(account.ending).model_copy(update=needed)
     glimpse = Glimpse(at=view.now, shared=turn.glimpsed) if turn.glimpsed else None
     sent = {"messages": list(turn.outbox), "refusals": list(turn.refusals), "glimpse": glimpse}
-    return _receipt(job, returned).model_copy(update=sent | needed)
-
-
-def _receipt(job: Job, returned: Return | Starved) -> Receipt:
-    lease = job.lease
-    return Receipt(
-        lease_id=lease.id,
-        task_id=lease.task_id,
-        role=lease.role,
-        stage=lease.stage.value,
-        returned=returned,
-    )
+    return job.receipt(returned).model_copy(update=sent | needed)

@@ -4,16 +4,16 @@ import os
 import shutil
 import sysconfig
 from functools import lru_cache
-from pathlib import Path
 
+from handrail.address import Address, in_full
 from handrail.echo import Show
 from handrail.state import Lease
 
 
-def for_a_turn(run_id: str, db: Path | None, lease: Lease, show: Show | None) -> dict[str, str]:
+def for_a_turn(run_id: str, db: Address | None, lease: Lease, show: Show | None) -> dict[str, str]:
     env = {
         "HANDRAIL_RUN_ID": run_id,
-        "HANDRAIL_DB": str(db or ""),  # and not that of a run around this one
+        "HANDRAIL_DB": in_full(db) if db else "",  # and not that of a run around this one
         "HANDRAIL_TURN_ID": f"{run_id}/{lease.id}",
     }
     if wider := _reaching_handrail(os.environ.get("PATH", os.defpath)):

@@ -1,7 +1,11 @@
 """A run's git workspace while it is being driven."""
 
 import shutil
+from collections.abc import Sequence
+from copy import copy
+from dataclasses import replace
 from pathlib import Path
+from typing import Self
 
 from handrail.runtime.checks import Shell
 from handrail.runtime.clones import Clones
@@ -35,6 +39,20 @@ class GitWorkspace:
     def check(self, command: str, commit: str, change: Change | None = None) -> CheckRun:
         with self.for_checks.at(commit, change) as clone:
             return self.shell.run(command, clone.path)
+
+    def put_first_on_path(self, roots: Sequence[str]) -> None:
+        """These folders of a clone, for Python."""
+        launcher = self.shell.launcher
+        both = sorted({*launcher.import_roots, *roots})
+        self.shell = replace(self.shell, launcher=replace(launcher, import_roots=both))
+
+    def under(self, shell: Shell) -> Self:
+        """The same clones, with their setup and checks run by this shell."""
+        twin = copy(self)
+        twin.shell = shell
+        twin.for_agents = self.for_agents.set_up_by(twin._set_up)
+        twin.for_checks = self.for_checks.set_up_by(twin._set_up)
+        return twin
 
     def keep_unlanded(self, view: StateView) -> None:
         keep_unlanded(view, self.trees, self.repository)

@@ -70,6 +70,15 @@ def load_spec(
     return replace(built, unused=list(_unused(spec, agent)))
 
 
+def load_team(path: str | os.PathLike[str], agent: str | None = None) -> Team:
+    """For a worker, which may not have the repository that the tasks are made from."""
+    folder, data = Path(path).absolute().parent, read(Path(path))
+    with _blaming(Path(path)):
+        data.pop("$schema", None)
+        spec = SpecFile.model_validate(data)
+        return _team(spec.model_copy(update={"roles": completed(spec, folder, agent)}), folder)
+
+
 def as_it_is_now(stored: Json, path: str | os.PathLike[str] | None = None) -> Spec:
     """A run's spec file, or another, with what the run was given beside it."""
     return load_spec(path or stored["path"], **stored.get("given", {}))

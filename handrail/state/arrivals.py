@@ -9,6 +9,7 @@ from typing import Annotated, Literal
 from pydantic import Field, TypeAdapter
 
 from handrail.state.contract import Contract
+from handrail.state.ledger import Kind
 from handrail.state.messages import Message
 from handrail.state.reasons import RunReason
 from handrail.state.record import Json, Record, Tagged
@@ -60,11 +61,13 @@ class Starved(Tagged):
     """What must be free for the turn to get further next time."""
 
 
-class Late(Record):
-    """A turn that had been given up has come back after all."""
+class Incident(Record):
+    """Something for the ledger that decides nothing, such as a late result or a dead worker."""
 
-    task_id: str
-    role: str
+    kind: Kind
+    reason: str
+    task_id: str | None = None
+    role: str | None = None
 
 
 class Origin(Record):
@@ -96,7 +99,7 @@ class _Stamped(Tagged):
     """What `seconds` was when the job that has now finished was started."""
     charges: list[Charge] = Field(default_factory=list)
     """What was charged since the arrival before, in any lane."""
-    late: list[Late] = Field(default_factory=list)
+    incidents: list[Incident] = Field(default_factory=list)
     is_stopping: bool = False
     """Whether the run has been told to stop, so that nothing new may start."""
 
@@ -176,7 +179,7 @@ class Halt(_Stamped):
 
 
 class Billed(_Stamped):
-    """Nothing has finished for a while, but there are charges to show."""
+    """Nothing has finished for a while, but there are charges or incidents to show."""
 
     kind: Literal["billed"] = "billed"
 

@@ -18,7 +18,9 @@ class RunReason(StrEnum):
     RECURSION_LIMIT = "recursion_limit"
     WORKSPACE = "workspace"
     STORAGE = "storage"
-    """A disk is full, or the database is locked."""
+    """A disk is full, or the database is locked or gone."""
+    EXECUTOR = "executor"
+    """Temporal cannot be reached, or a worker cannot take this run's turns."""
     PROVIDER = "provider"
     OUTER_BUDGET = "outer_budget"
 

@@ -96,6 +96,8 @@ class RoleSettings(Authored):
     """For one model call. By default the model's own limit, or else 4,096."""
     max_model_calls: Count | None = None
     """In one turn. By default 25 for a chat model, and no limit inside your own agent."""
+    task_queue: Name | None = None
+    """Under Temporal, where its turns go. By default, to that of the executor."""
 
 
 class Role(RoleSettings):

@@ -2,8 +2,9 @@
 
 from pathlib import Path
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
+from handrail.keys import URL_PASSWORD, without_login
 from handrail.state.record import Authored, Text, Words
 from handrail.state.scopes import Globs
 
@@ -21,3 +22,12 @@ class Workspace(Authored):
     """A shell command that must stay green after every landing."""
     wrapper: Words = Field(default_factory=list)
     """A command, such as bubblewrap, that goes in front of all that run in a clone, `{workdir}`."""
+    remote: Text | None = None
+    """A git remote's name or URL, from which workers fetch `HEAD`. By default the store has it."""
+
+    @field_validator("remote")
+    @classmethod
+    def _with_no_login(cls, remote: str | None) -> str | None:
+        if remote and (URL_PASSWORD.search(remote) or without_login(remote) != remote):
+            raise ValueError("it holds a login, and is stored; workers use their own credentials")
+        return remote

@@ -1,8 +1,19 @@
 """Where runs are kept: LangGraph's checkpoints, and beside them the journal and the lock."""
 
+from handrail.address import Address, Database, address_of
 from handrail.store.drivers import Driver
 from handrail.store.journal import Journal, Payer
 from handrail.store.place import Place
-from handrail.store.sqlite import Database, Store, StoredRun
+from handrail.store.store import Store, StoredRun
 
-__all__ = ["Database", "Driver", "Journal", "Payer", "Place", "Store", "StoredRun"]
+__all__ = [
+    "Address",
+    "Database",
+    "Driver",
+    "Journal",
+    "Payer",
+    "Place",
+    "Store",
+    "StoredRun",
+    "address_of",
+]

@@ -4,10 +4,9 @@ A key that grows is never stored whole. Its value is the fold of its writes.
 """
 
 import json
-import sqlite3
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from pydantic_core import from_json
@@ -17,21 +16,21 @@ from handrail.errors import StorageError
 from handrail.reducers import fold
 from handrail.state import Json, StateView
 from handrail.state.growing import GROWING, blank_state
+from handrail.store.connection import Connection, Sql
 
 TABLES = """
 CREATE TABLE IF NOT EXISTS handrail_checkpoints (
-    number INTEGER PRIMARY KEY, run_id TEXT NOT NULL, id TEXT NOT NULL, step INTEGER NOT NULL,
+    {number}, run_id TEXT NOT NULL, id TEXT NOT NULL, step INTEGER NOT NULL,
     ledger TEXT, writes TEXT NOT NULL, body TEXT NOT NULL
 );
-CREATE INDEX IF NOT EXISTS handrail_checkpoints_by_run ON handrail_checkpoints (run_id);
+CREATE INDEX IF NOT EXISTS handrail_checkpoints_by_run ON handrail_checkpoints (run_id, number);
 """
 _ADD = (
-    "INSERT INTO handrail_checkpoints"
-    " VALUES (NULL, ?, ?, ?, CAST(? AS TEXT), CAST(? AS TEXT), CAST(? AS TEXT))"
+    "INSERT INTO handrail_checkpoints (run_id, id, step, ledger, writes, body) VALUES (?,?,?,?,?,?)"
 )
 _LATEST = (
     "SELECT number, id, step, body FROM handrail_checkpoints"
-    " WHERE run_id = ?1 AND id = coalesce(?2, id) AND step <= coalesce(?3, step)"
+    " WHERE run_id = ? AND id = coalesce(?, id) AND step <= coalesce(?, step)"
     " ORDER BY number DESC LIMIT 1"
 )
 _BETWEEN = "FROM handrail_checkpoints WHERE run_id = ? AND number > ? AND number <= ?"
@@ -56,10 +55,10 @@ class Saved(NamedTuple):
 
 
 class Checkpoints:
-    def __init__(
-        self, transaction: Callable[[], AbstractContextManager[sqlite3.Connection]]
-    ) -> None:
-        self._transaction = transaction
+    def __init__(self, connection: Connection) -> None:
+        self._use = connection.use
+        self.last_added: dict[str, str] = {}
+        """The id of that checkpoint, by run."""
         self._last_read: tuple[Saved, Json] | None = None
         """So that reading a run again costs only what has been written since."""
 
@@ -69,8 +68,9 @@ class Checkpoints:
         ledger = _dumped(writes["ledger"]) if writes.get("ledger") else None
         others = _dumped({key: write for key, write in writes.items() if key != "ledger"})
         row = (run_id, checkpoint["id"], step, ledger, others, _dumped([checkpoint, metadata]))
-        with self._transaction() as sql:
+        with self._use() as sql:
             sql.execute(_ADD, row)
+        self.last_added[run_id] = checkpoint["id"]
 
     def latest(
         self, run_id: str, *, checkpoint_id: str | None = None, step: int | None = None
@@ -118,7 +118,7 @@ class Checkpoints:
         if (saved := self.latest(run_id)) is None:
             return after, []
         with self._reading(run_id) as sql:
-            query = f"SELECT ledger {_BETWEEN} AND ledger NOT NULL ORDER BY number"
+            query = f"SELECT ledger {_BETWEEN} AND ledger IS NOT NULL ORDER BY number"
             written = _parsed(
                 [text for (text,) in sql.execute(query, (run_id, after, saved.number))]
             )
@@ -127,20 +127,20 @@ class Checkpoints:
     def last_entry(self, run_id: str) -> Json | None:
         with self._reading(run_id) as sql:
             row = sql.execute(
-                "SELECT ledger FROM handrail_checkpoints WHERE run_id = ? AND ledger NOT NULL"
+                "SELECT ledger FROM handrail_checkpoints WHERE run_id = ? AND ledger IS NOT NULL"
                 " ORDER BY number DESC LIMIT 1",
                 (run_id,),
             ).fetchone()
             return dict(from_json(row[0])[-1]) if row else None
 
     def remove(self, run_id: str) -> None:
-        with self._transaction() as sql:
+        with self._use() as sql:
             sql.execute("DELETE FROM handrail_checkpoints WHERE run_id = ?", (run_id,))
 
     def _head_start(self, saved: Saved) -> tuple[int, Json]:
         if last_read := self._last_read:
             before, values = last_read
-            with self._transaction() as sql:  # the run may have been removed, and begun anew
+            with self._use() as sql:  # the run may have been removed, and begun anew
                 query = "SELECT 1 FROM handrail_checkpoints WHERE number = ? AND id = ?"
                 is_there = sql.execute(query, (before.number, before.id)).fetchone()
             if is_there and before.run_id == saved.run_id and before.number <= saved.number:
@@ -148,8 +148,8 @@ class Checkpoints:
         return 0, {key: empty for key, empty in blank_state().items() if key in GROWING}
 
     @contextmanager
-    def _reading(self, run_id: str) -> Iterator[sqlite3.Connection]:
-        with self._transaction() as sql, _or_damaged(run_id):
+    def _reading(self, run_id: str) -> Iterator[Sql]:
+        with self._use() as sql, _or_damaged(run_id):
             yield sql
 
 
@@ -164,9 +164,10 @@ def _or_damaged(run_id: str) -> Iterator[None]:
         raise StorageError(f"the checkpoints of run {run_id!r} are damaged") from error
 
 
-def _dumped(value: object) -> bytes:
+def _dumped(value: object) -> str:
     """A lone surrogate, as in the name of a file that is not UTF-8, is stored as `?`."""
-    return json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode(errors="replace")
+    text = json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+    return text.encode(errors="replace").decode()
 
 
 def _parsed(texts: list[str]) -> list[Any]:

@@ -1,70 +1,111 @@
-"""Opening a SQLite file: only one of ours, and written no further once a write has failed."""
+"""What the store needs of a database. Its SQL is what SQLite and Postgres have in common."""
 
-import sqlite3
 import threading
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from hashlib import sha256
 from json import JSONDecodeError
-from pathlib import Path
+from typing import Any, Protocol
 
 from pydantic import ValidationError
 
+from handrail.address import Address
 from handrail.errors import InputError, StorageError
 
 FORMAT = 1
-APPLICATION_ID = int.from_bytes(b"HRal")
 LOCKED_SECONDS = 15
 """How long another process may keep the database locked before the run stops."""
+SECONDS_FOR_A_LOOK = 0.2
+"""Another process may hold a run's lock for this long, just to see whether it is free."""
+SECONDS_TO_COME_BACK = 60
+"""How long a server that has gone away in mid-run is waited for."""
+_LONGEST_KEY = 200
 
-_HEADER = (
-    "SELECT application_id, user_version, (SELECT count(*) FROM sqlite_master)"
-    " FROM pragma_application_id, pragma_user_version"
-)
+
+class Rows(Protocol):
+    @property
+    def rowcount(self) -> int: ...
+    def __iter__(self) -> Iterator[Any]: ...
+    def fetchone(self) -> Any: ...
+    def fetchall(self) -> list[Any]: ...
 
 
-class Connection:
-    def __init__(self, path: Path | None) -> None:
-        self.path = path
+class Sql(Protocol):
+    def execute(self, statement: str, values: Sequence[Any] = (), /) -> Rows: ...
+
+
+class Connection(ABC):
+    """After one failure all fail, so the database is left just as a kill would leave it.
+
+    Only a worker's `recovers`. It holds no lock, and a failure costs it just the turn that met it.
+    """
+
+    address: Address | None
+    up_since: object = None
+    """When its server was started, if it has one."""
+
+    def __init__(self, *, recovers: bool) -> None:
         self.failure: str | None = None
-        self._lock = threading.Lock()
-        self.raw = sqlite3.connect(
-            path or ":memory:", timeout=LOCKED_SECONDS, check_same_thread=False
-        )
+        self._recovers = recovers
+        self._lock = threading.RLock()
+        self._inside: Sql | None = None
 
     @contextmanager
-    def transaction(self) -> Iterator[sqlite3.Connection]:
-        """After one failure all fail, so a full disk leaves the file just as a kill would."""
+    def use(self, *, alone_in: str | None = None) -> Iterator[Sql]:
+        """For one write, or for reading. Inside another `use`, it is part of that one.
+
+        With `alone_in`, it is one transaction, and no other such for that run overlaps it.
+        """
         with self._lock:
+            if self._inside:
+                yield self._inside
+                return
             if self.failure:
                 raise StorageError(self.failure)
             try:
-                with self.raw:
-                    yield self.raw
-            except sqlite3.Error as error:
-                self.failure = f"{self.path or 'in memory'}: {error}"
-                raise StorageError(self.failure) from error
+                with self._use(alone_in) as self._inside:
+                    yield self._inside
             except (JSONDecodeError, UnicodeDecodeError, ValidationError) as error:
-                raise StorageError(f"{self.path} is damaged: a row cannot be read") from error
+                raise StorageError(f"{self} is damaged: a row cannot be read") from error
+            finally:
+                self._inside = None
 
     def close(self) -> None:
         with self._lock:
             self.failure = self.failure or "the database is closed"
-            self.raw.close()
+            self._close()
+
+    def __str__(self) -> str:
+        return str(self.address or "in memory")
+
+    def _failed(self, message: str) -> StorageError:
+        self.failure = None if self._recovers else message
+        return StorageError(message)
+
+    @abstractmethod
+    def insert(self, statement: str, values: Sequence[Any]) -> int:
+        """Gives the new row's `number`."""
+
+    @abstractmethod
+    def holding(self, run_id: str) -> AbstractContextManager[bool]:
+        """Whether the run's lock could be taken. It dies with this process."""
+
+    @abstractmethod
+    def _use(self, alone_in: str | None) -> AbstractContextManager[Sql]: ...
+
+    @abstractmethod
+    def _close(self) -> None: ...
 
 
-def is_new(path: Path) -> bool:
-    """Raises `InputError` for a file that is not ours to write to, and leaves it as it is."""
-    if not path.exists():
-        return True
-    # A writer would fold another program's log into its file, and a reader would leave a new log.
-    has_log = path.with_name(f"{path.name}-wal").exists()
-    address = f"{path.as_uri()}?mode={'ro' if has_log else 'rw'}"
-    with closing(sqlite3.connect(address, uri=True, timeout=LOCKED_SECONDS)) as connection:
-        application, version, tables = connection.execute(_HEADER).fetchone()
-    if application != APPLICATION_ID and (application or version or tables):
-        raise InputError(f"cannot use {path} as a database: it belongs to another program")
+def require_known_format(address: Address, version: int) -> None:
     if version > FORMAT:
         raise InputError(
-            f"{path} has format {version}, and this handrail reads up to {FORMAT}; upgrade handrail"
+            f"{address} has format {version}, and this handrail reads up to {FORMAT}; "
+            "upgrade handrail"
         )
-    return bool(version == 0)
+
+
+def as_key(name: str) -> str:
+    """A task's id has no limit, but a row of a Postgres index and an id in Temporal have."""
+    return name if len(name) <= _LONGEST_KEY else sha256(name.encode()).hexdigest()

@@ -1,28 +1,23 @@
 """Who drives a run. The lock dies with its process; the row stays until it is tidied up after."""
 
-import hashlib
 import os
 import socket
 import tempfile
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
 from typing import NamedTuple
 
-from filelock import FileLock, Timeout
-
-from handrail.errors import RunBusy, StorageError
+from handrail.errors import RunBusy
 from handrail.store.connection import Connection
 
 TABLES = """
 CREATE TABLE IF NOT EXISTS handrail_drivers (
-    mark TEXT PRIMARY KEY, run_id TEXT NOT NULL, pid INTEGER NOT NULL, host TEXT NOT NULL,
+    {number}, mark TEXT NOT NULL, run_id TEXT NOT NULL, pid INTEGER NOT NULL, host TEXT NOT NULL,
     since TEXT NOT NULL, temp TEXT NOT NULL, db TEXT NOT NULL, stops INTEGER NOT NULL
 );
 """
-_SECONDS_FOR_A_LOOK = 0.2  # another process may hold a lock just to see whether it is free
 
 
 class Driver(NamedTuple):
@@ -34,45 +29,38 @@ class Driver(NamedTuple):
     since: str
     temp: str
     db: str
-    """Where the database was, so that a copy of it does not pass a live driver off as dead."""
+    """Where a SQLite file was, so that a copy of it does not pass a live driver off as dead."""
 
     @property
     def home(self) -> Path:
         """Where its clones are."""
         return Path(self.temp, f"handrail-{Path(self.mark).name}")
 
+    @property
+    def is_elsewhere(self) -> bool:
+        """Whether only a process on another machine could tidy up after it."""
+        return bool(not self.db and self.host != socket.gethostname() and not self.home.exists())
+
     def __str__(self) -> str:
         return f"process {self.pid} on {self.host}, since {self.since}"
 
 
+_COLUMNS = ", ".join(Driver._fields)
+
+
 class Drivers:
-    def __init__(self, connection: Connection, locks: Path | None) -> None:
-        self._transaction, self._db = connection.transaction, str(connection.path)
-        self._locks = locks
-        self._in_memory: dict[str, threading.Lock] = {}
+    def __init__(self, connection: Connection) -> None:
+        self._use, self._holding = connection.use, connection.holding
+        self._db = str(connection.address) if isinstance(connection.address, Path) else ""
 
     @contextmanager
     def lock(self, run_id: str) -> Iterator[None]:
         """Raises `RunBusy`. LangGraph locks no thread itself."""
-        lock: threading.Lock | FileLock
-        if self._locks is None:
-            lock = self._in_memory.setdefault(run_id, threading.Lock())
-        else:  # hashed, since some file systems take `Run` and `run` for one name
-            name = hashlib.sha256(run_id.encode(errors="replace")).hexdigest()[:16]
-            lock = FileLock(self._locks / name, thread_local=False)
-        try:
-            is_ours = bool(lock.acquire(timeout=_SECONDS_FOR_A_LOOK))
-        except Timeout:
-            is_ours = False
-        except OSError as error:
-            raise StorageError(f"cannot lock run {run_id!r}: {error}") from None
-        if not is_ours:
-            holder = "".join(f", by {driver}" for driver in self.of(run_id)[-1:])
-            raise RunBusy(f"run {run_id!r} is already being driven{holder}")
-        try:
+        with self._holding(run_id) as is_ours:
+            if not is_ours:
+                holder = "".join(f", by {driver}" for driver in self.of(run_id)[-1:])
+                raise RunBusy(f"run {run_id!r} is already being driven{holder}")
             yield
-        finally:
-            lock.release()
 
     def is_driven(self, run_id: str) -> bool:
         with suppress(RunBusy), self.lock(run_id):
@@ -83,32 +71,34 @@ class Drivers:
         since = f"{datetime.now().astimezone():%Y-%m-%d %H:%M:%S %Z}"
         temp = str(Path(tempfile.gettempdir()).resolve())
         driver = Driver(mark, run_id, os.getpid(), socket.gethostname(), since, temp, self._db)
-        with self._transaction() as sql:
-            sql.execute("INSERT INTO handrail_drivers VALUES (?,?,?,?,?,?,?,0)", driver)
+        with self._use() as sql:
+            sql.execute(
+                f"INSERT INTO handrail_drivers ({_COLUMNS}, stops) VALUES (?,?,?,?,?,?,?,0)", driver
+            )
         return driver
 
     def remove(self, driver: Driver) -> None:
-        with self._transaction() as sql:
+        with self._use() as sql:
             sql.execute("DELETE FROM handrail_drivers WHERE mark = ?", (driver.mark,))
 
     def of(self, run_id: str | None = None) -> list[Driver]:
         """Oldest first: those of one run, or of all."""
-        with self._transaction() as sql:
+        with self._use() as sql:
             rows = sql.execute(
-                f"SELECT {', '.join(Driver._fields)} FROM handrail_drivers"
-                " WHERE db = ? AND run_id = coalesce(?, run_id) ORDER BY rowid",
+                f"SELECT {_COLUMNS} FROM handrail_drivers"
+                " WHERE db = ? AND run_id = coalesce(?, run_id) ORDER BY number",
                 (self._db, run_id),
             )
             return [Driver(*row) for row in rows]
 
     def ask_to_stop(self, run_id: str, times: int = 1) -> None:
-        with self._transaction() as sql:
+        with self._use() as sql:
             sql.execute(
                 "UPDATE handrail_drivers SET stops = stops + ? WHERE run_id = ?", (times, run_id)
             )
 
     def stops(self, driver: Driver) -> int:
         """How often it has been asked to stop."""
-        with self._transaction() as sql:
+        with self._use() as sql:
             rows = sql.execute("SELECT stops FROM handrail_drivers WHERE mark = ?", (driver.mark,))
             return sum(stops for (stops,) in rows)

@@ -3,15 +3,15 @@
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 
-from handrail.store.sqlite import Store
+from handrail.address import Address
+from handrail.store.store import Store
 
 
 @dataclass(frozen=True)
 class Place:
-    where: Path | Store
-    """A file, which is open only while it is used, or a store in memory."""
+    where: Address | Store
+    """A database, which is open only while it is used, or a store in memory."""
 
     @contextmanager
     def open(self, *, create: bool = False) -> Iterator[Store]:

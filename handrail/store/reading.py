@@ -4,7 +4,7 @@ from handrail.errors import InputError
 from handrail.state import Question, Recording, Role, Roster, StateView
 from handrail.state.step import When, step_number
 from handrail.store.checkpoints import Saved
-from handrail.store.sqlite import Store
+from handrail.store.store import Store
 
 NOBODY = Roster([Role(id="nobody", agent=...)])
 """Reading needs a roster, but no agent."""

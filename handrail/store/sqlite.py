@@ -1,160 +1,117 @@
-"""One SQLite database, on disk or in memory, holding any number of runs."""
+"""A SQLite database, in memory or in a file that is ours."""
 
-import json
-import os
+import hashlib
 import sqlite3
-import time
-from contextlib import nullcontext
-from functools import cached_property
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import Any
 
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
-from handrail.errors import InputError, unknown
-from handrail.state import Json
-from handrail.store import checkpoints, drivers, journal
-from handrail.store.connection import APPLICATION_ID, FORMAT, Connection, is_new
+from handrail.address import make_room_for
+from handrail.errors import InputError, StorageError
+from handrail.store.connection import (
+    FORMAT,
+    LOCKED_SECONDS,
+    SECONDS_FOR_A_LOOK,
+    Connection,
+    Sql,
+    require_known_format,
+)
 
-if TYPE_CHECKING:
-    from handrail.store.saver import Saver
+APPLICATION_ID = int.from_bytes(b"HRal")
 
-Database = str | os.PathLike[str]
-
-_RUNS = """
-CREATE TABLE IF NOT EXISTS handrail_runs (
-    run_id TEXT PRIMARY KEY, repo TEXT, done_at REAL, goal TEXT NOT NULL, spec TEXT NOT NULL
-);
-"""
-
-
-class StoredRun(NamedTuple):
-    run_id: str
-    repo: str | None
-    done_at: float | None
-    """In seconds since 1970. None unless it is done."""
+_HEADER = (
+    "SELECT application_id, user_version, (SELECT count(*) FROM sqlite_master)"
+    " FROM pragma_application_id, pragma_user_version"
+)
 
 
-class Store:
-    def __init__(self, db: Database | None = None, *, create: bool = True) -> None:
-        self.path = path = None if db is None else _file(db, create=create)
-        locks = path and path.with_name(f"{path.name}-locks")
+class Sqlite(Connection):
+    def __init__(
+        self, path: Path | None, tables: str, *, create: bool = True, recovers: bool = False
+    ) -> None:
+        super().__init__(recovers=recovers)
+        self.address = path
+        self._locks = path and path.with_name(f"{path.name}-locks")
+        self._in_memory: dict[str, threading.Lock] = {}
         try:
-            needs_tables = path is None or is_new(path)
-            if needs_tables and path and not create:
-                raise InputError(f"{path} holds no run")
+            needs_tables = path is None or _is_new(path, create=create)
             # SQLite will not wait for its own lock while it switches a file to WAL.
-            with FileLock(locks / "new") if locks and needs_tables else nullcontext():
-                self._connect(Connection(path), locks)
+            with FileLock(self._locks / "new") if self._locks and needs_tables else nullcontext():
+                self.raw = sqlite3.connect(
+                    path or ":memory:", timeout=LOCKED_SECONDS, check_same_thread=False
+                )
                 if needs_tables:
-                    self._make_tables()
+                    self._make(tables.format(number="number INTEGER PRIMARY KEY"))
             # In WAL mode this loses nothing to a kill; a power cut can lose the last commits.
-            self._connection.raw.execute("PRAGMA synchronous=NORMAL")
+            self.raw.execute("PRAGMA synchronous=NORMAL")
         except (sqlite3.Error, OSError) as error:
             raise InputError(f"cannot use {path} as a database: {error}") from None
 
-    def _connect(self, connection: Connection, locks: Path | None) -> None:
-        self._connection, self._transaction = connection, connection.transaction
-        self.checkpoints = checkpoints.Checkpoints(connection.transaction)
-        self.drivers = drivers.Drivers(connection, locks)
+    def insert(self, statement: str, values: Sequence[Any]) -> int:
+        with self.use():
+            return self.raw.execute(statement, values).lastrowid or 0
 
-    def _make_tables(self) -> None:
+    @contextmanager
+    def holding(self, run_id: str) -> Iterator[bool]:
+        lock: threading.Lock | FileLock
+        if self._locks is None:
+            lock = self._in_memory.setdefault(run_id, threading.Lock())
+        else:  # hashed, since some file systems take `Run` and `run` for one name
+            name = hashlib.sha256(run_id.encode(errors="replace")).hexdigest()[:16]
+            lock = FileLock(self._locks / name, thread_local=False)
+        try:
+            is_ours = bool(lock.acquire(timeout=SECONDS_FOR_A_LOOK))
+        except Timeout:
+            is_ours = False
+        except OSError as error:
+            raise StorageError(f"cannot lock run {run_id!r}: {error}") from None
+        try:
+            yield is_ours
+        finally:
+            if is_ours:
+                lock.release()
+
+    @contextmanager
+    def _use(self, alone_in: str | None) -> Iterator[Sql]:
+        try:
+            with self.raw:
+                if alone_in is not None:
+                    self.raw.execute("BEGIN IMMEDIATE")
+                yield self.raw
+        except sqlite3.Error as error:
+            raise self._failed(f"{self}: {error}") from error
+
+    def _close(self) -> None:
+        self.raw.close()
+
+    def _make(self, tables: str) -> None:
         """The version goes in last, so that a file which a kill left half made is made again."""
-        raw = self._connection.raw
+        raw = self.raw
         raw.execute("PRAGMA page_size = 8192")  # only two checkpoints would fit in one of 4,096
         raw.execute(f"PRAGMA application_id = {APPLICATION_ID}")
         raw.execute("PRAGMA journal_mode = WAL")
-        tables = _RUNS + checkpoints.TABLES + journal.TABLES + drivers.TABLES
         raw.executescript(f"BEGIN IMMEDIATE; {tables} PRAGMA user_version = {FORMAT}; COMMIT;")
 
-    @cached_property
-    def saver(self) -> "Saver":
-        from handrail.store.saver import Saver  # reading a run needs no LangGraph
 
-        return Saver(self.checkpoints)
-
-    def close(self) -> None:
-        self._connection.close()
-
-    def journal(self, run_id: str) -> journal.Journal:
-        return journal.Journal(self._transaction, run_id)
-
-    def runs(self) -> list[StoredRun]:
-        """Newest first."""
-        with self._transaction() as sql:
-            rows = sql.execute(
-                "SELECT run_id, repo, done_at FROM handrail_runs ORDER BY rowid DESC"
-            )
-            return [StoredRun(*row) for row in rows]
-
-    def require_run(self, run_id: str) -> StoredRun:
-        runs = {run.run_id: run for run in self.runs()}
-        if run_id not in runs:
-            raise InputError(f"{self.path or 'in memory'}: {unknown('run', run_id, runs)}")
-        return runs[run_id]
-
-    def has_begun(self, run_id: str) -> bool:
-        return self.checkpoints.latest(run_id) is not None
-
-    def add_run(self, run_id: str, goal: Json, spec: Json | None, repo: Path | None) -> None:
-        """Before its preflight, so that a run which is killed there can be resumed too."""
-        row = (run_id, repo and str(repo), json.dumps(goal), json.dumps(spec))
-        with self._transaction() as sql:
-            sql.execute("REPLACE INTO handrail_runs VALUES (?,?,NULL,?,?)", row)
-
-    def note_done(self, run_id: str) -> None:
-        with self._transaction() as sql:
-            sql.execute(
-                "UPDATE handrail_runs SET done_at = coalesce(done_at, ?) WHERE run_id = ?",
-                (time.time(), run_id),
-            )
-
-    def goal_of(self, run_id: str) -> Json:
-        return dict(self._given("goal", run_id))
-
-    def spec_of(self, run_id: str) -> Json | None:
-        """None unless the run was started from a file."""
-        spec: Json | None = self._given("spec", run_id)
-        return spec
-
-    def _given(self, column: Literal["goal", "spec"], run_id: str) -> Any:
-        self.require_run(run_id)
-        with self._transaction() as sql:
-            [(text,)] = sql.execute(
-                f"SELECT {column} FROM handrail_runs WHERE run_id = ?", (run_id,)
-            )
-            return json.loads(text)
-
-    def remove_run(self, run_id: str) -> None:
-        with self._transaction() as sql:
-            for table in ("handrail_runs", "handrail_checkpoints", *journal.TABLE_NAMES):
-                sql.execute(f"DELETE FROM {table} WHERE run_id = ?", (run_id,))
-
-    def shrink(self) -> None:
-        """Give the room of removed runs back to the disk. It locks the file while it works."""
-        with self._transaction() as sql:
-            sql.execute("VACUUM")
-
-
-def path_of(db: Database) -> Path:
-    if "://" in os.fspath(db):
-        raise InputError("db must be the path of a SQLite file, not a URL")
-    return Path(db).expanduser().resolve()
-
-
-def lanes_of(db: Path, run_id: str) -> Path:
-    """The folder that has the output of a run's lanes, if it was watched."""
-    return db.with_name(f"{db.name}-lanes") / run_id
-
-
-def _file(db: Database, *, create: bool) -> Path:
-    path = path_of(db)
-    if not create and not path.exists():
-        raise InputError(f"there is no database at {path}")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        if path.parent.name == ".handrail" and not path.exists():
-            path.with_name(".gitignore").write_text("*\n")
-    except OSError as error:
-        raise InputError(f"cannot use {path} as a database: {error}") from None
-    return path
+def _is_new(path: Path, *, create: bool) -> bool:
+    """Raises `InputError` for a file that is not ours to write to, and leaves it as it is."""
+    if not path.exists():
+        if not create:
+            raise InputError(f"there is no database at {path}")
+        make_room_for(path)
+        return True
+    # A writer would fold another program's log into its file, and a reader would leave a new log.
+    has_log = path.with_name(f"{path.name}-wal").exists()
+    address = f"{path.as_uri()}?mode={'ro' if has_log else 'rw'}"
+    with closing(sqlite3.connect(address, uri=True, timeout=LOCKED_SECONDS)) as connection:
+        application, version, tables = connection.execute(_HEADER).fetchone()
+    if application != APPLICATION_ID and (application or version or tables):
+        raise InputError(f"cannot use {path} as a database: it belongs to another program")
+    require_known_format(path, version)
+    if version == 0 and not create:
+        raise InputError(f"{path} holds no run")
+    return bool(version == 0)

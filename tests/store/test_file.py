@@ -16,7 +16,7 @@ from langchain_openai import ChatOpenAI
 from handrail import Ask, Done, InputError, Role, Task, Team
 from handrail.errors import StorageError
 from handrail.spec import load_spec
-from handrail.store import connection
+from handrail.store import sqlite
 from tests.kit import Spy, entries, goal, numbered, spec, team, write
 
 KEY = "sk-not-a-real-key-1234"
@@ -146,7 +146,7 @@ def test_a_key_in_a_spec_or_an_answer_is_refused(monkeypatch):
 @pytest.mark.replays_itself
 @pytest.mark.parametrize("trouble", ["locked", "full"])
 def test_a_locked_or_full_database_stops_the_run_cleanly_and_it_resumes(trouble, monkeypatch):
-    monkeypatch.setattr(connection, "LOCKED_SECONDS", 0.1)
+    monkeypatch.setattr(sqlite, "LOCKED_SECONDS", 0.1)
     other = sqlite3.connect("db", check_same_thread=False)
 
     def work(turn):

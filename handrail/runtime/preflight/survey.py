@@ -47,9 +47,7 @@ def in_workspace(
 
         if workspace.settings.wrapper and not (ran := probe("true")).passed:
             raise InputError(f"the workspace's wrapper cannot run a command: {ran}")
-        if roots := import_roots(checks, repository, probe):
-            launcher = replace(workspace.shell.launcher, import_roots=roots)
-            workspace.shell = replace(workspace.shell, launcher=launcher)
+        workspace.put_first_on_path(roots := import_roots(checks, repository, probe))
         require_own_code(checks, repository, probe, has_roots=bool(roots))
         require_commands(goal, roster, folder, probe)
         if guard and not has_begun and not (ran := workspace.shell.run(guard, clone.path)).passed:

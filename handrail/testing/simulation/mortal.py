@@ -1,28 +1,28 @@
 """The real store in memory, with a driver that dies at chosen writes."""
 
-import sqlite3
 from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 from handrail.errors import StorageError
 from handrail.state import Finished
 from handrail.store import Journal, Store
-from handrail.store.connection import Connection
+from handrail.store.connection import Connection, Sql
+from handrail.store.sqlite import Sqlite
+from handrail.store.store import TABLES
 
 
-class Life(Connection):
+class Life(Sqlite):
     """Once it has died nothing more is written, to the store or to the repository."""
 
     def __init__(self, deaths: Container[int]) -> None:
-        super().__init__(None)
+        super().__init__(None, TABLES)
         self.writes, self._deaths = 0, deaths
 
     @contextmanager
-    def transaction(self) -> Iterator[sqlite3.Connection]:
-        with super().transaction() as sql:
+    def _use(self, alone_in: str | None) -> Iterator[Sql]:
+        with super()._use(alone_in) as sql:
             yield sql
-            if sql.in_transaction:
+            if self.raw.in_transaction:
                 self.risk_death()
 
     def risk_death(self) -> None:
@@ -50,8 +50,7 @@ class MortalStore(Store):
                 super().record(finished)
                 on_record(finished.lease_id)
 
-        return Watched(self._transaction, run_id)
+        return Watched(self.connection, run_id)
 
-    def _connect(self, connection: Connection, locks: Path | None) -> None:
-        connection.close()
-        super()._connect(self._life, locks)
+    def _connect(self, **how: bool) -> Connection:
+        return self._life

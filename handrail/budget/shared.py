@@ -1,0 +1,56 @@
+"""A run's budget as one of its workers sees it, while others spend from it too."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from handrail.budget.totals import Budget
+from handrail.errors import StorageError
+from handrail.state import Limits, Usage
+from handrail.store import Payer, Store
+from handrail.store.orders import IN_FORCE, OrderStage
+
+_SECONDS_BETWEEN_LOOKS = 0.25
+
+
+class SharedBudget(Budget):
+    def __init__(self, store: Store, run_id: str, limits: Limits) -> None:
+        self._orders, self._parcels = store.orders(run_id), store.parcels(run_id)
+        self._last_charge = self._last_terms = 0
+        super().__init__(store.journal(run_id), limits)
+
+    @contextmanager
+    def books(self) -> Iterator[None]:
+        with self.changed, self.journal.alone():
+            self._catch_up()
+            ours = {payer.ticket for payer in self.accounts.values()}
+            self.elsewhere = [
+                each for each in self.journal.reserved() if each.payer.ticket not in ours
+            ]
+            yield
+
+    def wait_until(self, holds: Callable[[], bool]) -> None:
+        while True:
+            with self.books():
+                if holds():
+                    return
+            self.changed.wait(_SECONDS_BETWEEN_LOOKS)
+
+    def reserve(self, payer: Payer, usage: Usage) -> int:
+        self.require_order(payer.ticket, *IN_FORCE)
+        return super().reserve(payer, usage)
+
+    def require_order(self, ticket: str, *stages: OrderStage) -> None:
+        if not (order := self._orders.find(ticket)) or order.stage not in stages:
+            raise StorageError("the turn has been taken from this worker")
+
+    def _count_own(self, payer: Payer, usage: Usage) -> None:
+        """It is counted when it is read back with the others'."""
+
+    def _catch_up(self) -> None:
+        for charge in self.journal.charges(after=self._last_charge):
+            self._count(charge.task_id, charge.role, charge.usage)
+            self._last_charge = charge.number
+        # A resume may change the caps while a turn runs on.
+        for terms in self._parcels.listed("terms", after=self._last_terms):
+            self.limits = Limits.model_validate(terms.label.get("limits", {}))
+            self._last_terms = terms.number

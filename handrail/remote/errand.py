@@ -1,0 +1,65 @@
+"""What a driver and a worker say to each other. Through Temporal, that is only names."""
+
+from importlib.metadata import version
+from typing import Literal
+
+from pydantic import Field
+
+from handrail.state import Halt, Json, Limits
+from handrail.state.record import Record
+
+VERSION = version("handrail")
+
+
+class Errand(Record):
+    """An activity's input."""
+
+    version: str
+    run_id: str
+    driver: str
+    """Its mark."""
+    sqlite_host: str | None = None
+    ticket: str
+    checkpoint: str
+    """One that holds the lease."""
+    trace: dict[str, str] = Field(default_factory=dict)
+
+
+class Reply(Record):
+    """An activity's result. A receipt is in the journal by then."""
+
+    ticket: str
+    worker: str
+    ending: Literal["recorded", "halted", "cut", "unknown", "trouble"]
+    """`cut` short, an `unknown` ticket, or `trouble` that another try may not meet."""
+    detail: str = ""
+    halt: Halt | None = None
+
+
+class Origin(Record):
+    """What it takes, beside the commits, to make clones like those of the driver."""
+
+    name: str
+    start: str
+    remote: str | None
+    """Where `start` is. With none, it is in the store."""
+    hashing: str
+    files: dict[str, str]
+    """Of the git folder: the tags, and what is shallow or excluded."""
+    import_roots: list[str]
+
+
+class Terms(Record):
+    """What a driver puts in the store for its workers, as it opens the run."""
+
+    limits: Limits
+    team: Json
+    origin: Origin | None
+
+
+class WorkerDied(Exception):
+    """Its heartbeats have stopped."""
+
+
+class Unreachable(Exception):
+    """Temporal has given no answer, so the activity may or may not be running."""

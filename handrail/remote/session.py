@@ -1,0 +1,128 @@
+"""A session whose turns go to workers. Landings and the audit stay with the driver."""
+
+import logging
+import math
+import socket
+import threading
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from handrail import tracing
+from handrail.errors import InputError
+from handrail.metering import current_meter
+from handrail.remote.dispatch import SECONDS_BETWEEN_OUTAGES, Dispatch
+from handrail.remote.endpoint import Endpoint
+from handrail.remote.errand import VERSION, Errand, Terms
+from handrail.remote.likeness import likeness
+from handrail.remote.shipping import Shipper
+from handrail.runtime import Session, Site
+from handrail.runtime.git import WorkspaceError
+from handrail.runtime.jobs import halt_for
+from handrail.runtime.outfit import Means, Outfitter, as_bad_input
+from handrail.runtime.turns import Job
+from handrail.state import Arrival, Goal, Incident, Kind, Limits, Opened, Roster
+from handrail.store import Store
+from handrail.store.connection import SECONDS_TO_COME_BACK
+from handrail.store.orders import IN_FORCE, OrderStage
+
+SECONDS_UNSERVED = 3
+"""After this long, a task queue that no worker takes from is remarked on."""
+
+notices = logging.getLogger("handrail.notices")
+"""Gets those that a program with no view of the ledger must not miss."""
+
+
+class RemoteSession(Session):
+    def __init__(
+        self, run_id: str, roster: Roster, site: Site, store: Store, endpoint: Endpoint
+    ) -> None:
+        super().__init__(run_id, roster, site, store)
+        self._endpoint, self._orders = endpoint, store.orders(run_id)
+        self._shipper: Shipper | None = None
+        self._unserved_since: dict[str, float] = {}
+        self._told: set[str] = set()
+        self._outage_lock, self._outage_at = threading.Lock(), -math.inf
+
+    def _get_means(
+        self, outfitter: Outfitter, goal: Goal, limits: Limits, opened: Opened | None, is_new: bool
+    ) -> Means:
+        if current_meter():
+            raise InputError("a run inside a turn cannot have an executor: it spends that turn's")
+        self._store.note_executor(self.run_id, self._endpoint.url)
+        self._temporal = self._endpoint.connect()
+        self._inherited = {}
+        for order in self._orders.all():
+            if order.stage in IN_FORCE:
+                self._inherited[order.lease_id] = order
+            else:
+                self._orders.end(order.ticket)
+        parcels, origin = self._store.parcels(self.run_id), None
+        means = outfitter.means(goal, limits, opened, is_new=is_new, roles=())
+        if workspace := means.workspace:
+            start = opened.head if opened and opened.head else workspace.repository.start
+            self._shipper = Shipper(workspace, parcels, start)
+            with as_bad_input():
+                origin = self._shipper.origin(self._site.folder)
+        team = likeness(self._roster, self._site.workspace)
+        parcels.send("terms", Terms(limits=limits, team=team, origin=origin).to_json())
+        return means
+
+    def _work_for(self, job: Job) -> Callable[[], Arrival | None]:
+        if not job.lease.is_turn:
+            return super()._work_for(job)
+        is_sqlite = isinstance(self._store.address, Path)
+        errand = Errand(
+            version=VERSION,
+            run_id=self.run_id,
+            driver=self._driver.mark,
+            sqlite_host=socket.gethostname() if is_sqlite else None,
+            ticket="",
+            checkpoint=self._store.checkpoints.last_added[self.run_id],
+            trace=tracing.carrier(),
+        )
+        return partial(self._on_a_worker, job, errand)
+
+    def _on_a_worker(self, job: Job, errand: Errand) -> Arrival | None:
+        try:
+            if self._shipper:
+                self._shipper.ship_for(job)
+        except (WorkspaceError, OSError) as error:
+            return halt_for(job, error)
+        order = self._inherited.pop(job.lease.id, None)
+        reach = (self._temporal, self._endpoint)
+        return Dispatch(job, self._store, *reach, errand, order, self._note_outage).outcome()
+
+    def _look(self) -> None:
+        super()._look()
+        self._take_parcels()
+        now, waiting, served = self._pool.now(), set[str](), set[str]()
+        for order in self._orders.all():
+            if order.stage == OrderStage.CHECKING:
+                self._checking_since.setdefault(order.lease_id, now)
+            if role := self._roster.roles.get(order.role):
+                (served if order.worker else waiting).add(self._endpoint.queue_of(role))
+        self._told -= served
+        self._unserved_since = {
+            queue: self._unserved_since.get(queue, now) for queue in waiting - served - self._told
+        }
+        for queue, since in self._unserved_since.items():
+            if now - since >= SECONDS_UNSERVED:
+                self._told.add(queue)
+                self._tell(
+                    f"waiting for a worker: none takes turns from the task queue {queue!r} of "
+                    f"{self._endpoint}. `handrail worker SPEC` starts one, given this --executor "
+                    "and --db"
+                )
+
+    def _note_outage(self, cause: str) -> None:
+        with self._outage_lock:
+            now = self._pool.now()
+            is_news, self._outage_at = now - self._outage_at > SECONDS_BETWEEN_OUTAGES, now
+        if is_news:
+            patience = f"it has {SECONDS_TO_COME_BACK} s to come back"
+            self._tell(f"cannot reach {self._endpoint}, and {patience}: {cause}")
+
+    def _tell(self, notice: str) -> None:
+        self._means.incidents.append(Incident(kind=Kind.NOTICE, reason=notice))
+        notices.warning("run %s: %s", self.run_id, notice)

@@ -1,0 +1,69 @@
+"""A repository on its way to the workers: the run's first commit, and then each landing."""
+
+import os
+import threading
+from pathlib import Path
+
+from handrail.errors import InputError
+from handrail.keys import without_login
+from handrail.remote.errand import Origin
+from handrail.runtime.git import git, line
+from handrail.runtime.packs import MAX_PACK_BYTES, pack
+from handrail.runtime.turns import Job
+from handrail.runtime.workspace import GitWorkspace
+from handrail.store.parcels import Parcels
+
+
+class Shipper:
+    """It never pushes: what a remote lacks goes through the store."""
+
+    def __init__(self, workspace: GitWorkspace, parcels: Parcels, start: str) -> None:
+        self._workspace, self._parcels, self._start = workspace, parcels, start
+        self._repo = workspace.repository.path
+        self._sent = [parcel.label["commit"] for parcel in parcels.listed("commits")]
+        self._lock = threading.Lock()
+
+    def origin(self, folder: Path) -> Origin:
+        """Ships the first commit too, unless there is a remote."""
+        workspace, remote = self._workspace, self._workspace.settings.remote
+        files = workspace.repository.inheritance(merged_in=self._start)
+        if remote:
+            remote = line(git(self._repo, "ls-remote", "--get-url", "--", remote))
+            is_relative = ":" not in remote.partition("/")[0]
+            remote = (
+                str(folder / Path(remote).expanduser()) if is_relative else without_login(remote)
+            )
+            files = {"info/exclude": files.get("info/exclude", b"")}
+        elif self._start not in self._sent:
+            self._require_small()
+            self._send(self._start, pack(self._repo, self._start, lacking=[]))
+        return Origin(
+            name=self._repo.name,
+            start=self._start,
+            remote=remote,
+            hashing=workspace.repository.hashing(),
+            files={name: os.fsdecode(content) for name, content in files.items()},
+            import_roots=list(workspace.shell.launcher.import_roots),
+        )
+
+    def ship_for(self, job: Job) -> None:
+        """The head, and the commit that the task's edits so far were made on."""
+        edits = job.view.progress(job.lease.task_id).edits
+        so_far = None if edits is None else job.view.receipt(edits).change
+        for commit in filter(None, [job.view.head, so_far.base if so_far else None]):
+            with self._lock:
+                if commit != self._start and commit not in self._sent:
+                    had = [self._start, *self._sent[-1:]]
+                    self._send(commit, pack(self._repo, commit, lacking=had))
+
+    def _send(self, commit: str, content: bytes) -> None:
+        self._parcels.send("commits", {"commit": commit}, content)
+        self._sent.append(commit)
+
+    def _require_small(self) -> None:
+        size = int(git(self._repo, "rev-list", "--objects", "--disk-usage", self._start))
+        if size > MAX_PACK_BYTES:
+            raise InputError(
+                f"the history of {self._repo} has {size:,} bytes, and the store carries up to "
+                f"{MAX_PACK_BYTES:,} to workers; name a `remote` in the workspace"
+            )

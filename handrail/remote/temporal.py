@@ -1,0 +1,165 @@
+"""All that handrail asks of Temporal: a turn is a standalone activity, whose id is the turn's."""
+
+import asyncio
+from collections.abc import Callable, Collection, Coroutine
+from concurrent.futures import Future
+from contextlib import suppress
+from datetime import timedelta
+from functools import cache, partial
+from typing import Any, TypeVar
+
+from temporalio import activity, exceptions
+from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
+from temporalio.client import ActivityFailureError, Client
+from temporalio.common import ActivityIDConflictPolicy, RetryPolicy
+from temporalio.envconfig import ClientConfig
+from temporalio.service import RetryConfig, RPCError, RPCStatusCode
+from temporalio.worker import PollerBehaviorSimpleMaximum, Worker
+
+from handrail.errors import Unavailable
+from handrail.remote.endpoint import Endpoint
+from handrail.remote.errand import Errand, Reply, Unreachable, WorkerDied
+from handrail.state import Json
+from handrail.threads import Leash, spawn
+
+T = TypeVar("T")
+Take = Callable[[Json, Leash], Reply]
+
+ACTIVITY = "handrail.turn"
+SERVER_NEEDED = "1.31"
+
+_SECONDS_TO_ANSWER = 4
+_BEATS_A_TIMEOUT = 4
+# The worker keeps a turn's time, as it knows what is excused, and the driver keeps the run's.
+_NO_LIMIT = timedelta(days=365)
+_POLLERS = 2  # a frozen worker's open polls each take a turn, until its heartbeat is missed
+
+
+class Temporal:
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._endpoint = endpoint
+        self._client = _soon(self._connect()).result()
+
+    def carry(self, turn_id: str, task_queue: str, errand: Errand) -> Future[Reply]:
+        """Start the turn's activity, or attach to the one that runs, and wait for its end."""
+        return _soon(self._carry(turn_id, task_queue, errand))
+
+    def withdraw(self, turn_id: str) -> None:
+        """If it can: a worker that gets the activity all the same finds its ticket void."""
+        ending = self._client.get_activity_handle(turn_id).terminate(reason="the run has stopped")
+        with suppress(RPCError, TimeoutError):
+            _soon(asyncio.wait_for(ending, 1)).result()
+
+    def serve(
+        self, task_queues: Collection[str], take: Take, slots: int, name: str, until: Future[None]
+    ) -> Future[None]:
+        """Poll until told. It is done once the turns that it has taken are over."""
+        return _soon(self._serve(task_queues, take, slots, name, until))
+
+    async def _connect(self) -> Client:
+        endpoint, given = self._endpoint, {"target_host": self._endpoint.target}
+        given |= {"namespace": endpoint.namespace} if endpoint.namespace else {}
+        # By default each call is tried for 10 s, which is too long to keep a user in the dark.
+        retries = RetryConfig(max_elapsed_time_millis=2000)
+        try:
+            async with asyncio.timeout(_SECONDS_TO_ANSWER):
+                settings: Any = {**ClientConfig.load_client_connect_config(), **given}
+                client = await Client.connect(**settings, retry_config=retries)
+                asked = DescribeNamespaceRequest(namespace=client.namespace)
+                about = await client.workflow_service.describe_namespace(asked)
+        except TimeoutError:
+            raise Unavailable(f"{endpoint} gave no answer in {_SECONDS_TO_ANSWER} s") from None
+        except (RPCError, RuntimeError, OSError, ValueError) as error:
+            raise Unavailable(f"cannot use {endpoint}: {_cause(error)}") from None
+        if not about.namespace_info.capabilities.standalone_activities:
+            raise Unavailable(
+                f"{endpoint} has no standalone activities: they need server {SERVER_NEEDED} or "
+                "later, with activity.enableStandalone set"
+            )
+        return client
+
+    async def _carry(self, turn_id: str, task_queue: str, errand: Errand) -> Reply:
+        try:
+            handle = await self._client.start_activity(
+                ACTIVITY,
+                errand.to_json(),
+                id=turn_id,
+                task_queue=task_queue,
+                # An id whose activity is over may be used again: the journal says what is done.
+                id_conflict_policy=ActivityIDConflictPolicy.USE_EXISTING,
+                # The driver gives a turn out again, once it has voided the ticket.
+                retry_policy=RetryPolicy(maximum_attempts=1),
+                start_to_close_timeout=_NO_LIMIT,
+                heartbeat_timeout=timedelta(seconds=self._endpoint.options.heartbeat_seconds),
+            )
+            return Reply.model_validate(await handle.result())
+        except ActivityFailureError as error:
+            if isinstance(error.cause, exceptions.TimeoutError):
+                raise WorkerDied from None
+            return Reply(ticket=errand.ticket, worker="", ending="trouble", detail=str(error.cause))
+        except RPCError as error:
+            raise Unreachable(_cause(error)) from None
+        except asyncio.CancelledError as error:  # as `result` raises when the server shuts down
+            if isinstance(error.__cause__, RPCError):
+                raise Unreachable(_cause(error.__cause__)) from None
+            raise
+
+    async def _serve(
+        self, task_queues: Collection[str], take: Take, slots: int, name: str, until: Future[None]
+    ) -> None:
+        @activity.defn(name=ACTIVITY)
+        async def turn(errand: Json) -> Json:
+            return (await _with_heartbeats(partial(take, errand))).to_json()
+
+        workers = [
+            Worker(
+                self._client,
+                task_queue=task_queue,
+                activities=[turn],
+                identity=name,
+                build_id=ACTIVITY,  # or it would hash every module that is loaded
+                max_concurrent_activities=slots,
+                activity_task_poller_behavior=PollerBehaviorSimpleMaximum(_POLLERS),
+                max_heartbeat_throttle_interval=timedelta(seconds=1 / _BEATS_A_TIMEOUT),
+                graceful_shutdown_timeout=_NO_LIMIT,
+            )
+            for task_queue in task_queues
+        ]
+        running = [asyncio.create_task(worker.run()) for worker in workers]
+        await asyncio.wait([*running, asyncio.wrap_future(until)], return_when="FIRST_COMPLETED")
+        await asyncio.gather(*(worker.shutdown() for worker in workers))
+        try:
+            await asyncio.gather(*running)
+        except RuntimeError as error:
+            raise Unavailable(f"{self._endpoint}: {_cause(error.__cause__ or error)}") from None
+
+
+async def _with_heartbeats(work: Callable[[Leash], T]) -> T:
+    leash, timeout = Leash(), activity.info().heartbeat_timeout or _NO_LIMIT
+    working = asyncio.wrap_future(spawn(partial(work, leash)))
+    while True:
+        try:
+            await asyncio.wait([working], timeout=timeout.total_seconds() / _BEATS_A_TIMEOUT)
+        except asyncio.CancelledError:  # the server has given the activity up
+            leash.pull()
+        if working.done():
+            return working.result()
+        activity.heartbeat()
+
+
+def _cause(error: BaseException) -> str:
+    said = " ".join(str(error).split())
+    if isinstance(error, RPCError) and error.status == RPCStatusCode.UNAUTHENTICATED:
+        return f"{said}; see to TEMPORAL_API_KEY, or the profile"
+    return said
+
+
+def _soon(work: Coroutine[Any, Any, T]) -> Future[T]:
+    return asyncio.run_coroutine_threadsafe(work, _loop())
+
+
+@cache
+def _loop() -> asyncio.AbstractEventLoop:
+    """Not that of the async agents, which could hold up a heartbeat."""
+    spawn((loop := asyncio.new_event_loop()).run_forever)
+    return loop

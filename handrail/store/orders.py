@@ -1,0 +1,94 @@
+"""The turns that are out with workers. An order's ticket is a worker's right to spend and record.
+
+Temporal carries an order to a worker, and says when that worker is dead. Whose word counts is
+settled here, in the same transactions as the journal.
+"""
+
+import secrets
+from enum import StrEnum
+from typing import NamedTuple
+
+from handrail.store.connection import Connection
+from handrail.store.journal import Journal
+
+TABLES = """
+CREATE TABLE IF NOT EXISTS handrail_orders (
+    ticket TEXT PRIMARY KEY, run_id TEXT NOT NULL,
+    lease_id TEXT NOT NULL, role TEXT NOT NULL, stage TEXT NOT NULL, worker TEXT NOT NULL
+);
+CREATE INDEX IF NOT EXISTS handrail_orders_by_run ON handrail_orders (run_id);
+"""
+
+
+class OrderStage(StrEnum):
+    WAITING = "waiting"
+    WORKING = "working"
+    CHECKING = "checking"
+    CALLED_OFF = "called_off"
+    """Its worker should end the turn."""
+
+
+IN_FORCE = (OrderStage.WAITING, OrderStage.WORKING, OrderStage.CHECKING)
+
+
+class Order(NamedTuple):
+    ticket: str
+    lease_id: str
+    role: str
+    stage: str = OrderStage.WAITING
+    worker: str = ""
+
+
+_READ = f"SELECT {', '.join(Order._fields)} FROM handrail_orders"
+
+
+class Orders:
+    """One run's."""
+
+    def __init__(self, connection: Connection, run_id: str) -> None:
+        self._use, self._run_id = connection.use, run_id
+        self._journal = Journal(connection, run_id)
+
+    def all(self) -> list[Order]:
+        with self._use() as sql:
+            return [
+                Order(*row) for row in sql.execute(f"{_READ} WHERE run_id = ?", (self._run_id,))
+            ]
+
+    def find(self, ticket: str) -> Order | None:
+        with self._use() as sql:
+            row = sql.execute(f"{_READ} WHERE ticket = ?", (ticket,)).fetchone()
+        return row and Order(*row)
+
+    def give(self, lease_id: str, role: str) -> Order:
+        order = Order(secrets.token_hex(12), lease_id, role)
+        with self._use() as sql:
+            row = (order.ticket, self._run_id, *order[1:])
+            sql.execute("INSERT INTO handrail_orders VALUES (?,?,?,?,?,?)", row)
+        return order
+
+    def claim(self, ticket: str, worker: str) -> Order | None:
+        """Only one worker ever can."""
+        with self._use() as sql:
+            query = (
+                "UPDATE handrail_orders SET stage = ?, worker = ? WHERE ticket = ? AND stage = ?"
+            )
+            values = (OrderStage.WORKING, worker, ticket, OrderStage.WAITING)
+            return self.find(ticket) if sql.execute(query, values).rowcount else None
+
+    def move(self, ticket: str, to: OrderStage, *stages: OrderStage) -> bool:
+        """If it is at one of the stages."""
+        with self._use() as sql:
+            at = ",".join("?" * len(stages))
+            query = f"UPDATE handrail_orders SET stage = ? WHERE ticket = ? AND stage IN ({at})"
+            return bool(sql.execute(query, (to, ticket, *stages)).rowcount)
+
+    def call_off(self) -> None:
+        for order in self.all():
+            self.move(order.ticket, OrderStage.CALLED_OFF, *IN_FORCE)
+
+    def end(self, ticket: str) -> None:
+        """Nothing more is reserved or recorded under it, and what is reserved counts in full."""
+        with self._journal.alone() as sql:
+            sql.execute("DELETE FROM handrail_orders WHERE ticket = ?", (ticket,))
+            self._journal.charge_abandoned(ticket)

@@ -1,0 +1,173 @@
+"""A Postgres database, over one connection.
+
+A driver's advisory lock and all of its writes go through that one, and it is never opened again.
+So the server itself sees to it that a driver which has lost its lock writes nothing more.
+"""
+
+import math
+import os
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from hashlib import blake2b
+from typing import Any
+
+import psycopg
+from psycopg.conninfo import conninfo_to_dict
+
+from handrail import keys
+from handrail.address import PostgresUrl
+from handrail.errors import InputError, StorageError
+from handrail.store.connection import (
+    FORMAT,
+    LOCKED_SECONDS,
+    SECONDS_FOR_A_LOOK,
+    SECONDS_TO_COME_BACK,
+    Connection,
+    Rows,
+    Sql,
+    require_known_format,
+)
+
+_UNLESS_GIVEN = {
+    "fallback_application_name": "handrail",
+    "keepalives_idle": "10",
+    "keepalives_interval": "5",
+    "keepalives_count": "3",
+    "tcp_user_timeout": "25000",
+}
+_SECONDS_TO_CONNECT = 3  # for each address, and `localhost` has two
+_SETTINGS = f"""
+SET lock_timeout = '{LOCKED_SECONDS}s';
+-- A worker that freezes while it reserves must not hold up the others.
+SET idle_in_transaction_session_timeout = '5s';
+-- The lock of a driver whose machine has vanished is free in 25 s, and not in two hours.
+SET tcp_keepalives_idle = 10; SET tcp_keepalives_interval = 5; SET tcp_keepalives_count = 3;
+SET tcp_user_timeout = 25000;
+-- Each reservation must see those that were made while it waited for its turn.
+SET default_transaction_isolation = 'read committed';
+"""
+_ABOUT = (
+    "SELECT current_schema(), current_setting('server_encoding'), pg_postmaster_start_time(),"
+    " to_regclass('handrail_format') IS NOT NULL"
+)
+
+
+class Postgres(Connection):
+    address: PostgresUrl
+
+    def __init__(
+        self, url: PostgresUrl, tables: str, *, create: bool = True, recovers: bool = False
+    ) -> None:
+        super().__init__(recovers=recovers)
+        self.address = url
+        self._held: set[str] = set()
+        self._down_since = math.inf
+        keys.remember("HANDRAIL_DB", url.whole, url.passwords)
+        with ExitStack() as unless_usable:
+            try:
+                self._raw = unless_usable.enter_context(self._connect())
+                self._schema, encoding, self.up_since, has_tables = self._one(_ABOUT)
+                if encoding not in ("UTF8", "SQL_ASCII"):
+                    raise InputError(f"{url} has the encoding {encoding}, and must have UTF8")
+                if not (has_tables or create):
+                    raise InputError(f"{url} holds no run")
+                if not has_tables:
+                    self._make(tables)
+                require_known_format(url, self._one("SELECT max(version) FROM handrail_format")[0])
+            except psycopg.Error as error:
+                raise InputError(f"cannot use {url}: {self._cause(error)}") from None
+            unless_usable.pop_all()
+
+    def execute(self, statement: str, values: Sequence[Any] = (), /) -> Rows:
+        return self._raw.execute(statement.replace("?", "%s"), values, binary=True)
+
+    def insert(self, statement: str, values: Sequence[Any]) -> int:
+        with self.use():
+            return int(self._one(f"{statement} RETURNING number", *values)[0])
+
+    @contextmanager
+    def holding(self, run_id: str) -> Iterator[bool]:
+        deadline = time.monotonic() + SECONDS_FOR_A_LOOK
+        while not (is_ours := self._try_lock(run_id)) and time.monotonic() < deadline:
+            time.sleep(SECONDS_FOR_A_LOOK / 10)
+        try:
+            yield is_ours
+        finally:
+            if is_ours:
+                with suppress(StorageError), self.use():
+                    self._held.remove(run_id)
+                    self._one("SELECT pg_advisory_unlock(?)", self._key("driver", run_id))
+
+    def _try_lock(self, run_id: str) -> bool:
+        with self.use():
+            if run_id in self._held:  # Postgres would grant it to this connection again
+                return False
+            if is_ours := self._one("SELECT pg_try_advisory_lock(?)", self._key("driver", run_id))[
+                0
+            ]:
+                self._held.add(run_id)
+            return bool(is_ours)
+
+    @contextmanager
+    def _use(self, alone_in: str | None) -> Iterator[Sql]:
+        try:
+            is_one = alone_in is None and not self._recovers
+            with nullcontext() if is_one else self._transaction():
+                if alone_in is not None:
+                    self._one("SELECT pg_advisory_xact_lock(?)", self._key("journal", alone_in))
+                yield self
+        except psycopg.Error as error:
+            raise self._failed(f"{self}: {self._cause(error)}") from None
+
+    def _transaction(self) -> ExitStack:
+        """Only a failed BEGIN is tried again: of anything later, nobody knows what was stored."""
+        while True:
+            try:
+                if self._raw.closed and self._recovers:
+                    self._raw = self._connect()
+                (begun := ExitStack()).enter_context(self._raw.transaction())
+                self._down_since = math.inf
+                return begun
+            except psycopg.Error:
+                self._down_since = min(self._down_since, now := time.monotonic())
+                if not self._recovers or now - self._down_since > SECONDS_TO_COME_BACK:
+                    raise
+                self._raw.close()
+                time.sleep(0.2)
+
+    def _close(self) -> None:
+        self._raw.close()
+
+    def _connect(self) -> psycopg.Connection[Any]:
+        timeout = {"connect_timeout": os.environ.get("PGCONNECT_TIMEOUT", _SECONDS_TO_CONNECT)}
+        given: Any = _UNLESS_GIVEN | timeout | conninfo_to_dict(self.address.whole)
+        raw = psycopg.connect(autocommit=True, **given | {"client_encoding": "UTF8"})
+        raw.execute(_SETTINGS)
+        return raw
+
+    def _make(self, tables: str) -> None:
+        with self._raw.transaction():
+            # Two that start at once would both get past `IF NOT EXISTS`.
+            self._one("SELECT pg_advisory_xact_lock(?)", self._key("tables", ""))
+            number = "number BIGINT GENERATED ALWAYS AS IDENTITY PRIMARY KEY"
+            self._raw.execute(tables.format(number=number))
+            self._raw.execute(
+                "CREATE TABLE IF NOT EXISTS handrail_format (version INTEGER PRIMARY KEY);"
+                f"INSERT INTO handrail_format VALUES ({FORMAT}) ON CONFLICT DO NOTHING"
+            )
+
+    def _one(self, statement: str, *values: object) -> Any:
+        return self.execute(statement, values).fetchone()
+
+    def _key(self, purpose: str, run_id: str) -> int:
+        """Advisory locks are shared by all the schemas of a database."""
+        name = f"handrail {self._schema} {purpose} {run_id}".encode(errors="replace")
+        return int.from_bytes(blake2b(name, digest_size=8).digest(), signed=True)
+
+    def _cause(self, error: psycopg.Error) -> str:
+        said = error.diag.message_primary or str(error).strip().partition("\n")[0]
+        if isinstance(error, psycopg.ProgrammingError) and not error.sqlstate:
+            # libpq quotes the part of a URL that it cannot read.
+            return said.partition('"')[0].rstrip(": ")
+        return " ".join(said.split())

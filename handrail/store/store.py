@@ -1,0 +1,143 @@
+"""One database, holding any number of runs."""
+
+import json
+import re
+import time
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+from handrail.address import Database, PostgresUrl, address_of
+from handrail.errors import InputError, requiring_extra, unknown
+from handrail.state import Json
+from handrail.store import checkpoints, drivers, journal, orders, parcels
+from handrail.store.connection import Connection
+from handrail.store.sqlite import Sqlite
+
+if TYPE_CHECKING:
+    from handrail.store.saver import Saver
+
+_RUNS = """
+CREATE TABLE IF NOT EXISTS handrail_runs (
+    {number}, run_id TEXT NOT NULL UNIQUE, repo TEXT, done_at DOUBLE PRECISION, executor TEXT,
+    goal TEXT NOT NULL, spec TEXT NOT NULL
+);
+"""
+_OF_A_RUN = _RUNS + checkpoints.TABLES + journal.TABLES + orders.TABLES + parcels.TABLES
+TABLES = _OF_A_RUN + drivers.TABLES
+_READ = "SELECT run_id, repo, done_at, executor FROM handrail_runs"
+
+
+class StoredRun(NamedTuple):
+    run_id: str
+    repo: str | None
+    done_at: float | None
+    """In seconds since 1970. None unless it is done."""
+    executor: str | None
+    """Where its turns last ran, if not in its driver's process."""
+
+
+class Store:
+    def __init__(
+        self, db: Database | None = None, *, create: bool = True, recovers: bool = False
+    ) -> None:
+        self.address = None if db is None else address_of(db)
+        self.connection = self._connect(create=create, recovers=recovers)
+        self._use = self.connection.use
+        self.checkpoints = checkpoints.Checkpoints(self.connection)
+        self.drivers = drivers.Drivers(self.connection)
+
+    def _connect(self, **how: bool) -> Connection:
+        if not isinstance(self.address, PostgresUrl):
+            return Sqlite(self.address, TABLES, **how)
+        with requiring_extra("postgres"):
+            from handrail.store.postgres import Postgres
+        return Postgres(self.address, TABLES, **how)
+
+    @cached_property
+    def saver(self) -> "Saver":
+        from handrail.store.saver import Saver  # reading a run needs no LangGraph
+
+        return Saver(self.checkpoints)
+
+    def close(self) -> None:
+        self.connection.close()
+
+    def journal(self, run_id: str) -> journal.Journal:
+        return journal.Journal(self.connection, run_id)
+
+    def orders(self, run_id: str) -> orders.Orders:
+        return orders.Orders(self.connection, run_id)
+
+    def parcels(self, run_id: str) -> parcels.Parcels:
+        return parcels.Parcels(self.connection, run_id)
+
+    def runs(self) -> list[StoredRun]:
+        """Newest first."""
+        with self._use() as sql:
+            return [StoredRun(*row) for row in sql.execute(f"{_READ} ORDER BY number DESC")]
+
+    def find_run(self, run_id: str) -> StoredRun | None:
+        with self._use() as sql:
+            row = sql.execute(f"{_READ} WHERE run_id = ?", (run_id,)).fetchone()
+        return row and StoredRun(*row)
+
+    def require_run(self, run_id: str) -> StoredRun:
+        if (run := self.find_run(run_id)) is None:
+            known = (each.run_id for each in self.runs())
+            raise InputError(f"{self.connection}: {unknown('run', run_id, known)}")
+        return run
+
+    def has_begun(self, run_id: str) -> bool:
+        return self.checkpoints.latest(run_id) is not None
+
+    def add_run(self, run_id: str, goal: Json, spec: Json | None, repo: Path | None) -> None:
+        """Before its preflight, so that a run which is killed there can be resumed too."""
+        with self._use() as sql:
+            sql.execute(
+                "INSERT INTO handrail_runs (run_id, repo, goal, spec) VALUES (?,?,?,?)"
+                " ON CONFLICT (run_id) DO UPDATE"
+                " SET repo = excluded.repo, goal = excluded.goal, spec = excluded.spec",
+                (run_id, repo and str(repo), json.dumps(goal), json.dumps(spec)),
+            )
+
+    def note_executor(self, run_id: str, executor: str | None) -> None:
+        with self._use() as sql:
+            query = "UPDATE handrail_runs SET executor = ? WHERE run_id = ?"
+            sql.execute(query, (executor, run_id))
+
+    def note_done(self, run_id: str) -> None:
+        with self._use(alone_in=run_id) as sql:
+            sql.execute(
+                "UPDATE handrail_runs SET done_at = coalesce(done_at, ?) WHERE run_id = ?",
+                (time.time(), run_id),
+            )
+            query = "DELETE FROM handrail_parcels WHERE run_id = ? AND kind = 'commits'"
+            sql.execute(query, (run_id,))
+
+    def goal_of(self, run_id: str) -> Json:
+        return dict(self._given("goal", run_id))
+
+    def spec_of(self, run_id: str) -> Json | None:
+        """None unless the run was started from a file."""
+        spec: Json | None = self._given("spec", run_id)
+        return spec
+
+    def _given(self, column: Literal["goal", "spec"], run_id: str) -> Any:
+        self.require_run(run_id)
+        with self._use() as sql:
+            [(text,)] = sql.execute(
+                f"SELECT {column} FROM handrail_runs WHERE run_id = ?", (run_id,)
+            )
+            return json.loads(text)
+
+    def remove_run(self, run_id: str) -> None:
+        with self._use(alone_in=run_id) as sql:
+            for table in re.findall(r"TABLE IF NOT EXISTS (\w+)", _OF_A_RUN):
+                sql.execute(f"DELETE FROM {table} WHERE run_id = ?", (run_id,))
+
+    def shrink(self) -> None:
+        """Give the room of removed runs back to the disk. Postgres sees to its own."""
+        if isinstance(self.address, Path):
+            with self._use() as sql:
+                sql.execute("VACUUM")  # it locks the file while it works

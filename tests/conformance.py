@@ -1,0 +1,93 @@
+"""With `--on-servers`, the tests of the promises run again on each store and executor.
+
+They are not changed for it. Whatever `db` a test gives is swapped for one of that store, and two
+workers serve whatever team it drives.
+"""
+
+import os
+from contextlib import ExitStack
+
+import pytest
+
+from handrail.address import address_of
+from handrail.graph import Team
+from handrail.graph.drive import Drive
+from handrail.metering import current_meter
+from handrail.remote import Endpoint, Worker
+from handrail.store import Place
+
+SETTINGS = ["postgres-local", "sqlite-temporal", "postgres-temporal"]
+"""`make test` has the fourth."""
+
+
+def pytest_addoption(parser):
+    parser.addoption("--on-servers", action="store_true", help=__doc__.partition("\n")[0])
+
+
+def pytest_generate_tests(metafunc):
+    marker = metafunc.definition.get_closest_marker
+    if metafunc.config.getoption("--on-servers") and (
+        marker("conformance") or os.environ.get("ALL")
+    ):
+        excepted = marker("not_on").args if marker("not_on") else ()
+        settings = [each for each in SETTINGS if not {*each.split("-")} & {*excepted}]
+        metafunc.parametrize("setting", settings, indirect=True)
+
+
+@pytest.fixture(scope="session")
+def postgres(tmp_path_factory):
+    from tests.servers import Postgres
+
+    with Postgres(tmp_path_factory.mktemp("postgres"), "fsync=off") as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def temporal(tmp_path_factory):
+    from tests.servers import Temporal
+
+    with Temporal(tmp_path_factory.mktemp("temporal"), is_durable=False) as server:
+        yield server
+
+
+@pytest.fixture(autouse=True)
+def setting(request, monkeypatch, tmp_path_factory):
+    store, _, executor = getattr(request, "param", "").partition("-")
+    if store == "postgres":
+        _keep_runs_in(request.getfixturevalue("postgres").new_db, monkeypatch)
+    elif store:
+        _keep_runs_in(lambda: tmp_path_factory.mktemp("store") / "db", monkeypatch)
+    with ExitStack() as workers:
+        if executor == "temporal":
+            _give_turns_to(request.getfixturevalue("temporal"), workers, monkeypatch)
+        yield
+
+
+def _keep_runs_in(new_db, monkeypatch):
+    places = {}
+
+    def place(team, db):
+        key = team if db is None else address_of(db)
+        if key not in places:
+            places[key] = Place(address_of(new_db()))
+            with places[key].open(create=True):
+                pass
+        return places[key]
+
+    monkeypatch.setattr(Team, "_place", place)
+
+
+def _give_turns_to(temporal, workers, monkeypatch):
+    new_session, endpoints = Drive.new_session, {}
+
+    def on_workers(drive, store):
+        if store.address and not current_meter():
+            if (key := (drive.roster, store.address)) not in endpoints:
+                endpoints[key] = endpoint = Endpoint.parse(temporal.new_executor())
+                for _ in range(2):
+                    worker = Worker(drive.roster, drive.site, store.address, endpoint, 16, ())
+                    workers.enter_context(worker)
+            drive.executor = endpoints[key]
+        return new_session(drive, store)
+
+    monkeypatch.setattr(Drive, "new_session", on_workers)
