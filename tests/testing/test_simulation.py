@@ -93,7 +93,7 @@ def no_cap_on_a_task(patch):
 
 
 def reservations_ignore_the_caps(patch):
-    patch(Budget, "fit", lambda self, want, *_: Fit(want.most))
+    patch(Budget, "fit", lambda self, want, *_, **__: Fit(want.most))
 
 
 def a_kill_refunds_what_was_reserved(patch):
