@@ -4,7 +4,6 @@ They are not changed for it. Whatever `db` a test gives is swapped for one of th
 workers serve whatever team it drives.
 """
 
-import os
 from contextlib import ExitStack
 
 import pytest
@@ -26,9 +25,7 @@ def pytest_addoption(parser):
 
 def pytest_generate_tests(metafunc):
     marker = metafunc.definition.get_closest_marker
-    if metafunc.config.getoption("--on-servers") and (
-        marker("conformance") or os.environ.get("ALL")
-    ):
+    if metafunc.config.getoption("--on-servers") and marker("conformance"):
         excepted = marker("not_on").args if marker("not_on") else ()
         settings = [each for each in SETTINGS if not {*each.split("-")} & {*excepted}]
         metafunc.parametrize("setting", settings, indirect=True)
@@ -84,9 +81,9 @@ def _give_turns_to(temporal, workers, monkeypatch):
         if store.address and not current_meter():
             if (key := (drive.roster, store.address)) not in endpoints:
                 endpoints[key] = endpoint = Endpoint.parse(temporal.new_executor())
-                for _ in range(2):
-                    worker = Worker(drive.roster, drive.site, store.address, endpoint, 16, ())
-                    workers.enter_context(worker)
+                given = (drive.roster, drive.site, store.address, endpoint, 20, ())
+                for worker in [workers.enter_context(Worker(*given)) for _ in range(2)]:
+                    workers.callback(worker.stop)  # so that they drain side by side
             drive.executor = endpoints[key]
         return new_session(drive, store)
 

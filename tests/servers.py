@@ -82,6 +82,9 @@ class Postgres(Server):
             cursor = connection.execute(statement)
             return cursor.fetchall() if cursor.description else None
 
+    def end_drivers_connections(self):
+        self.sql("SELECT pg_terminate_backend(pid, 5000) FROM pg_locks WHERE locktype = 'advisory'")
+
     def _as_user(self, program, *arguments):
         """It refuses to run as root."""
         another = ["unshare", "--map-user=1", "--map-group=1"] if os.geteuid() == 0 else []

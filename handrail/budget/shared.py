@@ -14,7 +14,7 @@ _SECONDS_BETWEEN_LOOKS = 0.25
 
 class SharedBudget(Budget):
     def __init__(self, store: Store, run_id: str, limits: Limits) -> None:
-        self._orders, self._parcels = store.orders(run_id), store.parcels(run_id)
+        self._orders, self.parcels = store.orders(run_id), store.parcels(run_id)
         self._last_charge = self._last_terms = 0
         super().__init__(store.journal(run_id), limits)
 
@@ -51,6 +51,6 @@ class SharedBudget(Budget):
             self._count(charge.task_id, charge.role, charge.usage)
             self._last_charge = charge.number
         # A resume may change the caps while a turn runs on.
-        for terms in self._parcels.listed("terms", after=self._last_terms):
+        for terms in self.parcels.listed("terms", after=self._last_terms):
             self.limits = Limits.model_validate(terms.label.get("limits", {}))
             self._last_terms = terms.number

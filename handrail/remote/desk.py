@@ -79,7 +79,6 @@ class Desk:
                     if each.shift.run_id == run_id and ticket not in in_force:
                         each.leash.pull()
             for mark, shift in self._shifts.copy().items():
-                shift.send_incidents()
                 if self._is_over(mark, shift):
                     self._drop(mark)
 
@@ -132,7 +131,7 @@ class Desk:
             said = f"the work of worker {self.name} came after its turn had been given up"
             task_id = order.lease_id.rpartition("/")[0]
             late = Incident(kind=Kind.REFUSED, reason=said, task_id=task_id, role=order.role)
-            store.parcels(run_id).send("news", {"incident": late.to_json()})
+            store.parcels(run_id).tell(late)
 
     def _fit_to_send(self, reply: Reply) -> Reply:
         keys = Keys(role.agent for role in self._kit.roster.roles.values())

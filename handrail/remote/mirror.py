@@ -45,9 +45,7 @@ class Mirror(Repository):
             said = (
                 f"the edits that turn {lease_id} left have {len(content):,} bytes: too many to keep"
             )
-            self._parcels.send(
-                "news", {"incident": Incident(kind=Kind.NOTICE, reason=said).to_json()}
-            )
+            self._parcels.tell(Incident(kind=Kind.NOTICE, reason=said))
 
 
 def _receive(path: Path, parcels: Parcels, after: int) -> int:

@@ -15,7 +15,7 @@ from handrail.remote.dispatch import SECONDS_BETWEEN_OUTAGES, Dispatch
 from handrail.remote.endpoint import Endpoint
 from handrail.remote.errand import VERSION, Errand, Terms
 from handrail.remote.likeness import likeness
-from handrail.remote.shipping import Shipper
+from handrail.remote.shipping import Shipper, start_of
 from handrail.runtime import Session, Site
 from handrail.runtime.git import WorkspaceError
 from handrail.runtime.jobs import halt_for
@@ -58,11 +58,12 @@ class RemoteSession(Session):
             else:
                 self._orders.end(order.ticket)
         parcels, origin = self._store.parcels(self.run_id), None
-        means = outfitter.means(goal, limits, opened, is_new=is_new, roles=())
-        if workspace := means.workspace:
-            start = opened.head if opened and opened.head else workspace.repository.start
-            self._shipper = Shipper(workspace, parcels, start)
-            with as_bad_input():
+        with as_bad_input():
+            settings = self._site.workspace
+            start = start_of(settings, self.run_id, opened) if settings else ""
+            means = outfitter.means(goal, limits, opened, is_new=is_new, roles=())
+            if means.workspace:
+                self._shipper = Shipper(means.workspace, parcels, start)
                 origin = self._shipper.origin(self._site.folder)
         team = likeness(self._roster, self._site.workspace)
         parcels.send("terms", Terms(limits=limits, team=team, origin=origin).to_json())
@@ -92,6 +93,10 @@ class RemoteSession(Session):
         order = self._inherited.pop(job.lease.id, None)
         reach = (self._temporal, self._endpoint)
         return Dispatch(job, self._store, *reach, errand, order, self._note_outage).outcome()
+
+    def _incidents(self) -> list[Incident]:
+        self._take_parcels()
+        return super()._incidents()
 
     def _look(self) -> None:
         super()._look()

@@ -26,7 +26,7 @@ from handrail.runtime.jobs import outcome_of
 from handrail.runtime.outfit import Means, as_bad_input
 from handrail.runtime.turns import F, Job
 from handrail.runtime.workspace import GitWorkspace
-from handrail.state import Finished, Halt, Roster, StateView
+from handrail.state import Finished, Halt, Incident, Roster, StateView
 from handrail.store import Store
 from handrail.store.checkpoints import Checkpoints
 from handrail.store.orders import Order, OrderStage
@@ -74,11 +74,6 @@ class Shift:
                 if self._bench:
                     self._bench.keep_edits(lease.id)
         return None
-
-    def send_incidents(self) -> None:
-        while self._means and self._means.incidents:
-            incident = self._means.incidents.popleft().to_json()
-            self._kit.store.parcels(self.run_id).send("news", {"incident": incident})
 
     def close(self) -> None:
         if self._bench:
@@ -139,6 +134,10 @@ class _OrderedJob(Job):
         with budget.journal.alone():
             budget.require_order(self.ticket, *OrderStage)
             return super().record(finished)
+
+    def _tell(self, incident: Incident) -> None:
+        with suppress(StorageError):
+            cast(SharedBudget, self.means.budget).parcels.tell(incident)
 
 
 def _under(means: Means, leash: Leash) -> Means:

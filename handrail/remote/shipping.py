@@ -9,8 +9,10 @@ from handrail.keys import without_login
 from handrail.remote.errand import Origin
 from handrail.runtime.git import git, line
 from handrail.runtime.packs import MAX_PACK_BYTES, pack
+from handrail.runtime.repository import Repository
 from handrail.runtime.turns import Job
 from handrail.runtime.workspace import GitWorkspace
+from handrail.state import Opened, Workspace
 from handrail.store.parcels import Parcels
 
 
@@ -35,7 +37,6 @@ class Shipper:
             )
             files = {"info/exclude": files.get("info/exclude", b"")}
         elif self._start not in self._sent:
-            self._require_small()
             self._send(self._start, pack(self._repo, self._start, lacking=[]))
         return Origin(
             name=self._repo.name,
@@ -60,10 +61,15 @@ class Shipper:
         self._parcels.send("commits", {"commit": commit}, content)
         self._sent.append(commit)
 
-    def _require_small(self) -> None:
-        size = int(git(self._repo, "rev-list", "--objects", "--disk-usage", self._start))
+
+def start_of(workspace: Workspace, run_id: str, opened: Opened | None) -> str:
+    """The run's first commit. Raises `InputError` if it has no way to the workers."""
+    start = opened.head if opened and opened.head else Repository(workspace.repo, run_id).start
+    if not workspace.remote:
+        size = int(git(workspace.repo, "rev-list", "--objects", "--disk-usage", start))
         if size > MAX_PACK_BYTES:
             raise InputError(
-                f"the history of {self._repo} has {size:,} bytes, and the store carries up to "
+                f"the history of {workspace.repo} has {size:,} bytes, and the store carries up to "
                 f"{MAX_PACK_BYTES:,} to workers; name a `remote` in the workspace"
             )
+    return start

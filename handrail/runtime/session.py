@@ -33,6 +33,7 @@ from handrail.state import (
     Finished,
     Goal,
     Halt,
+    Incident,
     Json,
     Limits,
     Opened,
@@ -133,14 +134,13 @@ class Session:
             arrival = self._next(view, wind_up)
         if isinstance(arrival, Halt):
             self._end_jobs()
-        incidents = self._means.incidents
         lease_id = arrival.lease_id if isinstance(arrival, Finished) else ""
         self._checking_since.pop(lease_id, None)
         stamp = {
             "seconds": self._seconds(),
             "began": self._began.pop(lease_id, 0.0),
             "charges": self._journal.charges(after=view.state["last_charge"]),
-            "incidents": [incidents.popleft() for _ in range(len(incidents))],
+            "incidents": self._incidents(),
             "is_stopping": self.is_stopping,
         }
         return arrival.model_copy(update=stamp)
@@ -177,6 +177,10 @@ class Session:
     def _look(self) -> None:
         """At what other processes have stored."""
         self._stops_from_afar = self._store.drivers.stops(self._driver)
+
+    def _incidents(self) -> list[Incident]:
+        noted = self._means.incidents
+        return [noted.popleft() for _ in range(len(noted))]
 
     def _take_parcels(self) -> None:
         parcels = self._store.parcels(self.run_id)

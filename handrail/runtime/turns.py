@@ -74,8 +74,11 @@ class Job:
         )
 
     def note(self, kind: Kind, reason: str) -> None:
-        about = {"task_id": self.lease.task_id, "role": self.lease.role}
-        self.means.incidents.append(Incident(kind=kind, reason=reason, **about))
+        lease = self.lease
+        self._tell(Incident(kind=kind, reason=reason, task_id=lease.task_id, role=lease.role))
+
+    def _tell(self, incident: Incident) -> None:
+        self.means.incidents.append(incident)
 
     def record(self, finished: F) -> F:
         """Put it in the journal, with any key that an agent or a check has printed hidden."""

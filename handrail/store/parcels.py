@@ -3,7 +3,7 @@
 import json
 from typing import Literal, NamedTuple
 
-from handrail.state import Json
+from handrail.state import Incident, Json
 from handrail.store.connection import Connection
 
 TABLES = """
@@ -34,6 +34,9 @@ class Parcels:
                 "INSERT INTO handrail_parcels (run_id, kind, label, content) VALUES (?,?,?,?)",
                 (self._run_id, kind, json.dumps(label), content),
             )
+
+    def tell(self, incident: Incident) -> None:
+        self.send("news", {"incident": incident.to_json()})
 
     def listed(self, kind: Kind, after: int = 0) -> list[Parcel]:
         """Oldest first."""

@@ -12,6 +12,8 @@ from handrail.store import Payer, Store
 from handrail.threads import Leash, spawn
 from tests.kit import PATIENCE, Spy, approve, entries, goal, numbered, statuses, team, until
 
+pytestmark = pytest.mark.conformance
+
 
 def spender(tokens=0, usd=0.0, then=lambda turn: "work"):
     def spend(turn):

@@ -12,6 +12,8 @@ from pydantic import BaseModel
 from handrail import Done, Failed, Limits, Role, Task, Team, Transfer, Verdict
 from tests.kit import Spy, approve, entries, goal, statuses, team
 
+pytestmark = pytest.mark.conformance
+
 
 def test_a_handoff_carries_the_whole_contract():
     def start(turn):

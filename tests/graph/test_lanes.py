@@ -1,13 +1,13 @@
 """P3: bounded width, and no lane waits for another."""
 
-import sqlite3
 import threading
-from contextlib import closing
 
 import pytest
 
 from handrail import Limits, Role, Task, Team, Verdict
 from tests.kit import PATIENCE, Spy, approve, entries, goal, numbered, statuses, team
+
+pytestmark = pytest.mark.conformance
 
 
 def test_a_free_lane_never_waits_for_a_slow_one(tmp_path):
@@ -20,11 +20,12 @@ def test_a_free_lane_never_waits_for_a_slow_one(tmp_path):
     def watch(view):
         accepted = [name for name in view.state["tasks"] if view.status(name) == "accepted"]
         if len(accepted) == 5 and not release.is_set():
-            with closing(sqlite3.connect(tmp_path / "db")) as other:
+            with crew._place(tmp_path / "db").open() as store, store.connection.use() as other:
                 saved.extend(other.execute("SELECT lease_id FROM handrail_receipts"))
             release.set()
 
-    result = team(work, approve, max_children=2).start(numbered(6), tmp_path / "db").finish(watch)
+    crew = team(work, approve, max_children=2)
+    result = crew.start(numbered(6), tmp_path / "db").finish(watch)
     assert result.status == "done"
     assert sorted(saved) == [(f"t{task}/{turn}",) for task in range(1, 6) for turn in (1, 2)]
 

@@ -8,6 +8,8 @@ import pytest
 from handrail import Done, Failed, Limits, Role, Task, Team, Transfer, Verdict
 from tests.kit import PATIENCE, Spy, approve, entries, goal, numbered, statuses, team
 
+pytestmark = pytest.mark.conformance
+
 
 def ring(size, agent, **limits):
     names = [f"r{number}" for number in range(size)]

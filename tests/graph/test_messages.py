@@ -7,6 +7,8 @@ import pytest
 from handrail import Done, Goal, Limits, Role, Split, Task, Team, Transfer, Verdict
 from tests.kit import PATIENCE, Spy, approve, entries, goal, write
 
+pytestmark = pytest.mark.conformance
+
 
 def pair(a, b, *more, workspace=None, **limits):
     roles = [Role(id="a", agent=a, transfers_to="b"), Role(id="b", agent=b), *more]

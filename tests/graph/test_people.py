@@ -13,6 +13,8 @@ from handrail.store import Store
 from handrail.testing import ScriptedModel, tool_call
 from tests.kit import PATIENCE, Spy, approve, entries, goal, statuses, team, write
 
+pytestmark = pytest.mark.conformance
+
 AWKWARD = '  Use "é", {"kind": "failed"}\n\tand \x1b[2J  '
 
 

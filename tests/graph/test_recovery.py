@@ -11,6 +11,8 @@ from handrail import InputError, Limits, Role, RunBusy, Task, Team, Verdict
 from handrail.threads import spawn
 from tests.kit import PATIENCE, Spy, approve, entries, goal, numbered, team, until
 
+pytestmark = pytest.mark.conformance
+
 
 class Cut(Exception):
     pass
@@ -124,6 +126,7 @@ def test_cancelling_arun_cancels_its_agents_and_frees_the_run():
     assert asyncio.run(main()).status == "done"
 
 
+@pytest.mark.not_on("postgres", "temporal")  # it is about the file
 def test_resuming_from_a_missing_database_creates_none(tmp_path):
     with pytest.raises(InputError, match="there is no database"):
         team(approve).resume("run", tmp_path / "missing")

@@ -7,6 +7,8 @@ import pytest
 from handrail import Divergence, InputError, Task, Verdict
 from tests.kit import Spy, entries, goal, numbered, team
 
+pytestmark = pytest.mark.conformance
+
 
 def draft(turn):
     with turn.reserve(tokens=20) as charge:

@@ -12,6 +12,8 @@ from handrail.views.lanes import Lanes
 from handrail.views.timeline import Timeline
 from tests.kit import PEERS, Spy, entries, goal, statuses, team, until, write
 
+pytestmark = pytest.mark.conformance
+
 HELD = "touch checking-$$; until [ -e go ]; do sleep 0.02; done"
 
 

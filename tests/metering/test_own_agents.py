@@ -20,6 +20,8 @@ from handrail.testing import ScriptedModel, tool_call
 from tests.kit import entries, goal, numbered, team
 from tests.provider import READ, WRITTEN, Error
 
+pytestmark = pytest.mark.conformance
+
 
 def costing(tokens, reply="work"):
     message = AIMessage(reply) if isinstance(reply, str) else reply

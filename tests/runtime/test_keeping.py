@@ -10,6 +10,8 @@ from handrail import Done, Failed, Limits, Role, Split, Task, Team, Transfer, Ve
 from handrail.runtime import changes
 from tests.kit import PATIENCE, git, goal, team, write
 
+pytestmark = pytest.mark.conformance
+
 CARELESS = """
 echo lost > b; git stash; git stash drop; git stash clear
 git branch -D main feature; git tag -d v1; git checkout -b main; git commit --allow-empty -m x
@@ -46,6 +48,7 @@ def test_careless_git_reaches_neither_the_user_nor_another_lane(repo, tmp_path):
     assert (git(tmp_path / "origin", "show-ref"), project.kept("a")) == (pushed, [])
 
 
+@pytest.mark.not_on("temporal")  # it looks before the workers have cleared up
 def test_git_does_not_climb_out_of_a_clone_whose_own_is_gone(repo, monkeypatch):
     project = repo({"a": "old", ".gitignore": "tmp"})
     write(project.path, {"a": "dirty"})

@@ -9,6 +9,8 @@ from handrail import Done, InputError, Limits, Task, Workspace
 from handrail.reducers import append
 from tests.kit import PATIENCE, Spy, approve, entries, git, goal, statuses, team, when, write
 
+pytestmark = pytest.mark.conformance
+
 
 def own_file(turn):
     write(turn.workdir, {turn.handoff.task_id: f"attempt {turn.handoff.attempt}"})

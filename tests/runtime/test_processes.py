@@ -15,6 +15,8 @@ from handrail.process import launcher
 from handrail.threads import Leash
 from tests.kit import PATIENCE, entries, goal, is_running, pids, team
 
+pytestmark = pytest.mark.conformance
+
 # Children that ignore SIGTERM, leave the session, or drop their environment.
 SCATTER = """
 sh -c 'trap "" TERM; exec sleep 600' & a=$!
@@ -153,6 +155,7 @@ def test_an_abandoned_thread_starts_no_process_and_no_nested_turn():
     assert (seen.get(timeout=PATIENCE), Path("ran").exists()) == ("cancelled", False)
 
 
+@pytest.mark.not_on("temporal")  # what stops a driver does not shut a worker's machine down
 def test_a_turn_that_fails_once_the_run_is_stopping_uses_no_attempt():
     def work(turn):
         if not stops:

@@ -7,6 +7,8 @@ import pytest
 from handrail import Role, Task, Team, Transfer, Verdict
 from tests.kit import PATIENCE, Spy, entries, git, goal, team, write
 
+pytestmark = pytest.mark.conformance
+
 PROJECT = {
     "calc.py": "def add(a, b):\n    return a - b\n",
     "tests/test_calc.py": "from calc import add\n\ndef test_add():\n    assert add(1, 2) == 3\n",
@@ -136,6 +138,7 @@ def test_what_setup_and_tool_caches_leave_neither_lands_nor_trips_the_gate(repo,
     assert project.git("diff", "--name-only", "HEAD", result.branch) == "calc.py"
 
 
+@pytest.mark.not_on("temporal")  # each worker has clones of its own
 def test_a_clone_is_reused_and_cleaned_and_set_up_once(repo, tmp_path):
     project, found = repo({"a": "", ".gitignore": "*.log"}), []
 

@@ -25,15 +25,15 @@ def work(turn):
     with turn.reserve(tokens=100) as charge:
         seen = "".join(sorted(path.name for path in turn.workdir.glob("[a-f]")))
         (turn.workdir / task).write_text(f"{os.getpid()} {seen}")
-        note("called", turn.id, os.getpid())
-        while task in "cde" and not any(home.glob(f"go{os.getpid()}")) and not any(home.glob("go")):
+        note("work", turn.id, os.getpid())
+        while task in "cde" and not {"go", f"go{os.getpid()}"} & {*os.listdir(home)}:
             time.sleep(0.02)
         charge.settle(tokens=60)
     return task
 
 def review(turn):
     with turn.reserve(tokens=100) as charge:
-        note("called", turn.id, os.getpid())
+        note("review", turn.id, os.getpid())
         charge.settle(tokens=60)
     return Verdict(turn.handoff.task_id in turn.handoff.files_touched)
 """
@@ -114,10 +114,14 @@ class Fleet(ExitStack):
     def resume(self, *flags):
         return self.command("resume", "r", "--executor", self.executor, "--json", *flags)
 
-    def calls(self):
+    def calls(self, *stages):
         """Each model call's lease and process."""
         lines = (line.split() for line in (self.home / "log").read_text().splitlines())
-        return [(turn_id.removeprefix("r/"), int(pid)) for _, turn_id, pid in lines]
+        return [
+            (turn_id.removeprefix("r/"), int(pid))
+            for stage, turn_id, pid in lines
+            if stage in (stages or [stage])
+        ]
 
     def in_mid_run(self):
         """Two tasks have landed, and three turns hold a reservation. Gives who has which."""
@@ -128,23 +132,23 @@ class Fleet(ExitStack):
     def let_go(self, worker=None):
         Path(self.home, f"go{worker.pid if worker else ''}").touch()
 
-    def verify(self, driver, repeated=()):
-        """The cap stops it; with more it ends, with the right branch, and it replays."""
+    def verify(self, driver, lost=""):
+        """The cap stops it; with more it ends, with the right branch, and it replays.
+
+        Only the tasks whose turns were `lost` have had a second call, and are charged for both.
+        """
         stopped = driver.result()
         assert stopped["reason"] == "max_tokens", stopped["ledger"][-1]
         assert 60 * len(self.calls()) <= stopped["spend"]["tokens"] <= CAP
 
         result = self.resume("--max-tokens", "10000").result()
         assert result["status"] == "done", result["ledger"][-1]
-        leases = [lease_id for lease_id, _ in self.calls()]
-        assert {each for each in leases if leases.count(each) > 1} == set(repeated)
-        assert result["spend"]["tokens"] == 120 * len(TASKS) + 100 * (len(leases) - 2 * len(TASKS))
+        assert sorted(lease_id[0] for lease_id, _ in self.calls()) == sorted(TASKS * 2 + lost)
+        assert result["spend"]["tokens"] == 120 * len(TASKS) + 100 * len(lost)
 
         subjects = self.repo.git("log", "--format=%s", "HEAD..handrail/r").splitlines()
         assert sorted(subjects) == [*TASKS]
-        last_caller = {
-            lease_id[0]: pid for lease_id, pid in self.calls() if self._is_work(lease_id)
-        }
+        last_caller = {lease_id[0]: pid for lease_id, pid in self.calls("work")}
         for task in TASKS:
             pid, _, seen = self.repo.git("show", f"handrail/r:{task}").partition(" ")
             assert int(pid) == last_caller[task]
@@ -152,10 +156,6 @@ class Fleet(ExitStack):
         assert self.repo.checkout() == self.repo.expected
         assert self.command("replay", "r", "--json").result() == result
         return result
-
-    def _is_work(self, lease_id):
-        ours = [each for each, _ in self.calls() if each[0] == lease_id[0]]
-        return lease_id == ours[0]
 
 
 def said(result, kind):

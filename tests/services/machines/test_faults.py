@@ -6,9 +6,7 @@ import pytest
 
 from tests.kit import PATIENCE, until
 from tests.servers import Postgres, Temporal
-from tests.services.machines.fleet import Fleet, said
-
-ALL_THREE = ["c/1", "d/1", "e/1"]
+from tests.services.machines.fleet import HELD, Fleet, said
 
 
 def test_a_killed_workers_turns_are_given_out_again_and_its_spend_is_charged(fleet):
@@ -17,7 +15,7 @@ def test_a_killed_workers_turns_are_given_out_again_and_its_spend_is_charged(fle
     first.kill()
     fleet.worker()
     fleet.let_go()
-    result = fleet.verify(driver, repeated=ALL_THREE)
+    result = fleet.verify(driver, lost=HELD)
     assert result["spend"]["uncertain"]["tokens"] == 300
     assert (
         sum(f"{first.pid}@worker1 has sent no heartbeat" in n for n in said(result, "notice")) == 3
@@ -38,7 +36,7 @@ def test_a_frozen_worker_that_returns_has_its_results_refused(fleet):
     first.terminate()
     assert first.wait(PATIENCE) == 0
     fleet.let_go()
-    result = fleet.verify(driver, repeated=ALL_THREE)
+    result = fleet.verify(driver, lost=HELD)
     assert result["spend"]["uncertain"]["tokens"] == 300
     assert [text.split()[0] for text in fleet.repo.kept("c")].count(str(first.pid)) == 1
 
@@ -73,10 +71,7 @@ def test_a_driver_that_has_lost_its_lock_writes_nothing_more(fleet, postgres):
     _, first = fleet.worker(), fleet.run()
     fleet.in_mid_run()
     first.send_signal(signal.SIGSTOP)
-    postgres.sql(
-        "SELECT pg_terminate_backend(pid, 5000) FROM pg_locks WHERE locktype = 'advisory' AND pid IN"
-        " (SELECT pid FROM pg_locks GROUP BY pid HAVING bool_and(locktype <> 'transactionid'))"
-    )
+    postgres.end_drivers_connections()
     second = fleet.resume()
     second.says("taking up")
     everything = "SELECT (SELECT max(number) FROM handrail_checkpoints), * FROM handrail_orders"
@@ -130,7 +125,7 @@ def test_turns_that_temporal_has_forgotten_are_given_out_again(tmp_path, postgre
         temporal.start()
         until(lambda: len(fleet.calls()) > 7)
         fleet.let_go()
-        fleet.verify(driver, repeated=ALL_THREE)
+        fleet.verify(driver, lost=HELD)
 
 
 def test_a_draining_worker_finishes_its_turns_and_takes_no_more(fleet):
@@ -156,5 +151,5 @@ def test_a_second_signal_gives_a_workers_turns_back_with_their_edits_kept(fleet)
     assert first.wait(PATIENCE) == 0
     fleet.worker()
     fleet.let_go()
-    fleet.verify(driver, repeated=ALL_THREE)
+    fleet.verify(driver, lost=HELD)
     assert f"{first.pid} ab" in fleet.repo.kept("c")

@@ -28,7 +28,9 @@ else:
 """
 
 
-@pytest.mark.parametrize("password", [PASSWORD, "ordinary", "p%40ss%2Fw%3Ard-1"])
+@pytest.mark.parametrize(
+    "password", [PASSWORD, "swordfish", "p%40ss%2Fw%3Ard-1"], ids=["long", "word", "encoded"]
+)
 def test_every_command_works_and_no_password_is_printed_or_stored(postgres, cli, password):
     user = f"user_{len(password)}"
     plain = password.replace("%40", "@").replace("%2F", "/").replace("%3A", ":")
@@ -101,7 +103,7 @@ def test_a_driver_that_has_lost_its_lock_does_not_move_the_branch(postgres, repo
     db, project, landed = postgres.new_db(), repo({"a": ""}), Repository.landed
 
     def losing_the_lock(*arguments):
-        postgres.sql("SELECT pg_terminate_backend(pid, 5000) FROM pg_locks WHERE objsubid = 1")
+        postgres.end_drivers_connections()
         return landed(*arguments)
 
     crew = team(lambda turn: write(turn.workdir, {"a": "new"}), workspace=project.workspace())

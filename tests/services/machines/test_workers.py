@@ -23,7 +23,7 @@ from handrail.store import Payer, Store
 from handrail.threads import background_loop, spawn
 from tests.kit import PATIENCE, goal, is_running, numbered, pids, team, until
 from tests.servers import PROGRAMS
-from tests.services.machines.fleet import said
+from tests.services.machines.fleet import HELD, said
 
 STUBBORN = "trap '' TERM; sleep 600 & echo $$ $! > $FLEET/pids; echo half > a; wait"
 
@@ -86,7 +86,7 @@ def test_a_new_worker_clears_up_after_a_killed_one_and_sends_its_edits(fleet):
     assert [*temp.iterdir()]
     fleet.worker()
     fleet.let_go()
-    fleet.verify(driver, repeated=["c/1", "d/1", "e/1"])
+    fleet.verify(driver, lost=HELD)
     assert f"{first.pid} ab" in fleet.repo.kept("c")
     until(lambda: not [*temp.iterdir()])
 

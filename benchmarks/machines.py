@@ -1,0 +1,154 @@
+"""A driver, worker processes, Postgres and Temporal: how full the lanes are, and who pays what."""
+
+import json
+import subprocess
+import sys
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+from unittest import mock
+
+import psutil
+import psycopg
+from langgraph.checkpoint.postgres import PostgresSaver
+
+from benchmarks.apart import apart, by_name
+from benchmarks.peers.scripts import text_of
+from benchmarks.work import AMPLE_TOKENS, approve, tasks_run
+from handrail import Turn
+from handrail.graph.checkpoints import config_for
+from handrail.spec import load_spec
+from tests.servers import Postgres, Temporal
+
+TURNS, SECONDS, LANES, WORKERS = 2000, 2, 64, 4
+_ROOT = Path(__file__).parents[1]
+_SIZE = (
+    "SELECT sum(pg_total_relation_size(oid))::float FROM pg_class"
+    " WHERE relkind = 'r' AND relnamespace = current_schema()::regnamespace"
+)
+_WRITTEN = "SELECT pg_current_wal_lsn() - '0/0', pg_current_xact_id()::text::bigint"
+
+
+def machines() -> dict[str, Any]:
+    return by_name(apart(_on_workers) | apart(_savers) for _ in range(3))
+
+
+def act(turn: Turn) -> object:
+    with turn.reserve(tokens=200) as charge:
+        time.sleep(SECONDS)
+        charge.settle(tokens=150)
+    return approve(turn) if turn.role.lane == "reviewer" else text_of(turn.id)
+
+
+def _on_workers() -> dict[str, float]:
+    with ExitStack() as held:
+        folder = Path(held.enter_context(TemporaryDirectory()))
+        postgres = held.enter_context(Postgres(folder / "postgres"))
+        temporal = held.enter_context(Temporal(folder / "temporal", is_durable=False))
+        db, executor, path = postgres.new_db(), temporal.url(), _spec(folder)
+        workers = [held.enter_context(_worker(path, db, executor)) for _ in range(WORKERS)]
+        spec = load_spec(path)
+        pids = {
+            "driver": [psutil.Process().pid],
+            "workers": [worker.pid for worker in workers],
+            "postgres": [postgres.process.pid],
+            "temporal": [temporal.process.pid],
+        }
+        cpu, [written], began = _cpu(pids), postgres.sql(_WRITTEN), time.perf_counter()
+        with _counting() as counts:
+            result = spec.team.run(spec.goal, db, executor=executor)
+        seconds, cpu_after = time.perf_counter() - began, _cpu(pids)
+        assert (result.status, result.spend.tokens) == ("done", 150 * TURNS)
+        [(wal, commits)], [(size,)] = postgres.sql(_WRITTEN), postgres.sql(_SIZE, db)
+    return {
+        "busy": 100 * TURNS * SECONDS / (LANES * seconds),
+        "kb": size / 1000 / TURNS,
+        "wal kb": float(wal - written[0]) / 1000 / TURNS,
+        "commits": (commits - written[1]) / TURNS,
+        "round trips": counts["round trips"] / TURNS,
+        **{f"{name} ms": 1000 * (cpu_after[name] - cpu[name]) / TURNS for name in pids},
+    }
+
+
+def _savers() -> dict[str, float]:
+    """The same run, with local turns, on our checkpoints and on LangGraph's."""
+    figures, (team, goal) = {}, tasks_run(300)
+    with TemporaryDirectory() as folder, Postgres(folder) as postgres:
+
+        def ours(db: str) -> Any:
+            return team.run(goal, db)
+
+        def stock(db: str) -> Any:
+            with PostgresSaver.from_conn_string(db) as saver:
+                saver.setup()
+                graph, given = team.graph(db).compile(saver), {"goal": goal.to_json()}
+                return graph.invoke(given, config_for("run"), durability="sync")["result"]
+
+        for run in (ours, stock):
+            db, [(_, before)] = postgres.new_db(), postgres.sql(_WRITTEN)
+            began = time.perf_counter()
+            turns = run(db).spend.steps
+            figures[f"{run.__name__} ms"] = 1000 * (time.perf_counter() - began) / turns
+            figures[f"{run.__name__} kb"] = postgres.sql(_SIZE, db)[0][0] / 1000 / turns
+            figures[f"{run.__name__} commits"] = (postgres.sql(_WRITTEN)[0][1] - before) / turns
+    return figures
+
+
+def _spec(folder: Path) -> Path:
+    lanes = {"writer": "worker", "critic": "reviewer"}
+    agent = "benchmarks.machines:act"
+    spec = {
+        "goal_id": "wide",
+        "limits": {"max_children": LANES, "max_tokens": AMPLE_TOKENS},
+        "roles": [{"agent_id": name, "lane": lanes[name], "python": agent} for name in lanes],
+        "tasks": [{"id": f"t{number}"} for number in range(TURNS // 2)],
+    }
+    (path := folder / "spec.json").write_text(json.dumps(spec))
+    return path
+
+
+@contextmanager
+def _worker(spec: Path, db: str, executor: str) -> Iterator[subprocess.Popen[bytes]]:
+    flags = ["--db", db, "--executor", executor, f"--concurrency={LANES // WORKERS}"]
+    argv = [sys.executable, "-m", "handrail", "worker", str(spec), *flags]
+    with (
+        TemporaryDirectory() as folder,
+        (log := Path(folder, "log")).open("w") as file,
+        subprocess.Popen(argv, cwd=_ROOT, stderr=file) as worker,
+    ):
+        try:
+            while " serves " not in log.read_text():
+                assert worker.poll() is None, log.read_text()
+                time.sleep(0.1)
+            yield worker
+        finally:
+            worker.terminate()
+
+
+@contextmanager
+def _counting() -> Iterator[Counter[str]]:
+    """Each wait of psycopg's is one exchange with the server, or a few for a new statement."""
+    counts, wait = Counter[str](), psycopg.Connection.wait
+
+    def counted(*arguments: Any, **settings: Any) -> Any:
+        counts["round trips"] += 1
+        return wait(*arguments, **settings)
+
+    with mock.patch.object(psycopg.Connection, "wait", counted):
+        yield counts
+
+
+def _cpu(pids: dict[str, list[int]]) -> Counter[str]:
+    """Seconds. Postgres has a process for each connection, and others that have ended."""
+    seconds = Counter[str]()
+    for name, processes in pids.items():
+        for process in map(psutil.Process, processes):
+            below = process.children() if name == "postgres" else []
+            for each in [process, *below]:
+                with suppress(psutil.NoSuchProcess):
+                    seconds[name] += sum(each.cpu_times()[: 4 if name == "postgres" else 2])
+    return seconds
