@@ -1,4 +1,4 @@
-"""Take the measures, and write docs/performance.md, its plot and the README's headline."""
+"""Take the measures, and write the figures of the docs and the README."""
 
 import argparse
 import json
@@ -9,12 +9,11 @@ from benchmarks.comparison import peer_conduct, peer_handoffs
 from benchmarks.cost import cost, growth
 from benchmarks.lanes import makespan, width
 from benchmarks.large_run import large_run
+from benchmarks.machines import machines
 from benchmarks.repository import repository
 
-PARTS = {
-    part.__name__: part
-    for part in (cost, growth, makespan, width, repository, large_run, peer_handoffs, peer_conduct)
-}
+OF_ONE_MACHINE = (cost, growth, makespan, width, repository, large_run, peer_handoffs, peer_conduct)
+PARTS = {part.__name__: part for part in (*OF_ONE_MACHINE, machines)}
 KEPT = Path(__file__).parents[1] / ".services/figures"
 
 
@@ -26,12 +25,16 @@ def main() -> None:
         began = time.monotonic()
         (KEPT / f"{name}.json").write_text(json.dumps(PARTS[name]()))
         print(f"{name}: measured in {time.monotonic() - began:.0f} s", flush=True)
-    if missing := [name for name in PARTS if not (KEPT / f"{name}.json").exists()]:
-        raise SystemExit(f"The page is not written, as it still needs {', '.join(missing)}.")
     # A process that measures starts with this one's peak memory, which the plot's imports raise.
-    from benchmarks.page import write_page
+    from benchmarks.page import write_deployment, write_page
 
-    write_page({name: json.loads((KEPT / f"{name}.json").read_text()) for name in PARTS})
+    figures = {file.stem: json.loads(file.read_text()) for file in KEPT.glob("*.json")}
+    if "machines" in figures:
+        write_deployment(figures["machines"])
+    if missing := [part.__name__ for part in OF_ONE_MACHINE if part.__name__ not in figures]:
+        print(f"docs/performance.md is left as it is, for want of {', '.join(missing)}.")
+    else:
+        write_page(figures)
 
 
 if __name__ == "__main__":

@@ -16,6 +16,10 @@ def spread(samples: Samples, digits: int = 2) -> str:
     return middle if least == most else f"{middle} ({least} to {most})"
 
 
+def about(estimate: float) -> str:
+    return f"{float(f'{estimate:.2g}'):,g}"
+
+
 def over(tops: Samples, bottoms: Samples) -> list[float]:
     """Round by round, so that both sides of a ratio met the same machine."""
     return [top / bottom for top, bottom in zip(tops, bottoms, strict=True)]

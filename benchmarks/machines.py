@@ -4,12 +4,13 @@ import json
 import subprocess
 import sys
 import time
-from collections import Counter
-from collections.abc import Iterator
+from collections import ChainMap, Counter
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 import psutil
@@ -19,12 +20,14 @@ from langgraph.checkpoint.postgres import PostgresSaver
 from benchmarks.apart import apart, by_name
 from benchmarks.peers.scripts import text_of
 from benchmarks.work import AMPLE_TOKENS, approve, tasks_run
-from handrail import Turn
+from handrail import Result, Turn
 from handrail.graph.checkpoints import config_for
 from handrail.spec import load_spec
+from handrail.threads import spawn
 from tests.servers import Postgres, Temporal
 
 TURNS, SECONDS, LANES, WORKERS = 2000, 2, 64, 4
+_SECONDS_AT_REST = 15
 _ROOT = Path(__file__).parents[1]
 _SIZE = (
     "SELECT sum(pg_total_relation_size(oid))::float FROM pg_class"
@@ -33,23 +36,67 @@ _SIZE = (
 _WRITTEN = "SELECT pg_current_wal_lsn() - '0/0', pg_current_xact_id()::text::bigint"
 
 
+class Fleet(NamedTuple):
+    postgres: Postgres
+    db: str
+    run: Callable[[], Result]
+    cpu: Callable[[], Counter[str]]
+
+
 def machines() -> dict[str, Any]:
-    return by_name(apart(_on_workers) | apart(_savers) for _ in range(3))
+    parts = (_full_lanes, _flat_out, _at_rest, _savers)
+    return by_name(ChainMap(*(apart(part) for part in parts)) for _ in range(3))
 
 
 def act(turn: Turn) -> object:
     with turn.reserve(tokens=200) as charge:
-        time.sleep(SECONDS)
+        time.sleep(float(turn.handoff.objective))
         charge.settle(tokens=150)
     return approve(turn) if turn.role.lane == "reviewer" else text_of(turn.id)
 
 
-def _on_workers() -> dict[str, float]:
+def _full_lanes() -> dict[str, float]:
+    with _fleet(TURNS, SECONDS) as fleet, _counting() as counts:
+        [written], cpu, began = fleet.postgres.sql(_WRITTEN), fleet.cpu(), time.perf_counter()
+        result = fleet.run()
+        seconds, used = time.perf_counter() - began, fleet.cpu() - cpu
+        assert (result.status, result.spend.tokens) == ("done", 150 * TURNS)
+        round_trips, [(wal, commits)] = counts["round trips"], fleet.postgres.sql(_WRITTEN)
+        return {
+            "busy": 100 * TURNS * SECONDS / (LANES * seconds),
+            "kb": fleet.postgres.sql(_SIZE, fleet.db)[0][0] / 1000 / TURNS,
+            "wal kb": float(wal - written[0]) / 1000 / TURNS,
+            "commits": (commits - written[1]) / TURNS,
+            "round trips": round_trips / TURNS,
+            **{f"{name} ms": 1000 * used[name] / TURNS for name in cpu},
+        }
+
+
+def _flat_out() -> dict[str, float]:
+    with _fleet(TURNS // 2, 0) as fleet:
+        began = time.perf_counter()
+        return {"turns a second": fleet.run().spend.steps / (time.perf_counter() - began)}
+
+
+def _at_rest() -> dict[str, float]:
+    """While all the lanes are in long turns, there are only looks and heartbeats."""
+    with _fleet(2 * LANES, _SECONDS_AT_REST + 6) as fleet:
+        running = spawn(fleet.run)
+        time.sleep(5)
+        cpu = fleet.cpu()
+        time.sleep(_SECONDS_AT_REST)
+        used = fleet.cpu() - cpu
+        assert running.result().status == "done"
+        return {f"{name} ms a second": 1000 * used[name] / _SECONDS_AT_REST for name in cpu}
+
+
+@contextmanager
+def _fleet(turns: int, seconds: float) -> Iterator[Fleet]:
     with ExitStack() as held:
         folder = Path(held.enter_context(TemporaryDirectory()))
         postgres = held.enter_context(Postgres(folder / "postgres"))
         temporal = held.enter_context(Temporal(folder / "temporal", is_durable=False))
-        db, executor, path = postgres.new_db(), temporal.url(), _spec(folder)
+        db, executor, path = postgres.new_db(), temporal.url(), _spec(folder, turns, seconds)
         workers = [held.enter_context(_worker(path, db, executor)) for _ in range(WORKERS)]
         spec = load_spec(path)
         pids = {
@@ -58,20 +105,8 @@ def _on_workers() -> dict[str, float]:
             "postgres": [postgres.process.pid],
             "temporal": [temporal.process.pid],
         }
-        cpu, [written], began = _cpu(pids), postgres.sql(_WRITTEN), time.perf_counter()
-        with _counting() as counts:
-            result = spec.team.run(spec.goal, db, executor=executor)
-        seconds, cpu_after = time.perf_counter() - began, _cpu(pids)
-        assert (result.status, result.spend.tokens) == ("done", 150 * TURNS)
-        [(wal, commits)], [(size,)] = postgres.sql(_WRITTEN), postgres.sql(_SIZE, db)
-    return {
-        "busy": 100 * TURNS * SECONDS / (LANES * seconds),
-        "kb": size / 1000 / TURNS,
-        "wal kb": float(wal - written[0]) / 1000 / TURNS,
-        "commits": (commits - written[1]) / TURNS,
-        "round trips": counts["round trips"] / TURNS,
-        **{f"{name} ms": 1000 * (cpu_after[name] - cpu[name]) / TURNS for name in pids},
-    }
+        run = partial(spec.team.run, spec.goal, db, executor=executor)
+        yield Fleet(postgres, db, run, partial(_cpu, pids))
 
 
 def _savers() -> dict[str, float]:
@@ -98,14 +133,15 @@ def _savers() -> dict[str, float]:
     return figures
 
 
-def _spec(folder: Path) -> Path:
+def _spec(folder: Path, turns: int, seconds: float) -> Path:
     lanes = {"writer": "worker", "critic": "reviewer"}
     agent = "benchmarks.machines:act"
     spec = {
         "goal_id": "wide",
+        "objective": str(seconds),
         "limits": {"max_children": LANES, "max_tokens": AMPLE_TOKENS},
         "roles": [{"agent_id": name, "lane": lanes[name], "python": agent} for name in lanes],
-        "tasks": [{"id": f"t{number}"} for number in range(TURNS // 2)],
+        "tasks": [{"id": f"t{number}"} for number in range(turns // 2)],
     }
     (path := folder / "spec.json").write_text(json.dumps(spec))
     return path

@@ -1,4 +1,4 @@
-"""docs/performance.md and the README's headline, from templates that hold no figure."""
+"""The figures of the docs and the README, from templates that hold no figure."""
 
 import os
 import platform
@@ -10,39 +10,51 @@ from statistics import median
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from benchmarks.comparison import PEERS_SHAPES
-from benchmarks.figures import Figures, handoffs, over, spread, targets
+from benchmarks.figures import Figures, about, handoffs, over, spread, targets
 from benchmarks.plot import draw
 from benchmarks.shapes import SHAPES
 
 _HERE = Path(__file__).parent
 _DOCS, _README = _HERE.parent / "docs", _HERE.parent / "README.md"
-_HEADLINE = re.compile(r"(?<=<!-- make bench -->\n).*(?=<!-- end -->)", re.DOTALL)
+_MARKED = re.compile(r"(?<=<!-- make bench -->\n).*(?=<!-- end -->)", re.DOTALL)
 
 
 def write_page(figures: Figures) -> None:
+    given = figures | {
+        "targets": list(targets(figures)),
+        "handoffs": list(handoffs(figures)),
+        "shapes": list(SHAPES),
+        "peers_shapes": PEERS_SHAPES,
+    }
+    (_DOCS / "performance.md").write_text(_rendered("page", given))
+    _fill_in(_README, _rendered("readme", given))
+    draw(figures, _DOCS / "performance.svg")
+
+
+def write_deployment(samples: Figures) -> None:
+    medians = {name: median(each) for name, each in samples.items()}
+    _fill_in(_DOCS / "deployment.md", _rendered("deployment", {"of": samples, "usual": medians}))
+
+
+def _rendered(name: str, given: Figures) -> str:
     templates = Environment(
         loader=FileSystemLoader(_HERE / "templates"),
         undefined=StrictUndefined,
         trim_blocks=True,
         keep_trailing_newline=True,
     )
-    templates.filters |= {"spread": spread, "over": over, "median": median}
-    templates.globals |= figures | {
-        "targets": list(targets(figures)),
-        "handoffs": list(handoffs(figures)),
-        "shapes": list(SHAPES),
-        "peers_shapes": PEERS_SHAPES,
-        "machine": _machine(),
-    }
-    page, headline = (templates.get_template(f"{name}.md").render() for name in ("page", "readme"))
-    (_DOCS / "performance.md").write_text(page)
-    _README.write_text(_HEADLINE.sub(lambda _: headline, _README.read_text()))
-    draw(figures, _DOCS / "performance.svg")
+    templates.filters |= {"spread": spread, "over": over, "median": median, "about": about}
+    templates.globals |= given | {"machine": _machine()}
+    return templates.get_template(f"{name}.md").render()
+
+
+def _fill_in(page: Path, text: str) -> None:
+    page.write_text(_MARKED.sub(lambda _: text, page.read_text()))
 
 
 def _machine() -> str:
-    about = Path("/proc/cpuinfo")
-    named = about.exists() and re.search(r"model name\s*: (.*)", about.read_text())
+    cpus = Path("/proc/cpuinfo")
+    named = cpus.exists() and re.search(r"model name\s*: (.*)", cpus.read_text())
     processor = named[1] if named else platform.machine()
     software = f"Python {platform.python_version()} and LangGraph {version('langgraph')}"
     return f"{os.cpu_count()} cores ({processor}), with {software}"

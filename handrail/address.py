@@ -9,7 +9,8 @@ from urllib.parse import unquote
 from handrail.errors import InputError
 
 _URL = re.compile(r"postgres(?:ql)?(?:\+\w+)?://(.*)", re.IGNORECASE | re.DOTALL)
-_SECRET = re.compile(r"(?<=[?&])(?:ssl)?password=([^&]*)&?", re.IGNORECASE)
+_SECRETS = ("password", "sslpassword", "oauth_client_secret")
+_HOST = re.compile(r"(\[.*\]|[^:]*)(:\d*)?")
 _NO_FILE = re.compile(r"://|\bpostgres(ql)?:/|\b(password|dbname)\s*=", re.IGNORECASE)
 _FORM = "postgresql://USER:PASSWORD@HOST:PORT/NAME"
 
@@ -72,9 +73,16 @@ def make_room_for(path: Path) -> None:
 def _postgres(rest: str) -> PostgresUrl:
     login, _, place = rest.rpartition("@")
     user, _, password = login.partition(":")
-    # libpq would take the rest of such a password for the host, and print that.
-    if re.search("[@/]", login) or "?" in user:
-        raise InputError("in the URL of a database, write a password's @ as %40 and its / as %2F")
-    typed = [each for each in (password, *_SECRET.findall(place)) if each]
-    shown = f"postgresql://{user}{'@' * bool(user)}{_SECRET.sub('', place).rstrip('?&')}"
+    where, _, query = place.partition("?")
+    settings = [setting.partition("=") for setting in query.split("&") if setting]
+    # libpq would take a part of such a password for something else, and print that.
+    if re.search("[@/]", login) or "?" in user or not all(equals for _, equals, _ in settings):
+        raise InputError("in the URL of a database, write a value's @ as %40, / as %2F, & as %26")
+    for host in where.partition("/")[0].split(","):
+        if not _HOST.fullmatch(host):
+            raise InputError(f"db must have the form {_FORM}")
+    secret = [setting for setting in settings if unquote(setting[0]).lower() in _SECRETS]
+    query = "&".join("".join(setting) for setting in settings if setting not in secret)
+    shown = f"postgresql://{user}{'@' * bool(user)}{where}?{query}".removesuffix("?")
+    typed = [each for each in (password, *(value for *_, value in secret)) if each]
     return PostgresUrl(shown, f"postgresql://{rest}", (*typed, *map(unquote, typed)))

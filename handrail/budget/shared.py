@@ -14,7 +14,7 @@ _SECONDS_BETWEEN_LOOKS = 0.25
 
 class SharedBudget(Budget):
     def __init__(self, store: Store, run_id: str, limits: Limits) -> None:
-        self._orders, self.parcels = store.orders(run_id), store.parcels(run_id)
+        self.orders, self.parcels = store.orders(run_id), store.parcels(run_id)
         self._last_charge = self._last_terms = 0
         super().__init__(store.journal(run_id), limits)
 
@@ -40,7 +40,7 @@ class SharedBudget(Budget):
         return super().reserve(payer, usage)
 
     def require_order(self, ticket: str, *stages: OrderStage) -> None:
-        if not (order := self._orders.find(ticket)) or order.stage not in stages:
+        if not (order := self.orders.find(ticket)) or order.stage not in stages:
             raise StorageError("the turn has been taken from this worker")
 
     def _count_own(self, payer: Payer, usage: Usage) -> None:

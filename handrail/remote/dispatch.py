@@ -73,9 +73,11 @@ class Dispatch:
             return self._ride_out(str(error))
         except WorkerDied:
             return self._after_death(order)
+        is_ours = reply.ticket == order.ticket  # or else an activity was left over under this id
+        if is_ours and reply.ending == "recorded":
+            self._order = None
         self._end_order()
-        # Another ticket is that of an activity which was left over under this id.
-        return self._after(reply) if reply.ticket == order.ticket else None
+        return self._after(reply) if is_ours else None
 
     def _wait_for(self, carried: Future[Reply], order: Order) -> Reply:
         leash, is_begun = self._job.leash, False

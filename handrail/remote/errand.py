@@ -26,7 +26,7 @@ class Errand(Record):
 
 
 class Reply(Record):
-    """An activity's result. A receipt is in the journal by then."""
+    """An activity's result. Once it is `recorded`, the worker has ended the order too."""
 
     ticket: str
     worker: str

@@ -22,11 +22,11 @@ from handrail.remote.likeness import likeness, require_alike
 from handrail.remote.mirror import Mirror
 from handrail.runtime import Site, preflight
 from handrail.runtime.checks import Shell
-from handrail.runtime.jobs import outcome_of
+from handrail.runtime.jobs import check_due, outcome_of
 from handrail.runtime.outfit import Means, as_bad_input
 from handrail.runtime.turns import F, Job
 from handrail.runtime.workspace import GitWorkspace
-from handrail.state import Finished, Halt, Incident, Roster, StateView
+from handrail.state import Finished, Halt, Incident, Receipt, Roster, StateView
 from handrail.store import Store
 from handrail.store.checkpoints import Checkpoints
 from handrail.store.orders import Order, OrderStage
@@ -133,7 +133,10 @@ class _OrderedJob(Job):
         budget = cast(SharedBudget, self.means.budget)
         with budget.journal.alone():
             budget.require_order(self.ticket, *OrderStage)
-            return super().record(finished)
+            finished = super().record(finished)
+            if not (isinstance(finished, Receipt) and check_due(self, finished)):
+                budget.orders.end(self.ticket)
+            return finished
 
     def _tell(self, incident: Incident) -> None:
         with suppress(StorageError):

@@ -13,7 +13,7 @@ def outcome_of(job: Job) -> Finished | Halt | None:
     """None if it was cut short. What the journal has is not done again, be it only the turn."""
     try:
         finished = job.means.budget.journal.recorded(job.lease.id) or _do(job)
-        if isinstance(finished, Receipt) and (command := _check_due(job, finished)):
+        if isinstance(finished, Receipt) and (command := check_due(job, finished)):
             return job.record(finished.model_copy(update={"check": _check(job, finished, command)}))
     except Stopped:
         return None
@@ -27,7 +27,7 @@ def outcome_of(job: Job) -> Finished | Halt | None:
 def whole_record(job: Job) -> Finished | None:
     """What the journal has, if that leaves nothing to do."""
     found = job.means.budget.journal.recorded(job.lease.id)
-    return None if isinstance(found, Receipt) and _check_due(job, found) else found
+    return None if isinstance(found, Receipt) and check_due(job, found) else found
 
 
 def halt_for(job: Job, error: WorkspaceError | OSError) -> Halt:
@@ -48,7 +48,7 @@ def _do(job: Job) -> Finished:
             return take_turn(job)
 
 
-def _check_due(job: Job, receipt: Receipt) -> str | None:
+def check_due(job: Job, receipt: Receipt) -> str | None:
     """The task's check, unless it has run, or the gate will refuse the work without it."""
     lease, change = job.lease, receipt.change
     if receipt.check or lease.stage != Stage.WORK or (change and change.forbidden):

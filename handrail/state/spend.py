@@ -39,7 +39,7 @@ class Spend(Usage):
     seconds: float = 0.0
     """Time spent being driven."""
     uncertain: Usage = Usage()
-    """In a result, the part of the total that was only reserved when a driver died."""
+    """In a result, the part of the total that was only reserved when a driver or a worker died."""
     by_role: dict[str, Usage] = Field(default_factory=dict)
     """In a result, each role's share, with what was nested in its turns."""
 
@@ -74,6 +74,6 @@ class Charge(Record):
     role: str
     usage: Usage
     basis: Literal["settled", "estimated", "uncertain"] = "settled"
-    """`estimated` was never settled, and `uncertain` was open when its driver died."""
+    """`estimated` was never settled, and `uncertain` was open when its driver or its worker died."""
     note: str = ""
     """What went wrong with the call, if anything did."""

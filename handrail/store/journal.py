@@ -7,6 +7,7 @@ clock, people's answers, and the receipt of every finished lease.
 import json
 from collections.abc import Collection
 from contextlib import AbstractContextManager
+from functools import lru_cache
 from typing import NamedTuple
 
 from handrail.errors import InputError
@@ -44,6 +45,7 @@ CREATE TABLE IF NOT EXISTS handrail_answers (
 _CLOCK = "SELECT seconds FROM handrail_clocks WHERE run_id = ?"
 _BILLED = "run_id, lease_id, task_id, role, tokens, usd"
 _CHARGE = f"INSERT INTO handrail_charges ({_BILLED}, basis, note)"
+_usage = lru_cache(maxsize=1024)(Usage)  # each reservation reads all the others again
 
 
 class Payer(NamedTuple):
@@ -89,7 +91,7 @@ class Journal:
                 (self._run_id,),
             ).fetchall()
         return [
-            Reserved(Payer(*payer), Usage(tokens=tokens, usd=usd), bool(is_stuck))
+            Reserved(Payer(*payer), _usage(tokens=tokens, usd=usd), bool(is_stuck))
             for *payer, tokens, usd, is_stuck in rows
         ]
 

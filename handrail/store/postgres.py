@@ -10,6 +10,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from hashlib import blake2b
+from multiprocessing.connection import wait as ready
 from typing import Any
 
 import psycopg
@@ -112,28 +113,26 @@ class Postgres(Connection):
     @contextmanager
     def _use(self, alone_in: str | None) -> Iterator[Sql]:
         try:
-            is_one = alone_in is None and not self._recovers
-            with nullcontext() if is_one else self._transaction():
+            if self._recovers:
+                self._revive()
+            with nullcontext() if alone_in is None else self._raw.transaction():
                 if alone_in is not None:
                     self._one("SELECT pg_advisory_xact_lock(?)", self._key("journal", alone_in))
                 yield self
         except psycopg.Error as error:
             raise self._failed(f"{self}: {self._cause(error)}") from None
 
-    def _transaction(self) -> ExitStack:
-        """Only a failed BEGIN is tried again: of anything later, nobody knows what was stored."""
-        while True:
+    def _revive(self) -> None:
+        """Before a statement and never after one, as nobody knows whether that was stored."""
+        # An idle connection has nothing to read, unless the server has said goodbye.
+        while self._raw.closed or ready([self._raw.fileno()], timeout=0):
+            self._raw.close()
             try:
-                if self._raw.closed and self._recovers:
-                    self._raw = self._connect()
-                (begun := ExitStack()).enter_context(self._raw.transaction())
-                self._down_since = math.inf
-                return begun
+                self._raw, self._down_since = self._connect(), math.inf
             except psycopg.Error:
                 self._down_since = min(self._down_since, now := time.monotonic())
-                if not self._recovers or now - self._down_since > SECONDS_TO_COME_BACK:
+                if now - self._down_since > SECONDS_TO_COME_BACK:
                     raise
-                self._raw.close()
                 time.sleep(0.2)
 
     def _close(self) -> None:

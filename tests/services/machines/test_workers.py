@@ -6,6 +6,7 @@ import os
 import signal
 import ssl
 import subprocess
+import sys
 import threading
 from contextlib import closing, suppress
 from functools import partial
@@ -270,3 +271,15 @@ def test_tls_and_the_api_key_come_from_temporals_own_configuration(temporal, mon
         assert crew.resume("r", "db", executor=executor).status == "done"
     assert Endpoint.parse(executor).connect()._client.api_key == "a-dummy-key"
     background_loop().call_soon_threadsafe(front.close)
+
+
+def test_the_example_runs_in_one_process_and_in_two(postgres, temporal):
+    where = [postgres.new_db(), temporal.new_executor()]
+    example = [sys.executable, Path(__file__).parents[3] / "examples/machines/notes.py"]
+    assert "120 tokens" in subprocess.check_output([*example, "both", *where], text=True)
+    with subprocess.Popen([*example, "work", *where]) as worker:
+        try:
+            assert "120 tokens" in subprocess.check_output([*example, "drive", *where], text=True)
+        finally:
+            worker.terminate()
+    assert worker.returncode == 0
