@@ -91,6 +91,10 @@ class Leash:
         self.wait_for(self._warned)
         raise Stopped
 
+    def is_done_before_a_stop(self, work: Future[Any]) -> bool:
+        wait([work, self._warned], return_when=FIRST_COMPLETED)
+        return work.done()
+
     def check(self) -> None:
         if self._pulled.done():
             raise Stopped

@@ -26,7 +26,7 @@ MOST_TRIES = 3
 SECONDS_BETWEEN_OUTAGES = 25
 """Failures that are further apart than a try can take belong to two."""
 
-_SECONDS_BETWEEN_LOOKS = 0.25
+_SECONDS_BETWEEN_TRIES = 0.25
 _SECONDS_TO_WIND_UP = 6  # a coding CLI gets 3 to report its cost, and a process 1 to end
 
 
@@ -80,14 +80,12 @@ class Dispatch:
         return self._after(reply) if is_ours else None
 
     def _wait_for(self, carried: Future[Reply], order: Order) -> Reply:
-        leash, is_begun = self._job.leash, False
-        while not wait([carried], _SECONDS_BETWEEN_LOOKS).done:
-            leash.check()
-            if leash.is_stopping and not is_begun:  # a stop's grace is for turns that have begun
-                if self._orders.move(order.ticket, OrderStage.CALLED_OFF, OrderStage.WAITING):
-                    raise Stopped
-                is_begun = True
-        return carried.result()
+        leash = self._job.leash
+        if leash.is_done_before_a_stop(carried):
+            return carried.result()
+        if self._orders.move(order.ticket, OrderStage.CALLED_OFF, OrderStage.WAITING):
+            raise Stopped  # a stop's grace is for turns that have begun
+        return leash.wait_for(carried)
 
     def _after(self, reply: Reply) -> Halt | None:
         worker = f"worker {reply.worker}" if reply.worker else "its activity"
@@ -128,7 +126,7 @@ class Dispatch:
         if now - self._out_since > SECONDS_TO_COME_BACK:
             return _halt(f"cannot reach {self._endpoint}: {cause}")
         self._on_outage(cause)
-        time.sleep(_SECONDS_BETWEEN_LOOKS)
+        time.sleep(_SECONDS_BETWEEN_TRIES)
         return None
 
     def _call_off(self, carried: Future[Reply], order: Order) -> None:

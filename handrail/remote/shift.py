@@ -12,7 +12,7 @@ from typing import cast
 from handrail import tracing
 from handrail.agents import Agent, agent_for
 from handrail.budget.shared import SharedBudget
-from handrail.errors import StorageError
+from handrail.errors import InputError, StorageError
 from handrail.keys import Keys
 from handrail.metering import install
 from handrail.process import Launcher, new_mark
@@ -64,6 +64,8 @@ class Shift:
                 self._means = means = self._means or self._outfit(view, leash)
             if (lease := view.leases.get(order.lease_id)) is None:
                 return None
+            if lease.role not in means.agents:
+                raise InputError(f"its spec or team has role {lease.role!r} on another task queue")
             means = _under(means, leash)
             on_check = partial(self._note_check, order.ticket)
             context = tracing.carried(errand.trace)

@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 
 from temporalio import activity, exceptions
 from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
-from temporalio.client import ActivityFailureError, Client
-from temporalio.common import ActivityIDConflictPolicy, RetryPolicy
+from temporalio.client import ActivityFailureError, ActivityHandle, Client, PendingActivityState
+from temporalio.common import RetryPolicy
 from temporalio.envconfig import ClientConfig
 from temporalio.service import RetryConfig, RPCError, RPCStatusCode
 from temporalio.worker import PollerBehaviorSimpleMaximum, Worker
@@ -32,6 +32,7 @@ _SECONDS_TO_ANSWER = 4
 _BEATS_A_TIMEOUT = 4
 # The worker keeps a turn's time, as it knows what is excused, and the driver keeps the run's.
 _NO_LIMIT = timedelta(days=365)
+_ENDED_BY_HAND = (exceptions.CancelledError, exceptions.TerminatedError)
 _POLLERS = 2  # a frozen worker's open polls each take a turn, until its heartbeat is missed
 
 
@@ -80,29 +81,40 @@ class Temporal:
 
     async def _carry(self, turn_id: str, task_queue: str, errand: Errand) -> Reply:
         try:
-            handle = await self._client.start_activity(
-                ACTIVITY,
-                errand.to_json(),
-                id=turn_id,
-                task_queue=task_queue,
-                # An id whose activity is over may be used again: the journal says what is done.
-                id_conflict_policy=ActivityIDConflictPolicy.USE_EXISTING,
-                # The driver gives a turn out again, once it has voided the ticket.
-                retry_policy=RetryPolicy(maximum_attempts=1),
-                start_to_close_timeout=_NO_LIMIT,
-                heartbeat_timeout=timedelta(seconds=self._endpoint.options.heartbeat_seconds),
-            )
+            handle = await self._start(turn_id, task_queue, errand)
             return Reply.model_validate(await handle.result())
         except ActivityFailureError as error:
             if isinstance(error.cause, exceptions.TimeoutError):
                 raise WorkerDied from None
-            return Reply(ticket=errand.ticket, worker="", ending="trouble", detail=str(error.cause))
+            ending: Any = "cut" if isinstance(error.cause, _ENDED_BY_HAND) else "trouble"
+            return Reply(ticket=errand.ticket, worker="", ending=ending, detail=str(error.cause))
         except RPCError as error:
             raise Unreachable(_cause(error)) from None
         except asyncio.CancelledError as error:  # as `result` raises when the server shuts down
             if isinstance(error.__cause__, RPCError):
                 raise Unreachable(_cause(error.__cause__)) from None
             raise
+
+    async def _start(self, turn_id: str, task_queue: str, errand: Errand) -> ActivityHandle[Any]:
+        """An id whose activity is over may be used again: the journal says what is done."""
+        while True:
+            with suppress(exceptions.ActivityAlreadyStartedError):
+                return await self._client.start_activity(
+                    ACTIVITY,
+                    errand.to_json(),
+                    id=turn_id,
+                    task_queue=task_queue,
+                    # The driver gives a turn out again, once it has voided the ticket.
+                    retry_policy=RetryPolicy(maximum_attempts=1),
+                    start_to_close_timeout=_NO_LIMIT,
+                    heartbeat_timeout=timedelta(seconds=self._endpoint.options.heartbeat_seconds),
+                )
+            about = await (existing := self._client.get_activity_handle(turn_id)).describe()
+            if about.task_queue == task_queue or about.run_state != PendingActivityState.SCHEDULED:
+                return existing
+            # A killed driver may have left it on a queue that nobody serves.
+            with suppress(RPCError):
+                await existing.terminate(reason=f"the turn has moved to {task_queue}")
 
     async def _serve(
         self, task_queues: Collection[str], take: Take, slots: int, name: str, until: Future[None]

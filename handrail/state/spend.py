@@ -74,6 +74,6 @@ class Charge(Record):
     role: str
     usage: Usage
     basis: Literal["settled", "estimated", "uncertain"] = "settled"
-    """`estimated` was never settled, and `uncertain` was open when its driver or its worker died."""
+    """`estimated` was never settled, and `uncertain` was open when its driver or worker died."""
     note: str = ""
     """What went wrong with the call, if anything did."""

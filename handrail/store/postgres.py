@@ -40,14 +40,14 @@ _UNLESS_GIVEN = {
 _SECONDS_TO_CONNECT = 3  # for each address, and `localhost` has two
 _SETTINGS = f"""
 SET lock_timeout = '{LOCKED_SECONDS}s';
--- A worker that freezes while it reserves must not hold up the others.
-SET idle_in_transaction_session_timeout = '5s';
 -- The lock of a driver whose machine has vanished is free in 25 s, and not in two hours.
 SET tcp_keepalives_idle = 10; SET tcp_keepalives_interval = 5; SET tcp_keepalives_count = 3;
 SET tcp_user_timeout = 25000;
 -- Each reservation must see those that were made while it waited for its turn.
 SET default_transaction_isolation = 'read committed';
 """
+# One that freezes while it reserves must not hold up the others.
+_OF_A_WORKER = "SET idle_in_transaction_session_timeout = '5s'"
 _ABOUT = (
     "SELECT current_schema(), current_setting('server_encoding'), pg_postmaster_start_time(),"
     " to_regclass('handrail_format') IS NOT NULL"
@@ -142,7 +142,7 @@ class Postgres(Connection):
         timeout = {"connect_timeout": os.environ.get("PGCONNECT_TIMEOUT", _SECONDS_TO_CONNECT)}
         given: Any = _UNLESS_GIVEN | timeout | conninfo_to_dict(self.address.whole)
         raw = psycopg.connect(autocommit=True, **given | {"client_encoding": "UTF8"})
-        raw.execute(_SETTINGS)
+        raw.execute(_SETTINGS + _OF_A_WORKER * self._recovers)
         return raw
 
     def _make(self, tables: str) -> None:

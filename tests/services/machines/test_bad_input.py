@@ -177,3 +177,27 @@ def test_a_run_inside_a_turn_cannot_leave_that_turns_budget(temporal):
     assert "cannot have an executor" in entries(result, "refused")[0].reason
     with closing(Store("inner")) as store:
         assert store.runs() == []
+
+
+def test_a_killed_drivers_turns_leave_a_task_queue_that_nobody_serves(fleet, temporal):
+    driver = fleet.run()
+    driver.says("waiting for a worker")
+    driver.kill()
+    driver.wait()
+    fleet.executor = temporal.new_executor()
+    fleet.worker()
+    fleet.let_go()
+    fleet.verify(fleet.resume())
+
+
+def test_a_worker_that_has_a_role_on_another_queue_costs_it_no_attempt(temporal):
+    def crew(task_queue):
+        return Team(
+            [Role(id="a", agent=["true"], task_queue=task_queue), Role(id="b", agent=["true"])]
+        )
+
+    executor = temporal.new_executor()
+    with crew("other").worker("db", executor, task_queues=[executor.rpartition("=")[2]]):
+        stopped = crew(None).run(goal(), "db", executor=executor)
+    assert (stopped.reason, entries(stopped, "refused")) == ("executor", [])
+    assert "role 'a' on another task queue" in stopped.ledger[-1].reason
