@@ -11,7 +11,7 @@ from handrail.errors import InputError
 _URL = re.compile(r"postgres(?:ql)?(?:\+\w+)?://(.*)", re.IGNORECASE | re.DOTALL)
 _SECRETS = ("password", "sslpassword", "oauth_client_secret")
 _HOST = re.compile(r"(\[.*\]|[^:]*)(:\d*)?")
-_NO_FILE = re.compile(r"://|\bpostgres(ql)?:/|\b(password|dbname)\s*=", re.IGNORECASE)
+_NO_FILE = re.compile(r"://|\bpostgres(ql)?(:/|//)|:[^/]*@|\b(password|dbname)\s*=", re.IGNORECASE)
 _FORM = "postgresql://USER:PASSWORD@HOST:PORT/NAME"
 
 

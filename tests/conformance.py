@@ -53,18 +53,20 @@ def setting(request, monkeypatch, tmp_path_factory):
     if store == "postgres":
         _keep_runs_in(request.getfixturevalue("postgres").new_db, monkeypatch)
     elif store:
-        _keep_runs_in(lambda: tmp_path_factory.mktemp("store") / "db", monkeypatch)
+        _keep_runs_in(lambda: tmp_path_factory.mktemp("store") / "db", monkeypatch, but_files=True)
     with ExitStack() as workers:
         if executor == "temporal":
             _give_turns_to(request.getfixturevalue("temporal"), workers, monkeypatch)
-        yield
+        yield store, executor
 
 
-def _keep_runs_in(new_db, monkeypatch):
+def _keep_runs_in(new_db, monkeypatch, but_files=False):
     places = {}
 
     def place(team, db):
         key = team if db is None else address_of(db)
+        if db is not None and but_files:
+            return Place(key)
         if key not in places:
             places[key] = Place(address_of(new_db()))
             with places[key].open(create=True):

@@ -62,7 +62,8 @@ def stop(run_id: str, db: Address, *, at_once: bool) -> int:
             while store.drivers.is_driven(run_id) and store.drivers.of(run_id)[-1:] in (driver, []):
                 time.sleep(0.05)
         with suppress(RunBusy), store.drivers.lock(run_id):
-            store.orders(run_id).call_off()  # workers go on with a killed driver's turns
+            if count := store.orders(run_id).call_off():
+                console.print(f"Called off {plural(count, 'turn')} that workers still had.")
             for fault in tidy_after_the_dead(store, run_id):
                 console.print(fault)
     console.print(f"Run {run_id} {'has stopped' if was_driven else 'is not being driven'}.")

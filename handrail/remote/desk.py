@@ -15,7 +15,7 @@ from handrail.remote.errand import VERSION, Errand, Reply
 from handrail.remote.shift import Kit, Shift
 from handrail.runtime.git import WorkspaceError
 from handrail.state import Halt, Incident, Json, Kind, RunReason
-from handrail.store.orders import IN_FORCE, Order
+from handrail.store.orders import Order
 from handrail.threads import Leash
 
 IDLE_SECONDS = 600
@@ -46,35 +46,37 @@ class Desk:
     def is_idle(self) -> bool:
         return not self._taken
 
-    def take(self, given: Json, leash: Leash) -> Reply:
+    def take(self, turn_id: str, given: Json, leash: Leash) -> Reply:
         """In a thread of its own. It raises nothing that it expects."""
         try:
             self._require_fit(given)
             with self._slots:  # Temporal counts them for each task queue apart
+                log.info("%s: taken", turn_id)
                 said = self._take(Errand.model_validate(given), leash)
         except InputError as error:
-            detail = f"worker {self.name} cannot take this run's turns: {error}"
-            said = {"ending": "halted", "halt": Halt(reason=RunReason.EXECUTOR, detail=detail)}
+            said = _halted(RunReason.EXECUTOR, f"it cannot take this run's turns: {error}")
         except (StorageError, WorkspaceError, OSError) as error:
             said = {"ending": "trouble", "detail": str(error)}
-        reply = Reply(ticket=given.get("ticket", ""), worker=self.name, **said)
-        if reply.ending != "recorded":
-            reply = self._fit_to_send(reply)
-            log.warning("run %s: %s", given.get("run_id"), (reply.halt or reply).detail)
+        if detail := said.get("detail"):
+            keys = Keys(role.agent for role in self._kit.roster.roles.values())
+            said["detail"] = keys.hidden_in(detail)[:_MOST_SAID]
+        reply = Reply(worker=self.name, **said)
+        log.log(
+            logging.WARNING if detail else logging.INFO, "%s: %s", turn_id, reply.detail or "done"
+        )
         return reply
 
-    def look(self, *, is_draining: bool, is_leaving: bool) -> None:
+    def pass_on(self, stops: int) -> None:
+        """The worker's own, to its turns. The first may have reached their processes too."""
+        for each in self._taken.copy().values() if stops else ():
+            (each.leash.pull if stops > 1 else each.leash.warn)()
+
+    def look(self) -> None:
         """End the turns that the driver has recalled, and let go of runs that have moved on."""
         taken = self._taken.copy()
-        for each in taken.values():
-            if is_leaving:
-                each.leash.pull()
-            elif is_draining:  # the signal may have reached its processes too
-                each.leash.warn()
         with suppress(StorageError):
             for run_id in {each.shift.run_id for each in taken.values()}:
-                orders = self._kit.store.orders(run_id).all()
-                in_force = {order.ticket for order in orders if order.stage in IN_FORCE}
+                in_force = self._kit.store.orders(run_id).in_force_with(self.name)
                 for ticket, each in taken.items():
                     if each.shift.run_id == run_id and ticket not in in_force:
                         each.leash.pull()
@@ -91,8 +93,10 @@ class Desk:
         if (order := orders.claim(errand.ticket, self.name)) is None:
             if self._kit.store.find_run(errand.run_id) and self._knows(errand):
                 return {"ending": "cut", "detail": "the turn had been taken or recalled"}
-            return {"ending": "unknown", "detail": str(self._kit.store.address)}
-        log.info("%s/%s (%s)", errand.run_id, order.lease_id, order.role)
+            raise InputError(
+                f"it keeps its runs in {self._kit.store.address}, and this one is in {errand.db}; "
+                "give both the same db"
+            )
         outcome = None
         try:
             with self._at_work(errand, leash) as shift:
@@ -102,12 +106,11 @@ class Desk:
                 self._own_up_if_late(errand, order)
         match outcome:
             case None:
-                return {"ending": "cut", "detail": "it has ended the turn early"}
+                return {"ending": "cut", "detail": "the turn was cut short, by a stop or a recall"}
             case Halt(reason=RunReason.STORAGE):
                 return {"ending": "trouble", "detail": outcome.detail}
             case Halt():
-                detail = f"worker {self.name}: {outcome.detail}"
-                return {"ending": "halted", "halt": Halt(reason=outcome.reason, detail=detail)}
+                return _halted(outcome.reason, outcome.detail)
         return {"ending": "recorded"}
 
     def _knows(self, errand: Errand) -> bool:
@@ -132,12 +135,6 @@ class Desk:
             task_id = order.lease_id.rpartition("/")[0]
             late = Incident(kind=Kind.REFUSED, reason=said, task_id=task_id, role=order.role)
             store.parcels(run_id).tell(late)
-
-    def _fit_to_send(self, reply: Reply) -> Reply:
-        keys = Keys(role.agent for role in self._kit.roster.roles.values())
-        said = keys.hidden_in((reply.halt or reply).detail)[:_MOST_SAID]
-        halt = reply.halt and reply.halt.model_copy(update={"detail": said})
-        return reply.model_copy(update={"halt": halt} if halt else {"detail": said})
 
     @contextmanager
     def _at_work(self, errand: Errand, leash: Leash) -> Iterator[Shift]:
@@ -166,3 +163,7 @@ class Desk:
             shift.close()
         except (StorageError, InputError, WorkspaceError, OSError) as error:
             log.warning("run %s: its clones stay until a worker starts: %s", shift.run_id, error)
+
+
+def _halted(reason: RunReason, detail: str) -> dict[str, Any]:
+    return {"ending": "halted", "reason": reason, "detail": detail}

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from handrail.errors import plural
 from handrail.remote.endpoint import Endpoint
-from handrail.remote.errand import Errand, Reply, Unreachable, WorkerDied
+from handrail.remote.errand import Errand, IdTaken, Reply, Unreachable, WorkerDied
 from handrail.runtime.jobs import whole_record
 from handrail.runtime.turns import Job
 from handrail.state import Failed, Finished, Halt, Kind, RunReason
@@ -26,6 +26,8 @@ MOST_TRIES = 3
 SECONDS_BETWEEN_OUTAGES = 25
 """Failures that are further apart than a try can take belong to two."""
 
+_IN_THE_ID = "~"
+"""Begins a ticket that is part of its activity's id, because the turn's own was taken."""
 _SECONDS_BETWEEN_TRIES = 0.25
 _SECONDS_TO_WIND_UP = 6  # a coding CLI gets 3 to report its cost, and a process 1 to end
 
@@ -42,10 +44,10 @@ class Dispatch:
         on_outage: Callable[[str], None],
     ) -> None:
         """`order` is that of an earlier driver, if it stands."""
-        self._job, self._store, self._orders = job, store, store.orders(job.means.run_id)
+        self._job, self._orders = job, store.orders(job.means.run_id)
         self._temporal, self._endpoint = temporal, endpoint
         self._errand, self._order, self._on_outage = errand, order, on_outage
-        self._turn_id = f"{job.means.run_id}/{as_key(job.lease.id)}"
+        self._prefix = ""
         self._deaths = self._troubles = 0
         self._out_since = self._out_at = -math.inf
 
@@ -60,10 +62,17 @@ class Dispatch:
 
     def _give_out(self) -> Finished | Halt | None:
         job, lease = self._job, self._job.lease
-        self._order = order = self._order or self._orders.give(lease.id, lease.role)
+        if self._order is None:
+            self._order = self._orders.give(lease.id, lease.role, self._prefix)
+        else:  # a worker may have claimed it since, or finished it
+            self._order = self._orders.find(self._order.ticket)
+        if (order := self._order) is None:
+            return None
         task_queue = self._endpoint.queue_of(job.means.roster.roles[lease.role])
         errand = self._errand.model_copy(update={"ticket": order.ticket})
-        carried = self._temporal.carry(self._turn_id, task_queue, errand)
+        carried = self._temporal.carry(
+            self._activity_id(order), task_queue, errand, has_begun=bool(order.worker)
+        )
         try:
             reply = self._wait_for(carried, order)
         except Stopped:
@@ -73,11 +82,18 @@ class Dispatch:
             return self._ride_out(str(error))
         except WorkerDied:
             return self._after_death(order)
-        is_ours = reply.ticket == order.ticket  # or else an activity was left over under this id
-        if is_ours and reply.ending == "recorded":
+        except IdTaken:
+            self._prefix = _IN_THE_ID
+            self._end_order()
+            return None
+        if reply.ending == "recorded":
             self._order = None
         self._end_order()
-        return self._after(reply) if is_ours else None
+        return self._after(reply)
+
+    def _activity_id(self, order: Order) -> str:
+        turn_id = f"{self._job.means.run_id}/{as_key(self._job.lease.id)}"
+        return turn_id + order.ticket if order.ticket.startswith(_IN_THE_ID) else turn_id
 
     def _wait_for(self, carried: Future[Reply], order: Order) -> Reply:
         leash = self._job.leash
@@ -88,20 +104,14 @@ class Dispatch:
         return leash.wait_for(carried)
 
     def _after(self, reply: Reply) -> Halt | None:
-        worker = f"worker {reply.worker}" if reply.worker else "its activity"
-        match reply.ending:
-            case "halted":
-                return reply.halt
-            case "unknown":
-                return _halt(
-                    f"{worker} keeps its runs in {reply.detail}, and this one is in "
-                    f"{self._store.connection}; give both the same db"
-                )
-            case "trouble" | "cut" if not (self._job.leash.is_stopping or whole_record(self._job)):
-                self._troubles += reply.ending == "trouble"
-                if self._troubles >= MOST_TRIES:
-                    return _halt(f"{worker}: {reply.detail}")
-                self._job.note(Kind.NOTICE, f"{worker}: {reply.detail}; it is given out again")
+        said = f"{f'worker {reply.worker}' if reply.worker else 'Temporal'}: {reply.detail}"
+        self._troubles += reply.ending == "trouble"
+        if reply.ending == "halted" or self._troubles >= MOST_TRIES:
+            return Halt(reason=reply.reason, detail=said)
+        if not (
+            reply.ending == "recorded" or self._job.leash.is_stopping or whole_record(self._job)
+        ):
+            self._job.note(Kind.NOTICE, f"{said}; it is given out again")
         return None
 
     def _after_death(self, order: Order) -> Finished | None:
@@ -124,7 +134,7 @@ class Dispatch:
             self._out_since = now
         self._out_at = now
         if now - self._out_since > SECONDS_TO_COME_BACK:
-            return _halt(f"cannot reach {self._endpoint}: {cause}")
+            return Halt(reason=RunReason.EXECUTOR, detail=f"cannot reach {self._endpoint}: {cause}")
         self._on_outage(cause)
         time.sleep(_SECONDS_BETWEEN_TRIES)
         return None
@@ -136,7 +146,7 @@ class Dispatch:
             if (self._orders.find(order.ticket) or order).worker:
                 wait([carried], _SECONDS_TO_WIND_UP)
             if not carried.done():
-                self._temporal.withdraw(self._turn_id)
+                self._temporal.withdraw(self._activity_id(order), order.ticket)
         finally:
             carried.cancel()
 
@@ -144,7 +154,3 @@ class Dispatch:
         if self._order:
             self._orders.end(self._order.ticket)
         self._order = None
-
-
-def _halt(detail: str) -> Halt:
-    return Halt(reason=RunReason.EXECUTOR, detail=detail)

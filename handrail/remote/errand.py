@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from handrail.state import Halt, Json, Limits
+from handrail.state import Json, Limits, RunReason
 from handrail.state.record import Record
 
 VERSION = version("handrail")
@@ -18,6 +18,8 @@ class Errand(Record):
     run_id: str
     driver: str
     """Its mark."""
+    db: str
+    """As it may be shown."""
     sqlite_host: str | None = None
     ticket: str
     checkpoint: str
@@ -28,12 +30,12 @@ class Errand(Record):
 class Reply(Record):
     """An activity's result. Once it is `recorded`, the worker has ended the order too."""
 
-    ticket: str
     worker: str
-    ending: Literal["recorded", "halted", "cut", "unknown", "trouble"]
-    """`cut` short, an `unknown` ticket, or `trouble` that another try may not meet."""
+    ending: Literal["recorded", "halted", "cut", "trouble"]
+    """The run is `halted`, the turn was `cut` short, or it met `trouble` that may pass."""
     detail: str = ""
-    halt: Halt | None = None
+    reason: RunReason = RunReason.EXECUTOR
+    """Of a halt."""
 
 
 class Origin(Record):
@@ -59,6 +61,10 @@ class Terms(Record):
 
 class WorkerDied(Exception):
     """Its heartbeats have stopped."""
+
+
+class IdTaken(Exception):
+    """The turn's id is that of an activity which will not do it, such as another database's."""
 
 
 class Unreachable(Exception):

@@ -24,7 +24,7 @@ from handrail.runtime.turns import Job
 from handrail.state import Arrival, Goal, Incident, Kind, Limits, Opened, Roster
 from handrail.store import Store
 from handrail.store.connection import SECONDS_TO_COME_BACK
-from handrail.store.orders import IN_FORCE, OrderStage
+from handrail.store.orders import IN_FORCE, Order, OrderStage
 
 SECONDS_UNSERVED = 3
 """After this long, a task queue that no worker takes from is remarked on."""
@@ -40,6 +40,8 @@ class RemoteSession(Session):
         super().__init__(run_id, roster, site, store)
         self._endpoint, self._orders = endpoint, store.orders(run_id)
         self._shipper: Shipper | None = None
+        self._inherited: dict[str, Order] = {}
+        """By lease, those that an earlier driver gave and no job has taken up."""
         self._unserved_since: dict[str, float] = {}
         self._told: set[str] = set()
         self._outage_lock, self._outage_at = threading.Lock(), -math.inf
@@ -51,7 +53,6 @@ class RemoteSession(Session):
             raise InputError("a run inside a turn cannot have an executor: it spends that turn's")
         self._store.note_executor(self.run_id, self._endpoint.url)
         self._temporal = self._endpoint.connect()
-        self._inherited = {}
         for order in self._orders.all():
             if order.stage in IN_FORCE:
                 self._inherited[order.lease_id] = order
@@ -77,6 +78,7 @@ class RemoteSession(Session):
             version=VERSION,
             run_id=self.run_id,
             driver=self._driver.mark,
+            db=str(self._store.address),
             sqlite_host=socket.gethostname() if is_sqlite else None,
             ticket="",
             checkpoint=self._store.checkpoints.last_added[self.run_id],
@@ -93,6 +95,11 @@ class RemoteSession(Session):
         order = self._inherited.pop(job.lease.id, None)
         reach = (self._temporal, self._endpoint)
         return Dispatch(job, self._store, *reach, errand, order, self._note_outage).outcome()
+
+    def _end_jobs(self) -> None:
+        super()._end_jobs()
+        while self._inherited and self.has_opened:
+            self._orders.end(self._inherited.popitem()[1].ticket)
 
     def _incidents(self) -> list[Incident]:
         self._take_parcels()

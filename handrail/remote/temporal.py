@@ -10,7 +10,12 @@ from typing import Any, TypeVar
 
 from temporalio import activity, exceptions
 from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
-from temporalio.client import ActivityFailureError, ActivityHandle, Client, PendingActivityState
+from temporalio.client import (
+    ActivityExecutionDescription,
+    ActivityFailureError,
+    ActivityHandle,
+    Client,
+)
 from temporalio.common import RetryPolicy
 from temporalio.envconfig import ClientConfig
 from temporalio.service import RetryConfig, RPCError, RPCStatusCode
@@ -18,12 +23,12 @@ from temporalio.worker import PollerBehaviorSimpleMaximum, Worker
 
 from handrail.errors import Unavailable
 from handrail.remote.endpoint import Endpoint
-from handrail.remote.errand import Errand, Reply, Unreachable, WorkerDied
+from handrail.remote.errand import Errand, IdTaken, Reply, Unreachable, WorkerDied
 from handrail.state import Json
 from handrail.threads import Leash, spawn
 
 T = TypeVar("T")
-Take = Callable[[Json, Leash], Reply]
+Take = Callable[[str, Json, Leash], Reply]
 
 ACTIVITY = "handrail.turn"
 SERVER_NEEDED = "1.31"
@@ -41,15 +46,16 @@ class Temporal:
         self._endpoint = endpoint
         self._client = _soon(self._connect()).result()
 
-    def carry(self, turn_id: str, task_queue: str, errand: Errand) -> Future[Reply]:
-        """Start the turn's activity, or attach to the one that runs, and wait for its end."""
-        return _soon(self._carry(turn_id, task_queue, errand))
+    def carry(
+        self, activity_id: str, task_queue: str, errand: Errand, *, has_begun: bool
+    ) -> Future[Reply]:
+        """Start the errand's activity, or attach to the one that it has, and wait for its end."""
+        return _soon(self._carry(activity_id, task_queue, errand, has_begun))
 
-    def withdraw(self, turn_id: str) -> None:
+    def withdraw(self, activity_id: str, ticket: str) -> None:
         """If it can: a worker that gets the activity all the same finds its ticket void."""
-        ending = self._client.get_activity_handle(turn_id).terminate(reason="the run has stopped")
         with suppress(RPCError, TimeoutError):
-            _soon(asyncio.wait_for(ending, 1)).result()
+            _soon(asyncio.wait_for(self._withdraw(activity_id, ticket), 2)).result()
 
     def serve(
         self, task_queues: Collection[str], take: Take, slots: int, name: str, until: Future[None]
@@ -79,15 +85,22 @@ class Temporal:
             )
         return client
 
-    async def _carry(self, turn_id: str, task_queue: str, errand: Errand) -> Reply:
+    async def _carry(
+        self, activity_id: str, task_queue: str, errand: Errand, has_begun: bool
+    ) -> Reply:
         try:
-            handle = await self._start(turn_id, task_queue, errand)
+            if not has_begun:
+                handle = await self._start(activity_id, task_queue, errand)
+            elif about := await self._find(activity_id, errand.ticket):
+                handle = self._handle(about)
+            else:
+                raise WorkerDied
             return Reply.model_validate(await handle.result())
         except ActivityFailureError as error:
             if isinstance(error.cause, exceptions.TimeoutError):
                 raise WorkerDied from None
             ending: Any = "cut" if isinstance(error.cause, _ENDED_BY_HAND) else "trouble"
-            return Reply(ticket=errand.ticket, worker="", ending=ending, detail=str(error.cause))
+            return Reply(worker="", ending=ending, detail=str(error.cause))
         except RPCError as error:
             raise Unreachable(_cause(error)) from None
         except asyncio.CancelledError as error:  # as `result` raises when the server shuts down
@@ -95,33 +108,54 @@ class Temporal:
                 raise Unreachable(_cause(error.__cause__)) from None
             raise
 
-    async def _start(self, turn_id: str, task_queue: str, errand: Errand) -> ActivityHandle[Any]:
+    async def _start(
+        self, activity_id: str, task_queue: str, errand: Errand
+    ) -> ActivityHandle[Any]:
         """An id whose activity is over may be used again: the journal says what is done."""
-        while True:
-            with suppress(exceptions.ActivityAlreadyStartedError):
-                return await self._client.start_activity(
-                    ACTIVITY,
-                    errand.to_json(),
-                    id=turn_id,
-                    task_queue=task_queue,
-                    # The driver gives a turn out again, once it has voided the ticket.
-                    retry_policy=RetryPolicy(maximum_attempts=1),
-                    start_to_close_timeout=_NO_LIMIT,
-                    heartbeat_timeout=timedelta(seconds=self._endpoint.options.heartbeat_seconds),
-                )
-            about = await (existing := self._client.get_activity_handle(turn_id)).describe()
-            if about.task_queue == task_queue or about.run_state != PendingActivityState.SCHEDULED:
-                return existing
-            # A killed driver may have left it on a queue that nobody serves.
-            with suppress(RPCError):
-                await existing.terminate(reason=f"the turn has moved to {task_queue}")
+        with suppress(exceptions.ActivityAlreadyStartedError):
+            return await self._client.start_activity(
+                ACTIVITY,
+                errand.to_json(),
+                id=activity_id,
+                task_queue=task_queue,
+                # The driver gives a turn out again, once it has voided the ticket.
+                retry_policy=RetryPolicy(maximum_attempts=1),
+                start_to_close_timeout=_NO_LIMIT,
+                heartbeat_timeout=timedelta(seconds=self._endpoint.options.heartbeat_seconds),
+            )
+        about = await self._find(activity_id, errand.ticket)
+        if about and about.task_queue == task_queue:
+            return self._handle(about)
+        await self._withdraw(activity_id, errand.ticket)  # nobody may be serving its old queue
+        raise IdTaken
+
+    async def _withdraw(self, activity_id: str, ticket: str) -> None:
+        if about := await self._find(activity_id, ticket):
+            await self._handle(about).terminate(reason="its ticket is void")
+
+    async def _find(self, activity_id: str, ticket: str) -> ActivityExecutionDescription | None:
+        """The latest with this id, if it is for this ticket. Databases may share a namespace."""
+        try:
+            about = await self._client.get_activity_handle(activity_id).describe(include_input=True)
+        except RPCError as error:
+            if error.status == RPCStatusCode.NOT_FOUND:
+                return None
+            raise
+        payloads = about.raw_input.payloads if about.raw_input else []
+        given = await self._client.data_converter.decode(payloads)
+        is_ours = any(isinstance(each, dict) and each.get("ticket") == ticket for each in given)
+        return about if is_ours else None
+
+    def _handle(self, about: ActivityExecutionDescription) -> ActivityHandle[Any]:
+        return self._client.get_activity_handle(about.activity_id, run_id=about.activity_run_id)
 
     async def _serve(
         self, task_queues: Collection[str], take: Take, slots: int, name: str, until: Future[None]
     ) -> None:
         @activity.defn(name=ACTIVITY)
         async def turn(errand: Json) -> Json:
-            return (await _with_heartbeats(partial(take, errand))).to_json()
+            work = partial(take, activity.info().activity_id, errand)
+            return (await _with_heartbeats(work)).to_json()
 
         workers = [
             Worker(

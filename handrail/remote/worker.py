@@ -2,8 +2,9 @@
 
 import time
 from collections.abc import Sequence
-from concurrent.futures import Future, wait
-from contextlib import closing
+from concurrent.futures import Future
+from contextlib import closing, suppress
+from queue import Empty, SimpleQueue
 from typing import Self
 
 from handrail.address import Address
@@ -19,7 +20,7 @@ from handrail.state import Roster
 from handrail.store import Store
 from handrail.threads import spawn
 
-_SECONDS_BETWEEN_LOOKS = 0.25
+_SECONDS_BETWEEN_LOOKS = 0.5
 _SECONDS_TO_TAKE_LEAVE = 5  # of a server that may be gone
 
 
@@ -49,6 +50,7 @@ class Worker:
         self._roster, self._site, self._db = roster, site, db
         self._endpoint, self._concurrency = endpoint, concurrency
         self._stops = 0
+        self._wake: SimpleQueue[object] = SimpleQueue()
 
     def run(self) -> None:
         """Until it is stopped, as by a Ctrl-C or SIGTERM."""
@@ -61,13 +63,16 @@ class Worker:
         Safe from a thread or a signal handler.
         """
         self._stops += 1
+        self._wake.put(None)
 
     def __enter__(self) -> Self:
         self._serving = self._start()
         return self
 
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
-        self._stops += 2 if error else 1
+        self.stop()
+        if error:
+            self.stop()
         try:
             self._serving.result()
         finally:
@@ -91,15 +96,23 @@ class Worker:
     def _serve(
         self, store: Store, desk: Desk, polling: Future[None], draining: Future[None]
     ) -> None:
-        busy_at = time.monotonic()
+        busy_at, looking = time.monotonic(), spawn(desk.look)
+        polling.add_done_callback(self._wake.put)
         with closing(store), closing(desk):
-            while not wait([polling], _SECONDS_BETWEEN_LOOKS).done:
+            while not polling.done():
+                with suppress(Empty):
+                    self._wake.get(timeout=_SECONDS_BETWEEN_LOOKS)
                 if self._stops and not draining.done():
                     log.info("draining; a second signal gives the turns in hand to other workers")
                     draining.set_result(None)
-                desk.look(is_draining=self._stops > 0, is_leaving=self._stops > 1)
+                desk.pass_on(self._stops)
+                if looking.done():  # in a thread, as it waits while the database is away
+                    looking.result()
+                    looking = spawn(desk.look)
                 if not (self._stops and desk.is_idle):
                     busy_at = time.monotonic()
                 elif time.monotonic() - busy_at > _SECONDS_TO_TAKE_LEAVE:
-                    return
+                    break
+            looking.result()
+        if polling.done():
             polling.result()

@@ -188,7 +188,8 @@ def _call_agent(job: Job, workdir: Path) -> Receipt:
     turn = Turn(means.run_id, workdir, protected, account, view, means.roster, lease, launcher)
     returned: Return
     try:
-        if means.budget.outer and turn.role.is_command:
+        # The scheduler has seen to this, unless others have spent since, or it could not know.
+        if turn.role.is_command and (job.ticket or means.budget.outer):
             account.require_room()
         leash = job.leash.within(view.limits.turn_seconds, excused=account.excused.seconds)
         with turn_span(turn, job.context) as note:

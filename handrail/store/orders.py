@@ -55,13 +55,20 @@ class Orders:
                 Order(*row) for row in sql.execute(f"{_READ} WHERE run_id = ?", (self._run_id,))
             ]
 
+    def in_force_with(self, worker: str) -> set[str]:
+        """Their tickets."""
+        with self._use() as sql:
+            query = "SELECT ticket, stage FROM handrail_orders WHERE run_id = ? AND worker = ?"
+            rows = sql.execute(query, (self._run_id, worker)).fetchall()
+        return {ticket for ticket, stage in rows if stage in IN_FORCE}
+
     def find(self, ticket: str) -> Order | None:
         with self._use() as sql:
             row = sql.execute(f"{_READ} WHERE ticket = ?", (ticket,)).fetchone()
         return row and Order(*row)
 
-    def give(self, lease_id: str, role: str) -> Order:
-        order = Order(secrets.token_hex(12), lease_id, role)
+    def give(self, lease_id: str, role: str, prefix: str = "") -> Order:
+        order = Order(prefix + secrets.token_hex(12), lease_id, role)
         with self._use() as sql:
             row = (order.ticket, self._run_id, *order[1:])
             sql.execute("INSERT INTO handrail_orders VALUES (?,?,?,?,?,?)", row)
@@ -83,9 +90,9 @@ class Orders:
             query = f"UPDATE handrail_orders SET stage = ? WHERE ticket = ? AND stage IN ({at})"
             return bool(sql.execute(query, (to, ticket, *stages)).rowcount)
 
-    def call_off(self) -> None:
-        for order in self.all():
-            self.move(order.ticket, OrderStage.CALLED_OFF, *IN_FORCE)
+    def call_off(self) -> int:
+        """Gives how many were in force."""
+        return sum(self.move(each.ticket, OrderStage.CALLED_OFF, *IN_FORCE) for each in self.all())
 
     def end(self, ticket: str) -> None:
         """Nothing more is reserved or recorded under it, and what is reserved counts in full."""

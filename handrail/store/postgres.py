@@ -4,6 +4,7 @@ A driver's advisory lock and all of its writes go through that one, and it is ne
 So the server itself sees to it that a driver which has lost its lock writes nothing more.
 """
 
+import logging
 import math
 import os
 import time
@@ -52,6 +53,8 @@ _ABOUT = (
     "SELECT current_schema(), current_setting('server_encoding'), pg_postmaster_start_time(),"
     " to_regclass('handrail_format') IS NOT NULL"
 )
+
+_log = logging.getLogger("handrail.worker")
 
 
 class Postgres(Connection):
@@ -129,7 +132,9 @@ class Postgres(Connection):
             self._raw.close()
             try:
                 self._raw, self._down_since = self._connect(), math.inf
-            except psycopg.Error:
+            except psycopg.Error as error:
+                if self._down_since == math.inf:
+                    _log.warning("waiting for %s: %s", self, self._cause(error))
                 self._down_since = min(self._down_since, now := time.monotonic())
                 if now - self._down_since > SECONDS_TO_COME_BACK:
                     raise

@@ -5,6 +5,7 @@ import threading
 import pytest
 
 from handrail import Limits, Role, Task, Team, Verdict
+from handrail.budget.shared import SharedBudget
 from tests.kit import PATIENCE, Spy, approve, entries, goal, numbered, statuses, team
 
 pytestmark = pytest.mark.conformance
@@ -28,6 +29,14 @@ def test_a_free_lane_never_waits_for_a_slow_one(tmp_path):
     result = crew.start(numbered(6), tmp_path / "db").finish(watch)
     assert result.status == "done"
     assert sorted(saved) == [(f"t{task}/{turn}",) for task in range(1, 6) for turn in (1, 2)]
+
+
+def test_each_setting_keeps_the_run_and_takes_its_turns_where_it_says(setting):
+    work = Spy(lambda turn: "work")
+    team(work).run(goal(), "db")
+    [turn] = work.turns
+    assert turn.launcher.env["HANDRAIL_DB"].startswith("postgresql:") == ("postgres" in setting)
+    assert isinstance(turn.account.budget, SharedBudget) == ("temporal" in setting)
 
 
 @pytest.mark.parametrize("lanes", [1, 3, 40])

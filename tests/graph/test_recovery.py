@@ -126,7 +126,7 @@ def test_cancelling_arun_cancels_its_agents_and_frees_the_run():
     assert asyncio.run(main()).status == "done"
 
 
-@pytest.mark.not_on("postgres", "temporal")  # it is about the file
+@pytest.mark.not_on("postgres")  # it is about the file
 def test_resuming_from_a_missing_database_creates_none(tmp_path):
     with pytest.raises(InputError, match="there is no database"):
         team(approve).resume("run", tmp_path / "missing")

@@ -23,6 +23,8 @@ from tests.kit import goal, spec, team
         ("postgresql://ann:hunter2/runs", None),
         ("postgresql://db/runs?password=hun&hunter2", None),
         ("postgresql:/ann:hunter2@db/runs", None),
+        ("postgresql//ann:hunter2@db/runs", None),
+        ("ann:hunter2@db/runs", None),
         ("mysql://ann:hunter2@db/runs", None),
         ("host=db password=hunter2", None),
     ],

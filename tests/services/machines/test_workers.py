@@ -22,9 +22,9 @@ from handrail.remote import Endpoint
 from handrail.state import Usage
 from handrail.store import Payer, Store
 from handrail.threads import background_loop, spawn
-from tests.kit import PATIENCE, goal, is_running, numbered, pids, team, until
-from tests.servers import PROGRAMS
-from tests.services.machines.fleet import HELD, said
+from tests.kit import PATIENCE, Spy, goal, is_running, numbered, pids, team, until
+from tests.servers import PROGRAMS, Postgres
+from tests.services.machines.fleet import HELD, Fleet, said
 
 STUBBORN = "trap '' TERM; sleep 600 & echo $$ $! > $FLEET/pids; echo half > a; wait"
 
@@ -59,7 +59,7 @@ def test_a_stop_reaches_the_turns_of_a_driver_that_was_killed(fleet):
     _, driver, running = stubborn(fleet)
     driver.kill()
     driver.wait()
-    assert "not being driven" in fleet.command("stop", "r").printed()
+    assert "Called off 1 turn" in fleet.command("stop", "r").printed()
     until(lambda: not any(map(is_running, running)))
 
 
@@ -152,14 +152,72 @@ def test_concurrency_is_a_workers_limit_over_all_its_task_queues(temporal):
     assert most == [2] * 8
 
 
-def test_two_runs_of_one_name_do_not_take_each_others_results(temporal, postgres):
-    def run(word):
-        crew, db, executor = team(lambda turn: word), postgres.new_db(), temporal.new_executor()
-        with crew.worker(db, executor):
-            return crew.run(numbered(5), db, "twin", executor=executor)
+def test_runs_of_one_name_in_two_databases_leave_each_other_alone(temporal, postgres):
+    def slow(turn):
+        assert go_on.wait(PATIENCE)
+        return "first"
 
-    for word, running in {word: spawn(partial(run, word)) for word in ("one", "two")}.items():
-        assert [task.output for task in running.result(PATIENCE).tasks.values()] == [word] * 5
+    go_on, first, second = threading.Event(), team(spy := Spy(slow)), team(lambda turn: "second")
+    (db, executor), (other_db, other) = ((postgres.new_db(), temporal.new_executor()) for _ in "12")
+    with first.worker(db, executor):
+        running = spawn(lambda: first.run(goal(), db, "twin", executor=executor))
+        until(lambda: spy.turns)
+        run = second.start(goal(), other_db, "twin", executor=other)
+        stopped = run.finish(lambda view: "waiting for a" in str(view.ledger()) and run.stop())
+        assert stopped.reason == "cancelled"
+        with second.worker(other_db, other):
+            assert second.resume("twin", other_db, executor=other).tasks["t"].output == "second"
+        go_on.set()
+        assert running.result(PATIENCE).tasks["t"].output == "first"
+    assert len(spy.turns) == 1
+
+
+def test_no_command_starts_on_a_worker_once_a_cap_is_reached(temporal):
+    spending = ["echo", json.dumps({"kind": "done", "usage": {"tokens": 100}})]
+    crew, executor = team(spending, max_tokens=100, max_children=4), temporal.new_executor()
+    with crew.worker("db", executor):
+        result = crew.run(numbered(4), "db", executor=executor)
+    assert (result.reason, result.spend.tokens) == ("max_tokens", 100)
+
+
+def test_a_stop_ends_the_turns_that_a_narrower_resume_had_not_taken_up(fleet, postgres):
+    _, driver = fleet.worker(), fleet.run()
+    fleet.in_mid_run()
+    driver.kill()
+    driver.wait()
+    narrower = fleet.resume("--max-children=1", "--grace-seconds=0")
+    narrower.says("taking up")
+    narrower.terminate()
+    assert narrower.result()["spend"]["tokens"] == 240 + 300
+    assert postgres.sql("SELECT * FROM handrail_orders", fleet.db) == []
+
+
+def test_when_the_driver_and_the_worker_both_die_a_resume_says_so(fleet):
+    worker, driver = fleet.worker(), fleet.run()
+    fleet.in_mid_run()
+    for each in (driver, worker):
+        each.kill()
+        each.wait()
+    second = fleet.resume()
+    second.says(f"{worker.pid}@worker1 has sent no heartbeat")
+    second.says("waiting for a worker")
+    fleet.worker()
+    fleet.let_go()
+    fleet.verify(second, lost=HELD)
+
+
+def test_a_worker_heeds_its_signals_while_postgres_is_away(tmp_path, temporal):
+    with (
+        Postgres(tmp_path / "postgres") as postgres,
+        Fleet(tmp_path, postgres.url(), temporal.new_executor(heartbeat_seconds=120)) as fleet,
+    ):
+        worker, _, running = stubborn(fleet)
+        postgres.stop()
+        worker.says("waiting for postgresql://ann@")
+        worker.terminate()
+        worker.says("draining")
+        worker.terminate()
+        until(lambda: not any(map(is_running, running)))
 
 
 @pytest.fixture(params=["sqlite", "postgres"])
