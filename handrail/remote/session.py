@@ -108,18 +108,22 @@ class RemoteSession(Session):
     def _look(self) -> None:
         super()._look()
         self._take_parcels()
-        now, waiting, served = self._pool.now(), set[str](), set[str]()
-        for order in self._orders.all():
+        orders, now = self._orders.all(), self._pool.now()
+        for order in orders:
             if order.stage == OrderStage.CHECKING:
                 self._checking_since.setdefault(order.lease_id, now)
-            if role := self._roster.roles.get(order.role):
-                (served if order.worker else waiting).add(self._endpoint.queue_of(role))
+        self._tell_of_unserved(orders, now)
+
+    def _tell_of_unserved(self, orders: list[Order], now: float) -> None:
+        """Once for each task queue, until it has been served again."""
+        queues = {name: self._endpoint.queue_of(role) for name, role in self._roster.roles.items()}
+        orders = [order for order in orders if order.role in queues]  # a resume may drop a role
+        served = {queues[order.role] for order in orders if order.worker}
         self._told -= served
-        self._unserved_since = {
-            queue: self._unserved_since.get(queue, now) for queue in waiting - served - self._told
-        }
-        for queue, since in self._unserved_since.items():
-            if now - since >= SECONDS_UNSERVED:
+        waiting = {o.ticket: queues[o.role] for o in orders if queues[o.role] not in served}
+        self._unserved_since = {each: self._unserved_since.get(each, now) for each in waiting}
+        for ticket, queue in waiting.items():
+            if now - self._unserved_since[ticket] >= SECONDS_UNSERVED and queue not in self._told:
                 self._told.add(queue)
                 self._tell(
                     f"waiting for a worker: none takes turns from the task queue {queue!r} of "
