@@ -80,6 +80,8 @@ def requiring_extra(extra: str) -> Iterator[None]:
 
 def printable(text: str) -> str:
     """With control characters spelt out, so that a message cannot drive a terminal."""
+    if text.isprintable():
+        return text
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 

@@ -27,6 +27,7 @@ from handrail.runtime.outfit import Means, as_bad_input
 from handrail.runtime.turns import F, Job
 from handrail.runtime.workspace import GitWorkspace
 from handrail.state import Finished, Halt, Incident, Receipt, Roster, StateView
+from handrail.state.view import SharedView
 from handrail.store import Store
 from handrail.store.checkpoints import Checkpoints
 from handrail.store.orders import Order, OrderStage
@@ -85,7 +86,7 @@ class Shift:
         """A later state will do, and costs less to read than an earlier one."""
         saved = self._checkpoints.latest(self.run_id, checkpoint_id=errand.checkpoint)
         if saved and saved.number > self._read:
-            view = self._checkpoints.view(saved)
+            view = self._checkpoints.view(saved, SharedView)
             if self._means and self._means.workspace:
                 cast(Mirror, self._means.workspace.repository).catch_up()
             self._read, self._view = saved.number, view

@@ -85,13 +85,13 @@ class Checkpoints:
                 return Saved(run_id, number, its_id, its_step, checkpoint, metadata)
         return None
 
-    def view(self, saved: Saved | None) -> StateView:
+    def view(self, saved: Saved | None, kind: type[StateView] = StateView) -> StateView:
         """The state at a checkpoint. With none, that of a run which has not begun."""
         if saved is None:
             return StateView(blank_state())
         values = saved.checkpoint["channel_values"]
         own = {key: value for key, value in values.items() if key in _KEYS}
-        view = StateView(blank_state() | own | self.grown(saved))
+        view = kind(blank_state() | own | self.grown(saved))
         if view.state["arrivals"]:
             with _or_damaged(saved.run_id):
                 _ = view.goal, view.limits, view.spend, view.leases, view.opened, view.arrival

@@ -8,7 +8,7 @@ import json
 from collections.abc import Collection
 from contextlib import AbstractContextManager
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from handrail.errors import InputError
 from handrail.state import Charge, Finished, Usage, read_arrival
@@ -45,7 +45,6 @@ CREATE TABLE IF NOT EXISTS handrail_answers (
 _CLOCK = "SELECT seconds FROM handrail_clocks WHERE run_id = ?"
 _BILLED = "run_id, lease_id, task_id, role, tokens, usd"
 _CHARGE = f"INSERT INTO handrail_charges ({_BILLED}, basis, note)"
-_usage = lru_cache(maxsize=1024)(Usage)  # each reservation reads all the others again
 
 
 class Payer(NamedTuple):
@@ -61,6 +60,12 @@ class Reserved(NamedTuple):
     usage: Usage
     is_stuck: bool
     """Whether it can bring no refund while its turn waits for one."""
+
+
+@lru_cache(maxsize=4096)  # each reservation reads all the others again
+def _reserved(row: tuple[Any, ...]) -> Reserved:
+    *payer, tokens, usd, is_stuck = row
+    return Reserved(Payer(*payer), Usage(tokens=tokens, usd=usd), bool(is_stuck))
 
 
 class Journal:
@@ -90,10 +95,7 @@ class Journal:
                 " FROM handrail_reservations WHERE run_id = ?",
                 (self._run_id,),
             ).fetchall()
-        return [
-            Reserved(Payer(*payer), _usage(tokens=tokens, usd=usd), bool(is_stuck))
-            for *payer, tokens, usd, is_stuck in rows
-        ]
+        return list(map(_reserved, rows))
 
     def set_stuck(self, reservation: int, *, is_stuck: bool) -> None:
         with self._use() as sql:
