@@ -1,18 +1,26 @@
 PYTHON ?= python3
 CONDA ?= micromamba
 BIN := .venv/bin
+PYTEST := pytest -n auto --dist worksteal
 
-.PHONY: demo test test-services soak lint bench
+.PHONY: demo test test-slow test-services test-versions soak lint bench
 
 demo: .venv/has-handrail
 	$(BIN)/handrail demo
 
 test: .venv/has-dev-tools
-	$(BIN)/pytest -n auto --dist worksteal --ignore tests/services
+	$(BIN)/$(PYTEST) --ignore tests/services -m 'not slow'
+
+test-slow: .venv/has-dev-tools
+	$(BIN)/$(PYTEST) --ignore tests/services -m slow
 
 test-services: .venv/has-dev-tools .services/has-clis .services/has-langgraph-server .services/has-servers
-	tests/services/offline $(BIN)/pytest -n auto --dist worksteal tests/services
-	tests/services/offline $(BIN)/pytest -n auto --dist worksteal --on-servers -m conformance
+	tests/services/offline $(BIN)/$(PYTEST) tests/services
+	tests/services/offline $(BIN)/$(PYTEST) --on-servers -m conformance
+
+test-versions: .venv/has-dev-tools
+	CONDA=$(CONDA) tests/versions oldest
+	CONDA=$(CONDA) tests/versions newest
 
 soak: .venv/has-dev-tools
 	$(BIN)/python -m tests.soak

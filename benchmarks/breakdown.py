@@ -9,7 +9,8 @@ from typing import Any
 from unittest import mock
 
 from benchmarks.work import new_db, tasks_run
-from handrail.graph import drive, wiring
+from handrail.graph import wiring
+from handrail.graph.driving import drive
 from handrail.runtime import session
 from handrail.store.saver import Saver
 

@@ -21,7 +21,7 @@ from benchmarks.apart import apart, by_name
 from benchmarks.peers.scripts import text_of
 from benchmarks.work import AMPLE_TOKENS, approve, tasks_run
 from handrail import Result, Turn
-from handrail.graph.checkpoints import config_for
+from handrail.graph.driving.checkpoints import config_for
 from handrail.spec import load_spec
 from handrail.threads import spawn
 from tests.servers import Postgres, Temporal
@@ -58,12 +58,13 @@ def act(turn: Turn) -> object:
 def _full_lanes() -> dict[str, float]:
     with _fleet(TURNS, SECONDS) as fleet, _counting() as counts:
         [written], cpu, began = fleet.postgres.sql(_WRITTEN), fleet.cpu(), time.perf_counter()
-        result = fleet.run()
+        stolen, result = _stolen(), fleet.run()
         seconds, used = time.perf_counter() - began, fleet.cpu() - cpu
         assert (result.status, result.spend.tokens) == ("done", 150 * TURNS)
         round_trips, [(wal, commits)] = counts["round trips"], fleet.postgres.sql(_WRITTEN)
         return {
             "busy": 100 * TURNS * SECONDS / (LANES * seconds),
+            "stolen": 100 * (_stolen() - stolen) / (seconds * psutil.cpu_count()),
             "kb": fleet.postgres.sql(_SIZE, fleet.db)[0][0] / 1000 / TURNS,
             "wal kb": float(wal - written[0]) / 1000 / TURNS,
             "commits": (commits - written[1]) / TURNS,
@@ -176,6 +177,11 @@ def _counting() -> Iterator[Counter[str]]:
 
     with mock.patch.object(psycopg.Connection, "wait", counted):
         yield counts
+
+
+def _stolen() -> float:
+    """The seconds for which a virtual machine's host has kept its cores from it."""
+    return getattr(psutil.cpu_times(), "steal", 0)
 
 
 def _cpu(pids: dict[str, list[int]]) -> Counter[str]:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from handrail.agents import Turn, current_turn
-    from handrail.errors import Divergence, InputError, RunBusy
+    from handrail.errors import Divergence, InputError, RunBusy, RunStopped, StorageError
     from handrail.graph import Run, Team
     from handrail.state import (
         Ask,
@@ -16,7 +16,9 @@ if TYPE_CHECKING:
         Handoff,
         Limits,
         Message,
+        Orchestration,
         Price,
+        Question,
         Result,
         Role,
         Snapshot,
@@ -39,14 +41,18 @@ __all__ = [
     "InputError",
     "Limits",
     "Message",
+    "Orchestration",
     "Price",
+    "Question",
     "Result",
     "Role",
     "Run",
     "RunBusy",
+    "RunStopped",
     "Snapshot",
     "Split",
     "Step",
+    "StorageError",
     "Task",
     "Team",
     "Transfer",

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
-from os.path import commonprefix
+from itertools import takewhile
 
 _MOST_SHOWN = 300
 _MOST_NAMES = 40
@@ -48,7 +48,7 @@ class Divergence(Exception):
 
 
 def _where_they_part(*both: str) -> Iterator[str]:
-    shared = len(commonprefix(both))  # noqa: RUF071 (they are not paths)
+    shared = sum(takewhile(bool, map(str.__eq__, *both)))
     start = max(shared - _MOST_SHOWN // 4, 0) if max(map(len, both)) > _MOST_SHOWN else 0
     for text in both:
         end = start + _MOST_SHOWN

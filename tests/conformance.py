@@ -10,7 +10,7 @@ import pytest
 
 from handrail.address import address_of
 from handrail.graph import Team
-from handrail.graph.drive import Drive
+from handrail.graph.driving.drive import Drive
 from handrail.metering import current_meter
 from handrail.remote import Endpoint, Worker
 from handrail.store import Place

@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import subprocess
@@ -7,10 +8,14 @@ from functools import partial
 import pytest
 from hypothesis import settings
 
-from handrail.graph import replay, wire
-from handrail.graph.drive import Drive
+from handrail.graph import wire
+from handrail.graph.driving.drive import Drive
+from handrail.graph.replaying.playback import Playback
+from handrail.graph.replaying.replay import to_the_end
+from handrail.store.reading import recording_of
 from handrail.threads import clock
-from tests.kit import Repo
+from tests.forks import call_handrail
+from tests.kit import HANDRAIL, Repo
 from tests.provider import Provider
 
 pytest_plugins = ["tests.conformance"]
@@ -23,6 +28,11 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk all that has been imported
+    gc.set_threshold(20_000)
+
+
 @pytest.fixture(autouse=True)
 def replayed(request, monkeypatch):
     """Every run that a test drives is replayed too, and must give the very same result (P10)."""
@@ -30,10 +40,11 @@ def replayed(request, monkeypatch):
         return
     go = Drive.go
 
-    def go_and_replay(drive, visit, loop):
-        result = go(drive, visit, loop)
+    def go_and_replay(drive, visit, loop, **settings):
+        result = go(drive, visit, loop, **settings)
         with drive.place.open() as store:
-            assert replay(partial(wire, drive.roster), store.saver, drive.run_id) == result
+            playback = Playback(recording_of(store, drive.run_id))
+        assert to_the_end(playback, partial(wire, drive.roster)) == result
         return result
 
     monkeypatch.setattr(Drive, "go", go_and_replay)
@@ -74,8 +85,11 @@ def repo(tmp_path):
 @pytest.fixture
 def cli():
     def call(*arguments, **settings):
-        argv = [sys.executable, "-m", "handrail", *map(str, arguments)]
-        ran = subprocess.run(argv, capture_output=True, text=True, **settings)
+        if settings:
+            argv = [*HANDRAIL, *map(str, arguments)]
+            ran = subprocess.run(argv, capture_output=True, text=True, **settings)
+        else:
+            ran = call_handrail(*arguments)
         assert "Traceback" not in ran.stderr
         return ran
 

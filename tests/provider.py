@@ -88,6 +88,10 @@ class _Handler(BaseHTTPRequestHandler):
 
 def _chat_completion(request, reply, name):
     message = {"role": "assistant", "content": reply}
+    if isinstance(reply, Tool):
+        function = {"name": reply.name, "arguments": json.dumps(reply.arguments)}
+        call = {"id": name, "type": "function", "function": function}
+        message |= {"content": None, "tool_calls": [call]}
     usage = {"prompt_tokens": READ, "completion_tokens": WRITTEN, "total_tokens": READ + WRITTEN}
     head = {"id": name, "model": request["model"]}
     events = [{**head, "choices": [{"index": 0, "delta": message, "finish_reason": "stop"}]}]

@@ -1,52 +1,126 @@
-"""The examples in the docs run as they stand."""
+"""The examples in the docs run as they stand. Only the models and their address are ours."""
 
+import json
 import re
 import runpy
+import subprocess
+import tomllib
 from pathlib import Path
 
 import pytest
 
+from handrail import Failed, Task, Workspace
+from handrail.cli.commands import app
 from handrail.spec import load_spec
-from tests.kit import write
+from handrail.testing import Recorded
+from tests.kit import goal, team, write
+from tests.pages import MENDED, PAGES, ROOT, as_a_model_would, blocks, examples, set_the_stage
 
-ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+RUN_HERE = {"python", "toml", "yaml", "json"}
+SHELL_RUN_BY = {
+    "README": ".ci/run",
+    "contributing": ".ci/run",
+    "deployment": "tests/services/machines/test_docs.py",
+    "launch": "tests/test_docs.py",
+    "repositories": "tests/test_docs.py",
+}
 
 
-def examples(language):
-    return [
-        pytest.param(code, id=f"{page.stem}-{number}")
-        for page in PAGES
-        for number, code in enumerate(
-            re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.S)
-        )
-    ]
+@pytest.fixture
+def project(monkeypatch):
+    return set_the_stage(monkeypatch)
+
+
+@pytest.fixture
+def model_server(provider, monkeypatch):
+    provider.script = as_a_model_would
+    monkeypatch.setenv("OPENAI_BASE_URL", url := f"{provider.url}/v1")
+    return url
+
+
+def shell(script):
+    return subprocess.run(
+        ["bash", "-ec", script], check=True, capture_output=True, text=True
+    ).stdout
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_no_example_is_left_out(page):
+    kinds = {kind for kind, code in blocks(page) if "─►" not in code}
+    assert kinds - RUN_HERE == ({"sh"} if page.stem in SHELL_RUN_BY else set())
 
 
 @pytest.mark.parametrize("code", examples("python"))
-def test_python_examples(code):
+def test_python_examples(code, model_server):
     assert "assert " in code
-    exec(code, {"__name__": "example"})
+    exec(code, names := {"__name__": "example"})
+    for test in (value for name, value in names.items() if name.startswith("test_")):
+        test(Recorded(Path("run.jsonl"), record=True))
 
 
 @pytest.mark.parametrize("text", examples("toml"))
-def test_spec_examples(text):
-    head = "" if "goal_id" in text else "goal_id = 'g'\nroles.agent_id = 'a'\n"
-    write(".", {"spec.toml": head + text, "src/dates.py": ""})
-    assert load_spec("spec.toml").goal.tasks
+def test_spec_examples(text, project, model_server):
+    """What an example leaves out is as in the README."""
+    usual = {
+        "goal_id": "repair",
+        "workspace": {},
+        "roles": [{"agent_id": "fixer", "command": "my-agent"}],
+        "tasks": [{"id": "dates", "writes": "src/dates.py"}],
+    }
+    given = usual | tomllib.loads(text.replace("http://127.0.0.1:8080/v1", model_server))
+    given["workspace"].pop("wrapper", None)  # tests/services/test_bubblewrap.py runs that
+    write(".", {"spec.json": json.dumps(given)})
+    result = (spec := load_spec("spec.json")).team.run(spec.goal)
+    assert (result.status, project.read(result, "src/dates.py")) == ("done", MENDED.strip())
 
 
+@pytest.mark.parametrize("script", examples("sh", "launch"))
 @pytest.mark.parametrize("text", examples("yaml"))
-def test_launch_spec_examples(text):
+@pytest.mark.slow
+def test_the_launch_spec_and_its_commands(text, script, project):
     Path("launch.yaml").write_text(text)
-    spec = load_spec("launch.yaml", agent="true", objective="Ship it")
-    assert spec.team.run(spec.goal).status == "done"
+    assert ": done. " in shell(script)
+
+
+@pytest.mark.parametrize("line", examples("json"))
+def test_a_commands_return(line):
+    result = team(["echo", line.strip()]).run(goal())
+    assert (result.tasks["t"].output, result.spend.tokens) == (json.loads(line)["output"], 1200)
+
+
+@pytest.mark.parametrize("script", examples("sh", "repositories"))
+def test_taking_edits_that_did_not_land(script, project):
+    def work(turn):
+        write(turn.workdir, {"src/dates.py": MENDED})
+        return Failed("It is not sure")
+
+    crew = team(work, workspace=Workspace(), max_attempts=1)
+    crew.run(goal(Task(id="dates", writes="src")), run_id="night")
+    shell(f"git config user.name Test; git config user.email test@localhost; {script}")
+    assert Path("src/dates.py").read_text() == MENDED
+
+
+@pytest.mark.parametrize("script", examples("sh", "README", "contributing"))
+def test_ci_runs_the_commands_for_a_checkout(script):
+    commands = [line.partition("#")[0].strip() for line in script.splitlines()]
+    assert {*commands} <= {*map(str.strip, (ROOT / ".ci/run").read_text().splitlines())}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_commands_and_flags_that_are_named_exist(page):
+    for command, rest in re.findall(r"`handrail (\w+)([^`]*)`", page.read_text()):
+        flags = {
+            name for each in app[command].assemble_argument_collection() for name in each.names
+        }
+        assert {*re.findall(r"--[a-z-]+", rest)} <= flags
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    for file, anchor in re.findall(r"\]\(([\w/.]+\.(?:md|py))#?([\w-]*)\)", page.read_text()):
-        headings = re.findall(r"^#+ (.*)", (page.parent / file).read_text(), re.M)
+    for file, anchor in re.findall(r"\]\(([\w/.-]*)#?([\w-]*)\)", page.read_text()):
+        target = page.parent / (file or page.name)
+        assert target.exists()
+        headings = re.findall(r"^#+ (.*)", target.read_text(), re.M) if anchor else []
         assert anchor in ["", *(heading.lower().replace(" ", "-") for heading in headings)]
 
 

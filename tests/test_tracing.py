@@ -4,6 +4,8 @@ import json
 import subprocess
 import sys
 
+import pytest
+
 RUN = """
 from handrail import *
 async def write(turn):
@@ -41,6 +43,7 @@ def python(program):
     ).stdout
 
 
+@pytest.mark.slow
 def test_runs_turns_handoffs_and_gates_are_spans_that_hold_no_content():
     printed = python(TRACED)
     spans, run = json.loads(printed), "invoke_workflow notes"
@@ -66,6 +69,7 @@ def test_runs_turns_handoffs_and_gates_are_spans_that_hold_no_content():
     assert (spans[-1][2]["handrail.status"], b"secret" in printed) == ("done", False)
 
 
+@pytest.mark.slow
 def test_with_no_provider_none_is_set_up():
     before = "from contextlib import nullcontext as span\nfrom opentelemetry import trace"
     assert b"ProxyTracerProvider" in python(f"{before}{RUN}print(trace.get_tracer_provider())")

@@ -3,6 +3,5 @@
 from handrail.agents.function import current_turn
 from handrail.agents.kinds import Agent, agent_for
 from handrail.agents.turn import Turn
-from handrail.state.projection import Frontier, Standing
 
-__all__ = ["Agent", "Frontier", "Standing", "Turn", "agent_for", "current_turn"]
+__all__ = ["Agent", "Turn", "agent_for", "current_turn"]

@@ -11,6 +11,7 @@ from typing import Annotated, Any
 from pydantic import Field, TypeAdapter, ValidationError
 
 from handrail import process
+from handrail.agents.arguments import WRITES, require_known_placeholders, with_files
 from handrail.agents.replies import BadReply
 from handrail.agents.turn import Turn
 from handrail.errors import InputError
@@ -37,14 +38,17 @@ class CommandAgent:
         if not role.agent or not all(isinstance(part, str | os.PathLike) for part in role.agent):
             raise InputError(f"role {role.id!r}: a command is a list of one or more strings")
         program, *self._arguments = map(os.fspath, role.agent)
+        require_known_placeholders(role.id, self._arguments)
         found = shutil.which(folder / Path(program).expanduser() if "/" in program else program)
         if found is None:
             raise InputError(f"role {role.id!r}: no executable command {program!r} was found")
         self._program, self._folder = str(Path(found).absolute()), folder
 
     def __call__(self, turn: Turn, leash: Leash) -> Return:
+        if (arguments := with_files(self._located(turn.workdir), turn)) is None:
+            return Failed(f"the task's writes name no file for {WRITES}", retry=False)
         ran = turn.launcher.run(
-            [self._program, *self._located(turn.workdir)],
+            [self._program, *arguments],
             turn.workdir,
             leash,
             stdin=json.dumps(envelope(turn)) + "\n",

@@ -16,7 +16,7 @@ from handrail.agents.prompts import must_plan
 from handrail.agents.replies import REPAIRS, BadReply, clipped
 from handrail.agents.sitting import current_sitting
 from handrail.agents.team_tools import Refused, TeamTools
-from handrail.metering import was_cut_off
+from handrail.metering import mending_cuts, was_cut_off
 from handrail.state.plain import as_text
 
 
@@ -29,12 +29,14 @@ class Conduct(AgentMiddleware):
     def wrap_model_call(
         self, request: ModelRequest, handler: Callable[[ModelRequest], ModelResponse]
     ) -> ModelResponse:
-        return handler(self._for_this_turn(request))
+        with mending_cuts():
+            return handler(self._for_this_turn(request))
 
     async def awrap_model_call(
         self, request: ModelRequest, handler: Callable[[ModelRequest], Awaitable[ModelResponse]]
     ) -> ModelResponse:
-        return await handler(self._for_this_turn(request))
+        with mending_cuts():
+            return await handler(self._for_this_turn(request))
 
     @hook_config(can_jump_to=["model", "end"])
     def after_model(self, state: AgentState[Any], runtime: Any) -> dict[str, Any] | None:

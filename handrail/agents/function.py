@@ -12,7 +12,7 @@ from pathlib import Path
 from langchain_core.exceptions import ContextOverflowError
 
 from handrail import echo, tracing
-from handrail.agents.replies import BadReply
+from handrail.agents.replies import INTERRUPTED, BadReply, is_interrupted
 from handrail.agents.turn import Turn
 from handrail.keys import Keys
 from handrail.metering import Meter, TurnFailed
@@ -55,6 +55,8 @@ class FunctionAgent:
             # Only now: a turn that returns may be keeping a tool's server for the next.
             adopter.end()
             raise
+        if is_interrupted(value):
+            return Failed(INTERRUPTED)
         return value if isinstance(value, Return) else Done(value)
 
     def _call(self, turn: Turn, enter: Callable[[], None]) -> object:
@@ -69,6 +71,7 @@ def current_turn() -> Turn:
     """The turn that this code runs in: for the tools and nodes of your own agent."""
     if (turn := _turn.get(None)) is None:
         raise RuntimeError("this code is not running in a turn")
+    turn.reached.set()
     return turn
 
 

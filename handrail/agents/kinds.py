@@ -26,10 +26,8 @@ def agent_for(role: Role, limits: Limits, folder: Path) -> Agent:
         raise InputError(f"role {role.id!r} has no agent")
     bare = role.agent.bound if isinstance(role.agent, RunnableBinding) else role.agent
     if isinstance(bare, str | BaseChatModel):
-        from handrail.agents.chat import (
-            DEFAULT_MODEL_CALLS,
-            ChatAgent,
-        )  # langchain is slow to import
+        # Not at the top, as langchain is slow to import.
+        from handrail.agents.chat import DEFAULT_MODEL_CALLS, ChatAgent
 
         calls = role.max_model_calls or DEFAULT_MODEL_CALLS
         return FunctionAgent(ChatAgent(role, limits), max_model_calls=calls)
@@ -40,9 +38,9 @@ def agent_for(role: Role, limits: Limits, folder: Path) -> Agent:
     if role.is_command:
         return CommandAgent(role, folder)
     if isinstance(role.agent, StateGraph):
-        return FunctionAgent(GraphAgent(role.agent.compile()))
+        return FunctionAgent(GraphAgent(role.id, role.agent.compile()))
     if isinstance(role.agent, Runnable):
-        return FunctionAgent(GraphAgent(role.agent))
+        return FunctionAgent(GraphAgent(role.id, role.agent))
     if callable(role.agent):
         _require_one_argument(role)
         return FunctionAgent(role.agent)

@@ -5,15 +5,19 @@ import re
 from contextlib import suppress
 from typing import Any
 
+from langchain_core.messages import AIMessage, BaseMessage, HumanMessage
 from pydantic import BaseModel, ValidationError
 
+from handrail.metering import TurnFailed, was_cut_off
 from handrail.state import Role, Split, Verdict
+from handrail.state.codec import Codec
 from handrail.state.plain import as_text, plain
 from handrail.state.record import explain
 
 REPAIRS = 2
 PLAN = '{"tasks": [{"id": "...", "brief": "...", "after": [], "writes": []}]}'
 KEPT_CHARACTERS = 8_000
+INTERRUPTED = "the graph called interrupt(), which a turn cannot wait for; return an Ask instead"
 _FENCED = re.compile(r"\A```(?:json)?(.*)```\Z", re.DOTALL)
 
 
@@ -29,13 +33,36 @@ def clipped(text: str) -> str:
     return f"{text[:KEPT_CHARACTERS]}\n[{len(text) - KEPT_CHARACTERS:,} characters left out]"
 
 
+def is_interrupted(ended: object) -> bool:
+    """Whether it is the state of a graph that has not come to its end."""
+    return isinstance(ended, dict) and bool(ended.get("__interrupt__"))
+
+
+def text_of(reply: BaseMessage) -> str:
+    if was_cut_off(reply):
+        raise BadReply("the reply was cut off at max_output_tokens; give a shorter one", reply.text)
+    if isinstance(reply, AIMessage) and reply.invalid_tool_calls:
+        raise BadReply("a tool call was malformed", reply.invalid_tool_calls)
+    if isinstance(reply, AIMessage) and reply.tool_calls:
+        raise TurnFailed(
+            f"the last reply calls the tool {reply.tool_calls[0]['name']!r}, which nothing ran; "
+            "make the bare model the agent, with the role's `tools`"
+        )
+    if not reply.text.strip() or isinstance(reply, HumanMessage):
+        raise BadReply("the reply was empty")
+    return str(reply.text)
+
+
 def conforming(role: Role, output: Any) -> Any:
-    """The output as the role's model, from a value or from JSON text."""
+    """What to store of an output, be it a value or JSON text, that must fit the role's model."""
     if role.output is None:
         return output
-    text = _unfenced(output) if isinstance(output, str) else json.dumps(plain(output))
+    codec = Codec(role.output)
     try:
-        return role.output.model_validate_json(text)
+        if not isinstance(output, str):
+            return codec.stored(output)
+        codec.parse(text := _unfenced(output))
+        return codec.stored(json.loads(text))
     except ValidationError as error:
         fault = f"the output is not a valid {role.output.__name__}: {explain(error)}"
         raise BadReply(fault, output) from None
@@ -46,10 +73,14 @@ def verdict(reply: Any) -> Verdict:
     try:
         said = json.loads(_unfenced(reply)) if isinstance(reply, str) else reply
         said = dict(said) if isinstance(said, BaseModel) else said
-        return Verdict(said["approved"], said.get("findings") or [])
+        given = Verdict(said["approved"], said.get("findings") or [])
     except (ValueError, TypeError, KeyError, RecursionError):
         fault = 'the reply is not a JSON verdict: {"approved": true or false, "findings": [...]}'
         raise BadReply(fault, reply) from None
+    if given.approved or given.findings:
+        return given
+    others = [f"{key}: {as_text(said[key])}" for key in said if said[key] and key != "approved"]
+    return Verdict(False, others)
 
 
 def plan_in(reply: Any) -> Split | None:

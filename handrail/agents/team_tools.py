@@ -16,7 +16,7 @@ from pydantic import BaseModel, Field, ValidationError, create_model
 from handrail.agents.prompts import may_ask, may_split
 from handrail.agents.turn import Turn
 from handrail.state import Ask, Json, Split, Stage, Task, Transfer
-from handrail.state.plain import plain
+from handrail.state.plain import NotJson
 from handrail.state.record import Authored, Lines, Text, explain, spelling
 from handrail.state.shared import SharedWrite
 
@@ -197,13 +197,17 @@ class TeamTools:
     def _update(self, given: _Update) -> str:
         keys, view = self._turn.roster.shared, self._turn.view
         order = view.planned(task_id := self._turn.lease.task_id).order
-        write = SharedWrite(
-            task_id=task_id, order=order, admitted=0, values={given.key: given.value}
-        )
+        try:
+            values = keys.stored({given.key: given.value})  # as the gate will see them
+        except NotJson as error:
+            raise Refused(str(error)) from None
+        write = SharedWrite(task_id=task_id, order=order, admitted=0, values=values)
         if fault := keys.fault(write, view.state["shared"]):
             raise Refused(fault)
-        earlier = [self.shared[given.key]] if given.key in self.shared else []
-        self.shared[given.key] = plain(keys.merged(given.key, [*earlier, given.value]))
+        is_first = given.key not in self.shared
+        self.shared[given.key] = (
+            given.value if is_first else keys.merged(given.key, self.shared[given.key], given.value)
+        )
         return "It will be applied with your work."
 
     def _send(self, letter: _Letter) -> str:

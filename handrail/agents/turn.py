@@ -1,5 +1,6 @@
 """What an agent is given."""
 
+import threading
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -47,6 +48,8 @@ class Turn:
     outbox: list[Message] = field(default_factory=list)
     refusals: list[str] = field(default_factory=list)
     glimpsed: Json = field(default_factory=dict)
+    reached: threading.Event = field(default_factory=threading.Event)
+    """Set by `current_turn`."""
 
     @property
     def id(self) -> str:

@@ -160,11 +160,10 @@ class Account:
             raise OutOfBudget("the turn is over")
 
     def _count_waiting(self, more: int) -> None:
-        """Other processes are told too, or two turns could wait for each other's refunds."""
         self._waiting += more
         for hold in self._holds:
             if not hold.settles_itself:
-                self._outermost.journal.set_stuck(hold.ids[-1], is_stuck=bool(self._waiting))
+                self._outermost.note_stuck(hold.ids[-1], is_stuck=bool(self._waiting))
 
     def _charge(self, usage: Usage, basis: str, note: str, hold: Hold | None) -> None:
         for place, level in enumerate(self.levels):

@@ -39,6 +39,10 @@ class SharedBudget(Budget):
         self.require_order(payer.ticket, *IN_FORCE)
         return super().reserve(payer, usage)
 
+    def note_stuck(self, reservation: int, *, is_stuck: bool) -> None:
+        """Or turns on two workers could wait for each other's refunds."""
+        self.journal.set_stuck(reservation, is_stuck=is_stuck)
+
     def require_order(self, ticket: str, *stages: OrderStage) -> None:
         if not (order := self.orders.find(ticket)) or order.stage not in stages:
             raise StorageError("the turn has been taken from this worker")

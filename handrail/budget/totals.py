@@ -78,6 +78,9 @@ class Budget:
     def reserve(self, payer: Payer, usage: Usage) -> int:
         return self.journal.reserve(payer, usage)
 
+    def note_stuck(self, reservation: int, *, is_stuck: bool) -> None:
+        """The accounts of one process see that for themselves."""
+
     def charge(
         self, payer: Payer, usage: Usage, basis: str, note: str, closes: tuple[int, Usage] | None
     ) -> None:

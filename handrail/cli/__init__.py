@@ -1,5 +1,5 @@
 """The command line."""
 
-from handrail.cli.commands import main
+from handrail.cli.main import main
 
 __all__ = ["main"]

@@ -1,12 +1,10 @@
 """The commands. LangGraph is imported only once a command runs."""
 
-import io
 import re
-import sys
 from pathlib import Path
 from typing import Annotated, Literal
 
-from cyclopts import App, CycloptsError, Parameter
+from cyclopts import App, Parameter
 
 from handrail.cli.flags import (
     DEFAULT_DB,
@@ -22,10 +20,9 @@ from handrail.cli.flags import (
     Verbatim,
     changes_in,
 )
-from handrail.errors import Divergence, InputError, RunStopped, StorageError, printable
-from handrail.keys import without_passwords
 
 DONE, STOPPED, BAD_INPUT, WAITING = range(4)
+_SPEC = Path("handrail.toml")
 
 app = App(
     name="handrail",
@@ -39,7 +36,7 @@ app = App(
 
 
 @app.command
-def init(spec: Path = Path("handrail.toml"), /) -> int:
+def init(spec: Path = _SPEC, /) -> int:
     """Write a commented spec to start from.
 
     Args:
@@ -52,7 +49,12 @@ def init(spec: Path = Path("handrail.toml"), /) -> int:
 
 @app.command
 def plan(
-    spec: Path, /, *, agent: Agent = None, objective: Objective = None, json: JustJson = False
+    spec: Path = _SPEC,
+    /,
+    *,
+    agent: Agent = None,
+    objective: Objective = None,
+    json: JustJson = False,
 ) -> int:
     """Show a spec's lanes, contract, tasks and worst case. It starts nothing.
 
@@ -66,7 +68,7 @@ def plan(
 
 @app.command
 def run(
-    spec: Path,
+    spec: Path = _SPEC,
     /,
     *,
     agent: Agent = None,
@@ -300,9 +302,9 @@ def demo(*, folder: Path | None = None) -> int:
     Args:
         folder: A new or empty folder to make it in. By default, a temporary one.
     """
-    from handrail.cli import showing
+    from handrail.cli.demo import demo
 
-    return showing.demo(folder)
+    return demo(folder)
 
 
 @app.command
@@ -327,23 +329,3 @@ def completion(shell: Literal["bash", "zsh", "fish"], /) -> int:
     if shell == "zsh":  # as it comes, it is for `fpath` and does nothing when sourced
         print("compdef", re.findall(r"^(\w+)\(\) \{", script, re.MULTILINE)[0], "handrail")
     return DONE
-
-
-def main() -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # whatever the locale, a run goes on
-    try:
-        code = app(exit_on_error=False, print_error=False)
-    except (InputError, CycloptsError) as error:
-        code = _complain(error, BAD_INPUT)
-    except (Divergence, RunStopped, StorageError, OSError) as error:
-        code = _complain(error, STOPPED)
-    except KeyboardInterrupt as interrupt:
-        code = _complain(" ".join(["Interrupted.", *getattr(interrupt, "__notes__", ())]), STOPPED)
-    sys.exit(code)
-
-
-def _complain(error: object, code: int) -> int:
-    said = without_passwords(str(error))
-    print("handrail:", "\n".join(map(printable, said.splitlines())), file=sys.stderr)
-    return code

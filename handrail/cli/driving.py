@@ -17,10 +17,10 @@ from handrail.cli.visible import Visible
 from handrail.echo import routing_prints
 from handrail.errors import InputError
 from handrail.graph import Run
-from handrail.graph.resuming import Retry
+from handrail.graph.driving.resuming import Retry
 from handrail.remote.session import notices
-from handrail.runtime.git import WorkspaceError
-from handrail.runtime.repository import Repository
+from handrail.runtime.repo.git import WorkspaceError
+from handrail.runtime.repo.repository import Repository
 from handrail.runtime.signals import calling_on_signals
 from handrail.spec import Spec, load_spec
 from handrail.spec.loading import as_it_is_now

@@ -62,6 +62,8 @@ class NewLimits:
     """Transfers of each task."""
     max_tasks: int | None = None
     """Tasks that ever exist."""
+    max_depth: int | None = None
+    """Levels of tasks."""
     max_replans: int | None = None
     """New plans by the coordinator."""
     max_task_usd: float | None = None

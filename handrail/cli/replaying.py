@@ -6,7 +6,7 @@ from pathlib import Path
 from handrail.cli.terminal import json_output, plain_console
 from handrail.errors import InputError, plural
 from handrail.graph import Team
-from handrail.graph.playback import ENDS_HERE
+from handrail.graph.replaying.playback import ENDS_HERE
 from handrail.runtime.run_ids import names_a_file
 from handrail.spec import Spec, load_spec
 from handrail.spec.loading import as_it_is_now

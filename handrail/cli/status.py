@@ -94,9 +94,8 @@ def _watch(store: Store, run_id: str, db: Address, console: Console) -> int:
         if read.outcome.status != "running":
             console.print(end="\n" * (len(lines) < console.height))
             break
-        time.sleep(
-            max(_SECONDS_BETWEEN_LOOKS, 3 * (time.monotonic() - began))
-        )  # a large run is slow to load
+        took = time.monotonic() - began  # a large run is slow to load
+        time.sleep(max(_SECONDS_BETWEEN_LOOKS, 3 * took))
     return 0
 
 
@@ -104,10 +103,8 @@ def _watch(store: Store, run_id: str, db: Address, console: Console) -> int:
 def standing_of(store: Store, run_id: str, db: Address) -> Reading:
     is_driven = store.drivers.is_driven(run_id)
     view = _with_whole_bill(store, run_id, state_at(store, run_id, -1))
-    state, outcome = (
-        Snapshot(view, NOBODY),
-        Outcome.of(view, "running" if is_driven else "interrupted"),
-    )
+    state = Snapshot(view, NOBODY)
+    outcome = Outcome.of(view, "running" if is_driven else "interrupted")
     reason = RunReason.CANCELLED if outcome.status == "interrupted" else outcome.reason
     failed, executor = map(state.result_of, view.failures()), store.require_run(run_id).executor
     ways = list(ways_on(run_id, reason, state.questions, failed, db, executor))

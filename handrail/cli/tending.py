@@ -7,7 +7,7 @@ from pydantic import TypeAdapter
 
 from handrail.cli.terminal import command_for, plain_console
 from handrail.errors import InputError, RunBusy, plural
-from handrail.graph.resuming import give_answers
+from handrail.graph.driving.resuming import give_answers
 from handrail.runtime.cleaning import remove_run
 from handrail.runtime.leftovers import tidy_after_the_dead
 from handrail.state import Question
@@ -17,7 +17,7 @@ from handrail.store.reading import saved_state, unanswered
 from handrail.views import question_in_full
 
 _SECONDS_A_DAY = 24 * 3600
-_WITH_REPOSITORY = ", with its edits that did not land; its branch stays"
+_WITH_REPOSITORY = ", with its edits that did not land; a branch with work on it stays"
 
 
 def show_questions(run_id: str, db: Address, *, as_json: bool) -> int:
@@ -78,12 +78,12 @@ def clean(run_ids: list[str], db: Address, days: float) -> int:
         named = [store.require_run(run_id) for run_id in dict.fromkeys(run_ids)]
         cutoff = time.time() - days * _SECONDS_A_DAY
         old = named or [run for run in store.runs() if run.done_at and run.done_at <= cutoff]
-        tidied = 0
+        tidied = untidy = 0
         driven_here = (each.run_id for each in store.drivers.of() if not each.is_elsewhere)
         for run_id in [] if named else dict.fromkeys(driven_here):
             with suppress(RunBusy), store.drivers.lock(run_id):
                 faults = tidy_after_the_dead(store, run_id)
-                tidied += not faults
+                tidied, untidy = tidied + (not faults), untidy + bool(faults)
                 for fault in faults:
                     console.print(fault)
         for run in old:
@@ -93,6 +93,6 @@ def clean(run_ids: list[str], db: Address, days: float) -> int:
             store.shrink()
     if tidied:
         console.print(f"Removed what was left of {plural(tidied, 'killed run')}; edits are kept.")
-    if not (old or tidied):
+    if not (old or tidied or untidy):
         console.print("There is nothing to clean.")
     return 0

@@ -10,7 +10,7 @@ from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from handrail.errors import InputError
+from handrail.errors import InputError, requiring_extra
 from handrail.process import marked
 
 if TYPE_CHECKING:
@@ -29,10 +29,8 @@ class Tmux:
     """Making one changes nothing. It refuses a name that it may not take."""
 
     def __init__(self, name: str, socket: Path | None, owner: str, *, replace: bool) -> None:
-        try:
+        with requiring_extra("tmux"):
             from libtmux import Server
-        except ImportError:
-            raise InputError('--tmux needs libtmux: pip install "handrail[tmux]"') from None
         if not shutil.which("tmux"):
             raise InputError("--tmux needs tmux, which was not found")
         if socket and not socket.parent.is_dir():

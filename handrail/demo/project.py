@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from textwrap import dedent
 
-from handrail.runtime.git import git
+from handrail.runtime.repo.git import git
 
 # Each module's source, and what its tests expect of it.
 _MODULES: dict[str, tuple[str, dict[str, object]]] = {

@@ -2,7 +2,7 @@
 
 from handrail.graph.caps import caps, lane, waiting
 from handrail.graph.gates import audit_gate, handoff_gate, landing_gate, scope_gate, verdict_gate
-from handrail.graph.replay import replay
+from handrail.graph.replaying.replay import replay
 from handrail.graph.run import Run
 from handrail.graph.team import Team
 from handrail.graph.wiring import wire

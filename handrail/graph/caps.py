@@ -2,17 +2,12 @@
 
 from typing import Literal, cast
 
-from handrail.state import (
-    Halt,
-    Opened,
-    StateView,
-    TeamState,
-)
+from handrail.state import Halt, Opened, StateView, TeamState
 from handrail.state.reached import stop_reason
-from handrail.state.route import lane_of
+from handrail.state.route import lane_of, require_run
 from handrail.state.view import SharedView
 
-Lane = Literal[
+LaneNode = Literal[
     "worker", "reviewer", "coordinator", "recipient", "lander", "auditor", "orchestrator"
 ]
 
@@ -23,6 +18,7 @@ def caps(state: TeamState) -> Literal["collect", "finish"]:
     The orchestrator grants no lease past a cap, and turns that already run may finish. So a run
     ends when no lease is left, when its driver halts, or when it is resumed beyond a cap.
     """
+    require_run(state)
     if state["phase"] == "opening":
         return "collect"
     view = SharedView(state)
@@ -40,8 +36,11 @@ def _beyond_a_cap(view: StateView) -> bool:
 
 def waiting(state: TeamState) -> Literal["human", "__end__"]:
     """After `finish`, which has let go of the run and given out its result."""
+    require_run(state)
     return "human" if state["questions"] and not stop_reason(SharedView(state)) else "__end__"
 
 
-def lane(state: TeamState) -> Lane:
-    return cast(Lane, lane_of(state["arrivals"][-1]))
+def lane(state: TeamState) -> LaneNode:
+    """After `collect`: the node for what has arrived."""
+    require_run(state)
+    return cast(LaneNode, lane_of(state["arrivals"][-1]))

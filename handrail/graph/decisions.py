@@ -9,6 +9,7 @@ from langgraph.types import Send
 
 from handrail import tracing
 from handrail.state import Decision, TeamState
+from handrail.state.route import require_run
 
 Edge = Callable[[TeamState], str | Send]
 
@@ -34,6 +35,7 @@ def telling(gate: str, admission: str) -> Callable[[Edge], Edge]:
     def decorate(edge: Edge) -> Edge:
         @wraps(edge)
         def judge(state: TeamState) -> str | Send:
+            require_run(state)
             task_id = state["arrivals"][-1].get("task_id")
             about: tracing.Attributes = {"handrail.gate": gate, "handrail.task.id": task_id}
             with tracing.span(f"gate {gate}", about) as note:

@@ -40,25 +40,10 @@ def objections_to_turn(view: StateView, roster: Roster, gates: tuple[Gate, ...])
         case Starved():
             yield Fault.BUDGET, shortfall(returned)
         case Failed():
-            yield (
-                Fault.TURN if returned.retry else Fault.FINAL,
-                returned.reason or "no reason given",
-            )
+            fault = Fault.TURN if returned.retry else Fault.FINAL
+            yield fault, returned.reason or "no reason given"
         case Split():
-            try:
-                extension(view, roster, receipt.task_id, returned)
-            except OutOfScope as refusal:
-                yield Fault.TURN, str(refusal)
-            is_all_for_others = all(
-                task.role not in (None, receipt.role) for task in returned.tasks
-            )
-            if is_all_for_others and receipt.task_id != GOAL and not has_handed_in(view, receipt):
-                yield from _objections_to_passing_on(view, roster)
-            since = view.leases[receipt.lease_id].since
-            for fault, said in _against(
-                view, roster, view.shared_write(receipt.task_id, view.now), since
-            ):
-                yield Fault.TURN if fault == Fault.WORK else fault, said
+            yield from _objections_to_split(view, roster, returned)
         case Verdict():
             yield Fault.TURN, 'only a role with lane="reviewer" can give a verdict'
         case Ask():
@@ -71,6 +56,20 @@ def objections_to_turn(view: StateView, roster: Roster, gates: tuple[Gate, ...])
                 yield from _objections_to_result(view, roster, returned, gates)
             elif isinstance(returned, Transfer):
                 yield from _objections_to_transfer(view, roster, returned, gates)
+
+
+def _objections_to_split(view: StateView, roster: Roster, split: Split) -> Objections:
+    receipt = view.receipt()
+    try:
+        extension(view, roster, receipt.task_id, split)
+    except OutOfScope as refusal:
+        yield Fault.TURN, str(refusal)
+    is_all_for_others = all(task.role not in (None, receipt.role) for task in split.tasks)
+    if is_all_for_others and receipt.task_id != GOAL and not has_handed_in(view, receipt):
+        yield from _objections_to_passing_on(view, roster)
+    write = view.shared_write(receipt.task_id, view.now)
+    for fault, said in _against(view, roster, write, view.leases[receipt.lease_id].since):
+        yield Fault.TURN if fault == Fault.WORK else fault, said
 
 
 def _objections_to_files(view: StateView, receipt: Receipt) -> Objections:

@@ -12,11 +12,11 @@ from typing import Any, Self
 
 from handrail.echo import Screen
 from handrail.errors import InputError, RunBusy, RunStopped
-from handrail.graph.drive import Drive, Visit, Visitor
-from handrail.graph.forking import fork
-from handrail.graph.replay import replay_recording
-from handrail.graph.resuming import give_answers
-from handrail.graph.stepping import Loop, Pace, Stepper, take_over
+from handrail.graph.driving.drive import Drive, Loop, Visit, Visitor
+from handrail.graph.driving.forking import fork
+from handrail.graph.driving.resuming import give_answers
+from handrail.graph.driving.stepping import Pace, Stepper, take_over
+from handrail.graph.replaying.replay import replay_recording
 from handrail.keys import Keys
 from handrail.nodes.intake import unopened
 from handrail.runtime.signals import calling_on_signals
@@ -152,8 +152,8 @@ class Run:
             return Snapshot(state_at(store, self.run_id, step), drive.roster)
 
     def diff(self, first: When, second: When) -> dict[str, tuple[Any, Any]]:
-        """Each field that differs between two steps, with its value at each."""
-        return self.at(first).diff(self.at(second))
+        """Each field that differs, with both values. A step or a state may be another run's."""
+        return self._state_of(first).diff(self._state_of(second))
 
     def fork(
         self,
@@ -197,6 +197,11 @@ class Run:
         with drive.place.open() as store:
             is_running = not self._stepper and store.drivers.is_driven(self.run_id)
         return draw("run", state=view.state, otherwise="running" if is_running else "paused")
+
+    def _state_of(self, when: When) -> Snapshot:
+        if isinstance(when, Step):
+            return when.state
+        return when if isinstance(when, Snapshot) else self.at(when)
 
     def _recording(self) -> Recording:
         with self._begun() as store:

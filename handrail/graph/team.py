@@ -7,15 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from handrail.errors import InputError
-from handrail.graph.drive import Drive
-from handrail.graph.loading import load_recording
-from handrail.graph.replay import replay_recording
-from handrail.graph.resuming import Changes, Retry, give_answers, require_no_key
+from handrail.graph.driving.drive import Drive
+from handrail.graph.driving.resuming import Changes, Retry, give_answers, require_no_key
+from handrail.graph.replaying.loading import load_recording
+from handrail.graph.replaying.replay import replay_recording
 from handrail.graph.run import Run
 from handrail.graph.wiring import TeamGraph, wire
 from handrail.remote import Endpoint, Worker
-from handrail.runtime import LocalExecutor, Site, checked_run_id, new_run_id
-from handrail.runtime.run_ids import names_a_file
+from handrail.runtime import LocalExecutor
+from handrail.runtime.run_ids import checked_run_id, names_a_file, new_run_id
+from handrail.runtime.site import Site
 from handrail.state import Goal, Json, Limits, Question, Recording, Result, Role, Roster, Workspace
 from handrail.state.contract import Orchestration
 from handrail.state.drawing import draw

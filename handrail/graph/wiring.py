@@ -1,4 +1,4 @@
-"""The team's graph. It uses only the public parts, so copy it to make your own."""
+"""The team's graph. Copy it to make your own: `handrail.graph` exports all these edges."""
 
 from langgraph.graph import START, StateGraph
 

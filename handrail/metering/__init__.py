@@ -1,6 +1,6 @@
 """Every LangChain model call in a turn is reserved before and settled after, whoever makes it."""
 
-from handrail.metering.meter import Meter, TurnFailed, current_meter, was_cut_off
+from handrail.metering.meter import Meter, TurnFailed, current_meter, mending_cuts, was_cut_off
 from handrail.metering.pricing import NO_PRICE, tariff_for
 from handrail.metering.seam import install
 
@@ -10,6 +10,7 @@ __all__ = [
     "TurnFailed",
     "current_meter",
     "install",
+    "mending_cuts",
     "tariff_for",
     "was_cut_off",
 ]

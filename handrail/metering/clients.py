@@ -41,10 +41,8 @@ def limited(
         return model.model_copy(update={**changes, "max_tokens": tokens}), settings
     if field := next((name for name in _LIMIT_FIELDS if name in fields), None):
         return model.model_copy(update={**changes, field: tokens}), settings
-    return model.model_copy(update=changes) if changes else model, {
-        **settings,
-        "max_tokens": tokens,
-    }
+    settings["max_tokens"] = tokens
+    return model.model_copy(update=changes) if changes else model, settings
 
 
 def accountable(model: BaseChatModel) -> BaseChatModel:

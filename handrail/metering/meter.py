@@ -1,6 +1,7 @@
 """One turn's meter, and the life of one model call on it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from itertools import count
 from typing import Any
@@ -25,6 +26,7 @@ _MOST_BYTES_A_TOKEN = 32
 _LARGE_INPUT = 100_000
 
 _current: ContextVar["Meter | None"] = ContextVar("handrail_meter", default=None)
+_mends_cuts = ContextVar("handrail_mends_cuts", default=False)
 
 
 class TurnFailed(Exception):
@@ -34,6 +36,16 @@ class TurnFailed(Exception):
 def current_meter() -> "Meter | None":
     """The meter that pays for a call made here, unless a reservation already does."""
     return None if is_reserved.get() else _current.get()
+
+
+@contextmanager
+def mending_cuts() -> Iterator[None]:
+    """For a caller that sees for itself whether a reply was cut off."""
+    token = _mends_cuts.set(True)
+    try:
+        yield
+    finally:
+        _mends_cuts.reset(token)
 
 
 class Meter:
@@ -77,6 +89,8 @@ class Call:
         self._bound = meter.bounds.bound(*self._request)
         limits = [role.max_output_tokens, clients.own_limit(model, settings)]
         self._is_limited = any(limits) or (tokens, usd) != (None, None)
+        self._would_miss_a_cut = self._is_limited and not (any(limits) or _mends_cuts.get())
+        """The agent would, as the output limit is ours and not its own."""
         self._most = min(filter(None, limits), default=DEFAULT_OUTPUT_TOKENS)
         self._least = min(_LEAST_OUTPUT_TOKENS, self._most)
         self._choices = clients.choices(model, settings)
@@ -128,11 +142,18 @@ class Call:
             self._note_input(usage["input_tokens"])
         self._reservation.close()
         granted = self._reservation.granted.units
-        if granted == self._most or not was_cut_off(reply):
+        if not was_cut_off(reply):
             return True
-        # Only much more room is worth a call. If there is none, reserving ends the turn.
-        self._least = min(2 * granted, self._most)
-        return False
+        if granted != self._most:
+            # Only much more room is worth a call. If there is none, reserving ends the turn.
+            self._least = min(2 * granted, self._most)
+            return False
+        if self._would_miss_a_cut:
+            raise TurnFailed(
+                f"a reply was cut off at {granted:,} tokens, the limit under a cap for a model "
+                "that has none of its own; set the role's max_output_tokens"
+            )
+        return True
 
     def failed(self, error: Exception, *, can_retry: bool = True) -> float:
         """Settle, and give the seconds to wait before the next try. Raises if there is none."""

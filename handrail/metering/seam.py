@@ -154,9 +154,8 @@ class _Reply:
 
     def _settle(self, whole: BaseMessage | None) -> None:
         if not self._call.succeeded(whole):
-            self._call.reservation().take().close(
-                Usage()
-            )  # ends the turn, unless there is room now
+            # This ends the turn, unless there is room now.
+            self._call.reservation().take().close(Usage())
             raise TurnFailed("the budget cut a streamed reply short")
 
 

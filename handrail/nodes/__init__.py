@@ -2,7 +2,7 @@
 
 from handrail.nodes.collect import Executor, collect
 from handrail.nodes.extend import extend
-from handrail.nodes.finish import finish, result_of
+from handrail.nodes.finish import finish, result_of as result_of
 from handrail.nodes.intake import intake
 from handrail.nodes.lanes import auditor, coordinator, lander, recipient, reviewer, worker
 from handrail.nodes.orchestrator import orchestrator
@@ -26,7 +26,6 @@ __all__ = [
     "park",
     "recipient",
     "refuse",
-    "result_of",
     "reviewer",
     "send_back",
     "worker",

@@ -20,7 +20,7 @@ from handrail.state import (
     Update,
 )
 from handrail.state.record import Record
-from handrail.state.route import GATES, lane_of
+from handrail.state.route import GATES, lane_of, require_run
 from handrail.state.view import SharedView
 
 
@@ -57,6 +57,7 @@ class Refusal(Record):
 
 def refuse(state: TeamState, *feedback: str, fault: Fault = Fault.WORK) -> Send:
     """For a gate to return. An edge cannot write to the state, so the reason travels with it."""
+    require_run(state)
     view = SharedView(state)
     arrival = view.arrival
     assert isinstance(arrival, Receipt | Landing | Audit), "only finished work can be refused"

@@ -54,17 +54,9 @@ class _Warden:
         self._lock, self._mark, self._process = threading.Lock(), new_mark(), None
 
     def _start(self) -> subprocess.Popen[bytes]:
+        ending = [sys.executable, "-P", trees.__file__, self._mark]
         return subprocess.Popen(
-            [
-                "/bin/sh",
-                "-c",
-                _SCRIPT,
-                "handrail",
-                sys.executable,
-                "-P",
-                trees.__file__,
-                self._mark,
-            ],
+            ["/bin/sh", "-c", _SCRIPT, "handrail", *ending],
             cwd="/",
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,

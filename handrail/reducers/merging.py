@@ -126,6 +126,8 @@ def sorted_queue(current: list[T], write: QueueChange) -> list[T]:
 
 
 def _sort_into(queue: list[Any], write: QueueChange) -> list[Any]:
+    if not isinstance(write, dict) or write.keys() - QueueChange.__optional_keys__:
+        raise TypeError(f'sorted_queue takes {{"add": [...], "drop": [...]}}, not {write!r}')
     for item in write.get("drop", ()):
         place = bisect_left(queue, item)
         if queue[place : place + 1] == [item]:

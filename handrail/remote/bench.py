@@ -10,12 +10,12 @@ from typing import Self
 from filelock import FileLock, Timeout
 
 from handrail.errors import InputError
-from handrail.remote.errand import Origin
+from handrail.remote.errand import Seed
 from handrail.remote.mirror import Mirror
-from handrail.runtime.clone import Clone
-from handrail.runtime.git import WorkspaceError
-from handrail.runtime.keeping import keep_unsaved
 from handrail.runtime.leftovers import remove_tree
+from handrail.runtime.repo.clone import Clone
+from handrail.runtime.repo.git import WorkspaceError
+from handrail.runtime.repo.keeping import keep_unsaved
 from handrail.store import Store
 
 _SUFFIX = ".worker"
@@ -37,9 +37,9 @@ class Bench:
         (home / "about").write_text(json.dumps([str(store.address), run_id]))
         return bench
 
-    def mirror(self, origin: Origin) -> Mirror:
+    def mirror(self, seed: Seed) -> Mirror:
         parcels = self._store.parcels(self._run_id)
-        return Mirror.make(self._home / "mirror", self._run_id, parcels, origin)
+        return Mirror.make(self._home / "mirror", self._run_id, parcels, seed)
 
     def keep_edits(self, lease_id: str | None = None) -> None:
         """Send the driver what is in no receipt: of this turn, which was cut short, or of all."""

@@ -13,7 +13,7 @@ from handrail.errors import InputError, StorageError
 from handrail.keys import Keys
 from handrail.remote.errand import VERSION, Errand, Reply
 from handrail.remote.shift import Kit, Shift
-from handrail.runtime.git import WorkspaceError
+from handrail.runtime.repo.git import WorkspaceError
 from handrail.state import Halt, Incident, Json, Kind, RunReason
 from handrail.store.orders import Order
 from handrail.threads import Leash

@@ -51,12 +51,11 @@ class Dispatch:
         self._deaths = self._troubles = 0
         self._out_since = self._out_at = -math.inf
 
-    def outcome(self) -> Finished | Halt | None:
-        """None if it was cut short."""
-        outcome: Finished | Halt | None
-        while not (outcome := whole_record(self._job)) and not self._job.leash.is_stopping:
-            if outcome := self._give_out():
-                break
+    def outcome(self, *, is_new: bool) -> Finished | Halt | None:
+        """None if it was cut short. A lease that `is_new` to this session has no receipt yet."""
+        outcome: Finished | Halt | None = None if is_new else whole_record(self._job)
+        while not (outcome or self._job.leash.is_stopping):
+            outcome = self._give_out() or whole_record(self._job)
         self._end_order()
         return outcome or whole_record(self._job)
 

@@ -38,7 +38,7 @@ class Reply(Record):
     """Of a halt."""
 
 
-class Origin(Record):
+class Seed(Record):
     """What it takes, beside the commits, to make clones like those of the driver."""
 
     name: str
@@ -56,7 +56,7 @@ class Terms(Record):
 
     limits: Limits
     team: Json
-    origin: Origin | None
+    seed: Seed | None
 
 
 class WorkerDied(Exception):

@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Self
 
 from handrail.errors import InputError
-from handrail.remote.errand import Origin
-from handrail.runtime.git import GitError, git
-from handrail.runtime.packs import MAX_PACK_BYTES, pack, unpack
-from handrail.runtime.repository import INHERITED, Repository
+from handrail.remote.errand import Seed
+from handrail.runtime.repo.git import GitError, git
+from handrail.runtime.repo.packs import MAX_PACK_BYTES, pack, unpack
+from handrail.runtime.repo.repository import INHERITED, Repository
 from handrail.state import Incident, Kind
 from handrail.store.parcels import Parcels
 
@@ -19,17 +19,17 @@ class Mirror(Repository):
         self._parcels, self._received = parcels, received
 
     @classmethod
-    def make(cls, home: Path, run_id: str, parcels: Parcels, origin: Origin) -> Self:
-        (path := home / Path(origin.name).name).mkdir(parents=True)
-        init = ("init", "--template=", f"--object-format={origin.hashing}")
+    def make(cls, home: Path, run_id: str, parcels: Parcels, seed: Seed) -> Self:
+        (path := home / Path(seed.name).name).mkdir(parents=True)
+        init = ("init", "--template=", f"--object-format={seed.hashing}")
         git(path, *init, env={"GIT_DEFAULT_REF_FORMAT": "files"})
-        if origin.remote:
-            _fetch(path, origin.remote, origin.start)
+        if seed.remote:
+            _fetch(path, seed.remote, seed.start)
         received = _receive(path, parcels, after=0)
         (path / ".git/info").mkdir(exist_ok=True)
-        for name in origin.files.keys() & INHERITED:
-            (path / ".git" / name).write_bytes(os.fsencode(origin.files[name]))
-        git(path, "update-ref", "--no-deref", "HEAD", origin.start)
+        for name in seed.files.keys() & INHERITED:
+            (path / ".git" / name).write_bytes(os.fsencode(seed.files[name]))
+        git(path, "update-ref", "--no-deref", "HEAD", seed.start)
         return cls(path, run_id, parcels, received)
 
     def catch_up(self) -> None:

@@ -16,12 +16,13 @@ from handrail.remote.endpoint import Endpoint
 from handrail.remote.errand import VERSION, Errand, Terms
 from handrail.remote.likeness import likeness
 from handrail.remote.shipping import Shipper, start_of
-from handrail.runtime import Session, Site
-from handrail.runtime.git import WorkspaceError
 from handrail.runtime.jobs import halt_for
 from handrail.runtime.outfit import Means, Outfitter, as_bad_input
+from handrail.runtime.repo.git import WorkspaceError
+from handrail.runtime.session import Session
+from handrail.runtime.site import Site
 from handrail.runtime.turns import Job
-from handrail.state import Arrival, Goal, Incident, Kind, Limits, Opened, Roster
+from handrail.state import Arrival, Goal, Halt, Incident, Kind, Limits, Opened, Roster, StateView
 from handrail.store import Store
 from handrail.store.connection import SECONDS_TO_COME_BACK
 from handrail.store.orders import IN_FORCE, Order, OrderStage
@@ -42,6 +43,7 @@ class RemoteSession(Session):
         self._shipper: Shipper | None = None
         self._inherited: dict[str, Order] = {}
         """By lease, those that an earlier driver gave and no job has taken up."""
+        self._earlier_leases: set[str] = set()
         self._unserved_since: dict[str, float] = {}
         self._told: set[str] = set()
         self._outage_lock, self._outage_at = threading.Lock(), -math.inf
@@ -58,16 +60,16 @@ class RemoteSession(Session):
                 self._inherited[order.lease_id] = order
             else:
                 self._orders.end(order.ticket)
-        parcels, origin = self._store.parcels(self.run_id), None
+        parcels, seed = self._store.parcels(self.run_id), None
         with as_bad_input():
             settings = self._site.workspace
             start = start_of(settings, self.run_id, opened) if settings else ""
             means = outfitter.means(goal, limits, opened, is_new=is_new, roles=())
             if means.workspace:
                 self._shipper = Shipper(means.workspace, parcels, start)
-                origin = self._shipper.origin(self._site.folder)
+                seed = self._shipper.seed(self._site.folder)
         team = likeness(self._roster, self._site.workspace)
-        parcels.send("terms", Terms(limits=limits, team=team, origin=origin).to_json())
+        parcels.send("terms", Terms(limits=limits, team=team, seed=seed).to_json())
         return means
 
     def _work_for(self, job: Job) -> Callable[[], Arrival | None]:
@@ -94,16 +96,24 @@ class RemoteSession(Session):
             return halt_for(job, error)
         order = self._inherited.pop(job.lease.id, None)
         reach = (self._temporal, self._endpoint)
-        return Dispatch(job, self._store, *reach, errand, order, self._note_outage).outcome()
+        dispatch = Dispatch(job, self._store, *reach, errand, order, self._note_outage)
+        return dispatch.outcome(is_new=job.lease.id not in self._earlier_leases)
+
+    def _open(self, view: StateView) -> Opened:
+        self._earlier_leases = set(view.leases)
+        return super()._open(view)
+
+    def _next(self, view: StateView, wind_up: bool) -> Arrival:
+        arrival = super()._next(view, wind_up)
+        # It may be the last, and what workers have told since the last look must reach the ledger.
+        if isinstance(arrival, Halt) or not self._pool.jobs:
+            self._take_parcels()
+        return arrival
 
     def _end_jobs(self) -> None:
         super()._end_jobs()
         while self._inherited and self.has_opened:
             self._orders.end(self._inherited.popitem()[1].ticket)
-
-    def _incidents(self) -> list[Incident]:
-        self._take_parcels()
-        return super()._incidents()
 
     def _look(self) -> None:
         super()._look()

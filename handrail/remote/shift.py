@@ -20,12 +20,13 @@ from handrail.remote.bench import Bench
 from handrail.remote.errand import Errand, Terms
 from handrail.remote.likeness import likeness, require_alike
 from handrail.remote.mirror import Mirror
-from handrail.runtime import Site, preflight
+from handrail.runtime import preflight
 from handrail.runtime.checks import Shell
 from handrail.runtime.jobs import check_due, outcome_of
 from handrail.runtime.outfit import Means, as_bad_input
+from handrail.runtime.repo.workspace import GitWorkspace
+from handrail.runtime.site import Site
 from handrail.runtime.turns import F, Job
-from handrail.runtime.workspace import GitWorkspace
 from handrail.state import Finished, Halt, Incident, Receipt, Roster, StateView
 from handrail.state.view import SharedView
 from handrail.store import Store
@@ -101,21 +102,22 @@ class Shift:
             name: agent_for(roster.roles[name], limits, folder) for name in self._kit.roles
         }
         shell = Shell(Launcher(mark, preflight.wrapper(site)), leash, limits.check_seconds)
+        here = [roster.roles[name] for name in agents]
         runs_checks, workspace = bool(agents.keys() & {*roster.workers}), None
         with as_bad_input():
-            if terms.origin and site.workspace:
+            if terms.seed and site.workspace:
                 self.close()
                 self._bench = bench = Bench.new(store, self.run_id, mark)
-                mirror = leash.wait_for(spawn(partial(bench.mirror, terms.origin)))
+                mirror = leash.wait_for(spawn(partial(bench.mirror, terms.seed)))
                 settings = site.workspace.model_copy(update={"repo": mirror.path})
                 workspace = GitWorkspace(settings, mirror, bench.clones, shell)
-                workspace.put_first_on_path(terms.origin.import_roots)
+                workspace.put_first_on_path(terms.seed.import_roots)
                 if runs_checks:
                     goal = view.whole_goal()
-                    preflight.in_workspace(goal, roster, folder, workspace, has_begun=True)
+                    preflight.in_workspace(goal, here, folder, workspace, has_begun=True)
                 shell = workspace.shell
             elif runs_checks:
-                preflight.in_folder(view.whole_goal(), roster, folder, shell)
+                preflight.in_folder(view.whole_goal(), here, folder, shell)
         install()
         budget = SharedBudget(store, self.run_id, limits)
         keys = Keys(role.agent for role in roster.roles.values())

@@ -6,12 +6,12 @@ from pathlib import Path
 
 from handrail.errors import InputError
 from handrail.keys import without_login
-from handrail.remote.errand import Origin
-from handrail.runtime.git import git, line
-from handrail.runtime.packs import MAX_PACK_BYTES, pack
-from handrail.runtime.repository import Repository
+from handrail.remote.errand import Seed
+from handrail.runtime.repo.git import git, line
+from handrail.runtime.repo.packs import MAX_PACK_BYTES, pack
+from handrail.runtime.repo.repository import Repository
+from handrail.runtime.repo.workspace import GitWorkspace
 from handrail.runtime.turns import Job
-from handrail.runtime.workspace import GitWorkspace
 from handrail.state import Opened, Workspace
 from handrail.store.parcels import Parcels
 
@@ -25,7 +25,7 @@ class Shipper:
         self._sent = [parcel.label["commit"] for parcel in parcels.listed("commits")]
         self._lock = threading.Lock()
 
-    def origin(self, folder: Path) -> Origin:
+    def seed(self, folder: Path) -> Seed:
         """Ships the first commit too, unless there is a remote."""
         workspace, remote = self._workspace, self._workspace.settings.remote
         files = workspace.repository.inheritance(merged_in=self._start)
@@ -38,7 +38,7 @@ class Shipper:
             files = {"info/exclude": files.get("info/exclude", b"")}
         elif self._start not in self._sent:
             self._send(self._start, pack(self._repo, self._start, lacking=[]))
-        return Origin(
+        return Seed(
             name=self._repo.name,
             start=self._start,
             remote=remote,
@@ -49,8 +49,7 @@ class Shipper:
 
     def ship_for(self, job: Job) -> None:
         """The head, and the commit that the task's edits so far were made on."""
-        edits = job.view.progress(job.lease.task_id).edits
-        so_far = None if edits is None else job.view.receipt(edits).change
+        so_far = job.view.change(job.lease.task_id)
         for commit in filter(None, [job.view.head, so_far.base if so_far else None]):
             with self._lock:
                 if commit != self._start and commit not in self._sent:

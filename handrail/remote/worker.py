@@ -14,8 +14,8 @@ from handrail.remote.bench import clear_after_the_dead
 from handrail.remote.desk import Desk, log
 from handrail.remote.endpoint import Endpoint
 from handrail.remote.shift import Kit
-from handrail.runtime import Site
 from handrail.runtime.signals import calling_on_signals
+from handrail.runtime.site import Site
 from handrail.state import Roster
 from handrail.store import Store
 from handrail.threads import spawn

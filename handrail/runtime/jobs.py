@@ -1,8 +1,8 @@
 """Doing what one lease is for. Each job has a thread of its own."""
 
-from handrail.runtime import landing
 from handrail.runtime.disk import FULL
-from handrail.runtime.git import WorkspaceError
+from handrail.runtime.repo import landing
+from handrail.runtime.repo.git import WorkspaceError
 from handrail.runtime.turns import Halted, Job, take_turn
 from handrail.state import CheckRun, Finished, Halt, Receipt, RunReason, Stage, Work
 from handrail.state.plain import as_text

@@ -8,11 +8,11 @@ from pathlib import Path
 
 from handrail.errors import InputError
 from handrail.process import end_marked
-from handrail.runtime.clone import Clone
-from handrail.runtime.git import WorkspaceError
-from handrail.runtime.keeping import keep_unsaved
-from handrail.runtime.repository import Repository
-from handrail.runtime.workspace import ORIGIN
+from handrail.runtime.repo.clone import Clone
+from handrail.runtime.repo.git import WorkspaceError
+from handrail.runtime.repo.keeping import keep_unsaved
+from handrail.runtime.repo.repository import Repository
+from handrail.runtime.repo.workspace import ORIGIN
 from handrail.store import Driver, Store
 
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from handrail.runtime.git import WorkspaceError
-from handrail.runtime.packs import unpack
-from handrail.runtime.workspace import GitWorkspace
+from handrail.runtime.repo.git import WorkspaceError
+from handrail.runtime.repo.packs import unpack
+from handrail.runtime.repo.workspace import GitWorkspace
 from handrail.state import Incident, Kind
 from handrail.store.parcels import Parcels
 

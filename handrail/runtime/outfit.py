@@ -15,10 +15,10 @@ from handrail.metering import current_meter, install
 from handrail.process import Launcher
 from handrail.runtime import leftovers, preflight
 from handrail.runtime.checks import Shell
-from handrail.runtime.git import WorkspaceError
-from handrail.runtime.repository import Repository
+from handrail.runtime.repo.git import WorkspaceError
+from handrail.runtime.repo.repository import Repository
+from handrail.runtime.repo.workspace import GitWorkspace
 from handrail.runtime.site import Site
-from handrail.runtime.workspace import GitWorkspace
 from handrail.state import Goal, Incident, Limits, Opened, Roster
 from handrail.store import Address, Driver, Store
 from handrail.threads import Leash
@@ -61,14 +61,15 @@ class Outfitter:
         notices = leftovers.tidy_after_the_dead(self.store, run_id, but=self.driver)
         outer = _outer_account()
         agents = {name: agent_for(roster.roles[name], limits, folder) for name in roles}
+        here = [roster.roles[name] for name in agents]
         wrapper = preflight.wrapper(self.site)
         shell = Shell(Launcher(self.driver.mark, wrapper), self.leash, limits.check_seconds)
         with as_bad_input():
             if workspace := self._workspace(shell, opened, is_new=is_new):
-                preflight.in_workspace(goal, roster, folder, workspace, has_begun=bool(opened))
+                preflight.in_workspace(goal, here, folder, workspace, has_begun=bool(opened))
                 shell = workspace.shell
             else:
-                preflight.in_folder(goal, roster, folder, shell)
+                preflight.in_folder(goal, here, folder, shell)
             if opened is None:
                 notices += preflight.notices(goal, roster, limits, workspace)
                 if workspace:
@@ -88,8 +89,8 @@ class Outfitter:
             raise InputError(f"run {driver.run_id!r} began {began}, and must go on that way")
         if settings is None:
             return None
-        repository = Repository(settings.repo, driver.run_id, driver.mark)
-        repository.require_lock = partial(self.store.drivers.stops, driver)  # any query shows it
+        require_lock = partial(self.store.drivers.stops, driver)  # any query shows it
+        repository = Repository(settings.repo, driver.run_id, driver.mark, require_lock)
         repository.require_writable()
         if opened is None:
             repository.require_free_name(may_be_ours=not is_new)

@@ -4,9 +4,11 @@ import json
 from contextlib import suppress
 from typing import Any
 
+from langchain_core.messages import AIMessage
+
 from handrail.agents import Turn
-from handrail.agents.replies import BadReply, clipped, conforming
-from handrail.state import Done, Failed, Return, Split, Stage, StateView, TaskStatus, Work
+from handrail.agents.replies import BadReply, clipped, conforming, text_of
+from handrail.state import Ask, Done, Failed, Return, Split, Stage, StateView, TaskStatus, Work
 from handrail.state.frontier import CLOSED
 from handrail.state.plain import MAX_OUTPUT_BYTES, NotJson, plain
 from handrail.state.splitting import OutOfScope, extension
@@ -19,11 +21,15 @@ def as_recorded(turn: Turn, returned: Return) -> Return:
         fields = plain(dict(returned := _as_meant(turn, returned)))
         if (size := len(json.dumps(fields, ensure_ascii=False).encode())) > MAX_OUTPUT_BYTES:
             return Failed(f"it returned {size:,} bytes, and the limit is {MAX_OUTPUT_BYTES:,}")
+        if isinstance(returned, Work) and (inner := _return_within(returned.output)):
+            return Failed(f"its output holds a {type(inner).__name__}; return that by itself")
         if isinstance(returned, Work) and _must_conform(turn, returned):
             output = (
-                turn.view.output(turn.lease.task_id) if returned.keeps_output else fields["output"]
+                turn.view.output(turn.lease.task_id) if returned.keeps_output else returned.output
             )
-            fields["output"] = plain(conforming(turn.role, output))
+            fields["output"] = conforming(turn.role, output)
+        if isinstance(returned, Work | Split):
+            fields["shared"] = turn.roster.shared.stored(returned.shared)
         return type(returned).model_validate(fields)
     except (NotJson, BadReply) as error:
         return Failed(clipped(str(error)))
@@ -40,6 +46,8 @@ def outputs_of_parts(view: StateView, task_id: str) -> dict[str, Any]:
 
 def _as_meant(turn: Turn, returned: Return) -> Return:
     view, task_id = turn.view, turn.lease.task_id
+    if isinstance(returned, Work) and isinstance(returned.output, AIMessage):
+        returned = returned.model_copy(update={"output": text_of(returned.output)})
     if turn.lease.stage != Stage.WORK:
         return returned
     # A worker that was woken, and has nothing to add, stands by its work.
@@ -60,6 +68,13 @@ def _as_meant(turn: Turn, returned: Return) -> Return:
     return returned
 
 
+def _return_within(output: Any) -> object:
+    """As a stray comma makes it. A failure or a question must not pass for finished work."""
+    parts = output if isinstance(output, list | tuple) else [output]
+    return next((part for part in parts if isinstance(part, Work | Failed | Split | Ask)), None)
+
+
 def _must_conform(turn: Turn, work: Work) -> bool:
-    is_own_work = turn.role.output is not None and turn.lease.stage == Stage.WORK
-    return is_own_work and turn.roster.hands_in(turn.role.id, work)
+    if turn.role.output is None or turn.lease.stage != Stage.WORK:
+        return False
+    return isinstance(work.output, turn.role.output) or turn.roster.hands_in(turn.role.id, work)

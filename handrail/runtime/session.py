@@ -1,7 +1,6 @@
 """One stretch of driving one run: from taking its lock to letting it go."""
 
 import asyncio
-import math
 import warnings
 from collections import deque
 from collections.abc import Callable
@@ -17,13 +16,14 @@ from handrail.echo import Screen
 from handrail.errors import RunStopped, StorageError
 from handrail.process import new_mark
 from handrail.runtime import leftovers
-from handrail.runtime.git import WorkspaceError
 from handrail.runtime.jobs import outcome_of
 from handrail.runtime.news import take_news
 from handrail.runtime.outfit import Means, Outfitter
 from handrail.runtime.pool import SECONDS_BETWEEN_LOOKS, Pool
+from handrail.runtime.repo.git import WorkspaceError
 from handrail.runtime.site import Site
 from handrail.runtime.slow_checks import slow_check
+from handrail.runtime.stops import Stops
 from handrail.runtime.turns import Job
 from handrail.state import (
     Answered,
@@ -33,7 +33,6 @@ from handrail.state import (
     Finished,
     Goal,
     Halt,
-    Incident,
     Json,
     Limits,
     Opened,
@@ -71,8 +70,7 @@ class Session:
         self._journal = store.journal(run_id)
         self._pool = pool or Pool()
         self._leash = Leash()
-        self._stops = self._stops_from_afar = 0
-        self._stopping_since = math.inf
+        self._stops = Stops(self._leash, self._pool.now, lambda: store.drivers.stops(self._driver))
         self._seconds_before = 0.0
         self._since = self._looked_at = self._beat_at = self._pool.now()
 
@@ -109,12 +107,16 @@ class Session:
 
     def stop(self) -> None:
         """Start nothing new. A second call ends what runs. Safe from a thread or a signal."""
-        self._stops += 1
+        self._stops.add()
         self._pool.wake()
 
     def cancel(self) -> None:
         self.stop()
         self.stop()
+
+    @property
+    def is_stopping(self) -> bool:
+        return self._stops.once
 
     @property
     def has_jobs(self) -> bool:
@@ -124,7 +126,7 @@ class Session:
         """Until `wait` gives True within its seconds, or a stop comes. The run's clock stands."""
         since = self._pool.now()
         while not (self.is_stopping or wait(SECONDS_BETWEEN_LOOKS)):
-            self._stops_from_afar = self._store.drivers.stops(self._driver)
+            self._stops.look()
         self._since += self._pool.now() - since
 
     def collect(self, view: StateView, *, wind_up: bool) -> Arrival:
@@ -136,11 +138,12 @@ class Session:
             self._end_jobs()
         lease_id = arrival.lease_id if isinstance(arrival, Finished) else ""
         self._checking_since.pop(lease_id, None)
+        noted = self._means.incidents
         stamp = {
             "seconds": self._seconds(),
             "began": self._began.pop(lease_id, 0.0),
             "charges": self._journal.charges(after=view.state["last_charge"]),
-            "incidents": self._incidents(),
+            "incidents": [noted.popleft() for _ in range(len(noted))],
             "is_stopping": self.is_stopping,
         }
         return arrival.model_copy(update=stamp)
@@ -176,11 +179,7 @@ class Session:
 
     def _look(self) -> None:
         """At what other processes have stored."""
-        self._stops_from_afar = self._store.drivers.stops(self._driver)
-
-    def _incidents(self) -> list[Incident]:
-        noted = self._means.incidents
-        return [noted.popleft() for _ in range(len(noted))]
+        self._stops.look()
 
     def _take_parcels(self) -> None:
         parcels = self._store.parcels(self.run_id)
@@ -191,7 +190,7 @@ class Session:
         outfitting = spawn(partial(copy_context().run, work))
         try:
             while not wait([outfitting], SECONDS_BETWEEN_LOOKS).done:
-                self._stops_from_afar = self._store.drivers.stops(self._driver)
+                self._stops.look()
                 if self.is_stopping:
                     break
         finally:
@@ -250,8 +249,7 @@ class Session:
 
     def _halt(self, limits: Limits, wind_up: bool) -> Halt | None:
         jobs, is_out_of_time = self._pool.jobs, self._seconds_left(limits) <= 0
-        is_told_twice = self._stops + self._stops_from_afar > 1
-        if self.is_stopping and (is_told_twice or is_out_of_time or not jobs):
+        if self.is_stopping and (self._stops.twice or is_out_of_time or not jobs):
             return Halt(reason=RunReason.CANCELLED, detail="the run was told to stop")
         if is_out_of_time:
             detail = f"the run has had its {limits.max_seconds:g} s"
@@ -260,13 +258,6 @@ class Session:
             detail = "the caller's recursion_limit is near; raise it, or use Team.run"
             return Halt(reason=RunReason.RECURSION_LIMIT, detail=detail)
         return None
-
-    @property
-    def is_stopping(self) -> bool:
-        if (self._stops or self._stops_from_afar) and not self._leash.is_stopping:
-            self._stopping_since = self._pool.now()
-            self._leash.warn()
-        return bool(self._stops or self._stops_from_afar)
 
     def _news(self, view: StateView) -> Answered | Billed | Checking | None:
         """What other processes have stored, now and then the clock and the bill, a slow check."""
@@ -315,5 +306,4 @@ class Session:
         return round(self._seconds_before + self._pool.now() - self._since, 3)
 
     def _seconds_left(self, limits: Limits) -> float:
-        grace = self._stopping_since + limits.grace_seconds - self._pool.now()
-        return min(limits.max_seconds - self._seconds(), grace)
+        return min(limits.max_seconds - self._seconds(), self._stops.left_of(limits.grace_seconds))

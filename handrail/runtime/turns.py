@@ -11,16 +11,16 @@ from handrail.agents import Turn
 from handrail.agents.function import failure
 from handrail.budget import Account, OutOfBudget
 from handrail.echo import Show
-from handrail.runtime.changes import TooLarge
-from handrail.runtime.clone import Clone
 from handrail.runtime.disk import require_space
-from handrail.runtime.git import GitError
-from handrail.runtime.keeping import keep_unsaved
 from handrail.runtime.outfit import Means
+from handrail.runtime.repo.changes import TooLarge
+from handrail.runtime.repo.clone import Clone
+from handrail.runtime.repo.git import GitError
+from handrail.runtime.repo.keeping import keep_unsaved
+from handrail.runtime.repo.workspace import GitWorkspace
 from handrail.runtime.returns import as_recorded, outputs_of_parts
 from handrail.runtime.spans import turn_span
 from handrail.runtime.whereabouts import for_a_turn
-from handrail.runtime.workspace import GitWorkspace
 from handrail.state import (
     GOAL,
     Ask,
@@ -118,8 +118,7 @@ def _note_late(job: Job, work: Future[Any]) -> None:
 
 def _call_agent_in_clone(job: Job, workspace: GitWorkspace) -> Receipt:
     view, lease = job.view, job.lease
-    edits = view.progress(lease.task_id).edits
-    so_far = None if edits is None else view.receipt(edits).change
+    so_far = view.change(lease.task_id)
     base = so_far.base if so_far and lease.stage == Stage.REVIEW else view.head
     assert base is not None
     with workspace.for_agents.at(base, so_far) as clone:

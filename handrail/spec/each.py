@@ -10,11 +10,12 @@ from pathlib import Path, PurePosixPath
 from pydantic import ValidationError
 
 from handrail.errors import InputError, unknown
-from handrail.runtime.repository import Repository
+from handrail.runtime.repo.repository import Repository
 from handrail.spec.quoting import is_in_quotes, quoted_after
 from handrail.spec.schema import TaskSpec
 from handrail.state.goal import MAX_TASKS
 from handrail.state.record import explain
+from handrail.state.scopes import covers
 
 _NAMES = ("path", "stem", "item")
 _PLACE = re.compile(r"\{\{(\w+)\}\}|(?<!\$)\{([A-Za-z]\w*)\}")
@@ -54,6 +55,12 @@ def _one_each(task: TaskSpec, search: Callable[[str], list[str]], room: int) -> 
     is_of_paths = re.search(r"\{(path|stem)\}", str(fields))
     matches: dict[str, bool] = {}
     for entry in [task.each] if isinstance(task.each, str) else task.each or ():
+        if is_of_paths and entry.startswith("!"):
+            if not (unwanted := [path for path in matches if covers([entry[1:]], path)]):
+                raise ValueError(f"each: {entry!r} leaves out nothing that is listed before it")
+            for path in unwanted:
+                del matches[path]
+            continue
         if isinstance(task.each, str):  # a plain word is a list of one
             is_glob = bool(is_of_paths or re.search(r"[*?\[./]", entry))
         else:

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 from handrail.errors import InputError
 from handrail.graph import Team
-from handrail.runtime import Site
+from handrail.runtime.site import Site
 from handrail.spec.each import expanded
 from handrail.spec.formats import line_of, read
 from handrail.spec.plan import Plan, plan_for
@@ -52,11 +52,8 @@ def load_spec(
     `agent` is for the roles that have none: `codex`, `claude`, `provider:model`,
     `module:function`, or a command. `objective` takes the place of the spec's.
     """
-    file = Path(path).absolute()
-    data = read(Path(path))
+    file, spec = Path(path).absolute(), _parsed(Path(path))
     with _blaming(Path(path)):
-        data.pop("$schema", None)
-        spec = SpecFile.model_validate(data)
         resolved = {
             "roles": completed(spec, file.parent, agent),
             "tasks": expanded(spec.tasks, file.parent, Site(spec.workspace, file.parent).repo),
@@ -72,16 +69,21 @@ def load_spec(
 
 def load_team(path: str | os.PathLike[str], agent: str | None = None) -> Team:
     """For a worker, which may not have the repository that the tasks are made from."""
-    folder, data = Path(path).absolute().parent, read(Path(path))
+    folder, spec = Path(path).absolute().parent, _parsed(Path(path))
     with _blaming(Path(path)):
-        data.pop("$schema", None)
-        spec = SpecFile.model_validate(data)
         return _team(spec.model_copy(update={"roles": completed(spec, folder, agent)}), folder)
 
 
 def as_it_is_now(stored: Json, path: str | os.PathLike[str] | None = None) -> Spec:
     """A run's spec file, or another, with what the run was given beside it."""
     return load_spec(path or stored["path"], **stored.get("given", {}))
+
+
+def _parsed(path: Path) -> SpecFile:
+    data = read(path)
+    data.pop("$schema", None)
+    with _blaming(path):
+        return SpecFile.model_validate(data)
 
 
 @contextmanager

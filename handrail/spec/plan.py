@@ -123,4 +123,4 @@ def _notes(team: Team, goal: Goal, bounds: Bounds) -> Iterator[str]:
             yield f"a run would be refused: {error}"
     if team.workspace and not (goal.writes or any(task.writes for task in goal.tasks)):
         yield "no task has `writes`, so none may change a file"
-    yield from from_the_goal(goal, roster, team.limits, has_workspace=bool(team.workspace))
+    yield from from_the_goal(goal, roster, team.limits, team.workspace)

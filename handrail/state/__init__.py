@@ -1,43 +1,57 @@
-"""The records of a run, and the state dict that binds each key to its reducer."""
+"""The records of a run, and the state dict that binds each key to its reducer.
+
+The names that are not in `__all__` are for the other packages, and may change.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING
 
 from handrail.state.arrivals import (
-    Answered,
-    Arrival,
-    Audit,
-    Billed,
+    Answered as Answered,
+    Arrival as Arrival,
+    Audit as Audit,
+    Billed as Billed,
     Change,
-    Checking,
+    Checking as Checking,
     CheckRun,
-    Finished,
-    Halt,
-    Incident,
-    Landing,
-    Opened,
+    Finished as Finished,
+    Halt as Halt,
+    Incident as Incident,
+    Landing as Landing,
+    Opened as Opened,
     Receipt,
     Starved,
-    read_arrival,
+    read_arrival as read_arrival,
 )
-from handrail.state.briefing import handoff_for, proposed_handoff, typed_output
+from handrail.state.briefing import (
+    handoff_for as handoff_for,
+    proposed_handoff as proposed_handoff,
+    typed_output as typed_output,
+)
 from handrail.state.contract import Contract, Orchestration, Phase
-from handrail.state.frontier import Lease, Planned, Progress, Stage, TaskStatus
+from handrail.state.frontier import (
+    Lease as Lease,
+    Planned as Planned,
+    Progress as Progress,
+    Stage,
+    TaskStatus,
+)
 from handrail.state.goal import GOAL, Goal, Task
 from handrail.state.handoff import Gate, Handoff, Remaining
 from handrail.state.ledger import Entry, Kind
 from handrail.state.limits import Limits
 from handrail.state.messages import Message
+from handrail.state.projection import Frontier, Standing
 from handrail.state.questions import Answer, Question
 from handrail.state.reasons import RunReason, TaskReason
-from handrail.state.record import Json, Update
-from handrail.state.recording import Recording
+from handrail.state.record import Json as Json, Update as Update
+from handrail.state.recording import Recording as Recording
 from handrail.state.result import Result, RunStatus, TaskResult
-from handrail.state.returns import Ask, Done, Failed, Return, Split, Transfer, Verdict, Work
+from handrail.state.returns import Ask, Done, Failed, Return, Split, Transfer, Verdict, Work as Work
 from handrail.state.role import CodingCli, Price, Role, Skill
 from handrail.state.roster import Roster
 from handrail.state.snapshot import Snapshot, TaskState
-from handrail.state.spend import Charge, Spend, Usage
+from handrail.state.spend import Charge as Charge, Spend, Usage
 from handrail.state.step import Decision, Step
 from handrail.state.view import StateView
 from handrail.state.workspace import Workspace
@@ -48,42 +62,27 @@ if TYPE_CHECKING:
 __all__ = [
     "GOAL",
     "Answer",
-    "Answered",
-    "Arrival",
     "Ask",
-    "Audit",
-    "Billed",
     "Change",
-    "Charge",
     "CheckRun",
-    "Checking",
     "CodingCli",
     "Contract",
     "Decision",
     "Done",
     "Entry",
     "Failed",
-    "Finished",
+    "Frontier",
     "Gate",
     "Goal",
-    "Halt",
     "Handoff",
-    "Incident",
-    "Json",
     "Kind",
-    "Landing",
-    "Lease",
     "Limits",
     "Message",
-    "Opened",
     "Orchestration",
     "Phase",
-    "Planned",
     "Price",
-    "Progress",
     "Question",
     "Receipt",
-    "Recording",
     "Remaining",
     "Result",
     "Return",
@@ -96,6 +95,7 @@ __all__ = [
     "Spend",
     "Split",
     "Stage",
+    "Standing",
     "Starved",
     "StateView",
     "Step",
@@ -108,15 +108,9 @@ __all__ = [
     "TeamOutput",
     "TeamState",
     "Transfer",
-    "Update",
     "Usage",
     "Verdict",
-    "Work",
     "Workspace",
-    "handoff_for",
-    "proposed_handoff",
-    "read_arrival",
-    "typed_output",
 ]
 
 

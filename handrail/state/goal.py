@@ -75,15 +75,19 @@ class Goal(Authored):
         for task in self.tasks:
             if task.id in ids:
                 raise ValueError(f"two tasks have the id {task.id!r}")
-            if task.id in RESERVED_IDS:
-                raise ValueError(f"handrail reserves the name {task.id!r}; give another id")
-            ids[task.id] = None
+            ids[unreserved(task.id)] = None
         for task in self.tasks:
             for needed in task.after:
                 if needed not in ids:
                     raise ValueError(f"task {task.id!r} comes after {unknown('task', needed, ids)}")
         in_task_order(self.tasks)
         return self
+
+
+def unreserved(name: str) -> str:
+    if name in RESERVED_IDS:
+        raise ValueError(f"handrail reserves the name {name!r}; give another id")
+    return name
 
 
 def in_task_order(tasks: Sequence[Task]) -> list[Task]:

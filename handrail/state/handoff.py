@@ -73,6 +73,10 @@ class Handoff(Record):
     attempt: int = 1
     budget: Remaining = Remaining()
 
+    def __contains__(self, _: object) -> bool:
+        """Or a gate that takes it for text would refuse all work, and never say why."""
+        raise TypeError("this is a Handoff; the work is its `output`")
+
 
 Gate = Callable[[Handoff], str | None]
 """A pure function. A string refuses the handoff, and is the feedback."""

@@ -9,6 +9,8 @@ from handrail.reducers import deep_merge
 from handrail.state.goal import MAX_TASKS
 from handrail.state.record import Authored, Json, Name
 
+MAX_COUNT = 2**63 - 1  # what databases and LangGraph's savers hold
+
 
 def _a_number(given: Any) -> Any:
     if isinstance(given, bool):
@@ -23,8 +25,20 @@ def _positive(limit: float) -> float:
     return limit
 
 
+def _storable(count: int) -> int:
+    if count > MAX_COUNT:
+        raise ValueError(f"must be at most {MAX_COUNT:,}")
+    return count
+
+
 _ABOVE_ZERO = Field(json_schema_extra={"exclusiveMinimum": 0})
-Count = Annotated[int, BeforeValidator(_a_number), AfterValidator(_positive), _ABOVE_ZERO]
+Count = Annotated[
+    int,
+    BeforeValidator(_a_number),
+    AfterValidator(_positive),
+    AfterValidator(_storable),
+    _ABOVE_ZERO,
+]
 Amount = Annotated[float, BeforeValidator(_a_number), AfterValidator(_positive), _ABOVE_ZERO]
 
 EXECUTORS_CAPS = {

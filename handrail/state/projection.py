@@ -87,10 +87,12 @@ class Frontier(Mapping[str, Standing]):
     def budget(self) -> Remaining:
         return remaining(self._view, self._lease.task_id, self._lease.role)
 
+    @property
     def counts(self) -> dict[str, int]:
         counted = Counter(map(self._view.status, self))
         return {status.value: counted[status] for status in TaskStatus}
 
+    @property
     def nearest(self) -> list[Standing]:
         """The task, then what it needs, what needs it, what is under way and what is next."""
         view, task_id = self._view, self._lease.task_id
@@ -106,15 +108,14 @@ class Frontier(Mapping[str, Standing]):
     def projection(self) -> Json:
         """At a size that does not grow with the run."""
         return {
-            "counts": self.counts(),
+            "counts": self.counts,
             "owns": self.owns,
             "ready": self.ready,
             "blocked": self.blocked,
             "done": self.done,
             "budget": self.budget.model_dump(),
             "tasks": [
-                task.model_dump(mode="json") | {"after": task.after[:MOST]}
-                for task in self.nearest()
+                task.model_dump(mode="json") | {"after": task.after[:MOST]} for task in self.nearest
             ],
         }
 

@@ -7,7 +7,7 @@ from handrail.errors import plural
 from handrail.state.arrivals import Halt
 from handrail.state.frontier import CLOSED, Progress, Stage, TaskStatus
 from handrail.state.goal import GOAL
-from handrail.state.limits import Limits
+from handrail.state.limits import MAX_COUNT, Limits
 from handrail.state.reasons import RunReason, TaskReason
 from handrail.state.roster import Roster
 from handrail.state.spend import Usage, dollars
@@ -36,7 +36,7 @@ def steps_a_task(limits: Limits, roster: Roster) -> int:
 
 def default_steps(view: StateView, roster: Roster) -> int:
     retries = sum(len(arrival.get("retries", ())) for arrival in view.state["arrivals"])
-    return steps_a_task(view.limits, roster) * (len(view.state["tasks"]) + retries)
+    return min(steps_a_task(view.limits, roster) * (len(view.state["tasks"]) + retries), MAX_COUNT)
 
 
 def task_cap(view: StateView, roster: Roster, task_id: str) -> Reached[TaskReason] | None:
@@ -75,11 +75,11 @@ def is_metered_review(progress: Progress, roster: Roster) -> bool:
 def budget_cap(view: StateView, needs: Usage | None = None) -> Reached[RunReason] | None:
     """The cap that is used up, or that leaves less than `needs`."""
     limits, spend, needs = view.limits, view.spend, needs or Usage()
-    if (cap := limits.max_tokens) and (spend.tokens >= cap or spend.tokens + needs.tokens > cap):
-        more = f", and a turn needs {needs.tokens:,} free" if needs.tokens else ""
+    if (cap := limits.max_tokens) and _falls_short(cap, spend.tokens, needs.tokens):
+        more = f", and a turn needs {needs.tokens:,} free from its start" if needs.tokens else ""
         return Reached(RunReason.MAX_TOKENS, f"{spend.tokens:,} of {cap:,} tokens are spent{more}")
-    if (usd := limits.max_usd) and (spend.usd >= usd or dollars(spend.usd + needs.usd) > usd):
-        more = f", and a turn needs ${needs.usd:g} free" if needs.usd else ""
+    if (usd := limits.max_usd) and _falls_short(usd, spend.usd, needs.usd):
+        more = f", and a turn needs ${needs.usd:g} free from its start" if needs.usd else ""
         return Reached(RunReason.MAX_USD, f"${spend.usd:g} of ${usd:g} is spent{more}")
     return None
 
@@ -93,8 +93,8 @@ def share_cap(view: StateView, role: str, needs: float = 0) -> Reached[RunReason
     if steps and tally.steps >= steps:
         return Reached(RunReason.MAX_ROLE_STEPS, f"{role} has had its {plural(steps, 'turn')}")
     spent, needs = tally.spent.usd, max(needs, tally.needs * (tally.starved > SPARE_TRIES))
-    if usd and (spent >= usd or dollars(spent + needs) > usd):
-        more = f", and a turn needs ${needs:g} free" if needs else ""
+    if usd and _falls_short(usd, spent, needs):
+        more = f", and a turn needs ${needs:g} free from its start" if needs else ""
         return Reached(RunReason.MAX_ROLE_USD, f"{role} has spent ${spent:g} of its ${usd:g}{more}")
     return None
 
@@ -117,9 +117,13 @@ def turn_cap(
 
 def _task_usd_cap(view: StateView, task_id: str, needs: Usage) -> Reached[TaskReason] | None:
     cap, spent = view.limits.max_task_usd, view.progress(task_id).spent.usd
-    if cap is None or (spent < cap and dollars(spent + needs.usd) <= cap):
+    if cap is None or not _falls_short(cap, spent, needs.usd):
         return None
     return Reached(TaskReason.MAX_TASK_USD, f"${spent:g} of ${cap:g} is spent on it")
+
+
+def _falls_short(cap: float, spent: float, needs: float) -> bool:
+    return spent >= cap or dollars(spent + needs) > cap
 
 
 def time_cap(view: StateView) -> Reached[RunReason] | None:
@@ -171,8 +175,8 @@ def _cap_on_open_work(view: StateView) -> Reached[RunReason] | None:
     if reached := time_cap(view):
         return reached
     for *_, task_id in view.state["queue"]:
-        starved = view.progress(task_id).starved
-        if starved and (reached := budget_cap(view, starved.needs)):
+        progress = view.progress(task_id)
+        if progress.starved and (reached := budget_cap(view, progress.needs)):
             return reached
     return step_cap(view) or budget_cap(view)
 

@@ -1,11 +1,12 @@
 """A role binds an agent to a kind of lane."""
 
 import inspect
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import BaseModel, BeforeValidator, Field, field_validator
 
 from handrail.keys import Keys
+from handrail.state.goal import unreserved
 from handrail.state.handoff import Gate
 from handrail.state.limits import Amount, Count
 from handrail.state.record import AnyCase, Authored, Labels, Lines, Name, Names, Record, Text
@@ -56,6 +57,9 @@ class Signature(Record):
     hints: list[str] = Field(default_factory=list)
     skill: str | None = None
     reasoning_effort: str | None = None
+    tools: list[str] = Field(default_factory=list)
+    max_output_tokens: int | None = None
+    max_model_calls: int | None = None
 
 
 class RoleSettings(Authored):
@@ -113,10 +117,15 @@ class Role(RoleSettings):
     gates: list[Gate] = Field(default_factory=list)
     """They judge the work that a worker hands on, or that a reviewer is about to get."""
 
+    @field_validator("id")
+    @classmethod
+    def _not_reserved(cls, name: str) -> str:
+        return unreserved(name)
+
     @field_validator("agent")
     @classmethod
     def _cli_by_name(cls, agent: Any) -> Any:
-        is_cli = isinstance(agent, str) and agent in ("codex", "claude")
+        is_cli = isinstance(agent, str) and agent in get_args(CliName)
         return CodingCli(name=agent) if is_cli else agent
 
     @field_validator("gates")
@@ -132,12 +141,18 @@ class Role(RoleSettings):
         return isinstance(self.agent, list | tuple)
 
     def signature(self) -> Signature:
+        told = {"instructions", "scope", "hints", "reasoning_effort"}
         said = {
-            **self.model_dump(include={"instructions", "scope", "hints", "reasoning_effort"}),
+            **self.model_dump(include={*told, "max_output_tokens", "max_model_calls"}),
+            "tools": sorted(map(_tool_name, self.tools)),
             "model": _model_name(self.agent),
             "skill": self.skill and f"{self.skill.name}\n{self.skill.text}".strip(),
         }
         return Signature(lane=self.lane, version=self.version, **Keys([self.agent]).hidden_in(said))
+
+
+def _tool_name(tool: Any) -> str:
+    return str(getattr(tool, "name", None) or getattr(tool, "__name__", type(tool).__name__))
 
 
 def _model_name(agent: Any) -> str | None:

@@ -1,13 +1,11 @@
 """The team as the pure nodes see it: its roles, limits and shared keys, checked to fit."""
 
-import json
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
-from pydantic import ValidationError
-
 from handrail.errors import InputError, unknown
+from handrail.state.codec import Codec
 from handrail.state.contract import Contract, Orchestration
 from handrail.state.goal import GOAL, Goal, Task
 from handrail.state.limits import Limits
@@ -89,8 +87,8 @@ class Roster:
         """A role's finished work as its `output` model, if it has one that still fits."""
         role = self.roles.get(role_id)
         if role and role.output:
-            with suppress(ValidationError):
-                return role.output.model_validate_json(json.dumps(output))
+            with suppress(Exception):  # a user's validator may raise anything
+                return Codec(role.output).read(output)
         return output
 
     def hands_in(self, sender: str, returned: object) -> bool:

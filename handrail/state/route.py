@@ -1,5 +1,8 @@
 """The way that each arrival takes through the graph."""
 
+from collections.abc import Mapping
+
+from handrail.errors import InputError
 from handrail.state.frontier import Stage
 from handrail.state.goal import GOAL
 from handrail.state.record import Json
@@ -13,6 +16,16 @@ GATES = {
     "auditor": "audit",
 }
 """The gate that follows each lane node."""
+
+
+def require_run(state: Mapping[str, object]) -> None:
+    """LangGraph lets an edge into any graph, where ours would fail on a missing key."""
+    if not state.get("surface"):
+        raise InputError(
+            "handrail's gates and caps need a graph on TeamState that begins with nodes.intake. "
+            "For a graph with its own state, make its node the agent of a Role with `gates`, in a "
+            "Team with `Limits`: see docs/moving.md"
+        )
 
 
 def lane_of(arrival: Json) -> str:

@@ -12,18 +12,23 @@ from copy import deepcopy
 from functools import reduce
 from hashlib import blake2b
 from itertools import pairwise
-from typing import Annotated, Any, NotRequired, Required, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, get_args, get_origin, get_type_hints
 
-from pydantic import PydanticUserError, TypeAdapter, ValidationError
+from pydantic import PydanticUserError, ValidationError
 from typing_extensions import is_typeddict
 
 from handrail import reducers
 from handrail.errors import InputError, unknown
+from handrail.reducers.hints import reducer_in, without_qualifiers
+from handrail.reducers.merging import record_id
+from handrail.state.codec import Codec
 from handrail.state.plain import NotJson, plain
 from handrail.state.record import Json, Record, explain
 
 # These lose nothing and take any value of the right type, so a write needs no closer look.
 _ACCUMULATING = (reducers.append, reducers.union, reducers.add, reducers.maximum, operator.add)
+# These tidy even a first write, whatever the key's type.
+_MERGING = (reducers.union, reducers.deep_merge, reducers.merge_by_id, reducers.merge_by_key)
 _BRIEF = 200
 
 
@@ -47,6 +52,7 @@ class SharedKeys:
         self.schema = schema
         hints = get_type_hints(schema, include_extras=True) if schema else {}
         self._keys = {name: _Key(name, hint) for name, hint in hints.items()}
+        self.names = self._keys.keys()
 
     def read(self, writes: dict[str, Json]) -> dict[str, Any]:
         """Fresh, typed values. An unwritten key is empty if it has a reducer, or else absent."""
@@ -62,10 +68,22 @@ class SharedKeys:
         """Each key with its type, for a model."""
         return "; ".join(f"{name}, {key.schema()}" for name, key in self._keys.items())
 
-    def merged(self, name: str, values: list[Any]) -> Any:
-        """Several updates of one key, as one."""
+    def stored(self, updates: dict[str, Any]) -> Json:
+        """Updates as they are recorded. Those that do not fit are left for the gate to refuse."""
+        values: Json = plain(updates)
+        for name in updates.keys() & self._keys.keys():
+            try:
+                values[name] = self._keys[name].codec.stored(updates[name])
+            except NotJson as error:
+                raise NotJson(f"shared key {name!r}: {error}") from None
+            except Exception:
+                continue
+        return values
+
+    def merged(self, name: str, earlier: Any, later: Any) -> Any:
+        """Two updates of one key, as one."""
         key = self._keys[name]
-        return key.fold([key.typed(value) for value in values])
+        return key.codec.stored(key.joined(key.typed(earlier), key.typed(later)))
 
     def refusal(self, write: SharedWrite, writes: dict[str, Json], since: int) -> str | None:
         """The fault or else the conflict, for a caller that treats them alike."""
@@ -119,19 +137,24 @@ def _admitted_since(writes: dict[str, Json], since: int) -> Iterator[SharedWrite
 
 class _Key:
     def __init__(self, name: str, hint: Any) -> None:
-        while get_origin(hint) in (Required, NotRequired):
-            hint = get_args(hint)[0]
+        hint = without_qualifiers(hint)
+        try:
+            declared = reducer_in(hint)
+        except ValueError as error:
+            raise InputError(f"shared key {name!r} {error}") from None
+        if declared is reducers.sorted_queue:
+            raise InputError(f"shared key {name!r} takes values, not a sorted_queue's changes")
         self._name = name
-        self._declared = get_origin(hint) is Annotated and callable(get_args(hint)[-1])
-        self._reducer = get_args(hint)[-1] if self._declared else reducers.replace
+        self._declared = declared is not None
+        self._reducer = declared or reducers.replace
         self._type = get_args(hint)[0] if get_origin(hint) is Annotated else hint
         try:
-            self._adapter: TypeAdapter[Any] = TypeAdapter(hint)
+            self.codec = Codec(hint, strict=True)
         except PydanticUserError as error:
             raise InputError(f"shared key {name!r} has no JSON form: {error.message}") from None
 
     def schema(self) -> str:
-        return json.dumps(self._adapter.json_schema())
+        return json.dumps(self.codec.adapter.json_schema())
 
     def empty(self) -> dict[str, Any]:
         kind = get_origin(self._type) or self._type
@@ -149,15 +172,25 @@ class _Key:
     def fold(self, history: list[Any]) -> Any:
         if self._reducer is reducers.write_once:
             return history[0]
-        start = [] if self._reducer is reducers.maximum else self.empty().values()
+        if self._reducer in _MERGING:
+            return reduce(self._reducer, history, type(history[0])())
+        start = [] if self._reducer in (reducers.maximum, max, min) else self.empty().values()
         return reduce(self._reducer, [*start, *history])
+
+    def joined(self, earlier: Any, later: Any) -> Any:
+        if self._reducer is reducers.merge_by_key:  # a removal is still to be made
+            return earlier | later
+        return self.fold([earlier, later])
 
     def try_out(self, value: Any, write: SharedWrite, writes: dict[str, Json]) -> None:
         typed = self.typed(value)
         if self._reducer in (*_ACCUMULATING, reducers.replace):
             self._reducer(typed, typed)
             return
-        folded = self.fold(self.history({**writes, "trial": write.to_json()}))
+        trial = {**writes, "trial": write.to_json()}
+        folded, again = (self.fold(self.history(trial)) for _ in range(2))
+        if in_brief({self._name: folded}) != in_brief({self._name: again}):  # as a replay compares
+            raise ValueError("its reducer gives a new result each time; give each message an id")
         if self._reducer is reducers.write_once and folded != typed:
             raise ValueError(f"it is written once, and already holds {folded!r}")
 
@@ -166,7 +199,7 @@ class _Key:
         if self._reducer in (*_ACCUMULATING, reducers.write_once):
             return False
         if self._reducer is reducers.merge_by_id:
-            return not {*map(reducers.record_id, ours)}.isdisjoint(map(reducers.record_id, theirs))
+            return not {*map(record_id, ours)}.isdisjoint(map(record_id, theirs))
         try:
             forwards = self._reducer(deepcopy(theirs), ours)
             backwards = self._reducer(deepcopy(ours), theirs)
@@ -175,7 +208,7 @@ class _Key:
         return _last_wins(ours, theirs, forwards, backwards)
 
     def typed(self, value: Any) -> Any:
-        return self._adapter.validate_json(json.dumps(value), strict=True)
+        return self.codec.read(value)
 
     def _piles_up(self, values: list[Any]) -> bool:
         if self._reducer in _ACCUMULATING:

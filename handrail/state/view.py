@@ -16,6 +16,7 @@ from handrail.state.plain import as_text, plain
 from handrail.state.questions import Question
 from handrail.state.record import Json
 from handrail.state.returns import Split, Work
+from handrail.state.role import Signature
 from handrail.state.shared import SharedWrite
 from handrail.state.spend import Spend, Tally
 
@@ -65,6 +66,11 @@ class StateView:
         """The latest opening, which has the roles and the contract as they are now."""
         openings = (each for each in reversed(self.state["arrivals"]) if each["kind"] == "opened")
         return next(map(Opened.model_validate, openings), None)
+
+    @property
+    def roles(self) -> dict[str, Signature]:
+        """As they were at the latest opening."""
+        return self.reopened.roles if self.reopened else {}
 
     @property
     def contract_phase(self) -> Phase | None:
@@ -179,10 +185,14 @@ class StateView:
         edits = self.edits(task_id)
         return edits.diff if edits else as_text(self.output(task_id))
 
+    def change(self, task_id: str) -> Change | None:
+        """The task's latest, though it be of no file."""
+        index = self.progress(task_id).edits
+        return None if index is None else self.receipt(index).change
+
     def edits(self, task_id: str) -> Change | None:
         """What the task has changed so far, if it has changed anything."""
-        index = self.progress(task_id).edits
-        change = None if index is None else self.receipt(index).change
+        change = self.change(task_id)
         return change if change and change.files else None
 
     def work(self, index: int | None) -> Work | None:

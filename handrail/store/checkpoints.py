@@ -25,9 +25,7 @@ CREATE TABLE IF NOT EXISTS handrail_checkpoints (
 );
 CREATE INDEX IF NOT EXISTS handrail_checkpoints_by_run ON handrail_checkpoints (run_id, number);
 """
-_ADD = (
-    "INSERT INTO handrail_checkpoints (run_id, id, step, ledger, writes, body) VALUES (?,?,?,?,?,?)"
-)
+_ADD = "INSERT INTO handrail_checkpoints (run_id, id, step, ledger, writes, body) VALUES "
 _LATEST = (
     "SELECT number, id, step, body FROM handrail_checkpoints"
     " WHERE run_id = ? AND id = coalesce(?, id) AND step <= coalesce(?, step)"
@@ -50,8 +48,13 @@ class Saved(NamedTuple):
     def is_at_rest(self) -> bool:
         """Whether its invocation came to its end, and was not cut short."""
         values = self.checkpoint["channel_values"]
-        ways = {key for key in values if key.startswith(_A_WAY_TO) or key == "__start__"}
-        return ways <= {f"{_A_WAY_TO}human"} and not values.get("__pregel_tasks")
+        is_starting_or_sent = "__start__" in values or values.get("__pregel_tasks")
+        return ways_on(values) <= {"human"} and not is_starting_or_sent
+
+
+def ways_on(channel_values: Json) -> set[str]:
+    """The nodes that a checkpoint's edges lead to."""
+    return {key.removeprefix(_A_WAY_TO) for key in channel_values if key.startswith(_A_WAY_TO)}
 
 
 class Checkpoints:
@@ -59,18 +62,30 @@ class Checkpoints:
         self._use = connection.use
         self.last_added: dict[str, str] = {}
         """The id of that checkpoint, by run."""
+        self._unsaved: list[tuple[object, ...]] = []
         self._last_read: tuple[Saved, Json] | None = None
         """So that reading a run again costs only what has been written since."""
 
     def add(self, run_id: str, checkpoint: Json, metadata: Json, writes: Json) -> None:
-        """`writes` are those to the keys that grow."""
+        """It is stored by the next `save`. `writes` are those to the keys that grow."""
         step = checkpoint["channel_values"].get("step", 0)
         ledger = _dumped(writes["ledger"]) if writes.get("ledger") else None
         others = _dumped({key: write for key, write in writes.items() if key != "ledger"})
         row = (run_id, checkpoint["id"], step, ledger, others, _dumped([checkpoint, metadata]))
-        with self._use() as sql:
-            sql.execute(_ADD, row)
+        self._unsaved.append(row)
         self.last_added[run_id] = checkpoint["id"]
+
+    @property
+    def are_saved(self) -> bool:
+        return not self._unsaved
+
+    def save(self) -> None:
+        """All that were added, in one commit."""
+        if rows := self._unsaved:
+            self._unsaved = []
+            with self._use() as sql:
+                places = ",".join(["(?,?,?,?,?,?)"] * len(rows))
+                sql.execute(_ADD + places, [value for row in rows for value in row])
 
     def latest(
         self, run_id: str, *, checkpoint_id: str | None = None, step: int | None = None

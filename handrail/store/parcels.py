@@ -13,7 +13,7 @@ CREATE TABLE IF NOT EXISTS handrail_parcels (
 CREATE INDEX IF NOT EXISTS handrail_parcels_by_run ON handrail_parcels (run_id, kind, number);
 """
 
-Kind = Literal["terms", "commits", "news"]
+ParcelKind = Literal["terms", "commits", "news"]
 """The driver sends its `terms` and `commits`, and workers send `news`."""
 
 
@@ -28,7 +28,7 @@ class Parcels:
     def __init__(self, connection: Connection, run_id: str) -> None:
         self._use, self._run_id = connection.use, run_id
 
-    def send(self, kind: Kind, label: Json, content: bytes = b"") -> None:
+    def send(self, kind: ParcelKind, label: Json, content: bytes = b"") -> None:
         with self._use() as sql:
             sql.execute(
                 "INSERT INTO handrail_parcels (run_id, kind, label, content) VALUES (?,?,?,?)",
@@ -38,7 +38,7 @@ class Parcels:
     def tell(self, incident: Incident) -> None:
         self.send("news", {"incident": incident.to_json()})
 
-    def listed(self, kind: Kind, after: int = 0) -> list[Parcel]:
+    def listed(self, kind: ParcelKind, after: int = 0) -> list[Parcel]:
         """Oldest first."""
         with self._use() as sql:
             rows = sql.execute(
@@ -56,3 +56,8 @@ class Parcels:
     def remove(self, parcel: Parcel) -> None:
         with self._use() as sql:
             sql.execute("DELETE FROM handrail_parcels WHERE number = ?", (parcel.number,))
+
+    def remove_all(self, kind: ParcelKind) -> None:
+        with self._use() as sql:
+            query = "DELETE FROM handrail_parcels WHERE run_id = ? AND kind = ?"
+            sql.execute(query, (self._run_id, kind))

@@ -110,9 +110,8 @@ class Postgres(Connection):
         with self.use():
             if run_id in self._held:  # Postgres would grant it to this connection again
                 return False
-            if is_ours := self._one("SELECT pg_try_advisory_lock(?)", self._key("driver", run_id))[
-                0
-            ]:
+            [is_ours] = self._one("SELECT pg_try_advisory_lock(?)", self._key("driver", run_id))
+            if is_ours:
                 self._held.add(run_id)
             return bool(is_ours)
 

@@ -16,20 +16,23 @@ from langgraph.constants import TASKS
 from langgraph.types import Send
 
 from handrail.state import Json
+from handrail.state.arrivals import is_turn
 from handrail.state.growing import GROWING
-from handrail.store.checkpoints import Checkpoints, Saved
+from handrail.store.checkpoints import Checkpoints, Saved, ways_on
 
 
 class Saver(BaseCheckpointSaver[int]):
     """A node's writes are stored with the checkpoint that they lead to, in one commit.
 
     That is enough because one node runs at a time, and any can be run again: all are pure but
-    `collect` and `finish`, whose effects the journal remembers.
+    `collect` and `finish`, whose effects the journal remembers. For the same reason, `by_the_lap`
+    can store all that follows from a turn in one commit, just before either of those runs.
     """
 
-    def __init__(self, checkpoints: Checkpoints) -> None:
+    def __init__(self, checkpoints: Checkpoints, *, by_the_lap: bool = False) -> None:
         super().__init__()
-        self._checkpoints = checkpoints
+        self._checkpoints, self._by_the_lap = checkpoints, by_the_lap
+        self._is_in_lap = False
         self._written: dict[str, Json] = {}
         """By run, what its latest node wrote to the keys that grow."""
 
@@ -61,6 +64,10 @@ class Saver(BaseCheckpointSaver[int]):
             {"source": source, "step": metadata["step"]},
             written if source == "loop" else {},  # new input discards a node that was cut short
         )
+        self._is_in_lap |= any(map(is_turn, written.get("arrivals", ())))
+        self._is_in_lap &= ways_on(values).isdisjoint({"collect", "finish"})
+        if not (self._by_the_lap and self._is_in_lap):
+            self._checkpoints.save()
         return _config(run_id, checkpoint["id"])
 
     def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:

@@ -3,6 +3,7 @@
 import hashlib
 import sqlite3
 import threading
+import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext
 from pathlib import Path
@@ -44,6 +45,8 @@ class Sqlite(Connection):
                 self.raw = sqlite3.connect(
                     path or ":memory:", timeout=LOCKED_SECONDS, check_same_thread=False
                 )
+                if path is None:  # it lasts as long as its team, which nobody closes
+                    weakref.finalize(self, self.raw.close).atexit = False
                 if needs_tables:
                     self._make(tables.format(number="number INTEGER PRIMARY KEY"))
             # In WAL mode this loses nothing to a kill; a power cut can lose the last commits.

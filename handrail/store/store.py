@@ -112,8 +112,7 @@ class Store:
                 "UPDATE handrail_runs SET done_at = coalesce(done_at, ?) WHERE run_id = ?",
                 (time.time(), run_id),
             )
-            query = "DELETE FROM handrail_parcels WHERE run_id = ? AND kind = 'commits'"
-            sql.execute(query, (run_id,))
+            self.parcels(run_id).remove_all("commits")
 
     def goal_of(self, run_id: str) -> Json:
         return dict(self._given("goal", run_id))

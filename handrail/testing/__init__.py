@@ -2,14 +2,14 @@
 
 from handrail.testing.recorded import Recorded
 from handrail.testing.scripted import ModelCall, ScriptedModel, tool_call
-from handrail.testing.simulation import BrokenPromise, Tally, simulate
+from handrail.testing.simulation import BrokenPromise, Simulated, simulate
 
 __all__ = [
     "BrokenPromise",
     "ModelCall",
     "Recorded",
     "ScriptedModel",
-    "Tally",
+    "Simulated",
     "simulate",
     "tool_call",
 ]

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from handrail.errors import InputError, unknown
+from handrail.errors import Divergence, InputError, unknown
 from handrail.graph import Run, Team
 from handrail.state import Goal, Result, Role
 from handrail.state.step import When
@@ -21,11 +21,17 @@ class Recorded:
 
     def run(self, team: Team, goal: Goal) -> Result:
         """The replayed result, even just after recording. Raises `Divergence`."""
-        return team.replay(self._file(team, goal), goal=goal)
+        try:
+            return team.replay(self._file(team, goal), goal=goal)
+        except Divergence as error:
+            raise _for_pytest(error) from None
 
     def load(self, team: Team, goal: Goal, step: When | None = None) -> Run:
         """Replayed up to `step`. What has changed since matters only if it comes before that."""
-        return team.load(self._file(team, goal), step, goal=goal)
+        try:
+            return team.load(self._file(team, goal), step, goal=goal)
+        except Divergence as error:
+            raise _for_pytest(error) from None
 
     def go_on(self, team: Team, goal: Goal, step: When, *live: Role | str) -> Result:
         """From `step`, with only these roles really called: the team's by id, or in their place.
@@ -51,7 +57,7 @@ class Recorded:
             fork.answer(answers)
             result = fork.finish()
         if stand_in.misses:
-            raise stand_in.misses[0]
+            raise _for_pytest(stand_in.misses[0])
         return result
 
     def _file(self, team: Team, goal: Goal) -> Path:
@@ -75,3 +81,8 @@ class Recorded:
                 "Make it with `pytest --handrail-record`, and commit it"
             )
         return path
+
+
+def _for_pytest(error: Divergence) -> Divergence:
+    error.add_note("If the change is meant, record it again with `pytest --handrail-record`.")
+    return error.with_traceback(None)

@@ -103,6 +103,7 @@ class ScriptedModel(BaseChatModel):
             reply.tool_calls = []
             reply.response_metadata["finish_reason"] = "length"
         if self.reports_usage:
+            reply.response_metadata.setdefault("model_name", self.model_name)  # for callbacks
             reply.usage_metadata = {
                 "input_tokens": read,
                 "output_tokens": written,

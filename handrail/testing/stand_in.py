@@ -11,8 +11,8 @@ from langgraph.checkpoint.memory import InMemorySaver
 from handrail.agents import Turn
 from handrail.errors import Divergence
 from handrail.graph import wire
-from handrail.graph.playback import OF_A_ROLE, Playback
-from handrail.graph.replay import replayed_states
+from handrail.graph.replaying.playback import OF_A_ROLE, Playback
+from handrail.graph.replaying.replay import replayed_states
 from handrail.state import (
     Failed,
     Json,

@@ -79,7 +79,7 @@ def _is_passed_on(before: Json, role: str, stage: str) -> bool:
 
 def _refused(view: StateView, receipt: Json) -> Iterator[Passage]:
     task, returned = view.task(receipt["task_id"]), receipt["returned"]
-    roles = view.reopened.roles if view.reopened else {}
+    roles = view.roles
     reviewers = (name for name, role in roles.items() if role.lane == "reviewer")
     receiver = returned.get("to") or next(
         iter(reviewers if task.reviewers is None else task.reviewers), None

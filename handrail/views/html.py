@@ -11,7 +11,6 @@ from markupsafe import Markup
 from handrail.errors import plural
 from handrail.state import Roster, StateView
 from handrail.state.plain import plain
-from handrail.state.role import Signature
 from handrail.views.diagram import Diagram, ways_in, ways_of
 from handrail.views.standing import Outcome, by_urgency, counts, gauges, money
 from handrail.views.summary import detail
@@ -33,12 +32,8 @@ def source(name: str) -> str:
     return environment.loader.get_source(environment, name)[0]
 
 
-def roles_of(view: StateView) -> dict[str, Signature]:
-    return view.reopened.roles if view.reopened else {}
-
-
 def _lanes(team: StateView | Roster, has_workspace: bool) -> set[str]:
-    roles = team.roles if isinstance(team, Roster) else roles_of(team)
+    roles = team.roles
     lanes = {"worker", *(_NODES[role.lane] for role in roles.values())}
     if any(getattr(role, "messages_to", None) for role in roles.values()):
         lanes.add("recipient")

@@ -7,7 +7,7 @@ from hashlib import sha256
 from markupsafe import Markup
 
 from handrail.state import GOAL, Snapshot
-from handrail.views.html import render, roles_of, source
+from handrail.views.html import render, source
 from handrail.views.laps import Lap, laps
 from handrail.views.standing import Outcome
 
@@ -30,7 +30,7 @@ def report(state: Snapshot, outcome: Outcome, ways_on: list[str]) -> str:
         tasks=(tasks := {**state.tasks, **whole}),
         anchors={task_id: f"task-{place}" for place, task_id in enumerate(tasks)},
         laps=by_task,
-        roles=roles_of(view),
+        roles=view.roles,
         turns=Counter(each.get("role") for each in view.state["arrivals"]),
         most=min(max(_ROOM // (3 * len(view.state["arrivals"])), _LEAST), _MOST),
         script=Markup(script),

@@ -32,7 +32,7 @@ def status_lines(state: Snapshot, outcome: Outcome, handoffs: list[Passage]) -> 
     used = (f"{g.name} {g.used}" + (f" of {g.cap}" if g.cap else "") for g in gauges(view))
     yield Text.assemble(("Spend: ", "bold"), ", ".join(used))
     if leases := list(view.leases.values()):
-        yield Text("Under way:" if outcome.status == "running" else "To run again:", "bold")
+        yield Text("Under way:" if outcome.status == "running" else "Unfinished:", "bold")
     for lease in leases[:_MOST_LINES]:
         yield Text(
             f"  {lease.stage:<10}{lease.task_id} {lease.role and f'({lease.role})'}".rstrip()

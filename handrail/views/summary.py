@@ -27,7 +27,7 @@ def summary(result: Result) -> Iterator[Text]:
     for question in result.questions[:_MOST_TASKS]:
         yield Text.assemble((f"Question {question.id}: ", "bold"), one_line(question.text))
     if result.spend.uncertain != Usage():
-        yield Text(f"Of the spend, {result.spend.uncertain} was only reserved when a driver died.")
+        yield Text(f"Of the spend, {result.spend.uncertain} was only reserved when a process died.")
     if any(task.commit for task in result.tasks.values()):
         yield Text(f"Accepted work is on the branch {result.branch}.")
 

@@ -1,5 +1,6 @@
 import pytest
 from genai_prices import Usage, calc_price
+from langchain_core.callbacks import UsageMetadataCallbackHandler
 from langchain_core.language_models import GenericFakeChatModel
 from langchain_core.messages import AIMessage
 from langchain_core.tools import tool
@@ -57,7 +58,7 @@ def test_only_a_whole_json_verdict_approves(reply):
     ("reply", "said"),
     [
         (" ", "empty"),
-        ("word " * 100, "cut off at its token limit"),
+        ("word " * 100, "cut off at max_output_tokens"),
         (AIMessage("Hm", invalid_tool_calls=[{"name": "x", "args": "{", "id": "1"}]), "malformed"),
     ],
 )
@@ -133,6 +134,22 @@ def test_a_known_model_is_charged_its_listed_price_with_cached_input():
     assert alone(model, Limits(max_usd=1)).run(goal()).spend.usd == float(listed.total_price) > 0
 
 
+@pytest.mark.parametrize(
+    ("given", "cause"),
+    [
+        ("look_up", "'look_up' is neither a LangChain tool nor a function"),
+        (None, "None is neither"),
+        ({"type": "web_search"}, "web_search'} is neither"),
+        (lambda word: word, "must have a docstring"),
+    ],
+)
+def test_a_tool_that_cannot_be_run_is_refused_before_any_call(given, cause):
+    model = ScriptedModel(["work"])
+    with pytest.raises(InputError, match=cause):
+        alone(model, tools=[given]).run(goal())
+    assert model.calls == []
+
+
 @pytest.mark.parametrize("cap", ["max_usd", "max_task_usd"])
 def test_a_model_with_no_price_is_refused_under_a_dollar_cap(cap):
     model = ScriptedModel(["work"])
@@ -178,3 +195,11 @@ def test_in_a_workspace_a_model_reads_anything_and_edits_only_its_own_files(repo
     )
     assert "MARKER" not in critic.calls[0].text
     assert critic.calls[1].messages[-1].text == "é"
+
+
+def test_a_model_keeps_the_callbacks_that_it_was_given():
+    counter = UsageMetadataCallbackHandler()
+    model = ScriptedModel(["work"]).with_config(callbacks=[counter], recursion_limit=1)
+    result = alone(model).run(goal())
+    assert result.status == "done"
+    assert counter.usage_metadata["scripted"]["total_tokens"] == result.spend.tokens > 0

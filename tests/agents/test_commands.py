@@ -1,10 +1,11 @@
 import json
 import sys
+from pathlib import Path
 from typing import Annotated, TypedDict
 
 import pytest
 
-from handrail import Role, Task, Team
+from handrail import InputError, Role, Task, Team
 from handrail.reducers import append
 from tests.kit import entries, goal, numbered, team, write
 
@@ -157,3 +158,30 @@ def test_a_check_reads_the_output_in_the_teams_folder(tmp_path):
     write(tmp_path, {"sub/expected": '{"text": "é; $(exit 1)"}'})
     crew = Team([Role(id="a", agent=lambda turn: {"text": "é; $(exit 1)"})], folder="sub")
     assert crew.run(goal(Task(id="t", check="cmp - expected"))).status == "done"
+
+
+def test_an_ordinary_tool_is_given_the_tasks_files():
+    write(".", dict.fromkeys(["src/b c.py", "src/a.py", "src/notes.txt"], ""))
+    task = Task(id="t", writes=["src/*.py", "src/a.py", "-rf", "app/[id].tsx"])
+    result = team(["printf", "%s|", "{writes}", "end"]).run(goal(task))
+    assert result.tasks["t"].output == "src/a.py|src/b c.py|./-rf|app/[id].tsx|end|"
+
+
+def test_in_a_clone_they_are_the_files_that_the_task_may_change(repo):
+    files = dict.fromkeys(["a.py", "app/[id]/b.tsx", "app/i/c.txt", "tests/t.py"], "")
+    workspace = repo(files).workspace(protected="tests", setup="touch left.py")
+    task = Task(id="t", writes=["**/*.py", "app/[id]/*.tsx"], check="true")
+    result = team(["printf", "%s|", "{writes}"], workspace=workspace).run(goal(task))
+    assert result.tasks["t"].output == "a.py|app/[id]/b.tsx|"
+
+
+def test_a_tool_is_not_run_with_no_file():
+    result = team(["touch", "ran", "{writes}"]).run(goal(Task(id="t", writes="*.py")))
+    assert result.tasks["t"].feedback == ["the task's writes name no file for {writes}"]
+    assert result.spend.steps == 1 and not Path("ran").exists()
+
+
+@pytest.mark.parametrize("command", [["cat", "{path}"], sh("cat {writes}")])
+def test_a_placeholder_that_would_stay_unfilled_is_refused(command):
+    with pytest.raises(InputError, match=r"nothing is filled in in .*\{writes\} as an argument"):
+        team(command).run(goal())

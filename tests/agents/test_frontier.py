@@ -59,6 +59,7 @@ def test_a_command_asks_for_it_in_mid_turn_from_its_clone(repo, monkeypatch):
     assert (frontier["budget"]["usd"], frontier["budget"]["steps"]) == (2, 0)
 
 
+@pytest.mark.slow
 def test_a_reviewer_that_asks_learns_nothing_of_the_workers_reasoning():
     asks = ["sh", "-c", "handrail status r --json > seen; handrail status >> seen"]
     result = team(lambda turn: "MARKER", asks).run(goal(), "db", "r")

@@ -8,7 +8,7 @@ from langchain_core.exceptions import ContextOverflowError
 from langchain_core.messages import AIMessage
 from pydantic import BaseModel
 
-from handrail import CodingCli, Failed, InputError, Limits, Role, Task, Team
+from handrail import CodingCli, Done, Failed, InputError, Limits, Role, Task, Team
 from handrail.testing import ScriptedModel
 from tests.kit import Spy, entries, goal, statuses, team, write
 
@@ -151,3 +151,9 @@ def test_a_cli_that_says_nothing_known_fails_and_its_slice_counts_in_full(name, 
 def test_a_missing_cli_is_refused_before_any_turn():
     with pytest.raises(InputError, match=r"the coding CLI '\./nowhere' was not found"):
         team(CodingCli(name="codex", program="./nowhere")).run(goal())
+
+
+@pytest.mark.parametrize("returned", [(Failed("no"),), Done(Failed("no"))])
+def test_a_failure_inside_an_output_does_not_pass_for_work(returned):
+    task = team(lambda turn: returned).run(goal()).tasks["t"]
+    assert task.status == "failed" and "holds a Failed" in task.feedback[0]

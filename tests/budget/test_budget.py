@@ -55,6 +55,7 @@ def test_async_lanes_make_exactly_five_too():
 
 @pytest.mark.parametrize("lanes", [1, 4, 8, 16])
 @pytest.mark.parametrize(("work", "review"), [(0.5, 0.5), (0.9, 0.1), (0.2, 0.8)])
+@pytest.mark.slow
 def test_a_tight_budget_buys_finished_tasks(lanes, work, review):
     crew = team(
         spender(usd=work), spender(usd=review, then=approve), max_children=lanes, max_usd=28

@@ -54,6 +54,7 @@ def test_resume_needs_only_the_id_and_the_database_hides_from_git(cli, repo, mon
     project.settle()
 
 
+@pytest.mark.slow
 def test_a_terminal_shows_the_lanes_the_tasks_and_the_spend():
     waits = ["sh", "-c", "until test -e seen; do sleep 0.05; done"]
     argv = [*HANDRAIL, "run", spec(waits, limits={"max_children": 3, "max_usd": 20})]
@@ -101,6 +102,7 @@ def test_help_does_not_wait_for_langgraph():
     assert subprocess.run([sys.executable, "-c", probe]).returncode == 0
 
 
+@pytest.mark.slow
 def test_the_demo_really_repairs_its_project(cli, tmp_path):
     ran = cli("demo", "--folder", "demo")
     assert ran.returncode == 0

@@ -4,6 +4,8 @@ import json
 import subprocess
 from pathlib import Path
 
+import pytest
+
 from tests.kit import HANDRAIL, PATIENCE, driving, goal, spec, team, until, write
 
 AGENT = """
@@ -18,6 +20,7 @@ def work(turn):
 """
 
 
+@pytest.mark.slow
 def test_a_run_is_read_while_another_process_drives_it(cli):
     write(".", {"agent.py": AGENT})
     with driving("run", spec("agent:work"), "--run-id", "r") as driver:
@@ -39,6 +42,7 @@ def test_a_run_is_read_while_another_process_drives_it(cli):
     assert "Run r: done" in said and "\\x1b[2J[bold]work" in said
 
 
+@pytest.mark.slow
 def test_a_killed_run_is_shown_as_interrupted(cli):
     write(".", {"agent.py": AGENT})
     with driving("run", spec("agent:work"), "--run-id", "r"):

@@ -13,6 +13,8 @@ import pytest
 from handrail.spec import load_spec
 from tests.kit import HANDRAIL, PATIENCE, driving, entries, is_running, pids, spec, until, write
 
+pytestmark = pytest.mark.slow
+
 DB = ".handrail/runs.db"
 # One child ignores SIGTERM, and one has left the session and lost its parent.
 STUBBORN = """

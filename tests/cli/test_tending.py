@@ -6,6 +6,7 @@ import subprocess
 from pathlib import Path
 
 import psutil
+import pytest
 
 from handrail import Failed
 from handrail.store import Store
@@ -52,6 +53,7 @@ def test_a_waiting_run_exits_3_and_is_answered_and_retried_from_the_shell(cli):
     assert "has an answer already" in cli("answer", "r", "q/1", "that").stderr
 
 
+@pytest.mark.slow
 def test_a_run_goes_on_when_its_reader_has_gone(cli):
     argv = [*HANDRAIL, "run", spec(["true"]), "--run-id", "r"]
     with subprocess.Popen(argv, stdout=subprocess.PIPE) as driver:
@@ -59,6 +61,7 @@ def test_a_run_goes_on_when_its_reader_has_gone(cli):
     assert driver.returncode == 0
 
 
+@pytest.mark.slow
 def test_an_answer_from_another_terminal_reaches_a_run_that_is_being_driven(cli):
     write(".", {"asker.py": ASKER})
     given = spec("asker:work", [{"id": "q"}, {"id": "slow"}], limits={"max_children": 2})
@@ -68,6 +71,7 @@ def test_an_answer_from_another_terminal_reaches_a_run_that_is_being_driven(cli)
         assert driver.result()["tasks"]["q"]["output"] == ["null"]
 
 
+@pytest.mark.slow
 def test_clean_removes_a_killed_runs_clones_and_spares_a_live_ones(cli, repo, tmp_path):
     project = repo({"a": ""})
     agent = ["sh", "-c", f"echo unsaved > a; echo $$ > {tmp_path}/pids; sleep 600"]
@@ -84,9 +88,17 @@ def test_clean_removes_a_killed_runs_clones_and_spares_a_live_ones(cli, repo, tm
     assert (is_running(shell), clone.exists(), project.kept("a")) == (False, False, ["unsaved"])
 
     assert "Removed run r, with its edits that did not land" in cli("clean", "r").stdout
-    assert (project.kept("a"), project.git("branch", "--list", "handrail/*")) == ([], "handrail/r")
+    assert (project.kept("a"), project.git("branch", "--list", "handrail/*")) == ([], "")
 
 
+def test_clean_keeps_a_branch_that_has_work_on_it(cli, repo):
+    project = repo({"a": ""})
+    given = spec(["sh", "-c", "echo mended > a"], "a", workspace={"repo": str(project.path)})
+    assert (cli("run", given, "--run-id", "r").returncode, cli("clean", "r").returncode) == (0, 0)
+    assert project.git("show", "handrail/r:a") == "mended"
+
+
+@pytest.mark.slow
 def test_a_kill_while_the_clones_are_being_removed_leaves_none_for_good(
     cli, repo, tmp_path, monkeypatch
 ):

@@ -12,6 +12,8 @@ import pytest
 
 from tests.kit import HANDRAIL, PEERS, driving, launch_spec, until, write
 
+pytestmark = pytest.mark.slow
+
 # It says that it has begun, and works until it is let go.
 AGENT = """
 import json, pathlib, sys, time

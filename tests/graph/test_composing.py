@@ -13,8 +13,8 @@ import pytest
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import START, StateGraph
 
-from handrail import Goal, InputError, Result, Task, Verdict
-from handrail.graph import replay, wire
+from handrail import Ask, Goal, InputError, Result, Task, Verdict
+from handrail.graph import caps, handoff_gate, lane, refuse, replay, waiting, wire
 from handrail.state import StateView
 from tests.kit import PATIENCE, Spy, approve, goal, numbered, team
 
@@ -180,3 +180,21 @@ def test_the_compiled_graph_works_with_langgraphs_own_tools():
         1,
         0,
     ]
+
+
+@pytest.mark.parametrize(
+    "edge",
+    [caps, lane, waiting, handoff_gate(team(metered).roster), lambda state: refuse(state, "No")],
+)
+def test_an_edge_in_a_graph_with_another_state_says_what_to_do(edge):
+    graph = StateGraph(TypedDict("Own", {"draft": str})).add_node("write", lambda state: {})
+    graph.add_edge(START, "write").add_conditional_edges("write", edge, {"on": "write"})
+    with pytest.raises(InputError, match=r"need a graph on TeamState.*docs/moving\.md"):
+        graph.compile().invoke({"draft": ""})
+
+
+@pytest.mark.parametrize(("limits", "status"), [({}, "waiting"), ({"max_steps": 1}, "stopped")])
+def test_the_graph_interrupts_only_where_an_answer_could_move_it_on(limits, status):
+    graph = team(lambda turn: Ask("Which?"), **limits).graph().compile(InMemorySaver())
+    ended = graph.invoke({"goal": numbered(2).to_json()}, {"configurable": {"thread_id": "1"}})
+    assert (ended["result"].status, "__interrupt__" in ended) == (status, status == "waiting")

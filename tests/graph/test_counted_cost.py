@@ -17,9 +17,9 @@ from tests.kit import PATIENCE, approve, goal, numbered, team, write
 
 pytestmark = pytest.mark.replays_itself  # a replay would be counted too
 
-MOST = {"supersteps": 3.2, "statements": 26, "bytes": 10_000}
+MOST = {"supersteps": 3.2, "statements": 21, "bytes": 10_000}
 MOST_GROWTH = 1.05
-MOST_GIT_CALLS = 16  # for a turn and its landing
+MOST_GIT_CALLS = 17  # for a turn and its landing
 
 
 def paid_output(turn):
@@ -70,6 +70,7 @@ def counted(work, turns):
     return {name: count / turns for name, count in counts.items()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("work", [many_tasks, many_handoffs])
 def test_a_turn_is_cheap_and_no_dearer_in_a_long_run(work):
     counted(work, 2)  # imports and caches

@@ -205,3 +205,12 @@ def test_a_forks_recording_is_held_against_the_whole_goal():
     for given, field in ((careful, "tasks.b.approval"), (goal("a", "b", check="x"), "goal.check")):
         with pytest.raises(Divergence, match=field):
             crew.load(fork.save("fork.jsonl"), 1, goal=given)
+
+
+def test_a_fork_is_compared_with_its_original():
+    run = team(lambda turn: "Owls hunt.").start(goal())
+    step = run.step()
+    fork = run.fork(0, [Role(id="worker", agent=lambda turn: "Owls hoot.")])
+    fork.finish()
+    assert run.diff(step, fork.state) == {"tasks.t.output": ("Owls hunt.", "Owls hoot.")}
+    assert run.finish().status == "done"

@@ -1,5 +1,7 @@
 import random
 
+import pytest
+
 from handrail import Task
 from tests.kit import approve, goal, numbered, team
 
@@ -8,11 +10,13 @@ def noise(size, seed):
     return random.Random(seed).randbytes(size // 2).hex()
 
 
+@pytest.mark.slow
 def test_five_thousand_turns_need_no_langgraph_setting():
     result = team(lambda turn: "work", approve, max_children=8).run(numbered(2500))
     assert (result.status, result.spend.steps) == ("done", 5000)
 
 
+@pytest.mark.slow
 def test_the_store_grows_in_step_with_the_turns(tmp_path):
     crew = team(lambda turn: noise(10_000, turn.handoff.task_id), max_children=4)
     for turns in (200, 400):

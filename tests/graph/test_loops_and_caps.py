@@ -226,3 +226,26 @@ def test_files_written_with_no_workspace_are_never_judged_a_repeat():
         (turn.workdir / "out").write_text(str(turn.handoff.attempt))
 
     assert team(work).run(goal(Task(id="t", writes="out", check="grep 3 out"))).status == "done"
+
+
+@pytest.mark.parametrize(
+    ("limits", "reason", "calls"),
+    [
+        ({"max_steps": 1}, "max_steps", 0),
+        ({"max_steps": 2}, None, 1),
+        ({"max_seconds": 1e-9}, "max_seconds", 0),
+    ],
+)
+def test_a_turn_that_was_cut_short_runs_again_only_within_the_caps(limits, reason, calls):
+    def work(turn):
+        if turn.handoff.task_id == "t1":
+            run.cancel()
+            is_over.wait(PATIENCE)
+        return "work"
+
+    run, is_over = team(work).start(numbered(2), "db", "run"), threading.Event()
+    assert run.finish().reason == "cancelled"
+    is_over.set()
+    again = Spy(lambda turn: "work")
+    result = team(again).resume("run", "db", Limits(**limits))
+    assert (result.reason, len(again.turns)) == (reason, calls)

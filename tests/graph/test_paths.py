@@ -1,7 +1,7 @@
 """The longest remaining path goes first, and waiting for files is part of it."""
 
-from hypothesis import given
-from hypothesis import strategies as st
+import pytest
+from hypothesis import given, strategies as st
 
 from handrail import Done, Split, Task
 from handrail.nodes.paths import longest_paths
@@ -40,6 +40,7 @@ def test_planned_tasks_go_by_their_paths_too():
     assert order_of("t", work=work) == ["t", "head", "tail", "alone", "t"]
 
 
+@pytest.mark.slow
 def test_thousands_of_globs_that_all_must_be_compared_are_not():
     tasks = [Task(id=f"t{n}", writes=[f"**/*.{n}x", "shared"][: 1 + n % 2]) for n in range(20_000)]
     assert max(longest_paths(tasks).values()) >= 10_000

@@ -165,3 +165,16 @@ def test_a_run_keeps_its_limits_and_says_so_if_the_teams_differ(tmp_path):
     with pytest.warns(UserWarning, match="keeps its own max_steps of 1"):
         result = team(lambda turn: "work", max_steps=9).resume("run", tmp_path / "db")
     assert result.reason == "max_steps"
+
+
+def test_a_watcher_sees_only_what_is_stored_and_does_not_wait_for_the_next_turn(tmp_path):
+    db, seen = tmp_path / "runs.db", threading.Event()
+    crew = team(lambda turn: turn.handoff.task_id == "a" or seen.wait(PATIENCE), max_children=2)
+
+    def watch(view):
+        assert len(crew.open("r", db).state.ledger) >= len(view.ledger())
+        if view.status("a") == "accepted":
+            seen.set()
+
+    result = crew.start(goal("a", "b"), db, "r").finish(watch)
+    assert result.tasks["b"].output is True

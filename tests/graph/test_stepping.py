@@ -204,6 +204,7 @@ def test_a_paused_run_holds_its_lock_until_it_is_closed_dropped_or_stopped(cli):
     assert run.finish().spend.tokens == 40
 
 
+@pytest.mark.slow
 def test_a_program_that_ends_between_steps_leaves_a_run_that_resumes():
     program = """
 import time

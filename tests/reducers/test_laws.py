@@ -1,11 +1,11 @@
 import copy
+from collections import ChainMap
 from functools import reduce
 from types import SimpleNamespace
 from typing import Annotated, TypedDict
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import END, START, StateGraph
 from langgraph.types import Overwrite
@@ -92,6 +92,16 @@ def test_a_key_that_grows_is_not_copied_at_each_write():
     assert 0 < len(copies) < 10
 
 
+def test_many_writes_at_once_cost_one_copy():
+    class Log(list):
+        def __add__(self, write):
+            copies.append(write)
+            return Log([*self, *write])
+
+    copies = []
+    assert r.fold(r.append, Log(), [[1], [2]]) == [1, 2] and copies == [[1]]
+
+
 def test_a_delta_key_may_be_in_two_schemas_of_a_graph():
     class Output(TypedDict):
         log: Annotated[list[str], r.delta(r.append)]
@@ -127,6 +137,10 @@ def test_a_sorted_queue_is_a_sorted_set(changes):
         (r.union, {1}, {2}, {1, 2}),
         (r.deep_merge, {"a": {"b": 1, "c": [1]}}, {"a": {"c": [2]}}, {"a": {"b": 1, "c": [2]}}),
         (r.deep_merge, {"a": {"b": 1}}, {"a": None}, {"a": None}),
+        (r.deep_merge, {"a": ChainMap({"b": 1})}, {"a": {"c": 2}}, {"a": {"b": 1, "c": 2}}),
+        (r.deep_merge, {"a": {"b": 1}}, {"a": (2,)}, {"a": (2,)}),
+        (r.merge_by_key, {"a": 1}, {"never": None}, {"a": 1}),
+        (r.sorted_queue, [1, 2, 3], {"add": [1, 2]}, [1, 2, 3]),
         (
             r.merge_by_id,
             [{"id": 1, "old": True}, {"id": 2}],
@@ -151,6 +165,20 @@ def test_append_refuses_a_bare_string_rather_than_split_it():
         r.append([], "word")
     with pytest.raises(TypeError):
         r.fold(r.append, [], [["first"], "word"])
+
+
+@pytest.mark.parametrize("write", [[1], {"ad": [1]}, {"add": [1], "remove": [2]}])
+def test_a_sorted_queue_shows_what_it_takes_rather_than_lose_a_write(write):
+    with pytest.raises(TypeError, match=r'takes {"add"'):
+        r.sorted_queue([], write)
+
+
+def test_a_delta_key_may_be_optional():
+    class State(TypedDict):
+        tags: Annotated[list[str] | None, r.delta(r.union)]
+
+    graph = StateGraph(State).add_node("a", lambda _: {"tags": ["a", "a"]})
+    assert graph.add_edge(START, "a").compile().invoke({}) == {"tags": ["a"]}
 
 
 def test_they_work_in_a_plain_langgraph_graph():
@@ -193,3 +221,7 @@ def test_they_work_in_a_plain_langgraph_graph():
             "last": "b",
         }
     )
+
+
+def test_a_delta_key_is_not_stored_whole_again_as_its_writes_add_up():
+    assert r.delta(r.append).from_checkpoint([]).snapshot_frequency >= 1_000_000

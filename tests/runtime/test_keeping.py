@@ -7,7 +7,7 @@ import threading
 import pytest
 
 from handrail import Done, Failed, Limits, Role, Split, Task, Team, Transfer, Verdict
-from handrail.runtime import changes
+from handrail.runtime.repo import changes
 from tests.kit import PATIENCE, git, goal, team, write
 
 pytestmark = pytest.mark.conformance

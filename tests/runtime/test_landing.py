@@ -168,6 +168,16 @@ def test_a_branch_that_the_user_has_taken_stops_the_run_and_loses_nothing(meddle
     assert (project.landed(crew.resume("run")), work.task_ids) == (["a", "b"], ["a", "b"])
 
 
+def test_so_does_a_branch_that_is_checked_out_in_another_worktree(repo, tmp_path):
+    project = repo({"start": ""})
+    crew = team(own_file, workspace=project.workspace(), max_steps=1)
+    first = crew.run(goal(owner("a"), owner("b")), run_id="run")
+    project.git("worktree", "add", tmp_path / "other", first.branch)
+    stopped = crew.resume("run", limits=Limits(max_steps=9))
+    assert f"checked out in {tmp_path / 'other'}" in stopped.ledger[-1].reason
+    assert project.landed(stopped) == ["a"]
+
+
 @pytest.mark.parametrize("how", ["shallow", "worktree", "sha256"])
 def test_other_kinds_of_checkout(how, repo, tmp_path, monkeypatch):
     if how == "sha256":

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from handrail import InputError, Task
+from handrail import InputError, Role, Task, Team
 from tests.kit import Spy, entries, goal, team, write
 
 FILES = {".gitignore": "tools\n", "run.sh": "", "tests/test_a.py": ""}
@@ -27,6 +27,7 @@ FILES = {".gitignore": "tools\n", "run.sh": "", "tests/test_a.py": ""}
         ("cd nowhere; true", "needs 'nowhere'"),
         ("python -m no_such_module", "the module 'no_such_module', which python does not have"),
         ("python -m pytest -q tests/test_b.py::test_one", "needs 'tests/test_b.py'"),
+        ("python -m mypy a.py && pytest tests/test_b.py", "needs 'tests/test_b.py'"),
         ("echo 'unclosed", "has a syntax error"),
         ("timeout 60 env CI=1 no-such-tool", "runs 'no-such-tool'"),
         ("bash -c 'cd tests && no-such-tool'", "runs 'no-such-tool'"),
@@ -42,6 +43,21 @@ def test_a_check_that_cannot_start(check, message, repo):
     assert (work.turns, project.git("branch", "--list", "handrail/*")) == ([], "")
     with pytest.raises(InputError, match="unknown run"):
         crew.resume("run")
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [({}, "none is on the PATH"), ({"git": "#!/bin/sh\necho git version 2.4.11"}, "is .* 2.4.11")],
+)
+def test_a_git_that_is_missing_or_too_old(files, message, repo, monkeypatch):
+    crew = team(lambda turn: "work", workspace=repo(FILES).workspace())
+    write("bin", files)
+    for name in files:
+        Path("bin", name).chmod(0o755)
+    with monkeypatch.context() as patch:
+        patch.setenv("PATH", str(Path("bin").absolute()))
+        with pytest.raises(InputError, match=f"needs git 2.31 or later, and .*{message}"):
+            crew.run(goal())
 
 
 def test_checks_that_can_start_are_let_through_and_none_is_run(repo, tmp_path):
@@ -180,3 +196,53 @@ def test_a_check_that_goes_to_the_users_checkout_is_refused(check, repo):
     project = repo(FILES)
     with pytest.raises(InputError, match="changes to your checkout"):
         team(["true"], workspace=project.workspace()).run(goal(check=check.format(project.path)))
+
+
+@pytest.mark.parametrize(
+    ("install", "is_refused"),
+    [
+        ("pip install -e .", True),
+        ("python -m venv .venv && pip3 install -qe '.[dev]'", True),
+        ("python -m pip -q install --no-deps --editable src", True),
+        (".venv/bin/pip install -e .", False),
+        ("python -m venv .venv && . .venv/bin/activate && pip install -e .", False),
+        ("uv sync && uv pip install -e .", False),
+        ("pipenv run pip install -e .", False),
+        ("pip install -e /opt/other", False),
+    ],
+)
+def test_a_setup_that_would_break_the_users_environment_is_not_run(install, is_refused, repo):
+    crew = team(["true"], workspace=repo(FILES).workspace(setup=f"false && {install}"))
+    with pytest.raises(InputError, match="your own Python" if is_refused else "exited 1"):
+        crew.run(goal())
+
+
+def test_an_agents_module_may_be_an_earlier_tasks_work(repo):
+    maker = Role(id="maker", agent=["sh", "-c", "echo 'print(7)' > made.py"])
+    crew = Team(
+        [maker, Role(id="user", agent=["python", "-m", "made"])], workspace=repo(FILES).workspace()
+    )
+    tasks = Task(id="a", role="maker", writes="made.py"), Task(id="b", role="user", after="a")
+    assert crew.run(goal(*tasks)).tasks["b"].output == "7"
+
+
+def test_an_agents_missing_module_is_found_before_its_turn():
+    with pytest.raises(InputError, match="role 'worker' runs the module 'no_such', which python"):
+        team(["python", "-m", "no_such.agent"]).run(goal())
+
+
+@pytest.mark.parametrize(
+    ("writes", "protected", "is_told"),
+    [
+        ("tests/test_a.py", "tests/**", True),
+        ("tests/**", "tests", True),
+        (["tests", "run.sh"], "tests", False),
+        ("tests/**", "tests/*.py", False),
+    ],
+)
+def test_a_task_that_can_change_nothing_is_remarked_on(writes, protected, is_told, repo):
+    crew = team(["true"], workspace=repo(FILES).workspace(protected=protected), max_attempts=1)
+    said = [
+        entry.reason for entry in entries(crew.run(goal(Task(id="t", writes=writes))), "notice")
+    ]
+    assert said == ["all that task 't' writes is protected, so it can change nothing"] * is_told

@@ -35,6 +35,7 @@ echo $a $b $c > pids
         ("true", f"{SCATTER} wait", {"check_seconds": 1}, "ran out of time"),
     ],
 )
+@pytest.mark.slow
 def test_every_process_is_gone_and_there_is_one_result(agent, check, limits, said):
     """R4."""
     result = team(["sh", "-c", agent], max_attempts=1, **limits).run(
@@ -75,6 +76,7 @@ async def awaits(turn):
 
 
 @pytest.mark.parametrize("work", [blocks, awaits])
+@pytest.mark.slow
 def test_what_a_python_agent_started_ends_with_its_time(work):
     result = team(work, turn_seconds=1, max_attempts=1).run(goal())
     assert (result.reason, any(map(is_running, pids()))) == ("tasks_failed", False)

@@ -4,8 +4,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
+from hypothesis import HealthCheck, given, settings, strategies as st
 
 from handrail import InputError
 from handrail.spec import Spec, load_spec
@@ -150,3 +149,11 @@ def test_a_real_shell_reads_a_value_as_it_is_inside_any_quotes(value):
     ran = subprocess.run(["/bin/sh", "-c", script], capture_output=True, text=True)
     assert ran.stdout.split("\n") == [value] * len(places)
     assert "pwned" not in os.listdir()  # noqa: PTH208
+
+
+def test_a_list_of_globs_can_leave_files_out():
+    write(".", dict.fromkeys(["src/a.py", "src/__init__.py", "src/old/b.py"], ""))
+    each = ["src/**/*.py", "!src/__init__.py", "!src/old"]
+    assert [task.writes for task in tasks({"each": each, "writes": "{path}"})] == [["src/a.py"]]
+    with pytest.raises(InputError, match=r"each: '!src/typo\.py' leaves out nothing"):
+        tasks({"each": ["src/*.py", "!src/typo.py"], "writes": "{path}"})

@@ -176,6 +176,7 @@ def test_the_agent_that_is_given_fills_only_the_roles_with_none(given, agent, mo
     assert [role.agent for role in spec.team.roles] == [agent, ["own"]]
 
 
+@pytest.mark.slow
 def test_run_asks_for_what_is_left_out_and_keeps_it_for_a_resume_and_a_replay(cli):
     script = "import json; print(json.loads(input())['handoff']['objective'])"
     spec = json.dumps({"goal_id": "g", "agents": [{"agent_id": "a"}, {"agent_id": "b"}]})

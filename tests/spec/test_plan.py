@@ -6,8 +6,7 @@ from pathlib import Path
 
 import jsonschema
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from handrail.spec import load_spec
 from handrail.spec.editors import json_schema
@@ -135,6 +134,7 @@ def test_bash_completes_commands_and_flags(typed, offered, cli):
     ).stdout.split() == [offered]
 
 
+@pytest.mark.slow
 def test_zsh_takes_the_script_when_it_is_sourced(cli):
     script = cli("completion", "zsh").stdout
     given = f"autoload -U compinit; compinit -u -D\n{script}\nwhence -w $_comps[handrail]"

@@ -25,6 +25,7 @@ def test_a_dependency_cycle_is_spelt_out():
         (lambda: Task(id="a", check=" "), "must not be blank"),
         (lambda: Limits(max_dollars=1), "unknown key 'max_dollars'"),
         (lambda: Limits(max_usd=float("nan")), "finite"),
+        (lambda: Limits(max_tokens=2**63), "at most 9,223,372,036,854,775,807"),
         (lambda: Limits(max_steps=True), "must be a number"),
         (lambda: Workspace(protect=[]), "did you mean 'protected'"),
         (lambda: Role(id="a", agent=approve, lane="critic"), "'reviewer' or 'orchestrator'"),
@@ -119,3 +120,9 @@ def test_what_would_quietly_go_unenforced_is_said_before_the_first_turn(repo):
         "there is no workspace, so nothing checks that agents keep to their writes",
         "the protected glob 'test/**' matches no file yet",
     ]
+
+
+def test_the_largest_limit_can_be_stored_and_replayed():
+    crew = team(lambda turn: "work", max_attempts=2**63 - 1, max_handoffs=2**63 - 1)
+    result = crew.run(goal())
+    assert result.status == "done" and crew.replay(result.run_id) == result

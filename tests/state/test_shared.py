@@ -1,12 +1,28 @@
 import operator
 import threading
+from collections.abc import Mapping, Sequence
 from datetime import date
 from typing import Annotated, NotRequired, TypedDict
 
 import pytest
+from langgraph.channels import EphemeralValue, Topic
+from langgraph.graph import add_messages
+from pydantic import Field
+from typing_extensions import ReadOnly, TypeAliasType
 
-from handrail import Done, Limits, Role, Task, Team, Transfer, Verdict
-from handrail.reducers import add, append, deep_merge, maximum, merge_by_id, union, write_once
+from handrail import Done, InputError, Limits, Role, Task, Team, Transfer, Verdict
+from handrail.reducers import (
+    add,
+    append,
+    deep_merge,
+    delta,
+    maximum,
+    merge_by_id,
+    merge_by_key,
+    sorted_queue,
+    union,
+    write_once,
+)
 from tests.kit import PATIENCE, Spy, approve, entries, goal, numbered, team, when
 
 
@@ -185,3 +201,68 @@ def test_zero_is_a_value_for_a_write_once_key():
     crew = team(lambda turn: Done(shared={"once": int(turn.handoff.task_id)}), shared=Own)
     result = crew.run(goal("0", "5"))
     assert (result.shared["once"], result.tasks["5"].status) == (0, "failed")
+
+
+def after_writes(hint, *writes):
+    def work(turn):
+        return Done("work", shared={"key": writes[int(turn.handoff.task_id)]})
+
+    crew = team(work, shared=TypedDict("One", {"key": hint}), max_children=1)
+    result = crew.run(goal(*map(str, range(len(writes)))))
+    assert result.status == "done"
+    return result.shared["key"]
+
+
+@pytest.mark.parametrize(
+    "hint",
+    [
+        Annotated[list[str], delta(append)],
+        Annotated[list[str], append, "What was read"],
+        Annotated[list[str], append] | None,
+        Annotated[Annotated[list[str], append] | None, Field(description="What was read")],
+        Annotated[list[str] | None, append],
+        Annotated[NotRequired[list[str]], append],
+        ReadOnly[Annotated[list[str], append]],
+        TypeAliasType("Notes", Annotated[list[str], append]),
+    ],
+)
+def test_a_reducer_is_found_however_the_key_is_annotated(hint):
+    assert after_writes(hint, ["a"], ["b"]) == ["a", "b"]
+
+
+@pytest.mark.parametrize(
+    ("hint", "write", "value"),
+    [
+        (Annotated[list[str] | None, union], ["a", "a"], ["a"]),
+        (Annotated[Sequence[str], union], ["a", "a"], ["a"]),
+        (Annotated[Mapping[str, int | None], merge_by_key], {"a": None, "b": 1}, {"b": 1}),
+        (Annotated[list | None, merge_by_id], [{"id": 1}, {"id": 1, "b": 2}], [{"id": 1, "b": 2}]),
+        (Annotated[int, min], 3, 3),
+        (Annotated[int, max], -3, -3),
+        (Annotated[int | None, lambda current, write: min(current, write)], 3, 3),
+    ],
+)
+def test_a_first_write_is_reduced_rightly_for_a_type_with_no_empty_value(hint, write, value):
+    assert after_writes(hint, write) == value
+
+
+@pytest.mark.parametrize(
+    ("note", "cause"),
+    [(Topic(str), "channel"), (EphemeralValue, "channel"), (sorted_queue, "sorted_queue")],
+)
+def test_a_key_that_could_not_be_kept_is_refused_at_once(note, cause):
+    with pytest.raises(InputError, match=f"shared key 'key' .*{cause}"):
+        after_writes(Annotated[list[str], note])
+
+
+@pytest.mark.parametrize("has_id", [True, False])
+def test_a_reducer_that_could_not_be_replayed_is_refused(has_id):
+    class Chat(TypedDict):
+        said: Annotated[list, add_messages]
+
+    message = {"role": "user", "content": "Hello"} | ({"id": "1"} if has_id else {})
+    crew = team(lambda turn: Done("work", shared={"said": [message]}), shared=Chat)
+    result = crew.run(goal())
+    assert [each.text for each in result.shared["said"]] == ["Hello"] * has_id
+    assert has_id or "give each message an id" in result.tasks["t"].feedback[0]
+    assert crew.replay(result.run_id) == result

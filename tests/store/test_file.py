@@ -169,6 +169,7 @@ def test_a_locked_or_full_database_stops_the_run_cleanly_and_it_resumes(trouble,
     assert (spy.task_ids, crew.replay("run", "db")) == (["t0", "t1", "t1", "t2"], result)
 
 
+@pytest.mark.slow
 def test_different_runs_make_and_share_one_database_at_the_same_time():
     program = """
 import glob, sys, time

@@ -10,7 +10,7 @@ from langgraph.channels import DeltaChannel
 
 from handrail import Ask, Task
 from handrail.graph import wire
-from handrail.graph.checkpoints import config_for
+from handrail.graph.driving.checkpoints import config_for
 from handrail.state.growing import GROWING
 from handrail.store import Store
 from handrail.store.reading import saved_state
@@ -61,6 +61,7 @@ def test_what_a_watcher_does_to_its_records_does_not_reach_the_run():
 
 
 @pytest.mark.parametrize("command", ["status", "status r", "status r --json", "log r", "report r"])
+@pytest.mark.slow
 def test_reading_from_the_shell_imports_no_langgraph(command):
     team(asking).run(goal("a", "b"), ".handrail/runs.db", "r")
     argv = [sys.executable, "-X", "importtime", "-m", "handrail", *command.split()]

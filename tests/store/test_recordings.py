@@ -63,6 +63,8 @@ def test_a_parallel_run_replays_with_no_live_call(result):
     [
         ({"instructions": "Be long"}, "roles.writer.instructions", "Be brief", "Be long"),
         ({"agent": ScriptedModel([], model_name="big")}, "roles.writer.model", "scripted", "big"),
+        ({"tools": [note]}, "roles.writer.tools", [], ["note"]),
+        ({"max_output_tokens": 2}, "roles.writer.max_output_tokens", None, 2),
         ({"version": 2}, "roles.writer.version", "1", "2"),
         ({"gates": [lambda handoff: "No."]}, "ledger.kind", "accepted", "refused"),
         ({"shared": Distinct}, "shared.notes", ["owls"] * 3, ["owls"]),

@@ -1,6 +1,6 @@
 """A run of SmolLM2-360M-Instruct under llama.cpp, replayed with no server and no key.
 
-Its recording is also the sample of format 1, which every later handrail must read.
+Its recording is also a sample of format 1, which every later handrail must read.
 """
 
 import pytest

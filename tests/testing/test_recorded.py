@@ -35,6 +35,7 @@ def run_pytest(*flags, instructions="Work", **env):
     return subprocess.run(argv, env=env, capture_output=True, text=True).stdout
 
 
+@pytest.mark.slow
 def test_the_fixture_records_on_request_and_replays_from_then_on():
     assert "there is no recording at" in run_pytest(CI="true")
     assert "CI is set" in run_pytest("--handrail-record", CI="true")
@@ -42,7 +43,9 @@ def test_the_fixture_records_on_request_and_replays_from_then_on():
     assert "2 passed" in run_pytest("--handrail-record")
     assert len(list(Path("recordings/test_mine").glob("test_it-a-b-*.jsonl"))) == 2
     assert "2 passed" in run_pytest(CI="true")
-    assert "step 1, roles.worker.instructions: recorded 'Work'" in run_pytest(instructions="Rest")
+    said = run_pytest(instructions="Rest")
+    assert "step 1, roles.worker.instructions: recorded 'Work'" in said
+    assert "record it again" in said and "playback.py" not in said
     assert Path("calls").read_text() == "xx"
 
 

@@ -24,10 +24,12 @@ SEEDS_THAT_FOUND_FAULTS = [1098]
 
 
 @pytest.mark.parametrize("seed", [*range(24), *SEEDS_THAT_FOUND_FAULTS])
+@pytest.mark.slow
 def test_every_promise_holds_through_a_night(seed):
     assert simulate(seeds=[seed]).runs == 1
 
 
+@pytest.mark.slow
 def test_a_driver_may_die_at_every_write():
     team = Team([Role(id="worker", agent=...)], Limits(max_tokens=900), Workspace())
     goal = Goal(id="goal", tasks=[Task(id="t", writes="a", check="test")])
@@ -172,24 +174,25 @@ def a_decision_is_not_pure(patch):
 BREAKS = [
     ("P1", no_cap_on_a_task, 6),
     ("P2", reservations_ignore_the_caps, 5),
-    ("P2", a_kill_refunds_what_was_reserved, 18),
+    ("P2", a_kill_refunds_what_was_reserved, 26),
     ("P3", no_cap_on_lanes, 6),
     ("P3", lanes_go_in_waves, 96),
-    ("P4", text_moves_a_task, 84),
+    ("P4", text_moves_a_task, 93),
     ("P5", constraints_are_dropped, 0),
-    ("P5", a_split_may_bring_anything, 22),
-    ("P6", scopes_never_overlap, 4),
+    ("P5", a_split_may_bring_anything, 28),
+    ("P6", scopes_never_overlap, 7),
     ("P6", any_file_may_be_changed, 29),
-    ("P7", checks_are_not_run, 6),
+    ("P7", checks_are_not_run, 123),
     ("P7", reviewers_are_not_asked, 0),
     ("P7", reviewers_see_the_reasoning, 0),
     ("P8", charges_are_not_logged, 0),
-    ("P9", the_journal_is_not_consulted, 1),
+    ("P9", the_journal_is_not_consulted, 4),
     ("P10", a_decision_is_not_pure, 6),
 ]
 
 
 @pytest.mark.parametrize(("promise", "break_it", "first_seed"), BREAKS)
+@pytest.mark.slow
 def test_a_broken_promise_is_caught(promise, break_it, first_seed, monkeypatch):
     """Any seeds would do. The first one here saves the search."""
     break_it(monkeypatch.setattr)

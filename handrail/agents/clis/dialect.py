@@ -65,9 +65,9 @@ class Events:
     def new(self) -> Iterator[Json]:
         with suppress(FileNotFoundError), self._path.open("rb") as file:
             file.seek(self._read)
-            while (line := file.readline(_LONGEST_EVENT)).endswith(b"\n") or len(
-                line
-            ) == _LONGEST_EVENT:
+            while line := file.readline(_LONGEST_EVENT):
+                if not line.endswith(b"\n") and len(line) < _LONGEST_EVENT:
+                    return
                 self._read += len(line)
                 try:
                     event = json.loads(line)

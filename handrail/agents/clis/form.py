@@ -52,14 +52,15 @@ def form_for(turn: Turn) -> type[BaseModel] | None:
 
 
 def read_form(turn: Turn, form: type[BaseModel] | None, reply: Any) -> Return:
-    if reply is None or not as_text(reply).strip():
+    text = as_text(reply)
+    if reply is None or not text.strip():
         raise BadReply("it gave no reply" if form is None else "it gave no structured reply")
     if form is None:
         return Done(reply)
     if form is _Review:
         return verdict(reply)
     try:
-        filled = dict(form.model_validate_json(as_text(reply)))
+        filled = dict(form.model_validate_json(text))
         shared = {each.key: json.loads(each.json_value) for each in filled.get("shared", ())}
         if filled.get("question"):
             return Ask(filled["question"])
@@ -72,4 +73,5 @@ def read_form(turn: Turn, form: type[BaseModel] | None, reply: Any) -> Return:
         return transfer_from(transfer, shared=shared)
     if filled["output"] in (None, ""):
         raise BadReply("its reply has no output", reply)
-    return Done(filled["output"], shared=shared, signals=filled.get("signal", []))
+    output = json.loads(text)["output"]  # as it was given, to be validated once
+    return Done(output, shared=shared, signals=filled.get("signal", []))

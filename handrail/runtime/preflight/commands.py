@@ -10,7 +10,7 @@ from shlex import quote
 
 from handrail.errors import InputError
 from handrail.runtime.preflight.steps import PYTHON, Probe, Step, checks_of, steps
-from handrail.state import Goal, Roster
+from handrail.state import Goal, Role
 from handrail.state.scopes import overlap
 
 _INTERPRETER = re.compile(rf"{PYTHON.pattern}|node|ruby|perl|sh|bash")
@@ -21,7 +21,7 @@ Need = tuple[str, str]
 """A shell command that must succeed, and what is wrong if it does not."""
 
 
-def require_commands(goal: Goal, roster: Roster, folder: Path, probe: Probe) -> None:
+def require_commands(goal: Goal, roles: list[Role], folder: Path, probe: Probe) -> None:
     writes = list({*goal.writes, *(glob for task in goal.tasks for glob in task.writes)})
 
     def may_be_written(path: str) -> bool:
@@ -31,7 +31,7 @@ def require_commands(goal: Goal, roster: Roster, folder: Path, probe: Probe) -> 
     for check, owner in checks_of(goal).items():
         for test, fault in _needs_of_check(check, may_be_written):
             needs.setdefault(test, f"{owner} {fault}")
-    needs.update(_needs_of_roles(roster, folder))
+    needs.update(_needs_of_roles(roles, folder, may_be_written))
     if not needs:
         return
     script = "".join(
@@ -69,10 +69,8 @@ def _needs_of_step(step: Step) -> Iterator[tuple[str | None, str, str]]:
         yield program, f"test -x {_expanded(program)}", f"runs {program!r}, which is not executable"
     if PYTHON.fullmatch(name) and arguments[:1] == ["-m"] and arguments[1:]:
         name, arguments = arguments[1].partition(".")[0], arguments[2:]
-        test = f"{_expanded(program)} -c {quote(_HAS_MODULE)} {quote(name)}"
-        fault = f"runs the module {name!r}, which {program} does not have"
         if step.is_first:
-            yield None if name == "pytest" else f"**/{name}*/**", test, fault
+            yield None if name == "pytest" else f"**/{name}*/**", *_module(program, name)
     elif _INTERPRETER.fullmatch(name) or program in ("cd", "."):
         if arguments and re.fullmatch(r"[\w./][\w./ -]*\.\w+|[\w./ -]*/[\w./ -]*", arguments[0]):
             yield _file(arguments[0], "-e", "needs")
@@ -85,6 +83,11 @@ def _needs_of_step(step: Step) -> Iterator[tuple[str | None, str, str]]:
                 yield _file(named[1], "-e", "needs")
 
 
+def _module(python: str, name: str) -> Need:
+    test = f"{_expanded(python)} -c {quote(_HAS_MODULE)} {quote(name)}"
+    return test, f"runs the module {name!r}, which {python} does not have"
+
+
 def _file(path: str, flag: str, verb: str) -> tuple[str, str, str]:
     fault = f"{verb} {path!r}, which was not found. A clone has only what is committed or set up"
     return path, f"test {flag} {_expanded(path)}", fault
@@ -94,11 +97,17 @@ def _expanded(path: str) -> str:
     return f"~/{quote(path[2:])}" if path.startswith("~/") else quote(path)
 
 
-def _needs_of_roles(roster: Roster, folder: Path) -> Iterator[Need]:
+def _needs_of_roles(
+    roles: list[Role], folder: Path, may_be_written: Callable[[str], bool]
+) -> Iterator[Need]:
     """An interpreter's complaint would pass for a reviewer's finding, or a worker's failure."""
-    for role in roster.roles.values():
+    for role in roles:
         if role.is_command and role.agent[1:] and _INTERPRETER.fullmatch(Path(role.agent[0]).name):
-            script = os.fspath(role.agent[1])
-            if not (script.startswith("-") or (folder / script).exists()):
+            program, script, *rest = map(os.fspath, role.agent)
+            if script == "-m" and rest and PYTHON.fullmatch(program):
+                test, fault = _module(program, name := rest[0].partition(".")[0])
+                if not (may_be_written(f"{name}.py") or may_be_written(name)):
+                    yield test, f"role {role.id!r} {fault}; is the right one first on the PATH?"
+            elif not (script.startswith("-") or (folder / script).exists()):
                 fault = f"role {role.id!r} runs the script {script!r}, which was not found"
                 yield f"test -e {quote(script)}", fault

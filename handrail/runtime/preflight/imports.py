@@ -16,7 +16,7 @@ from shlex import quote
 
 from handrail.errors import InputError
 from handrail.runtime.preflight.steps import INERT, PYTHON, SETTINGS, Probe, Step, steps
-from handrail.runtime.repository import Repository
+from handrail.runtime.repo.repository import Repository
 
 _DEEPEST_ROOT = 3  # as in `packages/api/src`
 _LAUNCHERS = ("pytest", "py.test", "coverage")

@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 
 from handrail.errors import plural
-from handrail.runtime.workspace import GitWorkspace
-from handrail.state import CodingCli, Goal, Limits, Roster
+from handrail.runtime.repo.workspace import GitWorkspace
+from handrail.state import CodingCli, Goal, Limits, Roster, Workspace
+from handrail.state.record import spelling
 from handrail.state.scopes import covers
 
 
@@ -27,21 +28,41 @@ def _overshoots(roster: Roster, limits: Limits) -> Iterator[str]:
         )
 
 
+def _is_within(glob: str, protected: list[str]) -> bool:
+    """`**` could be taken for one name."""
+    return covers(protected, glob.replace("**", "*/*").rstrip("/"))
+
+
+def _never_called(goal: Goal, roster: Roster) -> list[str]:
+    """As a reviewer is, whose lane was left out."""
+    roles, named = roster.roles.values(), {task.role for task in goal.tasks}
+    if None in named or roster.coordinator or any(role.splits for role in roles):
+        return []
+    reached = {spelling(to) for role in roles for to in (*role.transfers_to, *role.messages_to)}
+    return [name for name in roster.workers if name not in named and spelling(name) not in reached]
+
+
 def from_the_goal(
-    goal: Goal, roster: Roster, limits: Limits, *, has_workspace: bool
+    goal: Goal, roster: Roster, limits: Limits, workspace: Workspace | None
 ) -> Iterator[str]:
     """Those that need no look at a repository."""
     yield from _overshoots(roster, limits)
     if unjudged := [t.id for t in goal.tasks if t.rubric and not roster.reviewers_of(t)]:
         yield f"no reviewer will hold task {unjudged[0]!r} to its rubric"
-    if not has_workspace and any(task.writes for task in goal.tasks):
+    if idle := _never_called(goal, roster):
+        yield f'no task or role names the worker {", ".join(idle)}; a reviewer has lane="reviewer"'
+    if workspace is None and any(task.writes for task in goal.tasks):
         yield "there is no workspace, so nothing checks that agents keep to their writes"
+    protected = workspace.protected if workspace else []
+    for task in goal.tasks if protected else ():
+        if task.writes and all(_is_within(glob, protected) for glob in task.writes):
+            yield f"all that task {task.id!r} writes is protected, so it can change nothing"
 
 
 def notices(
     goal: Goal, roster: Roster, limits: Limits, workspace: GitWorkspace | None
 ) -> Iterator[str]:
-    yield from from_the_goal(goal, roster, limits, has_workspace=workspace is not None)
+    yield from from_the_goal(goal, roster, limits, workspace.settings if workspace else None)
     if workspace is None:
         return
     if roots := workspace.shell.launcher.import_roots:

@@ -16,8 +16,10 @@ _TOKEN = re.compile(
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
 _PROGRAM = re.compile(r"[\w./~\[][\w./+ -]*")
 _KEYWORDS = {"if", "for", "while", "until", "case", "eval", "exec", "alias", "time", "exit"}
+_OF_BASH = {"[[", "set", "shopt", "pushd", "declare"}
 SETTINGS = {"cd", ".", "export", "set", "unset"}
 INERT = {"test", "[", "true", "echo", "printf", "grep"}
+_JUDGES = {"pytest", "ruff", "mypy", "pyright", "flake8", "pylint", "black", "isort", "eslint"}
 
 
 class Probe(Protocol):
@@ -63,13 +65,7 @@ def steps(check: str, setting: str = "", folder: str = ".") -> Iterator[Step]:
         if words[0] in ("sh", "bash") and words[2:] and re.fullmatch("-[eux]*c", words[1]):
             inner = re.sub(r"(^|&&|;)\s*source ", r"\1 . ", words[2])
             for step in steps(inner, setting + exports, folder):
-                if words[0] == "bash" and step.program in (
-                    "[[",
-                    "set",
-                    "shopt",
-                    "pushd",
-                    "declare",
-                ):
+                if words[0] == "bash" and step.program in _OF_BASH:
                     break  # /bin/sh cannot try these out
                 yield step._replace(is_first=is_first and step.is_first)
         if words[0] in SETTINGS:
@@ -79,8 +75,13 @@ def steps(check: str, setting: str = "", folder: str = ".") -> Iterator[Step]:
             folder = posixpath.join(folder, words[-1]) if words[0] == "cd" else folder
         elif {"install", "sync", "ci"}.intersection(words):
             return
-        elif ending != "|" and (words[0] not in INERT or ">" in "".join(raw)):
+        elif ending != "|" and (_may_make_files(words) or ">" in "".join(raw)):
             is_first = False
+
+
+def _may_make_files(words: list[str]) -> bool:
+    name = words[2] if words[1:2] == ["-m"] and words[2:] else posixpath.basename(words[0])
+    return words[0] not in INERT and name not in _JUDGES
 
 
 def _unwrapped(raw: list[str]) -> tuple[str, list[str]]:

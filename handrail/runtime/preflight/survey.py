@@ -1,5 +1,6 @@
 """The preflight, in order."""
 
+import re
 import shutil
 from dataclasses import replace
 from functools import partial
@@ -9,12 +10,15 @@ from handrail.errors import InputError
 from handrail.runtime.checks import Shell
 from handrail.runtime.preflight.commands import require_commands
 from handrail.runtime.preflight.imports import import_roots, require_own_code
-from handrail.runtime.preflight.steps import checks_of
+from handrail.runtime.preflight.steps import PYTHON, checks_of, steps
+from handrail.runtime.repo.workspace import GitWorkspace
 from handrail.runtime.site import Site
-from handrail.runtime.workspace import GitWorkspace
-from handrail.state import CheckRun, Goal, Roster
+from handrail.state import CheckRun, Goal, Role, Workspace
 
 _SECONDS_TO_PROBE = 600
+_EDITABLE = re.compile(
+    rf"(pip[\d.]*|{PYTHON.pattern} -m pip) (\S+ )*install (\S+ )*(-[a-zA-Z]*e|--editable) [^/~]"
+)
 
 
 def wrapper(site: Site) -> list[str]:
@@ -27,15 +31,17 @@ def wrapper(site: Site) -> list[str]:
     return [str(Path(found).absolute()), *arguments]
 
 
-def in_folder(goal: Goal, roster: Roster, folder: Path, shell: Shell) -> None:
+def in_folder(goal: Goal, roles: list[Role], folder: Path, shell: Shell) -> None:
+    """`roles` are those whose agents run here."""
     probe = replace(shell, seconds=_SECONDS_TO_PROBE)
-    require_commands(goal, roster, folder, partial(probe.run, cwd=folder))
+    require_commands(goal, roles, folder, partial(probe.run, cwd=folder))
 
 
 def in_workspace(
-    goal: Goal, roster: Roster, folder: Path, workspace: GitWorkspace, *, has_begun: bool
+    goal: Goal, roles: list[Role], folder: Path, workspace: GitWorkspace, *, has_begun: bool
 ) -> None:
     """In a clone, which the setup has prepared. It may change the workspace's `shell`."""
+    _require_private_setup(workspace.settings)
     repository, guard = workspace.repository, workspace.settings.guard
     checks = checks_of(goal) | ({guard: "the guard"} if guard else {})
     with workspace.for_checks.at(repository.start) as clone:
@@ -49,6 +55,17 @@ def in_workspace(
             raise InputError(f"the workspace's wrapper cannot run a command: {ran}")
         workspace.put_first_on_path(roots := import_roots(checks, repository, probe))
         require_own_code(checks, repository, probe, has_roots=bool(roots))
-        require_commands(goal, roster, folder, probe)
+        require_commands(goal, roles, folder, probe)
         if guard and not has_begun and not (ran := workspace.shell.run(guard, clone.path)).passed:
             raise InputError(f"the guard is red before any work, so nothing could land: {ran}")
+
+
+def _require_private_setup(settings: Workspace) -> None:
+    """Only where the pip is plainly the user's own."""
+    plain = (" ".join(step.words) for step in steps(settings.setup or "") if not step.setting)
+    if not settings.wrapper and any(map(_EDITABLE.match, plain)):
+        raise InputError(
+            "the workspace's setup would point your own Python environment at each clone in turn, "
+            "and leave it broken. Leave the editable install out, as checks import their clone's "
+            "code without it; or make a venv in the clone"
+        )

@@ -14,11 +14,12 @@ from typing import Any, cast
 from handrail.budget import Budget
 from handrail.errors import Divergence, InputError, StorageError
 from handrail.graph import Run, Team, replay, wire
-from handrail.graph.drive import Drive
-from handrail.graph.resuming import Changes
+from handrail.graph.driving.drive import Drive
+from handrail.graph.driving.resuming import Changes
 from handrail.keys import Keys
-from handrail.runtime import Session, Site
 from handrail.runtime.outfit import Means
+from handrail.runtime.session import Session
+from handrail.runtime.site import Site
 from handrail.state import Goal, Limits, Opened, Question, Result, Roster, StateView, Usage
 from handrail.store import Place, Store
 from handrail.testing.simulation.casting import any_goal, any_team
@@ -36,7 +37,7 @@ _VISITS = 3  # times that the person comes back to a run that is not done
 
 
 @dataclass
-class Tally:
+class Simulated:
     """What the simulations went through."""
 
     runs: int = 0
@@ -55,7 +56,7 @@ def simulate(
     seeds: int | Iterable[int] = 20,
     outputs: Sequence[Any] = (),
     every_write: bool = False,
-) -> Tally:
+) -> Simulated:
     """Run a night for each seed, and raise `BrokenPromise` at the first that breaks P1 to P10.
 
     A team's roles, gates and limits are used, and none of its agents, checks or repository. What is
@@ -64,9 +65,9 @@ def simulate(
     """
     if not (seeds := list(range(seeds) if isinstance(seeds, int) else seeds)):
         raise InputError("there is no seed, so nothing would be simulated")
-    tally, outputs = Tally(), [outputs] if isinstance(outputs, str) else outputs
+    simulated, outputs = Simulated(), [outputs] if isinstance(outputs, str) else outputs
     for seed in seeds:
-        night = partial(Night, seed, team, goal, outputs, tally)
+        night = partial(Night, seed, team, goal, outputs, simulated)
         try:
             writes = night(() if every_write else _some_writes(seed)).see_through()
             for write in range(1, writes + 1) if every_write else ():
@@ -76,12 +77,12 @@ def simulate(
             again = f"seeds=[{seed}]" + ", every_write=True" * every_write
             broken.add_note(f"Seed {seed}. To see it again, simulate with {again}.")
             raise
-    if team and tally.runs >= _ENOUGH_TO_TELL and not tally.entries["accepted"]:
+    if team and simulated.runs >= _ENOUGH_TO_TELL and not simulated.entries["accepted"]:
         said = (
             "no work was ever accepted, so little was tried; give `outputs` that your gates admit"
         )
         warnings.warn(said, stacklevel=2)
-    return tally
+    return simulated
 
 
 def _some_writes(seed: int) -> set[int]:
@@ -97,14 +98,14 @@ class Night:
         team: Team | None,
         goal: Goal | None,
         outputs: Sequence[Any],
-        tally: Tally,
+        simulated: Simulated,
         deaths: Container[int],
     ) -> None:
         self._chance = chance = Random(seed)
         self._team = team = team or any_team(chance)
         self._goal = goal or any_goal(chance, team)
         team.roster.check_goal(self._goal)
-        self._outputs, self._tally, self._life = outputs, tally, Life(deaths)
+        self._outputs, self._simulated, self._life = outputs, simulated, Life(deaths)
         self._facts = Facts(self._goal, team.roster, team.workspace, FakeRepository(self._life))
         self._witness = witness = Witness(self._facts)
         roles = [
@@ -137,9 +138,9 @@ class Night:
                 promise = "P10" if isinstance(error, Divergence) else "P1"
                 raise BrokenPromise(promise, f"{type(error).__name__}: {error}") from error
         self._witness.raise_if_broken()
-        self._tally.runs += 1
-        self._tally.turns += len(self._facts.turns)
-        self._tally.entries.update(entry.kind.value for entry in result.ledger)
+        self._simulated.runs += 1
+        self._simulated.turns += len(self._facts.turns)
+        self._simulated.entries.update(entry.kind.value for entry in result.ledger)
         return self._life.writes
 
     def _sessions(self) -> Result:
@@ -147,10 +148,10 @@ class Night:
         while True:
             if (result := self._session(changes)) is None:
                 self._life.failure = None
-                self._tally.kills += 1
+                self._simulated.kills += 1
                 changes = Changes(changes.limits)
                 continue
-            self._tally.endings[str(result.reason or result.status)] += 1
+            self._simulated.endings[str(result.reason or result.status)] += 1
             if result.status == "done" or (visits := visits + 1) > _VISITS:
                 return result
             changes = self._visit(result)

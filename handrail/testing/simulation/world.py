@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from handrail.process import Launcher
-from handrail.runtime.git import WorkspaceError
+from handrail.runtime.repo.git import WorkspaceError
 from handrail.state import Change, CheckRun, Workspace
 from handrail.testing.simulation.mortal import Life
 

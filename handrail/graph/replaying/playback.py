@@ -1,0 +1,178 @@
+"""An executor that hands out what was recorded, for as long as nothing differs."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from itertools import zip_longest
+
+from handrail.errors import Divergence, InputError
+from handrail.graph.replaying.recorded_caps import require_same_effect
+from handrail.state import (
+    GOAL,
+    Arrival,
+    Checking,
+    Entry,
+    Finished,
+    Goal,
+    Halt,
+    Json,
+    Opened,
+    Receipt,
+    Recording,
+    Roster,
+    RunReason,
+    StateView,
+    Task,
+    read_arrival,
+)
+from handrail.state.arrivals import is_turn
+from handrail.state.role import Signature
+from handrail.state.shared import in_brief
+
+# What a turn is told, or its work is checked by. All else shows in the ledger, if it matters.
+_OF_A_TASK = ("brief", "rubric", "check", "writes", "after")
+_OF_THE_GOAL = ("objective", "constraints")
+_OF_THE_WHOLE = ("rubric", "check", "writes")
+OF_A_ROLE = [name for name in Signature.model_fields if name != "lane"]
+
+ENDS_HERE = "the recording ends here"
+
+
+class Enough(Exception):
+    """The playback has come to the end of its `last_step`."""
+
+
+class Playback:
+    """With no `roster`, only the decisions are compared. `goal` stands in for the recorded one."""
+
+    def __init__(
+        self,
+        recording: Recording,
+        roster: Roster | None = None,
+        goal: Goal | None = None,
+        last_step: int | None = None,
+    ) -> None:
+        self.recording, self._roster, self._last_step = recording, roster, last_step
+        self._recorded_goal = Goal.model_validate(recording.goal)
+        self.goal = self._recorded_goal if goal is None else Goal.model_validate(goal)
+        self._tasks = [{t.id: t for t in each.tasks} for each in (self._recorded_goal, self.goal)]
+        self._roles = {r.id: r.signature() for r in roster.roles.values()} if roster else {}
+        self._opened = recording.opened
+        origin = recording.opened.origin
+        self._handed_out, self._compared = (origin.arrivals, origin.entries) if origin else (0, 0)
+        self._glimpsed_at = {
+            each["glimpse"]["at"] for each in recording.arrivals if "glimpse" in each
+        }
+        self._glimpses: dict[int, Json] = defaultdict(dict)
+
+    @property
+    def is_spent(self) -> bool:
+        return self._handed_out == len(self.recording.arrivals)
+
+    @property
+    def handed_out(self) -> list[Json]:
+        return self.recording.arrivals[: self._handed_out]
+
+    def start(self) -> Json | None:
+        """A fork's first state. Its goal is part of that, so no other can be tried."""
+        if (origin := self.recording.opened.origin) is None:
+            return None
+        recorded, given = self._tasks
+        self._require_same(origin.step, "tasks", list(recorded), list(given))
+        for name in recorded:
+            both = recorded[name], given[name]
+            self._require_alike(origin.step, f"tasks.{name}", Task.model_fields, *both)
+        self._compare_goal(origin.step, [name for name in Goal.model_fields if name != "tasks"])
+        limits = self._roster.limits.model_dump() | origin.limits if self._roster else None
+        return origin.start | {
+            "limits": limits or origin.start["limits"],
+            "arrivals": self.recording.arrivals[: origin.arrivals],
+            "ledger": self.recording.ledger[: origin.entries],
+        }
+
+    def collect(self, view: StateView, *, wind_up: bool) -> Arrival:
+        self.compare(view)
+        if self._roster and view.now in self._glimpsed_at:
+            self._glimpses[view.now] = in_brief(self._roster.shared.read(view.state["shared"]))
+        if view.state["step"] == self._last_step and (
+            self.is_spent or is_turn(self.recording.arrivals[self._handed_out])
+        ):
+            raise Enough
+        if self.is_spent and view.state["phase"] == "opening":
+            raise InputError("this fork has taken no step of its own, so there is none to replay")
+        if self.is_spent:
+            if self.recording.concluded is not None:
+                self._compare_goal(view.state["step"], _OF_THE_WHOLE)
+            return Halt(reason=RunReason.CANCELLED, detail=ENDS_HERE, seconds=view.spend.seconds)
+        arrival, step = read_arrival(self.recording.arrivals[self._handed_out]), view.state["step"]
+        self._handed_out += 1
+        if isinstance(arrival, Opened):
+            self._opened = arrival
+        elif view.state["phase"] == "opening":
+            raise Divergence(step, "status", "running", "stopped")
+        if isinstance(arrival, Finished | Checking) and arrival.lease_id not in view.leases:
+            raise Divergence(step, "lease", arrival.lease_id, list(view.leases))
+        if isinstance(arrival, Receipt):
+            step += bool(arrival.role)
+            self._compare_turn(step, arrival)
+        if not isinstance(arrival, Opened):
+            require_same_effect(step, arrival, self._opened.caps, view.limits)
+        return arrival
+
+    async def acollect(self, view: StateView, *, wind_up: bool) -> Arrival:
+        return self.collect(view, wind_up=wind_up)
+
+    def answer(self, view: StateView, answers: dict[str, str]) -> None:
+        """The recorded arrivals hold them."""
+
+    def close(self, view: StateView) -> None:
+        """Nothing is running."""
+
+    def compare(self, view: StateView, *, is_last: bool = False) -> None:
+        """Raise at the first entry that differs. Until the end, either ledger may be the longer."""
+        ours, theirs = view.state["ledger"], self.recording.ledger
+        concluded = self.recording.concluded if is_last else None
+        unseen = slice(self._compared, min(len(ours), len(theirs)) if concluded is None else None)
+        for recorded, replayed in zip_longest(theirs[unseen], ours[unseen]):
+            if not self.recording.alike(recorded, replayed):
+                raise self._divergence(recorded or {}, replayed or {})
+            self._compared += 1
+        self._compare_shared(view.state["step"], concluded or {}, view.state.get("concluded", {}))
+
+    def _compare_turn(self, step: int, receipt: Receipt) -> None:
+        """A recorded return stands only for the question that it answered."""
+        task_id = receipt.task_id
+        self._compare_goal(step, _OF_THE_GOAL + (_OF_THE_WHOLE if task_id == GOAL else ()))
+        both = (tasks.get(task_id) for tasks in self._tasks)
+        self._require_alike(step, f"tasks.{task_id}", _OF_A_TASK, *both)
+        roles = self._opened.roles.get(receipt.role), self._roles.get(receipt.role)
+        self._require_alike(step, f"roles.{receipt.role}", OF_A_ROLE, *roles)
+        if self._roster and (glimpse := receipt.glimpse):
+            self._compare_shared(step, glimpse.shared, self._glimpses[glimpse.at])
+
+    def _compare_goal(self, step: int, fields: Iterable[str]) -> None:
+        self._require_alike(step, "goal", fields, self._recorded_goal, self.goal)
+
+    def _compare_shared(self, step: int, recorded: Json, replayed: Json) -> None:
+        for name, value in recorded.items():
+            self._require_same(step, f"shared.{name}", value, replayed.get(name))
+
+    def _require_alike(self, step: int, name: str, fields: Iterable[str], *both: object) -> None:
+        for field in fields if None not in both else ():
+            self._require_same(step, f"{name}.{field}", *(getattr(each, field) for each in both))
+
+    def _require_same(self, step: int, field: str, recorded: object, replayed: object) -> None:
+        if not self.recording.alike(recorded, replayed):
+            raise Divergence(step, field, recorded, replayed)
+
+    def _divergence(self, recorded: Json, replayed: Json) -> Divergence:
+        field = next(
+            name
+            for name in ("kind", *Entry.model_fields)
+            if not self.recording.alike(recorded.get(name), replayed.get(name))
+        )
+        step = min(entry["step"] for entry in (recorded, replayed) if entry)
+        about = "".join(
+            f"\n  {name}: {Entry.model_validate(entry) if entry else 'nothing more'}"
+            for name, entry in (("recorded", recorded), ("replayed", replayed))
+        )
+        return Divergence(step, f"ledger.{field}", recorded.get(field), replayed.get(field), about)

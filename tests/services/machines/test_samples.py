@@ -1,0 +1,19 @@
+"""What a release stored in Postgres resumes and replays in every later one."""
+
+import subprocess
+
+import pytest
+
+from tests.formats.runs import newsroom, see_through
+from tests.formats.test_samples import FORMATS
+from tests.servers import PROGRAMS
+
+
+@pytest.mark.parametrize("samples", FORMATS, ids=lambda path: f"format {path.name}")
+def test_a_killed_run_resumes_and_repeats_no_recorded_turn(samples, postgres):
+    postgres.sql(f"CREATE DATABASE sample_{samples.name}")
+    db, turns = postgres.url(f"sample_{samples.name}"), []
+    subprocess.run([PROGRAMS / "psql", "-qf", samples / "mid-run.sql", db], check=True)
+    result = see_through(newsroom(turns.append), "article", db)
+    assert (result.output, result.spend.uncertain.tokens) == ("Owls, in full", 100)
+    assert "research" not in [turn.handoff.task_id for turn in turns]
