@@ -11,6 +11,11 @@ from handrail.threads import Leash, Stopped
 KEPT_BYTES = 8_000
 
 
+def stops_at_a_failure(command: str) -> bool:
+    """Each of several lines is meant to pass, as in a CI file, but a shell heeds only the last."""
+    return "\n" in command.replace("\\\n", "").strip()
+
+
 @dataclass(frozen=True)
 class Shell:
     launcher: Launcher
@@ -18,7 +23,8 @@ class Shell:
     seconds: float
 
     def run(self, command: str, cwd: Path, stdin: str = "") -> CheckRun:
-        argv, leash = ["/bin/sh", "-c", command], self.leash.within(self.seconds)
+        argv = ["/bin/sh", "-ec" if stops_at_a_failure(command) else "-c", command]
+        leash = self.leash.within(self.seconds)
         ran = self.launcher.run(argv, cwd, leash, stdin=stdin, keep=KEPT_BYTES, merged=True)
         if ran.exit_code is None and leash.is_stopping:
             raise Stopped

@@ -15,7 +15,7 @@ _TOKEN = re.compile(
 )
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
 _PROGRAM = re.compile(r"[\w./~\[][\w./+ -]*")
-_KEYWORDS = {"if", "for", "while", "until", "case", "eval", "exec", "alias", "time", "exit"}
+KEYWORDS = {"if", "for", "while", "until", "case", "eval", "exec", "alias", "time", "exit"}
 _OF_BASH = {"[[", "set", "shopt", "pushd", "declare"}
 SETTINGS = {"cd", ".", "export", "set", "unset"}
 INERT = {"test", "[", "true", "echo", "printf", "grep"}
@@ -53,13 +53,13 @@ def checks_of(goal: Goal) -> dict[str, str]:
 
 def steps(check: str, setting: str = "", folder: str = ".") -> Iterator[Step]:
     is_first = True
-    for raw, ending in _simple_commands(check):
+    for raw, ending in simple_commands(check):
         exports, raw = _unwrapped(raw)
         if not raw:
             setting += exports
             continue
         words = shlex.split(" ".join(raw))
-        if not words or words[0] in _KEYWORDS or not _PROGRAM.fullmatch(words[0]):
+        if not words or words[0] in KEYWORDS or not _PROGRAM.fullmatch(words[0]):
             return
         yield Step(setting + exports, folder, words, is_first)
         if words[0] in ("sh", "bash") and words[2:] and re.fullmatch("-[eux]*c", words[1]):
@@ -101,7 +101,8 @@ def _unwrapped(raw: list[str]) -> tuple[str, list[str]]:
                 return exports, raw
 
 
-def _simple_commands(check: str) -> Iterator[tuple[list[str], str]]:
+def simple_commands(check: str) -> Iterator[tuple[list[str], str]]:
+    """Each as its words, still quoted, and the operator that ends it."""
     raw: list[str] = []
     for token in [*_TOKEN.findall(check.replace("\\\n", "")), ";"]:
         if token in ("&&", ";", "|", "\n"):
