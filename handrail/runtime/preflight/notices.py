@@ -46,8 +46,7 @@ def _never_called(goal: Goal, roster: Roster) -> list[str]:
 
 def _weak_check(goal: Goal, workspace: Workspace | None) -> Iterator[str]:
     """Only the first, as many tasks' checks come from one pattern."""
-    guard = {workspace.guard: "the guard"} if workspace and workspace.guard else {}
-    for check, owner in (checks_of(goal) | guard).items():
+    for check, owner in checks_of(goal, workspace.guard if workspace else None).items():
         if command := unheeded(check):
             yield f"{owner} can pass though {command!r} fails; join its commands with && alone"
             return

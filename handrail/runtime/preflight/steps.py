@@ -41,13 +41,15 @@ class Step(NamedTuple):
         return self.words[0]
 
 
-def checks_of(goal: Goal) -> dict[str, str]:
+def checks_of(goal: Goal, guard: str | None = None) -> dict[str, str]:
     """Each distinct check, with whose it is."""
     owners = [(task.check, f"the check of task {task.id!r}") for task in goal.tasks]
     found: dict[str, str] = {}
     for check, owner in [*owners, (goal.check, "the check of the goal")]:
         if check:
             found.setdefault(check, owner)
+    if guard:
+        found[guard] = "the guard"
     return found
 
 

@@ -43,7 +43,7 @@ def in_workspace(
     """In a clone, which the setup has prepared. It may change the workspace's `shell`."""
     _require_private_setup(workspace.settings)
     repository, guard = workspace.repository, workspace.settings.guard
-    checks = checks_of(goal) | ({guard: "the guard"} if guard else {})
+    checks = checks_of(goal, guard)
     with workspace.for_checks.at(repository.start) as clone:
 
         def probe(command: str, stdin: str = "") -> CheckRun:
