@@ -39,6 +39,10 @@ def entries(result, kind, task_id=None):
     return [e for e in result.ledger if e.kind == kind and task_id in (None, e.task_id)]
 
 
+def said(result, kind):
+    return [entry.reason for entry in entries(result, kind)]
+
+
 def statuses(result):
     return {task_id: task.status for task_id, task in result.tasks.items()}
 

@@ -27,16 +27,12 @@ from handrail.state.reached import stop_reason, time_cap
 from handrail.threads import spawn
 from tests.graph.test_coordinator import aim, in_turn, led, plan, unless
 from tests.graph.test_rewording import SENTENCE
-from tests.kit import PATIENCE, approve, entries, goal, numbered, team, until, when, write
+from tests.kit import PATIENCE, approve, entries, goal, numbered, said, team, until, when, write
 
 
 class Keys(TypedDict):
     notes: Annotated[list[str], append]
     title: str
-
-
-def said(result, kind):
-    return [entry.reason for entry in entries(result, kind)]
 
 
 def held_up_by(file, folder):

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from handrail import InputError, Role, Task, Team
-from tests.kit import Spy, entries, goal, team, write
+from tests.kit import Spy, entries, goal, said, team, write
 
 FILES = {".gitignore": "tools\n", "run.sh": "", "tests/test_a.py": ""}
 
@@ -242,7 +242,5 @@ def test_an_agents_missing_module_is_found_before_its_turn():
 )
 def test_a_task_that_can_change_nothing_is_remarked_on(writes, protected, is_told, repo):
     crew = team(["true"], workspace=repo(FILES).workspace(protected=protected), max_attempts=1)
-    said = [
-        entry.reason for entry in entries(crew.run(goal(Task(id="t", writes=writes))), "notice")
-    ]
-    assert said == ["all that task 't' writes is protected, so it can change nothing"] * is_told
+    notices = said(crew.run(goal(Task(id="t", writes=writes))), "notice")
+    assert notices == ["all that task 't' writes is protected, so it can change nothing"] * is_told

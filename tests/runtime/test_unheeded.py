@@ -3,11 +3,7 @@
 import pytest
 
 from handrail import Task
-from tests.kit import entries, goal, team, write
-
-
-def notices(result):
-    return [entry.reason for entry in entries(result, "notice")]
+from tests.kit import goal, said, team, write
 
 
 @pytest.mark.parametrize(
@@ -24,7 +20,7 @@ def notices(result):
 def test_a_failure_that_the_shell_drops(check):
     result = team(lambda turn: "work").run(goal(Task(id="t", check=check)))
     assert result.status == "done"
-    assert notices(result) == [
+    assert said(result, "notice") == [
         "the check of task 't' can pass though 'test -e missing' fails; "
         "join its commands with && alone"
     ]
@@ -33,7 +29,7 @@ def test_a_failure_that_the_shell_drops(check):
 def test_a_negated_line_is_dropped_too():
     result = team(lambda turn: "TODO").run(goal(check="! grep TODO\ntrue"))
     assert result.status == "done"
-    assert "the check of the goal can pass though '! grep TODO' fails" in notices(result)[0]
+    assert "the check of the goal can pass though '! grep TODO' fails" in said(result, "notice")[0]
 
 
 @pytest.mark.parametrize(
@@ -54,12 +50,12 @@ def test_a_negated_line_is_dropped_too():
 )
 def test_a_check_that_heeds_its_failure_is_left_alone(check):
     result = team(lambda turn: "work", max_attempts=1).run(goal(Task(id="t", check=check)))
-    assert (result.tasks["t"].status, notices(result)) == ("failed", [])
+    assert (result.tasks["t"].status, said(result, "notice")) == ("failed", [])
 
 
 def test_many_tasks_give_one_notice():
     tasks = [Task(id=name, check=f"test -e {name}; true") for name in "abc"]
-    assert len(notices(team(lambda turn: "work").run(goal(*tasks)))) == 1
+    assert len(said(team(lambda turn: "work").run(goal(*tasks)), "notice")) == 1
 
 
 def test_the_plan_names_it_in_the_guard(repo, cli):

@@ -140,7 +140,7 @@ def _default(field):
     if field.is_required():
         return ", required"
     default = field.get_default(call_default_factory=True)
-    return f" = {json.dumps(default, default=lambda each: _plain(each))}"
+    return f" = {json.dumps(default, default=_plain)}"
 
 
 def _plain(value):
