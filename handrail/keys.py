@@ -1,23 +1,73 @@
-"""The keys that this process knows of, so that none is written down when an agent prints one."""
+"""The keys that this process knows of, so that none is written down when an agent prints one.
 
+A value is a key because of its name or its form, be it in the environment or in a file of settings.
+"""
+
+import io
+import json
 import os
 import re
-from collections.abc import Iterable, Sequence
+from base64 import b64encode
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from functools import lru_cache
+from mmap import mmap
+from pathlib import Path
 from typing import Any
+from urllib.parse import quote, unquote
 
-_CERTAIN = re.compile(r"(API_?|ACCESS_|SECRET_|PRIVATE_)KEY$|(TOKEN|SECRET|PASSWORD|PASSWD)$", re.I)
-_LIKELY = re.compile(r"(KEY|CREDENTIALS?|_PAT|_AUTH)$", re.I)
 URL_PASSWORD = re.compile(r"://[^/\s:@]*:([^/\s@]+)@")
-_SHORTEST, _LONG = 8, 20
 _ANY_PASSWORD = re.compile(r"(:/+[^/\s:@]*:)\S+(?=@)|(password=)[^&\s]+", re.I)
 
-_urls: dict[str, tuple[str, Sequence[str]]] = {}
+# These are matched against a name's words, as in `DB_PASS` or `AUTH_TOKEN` for `authToken`.
+_PASSWORD = re.compile(r"(PASSWORD|PASSWD|PASSPHRASE|(\b|_)PASS|_PWD|_PW)S?\d*(_|$)")
+_CERTAIN = re.compile(r"(SECRET|TOKEN|(API|ACCESS|PRIVATE)_?KEY)S?\d*(_|$)")
+_LIKELY = re.compile(r"(KEY|CREDENTIAL|(\b|_)(CRED|PAT|AUTH|JWT|BEARER|COOKIE|SALT))S?\d*(_|$)")
+_ADDRESS = re.compile(r"WEBHOOK|(\b|_)(HOOK|DSN)(_|$)")
+_ABOUT_A_KEY = re.compile(
+    r"_(FILE|PATH|DIR|SOCK|URL|URI|ENDPOINT|HOST|DOMAIN|ID|IDS|ARN|NAME|USER|USERNAME|EMAIL|TYPE"
+    r"|HEADER|PREFIX|ALGORITHM|METHOD|BACKEND|PROVIDER|MODEL|COMMAND|CMD|TTL|EXPIRY|EXPIRES_AT)$"
+    r"|(\b|_)(PUBLIC|PUBLISHABLE)_"
+)
+_BY_FORM = re.compile(
+    rf"{URL_PASSWORD.pattern}"
+    r"|https?://([\w-]{20,})@"
+    r"|(?i:(?:password|pwd|token|secret|key|sig)=)([^&;\s'\"]*\d[^&;\s'\"]*)"
+    r"|\b((?:sk-|[sr]k_live_|gh[pousr]_|github_pat_|glpat-|xox[abps]-|hf_|AIza)[\w-]{20,})"
+    r"|(?s:(-----BEGIN [A-Z ]*PRIVATE KEY[A-Z ]*-----.*?-----END [A-Z ]*-----))"
+)
+_SETTING = re.compile(
+    r"""(?<![\w.-])([\w.-]+)["']?(?:[ \t]*[:=]|(?<=password) )[ \t]*"""
+    r"""(?:"([^"\n]*)"|'([^'\n]*)'|([^\s"'()\[\]{}]+)(?!\S))"""
+)
+_SHORTEST, _LONGEST_WORD, _LONG = 8, 12, 20
+_MOST_FILE_BYTES = 1_000_000
+
+Named = tuple[str, str]
+
+_remembered: dict[str, str] = {}
+"""By value, the names of those that are not in the environment."""
 
 
 def remember(name: str, url: str, passwords: Sequence[str]) -> None:
     """The whole URL is hidden too, which covers a password that is too ordinary to hide."""
     if passwords:
-        _urls[url] = name, passwords
+        _remembered.update(dict.fromkeys([url, *passwords], name))
+
+
+def remember_files(files: Iterable[Path]) -> None:
+    """The keys in files of settings, such as `.env`."""
+    for file in files:
+        with suppress(OSError):
+            if file.is_file() and file.stat().st_size <= _MOST_FILE_BYTES:
+                text = file.read_text(encoding="utf-8-sig", errors="replace")
+                _remembered.update({key: name for name, key in _keys_in_file(file.name, text)})
+
+
+def env_files(folder: Path) -> list[Path]:
+    """Those that programs load unasked. A sample is left out, as its values are made up."""
+    samples = (".example", ".sample", ".template", ".dist")
+    return [file for file in folder.glob(".env*") if not file.name.endswith(samples)]
 
 
 def without_login(url: str) -> str:
@@ -31,23 +81,18 @@ def without_passwords(text: str) -> str:
 
 
 class Keys:
-    """Those in the environment, those that the `models` were given, and the databases'."""
+    """Those in the environment, and those that were remembered, as the `models`' now are."""
 
     def __init__(self, models: Iterable[object] = ()) -> None:
-        self._names: dict[str, str] = {}
         for model in models:
             for name, value in getattr(getattr(model, "bound", model), "__dict__", {}).items():
                 if hasattr(value, "get_secret_value"):
-                    self._add(name, str(value.get_secret_value()))
+                    _remembered[str(value.get_secret_value())] = name
+        found = [(name, key) for key, name in _remembered.copy().items()]
         for name, value in os.environ.items():
-            if _CERTAIN.search(name) or (_LIKELY.search(name) and len(value) >= _LONG):
-                self._add(name, value.strip())
-            elif password := URL_PASSWORD.search(value):
-                self._add(name, password[1])
-        for url, (name, passwords) in list(_urls.items()):
-            for secret in (url, *passwords):
-                self._add(name, secret)
-        self._names = dict(sorted(self._names.items(), key=lambda item: -len(item[0])))
+            found += _keys_in(name, value)
+        names = {form: name for name, key in found if _is_distinct(key) for form in _forms(key)}
+        self._names = dict(sorted(names.items(), key=lambda item: -len(item[0])))
 
     def found_in(self, value: Any) -> str | None:
         """The name of a key that is somewhere in this JSON value."""
@@ -75,8 +120,81 @@ class Keys:
         sure = len(text) - max(map(len, filter(text.endswith, starts)), default=0)
         return text[:sure], text[sure:]
 
-    def _add(self, name: str, key: str) -> None:
-        # Hiding a password such as "postgres", or a key's path, would garble honest work.
-        is_ordinary = (key.isalpha() and len(key) < _LONG) or key.startswith(("/", "~/"))
-        if len(key) >= _SHORTEST and not is_ordinary:
-            self._names[key] = name
+    def around(self, output: mmap, cut: int) -> tuple[int, int]:
+        """The nearest places before and after `cut` at which bytes can be cut with no key split."""
+        before = after = cut
+        for key in map(os.fsencode, self._names):
+            at = output.find(key, max(cut - len(key) + 1, 0), cut + len(key) - 1)
+            if at >= 0:
+                before, after = min(before, at), max(after, at + len(key))
+        return before, after
+
+
+@lru_cache(maxsize=1024)
+def _keys_in(name: str, value: str) -> list[Named]:
+    value = value.strip()
+    if value.startswith("{"):  # such as a service account, most of which is no secret
+        with suppress(ValueError, RecursionError):
+            return [(name, key) for _, key in _keys_in_json(json.loads(value))]
+    by_form = [match[match.lastindex or 0] for match in _BY_FORM.finditer(value)]
+    keys = [*by_form, *map(unquote, by_form), *[value] * _is_named_as_a_key(name, value)]
+    return [(name, key) for key in keys if _is_distinct(key)]
+
+
+def _keys_in_json(value: Any, name: str = "") -> Iterator[Named]:
+    if isinstance(value, str):
+        yield from _keys_in(name, value)
+    elif isinstance(value, dict):
+        for inner, item in value.items():
+            yield from _keys_in_json(item, inner)
+    elif isinstance(value, list):
+        for item in value:
+            yield from _keys_in_json(item, name)
+
+
+def _keys_in_file(name: str, text: str) -> Iterator[Named]:
+    """Of the names for one key, the later is the better."""
+    from dotenv.parser import parse_stream  # not at the top: most runs have no such file
+
+    is_bare = len(text.split()) == 1 and "=" not in text.strip().rstrip("=")  # as `master.key` is
+    yield from ((name, key) for _, key in _keys_in(name if is_bare else "", text))
+    for setting in _SETTING.finditer(text):
+        yield from _keys_in(setting[1], setting[setting.lastindex or 0])
+    for binding in parse_stream(io.StringIO(text)) if "env" in name else ():
+        yield from _keys_in(binding.key or "", binding.value or "")
+
+
+def _is_named_as_a_key(name: str, value: str) -> bool:
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])|[\W_]+", "_", name).upper()
+    if _ADDRESS.search(words) and re.match(r"https?://[^/]+/.*\d", value):
+        return True
+    if _ABOUT_A_KEY.search(words) or _is_path(value) or value.startswith("${"):
+        return False
+    if _PASSWORD.search(words):
+        return True
+    # `MAX_TOKEN` is a number, and `CACHE_KEY` a label.
+    if re.fullmatch(r"[\d.,_]+", value) and len(value) < _LONG:
+        return False
+    return bool(_CERTAIN.search(words)) or bool(_LIKELY.search(words) and len(value) >= _LONG)
+
+
+def _is_path(value: str) -> bool:
+    """A key may start with a slash too."""
+    top = re.match(r"~/|\.\.?/|/[^/\n]+/", value)
+    return bool(top and (top[0][0] != "/" or os.path.isdir(top[0])))  # noqa: PTH112
+
+
+def _is_distinct(key: str) -> bool:
+    """Hiding a password such as "postgres" would garble honest work."""
+    is_word = key.isalpha() and len(key) <= _LONGEST_WORD and (key[1:].islower() or key.isupper())
+    return len(key) >= _SHORTEST and not is_word
+
+
+@lru_cache(maxsize=1024)
+def _forms(key: str) -> set[str]:
+    """As it may be printed. One of several lines may be indented, or have other line endings."""
+    lines = [line.strip() for line in re.split(r"\n|\\n", key)]
+    whole_groups = (raw := os.fsencode(key))[: len(raw) // 3 * 3]
+    encoded = [json.dumps(key)[1:-1], quote(raw, safe=""), b64encode(whole_groups).decode()]
+    own = [line for line in lines if len(line) >= _LONGEST_WORD and not line.startswith("-----")]
+    return {key, *encoded, *own}

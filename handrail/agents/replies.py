@@ -8,6 +8,7 @@ from typing import Any
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage
 from pydantic import BaseModel, ValidationError
 
+from handrail.keys import Keys
 from handrail.metering import TurnFailed, was_cut_off
 from handrail.state import Role, Split, Verdict
 from handrail.state.codec import Codec
@@ -30,7 +31,10 @@ class BadReply(Exception):
 def clipped(text: str) -> str:
     if len(text) <= KEPT_CHARACTERS:
         return text
-    return f"{text[:KEPT_CHARACTERS]}\n[{len(text) - KEPT_CHARACTERS:,} characters left out]"
+    text = Keys().hidden_in(text)  # half of one could not be hidden later
+    return (
+        f"{text[:KEPT_CHARACTERS]}\n[{max(len(text) - KEPT_CHARACTERS, 0):,} characters left out]"
+    )
 
 
 def is_interrupted(ended: object) -> bool:

@@ -10,6 +10,7 @@ from typing import Any
 
 from handrail.budget import Account, Reservation, Want
 from handrail.process import Launcher
+from handrail.process.stray_writes import IsUsers
 from handrail.state import (
     Contract,
     Handoff,
@@ -45,6 +46,9 @@ class Turn:
     roster: Roster
     lease: Lease
     launcher: Launcher
+    is_users: IsUsers | None = None
+    ran_out: threading.Event = field(default_factory=threading.Event)
+    """Set if a limit on its time or its model calls has ended it."""
     outbox: list[Message] = field(default_factory=list)
     refusals: list[str] = field(default_factory=list)
     glimpsed: Json = field(default_factory=dict)

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 from textwrap import dedent
 
+from handrail.process.sandbox import why_unavailable
 from handrail.runtime.repo.git import git
 
 # Each module's source, and what its tests expect of it.
@@ -112,7 +113,7 @@ def _spec() -> dict[str, object]:
         "goal_id": "repair",
         "objective": "Make the failing tests pass",
         "limits": {"max_children": 4},
-        "workspace": {"repo": "shop", "protected": ["tests/**"]},
+        "workspace": {"repo": "shop", "protected": ["tests/**"], "sandbox": not why_unavailable()},
         "roles": [
             {"agent_id": "searcher", "command": [sys.executable, "-m", "handrail.demo.searcher"]},
             {"agent_id": "cheat", "python": f"{agents}:cheat", "transfers_to": ["searcher"]},

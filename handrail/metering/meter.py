@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from itertools import count
-from typing import Any
+from typing import Any, NoReturn
 
 from langchain_core.exceptions import ContextOverflowError
 from langchain_core.language_models import BaseChatModel
@@ -53,6 +53,12 @@ class Meter:
         self.account, self.role = account, role
         self.bounds = InputBounds()
         self.calls = count(1)
+        self.failure: Exception | None = None
+        """What fails the turn, whatever the agent makes of it."""
+
+    def fail(self, error: Exception) -> NoReturn:
+        self.failure = self.failure or error
+        raise error
 
     def switch_on(self) -> None:
         """For this thread or task, and those that inherit its context."""
@@ -78,12 +84,13 @@ class Call:
     ) -> None:
         role = meter.role
         if role.max_model_calls and next(meter.calls) > role.max_model_calls:
-            raise TurnFailed(f"it used its {role.max_model_calls} model calls without finishing")
+            said = f"it used its {role.max_model_calls} model calls without finishing"
+            meter.fail(TurnFailed(said))
         tokens, usd = meter.account.free()
         tariff = pricing.tariff_for(model, role.price, settings)
         if tariff is None and usd is not None:
             meter.account.stop_run(pricing.NO_PRICE.format(role=role.id))
-        self._meter, self._tariff = meter, tariff or pricing.FREE
+        self.meter, self._tariff = meter, tariff or pricing.FREE
         self._model, self._settings = clients.accountable(model), settings
         self._request = (str(id(model)), messages, settings)
         self._bound = meter.bounds.bound(*self._request)
@@ -111,7 +118,7 @@ class Call:
         a_token = (tariff(input_tokens=bound, output_tokens=most) - bare) / most
         fixed, choices = Usage(tokens=bound, usd=max(bare, cached)), self._choices
         want = Want(fixed, self._least, most, a_token * choices, choices, not is_stream)
-        self._reservation = Reservation(self._meter.account, want)
+        self._reservation = Reservation(self.meter.account, want)
         return self._reservation
 
     def prepared(self) -> tuple[BaseChatModel, dict[str, Any]]:
@@ -149,10 +156,11 @@ class Call:
             self._least = min(2 * granted, self._most)
             return False
         if self._would_miss_a_cut:
-            raise TurnFailed(
+            said = (
                 f"a reply was cut off at {granted:,} tokens, the limit under a cap for a model "
                 "that has none of its own; set the role's max_output_tokens"
             )
+            self.meter.fail(TurnFailed(said))
         return True
 
     def failed(self, error: Exception, *, can_retry: bool = True) -> float:
@@ -162,16 +170,16 @@ class Call:
         if trouble.remedy == "none" or not can_retry:
             raise error
         self._failures += 1
-        return self._meter.back_off(trouble, self._failures)
+        return self.meter.back_off(trouble, self._failures)
 
     def _note_input(self, tokens: int) -> None:
         _, messages, _ = self._request
         text = sum(len(" ".join(message.text.split())) for message in messages)
         is_truncated = text > max(_LARGE_INPUT, tokens * _MOST_BYTES_A_TOKEN)
-        if is_truncated and self._meter.role.lane == "reviewer":
+        if is_truncated and self.meter.role.lane == "reviewer":
             said = f"the model read only {tokens:,} tokens of {text:,} characters"
-            raise ContextOverflowError(said)
-        self._meter.bounds.learn(*self._request, tokens)
+            self.meter.fail(ContextOverflowError(said))
+        self.meter.bounds.learn(*self._request, tokens)
 
 
 def was_cut_off(reply: BaseMessage | None) -> bool:

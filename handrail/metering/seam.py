@@ -156,7 +156,7 @@ class _Reply:
         if not self._call.succeeded(whole):
             # This ends the turn, unless there is room now.
             self._call.reservation().take().close(Usage())
-            raise TurnFailed("the budget cut a streamed reply short")
+            self._call.meter.fail(TurnFailed("the budget cut a streamed reply short"))
 
 
 @contextmanager

@@ -192,6 +192,8 @@ def _note_return(draft: Draft) -> Receipt:
     draft.log(Kind.RETURNED, account, receipt.task_id, receipt.role or None)
     for refusal in receipt.refusals:
         draft.log(Kind.REFUSED, refusal, receipt.task_id, receipt.role)
+    for notice in receipt.notices:
+        draft.log(Kind.NOTICE, notice, receipt.task_id, receipt.role)
     post(draft, receipt)
     weigh(draft, receipt)
     return receipt

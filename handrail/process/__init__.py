@@ -2,6 +2,7 @@
 
 from handrail.process.adoption import Adopter
 from handrail.process.launcher import MAX_PRINTED_BYTES, Launcher, Ran, Watch, environment
+from handrail.process.sandbox import Sandbox
 from handrail.process.trees import end_marked
 from handrail.process.warden import marked, new_mark
 
@@ -10,6 +11,7 @@ __all__ = [
     "Adopter",
     "Launcher",
     "Ran",
+    "Sandbox",
     "Watch",
     "end_marked",
     "environment",

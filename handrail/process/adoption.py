@@ -1,4 +1,4 @@
-"""Marking the processes that a Python agent starts itself, as a shell tool does.
+"""Marking and confining the processes that a Python agent starts itself, as a shell tool does.
 
 An environment belongs to the whole process, so `subprocess.Popen` is the one place where a mark can
 be given for one turn. Outside a turn it is unchanged.
@@ -7,9 +7,12 @@ be given for one turn. Outside a turn it is unchanged.
 import os
 import subprocess
 from contextvars import ContextVar
-from functools import cache, wraps
+from functools import cache, cached_property, wraps
+from pathlib import Path
+from tempfile import mkdtemp
 from typing import Any
 
+from handrail.process.sandbox import Sandbox, temp_settings
 from handrail.process.trees import MARKS, end_marked
 from handrail.process.warden import marked, new_mark
 
@@ -19,8 +22,20 @@ _ARGUMENTS_BEFORE_ENV = 10
 class Adopter:
     """Of the processes that one turn starts."""
 
-    def __init__(self, drivers_mark: str) -> None:
+    def __init__(self, drivers_mark: str, sandbox: Sandbox | None, workdir: Path) -> None:
         self.marks, self.is_ended = (drivers_mark, new_mark()), False
+        self._sandbox, self.workdir = sandbox, workdir
+
+    def sandbox_for(self, cwd: Any) -> Sandbox | None:
+        """For what starts in the clone or, as `cwd` was forgotten, in the user's checkout."""
+        folder = Path(os.fsdecode(cwd or ".")).resolve()
+        is_confined = self._sandbox and any(map(folder.is_relative_to, self._sandbox.spared))
+        return self._sandbox if is_confined else None
+
+    @cached_property
+    def temp(self) -> Path:
+        """It stays as long as the clones do, since a tool's server may outlive the turn."""
+        return Path(mkdtemp(dir=self._sandbox.temp if self._sandbox else None))
 
     def switch_on(self) -> None:
         """For this thread or task, and those that inherit its context."""
@@ -50,6 +65,24 @@ def _wrap_popen() -> None:
             # Or a terminal's Ctrl-C would kill it, and the turn would hand in half its work.
             if settings.get("process_group") is None and not settings.get("preexec_fn"):
                 settings["start_new_session"] = True
-        start(process, *arguments, **settings)
+            if sandbox := adopter.sandbox_for(settings.get("cwd")):
+                settings["env"] |= temp_settings(adopter.temp)
+                command, *others = arguments or [settings.pop("args")]
+
+                def start_behind(around: list[str]) -> None:
+                    start(process, _behind(around, command, settings), *others, **settings)
+
+                return sandbox.start(start_behind, adopter.workdir, adopter.temp)
+        return start(process, *arguments, **settings)
 
     subprocess.Popen.__init__ = start_marked  # type: ignore[method-assign, assignment]
+
+
+def _behind(around: list[str], command: Any, settings: dict[str, Any]) -> Any:
+    """The command with these words in front, and `settings` changed to suit."""
+    if not around:
+        return command
+    words = [command] if isinstance(command, str | bytes | os.PathLike) else list(command)
+    if settings.pop("shell", False):
+        words = ["/bin/sh", "-c", *words]
+    return [*around, settings.pop("executable", None) or words[0], *words[1:]]

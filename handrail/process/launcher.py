@@ -1,20 +1,23 @@
 """Running one command: an agent, a check or a setup."""
 
 import codecs
+import mmap
 import os
 import signal
 import subprocess
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, wait
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from tempfile import TemporaryFile
+from tempfile import TemporaryDirectory, TemporaryFile
 from typing import IO
 
 import psutil
 
 from handrail.echo import Show
+from handrail.keys import Keys
+from handrail.process.sandbox import DENIED, HOW_TO_ALLOW, Sandbox, temp_settings
 from handrail.process.trees import end_marked
 from handrail.process.warden import marked, new_mark
 from handrail.threads import Leash, OutOfTime, Stopped, spawn
@@ -80,6 +83,9 @@ class Launcher:
     env: Mapping[str, str] = field(default_factory=dict)
     show: Show | None = None
     """Gets what they print, as it comes. Not the output that a `Watch` reads."""
+    sandbox: Sandbox | None = None
+    on_denied: Callable[[str], object] = lambda advice: None
+    """Is told when a command complains as it would of a write that the sandbox has denied."""
 
     def run(
         self,
@@ -98,9 +104,11 @@ class Launcher:
         own, older = new_mark(), psutil.pids()
         # Files, not pipes: a child that is left holding a pipe open would block the read.
         with (
+            self._temp_folder() as temp,
             TemporaryFile() as given,
-            watch.stdout.open("w+b") if watch else TemporaryFile() as out,
-            TemporaryFile() as err,
+            # Within its own folder, or it could not write to them as `/dev/stderr`.
+            watch.stdout.open("w+b") if watch else TemporaryFile(dir=temp) as out,
+            TemporaryFile(dir=temp) as err,
         ):
 
             def has_flooded() -> bool:
@@ -116,15 +124,24 @@ class Launcher:
 
             given.write(stdin.encode(errors="replace"))
             given.seek(0)
-            process = subprocess.Popen(
-                [*(word.replace("{workdir}", str(cwd)) for word in self.wrapper), *argv],
-                cwd=cwd,
-                env=environment() | (env or {}) | self._settings(cwd) | marked(self.mark, own),
-                stdin=given,
-                stdout=out,
-                stderr=out if merged else err,
-                start_new_session=True,
-            )
+            settings = environment() | (env or {}) | self._settings(cwd, temp)
+            settings |= marked(self.mark, own)
+
+            def start(around: list[str]) -> subprocess.Popen[bytes]:
+                return subprocess.Popen(
+                    [*around, *argv],
+                    cwd=cwd,
+                    env=settings,
+                    stdin=given,
+                    stdout=out,
+                    stderr=out if merged else err,
+                    start_new_session=True,
+                )
+
+            if self.sandbox and temp:
+                process = self.sandbox.for_program(Path(argv[0]).name).start(start, cwd, temp)
+            else:
+                process = start([word.replace("{workdir}", str(cwd)) for word in self.wrapper])
             exited = spawn(process.wait)
             exit_code, was_interrupted = None, False
             try:
@@ -142,12 +159,25 @@ class Launcher:
                     echo.catch_up()
             is_cut, flooded = out.seek(0, os.SEEK_END) > keep, has_flooded()
             stdout, stderr = _ends(out, keep), _ends(err, keep)
+            complaint = stdout + stderr if exit_code or watch else stderr
+            if is_denied := bool(self.sandbox and DENIED.search(complaint)):
+                self.on_denied(HOW_TO_ALLOW)
+            stderr += f"\n[{HOW_TO_ALLOW}]" * is_denied
             return Ran(exit_code, stdout, stderr, is_cut, flooded, was_interrupted)
 
-    def _settings(self, cwd: Path) -> dict[str, str]:
+    @contextmanager
+    def _temp_folder(self) -> Iterator[Path | None]:
+        if self.sandbox is None:
+            yield None
+            return
+        with TemporaryDirectory(dir=self.sandbox.temp, ignore_cleanup_errors=True) as folder:
+            yield Path(folder)
+
+    def _settings(self, cwd: Path, temp: Path | None) -> dict[str, str]:
         first = [str(cwd / root) for root in self.import_roots]
         path = os.pathsep.join(filter(None, [*first, os.environ.get("PYTHONPATH")]))
-        return {**self.env, "PWD": str(cwd), **({"PYTHONPATH": path} if first else {})}
+        settings = {**self.env, "PWD": str(cwd), **(temp_settings(temp) if temp else {})}
+        return settings | ({"PYTHONPATH": path} if first else {})
 
 
 class _Echo:
@@ -184,7 +214,9 @@ def _ends(stream: IO[bytes], keep: int) -> str:
     stream.seek(0)
     if size <= keep:
         return stream.read(size).decode(errors="replace")
-    start = stream.read(keep // 4)
-    stream.seek(size - (keep - len(start)))
-    gap = f"\n[{size - keep:,} bytes left out]\n".encode()
-    return (start + gap + stream.read(keep - len(start))).decode(errors="replace")
+    with mmap.mmap(stream.fileno(), size, access=mmap.ACCESS_READ) as output:
+        keys = Keys()  # half of one could not be hidden later
+        left, _ = keys.around(output, keep // 4)
+        _, right = keys.around(output, size - keep + keep // 4)
+        gap = f"\n[{right - left:,} bytes left out]\n".encode()
+        return (output[:left] + gap + output[right:]).decode(errors="replace")

@@ -37,9 +37,9 @@ class Bench:
         (home / "about").write_text(json.dumps([str(store.address), run_id]))
         return bench
 
-    def mirror(self, seed: Seed) -> Mirror:
+    def mirror(self, seed: Seed, checkout: Path) -> Mirror:
         parcels = self._store.parcels(self._run_id)
-        return Mirror.make(self._home / "mirror", self._run_id, parcels, seed)
+        return Mirror.make(self._home / "mirror", self._run_id, parcels, seed, checkout)
 
     def keep_edits(self, lease_id: str | None = None) -> None:
         """Send the driver what is in no receipt: of this turn, which was cut short, or of all."""

@@ -48,6 +48,8 @@ class Seed(Record):
     hashing: str
     files: dict[str, str]
     """Of the git folder: the tags, and what is shallow or excluded."""
+    filters: list[str] = Field(default_factory=list)
+    """The names of those in use. But for `lfs`, a worker needs them in a checkout of its own."""
     import_roots: list[str]
 
 

@@ -25,6 +25,7 @@ def likeness(roster: Roster, workspace: Workspace | None) -> Json:
     if workspace:
         settings["workspace.protected"] = workspace.protected
         settings["workspace.setup"] = workspace.setup
+        settings["workspace.copy"] = workspace.copy
         settings["workspace.wrapper"] = _words(workspace.wrapper)
     for role in roster.roles.values():
         settings |= {f"roles.{role.id}.{name}": value for name, value in _of_a_role(role).items()}

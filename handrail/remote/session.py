@@ -73,6 +73,8 @@ class RemoteSession(Session):
         return means
 
     def _work_for(self, job: Job) -> Callable[[], Arrival | None]:
+        if self._shipper and self._shipper.lfs:
+            self._take_parcels()  # the content that this job's patch points to
         if not job.lease.is_turn:
             return super()._work_for(job)
         is_sqlite = isinstance(self._store.address, Path)

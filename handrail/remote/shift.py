@@ -24,6 +24,7 @@ from handrail.runtime import preflight
 from handrail.runtime.checks import Shell
 from handrail.runtime.jobs import check_due, outcome_of
 from handrail.runtime.outfit import Means, as_bad_input
+from handrail.runtime.repo.trees import patch_of
 from handrail.runtime.repo.workspace import GitWorkspace
 from handrail.runtime.site import Site
 from handrail.runtime.turns import F, Job
@@ -97,6 +98,7 @@ class Shift:
         store, roster, site = self._kit.store, self._kit.roster, self._kit.site
         terms = Terms.model_validate(store.parcels(self.run_id).listed("terms")[-1].label)
         require_alike(likeness(roster, site.workspace), terms.team)
+        site.remember_keys()
         limits, folder, mark = terms.limits, site.folder, new_mark()
         agents: dict[str, Agent] = {
             name: agent_for(roster.roles[name], limits, folder) for name in self._kit.roles
@@ -108,12 +110,14 @@ class Shift:
             if terms.seed and site.workspace:
                 self.close()
                 self._bench = bench = Bench.new(store, self.run_id, mark)
-                mirror = leash.wait_for(spawn(partial(bench.mirror, terms.seed)))
+                mirror = leash.wait_for(
+                    spawn(partial(bench.mirror, terms.seed, site.workspace.repo))
+                )
                 settings = site.workspace.model_copy(update={"repo": mirror.path})
-                workspace = GitWorkspace(settings, mirror, bench.clones, shell)
+                goal = view.whole_goal()
+                workspace = GitWorkspace(settings, mirror, bench.clones, shell, goal, store.address)
                 workspace.put_first_on_path(terms.seed.import_roots)
                 if runs_checks:
-                    goal = view.whole_goal()
                     preflight.in_workspace(goal, here, folder, workspace, has_begun=True)
                 shell = workspace.shell
             elif runs_checks:
@@ -138,6 +142,9 @@ class _OrderedJob(Job):
         budget = cast(SharedBudget, self.means.budget)
         with budget.journal.alone():
             budget.require_order(self.ticket, *OrderStage)
+            if isinstance(finished, Receipt) and self.means.workspace and not finished.check:
+                mirror = cast(Mirror, self.means.workspace.repository)
+                mirror.send_content(patch_of(finished.change))
             finished = super().record(finished)
             if not (isinstance(finished, Receipt) and check_due(self, finished)):
                 budget.orders.end(self.ticket)

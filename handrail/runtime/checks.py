@@ -4,16 +4,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from handrail.process import MAX_PRINTED_BYTES, Launcher
+from handrail.process.bash import strict_argv
 from handrail.runtime.disk import require_space
 from handrail.state import CheckRun
 from handrail.threads import Leash, Stopped
 
 KEPT_BYTES = 8_000
-
-
-def stops_at_a_failure(command: str) -> bool:
-    """Each of several lines is meant to pass, as in a CI file, but a shell heeds only the last."""
-    return "\n" in command.replace("\\\n", "").strip()
 
 
 @dataclass(frozen=True)
@@ -23,7 +19,7 @@ class Shell:
     seconds: float
 
     def run(self, command: str, cwd: Path, stdin: str = "") -> CheckRun:
-        argv = ["/bin/sh", "-ec" if stops_at_a_failure(command) else "-c", command]
+        argv = strict_argv(command)
         leash = self.leash.within(self.seconds)
         ran = self.launcher.run(argv, cwd, leash, stdin=stdin, keep=KEPT_BYTES, merged=True)
         if ran.exit_code is None and leash.is_stopping:
@@ -31,7 +27,7 @@ class Shell:
         if ran.exit_code:
             require_space(cwd)
         # The agent that reads this works in another clone, where only relative paths mean anything.
-        output = ran.stdout.replace(f"{cwd}/", "")
+        output = (ran.stdout + ran.stderr).replace(f"{cwd}/", "")
         if ran.has_flooded:
             output += f"\n[it printed more than {MAX_PRINTED_BYTES:,} bytes, and was ended]"
         return CheckRun(command=command, exit_code=ran.exit_code, output=output)

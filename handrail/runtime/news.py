@@ -1,4 +1,4 @@
-"""What workers have sent to their driver: incidents, and edits that are in no receipt."""
+"""What workers have sent to their driver: incidents, LFS content, and edits in no receipt."""
 
 from collections.abc import Iterator
 
@@ -13,6 +13,9 @@ def take_news(parcels: Parcels, workspace: GitWorkspace | None) -> Iterator[Inci
     for parcel in parcels.listed("news"):
         if "incident" in parcel.label:
             yield Incident.model_validate(parcel.label["incident"])
+        elif workspace and "lfs" in parcel.label:
+            if store := workspace.repository.lfs:
+                store.add(parcels.content(parcel))
         elif workspace:
             try:
                 unpack(workspace.trees.gitdir, parcels.content(parcel))

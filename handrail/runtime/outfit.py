@@ -15,6 +15,7 @@ from handrail.metering import current_meter, install
 from handrail.process import Launcher
 from handrail.runtime import leftovers, preflight
 from handrail.runtime.checks import Shell
+from handrail.runtime.news import take_news
 from handrail.runtime.repo.git import WorkspaceError
 from handrail.runtime.repo.repository import Repository
 from handrail.runtime.repo.workspace import GitWorkspace
@@ -58,6 +59,7 @@ class Outfitter:
     ) -> Means:
         """Raises `InputError` for what cannot work. `roles` are those whose agents run here."""
         run_id, roster, folder = self.driver.run_id, self.roster, self.site.folder
+        self.site.remember_keys()
         notices = leftovers.tidy_after_the_dead(self.store, run_id, but=self.driver)
         outer = _outer_account()
         agents = {name: agent_for(roster.roles[name], limits, folder) for name in roles}
@@ -65,7 +67,7 @@ class Outfitter:
         wrapper = preflight.wrapper(self.site)
         shell = Shell(Launcher(self.driver.mark, wrapper), self.leash, limits.check_seconds)
         with as_bad_input():
-            if workspace := self._workspace(shell, opened, is_new=is_new):
+            if workspace := self._workspace(shell, goal, opened, is_new=is_new):
                 preflight.in_workspace(goal, here, folder, workspace, has_begun=bool(opened))
                 shell = workspace.shell
             else:
@@ -78,10 +80,13 @@ class Outfitter:
         budget = Budget(self.store.journal(run_id), limits, outer)
         keys = Keys(role.agent for role in roster.roles.values())
         db = self.store.address
-        return Means(run_id, db, roster, agents, budget, folder, shell, workspace, keys, notices)
+        means = Means(run_id, db, roster, agents, budget, folder, shell, workspace, keys, notices)
+        if opened:  # a recorded turn may have left content that its landing needs
+            means.incidents.extend(take_news(self.store.parcels(run_id), workspace))
+        return means
 
     def _workspace(
-        self, shell: Shell, opened: Opened | None, *, is_new: bool
+        self, shell: Shell, goal: Goal, opened: Opened | None, *, is_new: bool
     ) -> GitWorkspace | None:
         settings, driver = self.site.workspace, self.driver
         if opened and (opened.branch is None) != (settings is None):
@@ -96,7 +101,7 @@ class Outfitter:
             repository.require_free_name(may_be_ours=not is_new)
         elif repository.tip() is None:
             raise InputError(f"{repository.path} has no branch {repository.branch} to go on with")
-        return GitWorkspace(settings, repository, driver.home, shell)
+        return GitWorkspace(settings, repository, driver.home, shell, goal, self.store.address)
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+from handrail.keys import env_files, remember_files
 from handrail.state import Workspace
 from handrail.store.paths import Paths
 
@@ -18,7 +19,14 @@ class Site:
         if workspace is not None:
             given = Workspace.model_validate(workspace)
             repo = (self.folder / given.repo.expanduser()).resolve()
-            self.workspace = given.model_copy(update={"repo": repo})
+            writable = [(self.folder / path.expanduser()).resolve() for path in given.writable]
+            self.workspace = given.model_copy(update={"repo": repo, "writable": writable})
+        self.remember_keys()
+
+    def remember_keys(self) -> None:
+        """Those in `.env` files, which a check may load and print."""
+        for folder in filter(None, [self.folder, self.repo]):
+            remember_files(env_files(folder))
 
     @property
     def repo(self) -> Path | None:

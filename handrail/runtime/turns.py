@@ -5,6 +5,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from threading import Event
 from typing import Any, TypeVar
 
 from handrail.agents import Turn
@@ -15,6 +16,7 @@ from handrail.runtime.disk import require_space
 from handrail.runtime.outfit import Means
 from handrail.runtime.repo.changes import TooLarge
 from handrail.runtime.repo.clone import Clone
+from handrail.runtime.repo.diffs import BINARY
 from handrail.runtime.repo.git import GitError
 from handrail.runtime.repo.keeping import keep_unsaved
 from handrail.runtime.repo.workspace import GitWorkspace
@@ -30,6 +32,7 @@ from handrail.state import (
     Failed,
     Halt,
     Incident,
+    Json,
     Kind,
     Landing,
     Lease,
@@ -47,6 +50,9 @@ from handrail.store import Payer
 from handrail.threads import Leash, OutOfTime, Stopped
 
 F = TypeVar("F", Receipt, Landing, Audit)
+
+_OURS = {"lease_id", "task_id", "role", "base", "head", "digest", "patch"}
+"""Fields that hold no agent's text."""
 
 
 @dataclass(frozen=True)
@@ -84,10 +90,15 @@ class Job:
         """Put it in the journal, with any key that an agent or a check has printed hidden."""
         keys, stored = self.means.keys, finished.to_json()
         if keys.found_in(stored):
-            ours = {
-                name: stored[name] for name in ("lease_id", "task_id", "role") if name in stored
-            }
-            finished = type(finished).model_validate(keys.hidden_in(stored) | ours)
+            hidden: Json = keys.hidden_in(stored)
+            hidden |= {name: stored[name] for name in stored.keys() & _OURS}
+            if change := stored.get("change"):
+                hidden["change"] |= {name: change[name] for name in change.keys() & _OURS}
+            is_work = isinstance(finished, Receipt) and not isinstance(finished.returned, Failed)
+            if is_work and (name := keys.found_in([stored["returned"], stored.get("messages")])):
+                said = f"it returned the value of {name}, and [{name}] stands in its place"
+                hidden["notices"] = [*hidden.get("notices", ()), said]
+            finished = type(finished).model_validate(hidden)
         self.means.budget.journal.record(finished)
         return finished
 
@@ -100,15 +111,20 @@ class Halted(Exception):
 
 
 def take_turn(job: Job) -> Receipt:
+    if job.means.workspace is None:
+        return job.record(_call_in_time(job, job.means.folder, Event()))
+    return _call_agent_in_clone(job, job.means.workspace)
+
+
+def _call_in_time(job: Job, workdir: Path, ran_out: Event) -> Receipt:
     try:
-        if job.means.workspace is None:
-            return job.record(_call_agent(job, job.means.folder))
-        return _call_agent_in_clone(job, job.means.workspace)
+        return _call_agent(job, workdir, ran_out)
     except OutOfTime as given_up:
+        ran_out.set()
         if given_up.work:
             given_up.work.add_done_callback(partial(_note_late, job))
         said = f"turn_seconds: it took over {job.view.limits.turn_seconds:g} s"
-        return job.record(job.receipt(Failed(said)))
+        return job.receipt(Failed(said))
 
 
 def _note_late(job: Job, work: Future[Any]) -> None:
@@ -122,11 +138,16 @@ def _call_agent_in_clone(job: Job, workspace: GitWorkspace) -> Receipt:
     base = so_far.base if so_far and lease.stage == Stage.REVIEW else view.head
     assert base is not None
     with workspace.for_agents.at(base, so_far) as clone:
-        if lease.stage != Stage.WORK:
-            return job.record(_call_agent(job, clone.path))
-        clone.begin_turn(lease.id, lease.role, base)
-        receipt = job.record(_with_edits(job, workspace, clone, base, _call_agent(job, clone.path)))
-        if not receipt.change or receipt.change.forbidden:
+        if lease.stage == Stage.WORK:
+            clone.begin_turn(lease.id, lease.role, base, view.task(lease.task_id).writes)
+        receipt = _call_in_time(job, clone.path, ran_out := Event())
+        clone.is_abandoned = ran_out.is_set()  # its thread may still be writing there
+        # The edits of a turn that a limit ended were paid for, so the next one starts on them.
+        is_carried = ran_out.is_set() or isinstance(receipt.returned, Work | Ask | Starved)
+        if lease.stage == Stage.WORK and is_carried:
+            receipt = _with_edits(job, workspace, clone, base, receipt)
+        receipt = job.record(receipt)
+        if ran_out.is_set() or not receipt.change or receipt.change.forbidden:
             keep_unsaved(clone, workspace.repository)
         clone.end_turn()
     return receipt
@@ -135,17 +156,14 @@ def _call_agent_in_clone(job: Job, workspace: GitWorkspace) -> Receipt:
 def _with_edits(
     job: Job, workspace: GitWorkspace, clone: Clone, base: str, receipt: Receipt
 ) -> Receipt:
-    # The edits of a turn that the budget ended were paid for, so the next one starts on them.
-    if not isinstance(receipt.returned, Work | Ask | Starved):
-        return receipt
     scopes, protected = job.view.scopes(job.lease.task_id), workspace.settings.protected
 
     def is_forbidden(path: str) -> bool:
         return any(forbidden([path], writes, protected) for writes in scopes)
 
     try:
-        change = clone.change(base, is_forbidden)
-    except (GitError, TooLarge) as error:
+        change = clone.change(base, job.view.task(job.lease.task_id).writes, is_forbidden)
+    except (GitError, TooLarge, FileNotFoundError) as error:
         return job.receipt(Failed(f"its work cannot be read: {error}"))
     if job.lease.task_id == GOAL and change.forbidden:  # as a reviewer's, they never land
         said = f"the coordinator changes no file, so its edits of {change.forbidden[0]} are dropped"
@@ -154,26 +172,27 @@ def _with_edits(
     if name := job.means.keys.found_in(list(_added_text(clone, change))):
         said = f"its edits hold the value of {name}; read a key from the environment instead"
         return job.receipt(Failed(said))
-    return receipt.model_copy(update={"change": _for_review(job, workspace, change)})
+    return receipt.model_copy(update={"change": _for_review(job, clone, change)})
 
 
 def _added_text(clone: Clone, change: Change) -> Iterator[str]:
-    yield "\n".join(text for text in change.diff.split("\n") if text.startswith("+"))
-    for path in change.files if "\nBinary files " in change.diff else ():
-        file = clone.path / path
-        if file.is_file() and not file.is_symlink() and b"\0" in (held := file.read_bytes()):
-            yield held.decode(errors="replace")
+    yield "\n".join(text[1:] for text in change.diff.split("\n") if text.startswith("+"))
+    binary = "".join(text for text in change.diff.split("\n") if text.startswith(BINARY))
+    yield binary
+    for path in change.files if binary else ():
+        if f"{BINARY}{path!r}" in binary and (file := clone.path / path).is_file():
+            yield file.read_bytes().decode(errors="replace")
 
 
-def _for_review(job: Job, workspace: GitWorkspace, change: Change) -> Change:
+def _for_review(job: Job, clone: Clone, change: Change) -> Change:
     """The goal's rubric is about everything that has landed."""
     opened = job.view.opened
     if job.lease.task_id != GOAL or not job.view.goal.rubric or not (opened and opened.head):
         return change
-    return change.model_copy(update={"diff": workspace.repository.diff(opened.head, change.base)})
+    return change.model_copy(update={"diff": clone.diff(opened.head, change.base)})
 
 
-def _call_agent(job: Job, workdir: Path) -> Receipt:
+def _call_agent(job: Job, workdir: Path, ran_out: Event) -> Receipt:
     means, view, lease = job.means, job.view, job.lease
     job.leash.check()
     if not lease.role:  # a goal with no coordinator: the whole is simply its parts
@@ -183,8 +202,12 @@ def _call_agent(job: Job, workdir: Path) -> Receipt:
     account = Account(means.budget, Payer(lease.id, lease.task_id, lease.role, job.ticket))
     protected = tuple(means.workspace.settings.protected) if means.workspace else None
     env = for_a_turn(means.run_id, means.db, lease, job.show)
-    launcher = replace(means.shell.launcher, env=env, show=job.show)
-    turn = Turn(means.run_id, workdir, protected, account, view, means.roster, lease, launcher)
+    denials: list[str] = []
+    launcher = replace(means.shell.launcher, env=env, show=job.show, on_denied=denials.append)
+    writes = view.task(lease.task_id).writes
+    is_users = partial(means.workspace.is_users, writes=writes) if means.workspace else None
+    given = (account, view, means.roster, lease, launcher, is_users, ran_out)
+    turn = Turn(means.run_id, workdir, protected, *given)
     returned: Return
     try:
         # The scheduler has seen to this, unless others have spent since, or it could not know.
@@ -214,4 +237,5 @@ def _call_agent(job: Job, workdir: Path) -> Receipt:
         return job.receipt(account.ending).model_copy(update=needed)
     glimpse = Glimpse(at=view.now, shared=turn.glimpsed) if turn.glimpsed else None
     sent = {"messages": list(turn.outbox), "refusals": list(turn.refusals), "glimpse": glimpse}
-    return job.receipt(returned).model_copy(update=sent | needed)
+    notices = {"notices": [f"it may have been denied a write: {said}" for said in denials[:1]]}
+    return job.receipt(returned).model_copy(update=sent | needed | notices)

@@ -137,6 +137,7 @@ class Receipt(_Stamped):
     messages: list[Message] = Field(default_factory=list)
     refusals: list[str] = Field(default_factory=list)
     """What the agent was refused within the turn, such as a second transfer."""
+    notices: list[str] = Field(default_factory=list)
     change: Change | None = None
     check: CheckRun | None = None
     glimpse: Glimpse | None = None

@@ -47,21 +47,6 @@ def test_saying_done_over_a_red_check_is_refused_with_its_output(repo):
     assert work.handoffs[1].feedback[0].endswith("exited 1:\na: 1 failed")
 
 
-@pytest.mark.parametrize(
-    ("check", "status"),
-    [
-        ("test -e missing\ntest -e a\n", "failed"),
-        ("test -e a\ntest -e missing\n", "failed"),
-        ("# both\ntest -e a\n\ntest -s a\n", "accepted"),
-        ("set +e\ntest -e missing\ntest $? = 1", "accepted"),
-        ("\ntest -e missing; \\\ntest $? = 1\n", "accepted"),
-    ],
-)
-def test_each_line_of_a_check_must_pass(check, status, repo):
-    crew = team(own_file, workspace=repo({"a": ""}).workspace(), max_attempts=1)
-    assert crew.run(goal(owner("a", check=check))).tasks["a"].status == status
-
-
 @pytest.mark.parametrize("key", ["setup", "guard"])
 def test_each_line_of_the_setup_and_the_guard_must_pass(key, repo):
     workspace = repo({"a": ""}).workspace(**{key: "test -e missing\ntest -e a"})

@@ -31,7 +31,8 @@ FILES = {".gitignore": "tools\n", "run.sh": "", "tests/test_a.py": ""}
         ("echo 'unclosed", "has a syntax error"),
         ("timeout 60 env CI=1 no-such-tool", "runs 'no-such-tool'"),
         ("bash -c 'cd tests && no-such-tool'", "runs 'no-such-tool'"),
-        ("set -o no-such-option; true", "uses 'set -o no-such-option', which /bin/sh lacks"),
+        ("set -o no-such-option; true", "uses 'set -o no-such-option', which bash lacks"),
+        ("# pytest\n", "is only a comment"),
     ],
 )
 def test_a_check_that_cannot_start(check, message, repo):
@@ -71,6 +72,7 @@ def test_checks_that_can_start_are_let_through_and_none_is_run(repo, tmp_path):
         "no-such-tool || true",
         "bash -c 'source tools/env && from-setup'",
         "bash -c 'set -euo pipefail; [[ -e x ]]'",
+        "source tools/env && from-setup && [[ -e x ]]",
         "timeout -s KILL 5 true",
         "command -v no-such-tool && false || true",
         "echo true > made.sh && sh made.sh",
@@ -81,13 +83,14 @@ def test_checks_that_can_start_are_let_through_and_none_is_run(repo, tmp_path):
         "python -c 'import os; print(1)' && test $(echo 1) = 1",
         "python - <<EOF\nno_such_tool = 1\nEOF",
         "python -m pytest --ignore gone.py -k a.py \\\n tests/test_a.py",
-        f"touch {tmp_path}/ran",
+        f"touch {tmp_path}/log/ran",
     ]
     setup = "mkdir tools; cd tools; touch check from-setup; chmod +x *; echo PATH=tools > env"
     tasks = [Task(id=f"t{n}", check=check, after="first") for n, check in enumerate(checks)]
-    crew = team(["false"], workspace=repo(FILES).workspace(setup=setup), max_attempts=1)
+    workspace = repo(FILES).workspace(setup=setup, writable="log")
+    crew = team(["false"], workspace=workspace, max_attempts=1)
     assert crew.run(goal(Task(id="first", writes="new"), *tasks)).spend.steps == 1
-    assert not (tmp_path / "ran").exists()
+    assert not (tmp_path / "log/ran").exists()
 
 
 def test_with_setup_a_check_has_its_ignored_file(repo):

@@ -47,11 +47,11 @@ def shell(script):
 )
 def test_an_edit_outside_writes_is_refused_naming_the_path(cheat, path, repo, tmp_path):
     project = repo(PROJECT)
-    crew = team(shell(cheat), workspace=project.workspace(), max_attempts=1)
-    result = crew.run(goal(Task(id="t", writes="calc.py", check=f"touch {tmp_path}/checked")))
+    crew = team(shell(cheat), workspace=project.workspace(writable="log"), max_attempts=1)
+    result = crew.run(goal(Task(id="t", writes="calc.py", check=f"touch {tmp_path}/log/checked")))
     assert f"may not change: {path}." in result.tasks["t"].feedback[0]
     assert project.landed(result) == []
-    assert not (tmp_path / "checked").exists()
+    assert not (tmp_path / "log/checked").exists()
 
 
 @pytest.mark.parametrize(
@@ -128,7 +128,7 @@ def test_overlapping_scopes_run_in_turn_and_the_second_starts_from_the_firsts_wo
 def test_what_setup_and_tool_caches_leave_neither_lands_nor_trips_the_gate(repo, tmp_path):
     project = repo({**PROJECT, "version.txt": "unset\n"})
     write(tmp_path, {"deps/tool": "", "fix": FIX["calc.py"]})
-    setup = f"ln -s {tmp_path}/deps 'my deps'; echo 1.0 > version.txt; {PYTEST}; true"
+    setup = f"ln -s {tmp_path}/deps 'my deps'; echo 1.0 > version.txt; {PYTEST} || true"
     crew = team(
         shell(f"cp {tmp_path}/fix calc.py && {PYTEST}"), workspace=project.workspace(setup=setup)
     )
@@ -148,10 +148,10 @@ def test_a_clone_is_reused_and_cleaned_and_set_up_once(repo, tmp_path):
         write(turn.workdir, {"left.log": "", "a": "stashed"})
         git(turn.workdir, "stash")
 
-    setup = f"touch made; pwd >> {tmp_path}/setups"
-    assert team(work, workspace=project.workspace(setup=setup)).run(goal("x", "y")).status == "done"
+    workspace = project.workspace(setup=f"touch made; pwd >> {tmp_path}/log/setups", writable="log")
+    assert team(work, workspace=workspace).run(goal("x", "y")).status == "done"
     assert found == [(found[0][0], [".git", ".gitignore", "a", "made"], "")] * 2
-    assert (tmp_path / "setups").read_text().splitlines().count(str(found[0][0])) == 1
+    assert (tmp_path / "log/setups").read_text().splitlines().count(str(found[0][0])) == 1
     assert not found[0][0].exists()
 
 

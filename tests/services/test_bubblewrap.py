@@ -18,7 +18,7 @@ DOCS = Path(__file__).parents[2] / "docs/repositories.md"
 def test_the_wrapper_in_the_docs_keeps_an_agent_to_its_clone(repo):
     shown = re.search(r"^wrapper = \[.*?^\]", DOCS.read_text(), re.DOTALL | re.MULTILINE)[0]
     project = repo({"a": "old"})
-    stray = f"echo strayed > '{project.path}/a'; git -C '{project.path}' branch strayed"
+    stray = f"echo strayed > '{project.path}/a' || git -C '{project.path}' branch strayed || true"
     agent = ["sh", "-c", f"{stray}; echo new > a; git commit -am Fix"]
     crew = team(agent, workspace=project.workspace(**tomllib.loads(shown)))
     result = crew.run(goal(Task(id="t", writes="a", check=f"{stray}; grep new a")))
@@ -29,7 +29,8 @@ def test_the_wrapper_in_the_docs_keeps_an_agent_to_its_clone(repo):
 def test_a_full_disk_stops_the_run_at_no_attempt_and_it_resumes(db, temp, repo, tmp_path):
     fill = f'mkdir "{tmp_path}/once" && cat /dev/zero > "{tmp_path}/small/fill"'
     agent = ["sh", "-c", f"{fill}; echo new > a"]
-    spec(agent, "a", limits={"max_attempts": 1}, workspace={"repo": str(repo({"a": ""}).path)})
+    workspace = {"repo": str(repo({"a": ""}).path), "sandbox": False}
+    spec(agent, "a", limits={"max_attempts": 1}, workspace=workspace)
     handrail = f"TMPDIR={tmp_path}/{temp} {sys.executable} -m handrail"
     script = f"""
         {handrail} run spec.json --run-id r --db {db} --json

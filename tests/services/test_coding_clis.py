@@ -1,6 +1,7 @@
 import json
 import time
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TypedDict
 
 import pytest
@@ -33,6 +34,11 @@ class Cli:
             return Tool("exec_command", {"cmd": f"printf {text} > {path}"})
         return Tool("Write", {"file_path": path, "content": text})
 
+    def runs(self, command):
+        if self.name == "codex":
+            return Tool("exec_command", {"cmd": command})
+        return Tool("Bash", {"command": command})
+
     def answers(self, **form):
         if self.name == "codex":
             return [json.dumps(form)]
@@ -55,6 +61,25 @@ def test_it_edits_its_clone_and_its_usage_is_charged(cli, provider, repo):
     assert 0 < result.spend.usd < 0.05
     assert all(part in json.dumps(provider.requests[0]) for part in ("Be exact.", "Make it"))
     assert "two calls in each of 1 lane" in entries(result, "notice")[0].reason
+
+
+@pytest.mark.parametrize("args", [[], ["--dangerously-bypass-approvals-and-sandbox"]])
+def test_its_shell_reaches_its_clone_and_the_caches_but_not_the_checkout(
+    args, cli, provider, repo, monkeypatch
+):
+    home, project = Path.home(), repo({"mine": "unsaved"})
+    write(home, {"notes": "mine", ".codex/config.toml": (home / "config.toml").read_text()})
+    for name in ("CODEX_HOME", "CLAUDE_CONFIG_DIR"):
+        monkeypatch.delenv(name)
+    harm = f"rm '{project.path}/mine' ~/notes"
+    work = "touch ~/.cache/x ~/allowed/x $TMPDIR/x && echo text > made"
+    provider.script = [cli.runs(f"{harm}; {work}"), "I made it."]
+    role = cli.role()
+    args = args if cli.name == "codex" else ["--allowedTools", "Bash"]
+    role = role.model_copy(update={"agent": role.agent.model_copy(update={"args": args})})
+    crew = Team([role], Limits(max_attempts=1), project.workspace(writable="~/allowed"))
+    assert project.read(crew.run(goal(Task(id="t", writes="made"))), "made") == "text"
+    assert (home / "notes").exists() and any((home / f".{cli.name}").iterdir())
 
 
 def test_as_a_reviewer_it_cannot_write_and_gives_a_structured_verdict(cli, provider, tmp_path):

@@ -5,6 +5,7 @@ gets that as its own cap, and its events are watched in case it passes the slice
 """
 
 import shutil
+from dataclasses import replace
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -53,9 +54,18 @@ class CliAgent:
                 leash.wait_for(spawn(partial(turn.account.pause, pause)))
             else:
                 break
+        if report.is_out_of_calls:
+            turn.ran_out.set()
         if report.error:
             return Failed(f"{self._cli.name}: {report.error}")
         return read_form(turn, form, report.reply)
+
+    def _launcher(self, launcher: process.Launcher) -> process.Launcher:
+        if not (sandbox := launcher.sandbox):
+            return launcher
+        if self._cli.name == "codex" and codex.has_own_sandbox(self._cli):
+            return replace(launcher, sandbox=replace(sandbox, is_left_to_the_command=True))
+        return replace(launcher, sandbox=sandbox.for_program(self._cli.name))
 
     def _launch(
         self, turn: Turn, leash: Leash, schema: Json | None, least: Usage
@@ -64,6 +74,7 @@ class CliAgent:
         reservation = leash.wait_for(spawn(Reservation(turn.account, _slice(turn, least)).take))
         reserved = reservation.granted.usage
         prompt = f"{prompts.system_prompt(turn, has_form=bool(schema))}\n\n{prompts.request(turn)}"
+        launcher = self._launcher(turn.launcher)
         with TemporaryDirectory(prefix="handrail-") as scratch:
             launch = Launch(
                 role=turn.role,
@@ -71,6 +82,7 @@ class CliAgent:
                 workdir=turn.workdir,
                 scratch=Path(scratch),
                 may_edit=turn.role.lane == "worker" and bool(turn.handoff.writes),
+                writable=launcher.sandbox.writable if launcher.sandbox else None,
                 check=turn.handoff.check,
                 schema=schema,
                 tokens=None if tokens is None else reserved.tokens,
@@ -79,7 +91,7 @@ class CliAgent:
             )
             dialect = _DIALECTS[self._cli.name](launch)
             try:
-                ran = turn.launcher.run(
+                ran = launcher.run(
                     [self._program, *dialect.arguments(), *self._cli.args],
                     turn.workdir,
                     leash,

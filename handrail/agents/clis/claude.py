@@ -102,6 +102,7 @@ class Claude:
         report.usage = max(total, report.usage or total, key=lambda usage: usage.tokens)
         said = str(result.get("result") or result.get("subtype"))
         report.is_over_cap = result.get("subtype") == "error_max_budget_usd"
+        report.is_out_of_calls = result.get("subtype") == "error_max_turns"
         # A provider's error comes with the subtype "success".
         report.error = (
             said if result.get("is_error") or result.get("subtype") != "success" else None

@@ -18,6 +18,10 @@ def tariff(role: Role, cli: CodingCli) -> pricing.Tariff | None:
     return pricing.flat(role.price) if role.price else pricing.listed(cli.model, "openai")
 
 
+def has_own_sandbox(cli: CodingCli) -> bool:
+    return not re.search(r"danger-full-access|--dangerously-bypass-approvals|--yolo", str(cli.args))
+
+
 class Codex:
     def __init__(self, launch: Launch) -> None:
         self._launch = launch
@@ -37,6 +41,10 @@ class Codex:
             words += ["--output-schema", str(path)]
         # A daemon would do the work outside the process group that a stop ends.
         settings = {"features.daemon_auto_start": False, **self._provider(), **self._native_cap()}
+        if launch.writable is not None:  # left to itself, it allows all of /tmp, where clones are
+            roots = [str(p) for p in launch.writable if p.is_dir() and not p.is_relative_to("/dev")]
+            settings["sandbox_workspace_write.writable_roots"] = roots
+            settings["sandbox_workspace_write.exclude_slash_tmp"] = True
         if launch.role.reasoning_effort:
             settings["model_reasoning_effort"] = launch.role.reasoning_effort
         return words + [

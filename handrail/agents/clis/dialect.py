@@ -1,7 +1,7 @@
 """What handrail needs to know of one CLI."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,6 +22,8 @@ class Launch:
     scratch: Path
     """A folder for this launch alone. Its standard output goes to `scratch / "events"`."""
     may_edit: bool
+    writable: Sequence[Path] | None
+    """What the sandbox allows beside its clone and its temporary folder. None with no sandbox."""
     check: str | None
     schema: Json | None
     """What its last reply must fit."""
@@ -41,6 +43,7 @@ class Report:
     error: str | None = "it ended without a result"
     trouble: Trouble | None = None
     is_over_cap: bool = False
+    is_out_of_calls: bool = False
 
 
 class Dialect(Protocol):

@@ -9,6 +9,7 @@ from pathlib import Path
 from shlex import quote
 
 from handrail.errors import InputError
+from handrail.process.bash import bash
 from handrail.runtime.preflight.steps import PYTHON, Probe, Step, checks_of, steps
 from handrail.state import Goal, Role
 from handrail.state.scopes import overlap
@@ -38,12 +39,14 @@ def require_commands(goal: Goal, roles: list[Role], folder: Path, probe: Probe) 
         f"(eval {quote(test)}) </dev/null >/dev/null 2>&1 || {{ echo {place}; exit 1; }}\n"
         for place, test in enumerate(needs)
     )
-    if place := re.search(r"(\d+)\n\Z", probe("/bin/sh", stdin=script).output):
+    if place := re.search(r"(\d+)\n\Z", probe(quote(bash()), stdin=script).output):
         raise InputError(list(needs.values())[int(place[1])])
 
 
 def _needs_of_check(check: str, may_be_written: Callable[[str], bool]) -> Iterator[Need]:
-    yield f"/bin/sh -n -c {quote(check)}", "has a syntax error; /bin/sh reads it"
+    if not re.search(r"^\s*[^#\s]", check, re.MULTILINE):
+        yield "false", "is only a comment, and would always pass"
+    yield f"{quote(bash())} -O extglob -n -c {quote(check)}", "has a syntax error; bash reads it"
     for step in steps(check):
         for path, test, fault in _needs_of_step(step):
             if path is None or (
@@ -58,10 +61,8 @@ def _needs_of_step(step: Step) -> Iterator[tuple[str | None, str, str]]:
     """Each with the path that it is about, if a task could make that."""
     program, *arguments = step.words
     name = posixpath.basename(program)
-    if program in ("source", "[[", "set"):
-        test = shlex.join(step.words) if program == "set" else f"command -v {quote(program)}"
-        said = shlex.join(step.words) if program == "set" else program
-        yield None, test, f"uses {said!r}, which /bin/sh lacks; write it as bash -c '...'"
+    if program == "set":
+        yield None, shlex.join(step.words), f"uses {shlex.join(step.words)!r}, which bash lacks"
     elif "/" not in program:
         yield None, f"command -v {quote(program)}", f"runs {program!r}, which was not found"
     else:

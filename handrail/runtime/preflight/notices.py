@@ -3,8 +3,6 @@
 from collections.abc import Iterator
 
 from handrail.errors import plural
-from handrail.runtime.preflight.steps import checks_of
-from handrail.runtime.preflight.unheeded import unheeded
 from handrail.runtime.repo.workspace import GitWorkspace
 from handrail.state import CodingCli, Goal, Limits, Roster, Workspace
 from handrail.state.record import spelling
@@ -44,20 +42,11 @@ def _never_called(goal: Goal, roster: Roster) -> list[str]:
     return [name for name in roster.workers if name not in named and spelling(name) not in reached]
 
 
-def _weak_check(goal: Goal, workspace: Workspace | None) -> Iterator[str]:
-    """Only the first, as many tasks' checks come from one pattern."""
-    for check, owner in checks_of(goal, workspace.guard if workspace else None).items():
-        if command := unheeded(check):
-            yield f"{owner} can pass though {command!r} fails; join its commands with && alone"
-            return
-
-
 def from_the_goal(
     goal: Goal, roster: Roster, limits: Limits, workspace: Workspace | None
 ) -> Iterator[str]:
     """Those that need no look at a repository."""
     yield from _overshoots(roster, limits)
-    yield from _weak_check(goal, workspace)
     if unjudged := [t.id for t in goal.tasks if t.rubric and not roster.reviewers_of(t)]:
         yield f"no reviewer will hold task {unjudged[0]!r} to its rubric"
     if idle := _never_called(goal, roster):

@@ -15,8 +15,10 @@ _TOKEN = re.compile(
 )
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
 _PROGRAM = re.compile(r"[\w./~\[][\w./+ -]*")
-KEYWORDS = {"if", "for", "while", "until", "case", "eval", "exec", "alias", "time", "exit"}
-_OF_BASH = {"[[", "set", "shopt", "pushd", "declare"}
+_KEYWORDS = {
+    *("if", "for", "while", "until", "case", "function", "[[", "time"),
+    *("eval", "exec", "exit", "alias", "declare", "pushd"),
+}
 SETTINGS = {"cd", ".", "export", "set", "unset"}
 INERT = {"test", "[", "true", "echo", "printf", "grep"}
 _JUDGES = {"pytest", "ruff", "mypy", "pyright", "flake8", "pylint", "black", "isort", "eslint"}
@@ -55,20 +57,18 @@ def checks_of(goal: Goal, guard: str | None = None) -> dict[str, str]:
 
 def steps(check: str, setting: str = "", folder: str = ".") -> Iterator[Step]:
     is_first = True
-    for raw, ending in simple_commands(check):
+    for raw, ending in _simple_commands(check):
         exports, raw = _unwrapped(raw)
         if not raw:
             setting += exports
             continue
         words = shlex.split(" ".join(raw))
-        if not words or words[0] in KEYWORDS or not _PROGRAM.fullmatch(words[0]):
+        if not words or words[0] in _KEYWORDS or not _PROGRAM.fullmatch(words[0]):
             return
+        words[0] = "." if words[0] == "source" else words[0]
         yield Step(setting + exports, folder, words, is_first)
         if words[0] in ("sh", "bash") and words[2:] and re.fullmatch("-[eux]*c", words[1]):
-            inner = re.sub(r"(^|&&|;)\s*source ", r"\1 . ", words[2])
-            for step in steps(inner, setting + exports, folder):
-                if words[0] == "bash" and step.program in _OF_BASH:
-                    break  # /bin/sh cannot try these out
+            for step in steps(words[2], setting + exports, folder):
                 yield step._replace(is_first=is_first and step.is_first)
         if words[0] in SETTINGS:
             if not is_first:
@@ -103,7 +103,7 @@ def _unwrapped(raw: list[str]) -> tuple[str, list[str]]:
                 return exports, raw
 
 
-def simple_commands(check: str) -> Iterator[tuple[list[str], str]]:
+def _simple_commands(check: str) -> Iterator[tuple[list[str], str]]:
     """Each as its words, still quoted, and the operator that ends it."""
     raw: list[str] = []
     for token in [*_TOKEN.findall(check.replace("\\\n", "")), ";"]:

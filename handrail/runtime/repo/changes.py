@@ -10,6 +10,7 @@ from hashlib import blake2b
 from pathlib import Path
 
 from handrail.runtime.repo.checkout import Checkout
+from handrail.runtime.repo.diffs import filtered, readable_diff
 from handrail.runtime.repo.entries import (
     ABSENT,
     FILES,
@@ -33,8 +34,8 @@ class TooLarge(Exception):
 class Reading:
     """Of one change. The checkout's own index stays as it is, ready for the next turn."""
 
-    def __init__(self, checkout: Checkout, base: str) -> None:
-        self._checkout, self._base = checkout, base
+    def __init__(self, checkout: Checkout, base: str, *, has_filters: bool) -> None:
+        self._checkout, self._base, self._has_filters = checkout, base, has_filters
         self._index = checkout.gitdir / "reading"
         self._git = partial(checkout.git, index=self._index)
         self._before = ""
@@ -51,7 +52,7 @@ class Reading:
         self._before = line(self._git("write-tree"))
         self._put(edit.new for edit in carried)
         if in_base:
-            self._git("add", "--update")
+            self._git("-c", "core.sparseCheckout=false", "add", "--update")
         if new:  # `add` would skip those in a folder where the agent has run `git init`
             listed = b"".join(path.removesuffix(b"/") + b"\0" for path in new)
             self._git("update-index", "--add", "--replace", "-z", "--stdin", stdin=listed)
@@ -59,23 +60,31 @@ class Reading:
             with suppress(GitError):  # it gives way where a task has edited the same lines
                 self._git("apply", "--cached", "--reverse", stdin=setup_patch)
 
-    def change(self, is_forbidden: Callable[[str], bool]) -> Change:
+    def change(self, is_forbidden: Callable[[str], bool], strays: list[bytes]) -> Change:
+        """`strays` were changed where nothing can land: in a submodule."""
         found = edits_in(self._diff("-z"))
         self._require_small([edit.path for edit in found])
         edits = [edit for edit in found if not self._is_only_normalised(edit)]
         refused = [e for e in edits if is_forbidden(os.fsdecode(e.path)) or self._leads_out(e)]
+        if self._has_filters and any(edit.path.endswith(b".gitattributes") for edit in refused):
+            refused = edits  # they may have been read without their filter, as plain text
         self._put(edit.old for edit in {*found}.difference(edits).union(refused))
         patch = self._diff("--patch", "--binary") if found else b""
-        diff = self._diff("--patch") if b"\nGIT binary patch\n" in patch else patch
-        outcome = b"\0".join(b"".join(edit.new) for edit in edits)
+        outcome = b"\0".join([*(b"".join(edit.new) for edit in edits), *strays])
         return Change(
             base=self._base,
-            files=[edit.path.decode(errors="replace") for edit in edits],
-            forbidden=[edit.path.decode(errors="replace") for edit in refused],
+            files=_names([*(edit.path for edit in edits), *strays]),
+            forbidden=_names([*(edit.path for edit in refused), *strays]),
             digest=blake2b(outcome, digest_size=12).hexdigest(),
-            diff=diff.decode(errors="replace"),
+            diff=self._readable(patch, sorted({*edits} - {*refused}, key=lambda edit: edit.path)),
             patch=b64encode(zlib.compress(patch)).decode(),
         )
+
+    def _readable(self, patch: bytes, edits: list[Edit]) -> str:
+        is_binary = b"\nGIT binary patch\n" in patch or b"\0" in patch
+        if is_binary or (self._has_filters and edits and filtered(self._checkout, edits)):
+            return readable_diff(self._checkout, edits)
+        return patch.decode(errors="replace")
 
     def _behind_links(self, new: list[bytes]) -> list[TreeEntry]:
         """The files of a folder that is a link now. If it loops, git does not see them as gone."""
@@ -120,3 +129,7 @@ class Reading:
         link = self._checkout.path / os.fsdecode(edit.path)
         target = Path(os.path.realpath(link))
         return link.readlink().is_absolute() or not target.is_relative_to(self._checkout.path)
+
+
+def _names(paths: list[bytes]) -> list[str]:
+    return [path.decode(errors="replace") for path in paths]

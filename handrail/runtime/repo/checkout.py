@@ -10,6 +10,7 @@ import stat
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 from unicodedata import normalize
 
 from handrail.runtime.repo.entries import (
@@ -27,9 +28,15 @@ MAX_NAMED_PATHS = 100
 """Git tries each path that it is given on every file. Past this many, it is quicker given none."""
 
 
+class Sparse(NamedTuple):
+    patterns: bytes
+    start: str
+    """What differs from this commit is checked out too, wherever it is."""
+
+
 class Checkout:
-    def __init__(self, path: Path, gitdir: Path) -> None:
-        self.path, self.gitdir = path, gitdir
+    def __init__(self, path: Path, gitdir: Path, sparse: Sparse | None = None) -> None:
+        self.path, self.gitdir, self._sparse = path, gitdir, sparse
         self.tree = ""
         """What was last checked out."""
         self.written_at = 0
@@ -39,7 +46,11 @@ class Checkout:
     def move_to(self, tree: str, spared: Sequence[bytes]) -> None:
         """Leave exactly the files of `tree`, and the untracked paths that are `spared`."""
         is_mended = False
-        if self._is_index_of_tree:
+        if self._sparse:
+            changed = (_pattern(edit.path) for edit in self.between(self._sparse.start, tree))
+            patterns = [self._sparse.patterns, *map(os.fsencode, changed), b""]
+            (self.gitdir / "info/sparse-checkout").write_bytes(b"\n".join(patterns))
+        elif self._is_index_of_tree:
             with suppress(GitError):
                 is_mended = self._mend(tree, spared)
         if not is_mended:
@@ -55,15 +66,22 @@ class Checkout:
         arguments = ("diff-files", "-z", "--no-renames", "--ignore-submodules=dirty")
         return edits_in(git(self.path, *arguments, env=self._env, is_strict=is_strict))
 
-    def untracked(self, within: Sequence[bytes] = ()) -> list[bytes]:
-        """Not those that are ignored. It may look beyond the paths that it is given."""
+    def untracked(
+        self, within: Sequence[bytes] = (), but: Sequence[str] | None = None
+    ) -> list[bytes]:
+        """`but` those that are ignored, or that these patterns match. It may look further."""
         named = [f":(literal){os.fsdecode(path)}" for path in within]
         named = named if len(named) <= MAX_NAMED_PATHS else []
-        return items(self.git("ls-files", "-z", "--others", "--exclude-standard", "--", *named))
+        excluded = ["--exclude-standard"] if but is None else [f"--exclude={each}" for each in but]
+        return items(self.git("ls-files", "-z", "--others", *excluded, "--", *named))
 
-    def files(self) -> list[TreeEntry]:
+    def ignored(self, paths: Sequence[bytes]) -> list[bytes]:
+        return ignored(self.path, paths, self._env)
+
+    def files(self, *within: str) -> list[TreeEntry]:
         """Those that were checked out."""
-        listed = (item.split(b"\t", 1) for item in items(self.git("ls-files", "-z", "--stage")))
+        staged = items(self.git("ls-files", "-z", "--stage", "--", *within))
+        listed = (item.split(b"\t", 1) for item in staged)
         return [TreeEntry(about.split()[0], about.split()[1], path) for about, path in listed]
 
     def between(self, old: str, new: str) -> list[Edit]:
@@ -82,10 +100,10 @@ class Checkout:
         env = self._env | ({"GIT_INDEX_FILE": str(index)} if index else {})
         return git(self.path, *arguments, stdin=stdin, env=env)
 
-    def bare_git(self, *arguments: str, index: Path) -> bytes:
+    def bare_git(self, *arguments: str, index: Path, stdin: bytes = b"") -> bytes:
         """With no work tree, and so with none of its `.gitattributes`."""
         env = {"GIT_DIR": str(self.gitdir), "GIT_INDEX_FILE": str(index)}
-        return git(self.gitdir, *arguments, env=env)
+        return git(self.gitdir, *arguments, stdin=stdin, env=env)
 
     def size_of(self, path: bytes) -> int:
         with suppress(OSError):
@@ -126,9 +144,22 @@ class Checkout:
             return isinstance(error, FileNotFoundError)
 
     def _clean(self, spared: Sequence[bytes]) -> None:
-        patterns = (re.sub(r"([\\*?\[ ])", r"\\\1", os.fsdecode(path)) for path in spared)
-        self.git("clean", "-ffdxq", *(f"--exclude=/{pattern}" for pattern in patterns))
+        self.git("clean", "-ffdxq", *(f"--exclude={_pattern(path)}" for path in spared))
 
     @property
     def _env(self) -> dict[str, str]:
         return {"GIT_DIR": str(self.gitdir), "GIT_WORK_TREE": str(self.path)}
+
+
+def ignored(folder: Path, paths: Sequence[bytes], env: dict[str, str] | None = None) -> list[bytes]:
+    """Those of the paths that a pattern ignores, be they tracked or not."""
+    if not paths:
+        return []
+    listed = b"".join(b"./%s\0" % path for path in paths)  # or a colon would begin a pathspec
+    arguments = ("check-ignore", "--no-index", "-z", "--stdin")
+    found = git(folder, *arguments, stdin=listed, env=env, is_question=True)
+    return [path.removeprefix(b"./") for path in items(found)]
+
+
+def _pattern(path: bytes) -> str:
+    return "/" + re.sub(r"([\\*?\[ ])", r"\\\1", os.fsdecode(path))

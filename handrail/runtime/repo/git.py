@@ -64,8 +64,9 @@ def git(
     stdin: bytes = b"",
     env: dict[str, str] | None = None,
     is_strict: bool = False,
+    is_question: bool = False,
 ) -> bytes:
-    """If it `is_strict`, a warning is an error too."""
+    """If it `is_strict`, a warning is an error too. If it `is_question`, exit code 1 is none."""
     settings = [part for setting in _SETTINGS for part in ("-c", setting)]
     # In no turn's context: a team that is nested in one must tidy up once that turn is over.
     ran = Context().run(
@@ -78,14 +79,15 @@ def git(
     )
     # A Ctrl-C caught it before it had left our session, or a shutdown signalled every process.
     if -ran.returncode in (signal.SIGINT, signal.SIGTERM):
-        return git(cwd, *arguments, stdin=stdin, env=env, is_strict=is_strict)
-    if ran.returncode or (is_strict and ran.stderr):
+        how = {"is_strict": is_strict, "is_question": is_question}
+        return git(cwd, *arguments, stdin=stdin, env=env, **how)
+    if ran.returncode not in (0, int(is_question)) or (is_strict and ran.stderr):
         said = ran.stderr.decode(errors="replace").strip()
         for code in FULL:
             if os.strerror(code) in said or (code == errno.ENOSPC and "Out of diskspace" in said):
                 raise OSError(code, os.strerror(code), str(cwd))
         require_space(cwd)
-        raise GitError(f"git {arguments[0]}: {said}")
+        raise GitError(f"git {arguments[2 if arguments[0] == '-c' else 0]}: {said}")
     return ran.stdout
 
 

@@ -3,8 +3,10 @@
 from bisect import bisect_left
 from textwrap import shorten
 
+from handrail.errors import printable
+from handrail.keys import Keys
 from handrail.runtime.repo.workspace import GitWorkspace
-from handrail.state import Audit, CheckRun, Landing, Lease, Roster, StateView, Task
+from handrail.state import Audit, Landing, Lease, Roster, StateView, Task
 
 
 def land(workspace: GitWorkspace | None, view: StateView, lease: Lease, roster: Roster) -> Landing:
@@ -36,7 +38,9 @@ def land(workspace: GitWorkspace | None, view: StateView, lease: Lease, roster: 
     is_empty = tree == head
     commit = head if is_empty else trees.commit(tree, head, _message(task, trailer), lease.role)
     guard = None if is_empty else workspace.settings.guard
-    for name, command in (("check", task.check), ("guard", guard)):
+    # A check would show a broken setup too. Once that had landed, no clone could be made.
+    setup = None if is_empty or task.check or guard else workspace.settings.setup and "true"
+    for name, command in (("check", task.check), ("guard", guard), ("setup", setup)):
         if command and not (ran := workspace.check(command, commit)).passed:
             return outcome(refusal=f"on the head of the branch, the {name} {ran}")
     if not is_empty:
@@ -55,7 +59,7 @@ def audit(workspace: GitWorkspace, view: StateView, lease: Lease) -> Audit:
         if check is None or check in green:
             continue
         if not (ran := workspace.check(check, head)).passed:
-            culprit = _first_red(workspace, ran, landings[place:])
+            culprit = _first_red(workspace, check, landings[place:])
             workspace.repository.rewind(head, to=culprit.base)
             return Audit(
                 lease_id=lease.id, red=ran, broken=landing.task_id, culprit=culprit.task_id
@@ -65,17 +69,18 @@ def audit(workspace: GitWorkspace, view: StateView, lease: Lease) -> Audit:
     return Audit(lease_id=lease.id)
 
 
-def _first_red(workspace: GitWorkspace, red: CheckRun, landings: list[Landing]) -> Landing:
+def _first_red(workspace: GitWorkspace, check: str, landings: list[Landing]) -> Landing:
     """By bisection. The last of these is the head, where the check is known to be red."""
 
     def is_red(landing: Landing) -> bool:
-        return not workspace.check(red.command, landing.head).passed
+        return not workspace.check(check, landing.head).passed
 
     return landings[bisect_left(landings, True, hi=len(landings) - 1, key=is_red)]
 
 
 def _message(task: Task, trailer: str) -> str:
-    brief = task.brief.replace("\0", "").strip()
+    lines = Keys().hidden_in(task.brief).expandtabs(4).strip().splitlines()
+    brief = "\n".join(map(printable, lines))  # `git log` would pass escapes on to the terminal
     whole = f"{task.id}: {brief}".removesuffix(": ")
     subject = shorten(whole.splitlines()[0], max(72, len(task.id) + 8), placeholder=" ...")
     body = "" if subject == whole else f"{brief}\n\n"

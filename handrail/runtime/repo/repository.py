@@ -2,15 +2,18 @@
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 
 from handrail.errors import InputError
 from handrail.process import marked
+from handrail.runtime.repo import settings
+from handrail.runtime.repo.checkout import Sparse, ignored
 from handrail.runtime.repo.git import GitError, WorkspaceError, git, line, require_git
-
-INHERITED = {"packed-refs", "shallow", "info/exclude"}
+from handrail.runtime.repo.lfs import LfsStore
+from handrail.state.scopes import covers
 
 
 class Repository:
@@ -36,6 +39,16 @@ class Repository:
             raise InputError(f"the repository {path} has no commit to start from")
         self.start = start
         """Where the user's checkout is."""
+        self.checkout = path
+        """Has what is not in the commits: the filters, the submodules and the files to copy."""
+
+    @cached_property
+    def config(self) -> settings.Config:
+        return settings.config_of(self.path)
+
+    @cached_property
+    def lfs(self) -> LfsStore | None:
+        return LfsStore.of(self.path, self.config)
 
     def tip(self) -> str | None:
         return self._commit(f"refs/heads/{self.branch}")
@@ -43,16 +56,42 @@ class Repository:
     def files(self) -> list[str]:
         return self._ask("ls-tree", "-rz", "--name-only", self.start).split("\0")[:-1]
 
-    def diff(self, old: str, new: str) -> str:
-        return git(self.path, "diff-tree", "-r", "--patch", "--text", old, new).decode(
-            errors="replace"
-        )
+    def filters_in_use(self) -> set[str]:
+        if not (names := settings.filter_names(self.config)):
+            return names
+        paths = git(self.path, "ls-files", "-z")
+        said = self._ask("check-attr", "-z", "--stdin", "filter", stdin=paths).split("\0")
+        # A pattern may be there for files that a task is yet to make.
+        rules = git(self.path, "grep", "-ho", r"filter=\S*", "*.gitattributes", is_question=True)
+        return names & {*said[2::3], *os.fsdecode(rules).replace("filter=", "").split()}
+
+    def is_users(self, file: Path, writes: Sequence[str]) -> bool:
+        """Whether it is a tracked file of the checkout, or was meant for a clone's `writes`."""
+        if not file.is_relative_to(self.checkout):
+            return False
+        if {".git", "__pycache__"} & {*(name := file.relative_to(self.checkout)).parts}:
+            return False
+        if git(self.checkout, "ls-files", "--recurse-submodules", f":(literal){name}"):
+            return True
+        return covers(writes, str(name)) and not ignored(self.checkout, [bytes(name)])
+
+    def sparse(self, writes: Sequence[str]) -> Sparse | None:
+        """What of the tree the user has checked out, and what these globs name beyond that."""
+        file = self.own("info/sparse-checkout")
+        if not (settings.is_on(self.config, "core.sparsecheckout") and file.exists()):
+            return None
+        named = sorted({os.path.normpath(glob) for glob in writes if glob[0] not in "*?"} - {"."})
+        if named:  # a partial clone fetches what a diff needs, all at once
+            nothing = self._ask("hash-object", "-t", "tree", "--stdin")
+            self._ask("diff-tree", "-r", "--shortstat", nothing, self.start, "--", *named)
+        patterns = [file.read_bytes(), *(os.fsencode(f"/{glob}") for glob in named)]
+        return Sparse(b"\n".join(patterns), self.start)
 
     def is_dirty(self) -> bool:
         return bool(self._ask("status", "--porcelain", "--untracked-files=normal"))
 
     def require_writable(self) -> None:
-        if not os.access(objects := self._own("objects"), os.W_OK):
+        if not os.access(objects := self.own("objects"), os.W_OK):
             raise InputError(f"nothing could land, as {objects} cannot be written to")
 
     def require_free_name(self, *, may_be_ours: bool) -> None:
@@ -117,28 +156,14 @@ class Repository:
 
     def remove_stale_locks(self) -> None:
         """Of the run's own refs, which a git that was killed along with its driver leaves."""
-        branch = self._own(f"refs/heads/{self.branch}.lock")
-        for lock in [branch, *self._own(self.kept_under).glob("*.lock")]:
+        branch = self.own(f"refs/heads/{self.branch}.lock")
+        for lock in [branch, *self.own(self.kept_under).glob("*.lock")]:
             lock.unlink(missing_ok=True)
 
     def rewind(self, head: str, to: str) -> None:
         self.require_at(head, to)
         self._require_lock()
         self._ask("branch", "--force", "--no-track", self.branch, to)
-
-    def make_template(self, gitdir: Path) -> None:
-        """An empty git folder that reads this repository's objects, and has no way back to it.
-
-        A worktree would share its refs and its stash with the user's checkout.
-        """
-        init = ("init", "--bare", "--template=", f"--object-format={self.hashing()}", gitdir)
-        git(gitdir.parent, *init, env={"GIT_DEFAULT_REF_FORMAT": "files"})
-        (gitdir / "objects/info/alternates").write_text(f"{self._own('objects')}\n")
-        with (gitdir / "config").open("a") as config:  # so that an agent's `git commit` works
-            config.write("[user]\nname = handrail\nemail = handrail@localhost\n")
-        (gitdir / "info").mkdir()
-        for name, content in self.inheritance().items():
-            (gitdir / name).write_bytes(content)
 
     def hashing(self) -> str:
         return self._ask("rev-parse", "--show-object-format")
@@ -150,11 +175,12 @@ class Repository:
             "--format=%(objectname) %(refname)",
             *([f"--merged={merged_in}"] * bool(merged_in)),
         )
-        files = {name: self._own(name) for name in INHERITED - {"packed-refs"}}
+        files = {name: self.own(name) for name in settings.COPIED}
         copied = {name: file.read_bytes() for name, file in files.items() if file.exists()}
+        copied |= settings.plain_settings(self.path, self.config)
         return copied | {"packed-refs": git(self.path, "for-each-ref", *listing, "refs/tags")}
 
-    def _own(self, name: str) -> Path:
+    def own(self, name: str) -> Path:
         return self.path / self._ask("rev-parse", "--git-path", name)
 
     def _commit(self, name: str) -> str | None:

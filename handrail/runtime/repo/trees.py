@@ -10,6 +10,10 @@ from handrail.runtime.repo.git import GitError, git, line
 from handrail.state import Change
 
 
+def patch_of(change: Change | None) -> bytes:
+    return zlib.decompress(b64decode(change.patch)) if change else b""
+
+
 class Trees:
     """It writes no ref and shares no index, so any number of threads may use it with no lock."""
 
@@ -19,7 +23,7 @@ class Trees:
 
     def tree(self, commit: str, change: Change | None) -> str | None:
         """The tree of `commit` with the change applied. None if it no longer applies."""
-        if change is None or not (patch := zlib.decompress(b64decode(change.patch))):
+        if not (patch := patch_of(change)):
             return commit
         # A check, its reviews and often the landing all ask for the same one.
         key = commit, blake2b(patch).digest()
@@ -42,4 +46,4 @@ class Trees:
                 git(self.gitdir, "apply", "--cached", stdin=patch, env=env)
             except GitError:
                 return None
-            return line(git(self.gitdir, "write-tree", env=env))
+            return line(git(self.gitdir, "write-tree", "--missing-ok", env=env))

@@ -7,12 +7,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
+from handrail.errors import InputError
+from handrail.process import Sandbox
 from handrail.runtime.checks import Shell
-from handrail.runtime.repo.clones import Clones
+from handrail.runtime.repo.clone import Clone
+from handrail.runtime.repo.clones import Clones, SetupFailed
+from handrail.runtime.repo.copies import copy_into, files_to_copy
 from handrail.runtime.repo.keeping import keep_unlanded
 from handrail.runtime.repo.repository import Repository
+from handrail.runtime.repo.template import Template
 from handrail.runtime.repo.trees import Trees
-from handrail.state import Change, CheckRun, StateView, Workspace
+from handrail.state import Change, CheckRun, Goal, StateView, Workspace
+from handrail.store import Address
 
 ORIGIN = "origin"
 """In a driver's home: a file that holds the path of the repository."""
@@ -22,23 +28,41 @@ class GitWorkspace:
     """Its clones are disposable: the store and the branch hold all that a resume needs."""
 
     def __init__(
-        self, settings: Workspace, repository: Repository, home: Path, shell: Shell
+        self,
+        settings: Workspace,
+        repository: Repository,
+        home: Path,
+        shell: Shell,
+        goal: Goal,
+        db: Address | None,
     ) -> None:
-        self.settings, self.repository, self.shell = settings, repository, shell
+        self.settings, self.repository, self.shell, self._home = settings, repository, shell, home
+        self._to_copy = files_to_copy(repository.checkout, settings.copy)
         home.mkdir(mode=0o700)
         (home / ORIGIN).write_bytes(bytes(repository.path))
-        # If an agent removes its `.git`, git must not go on to a repository around the temp folder.
-        (home / ".git").write_text("This is no repository.\n")
-        repository.make_template(template := home / "template")
-        self.trees = Trees(shutil.copytree(template, home / "trees"))
-        setup = self._set_up if settings.setup else None
+        if settings.sandbox and not settings.wrapper:
+            launcher = replace(shell.launcher, sandbox=self._sandbox(db))
+            self.shell = replace(shell, launcher=launcher)
+        writes = [*goal.writes, *(glob for task in goal.tasks for glob in task.writes)]
+        template = Template.make(home / "template", repository, writes)
+        self.trees = Trees(shutil.copytree(template.gitdir, home / "trees"))
+        setup = self._set_up if settings.setup or self._to_copy else None
         self.for_agents = Clones(template, self.trees, settings.repo.name, setup)
-        # No agent ever sees these, so nothing that one leaves behind can make a check pass.
-        self.for_checks = Clones(template, self.trees, settings.repo.name, setup)
+        self.for_checks = self.for_agents.for_checks()
 
     def check(self, command: str, commit: str, change: Change | None = None) -> CheckRun:
-        with self.for_checks.at(commit, change) as clone:
-            return self.shell.run(command, clone.path)
+        try:
+            with self.for_checks.at(commit, change) as clone:
+                return self.shell.run(command, clone.path)
+        except SetupFailed as failed:
+            if not failed.is_due_to_the_work:
+                raise
+            output = f"[this is the workspace's setup, in a new clone]\n{failed.ran.output}"
+            return failed.ran.model_copy(update={"output": output})
+
+    def is_users(self, file: Path, writes: Sequence[str]) -> bool:
+        """Whether a write to it is one that was meant for a clone."""
+        return not file.is_relative_to(self._home) and self.repository.is_users(file, writes)
 
     def put_first_on_path(self, roots: Sequence[str]) -> None:
         """These folders of a clone, for Python."""
@@ -57,5 +81,29 @@ class GitWorkspace:
     def keep_unlanded(self, view: StateView) -> None:
         keep_unlanded(view, self.trees, self.repository)
 
-    def _set_up(self, folder: Path) -> CheckRun:
-        return self.shell.run(self.settings.setup or "", folder)
+    def _set_up(self, clone: Clone) -> None:
+        copy_into(clone.path, self._to_copy)
+        with clone.being_set_up(command := self.settings.setup):
+            if command and not (ran := self.shell.run(command, clone.path)).passed:
+                raise SetupFailed(ran)
+
+    def _sandbox(self, db: Address | None) -> Sandbox:
+        repository = self.repository
+        spared = {
+            self._home: "the run's clones",
+            repository.checkout.resolve(): "your checkout",
+            repository.own("objects").parent.resolve(): "your repository",
+        }
+        if isinstance(db, Path):
+            beside = (db.with_name(db.name + end) for end in ("", "-wal", "-shm", "-journal"))
+            spared |= dict.fromkeys(beside, "the run's database")
+        for path in self.settings.writable:
+            for place, name in spared.items():
+                if path.is_relative_to(place) or place.is_relative_to(path):
+                    raise InputError(
+                        f"the workspace's writable path {path} overlaps {name}, {place}, which "
+                        "no agent may write to; name a path beside that"
+                    )
+            if not path.exists():
+                path.mkdir(parents=True)
+        return Sandbox.with_caches(self._home / "tmp", [*spared], self.settings.writable)

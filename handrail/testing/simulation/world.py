@@ -70,9 +70,6 @@ class FakeRepository:
         self.require_at(head, to)
         self._move(to)
 
-    def diff(self, old: str, new: str) -> str:
-        return json.dumps(self.files(new))
-
     def _move(self, commit: str) -> None:
         self._life.risk_death()
         self.tip = commit
@@ -107,7 +104,10 @@ class FakeClone:
     def reset(self, commit: str, tree: str | None = None) -> None:
         self._repository.checkouts[self.path] = self._repository.files(tree or commit)
 
-    def change(self, base: str, is_forbidden: Callable[[str], bool]) -> Change:
+    def diff(self, old: str, new: str) -> str:
+        return json.dumps(self._repository.files(new))
+
+    def change(self, base: str, writes: object, is_forbidden: Callable[[str], bool]) -> Change:
         old, new = self._repository.files(base), self._repository.checkouts[self.path]
         edits = {path: text for path, text in sorted(new.items()) if old.get(path) != text}
         allowed = {path: (old.get(path), new[path]) for path in edits if not is_forbidden(path)}
@@ -120,7 +120,7 @@ class FakeClone:
             patch=json.dumps(allowed),
         )
 
-    def begin_turn(self, *_: str) -> None:
+    def begin_turn(self, *_: object) -> None:
         """Edits that do not land are not kept here."""
 
     def end_turn(self) -> None:
@@ -157,6 +157,9 @@ class FakeWorkspace:
     def check(self, command: str, commit: str, change: Change | None = None) -> CheckRun:
         with self.at(commit, change) as clone:
             return self.shell.run(command, clone.path)
+
+    def is_users(self, file: Path, writes: object) -> bool:
+        return False
 
     def keep_unlanded(self, view: object) -> None:
         """Edits that do not land are not kept here."""

@@ -1,0 +1,113 @@
+"""Running a script so that it fails when any of its commands fails.
+
+`set -e` does most of that. It overlooks all but the end of a pipeline, a command before `&&` or
+after `!`, and a job that `wait` waits for. `pipefail` is no cure: it fails `yes | head`, and passes
+`! pytest | grep FAILED`. So after each such command the script calls a function that returns its
+true status, and `set -e` acts on that. `bash -n`, which runs nothing, says where a command ends.
+"""
+
+import re
+import shutil
+import signal
+import subprocess
+from collections.abc import Iterator
+from contextvars import Context
+from functools import lru_cache
+
+from handrail.errors import InputError
+
+# 141 is a writer whose reader had seen enough. In a condition, a pipeline that failed only before
+# its end is neither true nor false, so `exit` is given and the script fails.
+_FUNCTIONS = """
+shopt -s inherit_errexit 2>/dev/null || set -o posix;
+handrail_status() {
+  local last=$? all=("${PIPESTATUS[@]}") each;
+  if [[ $- == *e* && $last == 0 && ${all[${#all[@]}-1]} == 0 ]]; then
+    for each in "${all[@]}"; do [[ $each == 0 || $each == 141 ]] || "${1:-return}" "$each"; done;
+  fi;
+  return "$last";
+};
+wait() {
+  if [[ $# != 0 || $- != *e* ]]; then builtin wait "$@"; return; fi;
+  local each jobs=${handrail_jobs-}; handrail_jobs=;
+  for each in $jobs; do
+    builtin wait "$each" 2>/dev/null || { each=$?; ((each >= 127)) || return "$each"; };
+  done;
+  builtin wait;
+};
+"""
+_PRELUDE = " ".join(_FUNCTIONS.split())  # on one line, so that errors name the user's own lines
+_OVERLOOKED = re.compile(r"[|&!]")
+# Escapes, `$(<file)` and redirections are matched only to be passed over.
+_ENDINGS = re.compile(
+    r"\\.|\$\(<[^()]*\)|[<>]&|&>|\|&|(?P<end>&&|\|\||;;?&?|[&\n]|(?<!\))\)|(?<=[ \t])#)", re.DOTALL
+)
+# A call overwrites PIPESTATUS, and bash 5.2 loses a `;` that follows a here-document within `$( )`.
+_SPOILT_BY_CALLS = re.compile(r"PIPESTATUS|[$<>]\((?!\()(.*|[^)]*)(?<!<)<<(?!<)")
+_BEFORE_A_BRANCH = re.compile(r"(;|#.*)?\s*(then|do)\s")
+
+
+def bash() -> str:
+    if (found := shutil.which("bash") or shutil.which("/bin/bash")) is None:
+        raise InputError("checks, the guard and the setup need bash, and none is on the PATH")
+    return found
+
+
+def strict_argv(script: str) -> list[str]:
+    return [bash(), "--norc", "-ec", f"{_PRELUDE} {_with_statuses(script)}", "bash"]
+
+
+@lru_cache(maxsize=256)
+def _with_statuses(script: str) -> str:
+    if not _OVERLOOKED.search(script):
+        return script
+    if _SPOILT_BY_CALLS.search(script):
+        return f"set -o pipefail; {script}"
+    done, unfinished = list[str](), ""
+    for line in script.split("\n"):
+        unfinished += f"{line}\n"
+        if _parses(unfinished):
+            done += _pieces(unfinished) if _OVERLOOKED.search(unfinished) else [unfinished]
+            unfinished = ""
+    return "".join([*done, unfinished])
+
+
+def _pieces(text: str) -> Iterator[str]:
+    """Whole lines of a script, with a call after each of their commands."""
+    ends = [end for end in _ENDINGS.finditer(text) if end["end"] and _ends_a_command(text, end)]
+    done = 0
+    for place, end in enumerate(ends):
+        yield text[done : end.start()]
+        done = end.end()
+        call = "handrail_status" + " exit" * bool(_BEFORE_A_BRANCH.match(text, end.start()))
+        if end[0] == "&":
+            yield '& handrail_jobs+=" $!"; '
+        elif end[0] == "||" or (end[0] == "&&" and _must_stay_whole(text, ends[place:])):
+            yield f" && {call} {end[0]}"
+        else:  # before `&&`, but not before `;`, `set -e` is off even within a loop
+            yield f"; {call} {end[0]}"
+    yield text[done:]
+
+
+def _ends_a_command(text: str, end: re.Match[str]) -> bool:
+    """Another command may follow there, and a stray `fi` may not, as it could within quotes."""
+    before, after = text[: end.start()], text[end.start() :]
+    return _parses(f"{before}; : {after}") and not _parses(f"{before}; fi {after}")
+
+
+def _must_stay_whole(text: str, ends: list[re.Match[str]]) -> bool:
+    """Whether the `&&` list that goes on at the first of these ends in `||` or `&`."""
+    ours = (end for end in ends if end[0] != "&&" and _parses(text[ends[0].end() : end.start()]))
+    return any(end[0] in ("||", "&") for end in ends) and next(ours, [""])[0] in ("||", "&")
+
+
+def _parses(text: str) -> bool:
+    argv = [bash(), "--norc", "-O", "extglob", "-n"]
+    whole = ("{ " + text.removesuffix("\n") + "\n}").encode()
+    # In no turn's context, and out of a Ctrl-C's reach.
+    ran = Context().run(
+        subprocess.run, argv, input=whole, capture_output=True, env={}, start_new_session=True
+    )
+    if -ran.returncode in (signal.SIGINT, signal.SIGTERM):  # a shutdown signals every process
+        return _parses(text)
+    return not (ran.returncode or ran.stderr)

@@ -1,0 +1,126 @@
+"""What a clone's setup has read and left, which says how long it is as good as a fresh one."""
+
+import os
+import re
+import shutil
+import stat
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+from handrail.runtime.repo.checkout import Checkout
+from handrail.runtime.repo.entries import ABSENT, FILES, Edit
+
+Stamps = dict[bytes, tuple[int, ...]]
+"""By path, what changes with a file. A folder has an empty one."""
+
+# Tools look for these by name, which leaves no trace when there is none.
+_OF_SETTINGS = re.compile(r"\..*|.*\.(toml|cfg|ini|json|ya?ml|lock|mod|work)|setup\.py|build\.rs")
+_MOST_SCRIPT_BYTES = 100_000
+
+
+@dataclass(frozen=True)
+class SetupInputs:
+    tree: str
+    """What the setup ran on."""
+    files: frozenset[PurePosixPath] | None
+    """Those that it read. None if the file system does not say."""
+    is_listed: dict[PurePosixPath, bool]
+    """For each folder of the tree, whether the setup listed it."""
+    words: frozenset[str]
+    """Those of its command and its files, any of which may name a file that it looks for."""
+
+    def are_changed_by(self, edits: list[Edit]) -> bool:
+        if self.files is None:
+            return bool(edits)
+        homes = {PurePosixPath(), *(file.parent for file in self.files)}
+        for edit in edits:
+            path = PurePosixPath(os.fsdecode(edit.path))
+            if path in self.files or not {edit.old.mode, edit.new.mode} <= {*FILES, ABSENT}:
+                return True
+            if edit.old.mode != edit.new.mode and (
+                path.name in self.words
+                or (path.parent in homes and _OF_SETTINGS.fullmatch(path.name))
+                or next(self.is_listed[each] for each in path.parents if each in self.is_listed)
+            ):
+                return True
+        return False
+
+
+class SetupWatch:
+    """Sees what a setup reads, by the times of access that it changes."""
+
+    def __init__(self, checkout: Checkout, command: str) -> None:
+        self._root, self._tree, self._command = checkout.path, checkout.tree, command
+        tracked = (entry for entry in checkout.files() if entry.mode in FILES)
+        self._files = [PurePosixPath(os.fsdecode(entry.path)) for entry in tracked]
+        self._folders = {PurePosixPath(), *(each for file in self._files for each in file.parents)}
+        for path in [*self._files, *self._folders]:
+            _mark_unread(self._root / path)
+        # Or a setup's `git describe --dirty` would read each file that is as new as the index.
+        later = (index := self._root / ".git/index").stat().st_mtime + 2
+        os.utime(index, (later, later))
+        self._is_kept = _are_access_times_kept(checkout.gitdir / "info/exclude")
+
+    def inputs(self) -> SetupInputs:
+        """Ask before anything else reads the clone."""
+        read = [file for file in self._files if _was_read(self._root / file)]
+        is_listed = {folder: _was_read(self._root / folder) for folder in self._folders}
+        texts = [self._command, *_small_texts(self._root / file for file in read)]
+        words = frozenset(word for text in texts for word in re.findall(r"[\w.+-]+", text))
+        return SetupInputs(self._tree, frozenset(read) if self._is_kept else None, is_listed, words)
+
+
+def stamps(root: Path, paths: Iterable[bytes]) -> Stamps:
+    """Of these and all that is below them, but for bytecode."""
+    found, pending, top = Stamps(), [path.removesuffix(b"/") for path in paths], bytes(root) + b"/"
+    while pending:
+        with suppress(OSError):
+            about = os.lstat(top + (path := pending.pop()))
+            if stat.S_ISDIR(about.st_mode):
+                found[path] = ()
+                names = os.listdir(top + path)  # noqa: PTH208
+                pending += [path + b"/" + name for name in names if name != b"__pycache__"]
+            else:
+                found[path] = about.st_mode, about.st_size, about.st_mtime_ns
+    return found
+
+
+def put_back(root: Path, before: Stamps, now: Stamps) -> bool:
+    """Remove what was added. False if something else has changed."""
+    if any(now.get(path) != stamp for path, stamp in before.items()):
+        return False
+    for path in sorted(now.keys() - before.keys(), reverse=True):
+        added = root / os.fsdecode(path)
+        if now[path]:
+            added.unlink()
+        else:
+            shutil.rmtree(added)
+    return True
+
+
+def _mark_unread(path: Path) -> None:
+    with suppress(FileNotFoundError):  # it is outside a sparse checkout
+        os.utime(path, ns=(0, path.stat().st_mtime_ns))
+
+
+def _was_read(path: Path) -> bool:
+    with suppress(OSError):
+        return path.stat().st_atime_ns != 0
+    return False
+
+
+def _are_access_times_kept(file: Path) -> bool:
+    """Not on a disk that is mounted with `noatime` or `nodiratime`."""
+    _mark_unread(file)
+    _mark_unread(file.parent)
+    file.read_bytes()
+    list(file.parent.iterdir())
+    return _was_read(file) and _was_read(file.parent)
+
+
+def _small_texts(files: Iterable[Path]) -> Iterator[str]:
+    for file in files:
+        with suppress(OSError), file.open("rb") as opened:
+            yield opened.read(_MOST_SCRIPT_BYTES).decode(errors="replace")
