@@ -17,7 +17,7 @@ from handrail.agents.turn import Turn
 from handrail.keys import Keys
 from handrail.metering import Meter, TurnFailed
 from handrail.process import Adopter
-from handrail.process.stray_writes import refuse_writes_to
+from handrail.process.stray_writes import WriteGuard
 from handrail.state import Done, Failed, Return
 from handrail.threads import Leash, OutOfTime, Stopped, background_loop, spawn
 
@@ -35,13 +35,13 @@ class FunctionAgent:
     def __call__(self, turn: Turn, leash: Leash) -> Return:
         meter = Meter(turn.account, turn.role.model_copy(update=self._defaults))
         adopter = Adopter(turn.launcher.mark, turn.launcher.sandbox, turn.workdir)
-        trace = tracing.current()
+        guard, trace = WriteGuard(turn.is_users), tracing.current()
 
         def enter() -> None:
             _turn.set(turn)
             meter.switch_on()
             adopter.switch_on()
-            refuse_writes_to(turn.is_users)
+            guard.switch_on()
             echo.switch_on(turn.launcher.show)
             tracing.carry_on(trace)
 
@@ -58,6 +58,7 @@ class FunctionAgent:
             # Only now: a turn that returns may be keeping a tool's server for the next.
             adopter.end()
             raise
+        guard.has_returned = True
         if meter.failure:  # the agent may have caught it, and returned an apology
             turn.ran_out.set()
             return failure(meter.failure, turn)

@@ -71,8 +71,13 @@ def _count_approval(draft: Draft, roster: Roster, receipt: Receipt) -> None:
 def _count_landing(draft: Draft, landing: Landing) -> None:
     if draft.head and landing.task_id != GOAL:
         draft.patch(landing.task_id, landing=draft.now)
-    changed = landing.head != landing.base
-    _close(draft, landing.task_id, "it is on the branch" if changed else "it passed every gate")
+    if landing.is_unchanged:
+        reason = "it changed no file, and its check was green before the run"
+        _close(draft, landing.task_id, reason, TaskStatus.UNCHANGED)
+    elif landing.head != landing.base:
+        _close(draft, landing.task_id, "it is on the branch")
+    else:
+        _close(draft, landing.task_id, "it passed every gate")
 
 
 def _await_reviewers(draft: Draft, task_id: str, reviewers: list[str]) -> None:
@@ -93,10 +98,12 @@ def _admit_shared(draft: Draft, task_id: str) -> None:
         draft.merge("shared", {str(draft.progress(task_id).work): write.to_json()})
 
 
-def _close(draft: Draft, task_id: str, reason: str) -> None:
+def _close(
+    draft: Draft, task_id: str, reason: str, status: TaskStatus = TaskStatus.ACCEPTED
+) -> None:
     _admit_shared(draft, task_id)
-    draft.patch(task_id, status=TaskStatus.ACCEPTED, owns=False)
+    draft.patch(task_id, status=status, owns=False)
     draft.count("closed")
-    draft.log(Kind.ACCEPTED, reason, task_id, draft.progress(task_id).role)
+    draft.log(Kind(status), reason, task_id, draft.progress(task_id).role)
     if draft.head and task_id != GOAL:
         draft.writes["audit"] = "due"

@@ -15,6 +15,7 @@ from handrail.state import (
     RunStatus,
     Snapshot,
     StateView,
+    TaskStatus,
     TeamState,
     Update,
     typed_output,
@@ -55,6 +56,8 @@ def _closing(view: StateView, stopped: Reached[RunReason] | None) -> Entry:
         kind, reason = Kind.STOPPED, str(stopped)
     elif asked := view.state["questions"]:
         kind, reason = Kind.WAITING, f"for answers to {plural(len(asked), 'question')}"
+    elif idle := sum(view.status(name) == TaskStatus.UNCHANGED for name in view.task_ids):
+        kind, reason = Kind.DONE, f"{plural(idle, 'task')} changed nothing; any others are accepted"
     else:
         kind, reason = Kind.DONE, "every task is accepted"
     return Entry(step=view.state["step"], kind=kind, reason=reason)

@@ -6,11 +6,13 @@ No sandbox can go around a part of this process, but Python reports each write b
 import errno
 import os
 import sys
+import threading
 from collections.abc import Callable
 from contextvars import ContextVar
-from functools import cache
+from functools import cache, wraps
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 IsUsers = Callable[[Path], bool]
 
@@ -26,23 +28,46 @@ _PATHS: dict[str, list[tuple[int, int | None]]] = {
 }
 _THROUGH_LINKS = ("open", "os.truncate", "os.chmod")
 
-_is_users: ContextVar[IsUsers | None] = ContextVar("handrail_is_users", default=None)
+
+class WriteGuard:
+    """Of one turn."""
+
+    def __init__(self, is_users: IsUsers | None) -> None:
+        self.is_users, self.has_returned = is_users, False
+
+    def switch_on(self) -> None:
+        """For this thread or task, those that inherit its context, and threads that they start."""
+        if self.is_users:
+            _listen()
+            _guard.set(self)
 
 
-def refuse_writes_to(is_users: IsUsers | None) -> None:
-    """For this thread or task, and those that inherit its context."""
-    if is_users:
-        _listen()
-        _is_users.set(is_users)
+_guard: ContextVar[WriteGuard | None] = ContextVar("handrail_write_guard", default=None)
+_of_threads: WeakKeyDictionary[threading.Thread, WriteGuard] = WeakKeyDictionary()
+
+
+def _current() -> WriteGuard | None:
+    """A pool's thread may go on to do the user's own work, once the turn has returned."""
+    inherited = _of_threads.get(threading.current_thread()) if _of_threads else None
+    return _guard.get() or (inherited if inherited and not inherited.has_returned else None)
 
 
 @cache
 def _listen() -> None:
     sys.addaudithook(_on_event)
+    start = threading.Thread.start
+
+    @wraps(start)
+    def start_guarded(thread: threading.Thread) -> None:  # Python 3.11 does not report this
+        if guard := _current():
+            _of_threads[thread] = guard
+        start(thread)
+
+    threading.Thread.start = start_guarded  # type: ignore[method-assign, assignment]
 
 
 def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
-    if event not in _PATHS or not (is_users := _is_users.get()):
+    if event not in _PATHS or not ((guard := _current()) and (is_users := guard.is_users)):
         return
     if event == "open" and not arguments[2] & _WRITING:
         return

@@ -157,6 +157,8 @@ class Landing(_Stamped):
     refusal: str | None = None
     is_conflict: bool = False
     """Whether it was refused only because another task got there first."""
+    is_unchanged: bool = False
+    """Whether nothing shows that any work was done."""
 
 
 class Audit(_Stamped):

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from handrail.state.frontier import Lease, Stage, TaskStatus
+from handrail.state.frontier import PASSED, Lease, Stage
 from handrail.state.goal import GOAL
 from handrail.state.handoff import Evidence, Handoff, Remaining
 from handrail.state.returns import Transfer, Work
@@ -63,7 +63,7 @@ def _for_worker(
         sender = view.receipt(transfer_at).role
         brief, expects = transfer.brief or brief, transfer.expects or expects
     work = view.work(progress.work)
-    accepted = [name for name in view.needs(task_id) if view.status(name) == TaskStatus.ACCEPTED]
+    accepted = [name for name in view.needs(task_id) if view.status(name) in PASSED]
     setbacks = [_setback(view, name) for name in view.failures()] if task_id == GOAL else []
     weighed = accepted if task_id == GOAL and roster.orchestration else []
     return Handoff(

@@ -16,6 +16,8 @@ from handrail.state.spend import Usage
 class TaskStatus(StrEnum):
     OPEN = "open"
     ACCEPTED = "accepted"
+    UNCHANGED = "unchanged"
+    """It had files to write and changed none, and its check was green before the run."""
     FAILED = "failed"
     BLOCKED = "blocked"
     WAITING = "waiting"
@@ -24,7 +26,9 @@ class TaskStatus(StrEnum):
     """The coordinator planned it, it failed, and a later plan does without it."""
 
 
-CLOSED = (TaskStatus.ACCEPTED, TaskStatus.REPLACED)
+PASSED = (TaskStatus.ACCEPTED, TaskStatus.UNCHANGED)
+"""These have passed every gate, so what comes after them can start."""
+CLOSED = (*PASSED, TaskStatus.REPLACED)
 """Nothing more is owed for these."""
 
 

@@ -28,6 +28,7 @@ class Kind(StrEnum):
     APPROVED = "approved"
     LANDED = "landed"
     ACCEPTED = "accepted"
+    UNCHANGED = "unchanged"
     AUDITED = "audited"
     UNDONE = "undone"
     FAILED = "failed"

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 
 from handrail.state.briefing import remaining
-from handrail.state.frontier import Lease, Stage, TaskStatus
+from handrail.state.frontier import PASSED, Lease, Stage, TaskStatus
 from handrail.state.goal import GOAL
 from handrail.state.handoff import Remaining
 from handrail.state.record import Json, Record
@@ -81,7 +81,7 @@ class Frontier(Mapping[str, Standing]):
 
     @property
     def done(self) -> list[str]:
-        return _first(name for name in self if self._view.status(name) == TaskStatus.ACCEPTED)
+        return _first(name for name in self if self._view.status(name) in PASSED)
 
     @property
     def budget(self) -> Remaining:

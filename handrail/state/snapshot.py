@@ -75,13 +75,12 @@ class Snapshot:
 
     def result_of(self, task_id: str) -> TaskResult:
         view, progress = self.view, self.view.progress(task_id)
-        landing = None if progress.landing is None else view.landing(progress.landing)
         return TaskResult(
             status=progress.status,
             reason=progress.reason,
             output=typed_output(view, self._roster, task_id),
             feedback=progress.objections,
-            commit=landing.head if landing and landing.head != landing.base else None,
+            commit=view.commit_of(task_id),
             spend=progress.spent,
         )
 

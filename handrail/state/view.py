@@ -101,6 +101,12 @@ class StateView:
     def landing(self, index: int = -1) -> Landing:
         return Landing.model_validate(self.state["arrivals"][index])
 
+    def commit_of(self, task_id: str) -> str | None:
+        """Where the task's edits have landed, if they have."""
+        index = self.progress(task_id).landing
+        landing = None if index is None else self.landing(index)
+        return landing.head if landing and landing.head != landing.base else None
+
     def planned(self, task_id: str) -> Planned:
         return Planned.model_validate(self.state["tasks"][task_id])
 

@@ -4,8 +4,9 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from handrail.state import Json, Stage, StateView, TaskStatus
+from handrail.state import Json, Stage, StateView
 from handrail.state.arrivals import is_turn
+from handrail.state.frontier import PASSED
 from handrail.state.reached import turn_cap
 
 
@@ -39,7 +40,7 @@ def handoffs(view: StateView, begun: Collection[str]) -> list[Passage]:
     running = {lease.task_id: lease for lease in view.leases.values() if lease.is_turn}
     waiting: list[Passage] = []
     for task_id, receipt in latest.items():
-        if task_id not in view.state["tasks"] or view.status(task_id) == TaskStatus.ACCEPTED:
+        if task_id not in view.state["tasks"] or view.status(task_id) in PASSED:
             continue
         progress, lease = view.progress(task_id), running.get(task_id)
         sender = makers.get(task_id, "orchestrator")

@@ -24,6 +24,7 @@ URGENCY = [
     TaskStatus.WAITING,
     TaskStatus.FAILED,
     TaskStatus.BLOCKED,
+    TaskStatus.UNCHANGED,
     TaskStatus.OPEN,
     TaskStatus.ACCEPTED,
     TaskStatus.REPLACED,

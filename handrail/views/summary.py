@@ -51,6 +51,8 @@ def question_in_full(question: Question) -> Text:
 
 
 def detail(task: TaskResult) -> str:
+    if task.status == TaskStatus.UNCHANGED:
+        return "it changed no file, and its check was green before the run"
     if task.status != TaskStatus.ACCEPTED:
         return ": ".join(filter(None, [task.reason, *map(one_line, task.feedback[:1])]))
     if task.commit:

@@ -11,6 +11,7 @@ COLOURS = {
     "done": "green",
     "refused": "yellow",
     "stale": "yellow",
+    "unchanged": "yellow",
     "undone": "yellow",
     "notice": "yellow",
     "blocked": "yellow",

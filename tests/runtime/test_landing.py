@@ -5,7 +5,7 @@ from typing import Annotated, TypedDict
 
 import pytest
 
-from handrail import Done, InputError, Limits, Task, Workspace
+from handrail import Done, InputError, Limits, Split, Task, Workspace
 from handrail.reducers import append
 from tests.kit import PATIENCE, Spy, approve, entries, git, goal, statuses, team, when, write
 
@@ -67,8 +67,39 @@ def test_no_diff_is_refused_unless_a_check_shows_that_none_was_needed(repo):
     project = repo({"a": "", "b": ""})
     crew = team(lambda turn: "Done.", workspace=project.workspace())
     result = crew.run(goal(owner("a"), owner("b", check="true")))
-    assert (statuses(result), project.landed(result)) == ({"a": "failed", "b": "accepted"}, [])
+    assert (statuses(result), project.landed(result)) == ({"a": "failed", "b": "unchanged"}, [])
     assert "changed no file" in result.tasks["a"].feedback[0]
+
+
+def test_idle_work_under_a_check_that_was_green_is_unchanged_and_blocks_nothing(repo, db):
+    def work(turn):
+        if turn.handoff.task_id == "fixes":
+            write(turn.workdir, {"fixed": ""})
+        return f"after {list(turn.handoff.inputs)}"
+
+    tasks = [
+        owner("idle", check="true"),
+        Task(id="fixes", writes="fixed", after="idle"),
+        owner("idle later", check="true", after="fixes"),
+        owner("was red", check="test -e fixed", after="idle later"),
+    ]
+    result = team(work, approve, workspace=repo({"a": ""}).workspace()).run(goal(*tasks), db)
+    assert list(statuses(result).values()) == ["unchanged", "accepted", "unchanged", "accepted"]
+    assert (result.status, result.tasks["fixes"].output) == ("done", "after ['idle']")
+    assert "2 of 4 tasks accepted" in str(result)
+    assert [entry.task_id for entry in entries(result, "accepted")] == ["fixes", "was red"]
+    assert result.ledger[-1].reason.startswith("2 tasks changed nothing")
+
+
+@pytest.mark.parametrize(("writes", "status"), [(["a"], "accepted"), ([], "unchanged")])
+def test_a_split_task_is_unchanged_only_if_no_part_has_landed(writes, status, repo):
+    def work(turn):
+        if turn.handoff.task_id == "part":
+            return write(turn.workdir, dict.fromkeys(writes, "new"))
+        return "Whole" if turn.handoff.inputs else Split([Task(id="part", writes=writes)])
+
+    result = team(work, workspace=repo({"a": ""}).workspace()).run(goal(owner("a", check="true")))
+    assert result.tasks["a"].status == status
 
 
 def in_order(crew_for, tasks):

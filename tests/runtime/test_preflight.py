@@ -179,6 +179,17 @@ def test_a_check_that_hides_its_interpreter_tests_the_lanes_code_too(check, in_a
     assert team(reprice, workspace=project.workspace()).run(goal(task)).status == "done"
 
 
+def test_so_does_it_in_a_project_with_no_src_folder(repo, tmp_path):
+    venv.create(env := tmp_path / "env", symlinks=True)
+    hidden = f"python=$(echo {tmp_path}/env/b?n/python); $python tests/check.py"
+    files = {"shop.py": "price = 1", "tests/check.py": "import shop; exit(shop.price != 1)"}
+    project = repo({**files, "pyproject.toml": "", "hidden.sh": hidden})
+    write(sysconfig.get_path("purelib", vars={"base": env}), {"shop.pth": str(project.path)})
+    crew = team(["sh", "-c", "echo price = 2 > shop.py"], workspace=project.workspace())
+    task = Task(id="t", writes="shop.py", check="sh hidden.sh")
+    assert crew.run(goal(task)).tasks["t"].status == "failed"
+
+
 @pytest.mark.parametrize("check", ["make test", "env -i {env}/bin/python check.py"])
 def test_a_hidden_change_of_the_import_path_is_refused(check, in_another_environment):
     """F5."""

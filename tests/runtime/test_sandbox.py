@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import landlockpy
@@ -144,7 +145,7 @@ async def forgets_in_a_coroutine(turn):
     "work",
     [
         lambda turn: open("src/a.py", "w"),  # noqa: PTH123, SIM115
-        lambda turn: Path("src/a.py").absolute().open("r+"),  # noqa: SIM115
+        lambda turn: Path("src/a.py").absolute().open("r+"),
         lambda turn: Path("src/new.py").write_text("the agent's"),
         lambda turn: Path("other").unlink(),
         lambda turn: Path("../link").write_text(""),
@@ -152,6 +153,7 @@ async def forgets_in_a_coroutine(turn):
         lambda turn: shutil.move(turn.workdir / "other", "src/a.py"),
         lambda turn: shutil.rmtree("src"),
         lambda turn: os.truncate("src/a.py", 0),
+        lambda turn: ThreadPoolExecutor().submit(Path("other").unlink).result(),
         forgets_in_a_coroutine,
     ],
 )
@@ -177,11 +179,13 @@ def test_a_python_agent_may_read_the_checkout_and_keep_a_log_there(repo, monkeyp
     project = repo({"a": "old"})
     monkeypatch.chdir(project.path)
 
+    pool = ThreadPoolExecutor(1)
+
     def work(turn):
-        Path("agent.log").write_text(Path("a").read_text())
+        pool.submit(Path("agent.log").write_text, Path("a").read_text()).result()
         write(turn.workdir, {"a": "new"})
 
     crew = Team([Role(id="w", agent=work)], workspace=project.workspace())
     assert crew.run(goal(Task(id="t", writes="a"))).status == "done"
-    Path("a").write_text("and outside a turn, so may anybody")
+    pool.submit(Path("a").write_text, "after the turn, its threads are the user's").result()
     project.settle()

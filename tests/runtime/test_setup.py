@@ -1,4 +1,4 @@
-"""P7: a check sees what a fresh clone with a fresh setup would, and the setup runs only for that."""
+"""P7: a check sees what a fresh clone with a fresh setup would. The setup runs only for that."""
 
 from pathlib import Path
 

@@ -45,9 +45,12 @@ def import_roots(checks: dict[str, str], repository: Repository, probe: Probe) -
     """The folders, from the repository's root, whose modules a check would take from elsewhere."""
     roots = {root for _, root, _ in _strays(checks, repository, probe)}
     if not all(_interpreter(step) for check in checks for step in _commands(check)):
-        # Nothing finds a package under `src` unless it is installed, and who knows from where.
-        modules = _modules(repository.files())
-        roots |= {root for root, _, is_package in modules if is_package and root == "src"}
+        # The project may be installed for an interpreter that is nowhere in sight.
+        files = repository.files()
+        is_installable = not {"pyproject.toml", "setup.py"}.isdisjoint(files)
+        for root, _, is_package in _modules(files):
+            if (is_package and root == "src") or (is_installable and not root):
+                roots.add(root)
     return sorted(roots)
 
 

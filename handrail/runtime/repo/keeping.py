@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from handrail.runtime.repo.clone import Clone
 from handrail.runtime.repo.repository import Repository
 from handrail.runtime.repo.trees import Trees
-from handrail.state import Change, Done, Receipt, StateView, TaskStatus
+from handrail.state import Change, Done, Receipt, StateView
+from handrail.state.frontier import PASSED
 
 _UNSAVED = "Edits that turn {} left in its clone"
 _UNLANDED = "Work of turn {} that did not land"
@@ -39,7 +40,7 @@ def _unlanded(view: StateView) -> Iterator[tuple[Receipt, Change]]:
         receipt = view.receipt(index)
         progress = view.progress(receipt.task_id)
         if index == progress.edits:
-            is_unlanded = progress.status != TaskStatus.ACCEPTED
+            is_unlanded = progress.status not in PASSED
         else:  # the edits of any other return were carried on, unless they no longer applied
             latest = view.edits(receipt.task_id)
             is_carried = latest and {*stored["change"]["files"]} <= {*latest.files}

@@ -6,7 +6,7 @@ from textwrap import shorten
 from handrail.errors import printable
 from handrail.keys import Keys
 from handrail.runtime.repo.workspace import GitWorkspace
-from handrail.state import Audit, Landing, Lease, Roster, StateView, Task
+from handrail.state import GOAL, Audit, Landing, Lease, Roster, StateView, Task
 
 
 def land(workspace: GitWorkspace | None, view: StateView, lease: Lease, roster: Roster) -> Landing:
@@ -43,9 +43,24 @@ def land(workspace: GitWorkspace | None, view: StateView, lease: Lease, roster: 
     for name, command in (("check", task.check), ("guard", guard), ("setup", setup)):
         if command and not (ran := workspace.check(command, commit)).passed:
             return outcome(refusal=f"on the head of the branch, the {name} {ran}")
-    if not is_empty:
-        workspace.repository.advance(trees.gitdir, commit)
+    if is_empty:
+        return outcome().model_copy(update={"is_unchanged": _was_idle(workspace, view, task)})
+    workspace.repository.advance(trees.gitdir, commit)
     return outcome(commit)
+
+
+def _was_idle(workspace: GitWorkspace, view: StateView, task: Task) -> bool:
+    """Of a task with no edits. A check that another task has turned green does show something."""
+    assert view.opened and view.opened.head
+    if task.id == GOAL or not task.writes or _have_parts_landed(view, task.id):
+        return False
+    start = view.opened.head
+    return not task.check or view.head == start or workspace.check(task.check, start).passed
+
+
+def _have_parts_landed(view: StateView, task_id: str) -> bool:
+    parts = view.parts(task_id)
+    return any(view.commit_of(part) or _have_parts_landed(view, part) for part in parts)
 
 
 def audit(workspace: GitWorkspace, view: StateView, lease: Lease) -> Audit:

@@ -118,7 +118,7 @@ class Witness:
     def _read(self, entry: Entry, view: StateView) -> None:
         facts, task_id = self.facts, entry.task_id or ""
         match entry.kind:
-            case Kind.ACCEPTED:
+            case Kind.ACCEPTED | Kind.UNCHANGED:
                 facts.accepted.add(task_id)
                 self._broken += promises.at_an_acceptance(facts, view, task_id)
             case Kind.UNDONE:

@@ -78,6 +78,33 @@ def test_an_unusual_repository_goes_through_the_store(kind, repo, temporal, tmp_
     assert git(path, "show", "handrail/r:a").split() == ["old1", "2"]
 
 
+@pytest.mark.parametrize("has_remote", [False, True])
+def test_lfs_content_goes_to_a_worker_and_comes_back(has_remote, fleet):
+    fleet.repo.git("lfs", "install", "--local")
+    write(fleet.repo.path, {".gitattributes": "*.bin filter=lfs -text", "a.bin": "one\n"})
+    fleet.repo.git("add", "--all")
+    fleet.repo.git("commit", "--message=Large")
+    git(fleet.home, "init", "--bare", hub := fleet.home / "hub.git")
+    fleet.repo.git("push", hub.as_uri(), "main")
+    fleet.repo.settle()
+    fleet.set_spec(
+        roles=[{"agent_id": "w", "command": ["sh", "-c", "echo more >> a.bin"]}],
+        tasks=[{"each": ["1", "2"], "writes": "a.bin", "check": "grep one a.bin"}],
+        workspace={"repo": "repo", **({"remote": hub.as_uri()} if has_remote else {})},
+    )
+    fleet.worker()
+    assert fleet.run().result()["status"] == "done"
+    assert fleet.repo.git("cat-file", "--filters", "handrail/r:a.bin") == "one\nmore\nmore"
+
+
+def test_a_worker_that_lacks_the_repositorys_filter_takes_no_turn(fleet):
+    write(fleet.repo.path, {".git/info/attributes": "* filter=cipher"})
+    fleet.repo.git("config", "filter.cipher.clean", "cat")
+    fleet.repo.settle()
+    fleet.worker()
+    assert "uses the git filter 'cipher'" in said(fleet.run().result(), "stopped")[0]
+
+
 def test_a_history_that_is_too_large_for_the_store_is_refused(repo, temporal, monkeypatch):
     monkeypatch.setattr(shipping, "MAX_PACK_BYTES", 100)
     project = repo({"a": ""})
