@@ -13,6 +13,7 @@ _SECRETS = ("password", "sslpassword", "oauth_client_secret")
 _HOST = re.compile(r"(\[.*\]|[^:]*)(:\d*)?")
 _NO_FILE = re.compile(r"://|\bpostgres(ql)?(:/|//)|:[^/]*@|\b(password|dbname)\s*=", re.IGNORECASE)
 _FORM = "postgresql://USER:PASSWORD@HOST:PORT/NAME"
+OWN_FOLDER = ".handrail"
 
 
 @dataclass(frozen=True)
@@ -54,20 +55,13 @@ def in_full(address: Address) -> str:
 
 def beside(address: Address, name: str) -> Path:
     """Where a file about its runs goes."""
-    return address.with_name(name) if isinstance(address, Path) else Path(".handrail", name)
+    return address.with_name(name) if isinstance(address, Path) else Path(OWN_FOLDER, name)
 
 
 def lanes_of(address: Address, run_id: str) -> Path:
     """The folder that has the output of a run's lanes, if it was watched."""
     name = address.name if isinstance(address, Path) else "postgres"
     return beside(address, f"{name}-lanes").absolute() / run_id
-
-
-def make_room_for(path: Path) -> None:
-    """handrail's own folder ignores itself in git."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    if path.parent.name == ".handrail" and not path.exists():
-        path.with_name(".gitignore").write_text("*\n")
 
 
 def _postgres(rest: str) -> PostgresUrl:

@@ -45,7 +45,7 @@ def _find(run: str, db: Address) -> tuple[bool, Json | None]:
     """Whether it is a recording, and otherwise its spec."""
     if isinstance(db, Path) and not db.exists() and names_a_file(run, ()):
         return True, None
-    with closing(Store(db, create=False)) as store:
+    with closing(Store(db, read_only=True)) as store:
         if names_a_file(run, [each.run_id for each in store.runs()]):
             return True, None
         return False, store.spec_of(run)

@@ -1,9 +1,10 @@
-"""The files that help in writing a spec. Giving them out loads nothing else."""
+"""The files that help in writing a spec."""
 
 import shlex
 from pathlib import Path
 
 from handrail.errors import InputError
+from handrail.store.files import write_new
 
 _SHIPPED = Path(__file__).parents[1] / "spec"
 
@@ -13,8 +14,7 @@ def init(path: Path) -> int:
     if path.suffix.lower() != ".toml":
         raise InputError(f"the starter is TOML, so its name must end in .toml, and {path} does not")
     try:
-        with path.open("xb") as file:
-            file.write((_SHIPPED / "starter.toml").read_bytes())
+        write_new(path, (_SHIPPED / "starter.toml").read_bytes())
     except FileExistsError:
         raise InputError(f"{path} exists already, and is left as it is") from None
     except OSError as error:

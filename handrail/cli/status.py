@@ -46,7 +46,7 @@ def status(run_id: str | None, db: Address | None, *, wants_json: bool, watch: b
         return _for_a_lane(*turn)
     if watch and (wants_json or run_id is None):
         raise InputError("--watch takes a run, and no --json")
-    with closing(Store(db := db or DEFAULT_DB, create=False)) as store:
+    with closing(Store(db := db or DEFAULT_DB, read_only=True)) as store:
         if run_id is None:
             return _list_runs(store, wants_json=wants_json)
         if watch:
@@ -72,7 +72,7 @@ def _turn_around(
 
 
 def _for_a_lane(db: Address, run_id: str, lease_id: str) -> int:
-    with closing(Store(db, create=False)) as store:
+    with closing(Store(db, read_only=True)) as store:
         view = _with_whole_bill(store, run_id, state_at(store, run_id, -1))
     if (lease := view.leases.get(lease_id)) is None:
         raise InputError(f"the turn {lease_id!r} of run {run_id!r} is over")

@@ -21,7 +21,7 @@ _WITH_REPOSITORY = ", with its edits that did not land; a branch with work on it
 
 
 def show_questions(run_id: str, db: Address, *, as_json: bool) -> int:
-    with closing(Store(db, create=False)) as store:
+    with closing(Store(db, read_only=True)) as store:
         questions = unanswered(store, run_id)
     if as_json:
         print(TypeAdapter(list[Question]).dump_json(questions, ensure_ascii=True).decode())

@@ -13,13 +13,14 @@ from pathlib import Path
 
 from rich.console import Console
 
-from handrail.address import Address, address_of, in_full, lanes_of, make_room_for
+from handrail.address import Address, address_of, in_full, lanes_of
 from handrail.cli.flags import InTmux
 from handrail.cli.tmux import Tmux
 from handrail.errors import InputError
 from handrail.graph import Run
 from handrail.spec import Spec
 from handrail.state import StateView
+from handrail.store.files import make_private_folder
 from handrail.views.lanes import Lanes
 
 
@@ -60,7 +61,8 @@ class Visible:
         self._lanes.watch(view)
 
     def _open(self, view: StateView, console: Console) -> Lanes:
-        make_room_for((folder := lanes_of(self._db, self._run_id)).parent)
+        make_private_folder((folder := lanes_of(self._db, self._run_id)).parent)
+        make_private_folder(folder)
         lanes = Lanes(folder, self._roster, self._max_children or view.limits.max_children)
         status = [sys.executable, "-P", "-m", "handrail", "status", "--watch"]
         title = f"To end the run: handrail stop {self._run_id}"

@@ -106,7 +106,7 @@ class Run:
 
     def answer(self, answers: Mapping[str, Any]) -> None:
         """By question id. The run takes them up as it goes on."""
-        with self._begun() as store:
+        with self._begun(read_only=False) as store:
             give_answers(store, self.run_id, answers)
 
     def stop(self) -> None:
@@ -148,7 +148,7 @@ class Run:
         if drive.goal is not None and drive.session is None:
             step_number(step, 0, 0, f"run {self.run_id!r}")
             return Snapshot(StateView(unopened(drive.goal, drive.roster)), drive.roster)
-        with drive.place.open() as store:
+        with drive.place.open(read_only=True) as store:
             return Snapshot(state_at(store, self.run_id, step), drive.roster)
 
     def diff(self, first: When, second: When) -> dict[str, tuple[Any, Any]]:
@@ -194,7 +194,7 @@ class Run:
                 view = state_at(store, self.run_id, -1)
         except InputError:
             return draw("team", roster=drive.roster, site=drive.site, run_id=self.run_id)
-        with drive.place.open() as store:
+        with drive.place.open(read_only=True) as store:
             is_running = not self._stepper and store.drivers.is_driven(self.run_id)
         return draw("run", state=view.state, otherwise="running" if is_running else "paused")
 
@@ -208,10 +208,10 @@ class Run:
             return recording_of(store, self.run_id)
 
     @contextmanager
-    def _begun(self) -> Iterator[Store]:
+    def _begun(self, *, read_only: bool = True) -> Iterator[Store]:
         if self._drive.goal is not None and self._drive.session is None:
             raise InputError(f"run {self.run_id!r} has not begun; take a step() first")
-        with self._drive.place.open() as store:
+        with self._drive.place.open(read_only=read_only) as store:
             yield store
 
     @contextmanager

@@ -139,7 +139,7 @@ class Team:
     ) -> Run:
         """A stored run, not yet driven. The rest is as for `resume`, and counts once it is."""
         place, endpoint = self._place(db), _endpoint(executor, db)
-        with place.open() as store:
+        with place.open(read_only=True) as store:
             store.require_run(run_id)
         new_limits = Limits.model_validate(limits or {}).model_dump(exclude_unset=True)
         changes = Changes(new_limits, answers or {}, retry, note)
@@ -170,7 +170,7 @@ class Team:
 
     def questions(self, run_id: str, db: Database | None = None) -> list[Question]:
         """Those that have no answer yet, even while the run is being driven."""
-        with self._place(db).open() as store:
+        with self._place(db).open(read_only=True) as store:
             return unanswered(store, run_id)
 
     def answer(self, run_id: str, answers: Mapping[str, Any], db: Database | None = None) -> None:
@@ -190,7 +190,7 @@ class Team:
         Raises `Divergence` if one differs, or if a turn would have been another question: the
         roles' instructions, models and versions are compared, and so is the `goal` if it is given.
         """
-        with self._place(db).open() as store:
+        with self._place(db).open(read_only=True) as store:
             if names_a_file(run_id, [run.run_id for run in store.runs()]):
                 recording = self.recording(run_id)
             else:

@@ -76,6 +76,11 @@ class Connection(ABC):
             self.failure = self.failure or "the database is closed"
             self._close()
 
+    def is_held(self, run_id: str) -> bool:
+        """Whether anybody has the run's lock."""
+        with self.holding(run_id) as is_ours:
+            return not is_ours
+
     def __str__(self) -> str:
         return str(self.address or "in memory")
 

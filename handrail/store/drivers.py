@@ -4,7 +4,7 @@ import os
 import socket
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from datetime import datetime
 from pathlib import Path
 from typing import NamedTuple
@@ -38,8 +38,11 @@ class Driver(NamedTuple):
 
     @property
     def is_elsewhere(self) -> bool:
-        """Whether only a process on another machine could tidy up after it."""
-        return bool(not self.db and self.host != socket.gethostname() and not self.home.exists())
+        """Whether only a process of another user or on another machine could tidy up after it."""
+        try:
+            return self.home.lstat().st_uid != os.geteuid()
+        except OSError:
+            return not self.db and self.host != socket.gethostname()
 
     def __str__(self) -> str:
         return f"process {self.pid} on {self.host}, since {self.since}"
@@ -51,6 +54,7 @@ _COLUMNS = ", ".join(Driver._fields)
 class Drivers:
     def __init__(self, connection: Connection) -> None:
         self._use, self._holding = connection.use, connection.holding
+        self._is_held = connection.is_held
         self._db = str(connection.address) if isinstance(connection.address, Path) else ""
 
     @contextmanager
@@ -63,9 +67,7 @@ class Drivers:
             yield
 
     def is_driven(self, run_id: str) -> bool:
-        with suppress(RunBusy), self.lock(run_id):
-            return False
-        return True
+        return self._is_held(run_id)
 
     def add(self, run_id: str, mark: str) -> Driver:
         since = f"{datetime.now().astimezone():%Y-%m-%d %H:%M:%S %Z}"

@@ -5,7 +5,7 @@ clock, people's answers, and the receipt of every finished lease.
 """
 
 import json
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -71,9 +71,14 @@ def _reserved(row: tuple[Any, ...]) -> Reserved:
 class Journal:
     """One run's part of it."""
 
-    def __init__(self, connection: Connection, run_id: str) -> None:
+    def __init__(
+        self,
+        connection: Connection,
+        run_id: str,
+        on_record: Callable[[Finished], None] | None = None,
+    ) -> None:
         self._connection, self._use = connection, connection.use
-        self._run_id = run_id
+        self._run_id, self._on_record = run_id, on_record
 
     def alone(self) -> AbstractContextManager[Sql]:
         """One transaction, during which no other process reserves or charges.
@@ -177,6 +182,8 @@ class Journal:
                 " ON CONFLICT (run_id, lease_id) DO UPDATE SET body = excluded.body",
                 (self._run_id, as_key(finished.lease_id), body),
             )
+            if self._on_record:
+                self._on_record(finished)
 
     def recorded(self, lease_id: str) -> Finished | None:
         with self._use() as sql:

@@ -14,9 +14,9 @@ class Place:
     """A database, which is open only while it is used, or a store in memory."""
 
     @contextmanager
-    def open(self, *, create: bool = False) -> Iterator[Store]:
+    def open(self, *, create: bool = False, read_only: bool = False) -> Iterator[Store]:
         if isinstance(self.where, Store):
             yield self.where
         else:
-            with closing(Store(self.where, create=create)) as store:
+            with closing(Store(self.where, create=create, read_only=read_only)) as store:
                 yield store

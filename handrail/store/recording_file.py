@@ -5,8 +5,8 @@ a change to the run alters only its own lines in a diff, and the one after.
 """
 
 import json
-import os
 import re
+import stat
 from collections.abc import Iterator
 from dataclasses import replace
 from hashlib import blake2b
@@ -19,19 +19,19 @@ from handrail.errors import InputError
 from handrail.keys import Keys
 from handrail.state import Entry, Goal, Json, Recording, read_arrival
 from handrail.state.arrivals import is_turn
+from handrail.store.files import PRIVATE_FILE, is_part_of_a_database, make_room_for, write_whole
 from handrail.store.paths import Paths
 
 FORMAT = 1
 
 _TIMES = ("began", "seconds", "needed")
 """Running totals: on each line, one slow or dear turn would change all the lines after it."""
-_SQLITE = b"SQLite format 3"
 _UNSEEN = re.compile("[\x7f-\x9f\u2028-\u202e\u2066-\u2069]")  # a terminal or an editor obeys these
 
 
 def write_recording(recording: Recording, path: Path, keys: Keys, paths: Paths) -> None:
     """All or nothing."""
-    if path.is_dir() or _is_database(path):
+    if path.is_dir() or is_part_of_a_database(path):
         raise InputError(f"a recording needs a file of its own, and {path} is not one")
     text: list[str] = []
     previous: Json = {}
@@ -40,13 +40,9 @@ def write_recording(recording: Recording, path: Path, keys: Keys, paths: Paths) 
         line = json.dumps({**body, "sum": _sum(previous, body)}, ensure_ascii=False)
         text.append(_UNSEEN.sub(lambda found: f"\\u{ord(found[0]):04x}", line) + "\n")
         previous = body
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        draft.write_text("".join(text), encoding="utf-8")
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    make_room_for(path)
+    mode = stat.S_IMODE(path.stat().st_mode) if path.exists() else PRIVATE_FILE
+    write_whole(path, "".join(text).encode(), mode)
 
 
 def read_recording(path: Path, paths: Paths) -> Recording:
@@ -61,13 +57,6 @@ def read_recording(path: Path, paths: Paths) -> Recording:
         raise InputError(
             f"{path} holds what this handrail cannot read; upgrade handrail"
         ) from error
-
-
-def _is_database(path: Path) -> bool:
-    if not path.is_file():
-        return False
-    with path.open("rb") as file:
-        return file.read(len(_SQLITE)) == _SQLITE
 
 
 def _lines(recording: Recording) -> Iterator[Json]:

@@ -3,24 +3,27 @@
 import hashlib
 import sqlite3
 import threading
+import time
 import weakref
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
-from filelock import FileLock, Timeout
-
-from handrail.address import make_room_for
+from handrail.address import OWN_FOLDER
 from handrail.errors import InputError, StorageError
 from handrail.store.connection import (
     FORMAT,
     LOCKED_SECONDS,
     SECONDS_FOR_A_LOOK,
     Connection,
+    Rows,
     Sql,
     require_known_format,
 )
+from handrail.store.files import PRIVATE_FILE, make_private, make_private_folder
+from handrail.store.locks import is_locked, locking
 
 APPLICATION_ID = int.from_bytes(b"HRal")
 
@@ -28,31 +31,36 @@ _HEADER = (
     "SELECT application_id, user_version, (SELECT count(*) FROM sqlite_master)"
     " FROM pragma_application_id, pragma_user_version"
 )
+_WRITER_IS_MIDWAY = ("SQLITE_READONLY_RECOVERY", "SQLITE_READONLY_CANTINIT")
+"""What a reader that cannot write is told while a writer updates the log's index."""
 
 
 class Sqlite(Connection):
+    address: Path | None
+
     def __init__(
         self, path: Path | None, tables: str, *, create: bool = True, recovers: bool = False
     ) -> None:
         super().__init__(recovers=recovers)
         self.address = path
-        self._locks = path and path.with_name(f"{path.name}-locks")
         self._in_memory: dict[str, threading.Lock] = {}
-        try:
+        with _or_unusable(path), ExitStack() as making:
             needs_tables = path is None or _is_new(path, create=create)
-            # SQLite will not wait for its own lock while it switches a file to WAL.
-            with FileLock(self._locks / "new") if self._locks and needs_tables else nullcontext():
-                self.raw = sqlite3.connect(
-                    path or ":memory:", timeout=LOCKED_SECONDS, check_same_thread=False
-                )
-                if path is None:  # it lasts as long as its team, which nobody closes
-                    weakref.finalize(self, self.raw.close).atexit = False
-                if needs_tables:
-                    self._make(tables.format(number="number INTEGER PRIMARY KEY"))
+            if path and needs_tables:
+                make_private_folder(_locks_of(path))
+                # SQLite will not wait for its own lock while it switches a file to WAL.
+                making.enter_context(locking(_locks_of(path) / "new", seconds=-1))
+                with suppress(FileExistsError):  # SQLite gives its -wal and -shm the same mode
+                    path.touch(PRIVATE_FILE, exist_ok=False)
+            if path:
+                _make_all_private(path)
+            self.raw = _connect(path or ":memory:")
+            if path is None:  # it lasts as long as its team, which nobody closes
+                weakref.finalize(self, self.raw.close).atexit = False
+            if needs_tables:
+                self._make(tables.format(number="number INTEGER PRIMARY KEY"))
             # In WAL mode this loses nothing to a kill; a power cut can lose the last commits.
             self.raw.execute("PRAGMA synchronous=NORMAL")
-        except (sqlite3.Error, OSError) as error:
-            raise InputError(f"cannot use {path} as a database: {error}") from None
 
     def insert(self, statement: str, values: Sequence[Any]) -> int:
         with self.use():
@@ -60,23 +68,23 @@ class Sqlite(Connection):
 
     @contextmanager
     def holding(self, run_id: str) -> Iterator[bool]:
-        lock: threading.Lock | FileLock
-        if self._locks is None:
-            lock = self._in_memory.setdefault(run_id, threading.Lock())
-        else:  # hashed, since some file systems take `Run` and `run` for one name
-            name = hashlib.sha256(run_id.encode(errors="replace")).hexdigest()[:16]
-            lock = FileLock(self._locks / name, thread_local=False)
-        try:
-            is_ours = bool(lock.acquire(timeout=SECONDS_FOR_A_LOOK))
-        except Timeout:
-            is_ours = False
-        except OSError as error:
-            raise StorageError(f"cannot lock run {run_id!r}: {error}") from None
-        try:
+        with ExitStack() as held:
+            if self.address is None:
+                lock = self._in_memory.setdefault(run_id, threading.Lock())
+                if is_ours := lock.acquire(timeout=SECONDS_FOR_A_LOOK):
+                    held.callback(lock.release)
+            else:
+                try:
+                    make_private_folder((file := _lock_of(self.address, run_id)).parent)
+                    is_ours = held.enter_context(locking(file, SECONDS_FOR_A_LOOK))
+                except OSError as error:
+                    raise StorageError(f"cannot lock run {run_id!r}: {error}") from None
             yield is_ours
-        finally:
-            if is_ours:
-                lock.release()
+
+    def is_held(self, run_id: str) -> bool:
+        if self.address is None:
+            return super().is_held(run_id)
+        return is_locked(_lock_of(self.address, run_id))
 
     @contextmanager
     def _use(self, alone_in: str | None) -> Iterator[Sql]:
@@ -100,18 +108,170 @@ class Sqlite(Connection):
         raw.executescript(f"BEGIN IMMEDIATE; {tables} PRAGMA user_version = {FORMAT}; COMMIT;")
 
 
+class ReadOnlySqlite(Connection):
+    """Needs no write access to the file or its folder, and sees each commit of a live driver."""
+
+    address: Path
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(recovers=False)
+        self.address = path
+        with _or_unusable(path):
+            _is_new(path, create=False)
+        # Where it may, the last one to close folds the log into the file, and that can be this one.
+        self._reader = _Reader(path, may_fold_log=True)
+
+    def insert(self, statement: str, values: Sequence[Any]) -> int:
+        raise StorageError(f"{self} is open only for reading")
+
+    def holding(self, run_id: str) -> NoReturn:
+        raise StorageError(f"{self} is open only for reading")
+
+    def is_held(self, run_id: str) -> bool:
+        return is_locked(_lock_of(self.address, run_id))
+
+    @contextmanager
+    def _use(self, alone_in: str | None) -> Iterator[Sql]:
+        try:
+            yield self._reader
+        except (sqlite3.Error, OSError) as error:
+            raise self._failed(f"{self}: {error}") from error
+
+    def _close(self) -> None:
+        self._reader.close()
+
+
+def remove_free_locks(path: Path) -> None:
+    """Remove the lock files that killed processes have left beside a database."""
+    for file in _locks_of(path).glob("*"):
+        with suppress(OSError), locking(file, seconds=0):
+            pass
+
+
+@dataclass
+class _Fetched:
+    rows: list[Any]
+    rowcount = -1
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.rows)
+
+    def fetchone(self) -> Any:
+        return next(iter(self.rows), None)
+
+    def fetchall(self) -> list[Any]:
+        return self.rows
+
+
+class _Reader:
+    """Reads a file in WAL mode without making its -wal or its -shm.
+
+    SQLite's locks live in the -shm. Where there is none, nobody is writing, so the file is read
+    with no lock. If a writer turns out to have come meanwhile, the query is run again.
+    """
+
+    def __init__(self, path: Path, *, may_fold_log: bool) -> None:
+        self._path, self._mode = path, "rw" if may_fold_log else "ro"
+        self._raw: sqlite3.Connection | None = None
+        self._unlocked_at: object = None
+        """How the files looked when they were opened, if that was with no lock."""
+
+    def execute(self, statement: str, values: Sequence[Any] = (), /) -> Rows:
+        deadline = time.monotonic() + LOCKED_SECONDS
+        while True:
+            before = self._look()
+            try:
+                rows = (self._raw or self._open()).execute(statement, values).fetchall()
+                if not self._is_stale():
+                    return _Fetched(rows)
+            except sqlite3.Error as error:
+                is_midway = getattr(error, "sqlite_errorname", "") in _WRITER_IS_MIDWAY
+                may_pass = is_midway or self._is_stale() or self._look() != before
+                if not may_pass or time.monotonic() > deadline:
+                    raise
+                time.sleep(0.005)
+            self.close()
+
+    def close(self) -> None:
+        if self._raw:
+            self._raw.close()
+        self._raw = self._unlocked_at = None
+
+    def _open(self) -> sqlite3.Connection:
+        uri, (_, log, index) = self._path.as_uri(), (look := self._look())
+        if log is None:
+            self._raw, self._unlocked_at = _connect(f"{uri}?immutable=1"), look
+            return self._raw
+        self._raw = _connect(f"{uri}?mode={self._mode}")
+        try:
+            self._raw.execute("PRAGMA query_only = ON")
+            self._raw.execute("PRAGMA schema_version")  # the first read opens the log
+        except sqlite3.OperationalError as error:
+            if index or error.sqlite_errorname != "SQLITE_CANTOPEN" or self._look() != look:
+                raise
+            # A log that was copied without its -shm, to where none can be made. In exclusive mode
+            # SQLite keeps that index in memory.
+            self.close()
+            self._raw, self._unlocked_at = _connect(f"{uri}?mode=ro&vfs=unix-none"), look
+            self._raw.execute("PRAGMA locking_mode = EXCLUSIVE")
+        return self._raw
+
+    def _is_stale(self) -> bool:
+        return self._unlocked_at is not None and self._look() != self._unlocked_at
+
+    def _look(self) -> list[tuple[int, ...] | None]:
+        return [_stamp(_beside(self._path, suffix)) for suffix in ("", "-wal", "-shm")]
+
+
+def _stamp(path: Path) -> tuple[int, ...] | None:
+    try:
+        found = path.stat()
+    except FileNotFoundError:
+        return None
+    return found.st_ino, found.st_size, found.st_mtime_ns
+
+
+def _connect(address: Path | str) -> sqlite3.Connection:
+    return sqlite3.connect(address, timeout=LOCKED_SECONDS, check_same_thread=False, uri=True)
+
+
+def _beside(path: Path, suffix: str) -> Path:
+    return path.with_name(f"{path.name}{suffix}")
+
+
+def _locks_of(path: Path) -> Path:
+    return _beside(path, "-locks")
+
+
+def _lock_of(path: Path, run_id: str) -> Path:
+    """Hashed, since some file systems take `Run` and `run` for one name."""
+    return _locks_of(path) / hashlib.sha256(run_id.encode(errors="replace")).hexdigest()[:16]
+
+
+def _make_all_private(path: Path) -> None:
+    """Each time, since the file may have been made or copied with a wider mode."""
+    for suffix in ("", "-wal", "-shm", "-locks", "-lanes"):
+        make_private(_beside(path, suffix))
+    if path.parent.name == OWN_FOLDER:
+        make_private(path.parent)
+
+
+@contextmanager
+def _or_unusable(path: Path | None) -> Iterator[None]:
+    try:
+        yield
+    except (sqlite3.Error, OSError) as error:
+        raise InputError(f"cannot use {path} as a database: {error}") from None
+
+
 def _is_new(path: Path, *, create: bool) -> bool:
     """Raises `InputError` for a file that is not ours to write to, and leaves it as it is."""
     if not path.exists():
         if not create:
             raise InputError(f"there is no database at {path}")
-        make_room_for(path)
         return True
-    # A writer would fold another program's log into its file, and a reader would leave a new log.
-    has_log = path.with_name(f"{path.name}-wal").exists()
-    address = f"{path.as_uri()}?mode={'ro' if has_log else 'rw'}"
-    with closing(sqlite3.connect(address, uri=True, timeout=LOCKED_SECONDS)) as connection:
-        application, version, tables = connection.execute(_HEADER).fetchone()
+    with closing(_Reader(path, may_fold_log=False)) as reader:  # it may be another program's
+        application, version, tables = reader.execute(_HEADER).fetchone()
     if application != APPLICATION_ID and (application or version or tables):
         raise InputError(f"cannot use {path} as a database: it belongs to another program")
     require_known_format(path, version)

@@ -3,16 +3,17 @@
 import json
 import re
 import time
+from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from handrail.address import Database, PostgresUrl, address_of
 from handrail.errors import InputError, requiring_extra, unknown
-from handrail.state import Json
+from handrail.state import Finished, Json
 from handrail.store import checkpoints, drivers, journal, orders, parcels
 from handrail.store.connection import Connection
-from handrail.store.sqlite import Sqlite
+from handrail.store.sqlite import ReadOnlySqlite, Sqlite
 
 if TYPE_CHECKING:
     from handrail.store.saver import Saver
@@ -39,10 +40,21 @@ class StoredRun(NamedTuple):
 
 class Store:
     def __init__(
-        self, db: Database | None = None, *, create: bool = True, recovers: bool = False
+        self,
+        db: Database | None = None,
+        *,
+        create: bool = True,
+        recovers: bool = False,
+        read_only: bool = False,
     ) -> None:
+        """With `read_only`, it needs no write access to a SQLite file or its folder."""
         self.address = None if db is None else address_of(db)
-        self.connection = self._connect(create=create, recovers=recovers)
+        self.on_record: dict[str, Callable[[Finished], None]] = {}
+        """By run, who is told of each receipt, landing and audit that is put in the journal."""
+        if read_only and isinstance(self.address, Path):
+            self.connection: Connection = ReadOnlySqlite(self.address)
+        else:
+            self.connection = self._connect(create=create and not read_only, recovers=recovers)
         self._use = self.connection.use
         self.checkpoints = checkpoints.Checkpoints(self.connection)
         self.drivers = drivers.Drivers(self.connection)
@@ -64,7 +76,7 @@ class Store:
         self.connection.close()
 
     def journal(self, run_id: str) -> journal.Journal:
-        return journal.Journal(self.connection, run_id)
+        return journal.Journal(self.connection, run_id, self.on_record.get(run_id))
 
     def orders(self, run_id: str) -> orders.Orders:
         return orders.Orders(self.connection, run_id)
@@ -90,6 +102,12 @@ class Store:
 
     def has_begun(self, run_id: str) -> bool:
         return self.checkpoints.latest(run_id) is not None
+
+    def checkpoints_of_step(self, run_id: str, step: int) -> list[str]:
+        """Their ids, oldest first."""
+        with self._use() as sql:
+            query = "SELECT id FROM handrail_checkpoints WHERE run_id = ? AND step = ?"
+            return [each for (each,) in sql.execute(f"{query} ORDER BY number", (run_id, step))]
 
     def add_run(self, run_id: str, goal: Json, spec: Json | None, repo: Path | None) -> None:
         """Before its preflight, so that a run which is killed there can be resumed too."""
