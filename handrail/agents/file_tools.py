@@ -6,6 +6,7 @@ from pathlib import Path
 
 from langchain_core.tools import BaseTool, tool
 
+from handrail.agents.line_endings import edited, occurrences, rewritten
 from handrail.agents.sitting import current_sitting
 from handrail.agents.turn import Turn
 from handrail.state.scopes import forbidden
@@ -53,12 +54,10 @@ def read_file(path: str, offset: int = 0) -> str:
 def edit_file(path: str, old: str, new: str) -> str:
     """Replace the text `old`, which must occur exactly once in the file, with `new`."""
     file = _writable(path)
-    text = file.read_bytes().decode(errors="surrogateescape")
-    if old not in text and "\r\n" in text:
-        old, new = old.replace("\n", "\r\n"), new.replace("\n", "\r\n")
-    if text.count(old) != 1:
-        raise ValueError(f"`old` occurs {text.count(old)} times in {path}, not once")
-    file.write_bytes(text.replace(old, new).encode(errors="surrogateescape"))
+    text = _text_of(file)
+    if len(spans := occurrences(old, text)) != 1:
+        raise ValueError(f"`old` occurs {len(spans)} times in {path}, not once")
+    file.write_bytes(edited(text, spans[0], old, new).encode(errors="surrogateescape"))
     return f"Edited {path}."
 
 
@@ -66,8 +65,13 @@ def write_file(path: str, content: str) -> str:
     """Create a file, or replace all of it."""
     file = _writable(path)
     file.parent.mkdir(parents=True, exist_ok=True)
-    file.write_bytes(content.encode())
+    text = rewritten(_text_of(file), content) if file.exists() else content
+    file.write_bytes(text.encode(errors="surrogateescape"))
     return f"Wrote {path}."
+
+
+def _text_of(file: Path) -> str:
+    return file.read_bytes().decode(errors="surrogateescape")
 
 
 def _inside(path: str) -> Path:
