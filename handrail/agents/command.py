@@ -2,9 +2,7 @@
 
 import json
 import os
-import re
 import shutil
-from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,6 +10,7 @@ from pydantic import Field, TypeAdapter, ValidationError
 
 from handrail import process
 from handrail.agents.arguments import WRITES, require_known_placeholders, with_files
+from handrail.agents.printed_returns import Printed, is_negative, returns_in
 from handrail.agents.replies import BadReply
 from handrail.agents.turn import Turn
 from handrail.errors import InputError
@@ -21,7 +20,6 @@ from handrail.state.record import Record, explain
 from handrail.threads import Leash
 
 _ERROR_CHARACTERS = 4_000
-_KINDS = ("done", "failed", "transfer", "split", "ask", "verdict")
 _RETURN: TypeAdapter[Return] = TypeAdapter(Annotated[Return, Field(discriminator="kind")])
 
 
@@ -54,16 +52,22 @@ class CommandAgent:
             stdin=json.dumps(envelope(turn)) + "\n",
             keep=MAX_OUTPUT_BYTES,
         )
-        stated = _stated_return(ran.stdout)
+        printed = _printed_by(ran)
         # Before anything else: a turn that went wrong has still cost what it reports.
-        if stated and (fault := _charge(turn, stated.pop("usage", None))):
+        meant = printed.stated or [each for each in printed.quoted if is_negative(each)]
+        usages = [usage for each in meant if (usage := each.pop("usage", None)) is not None]
+        if usages and (fault := _charge(turn, usages[-1])):
             return Failed(f"the command's usage is not valid: {fault}")
         ran.require_exit(leash)
         if ran.has_flooded:
             return Failed(f"the command printed more than {process.MAX_PRINTED_BYTES:,} bytes")
-        if stated and (fault := _send(turn, stated.pop("messages", None) or [])):
-            return Failed(f"the command's messages are not valid: {fault}")
-        return _implied_return(ran, turn.role) if stated is None else _validated(stated)
+        returned = _stated_return(printed, ran, turn) or _implied_return(printed, ran, turn.role)
+        if isinstance(returned, Verdict) and returned.approved and printed.has_rejection:
+            return Failed(
+                'it printed "approved": false but exited 0; '
+                'a verdict must be the last line, and have "kind": "verdict"'
+            )
+        return returned
 
     def _located(self, workdir: Path) -> list[str]:
         """In `python agent.py`, a script that the clone lacks is the one beside the spec."""
@@ -104,19 +108,34 @@ def envelope(turn: Turn) -> Json:
     }
 
 
-def _stated_return(stdout: str) -> Json | None:
-    """The last line, or all of the output where a return was printed with indentation."""
-    for text in (stdout.rstrip().rpartition("\n")[2], stdout):
-        with suppress(ValueError, RecursionError):
-            if isinstance(said := json.loads(text), dict) and said.get("kind") in _KINDS:
-                return said
-    return None
+def _printed_by(ran: process.Ran) -> Printed:
+    """Returns belong on standard output. But with none there, a failure in its log counts."""
+    if (printed := returns_in(ran.stdout)).stated:
+        return printed
+    logged = returns_in(ran.stderr)
+    has_rejection = printed.has_rejection or logged.has_rejection
+    return Printed([*filter(is_negative, logged.stated)], printed.quoted, has_rejection)
+
+
+def _stated_return(printed: Printed, ran: process.Ran, turn: Turn) -> Return | None:
+    """A failure or a rejection wins over any other. Of several of one kind, the last counts."""
+    if not printed.stated:
+        return None
+    negative = [*filter(is_negative, printed.stated)]
+    stated, kinds = (negative or printed.stated)[-1], {each["kind"] for each in printed.stated}
+    if not negative and len(kinds) > 1:
+        return Failed(f"the command printed returns of different kinds: {', '.join(sorted(kinds))}")
+    if ran.exit_code and not negative and stated["kind"] != "ask":
+        return None
+    if fault := _send(turn, stated.pop("messages", None) or []):
+        return Failed(f"the command's messages are not valid: {fault}")
+    return _validated(stated)
 
 
 def _charge(turn: Turn, usage: Any) -> str | None:
     """Charge each figure that is valid, and say what is wrong with the rest."""
     if not isinstance(usage, dict):
-        return None if usage is None else "it must be an object with `tokens` and `usd`"
+        return "it must be an object with `tokens` and `usd`"
     valid, fault = Usage(), None
     for name, figure in usage.items():
         try:
@@ -144,16 +163,21 @@ def _validated(stated: Json) -> Return:
         return Failed(str(BadReply(f"the command's return is not valid: {explain(error)}", stated)))
 
 
-def _implied_return(ran: process.Ran, role: Role) -> Return:
+def _implied_return(printed: Printed, ran: process.Ran, role: Role) -> Return:
     if ran.is_cut:
         return Failed(f"the command printed more than {MAX_OUTPUT_BYTES:,} bytes")
     output = ran.stdout.removesuffix("\n")
+    unclear = [each for each in printed.quoted if each["kind"] != "done"]
     if role.lane == "reviewer":
-        if ran.exit_code == 0 and re.search(r'"approved"\s*:\s*false', output):
-            return Failed(
-                'it printed "approved": false but exited 0; '
-                'a verdict must be the last line, and have "kind": "verdict"'
-            )
+        unclear = [*filter(is_negative, unclear)]
+    if ran.exit_code == 0 and unclear:
+        fault = (
+            f"the command printed what may be a return of the kind {unclear[0]['kind']!r}. "
+            "Print a return as valid JSON on a line of its own, and put text that only quotes one "
+            'in the "output" of a "done" or the "findings" of a "verdict"'
+        )
+        return Failed(str(BadReply(fault, output[-_ERROR_CHARACTERS:])))
+    if role.lane == "reviewer":
         findings = output.strip() or (
             ran.stderr.strip()[-_ERROR_CHARACTERS:] if ran.exit_code else ""
         )

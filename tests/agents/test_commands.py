@@ -67,7 +67,6 @@ def test_the_envelope_arrives_on_standard_input():
         (says(kind="done", output={"a": 1}), {"a": 1}),
         (says(kind="poem"), 'thinking...\n{"kind": "poem"}'),
         (says(kind=["done"]), 'thinking...\n{"kind": ["done"]}'),
-        (sh("""echo '{"kind": "failed"}'; echo more"""), '{"kind": "failed"}\nmore'),
     ],
 )
 def test_what_a_command_prints_is_its_output(command, output):
