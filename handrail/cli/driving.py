@@ -12,9 +12,9 @@ from rich.console import Console
 
 from handrail.cli.commands import DONE, STOPPED, WAITING
 from handrail.cli.flags import InTmux
+from handrail.cli.guard import Guard
 from handrail.cli.terminal import json_output, plain_console, ways_on
 from handrail.cli.visible import Visible
-from handrail.echo import routing_prints
 from handrail.errors import InputError
 from handrail.graph import Run
 from handrail.graph.driving.resuming import Retry
@@ -44,13 +44,14 @@ def run(
     as_json: bool,
 ) -> int:
     with json_output(as_json) as document:
+        guard = Guard()
         spec = load_spec(path, agent, objective)
         if spec.lacks:
             raise InputError(f"{path}: {'; and '.join(spec.lacks)}")
         for remark in spec.unused:
             print(f"{path}: {remark}.")
         started = spec.team.start(spec.goal, db, run_id, executor=executor, spec=spec.stored)
-        return _report(started, spec, db, executor, document, in_tmux, None)
+        return _report(started, spec, db, executor, guard, document, in_tmux, None)
 
 
 def resume(
@@ -74,9 +75,11 @@ def resume(
     if stored is None:
         raise InputError(f"run {run_id!r} was started from Python; resume it with Team.resume")
     with json_output(as_json) as document:
+        guard = Guard()
         spec = _spec_it_began_with(stored)
         opened = spec.team.open(run_id, db, limits, retry=retry, note=note, executor=executor)
-        return _report(opened, spec, db, executor, document, in_tmux, changes.get("max_children"))
+        lanes = changes.get("max_children")
+        return _report(opened, spec, db, executor, guard, document, in_tmux, lanes)
 
 
 def _spec_it_began_with(stored: Json) -> Spec:
@@ -87,7 +90,9 @@ def _spec_it_began_with(stored: Json) -> Spec:
     return Spec.from_stored(stored)
 
 
-def drive(run: Run, console: Console, visible: Visible | None = None) -> Result:
+def drive(
+    run: Run, console: Console, guard: Guard | None = None, visible: Visible | None = None
+) -> Result:
     """To the end, in view. A signal stops the run so that it can be resumed."""
 
     def stop() -> None:
@@ -101,7 +106,7 @@ def drive(run: Run, console: Console, visible: Visible | None = None) -> Result:
         visible.showing(run, console) if visible else nullcontext() as in_panes,
         calling_on_signals(stop, insisted_on) as caught,
         watching(console, live=not (visible and visible.attaches)) as show,
-        routing_prints() if visible else nullcontext(),
+        guard.under_view() if guard else nullcontext(),
     ):
 
         def watch(view: StateView) -> None:
@@ -121,15 +126,17 @@ def _report(
     spec: Spec,
     db: Address,
     executor: str | None,
+    guard: Guard,
     document: TextIO | None,
     in_tmux: InTmux | None,
     max_children: int | None,
 ) -> int:
-    console = plain_console()
+    guard.hide_keys_of(role.agent for role in spec.team.roles)
+    console = plain_console(guard.terminal)
     visible = None
     if in_tmux and in_tmux != InTmux():
-        visible = Visible(in_tmux, spec, run.run_id, db, max_children)
-    result = drive(run, console, visible)
+        visible = Visible(in_tmux, spec, run.run_id, db, max_children, guard)
+    result = drive(run, console, guard, visible)
     if spec.team.workspace:
         with suppress(InputError, WorkspaceError, OSError):
             repository = Repository(spec.team.workspace.repo, run.run_id)

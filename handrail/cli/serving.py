@@ -5,6 +5,7 @@ import signal
 from pathlib import Path
 
 from handrail.address import Address
+from handrail.cli.guard import Guard
 from handrail.errors import printable
 from handrail.remote.desk import log
 from handrail.runtime.signals import calling_on_signals
@@ -19,7 +20,9 @@ class _Lines(logging.Formatter):
 def worker(
     spec: Path, agent: str | None, db: Address, executor: str, concurrency: int, queues: list[str]
 ) -> int:
+    guard = Guard()
     team = load_team(spec, agent)
+    guard.hide_keys_of(role.agent for role in team.roles)
     serving = team.worker(db, executor, concurrency=concurrency, task_queues=queues)
     (handler := logging.StreamHandler()).setFormatter(_Lines())
     log.addHandler(handler)

@@ -4,10 +4,10 @@ import os
 import shlex
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TextIO
 
-from rich.console import Console
+from rich.console import Console, ConsoleDimensions
 
 from handrail.cli.flags import DEFAULT_DB
 from handrail.state import Limits, Question, RunReason, TaskReason, TaskResult, TaskStatus
@@ -23,11 +23,23 @@ class _Console(Console):
     def on_broken_pipe(self) -> None:
         """The reader has gone, as `head` does. Rich would exit; a run goes on unseen."""
         self.quiet = True
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
+
+    @property
+    def size(self) -> ConsoleDimensions:
+        """Rich asks only the standard streams, which are pipes while a run is driven."""
+        with suppress(OSError, ValueError):
+            if all(real := os.get_terminal_size(self.file.fileno())):
+                return ConsoleDimensions(self._width or real.columns, self._height or real.lines)
+        return super().size
+
+    @size.setter
+    def size(self, size: tuple[int, int]) -> None:
+        self._width, self._height = size
 
 
-def plain_console() -> Console:
-    return _Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
+def plain_console(file: TextIO | None = None) -> Console:
+    return _Console(file=file, highlight=False, markup=False, emoji=False, soft_wrap=True)
 
 
 def command_for(verb: str, run_id: str, db: Address, executor: str | None = None) -> str:

@@ -8,7 +8,7 @@ import subprocess
 from collections.abc import Sequence
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TextIO
 
 from handrail.errors import InputError, requiring_extra
 from handrail.process import marked
@@ -87,12 +87,13 @@ class Tmux:
         except LibTmuxException as error:
             raise InputError(f"tmux cannot open the session {self.name!r}: {error}") from None
 
-    def attach(self) -> None:
+    def attach(self, terminal: TextIO) -> None:
         """Until the user detaches."""
         env = {
             name: value for name, value in os.environ.items() if name != "TMUX" or self._is_inside
         }
-        subprocess.run(self.attaching, env=env | marked(), check=False)  # it dies with us
+        env |= marked()  # it dies with us
+        subprocess.run(self.attaching, env=env, stdout=terminal, check=False)
 
     def _earlier(self) -> "Session | None":
         """By its whole name: tmux itself would take any that starts so."""

@@ -15,6 +15,7 @@ from rich.console import Console
 
 from handrail.address import Address, address_of, in_full, lanes_of
 from handrail.cli.flags import InTmux
+from handrail.cli.guard import Guard
 from handrail.cli.tmux import Tmux
 from handrail.errors import InputError
 from handrail.graph import Run
@@ -28,13 +29,19 @@ class Visible:
     """The session opens at the first `watch`: by then the run is ours, and past its preflight."""
 
     def __init__(
-        self, wanted: InTmux, spec: Spec, run_id: str, db: Address, max_children: int | None
+        self,
+        wanted: InTmux,
+        spec: Spec,
+        run_id: str,
+        db: Address,
+        max_children: int | None,
+        guard: Guard,
     ) -> None:
         if wanted.attach and not (sys.stdin and sys.stdin.isatty()):
             raise InputError("--attach needs a terminal")
         self.attaches = wanted.attach
         self._roster, self._run_id, self._db = spec.team.roster, run_id, address_of(db)
-        self._max_children = max_children
+        self._max_children, self._guard = max_children, guard
         owner = f"{run_id} {sha256(os.fsencode(str(self._db))).hexdigest()[:12]}"
         name = wanted.session_name or spec.session_name
         self._tmux = Tmux(name, wanted.tmux_socket, owner, replace=wanted.replace)
@@ -45,7 +52,8 @@ class Visible:
     def showing(self, run: Run, console: Console) -> Iterator[Callable[[StateView], None]]:
         """Gives a `watch`. The session stays afterwards, and so does one who is attached to it."""
         run.show_on(self._show)
-        signal.signal(signal.SIGHUP, _go_on_unseen)
+        # People expect what they see in tmux to outlive their terminal.
+        signal.signal(signal.SIGHUP, self._guard.go_on_unseen)
         try:
             yield partial(self._watch, console)
         finally:
@@ -81,7 +89,7 @@ class Visible:
 
     def _attach(self, console: Console) -> None:
         try:
-            self._tmux.attach()
+            self._tmux.attach(self._guard.terminal)
         finally:
             console.quiet = False
 
@@ -92,10 +100,3 @@ def _to_open(db: Address) -> dict[str, str]:
         return {}
     libpq = {name: value for name, value in os.environ.items() if name.startswith("PG")}
     return libpq | {"HANDRAIL_DB": in_full(db)}
-
-
-def _go_on_unseen(*_: object) -> None:
-    """People expect what they see in tmux to outlive their terminal."""
-    nowhere = os.open(os.devnull, os.O_WRONLY)
-    for stream in (1, 2):
-        os.dup2(nowhere, stream)
