@@ -35,7 +35,7 @@ def is_locked(path: Path) -> bool:
     """It needs no write access, and any number of processes can ask at once."""
     try:
         file = os.open(path, os.O_RDONLY)
-    except FileNotFoundError:
+    except (FileNotFoundError, PermissionError):  # a live driver's database is as private as this
         return False
     try:
         fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
