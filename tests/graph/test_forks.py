@@ -3,6 +3,7 @@
 import pytest
 
 from handrail import (
+    Ask,
     Divergence,
     Done,
     Failed,
@@ -214,3 +215,43 @@ def test_a_fork_is_compared_with_its_original():
     fork.finish()
     assert run.diff(step, fork.state) == {"tasks.t.output": ("Owls hunt.", "Owls hoot.")}
     assert run.finish().status == "done"
+
+
+def asking(turn):
+    return turn.handoff.answers[-1].text if turn.handoff.answers else Ask("Which?")
+
+
+def test_a_fork_at_a_step_that_waited_waits_and_takes_an_answer_of_its_own(db):
+    run = team(asking).start(goal(), db)
+    step = run.step()
+    assert run.finish().status == "waiting"
+    waiting = run.state
+    run.answer({"t/1": "Owls"})
+    assert run.finish().tasks["t"].output == "Owls"
+    assert run.at(1) == waiting
+    for when in (waiting, step, 1, run.at(1)):
+        fork = run.fork(when)
+        assert fork.finish().status == "waiting"
+        fork.answer({"t/1": "Larks"})
+        assert fork.finish().tasks["t"].output == "Larks"
+    assert fork.fork(1).finish().status == run.fork(2).fork(waiting).finish().status == "waiting"
+
+
+def test_a_snapshot_has_the_approvals_that_were_given_by_then_and_no_later_one():
+    run = team(lambda turn: "work").start(goal(*(Task(id=name, approval=True) for name in "ab")))
+    snapshots = []
+    for answers in ({}, {"a/1": "yes"}, {"b/1": "yes"}):
+        if answers:
+            run.answer(answers)
+        run.finish()
+        snapshots.append(run.state)
+    assert [snapshot.step for snapshot in snapshots] == [2, 2, 2]
+    assert [len(run.fork(each).finish().questions) for each in (*snapshots, -1)] == [2, 1, 0, 0]
+
+
+def test_a_fork_has_no_retry_or_limit_that_came_after_its_step():
+    crew = team(lambda turn: "work" if turn.handoff.answers else Failed(), max_attempts=1)
+    crew.run(goal(), run_id="r")
+    crew.resume("r", limits=Limits(max_usd=5), retry=True, note="A hint")
+    fork = crew.open("r").fork(1)
+    assert (fork.finish().tasks["t"].status, fork.state.limits.max_usd) == ("failed", None)
