@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 _ENDING = r"(?>\r\n|\r|\n)"
 _LINE = re.compile(rf"(?=.)([^\r\n]*)({_ENDING}?)", re.DOTALL)
-_LINES_TO_COMPARE_FULLY = 2_000  # above this, difflib needs its shortcut for frequent lines
+_LINES_TO_COMPARE_FULLY = 400  # above this, difflib needs its shortcut for frequent lines
 
 
 class _Line(NamedTuple):
