@@ -283,16 +283,17 @@ def stop(run: str, /, *, now: bool = False, db: Db = DEFAULT_DB) -> int:
 
 
 @app.command
-def clean(*runs: str, older_than: float = 30, db: Db = DEFAULT_DB) -> int:
-    """Remove the clones that killed runs left, and old runs. No branch is removed.
+def clean(*runs: str, older_than: float = 30, force: bool = False, db: Db = DEFAULT_DB) -> int:
+    """Remove the clones that killed runs left, and old runs. A branch with work on it stays.
 
     Args:
-        runs: Remove just these, done or not, with their edits that did not land.
+        runs: Remove just these, unless that would lose work or break a fork.
         older_than: Days for which a run that is done is kept.
+        force: Remove a run even if it has the only copy of some work, or a fork needs it.
     """
     from handrail.cli import tending
 
-    return tending.clean(list(runs), db, older_than)
+    return tending.clean(list(runs), db, older_than, force=force)
 
 
 @app.command

@@ -1,19 +1,24 @@
 """The commands that act on a run without driving it. They import none of the user's code."""
 
 import time
+from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
+from itertools import chain
+from pathlib import Path
 
 from pydantic import TypeAdapter
 
+from handrail.cli.flags import DEFAULT_DB
 from handrail.cli.terminal import command_for, plain_console
-from handrail.errors import InputError, RunBusy, plural
+from handrail.errors import InputError, RunBusy, plural, printable
 from handrail.graph.driving.resuming import give_answers
-from handrail.runtime.cleaning import remove_run
-from handrail.runtime.leftovers import tidy_after_the_dead
+from handrail.runtime.cleaning import remove_runs
+from handrail.runtime.leftovers import tidy_after_the_dead, tidy_by_notes
 from handrail.state import Question
 from handrail.state.questions import approves
 from handrail.store import Address, Store
 from handrail.store.reading import saved_state, unanswered
+from handrail.store.sqlite import remove_free_locks
 from handrail.views import question_in_full
 
 _SECONDS_A_DAY = 24 * 3600
@@ -70,29 +75,50 @@ def stop(run_id: str, db: Address, *, at_once: bool) -> int:
     return 0
 
 
-def clean(run_ids: list[str], db: Address, days: float) -> int:
+def clean(run_ids: list[str], db: Address, days: float, *, force: bool) -> int:
     if not days >= 0:
         raise InputError("--older-than must be 0 or more")
-    console = plain_console()
-    with closing(Store(db, create=False)) as store:
-        named = [store.require_run(run_id) for run_id in dict.fromkeys(run_ids)]
-        cutoff = time.time() - days * _SECONDS_A_DAY
-        old = named or [run for run in store.runs() if run.done_at and run.done_at <= cutoff]
-        tidied = untidy = 0
-        driven_here = (each.run_id for each in store.drivers.of() if not each.is_elsewhere)
-        for run_id in [] if named else dict.fromkeys(driven_here):
-            with suppress(RunBusy), store.drivers.lock(run_id):
-                faults = tidy_after_the_dead(store, run_id)
-                tidied, untidy = tidied + (not faults), untidy + bool(faults)
-                for fault in faults:
-                    console.print(fault)
-        for run in old:
-            remove_run(store, run)
-            console.print(f"Removed run {run.run_id}{_WITH_REPOSITORY if run.repo else ''}.")
-        if old and not store.drivers.of():
-            store.shrink()
-    if tidied:
-        console.print(f"Removed what was left of {plural(tidied, 'killed run')}; edits are kept.")
-    if not (old or tidied or untidy):
+    console, has_spoken = plain_console(), False
+    lines: Iterable[object] = [] if run_ids else tidy_by_notes()
+    if run_ids or db != DEFAULT_DB or DEFAULT_DB.exists():  # runs from Python may have had no db
+        lines = chain(lines, _clean_database(run_ids, db, days, force=force))
+    for line in lines:
+        console.print(printable(str(line)))
+        has_spoken = True
+    if not has_spoken:
         console.print("There is nothing to clean.")
     return 0
+
+
+def _clean_database(run_ids: list[str], db: Address, days: float, *, force: bool) -> Iterator[str]:
+    """Gives what it does, line by line. Raises `InputError` if a run that was named stays."""
+    with closing(Store(db, create=False)) as store:
+        named = [store.require_run(run_id) for run_id in run_ids]
+        cutoff = time.time() - days * _SECONDS_A_DAY
+        old = named or [run for run in store.runs() if run.done_at and run.done_at <= cutoff]
+        if not named:
+            yield from _tidy_after_kills(store)
+        refusals = []
+        for run, refusal in remove_runs(store, old, force=force):
+            if refusal:
+                refusals.append(refusal)
+            else:
+                yield f"Removed run {run.run_id}{_WITH_REPOSITORY if run.repo else ''}."
+        if isinstance(store.address, Path):
+            remove_free_locks(store.address)
+        if len(refusals) < len(old) and not store.drivers.of():
+            store.shrink()
+    if named and refusals:
+        raise InputError("\n".join(refusals))
+    yield from (f"{refusal[0].upper()}{refusal[1:]}." for refusal in refusals)
+
+
+def _tidy_after_kills(store: Store) -> Iterator[str]:
+    tidied = 0
+    for run_id in dict.fromkeys(one.run_id for one in store.drivers.of() if not one.is_elsewhere):
+        with suppress(RunBusy), store.drivers.lock(run_id):
+            faults = tidy_after_the_dead(store, run_id)
+            tidied += not faults
+            yield from faults
+    if tidied:
+        yield f"Removed what was left of {plural(tidied, 'killed run')}; edits are kept."

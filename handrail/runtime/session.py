@@ -1,6 +1,7 @@
 """One stretch of driving one run: from taking its lock to letting it go."""
 
 import asyncio
+import logging
 import warnings
 from collections import deque
 from collections.abc import Callable
@@ -46,6 +47,8 @@ from handrail.threads import Leash, Stopped, in_thread, spawn
 
 _HEARTBEAT_SECONDS = 5  # the most driven time that a kill can lose
 
+_log = logging.getLogger("handrail")
+
 
 class Session:
     """The executor of one run, with a job for each lease. Enter it, then `prepare` it."""
@@ -72,25 +75,32 @@ class Session:
         self._leash = Leash()
         self._stops = Stops(self._leash, self._pool.now, lambda: store.drivers.stops(self._driver))
         self._seconds_before = 0.0
+        self._has_closed = False
         self._since = self._looked_at = self._beat_at = self._pool.now()
 
     def __enter__(self) -> Self:
         with ExitStack() as held:
             held.enter_context(self._store.drivers.lock(self.run_id))
             self._driver = self._store.drivers.add(self.run_id, new_mark())
+            if self._store.address is None:
+                note = leftovers.leaving_a_note(self._store, self._driver, self._site.repo)
+                held.enter_context(note)
             self._held = held.pop_all()
         return self
 
     def __exit__(self, *_: object) -> None:
         with self._held, suppress(StorageError):
             self._end_jobs()
-            if fault := leftovers.tidy(self._store, self._driver, is_dead=False):
+            store, has_closed = self._store, self._has_closed
+            if fault := leftovers.tidy(store, self._driver, is_dead=False, has_closed=has_closed):
                 warnings.warn(fault, stacklevel=1)
             if self.has_opened:
                 self._journal.clock(self._seconds())
 
     def prepare(self, goal: Goal, limits: Limits, opened: Opened | None, *, is_new: bool) -> None:
         """Raises `InputError` for what cannot work. `opened` is given for a run that has begun."""
+        for tidied in leftovers.tidy_by_notes(self._site.repo) if self._site.repo else ():
+            _log.warning("%s", tidied)
         outfitter = Outfitter(self._driver, self._roster, self._site, self._store, self._leash)
         self._means = self._outfit(
             partial(self._get_means, outfitter, goal, limits, opened, is_new)
@@ -162,6 +172,7 @@ class Session:
         if workspace := self._means.workspace:
             try:
                 workspace.keep_unlanded(view)
+                self._has_closed = True
             except (WorkspaceError, OSError) as error:  # they are still in the store, for next time
                 warnings.warn(f"refused edits could not be put under refs: {error}", stacklevel=1)
 

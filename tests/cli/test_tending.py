@@ -87,7 +87,7 @@ def test_clean_removes_a_killed_runs_clones_and_spares_a_live_ones(cli, repo, tm
     assert "left of 1 killed run" in cli("clean").stdout
     assert (is_running(shell), clone.exists(), project.kept("a")) == (False, False, ["unsaved"])
 
-    assert "Removed run r, with its edits that did not land" in cli("clean", "r").stdout
+    assert "Removed run r, with its edits that did not land" in cli("clean", "r", "--force").stdout
     assert (project.kept("a"), project.git("branch", "--list", "handrail/*")) == ([], "")
 
 
