@@ -47,7 +47,7 @@ class Connection(ABC):
 
     def __init__(self, *, recovers: bool) -> None:
         self.failure: str | None = None
-        self._recovers = recovers
+        self._recovers, self._must_be_durable = recovers, False
         self._lock = threading.RLock()
         self._inside: Sql | None = None
 
@@ -75,6 +75,10 @@ class Connection(ABC):
         with self._lock:
             self.failure = self.failure or "the database is closed"
             self._close()
+
+    def make_durable(self) -> None:
+        """Inside a `use`: have its commit, and all before it, outlast a power cut."""
+        self._must_be_durable = True
 
     def is_held(self, run_id: str) -> bool:
         """Whether anybody has the run's lock."""

@@ -182,6 +182,7 @@ class Journal:
                 " ON CONFLICT (run_id, lease_id) DO UPDATE SET body = excluded.body",
                 (self._run_id, as_key(finished.lease_id), body),
             )
+            self._connection.make_durable()
             if self._on_record:
                 self._on_record(finished)
 
@@ -199,6 +200,7 @@ class Journal:
         if not answers:
             return
         with self.alone() as sql:
+            self._connection.make_durable()
             given = self.answers(answers)
             for question_id, text in answers.items():
                 if question_id not in given:

@@ -1,6 +1,7 @@
 """A SQLite database, in memory or in a file that is ours."""
 
 import hashlib
+import os
 import sqlite3
 import threading
 import time
@@ -59,7 +60,7 @@ class Sqlite(Connection):
                 weakref.finalize(self, self.raw.close).atexit = False
             if needs_tables:
                 self._make(tables.format(number="number INTEGER PRIMARY KEY"))
-            # In WAL mode this loses nothing to a kill; a power cut can lose the last commits.
+            # In WAL mode this loses nothing to a kill. What must outlast a power cut says so.
             self.raw.execute("PRAGMA synchronous=NORMAL")
 
     def insert(self, statement: str, values: Sequence[Any]) -> int:
@@ -93,11 +94,22 @@ class Sqlite(Connection):
                 if alone_in is not None:
                     self.raw.execute("BEGIN IMMEDIATE")
                 yield self.raw
+            if self._must_be_durable and self.address:
+                self._must_be_durable = False
+                self._sync_log(self.address)
         except sqlite3.Error as error:
             raise self._failed(f"{self}: {error}") from error
 
     def _close(self) -> None:
         self.raw.close()
+
+    def _sync_log(self, path: Path) -> None:
+        try:
+            # SQLite holds no lock on its log, so it loses none when this is closed.
+            with suppress(FileNotFoundError), _beside(path, "-wal").open("rb") as log:
+                os.fsync(log.fileno())
+        except OSError as error:
+            raise self._failed(f"{self}: {error.strerror}") from error
 
     def _make(self, tables: str) -> None:
         """The version goes in last, so that a file which a kill left half made is made again."""

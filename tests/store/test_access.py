@@ -173,7 +173,8 @@ def test_a_reader_that_opened_a_closed_database_sees_what_is_written_later():
 @pytest.mark.parametrize(
     "command", ["report r", "report r --output page", "replay r --save r.jsonl", "init new.toml"]
 )
-def test_a_write_that_fails_leaves_every_file_as_it_was(cli, command):
+def test_a_write_that_fails_leaves_every_file_as_it_was(cli, command, monkeypatch):
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")  # or the limit would cut bytecode short
     cli("run", spec(["true"]), "--run-id", "r")
     write(".", dict.fromkeys([".handrail/r.html", "page", "r.jsonl"], "old"))
     before = files()
@@ -204,6 +205,21 @@ def test_no_lock_file_outlasts_its_run_or_a_kill_that_is_cleaned(cli):
         assert cli("resume", "r").returncode == 2
     cli("clean")
     assert [*DB.parent.glob("*-locks/*")] == []
+
+
+def test_a_turns_result_is_on_the_disk_before_the_next_turn_starts(monkeypatch):
+    def note_and_sync(file):
+        if Path(f"{DB}-wal").exists() and os.path.samestat(
+            os.fstat(file), Path(f"{DB}-wal").stat()
+        ):
+            with closing(Store(DB, read_only=True)) as store:
+                synced.extend(n for n in "ab" if store.journal("r").recorded(f"{n}/1"))
+        sync(file)
+
+    synced, sync = [], os.fsync
+    monkeypatch.setattr(os, "fsync", note_and_sync)
+    result = team(lambda turn: list(synced)).run(goal("a", "b"), DB, "r")
+    assert (result.tasks["b"].output, synced[-1]) == (["a"], "b")
 
 
 def test_two_never_hold_a_run_though_its_lock_file_comes_and_goes():
