@@ -10,17 +10,17 @@ from handrail.agents import Turn
 from handrail.agents.replies import BadReply, clipped, conforming, text_of
 from handrail.state import Ask, Done, Failed, Return, Split, Stage, StateView, TaskStatus, Work
 from handrail.state.frontier import CLOSED
-from handrail.state.plain import MAX_OUTPUT_BYTES, NotJson, plain
+from handrail.state.plain import MAX_OUTPUT_BYTES, NotJson, TooLarge, plain
 from handrail.state.splitting import OutOfScope, extension
 
 
 def as_recorded(turn: Turn, returned: Return) -> Return:
     if isinstance(returned, Failed):
-        return Failed(clipped(plain(returned.reason)), retry=returned.retry)
+        return Failed(plain(clipped(returned.reason)), retry=returned.retry)
     try:
-        fields = plain(dict(returned := _as_meant(turn, returned)))
+        fields = plain(dict(returned := _as_meant(turn, returned)), MAX_OUTPUT_BYTES)
         if (size := len(json.dumps(fields, ensure_ascii=False).encode())) > MAX_OUTPUT_BYTES:
-            return Failed(f"it returned {size:,} bytes, and the limit is {MAX_OUTPUT_BYTES:,}")
+            raise TooLarge(size, MAX_OUTPUT_BYTES)  # it held objects whose size was not known
         if isinstance(returned, Work) and (inner := _return_within(returned.output)):
             return Failed(f"its output holds a {type(inner).__name__}; return that by itself")
         if isinstance(returned, Work) and _must_conform(turn, returned):
@@ -31,6 +31,8 @@ def as_recorded(turn: Turn, returned: Return) -> Return:
         if isinstance(returned, Work | Split):
             fields["shared"] = turn.roster.shared.stored(returned.shared)
         return type(returned).model_validate(fields)
+    except TooLarge as error:
+        return Failed(f"it returned {error.size:,} bytes, and the limit is {MAX_OUTPUT_BYTES:,}")
     except (NotJson, BadReply) as error:
         return Failed(clipped(str(error)))
 

@@ -3,8 +3,11 @@
 import dataclasses
 import json
 import math
-from collections.abc import Iterator, Mapping, Set
-from itertools import count
+from collections import Counter, deque
+from collections.abc import Collection, Iterator, Mapping, Set
+from enum import Enum
+from itertools import count, islice
+from json.encoder import encode_basestring
 from typing import Any
 
 from pydantic import BaseModel
@@ -13,33 +16,132 @@ from pydantic_core import to_jsonable_python
 MAX_NESTING = 100
 MAX_OUTPUT_BYTES = 16_000_000
 MAX_VALUES = MAX_OUTPUT_BYTES // 3  # the shortest takes three bytes, as in `0, `
+_MAX_BYTES = 16 * MAX_OUTPUT_BYTES  # for what is put together from many outputs
 _STORABLE_INTEGERS = range(-(2**63), 2**64)  # LangGraph's own savers write MessagePack
+_SEQUENCES = (list, tuple, deque)
+_TOO_DEEP = f"the value contains itself, or is nested more than {MAX_NESTING} deep"
+_SHORT = 200  # below this length, looking for repeats costs more than it saves
+_BATCH = 10_000
 
 
 class NotJson(ValueError):
     """A value that has no JSON form."""
 
 
-def plain(value: Any) -> Any:
-    """A fresh JSON copy of `value`."""
+class TooLarge(NotJson):
+    """A value whose JSON would be over a limit."""
+
+    def __init__(self, size: int, limit: int) -> None:
+        super().__init__(f"the value is {size:,} bytes of JSON, and the limit is {limit:,}")
+        self.size = size
+
+
+def plain(value: Any, limit: int = _MAX_BYTES) -> Any:
+    """A fresh JSON copy of `value`. One of more than `limit` bytes is refused before it is made."""
+    if (size := _Measure().size(value, 0)) > limit:
+        raise TooLarge(size, limit)
     return _plain(value, 0, count())
+
+
+class _Measure:
+    """The bytes of a value's JSON: exact for plain data, and a low estimate for other objects.
+
+    An object is looked at once, however often it is repeated.
+    """
+
+    def __init__(self) -> None:
+        self._known: dict[int, tuple[object, int | None, int]] = {}
+        """By id: the object, which keeps that id its own, then its size and its parts."""
+        self._parts = 0
+
+    def size(self, value: Any, depth: int) -> int:
+        kind = type(value)
+        if kind is str and len(value) < _SHORT:
+            return _text_size(value)
+        if value is None or kind is bool or kind is float:
+            return len(repr(value))
+        if kind is int:
+            return len(repr(_number(value)))
+        if id(value) in self._known:
+            _, size, parts = self._known[id(value)]
+            if size is not None:
+                self._count(parts)
+                return size
+        elif depth <= MAX_NESTING:
+            self._known[id(value)], before = (value, None, 0), self._parts
+            size = self._of_new(value, depth + 1)
+            self._known[id(value)] = value, size, self._parts - before
+            return size
+        if isinstance(value, BaseModel):  # a link back, which its serializer may leave out
+            return 1
+        raise NotJson(_TOO_DEEP)
+
+    def _of_new(self, value: Any, depth: int) -> int:
+        if isinstance(value, str):
+            return _text_size(value)
+        if isinstance(value, _SEQUENCES):
+            return self._of_each(value, depth) or 2
+        if type(value) is dict or isinstance(value, Mapping):
+            return self._of_each(value.keys(), depth) + self._of_each(value.values(), depth) or 2
+        if isinstance(value, Set):
+            return self._of_each(value, depth)
+        if isinstance(value, bytes | bytearray):
+            return len(value)
+        if isinstance(value, BaseModel):
+            fields = type(value).model_fields
+            left_out = {name for name in fields if fields[name].exclude}
+            return self._of_new({name: item for name, item in value if name not in left_out}, depth)
+        if isinstance(value, Enum) or _is_dataclass(value):
+            return self.size(_simpler(value), depth)
+        items = getattr(value, "size", 1) if hasattr(value, "tolist") else 1
+        return 3 * items if isinstance(items, int) else 1
+
+    def _of_each(self, items: Collection[Any], depth: int) -> int:
+        self._count(len(items))
+        total = 2 * len(items)
+        if len(items) < _SHORT:
+            for item in items:
+                total += self.size(item, depth)
+            return total
+        rest = iter(items)
+        while batch := list(islice(rest, _BATCH)):  # this finds repeats without a loop in Python
+            by_id = dict(zip(map(id, batch), batch, strict=True))
+            for key, times in Counter(map(id, batch)).items():
+                before = self._parts
+                total += times * self.size(by_id[key], depth)
+                self._count((times - 1) * (self._parts - before))
+        return total
+
+    def _count(self, parts: int) -> None:
+        self._parts += parts
+        if self._parts > MAX_VALUES:
+            raise _too_many()
+
+
+def _too_many() -> NotJson:
+    return NotJson(f"the value has more than {MAX_VALUES:,} parts")
+
+
+def _text_size(text: str) -> int:
+    quoted = encode_basestring(text)
+    return len(quoted if quoted.isascii() else quoted.encode(errors="replace"))
 
 
 def _plain(value: Any, depth: int, seen: Iterator[int]) -> Any:
     if depth > MAX_NESTING:
-        raise NotJson(f"the value contains itself, or is nested more than {MAX_NESTING} deep")
+        raise NotJson(_TOO_DEEP)
     if next(seen) > MAX_VALUES:
-        raise NotJson(f"the value has more than {MAX_VALUES:,} parts")
+        raise _too_many()
     if value is None or isinstance(value, bool):
         return value
     if type(value) is str:
         return value if value.isascii() else value.encode(errors="replace").decode()
     if type(value) is int or type(value) is float:
         return _number(value)
-    if isinstance(value, Mapping):
-        return _object(value, depth + 1, seen)
-    if isinstance(value, list | tuple):
+    if isinstance(value, _SEQUENCES):
         return [_plain(item, depth + 1, seen) for item in value]
+    if type(value) is dict or isinstance(value, Mapping):
+        return _object(value, depth + 1, seen)
     if isinstance(value, Set):
         return sorted((_plain(item, depth + 1, seen) for item in value), key=json.dumps)
     return _plain(_simpler(value), depth + 1, seen)
@@ -59,16 +161,30 @@ def _number(value: float) -> float:
 
 
 def _object(value: Mapping[Any, Any], depth: int, seen: Iterator[int]) -> dict[str, Any]:
-    made = {
-        as_text(_plain(key, depth, seen)): _plain(item, depth, seen) for key, item in value.items()
-    }
+    made = {_key(key, depth, seen): _plain(item, depth, seen) for key, item in value.items()}
     if len(made) < len(value):
         raise NotJson("two keys of a dict are the same once they are text")
     return made
 
 
+def _key(key: Any, depth: int, seen: Iterator[int]) -> str:
+    """Text, or a number, a date or the like as its text."""
+    simple = _plain(key, depth, seen)
+    if isinstance(simple, str):
+        return simple
+    if isinstance(simple, list | dict):
+        raise NotJson(f"a {type(key).__name__} cannot be a key in JSON; use text as the key")
+    return json.dumps(simple)
+
+
+def _is_dataclass(value: object) -> bool:
+    return dataclasses.is_dataclass(value) and not isinstance(value, type)
+
+
 def _simpler(value: Any) -> Any:
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+    if isinstance(value, Enum):
+        return value.value
+    if _is_dataclass(value):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if hasattr(value, "tolist"):  # NumPy's numbers and arrays, and their kin
         return value.tolist()
@@ -78,6 +194,16 @@ def _simpler(value: Any) -> Any:
     try:
         if isinstance(value, BaseModel):
             return value.model_dump(by_alias=True)
-        return to_jsonable_python(value)
+        simple = to_jsonable_python(value)
     except ValueError:
         raise refusal from None
+    if hasattr(value, "get_secret_value") and _is_masked(value.get_secret_value(), simple):
+        raise NotJson(
+            f"a {type(value).__name__} would be stored as {simple}, and its value lost; "
+            "use a plain type to store it, or Field(exclude=True) to leave it out"
+        )
+    return simple
+
+
+def _is_masked(secret: object, shown: object) -> bool:
+    return (secret.decode(errors="replace") if isinstance(secret, bytes) else secret) != shown

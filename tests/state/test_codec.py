@@ -3,7 +3,15 @@ from typing import Annotated, Any
 from uuid import UUID, uuid4
 
 import pytest
-from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, Json, computed_field
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    Field,
+    Json,
+    SecretStr,
+    computed_field,
+)
 from typing_extensions import TypedDict
 
 from handrail import Done, Role, Task, Team, Transfer
@@ -138,6 +146,21 @@ def test_a_validator_that_gives_a_new_value_each_time_is_refused():
 def test_an_instance_that_would_read_back_as_another_is_refused():
     task = run(lambda turn: Price(cents=1), output=Price).tasks["t"]
     assert task.status == "failed" and "Price would not read back" in task.feedback[0]
+
+
+class Login(BaseModel):
+    token: SecretStr
+
+
+@pytest.mark.parametrize("given", [Login(token="hunter2"), {"token": "hunter2"}])
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_a_value_that_would_come_back_masked_is_refused_and_not_shown(given, is_shared):
+    if is_shared:
+        result = run(lambda turn: Done("work", shared={"rows": given}), shared=rows(Login))
+    else:
+        result = run(lambda turn: given, output=Login)
+    assert "SecretStr would be stored as ***" in result.tasks["t"].feedback[0]
+    assert result.tasks["t"].status == "failed" and "hunter2" not in repr(result.ledger)
 
 
 def test_a_removal_outlasts_a_second_update_in_the_turn():
