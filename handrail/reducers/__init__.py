@@ -1,19 +1,25 @@
 """Pure merge functions for any LangGraph state: `notes: Annotated[list[str], append]`."""
 
-from handrail.reducers.batching import Reducer, delta, fold
-from handrail.reducers.merging import (
-    QueueChange,
-    add,
-    append,
-    deep_merge,
-    maximum,
-    merge_by_id,
-    merge_by_key,
-    replace,
-    sorted_queue,
-    union,
-    write_once,
-)
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from handrail.reducers.batching import fold
+    from handrail.reducers.channels import delta
+    from handrail.reducers.merging import (
+        QueueChange,
+        Reducer,
+        add,
+        append,
+        deep_merge,
+        maximum,
+        merge_by_id,
+        merge_by_key,
+        replace,
+        sorted_queue,
+        union,
+        write_once,
+    )
 
 __all__ = [
     "QueueChange",
@@ -31,3 +37,19 @@ __all__ = [
     "union",
     "write_once",
 ]
+
+
+def __getattr__(name: str) -> object:
+    """Taking a name from here imports LangGraph, and gives it the channels for these reducers.
+
+    Code that only reads a run takes the same functions from `merging`, and saves that second.
+    """
+    if name in __all__:
+        for module in ("channels", "batching", "merging"):
+            if found := getattr(import_module(f"{__name__}.{module}"), name, None):
+                return found
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

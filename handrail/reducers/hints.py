@@ -1,11 +1,10 @@
 """What a key's annotation says, in each of the ways that people write one."""
 
+from contextlib import suppress
 from types import NoneType, UnionType
-from typing import Annotated, Any, NotRequired, Required, Union, get_args, get_origin
+from typing import Annotated, Any, NotRequired, Optional, Required, Union, get_args, get_origin
 
 from typing_extensions import ReadOnly
-
-from handrail.reducers.batching import Reducer
 
 
 def without_qualifiers(hint: Any) -> Any:
@@ -22,18 +21,25 @@ def without_none(hint: Any) -> Any:
     return others[0] if get_origin(hint) in (Union, UnionType) and len(others) == 1 else hint
 
 
-def reducer_in(hint: Any) -> Reducer | None:
-    """The last function that is noted on the type, bare or in `delta`."""
-    hint = without_none(hint)
-    if hasattr(hint, "__value__"):  # as `type Notes = ...` makes it
-        return reducer_in(hint.__value__)
+def annotated(hint: Any) -> tuple[Any, Any]:
+    """The type of a key's value, and the last reducer, `delta` or channel noted on it, if any."""
+    hint = without_qualifiers(hint)
+    if (inner := without_none(hint)) is not hint:
+        value_type, note = annotated(inner)
+        return (hint if note is None else Optional[value_type]), note  # noqa: UP045
+    with suppress(NameError):  # an alias may name what is imported only for type checkers
+        if hasattr(hint, "__value__"):  # as `type Notes = ...` makes it
+            return annotated(hint.__value__)
     if get_origin(hint) is not Annotated:
-        return None
+        return hint, None
     inner, *notes = get_args(hint)
-    for note in reversed(notes):
-        reducer: Reducer = getattr(note, "reducer_of_one_write", note)
-        if hasattr(reducer, "from_checkpoint"):  # importing LangGraph to ask is slow
-            raise ValueError("has a LangGraph channel, where it needs a reducer function")
-        if callable(reducer):
-            return reducer
-    return reducer_in(inner)
+    value_type, inner_note = annotated(inner)
+    return value_type, next(filter(_merges, reversed(notes)), inner_note)
+
+
+def is_channel(note: object) -> bool:
+    return hasattr(note, "from_checkpoint")  # importing LangGraph to ask is slow
+
+
+def _merges(note: object) -> bool:
+    return is_channel(note) or (callable(note) and not isinstance(note, type))

@@ -5,107 +5,164 @@ time. None of them raises over a conflict, because LangGraph saves a write befor
 the thread could never be loaded again.
 """
 
+import operator
 from bisect import bisect_left
-from collections.abc import Callable, Hashable, Mapping
-from typing import Any, TypeVar, overload
+from collections.abc import Callable, Hashable, Iterable, Mapping, MutableMapping, Sequence
+from functools import reduce, wraps
+from typing import Any, TypeVar, cast, overload
 
 from typing_extensions import TypedDict
+
+from handrail.reducers.hashing import hashable
 
 T = TypeVar("T")
 K = TypeVar("K")
 Number = TypeVar("Number", int, float)
+Reducer = Callable[[Any, Any], Any]
+R = TypeVar("R", bound=Reducer)
+Places = MutableMapping[Hashable, int]
+"""Where each item of a list is, by what makes it distinct."""
 
 _LEAVES = {str, int, float, bool, list, type(None)}  # asking `Mapping` about them is slow
 
 
+def _starts(empty_for: Callable[[Any], Any] | None) -> Callable[[R], R]:
+    """Say what a first write is merged into. With nothing to merge it into, it is the value.
+
+    `None` stands for no value yet, and writing it changes nothing.
+    """
+
+    def decorate(merge: R) -> R:
+        @wraps(merge)
+        def reducer(current: Any, write: Any) -> Any:
+            if write is None:
+                return current
+            if current is None:
+                return merge(empty_for(write), write) if empty_for else write
+            return merge(current, write)
+
+        return cast(R, reducer)
+
+    return decorate
+
+
+def _no_items(items: object) -> Any:
+    return type(items)() if type(items) in (tuple, set, frozenset) else []
+
+
+@_starts(_no_items)
 def append(current: list[T], write: list[T]) -> list[T]:
     """Add the written items at the end."""
     # `+` refuses a bare string, which unpacking would split into letters.
     return current + write
 
 
-def _append_into(items: list[T], write: list[T]) -> None:
-    items.extend(append([], write))
+def _append_into(items: list[T], writes: Sequence[list[T]]) -> None:
+    for write in writes:
+        items.extend(append([], write))
 
 
 @overload
 def union(current: set[T], write: set[T]) -> set[T]: ...
 @overload
 def union(current: list[T], write: list[T]) -> list[T]: ...
+@_starts(_no_items)
 def union(current: Any, write: Any) -> Any:
     """Add the items that are not there yet. A list keeps them in the order first seen."""
-    if not isinstance(current, list):
+    if not isinstance(current, list | tuple):
         return current | write
-    merged: list[Any] = []
-    hashed: set[Any] = set()
-    for item in current + write:
-        try:
-            new = item not in hashed
-            hashed.add(item)
-        except TypeError:
-            new = item not in merged
-        if new:
-            merged.append(item)
-    return merged
+    return _placed(_place_distinct, current, write)
 
 
+def _place_distinct(items: list[T], places: Places, new: Iterable[T]) -> None:
+    for item in new:
+        if places.setdefault(hashable(item), len(items)) == len(items):
+            items.append(item)
+
+
+def _placed(place: Callable[[list[Any], Places, Any], None], current: Any, write: Any) -> Any:
+    items: list[Any] = []
+    place(items, {}, current + write)
+    return tuple(items) if isinstance(current, tuple) else items
+
+
+@_starts(lambda _: {})
 def deep_merge(current: Mapping[K, Any], write: Mapping[K, Any]) -> dict[K, Any]:
     """Merge nested mappings key by key. Any other value replaces what was there."""
-    return _deep_merge_into(dict(current), write)
-
-
-def _deep_merge_into(merged: dict[K, Any], write: Mapping[K, Any]) -> dict[K, Any]:
-    for key, value in write.items():
-        both_nest = key in merged and _nests(value) and _nests(merged[key])
-        merged[key] = deep_merge(merged[key], value) if both_nest else value
+    _deep_merge_into(merged := dict(current), [write])
     return merged
+
+
+def _deep_merge_into(merged: dict[K, Any], writes: Sequence[Mapping[K, Any]]) -> None:
+    below: dict[K, list[Any]] = {}  # so that a nested mapping is copied once for all its writes
+    for write in writes:
+        for key, value in write.items():
+            if key in merged and _nests(value) and _nests(merged[key]):
+                below.setdefault(key, []).append(value)
+            else:
+                merged[key] = value
+                below.pop(key, None)
+    for key, nested in below.items():
+        merged[key] = dict(merged[key])
+        _deep_merge_into(merged[key], nested)
 
 
 def _nests(value: object) -> bool:
     return type(value) is dict or (type(value) not in _LEAVES and isinstance(value, Mapping))
 
 
+@_starts(_no_items)
 def merge_by_id(current: list[T], write: list[T]) -> list[T]:
     """Replace the records whose `id` is written, in place, and append the new ones."""
-    return list({record_id(record): record for record in current + write}.values())
+    return cast(list[T], _placed(_place_by_id, current, write))
+
+
+def _place_by_id(records: list[T], places: Places, new: Iterable[T]) -> None:
+    for record in new:
+        place = places.setdefault(its_id := record_id(record), len(records))
+        if place < len(records) and record_id(records[place]) != its_id:  # a node sorted the list
+            place = [*map(record_id, records), its_id].index(its_id)
+        records[place : place + 1] = [record]
 
 
 def record_id(record: Any) -> Hashable:
     """The `id` of a record, be it a mapping or an object."""
-    found: Hashable = record["id"] if isinstance(record, Mapping) else record.id
+    found: Hashable = record["id"] if _nests(record) else record.id
     return found
 
 
+@_starts(lambda _: {})
 def merge_by_key(current: Mapping[K, T], write: Mapping[K, T | None]) -> dict[K, T]:
     """Replace the written entries whole. Writing `None` removes an entry."""
-    return _merge_by_key_into(dict(current), write)
-
-
-def _merge_by_key_into(merged: dict[K, T], write: Mapping[K, T | None]) -> dict[K, T]:
-    for key, value in write.items():
-        if value is None:
-            merged.pop(key, None)
-        else:
-            merged[key] = value
+    _merge_by_key_into(merged := dict(current), [write])
     return merged
 
 
+def _merge_by_key_into(merged: dict[K, T], writes: Sequence[Mapping[K, T | None]]) -> None:
+    for write in writes:
+        for key, value in write.items():
+            if value is None:
+                merged.pop(key, None)
+            else:
+                merged[key] = value
+
+
+@_starts(None)
 def add(current: Number, write: Number) -> Number:
     """Keep the sum."""
     return current + write
 
 
+@_starts(None)
 def maximum(current: Number, write: Number) -> Number:
     """Keep the greatest."""
     return max(current, write)
 
 
+@_starts(None)
 def write_once(current: T, write: T) -> T:
-    """Keep the first value that is not empty.
-
-    LangGraph starts a key at its type's empty value (`""`, `0`, `[]`), so empty means unwritten.
-    """
-    return current or write
+    """Keep the first value, even if it is `False`, `0` or empty."""
+    return current
 
 
 def replace(current: T, write: T) -> T:
@@ -120,12 +177,18 @@ class QueueChange(TypedDict, total=False):
     add: list[Any]
 
 
-def sorted_queue(current: list[T], write: QueueChange) -> list[T]:
+def sorted_queue(current: list[T], write: QueueChange | list[T] | None) -> list[T]:
     """Keep distinct items in ascending order, so that the next to serve is always first."""
-    return _sort_into(list(current), write)
+    if write is None:
+        return current
+    if current is None and isinstance(write, list):  # the items that it starts with
+        return _sort_into([], {"add": write})
+    return _sort_into(list(current or ()), write)
 
 
-def _sort_into(queue: list[Any], write: QueueChange) -> list[Any]:
+def _sort_into(queue: list[Any], write: QueueChange | list[Any]) -> list[Any]:
+    if write == []:  # the field's default, in a dataclass or a model that is given as input
+        return queue
     if not isinstance(write, dict) or write.keys() - QueueChange.__optional_keys__:
         raise TypeError(f'sorted_queue takes {{"add": [...], "drop": [...]}}, not {write!r}')
     for item in write.get("drop", ()):
@@ -139,10 +202,25 @@ def _sort_into(queue: list[Any], write: QueueChange) -> list[Any]:
     return queue
 
 
-IN_PLACE: dict[object, Callable[[Any, Any], object]] = {
+IN_PLACE: dict[object, Callable[[Any, Sequence[Any]], object]] = {
     append: _append_into,
+    union: lambda items, writes: reduce(operator.ior, writes, items),
     deep_merge: _deep_merge_into,
     merge_by_key: _merge_by_key_into,
-    sorted_queue: _sort_into,
+    sorted_queue: lambda queue, writes: reduce(_sort_into, writes, queue),
 }
-"""What each of these reducers does to the copy that it has made."""
+"""How each of these reducers applies more writes to the copy that it has made."""
+
+BY_PLACE: dict[object, Callable[[list[Any], Places, Any], None]] = {
+    union: _place_distinct,
+    merge_by_id: _place_by_id,
+}
+"""The same for a list whose items must be looked up."""
+
+NO_EMPTY_VALUE: tuple[Reducer, ...] = (maximum, write_once)
+"""To these, `0` or `False` is a value like any other, so a key cannot start from it."""
+
+BUILT_IN: tuple[Reducer, ...] = (
+    *(append, union, deep_merge, merge_by_id, merge_by_key, sorted_queue),
+    *(add, maximum, write_once, replace),
+)

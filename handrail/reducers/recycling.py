@@ -1,4 +1,8 @@
-"""A pure reducer's result without its copy, which would make each write dearer than the last."""
+"""A channel for the keys of a team's own state that grow with the run. It is not for users' keys.
+
+Copying the ledger and the frontier at each write makes a turn half as dear again at 10,000 tasks.
+Nodes only read them, so an earlier value that nobody holds can take the place of the copy.
+"""
 
 import sys
 from collections import deque
@@ -7,11 +11,23 @@ from copy import copy
 from threading import Lock
 from typing import Any, NamedTuple
 
-from handrail.reducers.batching import Reducer, fold
-from handrail.reducers.merging import IN_PLACE
+from handrail.reducers.batching import Folded, fold
+from handrail.reducers.channels import WritesChannel
+from handrail.reducers.merging import IN_PLACE, Reducer
 
 _MOST_SPARES = 4
 _LOCK = Lock()  # the edges of parallel nodes run in threads
+
+
+class Recycling(WritesChannel):
+    """`delta`, for a reducer in `IN_PLACE` and a key that no node changes in place."""
+
+    def _start(self, stored: Any) -> None:
+        super()._start(stored)
+        self._recycler = _Recycler(self._reducer)  # its spares end with the invocation
+
+    def _fold(self, before: Folded, writes: Sequence[Any]) -> Folded:
+        return Folded(self._recycler.fold(before.value, writes))
 
 
 class _Spare(NamedTuple):
@@ -20,7 +36,7 @@ class _Spare(NamedTuple):
     """The writes that have come since."""
 
 
-class RecyclingFold:
+class _Recycler:
     """`fold`, which keeps the last few values that it made.
 
     One that nobody holds any more can change unobserved, so it is brought up to date in place, as
@@ -29,13 +45,12 @@ class RecyclingFold:
 
     def __init__(self, reducer: Reducer) -> None:
         self.reducer = reducer
-        self.__name__ = getattr(reducer, "__name__", "")  # LangGraph compares channels by it
         self._spares: deque[_Spare] = deque(maxlen=_MOST_SPARES)
         self._latest: Any = None
 
-    def __call__(self, current: Any, writes: Sequence[Any]) -> Any:
-        if self.reducer not in IN_PLACE or not writes:
-            return fold(self.reducer, current, writes)
+    def fold(self, current: Any, writes: Sequence[Any]) -> Any:
+        if not (writes := [write for write in writes if write is not None]):
+            return current
         with _LOCK:
             if current is not self._latest:
                 self._spares.clear()
@@ -52,8 +67,7 @@ class RecyclingFold:
         for place, spare in enumerate(self._spares):
             if _holders(spare) == _NO_OTHER_HOLDER:
                 del self._spares[place]
-                for write in (*spare.missed, *writes):
-                    IN_PLACE[self.reducer](spare.value, write)
+                IN_PLACE[self.reducer](spare.value, [*spare.missed, *writes])
                 return spare.value
         return fold(self.reducer, self._latest, writes)
 

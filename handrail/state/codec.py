@@ -3,6 +3,8 @@
 import json
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cached_property
+from types import GenericAlias
 from typing import Any
 
 from pydantic import BaseModel, TypeAdapter
@@ -14,10 +16,19 @@ class Codec:
     def __init__(self, hint: Any, *, strict: bool | None = None) -> None:
         self.adapter: TypeAdapter[Any] = TypeAdapter(hint)
         self._model = hint if isinstance(hint, type) and issubclass(hint, BaseModel) else ()
-        self._strict = strict
+        self._hint, self._strict = hint, strict
 
     def read(self, stored: Any) -> Any:
         return self.parse(json.dumps(stored))
+
+    def read_each(self, stored: list[Any]) -> list[Any]:
+        """`read` for many values, in one call to pydantic."""
+        return self._of_lists.validate_json(json.dumps(stored), strict=self._strict, by_name=True)
+
+    @cached_property
+    def _of_lists(self) -> TypeAdapter[list[Any]]:
+        lists: Any = GenericAlias(list, (self._hint,))
+        return TypeAdapter(lists)
 
     def parse(self, text: str) -> Any:
         return self.adapter.validate_json(text, strict=self._strict, by_name=True)

@@ -1,10 +1,16 @@
 """`TeamState` for those who read a stored run, and so have no need to import LangGraph."""
 
-from handrail.reducers import Reducer, append, deep_merge, merge_by_key, sorted_queue, write_once
+from handrail.reducers.merging import Reducer, append, deep_merge, merge_by_key, sorted_queue
 from handrail.state.record import Json
 
+
+def first_record(current: Json, write: Json) -> Json:
+    """`write_once` for a key that starts at `{}`, so that it can be stored as its writes."""
+    return current or write
+
+
 GROWING: dict[str, Reducer] = {
-    "surface": write_once,
+    "surface": first_record,
     "limits": deep_merge,
     "tasks": merge_by_key,
     "frontier": deep_merge,

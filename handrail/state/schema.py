@@ -6,17 +6,10 @@ from langgraph.channels import EphemeralValue, UntrackedValue
 from langgraph.managed import RemainingSteps
 from typing_extensions import TypedDict
 
-from handrail.reducers import (
-    add,
-    append,
-    deep_merge,
-    delta,
-    merge_by_key,
-    replace,
-    sorted_queue,
-    write_once,
-)
+from handrail.reducers import add, append, deep_merge, delta, merge_by_key, replace, sorted_queue
+from handrail.reducers.recycling import Recycling
 from handrail.state.goal import Goal
+from handrail.state.growing import first_record
 from handrail.state.record import Json
 from handrail.state.result import Result
 
@@ -30,23 +23,23 @@ class TeamOutput(TypedDict, total=False):
 
 
 class TeamState(TeamInput, TeamOutput, total=False):
-    """Read it through `StateView`. Keys under `delta` are saved as writes, so steps stay cheap."""
+    """Read it through `StateView`. Keys under `delta` or `Recycling` are saved as writes."""
 
-    surface: Annotated[Json, delta(write_once)]
+    surface: Annotated[Json, delta(first_record)]
     """The `Goal` without its tasks."""
     limits: Annotated[Json, delta(deep_merge)]
     tasks: Annotated[dict[str, Json], delta(merge_by_key)]
     """A `Planned` task by id."""
-    frontier: Annotated[dict[str, Json], delta(deep_merge)]
+    frontier: Annotated[dict[str, Json], Recycling(deep_merge)]
     """Each task's `Progress`."""
-    queue: Annotated[list[list[Any]], delta(sorted_queue)]
+    queue: Annotated[list[list[Any]], Recycling(sorted_queue)]
     """The tasks that are ready for a lease, most urgent first."""
     leases: Annotated[dict[str, Json], delta(merge_by_key)]
-    arrivals: Annotated[list[Json], delta(append)]
+    arrivals: Annotated[list[Json], Recycling(append)]
     """All that `collect` brought in. Outputs and diffs are stored here and nowhere else."""
-    seen: Annotated[dict[str, int], delta(merge_by_key)]
+    seen: Annotated[dict[str, int], Recycling(merge_by_key)]
     """The repeat guard's memory: the arrival at which each fingerprint was first seen."""
-    shared: Annotated[dict[str, Json], delta(merge_by_key)]
+    shared: Annotated[dict[str, Json], Recycling(merge_by_key)]
     """Each admitted `SharedWrite`, by the index of its receipt."""
     mail: Annotated[dict[str, list[Any]], delta(merge_by_key)]
     """Each task's `Posted` messages that no turn has taken yet."""
@@ -54,7 +47,7 @@ class TeamState(TeamInput, TeamOutput, total=False):
     """Each `Question` that waits for a person, by id."""
     tallies: Annotated[dict[str, Json], delta(merge_by_key)]
     """Each role's `Tally`."""
-    ledger: Annotated[list[Json], delta(append)]
+    ledger: Annotated[list[Json], Recycling(append)]
 
     spend: Annotated[Json, deep_merge]
     default_steps: Annotated[int, replace]

@@ -9,26 +9,23 @@ import operator
 from collections.abc import Iterator
 from contextlib import suppress
 from copy import deepcopy
-from functools import reduce
 from hashlib import blake2b
 from itertools import pairwise
-from typing import Annotated, Any, get_args, get_origin, get_type_hints
+from typing import Any, get_origin, get_type_hints
 
 from pydantic import PydanticUserError, ValidationError
 from typing_extensions import is_typeddict
 
-from handrail import reducers
 from handrail.errors import InputError, unknown
-from handrail.reducers.hints import reducer_in, without_qualifiers
-from handrail.reducers.merging import record_id
+from handrail.reducers import merging as reducers
+from handrail.reducers.batching import fold
+from handrail.reducers.hints import annotated, is_channel, without_qualifiers
 from handrail.state.codec import Codec
 from handrail.state.plain import NotJson, plain
 from handrail.state.record import Json, Record, explain
 
 # These lose nothing and take any value of the right type, so a write needs no closer look.
 _ACCUMULATING = (reducers.append, reducers.union, reducers.add, reducers.maximum, operator.add)
-# These tidy even a first write, whatever the key's type.
-_MERGING = (reducers.union, reducers.deep_merge, reducers.merge_by_id, reducers.merge_by_key)
 _BRIEF = 200
 
 
@@ -122,10 +119,18 @@ def in_brief(values: dict[str, Any]) -> Json:
     brief = {}
     for name, value in values.items():
         with suppress(NotJson):
-            text = json.dumps(stored := plain(value), ensure_ascii=False)
+            text = _as_json(value)
             digest = blake2b(text.encode(), digest_size=6).hexdigest()
-            brief[name] = f"{text[:_BRIEF]}... ({digest})" if text[_BRIEF:] else stored
+            brief[name] = f"{text[:_BRIEF]}... ({digest})" if text[_BRIEF:] else plain(value)
     return brief
+
+
+def _as_json(value: Any) -> str:
+    """Each turn that reads a key pays for this, so plain data is not copied first."""
+    try:
+        return json.dumps(value, ensure_ascii=False, allow_nan=False, default=plain)
+    except (TypeError, ValueError, RecursionError):  # such as a date for a key
+        return json.dumps(plain(value), ensure_ascii=False)
 
 
 def _admitted_since(writes: dict[str, Json], since: int) -> Iterator[SharedWrite]:
@@ -138,16 +143,17 @@ def _admitted_since(writes: dict[str, Json], since: int) -> Iterator[SharedWrite
 class _Key:
     def __init__(self, name: str, hint: Any) -> None:
         hint = without_qualifiers(hint)
-        try:
-            declared = reducer_in(hint)
-        except ValueError as error:
-            raise InputError(f"shared key {name!r} {error}") from None
+        self._type, note = annotated(hint)
+        declared = getattr(note, "reducer_of_one_write", note)
+        if is_channel(declared):
+            raise InputError(
+                f"shared key {name!r} has a LangGraph channel, where it needs a reducer function"
+            )
         if declared is reducers.sorted_queue:
             raise InputError(f"shared key {name!r} takes values, not a sorted_queue's changes")
         self._name = name
         self._declared = declared is not None
-        self._reducer = declared or reducers.replace
-        self._type = get_args(hint)[0] if get_origin(hint) is Annotated else hint
+        self._reducer: reducers.Reducer = declared or reducers.replace
         try:
             self.codec = Codec(hint, strict=True)
         except PydanticUserError as error:
@@ -164,42 +170,72 @@ class _Key:
     def history(self, writes: dict[str, Json]) -> list[Any]:
         """The key's typed writes: in task order where they pile up, and otherwise as admitted."""
         ours = [write for write in writes.values() if self._name in write["values"]]
-        typed = [(write["order"], self.typed(write["values"][self._name])) for write in ours]
-        if self._piles_up([value for _, value in typed]):
-            typed.sort(key=operator.itemgetter(0))
-        return [value for _, value in typed]
+        typed = self.codec.read_each([write["values"][self._name] for write in ours])
+        if self._piles_up(typed):
+            orders = [write["order"] for write in ours]
+            return [typed[place] for place in sorted(range(len(ours)), key=orders.__getitem__)]
+        return typed
 
     def fold(self, history: list[Any]) -> Any:
-        if self._reducer is reducers.write_once:
-            return history[0]
-        if self._reducer in _MERGING:
-            return reduce(self._reducer, history, type(history[0])())
-        start = [] if self._reducer in (reducers.maximum, max, min) else self.empty().values()
-        return reduce(self._reducer, [*start, *history])
+        if self._reducer in reducers.BUILT_IN:
+            return fold(self._reducer, None, history)
+        start = [each for each in self.empty().values() if self._builds_on(each, history[0])]
+        first, *later = *start, *history
+        return fold(self._reducer, first, later)
+
+    def _builds_on(self, empty: Any, first: Any) -> bool:
+        """Whether a user's reducer needs the empty value, to see the first write as a write.
+
+        One that sorts, trims or counts does. To `min`, a product or an intersection, the empty
+        value is a write that nobody made.
+        """
+
+        def tried(current: Any, write: Any) -> Any:
+            return self._reducer(deepcopy(current), deepcopy(write))
+
+        started = tried(empty, first)
+        with suppress(Exception):  # a reducer may refuse an empty write
+            if not isinstance(empty, int | float | str):
+                return bool(started != empty or tried(first, empty) != empty)
+            adds_up, counts = tried(first, empty) == first, tried(empty, empty) == started
+            return bool(started != empty and (adds_up or counts))
+        return bool(started != empty)
 
     def joined(self, earlier: Any, later: Any) -> Any:
         if self._reducer is reducers.merge_by_key:  # a removal is still to be made
-            return earlier | later
+            return (earlier or {}) | (later or {})
         return self.fold([earlier, later])
 
     def try_out(self, value: Any, write: SharedWrite, writes: dict[str, Json]) -> None:
         typed = self.typed(value)
-        if self._reducer in (*_ACCUMULATING, reducers.replace):
-            self._reducer(typed, typed)
-            return
-        trial = {**writes, "trial": write.to_json()}
-        folded, again = (self.fold(self.history(trial)) for _ in range(2))
-        if in_brief({self._name: folded}) != in_brief({self._name: again}):  # as a replay compares
-            raise ValueError("its reducer gives a new result each time; give each message an id")
-        if self._reducer is reducers.write_once and folded != typed:
-            raise ValueError(f"it is written once, and already holds {folded!r}")
+        if self._reducer is reducers.write_once:
+            if (held := next(self._written(writes), typed)) != typed:
+                raise ValueError(f"it is written once, and already holds {held!r}")
+        elif self._reducer in (*reducers.BUILT_IN, *_ACCUMULATING):
+            # What fits with one earlier value fits with all, so the cost does not grow.
+            earlier = (each for each in self._written(writes) if each is not None)
+            self.fold([next(earlier, typed), typed])
+        else:
+            trial = {**writes, "trial": write.to_json()}
+            folded, again = (self.fold(self.history(trial)) for _ in range(2))
+            if in_brief({self._name: folded}) != in_brief({self._name: again}):  # as in a replay
+                raise ValueError(
+                    "its reducer gives a new result each time; give each message an id"
+                )
+
+    def _written(self, writes: dict[str, Json]) -> Iterator[Any]:
+        """The key's typed writes, the latest first."""
+        for write in reversed(writes.values()):
+            if self._name in write["values"]:
+                yield self.typed(write["values"][self._name])
 
     def overwrites(self, ours: Any, theirs: Any) -> bool:
         """Found by trying the reducer both ways round, so that it works for a user's own too."""
         if self._reducer in (*_ACCUMULATING, reducers.write_once):
             return False
         if self._reducer is reducers.merge_by_id:
-            return not {*map(record_id, ours)}.isdisjoint(map(record_id, theirs))
+            ids = ({*map(reducers.record_id, records or ())} for records in (ours, theirs))
+            return bool(set.intersection(*ids))
         try:
             forwards = self._reducer(deepcopy(theirs), ours)
             backwards = self._reducer(deepcopy(ours), theirs)
@@ -214,7 +250,7 @@ class _Key:
         if self._reducer in _ACCUMULATING:
             return True
         return (
-            self._reducer not in (reducers.write_once, reducers.merge_by_id, reducers.replace)
+            self._reducer not in reducers.BUILT_IN
             and all(isinstance(value, list | tuple | str) for value in values)
             and not any(self.overwrites(*pair) for pair in pairwise(values))
         )

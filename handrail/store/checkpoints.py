@@ -13,7 +13,7 @@ from pydantic_core import from_json
 
 from handrail.collector import collector_paused
 from handrail.errors import StorageError
-from handrail.reducers import fold
+from handrail.reducers.batching import fold
 from handrail.state import Json, StateView
 from handrail.state.growing import GROWING, blank_state
 from handrail.store.connection import Connection, Sql

@@ -1,5 +1,6 @@
 import copy
 from collections import ChainMap
+from dataclasses import dataclass, field
 from functools import reduce
 from types import SimpleNamespace
 from typing import Annotated, TypedDict
@@ -9,8 +10,10 @@ from hypothesis import given, strategies as st
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import END, START, StateGraph
 from langgraph.types import Overwrite
+from pydantic import BaseModel
 
 from handrail import reducers as r
+from handrail.reducers.recycling import Recycling
 
 keys = st.sampled_from("abcd")
 small = st.integers(-5, 5)
@@ -61,11 +64,17 @@ def test_a_delta_channel_gives_one_result_however_writes_are_batched(name, data)
     assert live.get() == loaded.get() == reduce(reducer, every_write, empty)
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    ("name", "channel"),
+    [
+        *((name, r.delta) for name in CASES),
+        *((name, Recycling) for name in ("append", "deep_merge", "merge_by_key", "sorted_queue")),
+    ],
+)
 @given(st.data())
-def test_a_value_of_a_delta_channel_stays_as_it_was_for_as_long_as_it_is_held(name, data):
+def test_a_value_of_a_delta_channel_stays_as_it_was_for_as_long_as_it_is_held(name, channel, data):
     reducer, expected, writes = CASES[name]
-    live, held = r.delta(reducer).from_checkpoint(expected), []
+    live, held = channel(reducer).from_checkpoint(expected), []
     for write, holds in data.draw(st.lists(st.tuples(writes, st.integers(0, 6)), max_size=12)):
         live.update([write])
         expected = reducer(expected, write)
@@ -74,9 +83,9 @@ def test_a_value_of_a_delta_channel_stays_as_it_was_for_as_long_as_it_is_held(na
         assert all(value == as_it_was for value, as_it_was in held)
 
 
-def test_a_key_that_grows_is_not_copied_at_each_write():
+def test_a_teams_key_that_grows_is_not_copied_at_each_write():
     class State(TypedDict):
-        log: Annotated[list[int], r.delta(r.append)]
+        log: Annotated[list[int], Recycling(r.append)]
 
     class Log(list):
         def __add__(self, write):
@@ -90,6 +99,81 @@ def test_a_key_that_grows_is_not_copied_at_each_write():
     ended = graph.compile().invoke({"log": Overwrite(Log())}, {"recursion_limit": 300})
     assert ended["log"] == list(range(200))
     assert 0 < len(copies) < 10
+
+
+def test_changing_a_value_that_a_delta_key_once_had_does_not_change_the_key():
+    live = r.delta(r.append).from_checkpoint([])
+    for number in range(20):
+        earlier = live.get()
+        live.update([[number]])
+        earlier.append("stray")
+        del earlier
+    assert live.get() == list(range(20))
+
+
+def test_a_conditional_edge_does_not_make_a_write_cost_twice():
+    def noted(current, write):
+        calls.append(write)
+        return current + write
+
+    class State(TypedDict):
+        log: Annotated[list[int], r.delta(noted)]
+
+    calls = []
+    graph = StateGraph(State).add_node("a", lambda state: {"log": [len(state["log"])]})
+    graph.add_edge(START, "a")
+    graph.add_conditional_edges("a", lambda state: END if len(state["log"]) == 5 else "a")
+    assert graph.compile().invoke({})["log"] == list(range(5))
+    assert len(calls) == 5
+
+
+@pytest.mark.parametrize("name", CASES)
+@given(st.data())
+def test_a_fold_is_the_writes_one_by_one_and_changes_no_argument(name, data):
+    reducer, empty, writes = CASES[name]
+    given = data.draw(st.sampled_from([empty, None])), data.draw(st.lists(st.none() | writes))
+    before = copy.deepcopy(given)
+    assert r.fold(reducer, *given) == reduce(reducer, given[1], given[0])
+    assert given == before
+
+
+@dataclass
+class Point:
+    x: object
+    note: str = field(default="", compare=False)
+
+
+class Row(BaseModel):
+    x: object
+
+
+@dataclass
+class Caseless:
+    text: str
+
+    def __eq__(self, other):
+        return isinstance(other, Caseless) and self.text.lower() == other.text.lower()
+
+
+unhashable = st.recursive(
+    st.sampled_from(
+        [0, 1, 1.0, True, "a", None, {1}, frozenset({1}), Caseless("a"), Caseless("A")]
+    ),
+    lambda inner: (
+        st.lists(inner, max_size=2)
+        | st.tuples(inner)
+        | st.dictionaries(keys, inner, max_size=2)
+        | st.builds(Point, inner, keys)
+        | st.builds(Row, x=inner)
+    ),
+    max_leaves=3,
+)
+
+
+@given(st.lists(unhashable, max_size=8))
+def test_a_union_keeps_the_first_of_equal_items_of_any_type(found):
+    distinct = [item for place, item in enumerate(found) if item not in found[:place]]
+    assert list(map(id, r.union([], found + copy.deepcopy(found)))) == list(map(id, distinct))
 
 
 def test_many_writes_at_once_cost_one_copy():
@@ -151,7 +235,10 @@ def test_a_sorted_queue_is_a_sorted_set(changes):
         (r.merge_by_key, {"a": {"b": 1}, "c": 2}, {"a": {"d": 1}, "c": None}, {"a": {"d": 1}}),
         (r.add, 2, 3, 5),
         (r.maximum, 3, 2, 3),
-        (r.write_once, "", "first", "first"),
+        (r.write_once, None, "first", "first"),
+        (r.write_once, False, True, False),
+        (r.union, (2, 1), (1, 3), (2, 1, 3)),
+        (r.sorted_queue, None, [2, 1, 2], [1, 2]),
         (r.write_once, "first", "second", "first"),
         (r.replace, "first", "second", "second"),
     ],

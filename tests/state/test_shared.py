@@ -5,6 +5,7 @@ from datetime import date
 from typing import Annotated, NotRequired, TypedDict
 
 import pytest
+from hypothesis import given, settings, strategies as st
 from langgraph.channels import EphemeralValue, Topic
 from langgraph.graph import add_messages
 from pydantic import Field
@@ -24,6 +25,7 @@ from handrail.reducers import (
     write_once,
 )
 from tests.kit import PATIENCE, Spy, approve, entries, goal, numbered, team, when
+from tests.reducers.cases import CASES, hints
 
 
 def capped(current, write):
@@ -244,6 +246,69 @@ def test_a_reducer_is_found_however_the_key_is_annotated(hint):
 )
 def test_a_first_write_is_reduced_rightly_for_a_type_with_no_empty_value(hint, write, value):
     assert after_writes(hint, write) == value
+
+
+@pytest.mark.parametrize(
+    ("kind", "reducer", "writes", "value"),
+    [
+        (float, lambda a, b: min(a, b), [3, 5], 3),
+        (int, lambda a, b: max(a, b), [-3, -5], -3),
+        (str, lambda a, b: min(a, b), ["b", "a"], "a"),
+        (int, operator.mul, [3, 5], 15),
+        (float, lambda a, b: (a + b) / 2, [4, 2], 3),
+        (str, lambda a, b: f"{a}, {b}", ["x", "y"], "x, y"),
+        (int, lambda a, b: a, [3, 5], 3),
+        (bool, operator.and_, [True, True], True),
+        (set[int], operator.and_, [{1, 2}, {2, 3}], {2}),
+        (list[int], lambda a, b: min(a, b, key=len), [[1, 2], [3]], [3]),
+    ],
+)
+def test_a_users_reducer_never_takes_the_empty_value_for_a_write(kind, reducer, writes, value):
+    assert after_writes(Annotated[kind, reducer], *writes) == value
+
+
+@pytest.mark.parametrize(
+    ("kind", "reducer", "writes", "value"),
+    [
+        (list[int], lambda a, b: (a + b)[-2:], [[1, 2, 3]], [2, 3]),
+        (list[int], lambda a, b: a + [n for n in b if n > 0], [[-1], [2]], [2]),
+        (dict[str, int], lambda a, b: a | {k.lower(): b[k] for k in b}, [{"A": 1}], {"a": 1}),
+        (list[int], operator.iadd, [[1], [2]], [1, 2]),
+        (int, lambda count, _: count + 1, [7, 7], 2),
+        (int, operator.sub, [3, 5], -8),
+    ],
+)
+def test_a_users_reducer_that_builds_a_value_sees_the_first_write(kind, reducer, writes, value):
+    assert after_writes(Annotated[kind, reducer], *writes) == value
+
+
+@pytest.mark.parametrize("name", sorted(CASES.keys() - {"sorted_queue"}))
+@settings(max_examples=5)
+@given(st.data())
+def test_a_shared_key_holds_the_plain_fold_of_its_writes(name, data):
+    reducer, kind, each_write, expected = CASES[name]
+    writes = data.draw(st.lists(each_write, min_size=1, max_size=1 if reducer is write_once else 3))
+    hint = data.draw(st.sampled_from(hints(reducer, kind, untyped=kind != set[int])))
+    assert after_writes(hint, *writes) == expected(writes)
+
+
+@pytest.mark.parametrize("reducer", [append, union, deep_merge, merge_by_id, merge_by_key, maximum])
+def test_writing_none_to_a_shared_key_changes_nothing(reducer):
+    write = {deep_merge: {"a": 1}, merge_by_key: {"a": 1}, maximum: -1}.get(reducer, [{"id": 1}])
+    assert after_writes(Annotated[type(write) | None, reducer], None, write, None) == write
+
+
+@pytest.mark.parametrize("reducer", [add, maximum, operator.add])
+def test_a_write_that_does_not_go_with_the_earlier_ones_is_refused(reducer):
+    def work(turn):
+        return Done("work", shared={"key": 1 if turn.handoff.task_id == "a" else "one"})
+
+    class Mixed(TypedDict):
+        key: Annotated[int | str, reducer]
+
+    result = team(work, shared=Mixed).run(goal("a", "b"))
+    assert result.shared == {"key": 1}
+    assert "cannot take that value" in result.tasks["b"].feedback[0]
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,233 @@
+"""The LangGraph channels that hold a key with one of our reducers.
+
+LangGraph's own channel starts a key at its type's empty value, such as 0, which is wrong for a
+maximum. For a type with no such value it stores the first write without calling the reducer.
+Importing this module makes LangGraph use these channels, for our reducers only.
+"""
+
+from collections.abc import Sequence
+from copy import copy
+from functools import partial
+from typing import Any, Self
+
+from langgraph._internal._typing import MISSING
+from langgraph.channels import BinaryOperatorAggregate, DeltaChannel
+from langgraph.channels.binop import _get_overwrite
+from langgraph.checkpoint.serde.types import _DeltaSnapshot
+from langgraph.errors import EmptyChannelError, InvalidUpdateError
+from langgraph.graph import state as graph_state
+from langgraph.pregel import _messages
+
+from handrail.reducers.batching import Folded, fold, fold_on
+from handrail.reducers.hints import annotated, without_none, without_qualifiers
+from handrail.reducers.merging import BUILT_IN, NO_EMPTY_VALUE, Reducer, replace
+from handrail.reducers.unwritten import (
+    field_schema,
+    is_placeholder,
+    keeping_placeholders,
+    placeholder,
+)
+
+# A snapshot stores the whole value again. LangGraph still takes one every 5,000 supersteps.
+_WRITES_BETWEEN_SNAPSHOTS = 1_000_000
+_FOR_PYDANTIC = {"__get_pydantic_core_schema__": field_schema}
+
+
+def delta(reducer: Reducer) -> DeltaChannel[Any]:
+    """Store a key's writes at each checkpoint, and not its whole value.
+
+    For a key that grows with the run: `log: Annotated[list[str], delta(append)]`.
+    """
+    return WritesChannel(reducer)
+
+
+class _Reducing:
+    """What the two channels have in common."""
+
+    _SLOTS: tuple[str, ...]
+    """What LangGraph reads from the channel's base class."""
+
+    def _set_up(self, reducer: Reducer, value_type: Any) -> None:
+        self._reducer, self._value_type = reducer, value_type
+        self._start(MISSING)
+
+    def _start(self, stored: Any) -> None:
+        self._empty = BinaryOperatorAggregate(self._value_type, replace).value
+        self._now = Folded(stored.value if isinstance(stored, _DeltaSnapshot) else stored)
+        self._rehearsal: list[Any] = []
+        """The value before, the one write, and the value after. Its copies share the list."""
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and _is_same(self._reducer, other._reducer)
+
+    def __hash__(self) -> int:  # `typing` asks, for a channel in a union
+        return hash(type(self))
+
+    def copy(self) -> Self:
+        """A conditional edge copies every channel, and applies its node's writes ahead of time.
+
+        So a copy shares the value, and what it works out is not worked out again.
+        """
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        for slot in self._SLOTS:
+            setattr(twin, slot, getattr(self, slot))
+        return twin
+
+    def from_checkpoint(self, checkpoint: Any) -> Self:
+        live = self.copy()
+        live._start(checkpoint)
+        return live
+
+    def update(self, values: Sequence[Any]) -> bool:
+        if not values:
+            return False
+        match self._rehearsal, values:
+            case [before, rehearsed, after], [write] if before is self._now and rehearsed is write:
+                self._now = after
+                self._rehearsal.clear()
+            case _:
+                before, self._now = self._now, self._after(values)
+                self._rehearsal[:] = [] if values[1:] else [before, values[0], self._now]
+        return True
+
+    def _after(self, writes: Sequence[Any]) -> Folded:
+        if whole := [value for is_whole, value in map(_get_overwrite, writes) if is_whole]:
+            if whole[1:]:
+                raise InvalidUpdateError("Can receive only one Overwrite value per super-step.")
+            return Folded(self._overwritten(whole[0]))
+        if self._reducer in NO_EMPTY_VALUE:
+            writes = [None if is_placeholder(write) else write for write in writes]
+        if self._now.value is not MISSING:
+            return self._fold(self._now, writes)
+        first, *later = *self._start_values(), *writes
+        return self._fold(Folded(first), later)
+
+    def _fold(self, before: Folded, writes: Sequence[Any]) -> Folded:
+        return fold_on(self._reducer, before, writes)
+
+    def _start_values(self) -> list[Any]:
+        """What the first write is merged into. A user's own reducer starts as in LangGraph."""
+        empty = [] if self._empty is MISSING else [self._empty]
+        if self._reducer not in BUILT_IN:
+            return empty
+        is_neutral = empty and not self._empty and self._reducer not in NO_EMPTY_VALUE
+        return empty if is_neutral else [None]
+
+    def _overwritten(self, value: Any) -> Any:
+        return None if is_placeholder(value) else value
+
+
+class ValueChannel(_Reducing, BinaryOperatorAggregate[Any]):
+    """A key whose whole value is stored at each checkpoint."""
+
+    _SLOTS = ("key", "typ", "operator")
+
+    def __init__(self, reducer: Reducer, value_type: Any, hint: Any) -> None:
+        super().__init__(without_qualifiers(hint), reducer)
+        self._set_up(reducer, value_type)
+
+    def _shown(self) -> Any:
+        value = self._now.value
+        if self._reducer not in NO_EMPTY_VALUE:
+            return self._empty if value is MISSING else value
+        if value is MISSING or value is None:
+            shown = placeholder(self._empty)
+            return value if shown is None else shown
+        return value
+
+    def get(self) -> Any:
+        if (shown := self._shown()) is MISSING:
+            raise EmptyChannelError
+        return shown
+
+    def is_available(self) -> bool:
+        return self._shown() is not MISSING
+
+    def checkpoint(self) -> Any:
+        return self._now.value
+
+
+class WritesChannel(_Reducing, DeltaChannel[Any]):
+    """A key that is stored as its writes. A graph makes its own, once it knows the key's type."""
+
+    _SLOTS = ("key", "typ", "reducer", "snapshot_frequency")
+
+    def __init__(self, reducer: Reducer, value_type: Any = Any) -> None:
+        batched = partial(fold, reducer)
+        super().__init__(batched, value_type, snapshot_frequency=_WRITES_BETWEEN_SNAPSHOTS)
+        self._set_up(reducer, value_type)
+        self.reducer_of_one_write = reducer
+        vars(self).update(_FOR_PYDANTIC if reducer in NO_EMPTY_VALUE else {})
+
+    def from_checkpoint(self, checkpoint: Any) -> Self:
+        live = super().from_checkpoint(checkpoint)
+        if live._now.value is None and self._reducer is not replace:
+            live._now = Folded(MISSING)
+        return live
+
+    def get(self) -> Any:
+        """Never missing, as LangGraph stores what it gets here when a thread is forked."""
+        if self._now.value is not MISSING:
+            return self._now.value
+        return None if self._empty is MISSING else self._empty
+
+    def is_available(self) -> bool:
+        return True
+
+    def replay_writes(self, writes: Sequence[tuple[str, str, Any]]) -> None:
+        values = [value for _, _, value in writes]
+        overwrites = [place for place, value in enumerate(values) if _get_overwrite(value)[0]]
+        start = overwrites[-1] + 1 if overwrites else 0
+        self.update(values[:start][-1:])
+        self.update(values[start:])
+
+    def _overwritten(self, value: Any) -> Any:
+        return MISSING if value is None else copy(value)
+
+
+def _is_same(ours: Reducer, theirs: Reducer) -> bool:
+    """As LangGraph has it: a lambda is made anew each time that its annotation is read."""
+    return ours == theirs or "<lambda>" in (
+        getattr(each, "__name__", "") for each in (ours, theirs)
+    )
+
+
+def _channel_for(hint: Any) -> ValueChannel | WritesChannel | None:
+    value_type, note = annotated(hint)
+    if not isinstance(note, WritesChannel):
+        return ValueChannel(note, value_type, hint) if note in BUILT_IN else None
+    reducer, value_type = note.reducer_of_one_write, without_none(value_type)
+    if reducer in NO_EMPTY_VALUE:  # it does not grow, and a fork would store its placeholder
+        return ValueChannel(reducer, value_type, hint)
+    return type(note)(reducer, value_type)
+
+
+def _install() -> None:
+    """LangGraph has no setting for any of these."""
+    their_channel, their_write = graph_state._get_channel, _messages._channel_value_with_message_ids
+    their_state = graph_state._coerce_state
+
+    def get_channel(name: str, annotation: Any, **named: Any) -> Any:
+        if (channel := _channel_for(annotation)) is None:
+            return their_channel(name, annotation, **named)
+        channel.key = name
+        return channel
+
+    def write_to_store(spec: object, value: object, *more: Any, **named: Any) -> object:
+        # LangGraph takes a dict in any delta channel for a chat message if its `role` is "user" or
+        # the like, and converts it or raises.
+        if not isinstance(spec, _Reducing):
+            return their_write(spec, value, *more, **named)
+        return None if spec._reducer in NO_EMPTY_VALUE and is_placeholder(value) else value
+
+    def make_state(schema: type[Any], input: dict[str, Any]) -> Any:
+        return keeping_placeholders(partial(their_state, schema), input)
+
+    graph_state._get_channel, graph_state._coerce_state = get_channel, make_state
+    _messages._channel_value_with_message_ids = write_to_store
+    for reducer in NO_EMPTY_VALUE:
+        vars(reducer).update(_FOR_PYDANTIC)
+
+
+_install()
