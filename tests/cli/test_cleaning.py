@@ -3,7 +3,6 @@
 import os
 import subprocess
 import sys
-import tempfile
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -13,6 +12,8 @@ import pytest
 from handrail import Ask, Failed, InputError, Task, Verdict
 from handrail.store import Store
 from tests.kit import driving, goal, is_running, spec, team, until, write
+
+pytestmark = pytest.mark.usefixtures("temp")
 
 DB = ".handrail/runs.db"
 WITH_NO_DB = """
@@ -38,14 +39,6 @@ def edit(turn):
 
 def runs():
     return [run.run_id for run in Store(DB, read_only=True).runs()]
-
-
-@pytest.fixture(autouse=True)
-def temp(tmp_path, monkeypatch):
-    (folder := tmp_path / "temp").mkdir()
-    monkeypatch.setenv("TMPDIR", str(folder))
-    monkeypatch.setattr(tempfile, "tempdir", None)
-    return folder
 
 
 def sleeper(driver):

@@ -12,6 +12,8 @@ from handrail import Failed
 from handrail.store import Store
 from tests.kit import HANDRAIL, driving, goal, is_running, pids, spec, team, until, write
 
+pytestmark = pytest.mark.usefixtures("temp")
+
 ASKER = """
 import os, time
 from handrail import Ask, Failed
@@ -99,11 +101,8 @@ def test_clean_keeps_a_branch_that_has_work_on_it(cli, repo):
 
 
 @pytest.mark.slow
-def test_a_kill_while_the_clones_are_being_removed_leaves_none_for_good(
-    cli, repo, tmp_path, monkeypatch
-):
-    write(".", {"dying.py": DYING, "temp/keep": ""})
-    monkeypatch.setenv("TMPDIR", str(tmp_path / "temp"))
+def test_a_kill_while_the_clones_are_being_removed_leaves_none_for_good(cli, repo):
+    write(".", {"dying.py": DYING})
     given = spec("dying:work", "a", workspace={"repo": str(repo({"a": ""}).path)})
     killed = subprocess.run([*HANDRAIL, "run", given], capture_output=True)
     assert killed.returncode == -9 and list(Path("temp").glob("handrail-*/*/work"))

@@ -7,6 +7,7 @@ import shutil
 import sqlite3
 import subprocess
 import sys
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from pathlib import Path
@@ -194,7 +195,9 @@ def test_a_report_goes_through_a_link_and_never_over_a_part_of_a_database(cli):
 
 
 @pytest.mark.slow
-def test_no_lock_file_outlasts_its_run_or_a_kill_that_is_cleaned(cli):
+def test_no_lock_file_outlasts_its_run_or_a_kill_that_is_cleaned(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", tempfile.gettempdir())
+    monkeypatch.setenv("TMPDIR", str(tmp_path))  # so that `clean` finds no other test's leftovers
     team(["true"]).run(goal(), DB, "done")
     assert (cli("status").returncode, [*DB.parent.glob("*-locks/*")]) == (0, [])
     with driving("run", spec(["sh", "-c", "touch began; sleep 600"]), "--run-id", "r"):
