@@ -56,7 +56,7 @@ def tidy(store: Store, driver: Driver, *, is_dead: bool, has_closed: bool = Fals
 
     A driver that `has_closed` its run has put what turns handed in under refs already.
     """
-    noted = [] if has_closed else _lines_of(driver.home.with_suffix(_NOTE))[1:]
+    noted = [] if has_closed or store.address else _lines_of(driver.home.with_suffix(_NOTE))[1:]
     if not (fault := _keep_and_remove(driver, _unlanded(noted), is_dead=is_dead)):
         store.drivers.remove(driver)
     return fault

@@ -62,6 +62,11 @@ def test_however_it_is_printed_a_key_is_hidden_and_escapes_are_inert(printer, cl
     assert not flags or json.loads(ran.stdout)["status"] == "done"
 
 
+def test_a_worker_hides_them_from_the_first_import_on(printer, cli):
+    ran = cli("worker", printer, "--executor", "no URL")
+    assert (ran.returncode, ran.stdout) == (2, "import [OUR_API_KEY]\nexit [OUR_API_KEY]\n")
+
+
 def test_a_retry_hides_them_too(printer, cli, monkeypatch):
     monkeypatch.setenv("FAILS", "1")
     assert cli("run", printer, "--run-id", "r").returncode == 1
