@@ -1,11 +1,13 @@
-"""Loops that reword themselves: prose that goes from role to role and brings almost no new words.
+"""Loops that reword themselves: text that goes from role to role and brings almost no new words.
 
-Stopping honest work is worse than missing a loop, so whatever could be work is never judged: a
-diff, structured output, code, a new number, a text that grows, and an edit of a long draft.
+Some work needs no new words, and is never stale: a diff, structured output, revised code, and an
+edit of a draft.
 """
 
 import re
+import unicodedata
 from collections import Counter
+from collections.abc import Iterator
 from hashlib import blake2b
 from itertools import pairwise
 
@@ -14,68 +16,155 @@ from handrail.state.draft import Draft
 from handrail.state.record import spelling
 
 _FEWEST_WORDS = 8
-_LONG_DRAFT = 50
-_KEPT_BY_AN_EDIT = 0.8
-_CODE = re.compile(r"```|[{}=<>\\]|\w\(|^[-+]{3} |^(?: {4}|\t)\S", re.MULTILINE)
+_LONG_TEXT = 50
+_KEPT_OF_A_DRAFT = 0.8
+_KEPT_OF_A_SNIPPET = 0.4
+_SHARE_OF_CODE = 0.2  # web pages and logs have a little
+_URL = re.compile(r"://\S+")
+_SYMBOL = re.compile(r"[{}<>\\|$`]|\w ?=|\w[(\[]|\s--?\w|^(?: {2}|\t)", re.MULTILINE)
+_CODE = re.compile(
+    r"""
+    ```\w+\n (?s:.*?) (?:```|\Z)                        # a block that names its language
+    | ^.* (?: \): | ; | \)\ \{ | </\w+> )$              # a statement, by its end
+    | (?: ^\ *return\  | \$[{(] | \bSELECT\  ) .*       # or by its start
+    | \b\w+ [(\[] .{0,200} [)\]]                        # a call or an index
+    | (?<!\S)\S+ (?:\ (?: [-+*/!:<>=]?= | [<>*+%|] | && | \|\| )\ \S+)+  # an expression
+    """,
+    re.VERBOSE | re.MULTILINE,
+)
+# Scripts with no spaces: Chinese and Japanese, then Thai, Lao, Burmese and Khmer.
+_IDEOGRAPHS = "\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff"
+_LETTERS = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff"
+_RUN = re.compile(f"([{_IDEOGRAPHS}]+)|([{_LETTERS}]+)|[^ {_IDEOGRAPHS}{_LETTERS}]+")
+
+Word = tuple[str, ...]
+"""The forms by which a word may be known. It is new if none has been seen."""
+
+
+class _Memory:
+    """What one task has passed on, as marks in the state's `seen`."""
+
+    def __init__(self, draft: Draft, task_id: str) -> None:
+        self._draft, self._task_id = draft, task_id
+
+    def last(self, text: str) -> int:
+        """The arrival at which it was last noted, or -1. This turn's notes do not count."""
+        return self._draft.state["seen"].get(self._mark(text), -1)
+
+    def note(self, text: str) -> None:
+        self._draft.merge("seen", {self._mark(text): self._draft.now})
+
+    def learn(self, text: str) -> bool:
+        """Note it if it is new, and say whether it was."""
+        if is_new := self.last(text) < 0:
+            self.note(text)
+        return is_new
+
+    def _mark(self, text: str) -> str:
+        return blake2b(f"{self._task_id}\n{text}".encode(), digest_size=6).hexdigest()
 
 
 def weigh(draft: Draft, receipt: Receipt) -> None:
-    """Count the turn's prose as stale if it is, and remember its words. Call before noting it."""
+    """Count the turn's text as stale if it is, and remember it. Call before noting its work."""
     task_id, least = receipt.task_id, draft.limits.min_novelty
-    if not least or not (words := _words(_prose(receipt))):
+    transfer = receipt.returned if isinstance(receipt.returned, Transfer) else None
+    if not least or not (transfer or receipt.messages):
         return
-    marks = {word: _mark(task_id, word) for word in words}
-    given = set(_words(f"{draft.goal.objective} {draft.task(task_id).brief}"))
-    new = [word for word, mark in marks.items() if mark not in draft.state["seen"]]
-    new = [word for word in new if word not in given]
-    remembered = [*map(marks.__getitem__, new), _mark(task_id, f"from {spelling(receipt.role)}")]
-    if unseen := {mark: draft.now for mark in remembered if mark not in draft.state["seen"]}:
-        draft.merge("seen", unseen)
-    if (
-        _goes_back(draft, receipt)
-        and len(words) >= _FEWEST_WORDS
-        and len(new) < least * len(marks)
-        and not any(char.isdigit() for word in new for char in word)
-        and not _is_revision(draft, receipt)
-    ):
+    memory = _Memory(draft, task_id)
+    output = transfer.output if transfer and isinstance(transfer.output, str) else ""
+    said = [message.payload for message in receipt.messages]
+    said += [transfer.brief, transfer.output, transfer.shared or None] if transfer else []
+    text = "\n".join(part for part in said if isinstance(part, str))
+    words = _words(text)
+    new = _new_words(memory, words, f"{draft.goal.objective} {draft.task(task_id).brief}")
+    different = len(set(words))
+    code = _CODE.findall(_URL.sub("", text))
+    new_code = [piece for piece in code if memory.learn(f"code {piece}")]
+    earlier = _earlier_versions(draft, memory, receipt, output)
+    signs_of_work = [
+        receipt.change and receipt.change.files,
+        any(not isinstance(part, str | None) for part in said),
+        new_code and sum(map(len, code)) >= _SHARE_OF_CODE * len(text),
+        any(_is_edit_of_snippet(old, output) for old in earlier),
+    ]
+    spoke = memory.last(speaker := f"from {spelling(receipt.role)}")
+    memory.note(speaker)
+    if any(signs_of_work):
+        memory.note("new work")
+        return
+    is_revision = any(_is_edit_of_draft(old, output) for old in earlier)
+    if new_code or is_revision or len(words) < _FEWEST_WORDS or len(new) >= least * different:
+        if output:
+            memory.note("new output")
+        return
+    # A review of new work, or a request that follows new findings, is expected to use old words.
+    answers_progress = memory.last("new work") > spoke or (
+        not output and memory.last("new output") > spoke
+    )
+    has_new_figure = len(words) < _LONG_TEXT and any(map(str.isdigit, "".join(new)))
+    if _goes_back(memory, receipt) and not (answers_progress or has_new_figure):
         draft.patch(task_id, stale=draft.progress(task_id).stale + 1)
-        evidence = f"{len(new)} of its {len(marks)} different words are new to the task"
+        evidence = f"{len(new)} of its {different} different words are new to the task"
         draft.log(
             Kind.STALE, f"{evidence}: {', '.join(new)}".removesuffix(": "), task_id, receipt.role
         )
 
 
-def _goes_back(draft: Draft, receipt: Receipt) -> bool:
-    """To a role that has had its say. Relaying the same words to a new one is no loop."""
-    hearers = [message.to for message in receipt.messages]
+def _new_words(memory: _Memory, words: list[Word], given: str) -> list[str]:
+    """Those that neither the user nor an earlier turn has used. They are remembered."""
+    forms = dict.fromkeys(form for word in words for form in word)
+    known = {form for word in _words(given) for form in word}
+    unseen = {form for form in forms if form not in known and memory.learn(form)}
+    return [word[0] for word in dict.fromkeys(words) if unseen.issuperset(word)]
+
+
+def _goes_back(memory: _Memory, receipt: Receipt) -> bool:
+    """Whether a receiver has spoken before. Relaying the same words to a new role is no loop."""
+    receivers = [message.to for message in receipt.messages]
     if isinstance(receipt.returned, Transfer):
-        hearers.append(receipt.returned.to)
-    return any(
-        _mark(receipt.task_id, f"from {spelling(to)}") in draft.state["seen"] for to in hearers
-    )
+        receivers.append(receipt.returned.to)
+    return any(memory.last(f"from {spelling(to)}") >= 0 for to in receivers)
 
 
-def _prose(receipt: Receipt) -> str:
-    said = [message.payload for message in receipt.messages]
-    if isinstance(transfer := receipt.returned, Transfer):
-        said += [transfer.brief, transfer.output, transfer.shared or None]
-    said = [part for part in said if part is not None]
-    is_prose = all(isinstance(part, str) and not _CODE.search(part) for part in said)
-    return "\n".join(said) if is_prose and not (receipt.change and receipt.change.files) else ""
+def _earlier_versions(draft: Draft, memory: _Memory, receipt: Receipt, output: str) -> set[str]:
+    """The task's last output and this role's, unless the task has had this very output before."""
+    if not output:
+        return set()
+    at = memory.last(key := f"output of {receipt.role}")
+    own = draft.work(at) if at >= 0 else None
+    memory.note(key)
+    if not memory.learn(f"version {output}"):
+        return set()
+    earlier = (draft.output(receipt.task_id), own and own.output)
+    return {old for old in earlier if old and isinstance(old, str) and old != output}
 
 
-def _is_revision(draft: Draft, receipt: Receipt) -> bool:
-    old, new = draft.output(receipt.task_id), getattr(receipt.returned, "output", None)
-    if not (old and isinstance(old, str) and isinstance(new, str)) or old == new:
-        return False
+def _is_edit_of_draft(old: str, new: str) -> bool:
+    return old in new or (len(_words(old)) > _LONG_TEXT and _kept(old, new) >= _KEPT_OF_A_DRAFT)
+
+
+def _is_edit_of_snippet(old: str, new: str) -> bool:
+    is_snippet = len(_words(old)) <= _LONG_TEXT and _SYMBOL.search(_URL.sub("", new))
+    return bool(is_snippet) and _kept(old, new) >= _KEPT_OF_A_SNIPPET
+
+
+def _kept(old: str, new: str) -> float:
+    """The share of neighbouring words that both texts have. Rewording keeps few, an edit most."""
     before, after = (Counter(pairwise(_words(text))) for text in (old, new))
-    is_edit = (before & after).total() >= _KEPT_BY_AN_EDIT * before.total()
-    return old in new or (before.total() >= _LONG_DRAFT and is_edit)
+    return (before & after).total() / max((before | after).total(), 1)
 
 
-def _words(text: str) -> list[str]:
-    return re.findall(r"\w+", text.casefold())
-
-
-def _mark(task_id: str, word: str) -> str:
-    return blake2b(f"{task_id}\n{word}".encode(), digest_size=6).hexdigest()
+def _words(text: str) -> list[Word]:
+    """Where a script has no spaces, each character is a word, known by the pieces that hold it."""
+    text = text.casefold()
+    # Not `\W`, which would cut a Hindi word at each vowel sign.
+    gaps = {ord(char): " " for char in set(text) if unicodedata.category(char)[0] not in "LMN"}
+    words: list[Word] = []
+    for found in _RUN.finditer(text.translate(gaps | {ord("_"): "_"})):
+        run, width = found[0], 2 if found[1] else 4  # about the length of a word
+        if found.lastindex is None or len(run) <= width:
+            words.append((run,))
+        else:
+            pieces = [run[at : at + width] for at in range(len(run) - width + 1)]
+            words += [tuple(pieces[max(at - width + 1, 0) : at + 1]) for at in range(len(run))]
+    return words
