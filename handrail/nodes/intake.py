@@ -53,14 +53,13 @@ def _whole(goal: Goal, roster: Roster) -> list[Planned]:
     """One more task stands for the goal, so that its check and rubric meet the same gates."""
     if not (roster.coordinator or goal.check or goal.rubric):
         return []
-    task = Task(
-        id=GOAL,
-        brief=goal.objective,
-        role=roster.coordinator,
-        check=goal.check,
-        rubric=goal.rubric,
-        reviewers=None if goal.rubric else [],
-    )
+    terms: Json = goal.model_dump(include={"check", "rubric"}) | {
+        "id": GOAL,
+        "brief": goal.objective,
+        "role": roster.coordinator,
+        "reviewers": None if goal.rubric else [],
+    }
+    task = Task.model_validate(terms)  # not `Task(...)`: a stored goal may be past today's sizes
     return [Planned(task=task, order=len(goal.tasks), path=0, depth=0)]
 
 

@@ -2,13 +2,14 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from itertools import islice
 from statistics import fmean
 
 from handrail.state import Task
 from handrail.state.scopes import overlapping_pairs
 
 # Past this, only equal globs count as overlapping. That can cost time, and never safety.
-_MOST_COMPARISONS = 50_000
+_MOST_PAIRS = 50_000
 
 
 def dependants_of(ordered: Sequence[Task]) -> dict[str, list[str]]:
@@ -54,7 +55,7 @@ class _Rivals:
     def __init__(self, tasks: Sequence[Task]) -> None:
         uses = Counter(glob for task in tasks for glob in task.writes)
         self._commoner: defaultdict[str, list[str]] = defaultdict(list)
-        for pair in overlapping_pairs(uses, _MOST_COMPARISONS):
+        for pair in islice(overlapping_pairs(task.writes for task in tasks), _MOST_PAIRS):
             rarer, commoner = sorted(pair, key=uses.__getitem__)
             self._commoner[rarer].append(commoner)
         self._own: defaultdict[str, float] = defaultdict(float)

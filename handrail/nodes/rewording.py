@@ -7,7 +7,6 @@ edit of a draft.
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterator
 from hashlib import blake2b
 from itertools import pairwise
 

@@ -1,8 +1,10 @@
 """Who gets a lease next. The scheduler finishes before it starts."""
 
+from collections.abc import Iterator
 from enum import IntEnum
-from itertools import takewhile
-from operator import attrgetter
+from functools import cached_property, lru_cache
+from itertools import compress, count, takewhile
+from operator import attrgetter, itemgetter
 from typing import Any
 
 from handrail.errors import plural
@@ -10,14 +12,15 @@ from handrail.nodes.clearance import release
 from handrail.nodes.mail import inbox_for, take
 from handrail.nodes.phases import note_phase
 from handrail.nodes.staffing import Staff
-from handrail.state import GOAL, Kind, Lease, Planned, Progress, Roster, Stage
+from handrail.state import GOAL, Json, Kind, Lease, Planned, Progress, Roster, Stage
 from handrail.state.draft import Draft
 from handrail.state.reached import SPARE_TRIES, budget_cap, is_metered_review, share_cap, time_cap
-from handrail.state.scopes import overlap
+from handrail.state.scopes import GlobIndex
 from handrail.state.spend import dollars
 
 # With every peer busy, how far to look for a task that names the elected coordinator.
 _LOOK_AHEAD = 100
+_RUNS_AT_ONCE = 8
 
 
 class Urgency(IntEnum):
@@ -40,6 +43,19 @@ def queue_item(planned: Planned, progress: Progress) -> list[Any]:
     return [urgency.value, -task.priority, -planned.path, planned.order, task.id]
 
 
+class _Writes:
+    """The `writes` of all of a run's tasks, indexed once for all the passes over its queue."""
+
+    def __init__(self, tasks: dict[str, Json]) -> None:
+        self.tasks = tasks  # while it is held, no reducer changes it or reuses its id
+        self.of = {name: planned["task"].get("writes", ()) for name, planned in tasks.items()}
+        index = GlobIndex(glob for writes in self.of.values() for glob in writes)
+        self.overlapping = lru_cache(256)(lambda name: frozenset(index.overlapping(self.of[name])))
+
+
+_known: dict[int, _Writes] = {}
+
+
 class Scheduler:
     """One pass over the queue, granting what the lanes, the scopes and the budget allow."""
 
@@ -48,7 +64,9 @@ class Scheduler:
         self._queue = draft.queue()
         self._leases = draft.held
         self._busy = sum(lease.takes_lane for lease in self._leases)
+        self._owners: set[str] = set()
         self._taken: set[str] = set()
+        """The globs that overlap the `writes` of those owners."""
         self._steps = draft.spend.steps
         queued = takewhile(lambda item: item[0] != Urgency.FRESH, self._queue)
         self._waiting = [item[-1] for item in queued]
@@ -71,7 +89,7 @@ class Scheduler:
 
     def _serve(self) -> None:
         has_room = self._has_room()
-        for place, item in enumerate(self._queue):
+        for place, item in self._worth_a_look():
             urgency, task_id = item[0], item[-1]
             if urgency != Urgency.LANDING and not has_room:
                 break
@@ -87,6 +105,27 @@ class Scheduler:
                 self._draft.dequeue(item)
                 self._grant(lease)
                 has_room = self._has_room()
+
+    def _worth_a_look(self) -> Iterator[tuple[int, list[Any]]]:
+        """One shared file can hold up the whole queue, so its far end is sifted in bulk."""
+        near = len(self._waiting) + _LOOK_AHEAD + 1
+        yield from enumerate(self._queue[:near])
+        far = self._queue[near:]
+        places = zip(count(near), far)
+        if self._taken:
+            writes = map(self._writes.of.__getitem__, map(itemgetter(-1), far))
+            yield from compress(places, map(self._taken.isdisjoint, writes))
+        else:
+            yield from places
+
+    @cached_property
+    def _writes(self) -> _Writes:
+        tasks = self._draft.state["tasks"]
+        if (writes := _known.get(id(tasks))) is None:
+            if len(_known) >= _RUNS_AT_ONCE:
+                _known.clear()
+            writes = _known[id(tasks)] = _Writes(tasks)
+        return writes
 
     def _holds(self, stage: Stage) -> bool:
         return stage in map(attrgetter("stage"), self._leases)
@@ -139,16 +178,15 @@ class Scheduler:
         return not budget_cap(draft) or (is_review and is_metered_review(progress, self._roster))
 
     def _scope_is_taken(self, task_id: str) -> bool:
-        """One shared file can hold up the whole queue, so the common answer parses nothing."""
         draft = self._draft
         writes = draft.state["tasks"][task_id]["task"].get("writes")
         if not writes or (task_id in self._begun and draft.progress(task_id).owns):
             return False
         if self._taken.isdisjoint(writes):
-            holders = {*self._begun, *draft.parked()}
-            owners = (other for other in holders if draft.progress(other).owns)
-            owned = [glob for other in owners for glob in draft.task(other).writes]
-            self._taken.update(glob for glob in writes if overlap([glob], owned))
+            for other in {*self._begun, *draft.parked()} - self._owners:
+                if draft.progress(other).owns and draft.task(other).writes:
+                    self._owners.add(other)
+                    self._taken |= self._writes.overlapping(other)
         return not self._taken.isdisjoint(writes)
 
     def _can_finish_another(self, task_id: str) -> bool:

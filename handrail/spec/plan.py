@@ -92,7 +92,7 @@ def _in_waves(tasks: list[Task]) -> list[PlannedTask]:
     waves: dict[str, int] = {}
     for task in in_task_order(tasks):
         waves[task.id] = 1 + max(map(waves.__getitem__, task.after), default=0)
-    return [PlannedTask(**dict(task), wave=waves[task.id]) for task in tasks]
+    return [PlannedTask.model_validate(dict(task, wave=waves[task.id])) for task in tasks]
 
 
 def _overlaps(tasks: list[Task]) -> Iterator[Overlap]:
@@ -100,7 +100,7 @@ def _overlaps(tasks: list[Task]) -> Iterator[Overlap]:
     for task in tasks:
         for glob in task.writes:
             owners[glob][task.id] = None
-    for globs in chain(zip(owners), overlapping_pairs(owners)):
+    for globs in chain(zip(owners), overlapping_pairs(task.writes for task in tasks)):
         if len(together := {name: None for glob in globs for name in owners[glob]}) > 1:
             yield Overlap(writes=list(globs), tasks=list(together))
 

@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from typing import Annotated, Any, get_args
+from typing import Annotated, Any, Self, get_args
 
 from pydantic import (
     AfterValidator,
@@ -16,14 +16,16 @@ from pydantic import (
 )
 from pydantic.fields import FieldInfo
 
-from handrail.errors import unknown
+from handrail.errors import InputError, unknown
+from handrail.state.sizes import too_large
 
 Json = dict[str, Any]
 Update = dict[str, Any]
 """What a node returns: a write for each key that it changes."""
 
+QUOTED = re.compile(r"""\\.|'[^']*'|"(?:[^"\\]|\\.)*+\"""", re.DOTALL)
+"""What a shell takes as it is: an escaped character, or text in quotes."""
 _A_UNIONS_MEMBER = re.compile(r"function-\w+\[|[A-Z]\w+Spec$")
-_OF_TEXT = ("string_type", "list_type")
 
 
 class Record(BaseModel):
@@ -50,6 +52,12 @@ class Authored(Record):
     model_config = ConfigDict(
         coerce_numbers_to_str=True, hide_input_in_errors=True, use_attribute_docstrings=True
     )
+
+    def __new__(cls, /, **given: Any) -> Self:
+        """Refuse what is too large. Not in a validator, so that any stored record still loads."""
+        if given and (fault := too_large(given)):
+            raise InputError(f"{cls.__name__}.{fault}")
+        return super().__new__(cls)
 
     @model_validator(mode="before")
     @classmethod
@@ -80,9 +88,8 @@ def explain(error: ValidationError) -> str:
     message = fault["msg"].removeprefix("Value error, ")
     if fault["type"] == "model_type":
         message = "must be a table of keys and values"
-    elif fault["type"] in _OF_TEXT and isinstance(given := fault["input"], dict):
-        is_braced = [*given.values()] == [None]
-        message += "; in YAML, text that starts with a brace needs quotes" * is_braced
+    elif fault["type"] == "string_type" and not isinstance(fault["input"], list | dict | None):
+        message += "; put it in quotes"
     return f"{place.lstrip('.')}: {message}" if place else message
 
 
@@ -121,6 +128,13 @@ def _without_blanks(given: Any) -> Any:
 def _words(given: Any) -> Any:
     if not isinstance(given, str):
         return given
+    # shlex knows neither that a backslash continues a line, nor that a new line starts a command.
+    given = QUOTED.sub(lambda found: "" if found[0] == "\\\n" else found[0], given)
+    if re.search(r"\n[ \t]*[^\s-]", QUOTED.sub("x", given).strip()):
+        raise ValueError(
+            'no shell reads a command, so it cannot have several; write ["sh", "-c", "..."], '
+            "or end a line that goes on with a backslash"
+        )
     if {"&&", "||", "|", ";", "<", ">", ">>"}.intersection(shlex.split(given, posix=False)):
         raise ValueError('no shell reads a command; write it as ["sh", "-c", "..."]')
     return shlex.split(given)

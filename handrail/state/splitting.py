@@ -1,8 +1,9 @@
 """What a `Split` may add to the goal. No agent can widen a scope, or bring a command or a rule."""
 
 from collections import Counter
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
-from itertools import chain, count
+from itertools import chain, count, filterfalse
 
 from handrail.errors import InputError, plural, unknown
 from handrail.state.frontier import TaskStatus
@@ -10,6 +11,7 @@ from handrail.state.goal import GOAL, RESERVED_IDS, Task, in_task_order
 from handrail.state.returns import Split
 from handrail.state.roster import Roster
 from handrail.state.scopes import covers
+from handrail.state.sizes import too_large
 from handrail.state.view import StateView
 
 
@@ -30,21 +32,39 @@ class Extension:
 
 
 def extension(view: StateView, roster: Roster, parent_id: str, split: Split) -> Extension:
-    names = [task.id for task in split.tasks]
-    if len(names) > view.max_tasks:
-        raise OutOfScope(f"max_tasks: a run may have {view.max_tasks}, not {len(names):,}")
-    if twice := [name for name, times in Counter(names).items() if times > 1]:
+    if len(split.tasks) > view.max_tasks:
+        raise OutOfScope(f"max_tasks: a run may have {view.max_tasks}, not {len(split.tasks):,}")
+    if fault := too_large({"tasks": split.tasks}):
+        raise OutOfScope(fault)
+    names = Counter(task.id for task in split.tasks)
+    if twice := [name for name, times in names.items() if times > 1]:
         raise OutOfScope(f"two of the tasks have the id {twice[0]!r}")
+    parent = view.task(parent_id)
+    allowed = view.goal.writes if parent_id == GOAL else parent.writes
+    is_within = _within(allowed)
     for task in split.tasks:
-        _require_in_scope(view, roster, parent_id, task)
+        same = parent if parent_id != GOAL else _listed(view, task.id) or Task(id=task.id)
+        _require_same_terms(task, same)
+        wider = list(filterfalse(is_within, task.writes))
+        if wider := wider and list(filterfalse(_within(same.writes), wider)):
+            raise OutOfScope(
+                f"task {task.id!r} asks to write {', '.join(wider)}; "
+                f"it may have only files within: {', '.join(allowed) or 'nothing'}"
+            )
+        try:
+            roster.check_roles(task.id, task.role, ())
+        except InputError as error:
+            raise OutOfScope(str(error)) from None
         for needed in task.after:
             _require_reachable(view, task, needed, names)
     made = Extension()
     ids: dict[str, str] = {}
+    taken = set(RESERVED_IDS)
     for task in _ordered(split.tasks):
         task = task.model_copy(update={"after": [ids.get(name, name) for name in task.after]})
         earlier = _earlier(view, parent_id, task)
-        ids[task.id] = earlier or _free_id(view, parent_id, task.id, {*ids.values()}, names)
+        ids[task.id] = earlier or _free_id(view, parent_id, task.id, taken, names)
+        taken.add(ids[task.id])
         if earlier is None:
             made.new[task.id] = task.model_copy(update={"id": ids[task.id]})
         elif view.status(earlier) == TaskStatus.FAILED:
@@ -56,43 +76,33 @@ def extension(view: StateView, roster: Roster, parent_id: str, split: Split) -> 
         else:  # it is blocked, perhaps by its own parts
             for failed in view.failures():
                 if earlier in (planned.task.id for planned in view.lineage(failed)):
-                    made.retried.setdefault(failed, Task(id=failed))
+                    made.retried.setdefault(failed, Task.model_construct(id=failed))
     if made.new:
         _require_room(view, parent_id, len(made.new))
     return made
 
 
-def _require_in_scope(view: StateView, roster: Roster, parent_id: str, task: Task) -> None:
-    parent = view.task(parent_id)
-    same = parent if parent_id != GOAL else _listed(view, task.id) or Task(id=task.id)
+def _require_same_terms(task: Task, same: Task) -> None:
     for name in ("check", "rubric", "reviewers", "approval"):
         if getattr(task, name) not in (None, "", False, getattr(same, name)):
             raise OutOfScope(
                 f"task {task.id!r} brings its own {name}, which only the user can give"
             )
-    allowed = view.goal.writes if parent_id == GOAL else parent.writes
-    if wider := [glob for glob in task.writes if not _within(glob, [*allowed, *same.writes])]:
-        raise OutOfScope(
-            f"task {task.id!r} asks to write {', '.join(wider)}; "
-            f"it may have only files within: {', '.join(allowed) or 'nothing'}"
-        )
-    try:
-        roster.check_roles(task.id, task.role, ())
-    except InputError as error:
-        raise OutOfScope(str(error)) from None
 
 
 def _listed(view: StateView, task_id: str) -> Task | None:
     """The coordinator may ask for a task again on the terms that it has."""
-    return view.task(task_id) if task_id in view.parts(GOAL) else None
+    planned = view.state["tasks"].get(task_id)
+    return view.task(task_id) if planned and task_id != GOAL and "parent" not in planned else None
 
 
-def _within(glob: str, allowed: list[str]) -> bool:
+def _within(allowed: list[str]) -> Callable[[str], bool]:
     """A first sieve. The diff is held to the scope of every task above, whatever passes here."""
-    return glob in allowed or covers(allowed, glob.removeprefix("./").rstrip("/"))
+    named = set(allowed)
+    return lambda glob: glob in named or covers(allowed, glob.removeprefix("./").rstrip("/"))
 
 
-def _require_reachable(view: StateView, task: Task, needed: str, names: list[str]) -> None:
+def _require_reachable(view: StateView, task: Task, needed: str, names: Collection[str]) -> None:
     """Waiting only for siblings and for finished work, a new task can close no cycle."""
     if needed in names:
         return
@@ -132,13 +142,15 @@ def _earlier(view: StateView, parent_id: str, task: Task) -> str | None:
     return None
 
 
-def _free_id(view: StateView, parent_id: str, name: str, taken: set[str], names: list[str]) -> str:
+def _free_id(
+    view: StateView, parent_id: str, name: str, taken: set[str], names: Collection[str]
+) -> str:
     stem = name if parent_id == GOAL else f"{parent_id}.{name}"
     return next(
         each
         for each in chain([name, stem], (f"{stem}.{number}" for number in count(2)))
         if each not in view.state["tasks"]
-        and each not in (*taken, *RESERVED_IDS)
+        and each not in taken
         and (each == name or each not in names)
     )
 

@@ -89,7 +89,7 @@ GLOBS = st.lists(
 @given(st.sets(GLOBS.map("/".join), max_size=8))
 def test_the_plan_finds_the_overlaps_that_the_scheduler_does(globs):
     slowly = {frozenset(pair) for pair in combinations(globs, 2) if overlap(pair[:1], pair[1:])}
-    assert {*map(frozenset, overlapping_pairs(globs))} == slowly
+    assert {*map(frozenset, overlapping_pairs(zip(globs)))} == slowly
 
 
 def test_init_writes_a_spec_that_runs_and_overwrites_nothing(cli):

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings, strategies as st
 
 from handrail import Task
-from handrail.state.scopes import covers, overlap
+from handrail.state.scopes import GlobIndex, covers, overlap, overlapping_pairs
 
 
 @pytest.mark.parametrize(
@@ -55,6 +55,26 @@ globs = joined(["a", "ab", "b", "*", "**", "a*", "*b", "?", "[ab]", "[ab]b"])
 @given(globs, globs, joined(["a", "ab", "b", "[ab]"]))
 def test_two_globs_that_cover_one_path_always_overlap(one, other, path):
     assert overlap([one], [other]) or not (covers([one], path) and covers([other], path))
+
+
+@settings(max_examples=300)
+@given(st.lists(globs, max_size=40), globs, joined(["a", "ab", "b", "[ab]", "*", "ba"]))
+def test_an_index_gives_what_comparing_each_glob_would(many, one, path):
+    index, different = GlobIndex(many), list(dict.fromkeys(many))
+    assert index.overlapping([one]) == [glob for glob in different if overlap([one], [glob])]
+    assert [*index.covering(path)] == [glob for glob in different if covers([glob], path)]
+
+
+def test_a_list_that_has_changed_is_read_again():
+    many = [f"src/{number}" for number in range(20)]
+    assert covers(many, "src/3")
+    many[3] = "docs"
+    assert covers(many, "docs/a") and not covers(many, "src/3")
+
+
+def test_globs_of_one_scope_alone_are_no_pair():
+    scopes = [["src", "src/a.py", "docs/a.md"], ["docs"]]
+    assert [*overlapping_pairs(scopes)] == [("docs/a.md", "docs")]
 
 
 @pytest.mark.parametrize(
