@@ -3,7 +3,9 @@
 import glob
 import re
 from collections.abc import Callable, Iterator
-from functools import cache, partial
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache, lru_cache, partial
 from itertools import islice
 from pathlib import Path, PurePosixPath
 
@@ -16,32 +18,65 @@ from handrail.spec.schema import TaskSpec
 from handrail.state.goal import MAX_TASKS
 from handrail.state.record import explain
 from handrail.state.scopes import covers
+from handrail.state.sizes import MAX_GOAL_BYTES, size_of
 
 _NAMES = ("path", "stem", "item")
 _PLACE = re.compile(r"\{\{(\w+)\}\}|(?<!\$)\{([A-Za-z]\w*)\}")
 _TEXTS = ("id", "brief", "rubric", "role", "check")
 _LISTS = ("writes", "after")
 _PROSE = ("brief", "rubric")
+_MOST_IN_A_CHECK = 100
+_TOO_MUCH = f"written out, the tasks would have more than {MAX_GOAL_BYTES:,} bytes of text"
+
+
+@dataclass
+class _Room:
+    """What is left of a goal's limits. It is taken before the tasks are made."""
+
+    tasks: int = MAX_TASKS
+    size: int = MAX_GOAL_BYTES
+
+    def take(self, tasks: int, size: int) -> None:
+        self.tasks -= tasks
+        self.size -= size
+        if self.tasks < 0:
+            raise ValueError(f"each: it gives more tasks than the {MAX_TASKS:,} that a run takes")
+        if self.size < 0:
+            raise ValueError(f"each: {_TOO_MUCH}")
 
 
 def expanded(tasks: list[TaskSpec], folder: Path, repo: Path | None) -> list[TaskSpec]:
     """In a workspace a glob starts at the repository's root, and matches what is committed."""
-    search = partial(_matches, root=repo or folder, kept=cache(partial(_committed, repo)))
-    groups: list[list[TaskSpec]] = []
-    room = MAX_TASKS
+    search = cache(partial(_matches, root=repo or folder, kept=cache(partial(_committed, repo))))
+    room = _Room(tasks=MAX_TASKS - sum(task.each is None for task in tasks))
+    matches: dict[int, dict[str, bool]] = {}
     for place, task in enumerate(tasks):
-        try:
-            groups.append([task] if task.each is None else _one_each(task, search, room))
-        except ValueError as error:
-            fault = explain(error) if isinstance(error, ValidationError) else error
-            raise InputError(f"tasks[{place}].{fault}") from None
-        room -= len(groups[-1])
+        if task.each is not None:
+            with _at(place):
+                matches[place] = _matches_of(task, search)
+                room.take(len(matches[place]), _size_written_out(task, matches[place]))
+    groups = [[task] for task in tasks]
     # To come after a task with `each` is to come after all that it stands for.
     ids: dict[str, list[str]] = {}
-    for task, group in zip(tasks, groups, strict=True):
-        if task.each is not None:
-            ids.setdefault(task.id, []).extend(made.id for made in group)
+    for place, found in matches.items():
+        with _at(place):
+            groups[place] = _one_each(tasks[place], found)
+        ids.setdefault(tasks[place].id, []).extend(made.id for made in groups[place])
+    sizes = {name: size_of(made) for name, made in ids.items()}
+    for place, group in enumerate(groups):
+        room.size -= sum(sizes.get(name, 0) for task in group for name in task.after)
+        if room.size < 0:
+            raise InputError(f"tasks[{place}].after: {_TOO_MUCH}; put one task in between")
     return [_after_all(task, ids) for group in groups for task in group]
+
+
+@contextmanager
+def _at(place: int) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        fault = explain(error) if isinstance(error, ValidationError) else error
+        raise InputError(f"tasks[{place}].{fault}") from None
 
 
 def _after_all(task: TaskSpec, ids: dict[str, list[str]]) -> TaskSpec:
@@ -49,7 +84,8 @@ def _after_all(task: TaskSpec, ids: dict[str, list[str]]) -> TaskSpec:
     return task if after == task.after else task.model_copy(update={"after": after})
 
 
-def _one_each(task: TaskSpec, search: Callable[[str], list[str]], room: int) -> list[TaskSpec]:
+def _matches_of(task: TaskSpec, search: Callable[[str], list[str]]) -> dict[str, bool]:
+    """Each with whether it is a file that a glob found."""
     fields = task.model_dump(exclude_unset=True, exclude={"each"})
     # In a list of things that are not paths, a `*` is just a character.
     is_of_paths = re.search(r"\{(path|stem)\}", str(fields))
@@ -68,8 +104,20 @@ def _one_each(task: TaskSpec, search: Callable[[str], list[str]], room: int) -> 
         matches |= dict.fromkeys(search(entry) if is_glob else [entry], is_glob)
     if not matches:
         raise ValueError("each: the list is empty")
-    if len(matches) > room:
-        raise ValueError(f"each: it gives more tasks than the {MAX_TASKS:,} that a run takes")
+    return matches
+
+
+def _size_written_out(task: TaskSpec, matches: dict[str, bool]) -> int:
+    fields = task.model_dump(exclude={"each"})
+    texts = [*(fields[key] or "" for key in _TEXTS), *task.writes, *task.after]
+    places = sum(found[2] in _NAMES for text in texts for found in _PLACE.finditer(text))
+    return len(matches) * sum(map(size_of, fields.values())) + places * sum(map(len, matches))
+
+
+def _one_each(task: TaskSpec, matches: dict[str, bool]) -> list[TaskSpec]:
+    fields = task.model_dump(exclude_unset=True, exclude={"each"})
+    if len(_PLACE.findall(task.check or "")) > _MOST_IN_A_CHECK:
+        raise ValueError(f"check: it may have at most {_MOST_IN_A_CHECK} placeholders")
     made: dict[str, tuple[str, TaskSpec]] = {}
     for match, is_file in matches.items():
         fill = partial(_filled, match=match, is_file=is_file)
@@ -85,11 +133,11 @@ def _one_each(task: TaskSpec, search: Callable[[str], list[str]], room: int) -> 
 
 def _filled(key: str, template: str, match: str, is_file: bool) -> str:
     def fill(place: re.Match[str]) -> str:
-        name, before = place[2], template[: place.start()]
+        name, before = place[2], template[: place.start()] if key == "check" else ""
         if name is None:
             return f"{{{place[1]}}}"
         if name not in _NAMES:
-            said = unknown("placeholder", name, _NAMES)
+            said = _unknown_placeholder(name)
             is_own_text = key in _PROSE or (key == "check" and is_in_quotes(before))
             if is_own_text and "did you mean" not in said:
                 return place[0]
@@ -99,7 +147,8 @@ def _filled(key: str, template: str, match: str, is_file: bool) -> str:
             is_flaglike = (
                 is_file and name != "stem" and value.startswith("-") and before[-1:] != "/"
             )
-            return quoted_after(before, f"./{value}" if is_flaglike else value)
+            value = f"./{value}" if is_flaglike else value
+            return quoted_after(before, value, template[place.end() :], is_file=is_file)
         is_wild = key == "writes" and is_file and re.search(r"[*?]", value)
         return glob.escape(value) if is_wild else value
 
@@ -107,6 +156,11 @@ def _filled(key: str, template: str, match: str, is_file: bool) -> str:
         return _PLACE.sub(fill, template)
     except ValueError as error:
         raise ValueError(f"{key}: {error}") from None
+
+
+@lru_cache(maxsize=4096)
+def _unknown_placeholder(name: str) -> str:
+    return unknown("placeholder", name, _NAMES)
 
 
 def _matches(pattern: str, root: Path, kept: Callable[[], set[str] | None]) -> list[str]:

@@ -4,20 +4,28 @@ import json
 import re
 import tomllib
 from collections.abc import Callable
+from datetime import date
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ruamel.yaml import YAML
-from ruamel.yaml.composer import MaxDepthExceededError
-from ruamel.yaml.constructor import SafeConstructor
-from ruamel.yaml.error import MarkedYAMLError, YAMLError
-
 from handrail.errors import InputError
+from handrail.spec.yaml_reader import COMMAND_KEYS, read_yaml
 
 MAX_BYTES = 10_000_000
 MAX_NESTING = 20
 _TOO_DEEP = f"it is nested more than {MAX_NESTING} deep"
 _JSON_PART = re.compile(r"""("(?:[^"\\]++|\\.)*+")(\s*:)?|[{}]""")
+_NOT_JSON = {
+    r"//|/\*|#": "JSON has no comments; remove this one, or write the spec in TOML or YAML",
+    r",\s*[\]}]": "JSON has no trailing comma; remove the one after the last entry",
+    r"['\u2018\u2019\u201c\u201d]": 'JSON takes only straight "double quotes"',
+    r"\b(?:True|False|None)\b": "JSON spells these true, false and null",
+    r"\b[A-Za-z_]\w*+\s*:": 'in JSON a key needs "double quotes"',
+}
+_FENCE = re.compile(r"^(?:```|~~~)", re.MULTILINE)
+# What `\b`, `\f` and the like become within double quotes.
+_ESCAPED = dict(zip("\0\a\b\f\v", "0abfv", strict=True))
 
 
 class _Typed(float):
@@ -30,29 +38,6 @@ class _Typed(float):
         return self._text
 
 
-class _AsWritten(SafeConstructor):
-    """Keeps scalars as text for the schema to read: the id `1.10` must not become `1.1`."""
-
-
-for _tag in ("int", "float", "bool", "timestamp"):
-    _AsWritten.add_constructor(f"tag:yaml.org,2002:{_tag}", SafeConstructor.construct_yaml_str)
-
-
-def _yaml(text: str) -> Any:
-    reader = YAML(typ="safe", pure=True)
-    reader.Constructor, reader.max_depth = _AsWritten, 2 * MAX_NESTING
-    try:
-        return reader.load(text)
-    except MaxDepthExceededError:
-        raise ValueError(_TOO_DEEP) from None
-    except MarkedYAMLError as error:
-        mark = error.problem_mark
-        where = f" (at line {mark.line + 1}, column {mark.column + 1})" if mark else ""
-        raise ValueError(
-            f"{', '.join(filter(None, [error.context, error.problem]))}{where}"
-        ) from None
-
-
 def _toml(text: str) -> Any:
     if re.search(r"""(\.[\w"' -]{1,40}){1000}""", text):  # tomllib is quadratic in a key's dots
         raise ValueError(_TOO_DEEP)
@@ -60,7 +45,7 @@ def _toml(text: str) -> Any:
         return tomllib.loads(text, parse_float=_Typed)
     except tomllib.TOMLDecodeError as error:
         if not str(error).startswith("Cannot overwrite"):
-            raise
+            raise ValueError(f"{error}{_toml_advice(str(error), text)}") from None
         number = re.search(r"line (\d+)", str(error))
         lines = text.rstrip().split("\n")[: int(number[1]) if number else None]
         keys = (key for line in reversed(lines) for key in re.findall(r"^\s*([^=#]*?)\s*=", line))
@@ -68,8 +53,31 @@ def _toml(text: str) -> Any:
         raise ValueError(f"found duplicate key {said!r} (at line {len(lines)})") from None
 
 
+def _toml_advice(said: str, text: str) -> str:
+    number = re.search(r"line (\d+)", said)
+    line = text.rstrip().split("\n")[: int(number[1]) if number else None][-1]
+    if re.search("[\u2018\u2019\u201c\u201d]", line):
+        return '; TOML takes only straight "quotes"'
+    if re.search("Unescaped|hex value", said):
+        return "; text with a backslash needs 'single quotes'"
+    if re.search(r"=\s*(?:True|False)\b", line):
+        return "; TOML spells these true and false"
+    if re.search(r"=\s*(?:#|$)", line):
+        return "; give the key a value, or remove the line"
+    return '; text needs "quotes"' * bool(re.search(r"=\s*[A-Za-z./*]", line))
+
+
 def _json(text: str) -> Any:
-    data = json.loads(text, parse_float=_Typed)
+    try:
+        data = json.loads(text, parse_float=_Typed)
+    except json.JSONDecodeError as error:
+        # Python versions differ on whether they point at a trailing comma or after it.
+        before = text[: error.pos].rstrip()
+        for start in (error.pos, len(before) - before.endswith(",")):
+            for pattern, cause in _NOT_JSON.items():
+                if re.compile(pattern).match(text, start):
+                    raise json.JSONDecodeError(cause, text, start) from None
+        raise
     objects: list[set[str]] = []
     for found in _JSON_PART.finditer(text):
         if found[0] == "{":
@@ -83,24 +91,30 @@ def _json(text: str) -> Any:
     return data
 
 
-def _require_bounded(data: Any) -> None:
-    """A few lines of YAML aliases can stand for gigabytes, so each part is measured only once."""
-    sizes: dict[int, int] = {}
+def _checked(value: Any, key: str = "", depth: int = 0) -> Any:
+    """Refuse what any of the formats would read as something else than was meant."""
+    if depth > MAX_NESTING:
+        raise ValueError(_TOO_DEEP)
+    if isinstance(value, dict):
+        for name, text in value.items():
+            if name in ("writes", "protected") and isinstance(text, str) and _is_a_list(text):
+                raise ValueError(f"{name}: {text[:60]!r} would be one glob; write it as a list")
+        return {name: _checked(part, name, depth + 1) for name, part in value.items()}
+    if isinstance(value, list):
+        return [_checked(part, key, depth + 1) for part in value]
+    if isinstance(value, str) and key in COMMAND_KEYS and (found := _ESCAPED.keys() & set(value)):
+        escape = f"\\{_ESCAPED[min(found)]}"
+        raise ValueError(
+            f"{key}: {escape} in double quotes is a control character; write \\{escape}"
+        )
+    return value.isoformat() if type(value) is date else value  # TOML's, as an id or a text
 
-    def size(value: Any, depth: int) -> int:
-        if depth > MAX_NESTING:
-            raise ValueError(_TOO_DEEP)
-        if not isinstance(value, dict | list | tuple):
-            return len(value) if isinstance(value, str | bytes) else 1
-        if id(value) not in sizes:
-            parts = [*value, *value.values()] if isinstance(value, dict) else value
-            sizes[id(value)] = sum(1 + size(part, depth + 1) for part in parts)
-        return sizes[id(value)]
 
-    if size(data, 0) > MAX_BYTES:
-        raise ValueError(f"with its aliases written out, it has more than {MAX_BYTES:,} bytes")
+def _is_a_list(text: str) -> bool:
+    return ", " in text or "\n" in text.strip()
 
 
+_yaml = partial(read_yaml, most_bytes=MAX_BYTES, most_nesting=MAX_NESTING)
 _PARSERS: dict[str, Callable[[str], Any]] = {
     ".json": _json,
     ".toml": _toml,
@@ -115,16 +129,31 @@ def read(path: Path) -> dict[str, Any]:
         raise InputError(f"{path}: a spec's name must end in one of {', '.join(_PARSERS)}")
     text = text_of(path, "a spec", MAX_BYTES)
     try:
-        _require_bounded(data := parse(text))
+        data = _checked(parse(text))
     except RecursionError:
         raise InputError(f"{path}: {_TOO_DEEP}") from None
-    except (ValueError, YAMLError) as error:
-        before, pasted, _ = text.partition("\N{NO-BREAK SPACE}")
-        hint = f"; line {len(before.split(chr(10)))} has a no-break space" if pasted else ""
-        raise InputError(f"{path}: {error}{hint}") from None
+    except ValueError as error:
+        raise InputError(f"{path}: {_cause(str(error), text, path)}") from None
     if not isinstance(data, dict):
         raise InputError(f"{path}: a spec is a table with the keys goal_id, roles and tasks")
     return data
+
+
+def _cause(said: str, text: str, path: Path) -> str:
+    """With what pasting brings along, which a parser reports as something else."""
+    if (
+        "line " not in said
+        and (key := re.match(r"(\w+): ", said))
+        and (number := line_of(key[1], path))
+    ):
+        return f"{said} (at line {number})"
+    if fence := _FENCE.search(text):
+        number = text.count("\n", 0, fence.start()) + 1
+        is_in_text = re.search(r"\"\"\"|'''", text[: fence.start()])
+        if not is_in_text:
+            return f"line {number} is a Markdown code fence; keep only what is between the fences"
+    before, pasted, _ = text.partition("\N{NO-BREAK SPACE}")
+    return f"{said}; line {before.count(chr(10)) + 1} has a no-break space" if pasted else said
 
 
 def text_of(path: Path, what: str, most: int) -> str:

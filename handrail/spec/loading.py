@@ -2,9 +2,10 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import cache, partial
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -15,11 +16,12 @@ from handrail.runtime.site import Site
 from handrail.spec.each import expanded
 from handrail.spec.formats import line_of, read
 from handrail.spec.plan import Plan, plan_for
-from handrail.spec.roles import completed, roles_of
+from handrail.spec.roles import completed, roles_of, without_effect
 from handrail.spec.schema import SpecFile, TaskSpec
-from handrail.state import Goal, Json, Limits, Role, Roster, Task
+from handrail.state import Goal, Json, Limits, Roster, Task
 from handrail.state.record import explain
 from handrail.state.roster import role_called
+from handrail.state.sizes import MAX_GOAL_BYTES, size_of, too_large
 
 
 @dataclass(frozen=True)
@@ -59,9 +61,13 @@ def load_spec(
             "tasks": expanded(spec.tasks, file.parent, Site(spec.workspace, file.parent).repo),
             "objective": spec.objective if objective is None else objective,
         }
-        kept = spec.model_copy(update=resolved).model_dump(
-            mode="json", exclude_unset=True, exclude={"agents", "lanes"}
-        )
+        spec_in_full = spec.model_copy(update=resolved)
+        _require_sizes(vars(spec_in_full))
+        if not spec.tasks:  # each worker may get a task, with the objective and the goal's writes
+            a_task = size_of(spec_in_full.objective) + size_of(spec.writes)
+            if a_task * len(spec.listed) > MAX_GOAL_BYTES:
+                raise InputError(f"a task for each role would have over {MAX_GOAL_BYTES:,} bytes")
+        kept = spec_in_full.model_dump(mode="json", exclude_unset=True, exclude={"agents", "lanes"})
         given = {"agent": agent, "objective": objective}
         built = _built({"path": str(file), "given": given, "spec": kept})
     return replace(built, unused=list(_unused(spec, agent)))
@@ -83,7 +89,14 @@ def _parsed(path: Path) -> SpecFile:
     data = read(path)
     data.pop("$schema", None)
     with _blaming(path):
+        _require_sizes(data)
         return SpecFile.model_validate(data)
+
+
+def _require_sizes(fields: Json) -> None:
+    """Only as a file is read. What a run has stored is built as it is."""
+    if fault := too_large(fields):
+        raise InputError(fault)
 
 
 @contextmanager
@@ -94,7 +107,8 @@ def _blaming(path: Path) -> Iterator[None]:
         key = re.search(r"unknown key '(.*?)'", fault := explain(error))
         if key and key[1] in Limits.model_fields and not fault.startswith("limits"):
             fault = f"{fault.partition('; ')[0]}; it belongs in the table `limits`"
-        line = key and line_of(key[1], path)
+        names = [key[1]] if key else [part for part in error.errors()[0]["loc"] if part]
+        line = line_of(str(names[-1]), path) if names else None
         raise InputError(f"{path}: {fault}{f' (at line {line})' if line else ''}") from None
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
@@ -103,12 +117,10 @@ def _blaming(path: Path) -> Iterator[None]:
 def _built(stored: Json) -> Spec:
     spec = SpecFile.model_validate(stored["spec"])
     team = _team(spec, Path(stored["path"]).parent)
-    tasks = [_task(task, team.roles) for task in spec.tasks]
-    goal = Goal(
-        id=spec.goal_id,
-        tasks=tasks or _one_for_each_worker(spec, team.roster),
-        **spec.model_dump(include={"objective", "constraints", "writes", "check", "rubric"}),
-    )
+    called = cache(partial(role_called, roles=team.roles))
+    tasks = [_task(task, called) for task in spec.tasks] or _one_for_each_worker(spec, team.roster)
+    terms = spec.model_dump(include={"objective", "constraints", "writes", "check", "rubric"})
+    goal = Goal.model_validate({"id": spec.goal_id, "tasks": tasks, **terms})
     if goal.tasks or goal.objective:
         team.roster.check_goal(goal)
     session_name = spec.session_name or f"handrail-{spec.goal_id}"
@@ -125,13 +137,13 @@ def _team(spec: SpecFile, folder: Path) -> Team:
     return Team(roles, spec.limits, spec.workspace, folder=folder, orchestration=terms)
 
 
-def _task(spec: TaskSpec, roles: list[Role]) -> Task:
+def _task(spec: TaskSpec, called: Callable[[str], str | None]) -> Task:
     fields = spec.model_dump(exclude_unset=True, exclude={"each"})
     if spec.role:
-        fields["role"] = role_called(spec.role, roles) or spec.role
+        fields["role"] = called(spec.role) or spec.role
     if spec.reviewers:
-        fields["reviewers"] = [role_called(name, roles) or name for name in spec.reviewers]
-    return Task(**fields)
+        fields["reviewers"] = [called(name) or name for name in spec.reviewers]
+    return Task.model_validate(fields)
 
 
 def _one_for_each_worker(spec: SpecFile, roster: Roster) -> list[Task]:
@@ -139,7 +151,9 @@ def _one_for_each_worker(spec: SpecFile, roster: Roster) -> list[Task]:
     if any(role.lane == "orchestrator" for role in roster.roles.values()):
         return []
     return [
-        Task(id=role.id, role=role.id, brief=role.scope or spec.objective, writes=spec.writes)
+        Task.model_construct(
+            id=role.id, role=role.id, brief=role.scope or spec.objective, writes=spec.writes
+        )
         for role in map(roster.roles.__getitem__, roster.workers)
         if role.id in roster.takers or role.scope
     ]
@@ -149,6 +163,7 @@ def _unused(spec: SpecFile, agent: str | None) -> Iterator[str]:
     first, *others = spec.role_keys
     for key in others:
         yield f"`{key}` is not read, as there are `{first}`"
+    yield from without_effect(spec.listed)
     if agent and all(role.agents for role in spec.listed):
         yield "--agent is not used, as every role has an agent"
 

@@ -1,36 +1,92 @@
 """From a spec's role to a `Role`."""
 
+import json
 import os
 import pkgutil
 import re
 import shutil
 import sys
+from collections.abc import Iterator
 from importlib.machinery import PathFinder
+from itertools import product
 from pathlib import Path
 from typing import Any, get_args
 
 from pydantic import ValidationError
 
 from handrail.errors import InputError
-from handrail.spec.schema import RoleSpec, SpecFile
+from handrail.spec.schema import RoleSpec, SkillSpec, SpecFile
 from handrail.spec.skills import read_skill
 from handrail.state import CodingCli, Json, Role, Skill
 from handrail.state.record import explain, spelling
 from handrail.state.role import CliName, RoleSettings
 from handrail.state.roster import role_called
+from handrail.state.sizes import MAX_GOAL_BYTES
+
+_SCOPES = ("scope", "agent_scope", "responsibility")
+_HINTS = ("hints", "handoff", "handoff_hints", "interaction_hints")
+_WITHOUT_EFFECT = {
+    ("worker_turn_command", "worker_loop_command"): (
+        "handrail starts each turn itself, and runs only a role's `command` or --agent"
+    ),
+    ("tick_rounds", "tick_sleep_seconds"): "a role gets a turn when there is work for it",
+    ("role_profile_ref",): "it is only a label, and `role_profile` is what the agent is given",
+    ("workspace", "project"): (
+        "all roles work on the spec's `workspace.repo`, or with none in the spec's folder"
+    ),
+}
 
 
 def completed(spec: SpecFile, folder: Path, agent: str | None) -> list[RoleSpec]:
     """The spec's roles with their skills read, and with this agent where they have none."""
-    roles = []
+    roles, size = [], 0
     for role in spec.listed:
         try:
-            skill = role.skill and read_skill(role.skill, folder)
+            named = role.skill or _skill_in(role.role_profile or {})
+            skill = named and read_skill(named, folder)
+            if skill and (size := size + len(skill.text)) > MAX_GOAL_BYTES:
+                raise InputError(f"all skills together may have {MAX_GOAL_BYTES:,} bytes")
         except InputError as error:
             raise InputError(f"the skill of role {role.agent_id!r}: {error}") from None
         given = _agent_called(agent, folder) if agent is not None and not role.agents else {}
         roles.append(role.model_copy(update={"skill": skill, **given}))
     return roles
+
+
+def _skill_in(profile: Json) -> SkillSpec | None:
+    keys = {
+        key: profile[key] for key in ("required_skill", "worker_skill_source") if key in profile
+    }
+    return SkillSpec.model_validate(keys) if keys else None
+
+
+def without_effect(roles: list[RoleSpec]) -> Iterator[str]:
+    """A note for each key that was given and changes nothing."""
+    for keys, why in _WITHOUT_EFFECT.items():
+        for key in keys:
+            if having := [role.agent_id for role in roles if getattr(role, key)]:
+                yield f"`{key}` of {', '.join(having)} has no effect here: {why}"
+    for role, keys in product(roles, (_SCOPES, _HINTS)):
+        read, *others = _given(role, keys) or [""]
+        for key in others:
+            if getattr(role, key) != getattr(role, read):
+                yield f"`{key}` of {role.agent_id} has no effect here, as it has `{read}`"
+
+
+def _given(role: RoleSpec, keys: tuple[str, ...]) -> list[str]:
+    """Those of a setting's keys that are not blank. The first counts."""
+    return [key for key in keys if "".join(getattr(role, key)).strip()]
+
+
+def _instructions(role: RoleSpec) -> str:
+    profile = role.role_profile or {}
+    language = role.output_language or profile.get("output_language")
+    parts = [
+        role.instructions,
+        profile and f"Your role's profile: {json.dumps(profile, ensure_ascii=False, default=str)}",
+        language and f"Write what people will read in this language: {language}",
+    ]
+    return "\n\n".join(str(part) for part in parts if part)
 
 
 def roles_of(spec: SpecFile, folder: Path) -> list[Role]:
@@ -56,25 +112,26 @@ def _role(spec: RoleSpec, folder: Path, effort: str | None) -> Role:
     role_id = spec.role_id or spec.lane_id or spec.agent_id
     lane_id = spec.lane_id or role_id
     is_called_reviewer = "reviewer" in map(spelling, (spec.agent_id, role_id, lane_id))
-    settings = {name: getattr(spec, name) for name in RoleSettings.model_fields} | {
+    settings: Json = {name: getattr(spec, name) for name in RoleSettings.model_fields} | {
         "role_id": role_id,
         "lane_id": lane_id,
-        "scope": spec.scope.strip() or spec.agent_scope.strip() or spec.responsibility.strip(),
-        "hints": spec.hints or spec.handoff or spec.handoff_hints or spec.interaction_hints,
+        "scope": next((getattr(spec, key).strip() for key in _given(spec, _SCOPES)), ""),
+        "hints": next((getattr(spec, key) for key in _given(spec, _HINTS)), []),
+        "instructions": _instructions(spec),
         "reasoning_effort": spec.reasoning_effort or effort,
     }
     if is_called_reviewer and "lane" not in spec.model_fields_set:
         settings["lane"] = "reviewer"
     skill: Any = spec.skill
-    return Role(
-        id=spec.agent_id,
-        agent=imported(spec.python, folder) if spec.python else agent,
-        skill=skill and Skill(name=skill.name, text=skill.text),
-        output=imported(spec.output, folder) if spec.output else None,
-        tools=[imported(name, folder) for name in spec.tools],
-        gates=[imported(name, folder) for name in spec.gates],
-        **settings,
-    )
+    settings |= {
+        "id": spec.agent_id,
+        "agent": imported(spec.python, folder) if spec.python else agent,
+        "skill": skill and Skill(name=skill.name, text=skill.text),
+        "output": imported(spec.output, folder) if spec.output else None,
+        "tools": [imported(name, folder) for name in spec.tools],
+        "gates": [imported(name, folder) for name in spec.gates],
+    }
+    return Role.model_validate(settings)
 
 
 def _agent_called(text: str, folder: Path) -> Json:

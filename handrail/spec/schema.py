@@ -1,14 +1,14 @@
 """The keys of a spec file. Launch specs have several names for some, and the first given counts."""
 
 import re
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
 from handrail.keys import URL_PASSWORD
 from handrail.state import Limits, Orchestration, Task, Workspace
 from handrail.state.goal import NotTooMany
-from handrail.state.record import AnyCase, Authored, Labels, Lines, Name, Names, Text, Words
+from handrail.state.record import AnyCase, Authored, Json, Labels, Lines, Name, Names, Text, Words
 from handrail.state.role import CliName, Effort, RoleSettings
 from handrail.state.scopes import Globs
 
@@ -44,6 +44,24 @@ class RoleSpec(RoleSettings):
     interaction_hints: Labels = Field(default_factory=list)
     skill: Annotated[SkillSpec | Name | None, _UnlessBlank] = None
     """A name, the path of a `SKILL.md`, or a table with `required_skill`."""
+    output_language: Annotated[Name | None, _UnlessBlank] = None
+    """The language that it is told to write in."""
+    role_profile: Annotated[Json | None, _UnlessBlank] = None
+    """Any table. Its agent is given it, after the `instructions`."""
+    role_profile_ref: str | None = None
+    """LoopX's label for the profile. It has no effect here."""
+    worker_turn_command: str | None = None
+    """LoopX's, and never run here. A program that takes the turns is the `command`."""
+    worker_loop_command: str | None = None
+    """LoopX's, and never run here."""
+    tick_rounds: float | None = None
+    """LoopX's. It has no effect here."""
+    tick_sleep_seconds: float | None = None
+    """LoopX's. It has no effect here."""
+    workspace: str | None = None
+    """LoopX's folder for the lane. It has no effect here: all roles share the spec's."""
+    project: str | None = None
+    """As `workspace`."""
     command: Words | None = None
     """A program and its arguments. No shell reads it."""
     model: Text | None = None
@@ -108,6 +126,8 @@ Roles = Annotated[list[RoleSpec], _OneTableOrMany]
 class SpecFile(Authored):
     """A team and its goal, for `handrail run`."""
 
+    schema_version: Literal["generic_multi_agent_launch_spec_v0"] | None = None
+    """As LoopX's launch specs have it."""
     goal_id: Name
     """Names the goal, and by default its runs."""
     session_name: Annotated[str | None, _UnlessBlank] = None

@@ -117,12 +117,40 @@ def test_a_run_keeps_the_tasks_that_it_began_with():
         ({"each": ["a b"], "check": "bash -euo pipefail -c 'cat {item}'"}, "check: a script would"),
         ({"each": ["a b"], "check": '"$SHELL" -c "cat {item}"'}, "check: a script would read"),
         ({"each": ["it's"], "check": "python -c \"open('{item}')\""}, "check: a script would read"),
+        ({"each": ["a b"], "check": "sh -c '{item} --help'"}, "check: a script would read"),
+        ({"each": ["a b"], "check": "ssh box cat {item}"}, "check: a script would read"),
+        ({"each": ["a b"], "check": "echo cat {item} | sh"}, "check: a script would read"),
+        ({"each": ["a;b"], "check": "sed 's/{item}/x/' f"}, "check: a script would read"),
+        ({"each": ['a"b'], "check": "awk '$1 == \"{item}\"' f"}, "check: a script would read"),
+        ({"each": ["a'b"], "check": 'any-tool "{item} in rows"'}, "check: a script would read"),
+        ({"each": ["a"], "check": "true" + " {item}" * 101}, "check: .* at most 100 placeholders"),
     ],
 )
 def test_an_each_that_cannot_work_is_refused_at_its_place(task, message):
     write(".", {"a/u.py": "", "b/u.py": ""})
     with pytest.raises(InputError, match=rf"^launch\.json: tasks\[1\]\.{message}"):
         tasks({"id": "first"}, task)
+
+
+@pytest.mark.parametrize(
+    ("check", "value"),
+    [
+        ('grep -qx "Title: {item}" title', "it's (new)"),
+        ('cat "./{item}.txt"', "it's (new)"),
+        ("sh -c {item}", "test -f title && true"),
+        ("sh -c 'test -f \"$1.txt\"' sh {item}", "it's (new)"),
+    ],
+)
+def test_a_value_that_is_text_or_an_argument_needs_no_change(check, value):
+    write(".", {"title": f"Title: {value}", f"{value}.txt": "true"})
+    [task] = tasks({"each": [value], "check": check})
+    assert subprocess.run(["/bin/sh", "-c", task.check], capture_output=True).returncode == 0
+
+
+def test_a_files_name_is_never_a_script():
+    write(".", {"a;touch b.sh": ""})
+    with pytest.raises(InputError, match="a script would read"):
+        tasks({"each": "*.sh", "check": "sh -c {path}"})
 
 
 def test_matches_that_no_clone_would_have_are_named_as_the_cause(repo):

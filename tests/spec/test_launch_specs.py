@@ -202,3 +202,35 @@ def test_a_replay_notices_what_a_role_is_told(change):
     loaded().team.run(loaded().goal, "db", "r")
     with pytest.raises(Divergence, match=rf"roles\.a\.{next(iter(change))}"):
         loaded(**change).team.replay("r", "db")
+
+
+def test_a_loopx_spec_runs_and_each_key_is_honoured_or_said_to_have_no_effect():
+    write(".", {"skills/dig/SKILL.md": "Dig deep"})
+    idle = {
+        "worker_turn_command": "touch ran",
+        "worker_loop_command": "touch ran",
+        "tick_rounds": 2,
+        "tick_sleep_seconds": 1,
+        "role_profile_ref": "digger_v0",
+        "workspace": "elsewhere",
+        "project": "elsewhere",
+        "responsibility": "The garden",
+    }
+    profile = {"output_language": "de", "worker_skill_source": "skills/dig/SKILL.md", "depth": 3}
+    roles = [
+        {"agent_id": "a", "scope": "The hole", "role_profile": profile, **idle},
+        {"agent_id": "b", "output_language": "zh-CN", "instructions": "Be brief"},
+    ]
+    path = launch_spec(*roles, schema_version="generic_multi_agent_launch_spec_v0")
+    spec = load_spec(path, agent="cat", objective="Dig")
+    assert {note.split("`")[1] for note in spec.plan().notes if "no effect" in note} == set(idle)
+    stored = Spec.from_stored(json.loads(json.dumps(spec.stored)))
+    a, b = (json.loads(task.output) for task in stored.team.run(stored.goal).tasks.values())
+    assert json.dumps(profile) in a["instructions"] and a["instructions"].endswith("language: de")
+    assert b["instructions"].startswith("Be brief") and b["instructions"].endswith("zh-CN")
+    assert a["skill_text"] == "Dig deep" and not Path("ran").exists()
+
+
+def test_another_kind_of_loopx_document_is_refused_by_its_version():
+    with pytest.raises(InputError, match=r"schema_version: .*generic_multi_agent_launch_spec_v0"):
+        load_spec(launch_spec("a", schema_version="multi_agent_visible_launcher_v0"))
