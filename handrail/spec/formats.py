@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from handrail.errors import InputError
-from handrail.spec.yaml_reader import COMMAND_KEYS, read_yaml
+from handrail.spec.yaml_reader import COMMAND_KEYS, SHELL_KEYS, read_yaml
+from handrail.state.record import QUOTED
 
 MAX_BYTES = 10_000_000
 MAX_NESTING = 20
@@ -91,23 +92,37 @@ def _json(text: str) -> Any:
     return data
 
 
-def _checked(value: Any, key: str = "", depth: int = 0) -> Any:
+def _checked(data: Any) -> Any:
     """Refuse what any of the formats would read as something else than was meant."""
-    if depth > MAX_NESTING:
-        raise ValueError(_TOO_DEEP)
-    if isinstance(value, dict):
-        for name, text in value.items():
-            if name in ("writes", "protected") and isinstance(text, str) and _is_a_list(text):
-                raise ValueError(f"{name}: {text[:60]!r} would be one glob; write it as a list")
-        return {name: _checked(part, name, depth + 1) for name, part in value.items()}
-    if isinstance(value, list):
-        return [_checked(part, key, depth + 1) for part in value]
-    if isinstance(value, str) and key in COMMAND_KEYS and (found := _ESCAPED.keys() & set(value)):
+    done: dict[tuple[int, str], Any] = {}  # a list that many aliases name is read once
+
+    def check(value: Any, key: str, depth: int) -> Any:
+        if depth > MAX_NESTING:
+            raise ValueError(_TOO_DEEP)
+        if isinstance(value, dict):
+            for name in ("writes", "protected"):
+                if isinstance(text := value.get(name), str) and _is_a_list(text):
+                    raise ValueError(f"{name}: {text[:60]!r} would be one glob; write it as a list")
+            return {name: check(part, name, depth + 1) for name, part in value.items()}
+        if isinstance(value, list):
+            if (id(value), key) not in done:
+                done[id(value), key] = [check(part, key, depth + 1) for part in value]
+            return done[id(value), key]
+        if isinstance(value, str) and key in COMMAND_KEYS:
+            _require_visible(key, value)
+        return value.isoformat() if type(value) is date else value  # TOML's, as an id or a text
+
+    return check(data, "", 0)
+
+
+def _require_visible(key: str, command: str) -> None:
+    """A check such as `! grep` passes for ever with one of these in it."""
+    if found := _ESCAPED.keys() & set(command):
         escape = f"\\{_ESCAPED[min(found)]}"
-        raise ValueError(
-            f"{key}: {escape} in double quotes is a control character; write \\{escape}"
-        )
-    return value.isoformat() if type(value) is date else value  # TOML's, as an id or a text
+        said = f"{escape} in double quotes is a control character; write \\{escape}"
+        raise ValueError(f"{key}: {said}")
+    if key in SHELL_KEYS and "\N{NO-BREAK SPACE}" in QUOTED.sub("", command):
+        raise ValueError(f"{key}: a shell does not split at a no-break space; type a plain one")
 
 
 def _is_a_list(text: str) -> bool:
@@ -129,13 +144,14 @@ def read(path: Path) -> dict[str, Any]:
         raise InputError(f"{path}: a spec's name must end in one of {', '.join(_PARSERS)}")
     text = text_of(path, "a spec", MAX_BYTES)
     try:
-        data = _checked(parse(text))
+        data = _checked(parse(text)) if text.strip() else None
     except RecursionError:
         raise InputError(f"{path}: {_TOO_DEEP}") from None
     except ValueError as error:
         raise InputError(f"{path}: {_cause(str(error), text, path)}") from None
     if not isinstance(data, dict):
-        raise InputError(f"{path}: a spec is a table with the keys goal_id, roles and tasks")
+        said = "it is empty; " * (data is None)
+        raise InputError(f"{path}: {said}a spec is a table with the keys goal_id, roles and tasks")
     return data
 
 

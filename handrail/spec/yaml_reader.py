@@ -82,6 +82,7 @@ class _Reader:
         self._anchors: dict[str, _Node | None] = {}
         self._unused: dict[int, Any] = {}
         """The anchors before unquoted text that no alias has named yet."""
+        self._looked_at: dict[tuple[int, str], _Node] = {}
         self._repeated = 0
 
     def document(self) -> Any:
@@ -170,7 +171,11 @@ class _Reader:
         return merged | table
 
     def _require_as_typed(self, key: str, node: _Node, mark: Any) -> None:
-        for each in node.items or [node]:
+        """An aliased list is looked at once for each key that it stands under."""
+        is_known = (id(node.event), key) in self._looked_at
+        if node.items and node.event.anchor:
+            self._looked_at[id(node.event), key] = node
+        for each in () if is_known else node.items or [node]:
             event = each.event
             if isinstance(event, events.ScalarEvent):
                 fault = self._cut(key, event) or self._joined(key, event)

@@ -62,6 +62,7 @@ def test_text_that_yaml_would_change_is_refused_and_quoting_it_helps(key, text):
         ("check: \"grep '\\bTODO' a\"", r"control character; write \\\\b"),
         *((f"{key}:", f"{key} has nothing after it") for key in ("check", "writes", "reviewers")),
         ("approval:  # later", "approval has nothing after it"),
+        ("check: '! grep\xa0-q TODO a'", "no-break space"),
         ("priority: high", "valid integer"),
     ],
 )

@@ -96,6 +96,7 @@ def with_role(**keys):
         ("a.yaml", "max_children: 2", r"belongs in the table `limits` \(at line 1\)"),
         ("a.json", with_role(skill=["a"]), r"roles\[0\]\.skill: must be a table"),
         ("a.yaml", "", "a spec is a table"),
+        ("a.json", "\n", "it is empty"),
         ("a.yaml", "a: !!python/object/apply:os.getcwd []", "as a tag"),
         ("a.yaml", "goal_id: a\ngoal_id: b", "duplicate key"),
         ("a.json", '{"a": {"b": "}"},\n"b": 1, "a": 2}', "duplicate key 'a': line 2 column 9"),
