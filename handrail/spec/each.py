@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, lru_cache, partial
-from itertools import islice
+from itertools import groupby, islice
 from pathlib import Path, PurePosixPath
 
 from pydantic import ValidationError
@@ -17,7 +17,7 @@ from handrail.spec.quoting import is_in_quotes, quoted_after
 from handrail.spec.schema import TaskSpec
 from handrail.state.goal import MAX_TASKS
 from handrail.state.record import explain
-from handrail.state.scopes import covers
+from handrail.state.scopes import GlobIndex
 from handrail.state.sizes import MAX_GOAL_BYTES, size_of
 
 _NAMES = ("path", "stem", "item")
@@ -90,21 +90,30 @@ def _matches_of(task: TaskSpec, search: Callable[[str], list[str]]) -> dict[str,
     # In a list of things that are not paths, a `*` is just a character.
     is_of_paths = re.search(r"\{(path|stem)\}", str(fields))
     matches: dict[str, bool] = {}
-    for entry in [task.each] if isinstance(task.each, str) else task.each or ():
-        if is_of_paths and entry.startswith("!"):
-            if not (unwanted := [path for path in matches if covers([entry[1:]], path)]):
-                raise ValueError(f"each: {entry!r} leaves out nothing that is listed before it")
-            for path in unwanted:
-                del matches[path]
+    entries = [task.each] if isinstance(task.each, str) else task.each or ()
+    for leaves_out, group in groupby(entries, lambda entry: bool(is_of_paths) and entry[0] == "!"):
+        if leaves_out:
+            _leave_out([entry[1:] for entry in group], matches)
             continue
-        if isinstance(task.each, str):  # a plain word is a list of one
-            is_glob = bool(is_of_paths or re.search(r"[*?\[./]", entry))
-        else:
-            is_glob = bool(is_of_paths and re.search(r"[*?]", entry))
-        matches |= dict.fromkeys(search(entry) if is_glob else [entry], is_glob)
+        for entry in dict.fromkeys(group):
+            if isinstance(task.each, str):  # a plain word is a list of one
+                is_glob = bool(is_of_paths or re.search(r"[*?\[./]", entry))
+            else:
+                is_glob = bool(is_of_paths and re.search(r"[*?]", entry))
+            matches |= dict.fromkeys(search(entry) if is_glob else [entry], is_glob)
     if not matches:
         raise ValueError("each: the list is empty")
     return matches
+
+
+def _leave_out(globs: list[str], matches: dict[str, bool]) -> None:
+    index, idle = GlobIndex(globs), dict.fromkeys(globs)
+    for path in list(matches):
+        for covering in index.covering(path):
+            idle.pop(covering, None)
+            matches.pop(path, None)
+    for left in idle:
+        raise ValueError(f"each: {'!' + left!r} leaves out nothing that is listed before it")
 
 
 def _size_written_out(task: TaskSpec, matches: dict[str, bool]) -> int:

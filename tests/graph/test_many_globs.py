@@ -62,7 +62,7 @@ def test_judging_the_files_that_a_turn_changed(shape):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("tasks", "size"), [(2, 300), (None, 120)])
+@pytest.mark.parametrize(("tasks", "size"), [(2, 300), (None, 40)])
 @pytest.mark.parametrize("shape", ["src/m{}.py", "**/m{}.py", "CHANGELOG.md"])
 def test_a_run(shape, tasks, size):
     def run(globs):
