@@ -4,11 +4,12 @@ import glob
 import os
 import re
 import subprocess
+from collections import defaultdict
 
 from handrail.agents.turn import Turn
 from handrail.errors import InputError
 from handrail.process import environment
-from handrail.state.scopes import covers
+from handrail.state.scopes import GlobIndex, covers
 
 WRITES = "{writes}"
 _OF_A_TASK = ("{path}", "{stem}", "{item}")
@@ -33,10 +34,14 @@ def with_files(arguments: list[str], turn: Turn) -> list[str] | None:
 
 
 def _files_of(turn: Turn) -> list[str]:
-    present, files = _present(turn), list[str]()
+    index, found = GlobIndex(turn.handoff.writes), defaultdict[str, list[str]](list)
+    for path in _present(turn):
+        for scope in index.covering(path):
+            found[scope].append(path)
+    files = list[str]()
     for scope in turn.handoff.writes:
         is_to_be_made = not re.search(r"[*?]|/$", scope)
-        files += [path for path in present if covers([scope], path)] or [scope] * is_to_be_made
+        files += found[scope] or [scope] * is_to_be_made
     allowed = (path for path in dict.fromkeys(files) if not covers(turn.protected or (), path))
     return [f"./{path}" if path[0] in "-+@" else path for path in allowed]  # or it is a flag
 

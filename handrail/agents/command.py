@@ -14,6 +14,7 @@ from handrail.agents.printed_returns import Printed, is_negative, returns_in
 from handrail.agents.replies import BadReply
 from handrail.agents.turn import Turn
 from handrail.errors import InputError
+from handrail.keys import Keys
 from handrail.state import Done, Failed, Json, Return, Role, Usage, Verdict
 from handrail.state.plain import MAX_OUTPUT_BYTES, plain
 from handrail.state.record import Record, explain
@@ -176,13 +177,16 @@ def _implied_return(printed: Printed, ran: process.Ran, role: Role) -> Return:
             "Print a return as valid JSON on a line of its own, and put text that only quotes one "
             'in the "output" of a "done" or the "findings" of a "verdict"'
         )
-        return Failed(str(BadReply(fault, output[-_ERROR_CHARACTERS:])))
+        return Failed(str(BadReply(fault, _end_of(output))))
     if role.lane == "reviewer":
-        findings = output.strip() or (
-            ran.stderr.strip()[-_ERROR_CHARACTERS:] if ran.exit_code else ""
-        )
+        findings = output.strip() or (_end_of(ran.stderr) if ran.exit_code else "")
         return Verdict(ran.exit_code == 0, [findings] if findings else [])
     if ran.exit_code == 0:
         return Done(output)
-    said = f"{output}\n{ran.stderr}".strip()[-_ERROR_CHARACTERS:]
+    said = _end_of(f"{output}\n{ran.stderr}")
     return Failed(f"the command exited {ran.exit_code}: {said}".removesuffix(": "))
+
+
+def _end_of(printed: str) -> str:
+    """Keys go first, as half of one could not be hidden later."""
+    return str(Keys().hidden_in(printed.strip()))[-_ERROR_CHARACTERS:]

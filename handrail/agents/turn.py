@@ -24,7 +24,7 @@ from handrail.state import (
     handoff_for,
 )
 from handrail.state.messages import INBOX_SIZE, MAX_MESSAGE_BYTES
-from handrail.state.plain import as_text, plain
+from handrail.state.plain import TooLarge, as_text, plain
 from handrail.state.projection import Frontier
 from handrail.state.record import Json
 from handrail.state.shared import in_brief
@@ -105,8 +105,13 @@ class Turn:
         if recipient is None:
             allowed = [name for name in self.roster.roles if name not in self.roster.reviewers]
             raise ValueError(f"cannot write to {to!r}, only to {', '.join(allowed)}")
-        if len(as_text(payload := plain(payload)).encode()) > MAX_MESSAGE_BYTES:
-            raise ValueError(f"a message may have at most {MAX_MESSAGE_BYTES:,} bytes")
+        too_long = ValueError(f"a message may have at most {MAX_MESSAGE_BYTES:,} bytes")
+        try:  # text is counted without its escapes, which may make it six times as long
+            payload = plain(payload, 6 * MAX_MESSAGE_BYTES + 2)
+        except TooLarge:
+            raise too_long from None
+        if len(as_text(payload).encode()) > MAX_MESSAGE_BYTES:
+            raise too_long
         waiting = [each.to for each in self.view.mail(self.lease.task_id)]
         if [*waiting, *(each.to for each in self.outbox)].count(recipient.id) >= INBOX_SIZE:
             raise ValueError(f"the inbox of {recipient.id} is full, with {INBOX_SIZE} messages")

@@ -8,7 +8,6 @@ place of the terminal, and is filtered as it is read from there.
 import atexit
 import fcntl
 import os
-import re
 import sys
 import threading
 from collections.abc import Iterable, Iterator
@@ -17,13 +16,10 @@ from multiprocessing.connection import wait as ready
 from typing import TextIO
 
 from handrail import echo
-from handrail.errors import printable
 from handrail.keys import Keys
 from handrail.threads import spawn
+from handrail.views.text import inert, safe_so_far
 
-_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
-_UNFINISHED = re.compile(r"(?:\x1b(?:\[[0-9;]{0,64})?|\r)\Z")
-_NOT_PLAIN = re.compile(r"[^\n\t -~]+")
 _PIPE_BYTES = 1 << 20
 
 
@@ -134,11 +130,8 @@ class _Stream:
         return bool(more)
 
     def _take(self, source: echo.Source, text: str) -> None:
-        # Colours go first, or one inside a key would keep it from being found.
-        text = _COLOUR.sub("", self._unsure.pop(source, "") + text)
-        cut = found.start() if (found := _UNFINISHED.search(text)) else len(text)
-        sure, unsure = self._keys_now(source).hidden_so_far(text[:cut])
-        if unsure := unsure + text[cut:]:
+        sure, unsure = safe_so_far(self._unsure.pop(source, "") + text, self._keys_now(source))
+        if unsure:
             self._unsure[source] = unsure
         self._show(sure)
 
@@ -149,7 +142,6 @@ class _Stream:
         return self._keys
 
     def _show(self, text: str) -> None:
-        text = _NOT_PLAIN.sub(lambda found: printable(found[0]), re.sub(r"\r\n?", "\n", text))
         with suppress(OSError):  # a reader that has gone must not fail the turn
-            (self.above_view or self.real).write(text)
+            (self.above_view or self.real).write(inert(text))
             self.real.flush()

@@ -15,7 +15,7 @@ from handrail.cli.flags import DEFAULT_DB
 from handrail.cli.terminal import plain_console, ways_on
 from handrail.collector import collector_paused
 from handrail.errors import InputError
-from handrail.reducers import deep_merge
+from handrail.reducers.merging import deep_merge
 from handrail.state import Json, RunReason, Snapshot, StateView
 from handrail.state.draft import Draft
 from handrail.store import Address, Store, address_of

@@ -20,6 +20,7 @@ from handrail.runtime.site import Site
 from handrail.state import Goal, Json, Limits, Question, Recording, Result, Role, Roster, Workspace
 from handrail.state.contract import Orchestration
 from handrail.state.drawing import draw
+from handrail.state.sizes import too_large
 from handrail.state.step import When
 from handrail.store import Database, Place, Store, address_of
 from handrail.store.reading import recording_of, unanswered
@@ -120,6 +121,8 @@ class Team:
     ) -> Run:
         """A new run, not yet driven. `spec` is stored with it, for `handrail resume`."""
         goal = Goal.model_validate(goal)
+        if fault := too_large(vars(goal)):  # a dict or a copy has not been measured yet
+            raise InputError(fault)
         self.roster.check_goal(goal)
         require_no_key(goal, spec)
         run_id = new_run_id(goal.id) if run_id is None else checked_run_id(run_id)

@@ -5,7 +5,7 @@ from graphlib import TopologicalSorter
 from handrail.nodes.schedule import queue_item
 from handrail.state import GOAL, Kind, Roster, TaskReason, TaskStatus
 from handrail.state.draft import Draft
-from handrail.state.frontier import CLOSED
+from handrail.state.frontier import CLOSED, PASSED
 from handrail.state.reached import may_replan, task_cap
 
 _LOST = (TaskStatus.FAILED, TaskStatus.BLOCKED)
@@ -15,7 +15,7 @@ def follow_up(draft: Draft, roster: Roster, task_id: str) -> None:
     """Place a task that has just come back, and those that wait for it."""
     if task_id == GOAL:
         return
-    if draft.status(task_id) != TaskStatus.ACCEPTED:
+    if draft.status(task_id) not in PASSED:
         _place(draft, roster, task_id)
         return
     for later in draft.planned(task_id).dependants:
@@ -43,7 +43,7 @@ def survey(draft: Draft, roster: Roster) -> None:
         if status in _LOST:
             _reopen(draft, task_id)
         if task_id != GOAL:
-            draft.patch(task_id, waits=len(needed) - needed.count(TaskStatus.ACCEPTED))
+            draft.patch(task_id, waits=sum(each not in PASSED for each in needed))
             _place(draft, roster, task_id)
 
 

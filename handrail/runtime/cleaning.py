@@ -13,7 +13,8 @@ from handrail.runtime.leftovers import discard, tidy_after_the_dead
 from handrail.runtime.repo.git import WorkspaceError
 from handrail.runtime.repo.repository import Repository
 from handrail.runtime.run_ids import RUN_ID
-from handrail.state import Receipt, StateView, TaskStatus, Work
+from handrail.state import Receipt, StateView, Work
+from handrail.state.frontier import PASSED
 from handrail.store import Store, StoredRun
 from handrail.store.reading import saved_state
 
@@ -95,7 +96,7 @@ def _unfinished_work(store: Store, run_id: str, view: StateView) -> Iterator[str
         if not isinstance(receipt, Receipt):
             continue
         task_id, returned = receipt.task_id, receipt.returned
-        if receipt.change and receipt.change.files and view.status(task_id) != TaskStatus.ACCEPTED:
+        if receipt.change and receipt.change.files and view.status(task_id) not in PASSED:
             yield f"its task {task_id!r} has edits that did not land"
         # In a workspace, what a writing task returns is only its account of its edits.
         is_account = view.head and view.task(task_id).writes

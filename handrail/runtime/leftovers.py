@@ -15,7 +15,7 @@ from handrail.errors import InputError
 from handrail.process import end_marked
 from handrail.runtime.repo.clone import Clone
 from handrail.runtime.repo.git import WorkspaceError
-from handrail.runtime.repo.keeping import keep_unsaved
+from handrail.runtime.repo.keeping import keep_receipt, keep_unsaved
 from handrail.runtime.repo.repository import Repository
 from handrail.runtime.repo.trees import Trees
 from handrail.runtime.repo.workspace import ORIGIN
@@ -25,7 +25,6 @@ from handrail.store.locks import locking
 
 _NOTE = ".driver"
 _NOTED = {"kind", "lease_id", "task_id", "role", "change", "base", "head", "refusal", "culprit"}
-_UNLANDED = "Work of turn {} that did not land"
 
 
 class Tidied(NamedTuple):
@@ -187,8 +186,4 @@ def _keep_edits(driver: Driver, receipts: list[Receipt], *, is_dead: bool) -> No
         clone.remove_stale_locks()
         keep_unsaved(clone, repository)
     for receipt in receipts:
-        trees, change = Trees(driver.home / "trees"), receipt.change
-        if change and (tree := trees.tree(change.base, change)) and tree != change.base:
-            subject = _UNLANDED.format(receipt.lease_id)
-            commit = trees.commit(tree, change.base, subject, receipt.role)
-            repository.keep(trees.gitdir, commit, receipt.lease_id, tree)
+        keep_receipt(receipt, Trees(driver.home / "trees"), repository)

@@ -8,8 +8,8 @@ from langchain_core.messages import AIMessage
 
 from handrail.agents import Turn
 from handrail.agents.replies import BadReply, clipped, conforming, text_of
-from handrail.state import Ask, Done, Failed, Return, Split, Stage, StateView, TaskStatus, Work
-from handrail.state.frontier import CLOSED
+from handrail.state import Ask, Done, Failed, Return, Split, Stage, StateView, Work
+from handrail.state.frontier import CLOSED, PASSED
 from handrail.state.plain import MAX_OUTPUT_BYTES, NotJson, TooLarge, plain
 from handrail.state.splitting import OutOfScope, extension
 
@@ -42,7 +42,7 @@ def outputs_of_parts(view: StateView, task_id: str) -> dict[str, Any]:
     return {
         part: view.output(part)
         for part in view.parts(task_id)
-        if view.status(part) == TaskStatus.ACCEPTED and not (view.head and view.task(part).writes)
+        if view.status(part) in PASSED and not (view.head and view.task(part).writes)
     }
 
 

@@ -100,7 +100,7 @@ def _checked(data: Any) -> Any:
         if depth > MAX_NESTING:
             raise ValueError(_TOO_DEEP)
         if isinstance(value, dict):
-            for name in ("writes", "protected"):
+            for name in ("writes", "protected", "copy", "writable"):
                 if isinstance(text := value.get(name), str) and _is_a_list(text):
                     raise ValueError(f"{name}: {text[:60]!r} would be one glob; write it as a list")
             return {name: check(part, name, depth + 1) for name, part in value.items()}

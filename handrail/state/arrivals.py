@@ -215,3 +215,8 @@ def read_arrival(stored: Json) -> Arrival:
 def is_turn(stored: Json) -> bool:
     """Whether an arrival begins a step."""
     return stored["kind"] == "receipt" and bool(stored["role"])
+
+
+def is_by_a_person(stored: Json) -> bool:
+    """Whether it brings an answer, a retry or a new limit, which belong to the next step."""
+    return any(map(stored.get, ("answers", "retries", "limits")))

@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic_core import to_jsonable_python
 
-from handrail.reducers import sorted_queue
+from handrail.reducers.merging import sorted_queue
 from handrail.state.frontier import Lease, Progress, TaskStatus
 from handrail.state.ledger import Entry, Kind
 from handrail.state.messages import Posted

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from handrail.reducers import deep_merge
+from handrail.reducers.merging import deep_merge
 from handrail.state.goal import MAX_TASKS
 from handrail.state.record import Authored, Json, Name
 

@@ -13,7 +13,7 @@ MAX_GOAL_BYTES = 50_000_000
 
 _MOST = {
     **dict.fromkeys(("id", "goal_id", "agent_id", "role_id", "lane_id"), MAX_NAME_BYTES),
-    **dict.fromkeys(("writes", "protected"), MAX_GLOB_BYTES),
+    **dict.fromkeys(("writes", "protected", "copy", "writable"), MAX_GLOB_BYTES),
     **dict.fromkeys(("check", "guard", "setup"), MAX_COMMAND_BYTES),
     **dict.fromkeys(("brief", "objective", "rubric", "constraints"), MAX_TEXT_BYTES),
     **dict.fromkeys(("instructions", "scope", "agent_scope", "responsibility"), MAX_TEXT_BYTES),

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from itertools import chain, count, filterfalse
 
 from handrail.errors import InputError, plural, unknown
-from handrail.state.frontier import TaskStatus
+from handrail.state.frontier import PASSED, TaskStatus
 from handrail.state.goal import GOAL, RESERVED_IDS, Task, in_task_order
 from handrail.state.returns import Split
 from handrail.state.roster import Roster
@@ -71,7 +71,7 @@ def extension(view: StateView, roster: Roster, parent_id: str, split: Split) -> 
             if more := set(task.after) - set(view.task(earlier).after):
                 raise OutOfScope(f"task {earlier!r} cannot be made to wait for {min(more)!r}")
             made.retried[earlier] = task
-        elif view.status(earlier) == TaskStatus.ACCEPTED:
+        elif view.status(earlier) in PASSED:
             made.finished[earlier] = task
         else:  # it is blocked, perhaps by its own parts
             for failed in view.failures():
@@ -108,7 +108,7 @@ def _require_reachable(view: StateView, task: Task, needed: str, names: Collecti
         return
     if needed == GOAL or needed not in view.state["tasks"]:
         raise OutOfScope(f"task {task.id!r} comes after {unknown('task', needed, names)}")
-    if view.status(needed) != TaskStatus.ACCEPTED:
+    if view.status(needed) not in PASSED:
         raise OutOfScope(f"task {task.id!r} comes after {needed!r}, which is not accepted")
 
 
@@ -126,7 +126,7 @@ def _earlier(view: StateView, parent_id: str, task: Task) -> str | None:
         old, status = view.planned(part), view.status(part)
         is_named = task.id in (part, old.name)
         is_alike = (task.brief, task.writes) == (old.task.brief, old.task.writes)
-        if status == TaskStatus.ACCEPTED:
+        if status in PASSED:
             # A worker may use one name for each step. A coordinator sees what is finished.
             is_again = is_named and (parent_id == GOAL or not task.brief)
             found = is_again or (is_alike and bool(task.brief))

@@ -5,14 +5,13 @@ from itertools import takewhile
 
 from handrail.errors import InputError
 from handrail.state import Question, Recording, Role, Roster, Snapshot, StateView, Step
-from handrail.state.arrivals import is_turn
+from handrail.state.arrivals import is_by_a_person, is_turn
 from handrail.state.step import When, step_number
 from handrail.store.checkpoints import Saved
 from handrail.store.store import Store
 
 NOBODY = Roster([Role(id="nobody", agent=...)])
 """Reading needs a roster, but no agent."""
-_BY_A_PERSON = ("answers", "retries", "limits")
 
 
 def saved_state(store: Store, run_id: str) -> StateView:
@@ -75,7 +74,7 @@ def _before_a_person(store: Store, run_id: str, view: StateView, kept: int) -> S
     arrivals, origin = view.state["arrivals"], view.opened and view.opened.origin
     own = range(len(arrivals) - 1, max(kept, origin.arrivals if origin else 0) - 1, -1)
     in_step = takewhile(lambda index: not is_turn(arrivals[index]), own)
-    changes = [index for index in in_step if any(map(arrivals[index].get, _BY_A_PERSON))]
+    changes = [index for index in in_step if is_by_a_person(arrivals[index])]
     if not changes:
         return view
     for checkpoint_id in store.checkpoints_of_step(run_id, view.state["step"]):

@@ -1,6 +1,5 @@
 """Each lane's output in a file of its own, which a pane only follows. So a pane can be closed."""
 
-import re
 import threading
 from contextlib import suppress
 from pathlib import Path
@@ -9,11 +8,9 @@ from handrail.errors import printable
 from handrail.keys import Keys
 from handrail.state import Entry, Kind, Lease, Receipt, Roster, StateView, Work
 from handrail.state.plain import as_text
-from handrail.views.text import one_line
+from handrail.views.text import inert, one_line, safe_so_far
 
 CHARACTERS_A_TURN = 4_000_000
-_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
-_NOT_PLAIN = re.compile(r"[^\n\t -~]+")
 
 
 class Lanes:
@@ -91,7 +88,7 @@ class _Lane:
     def show(self, text: str) -> None:
         with self._lock:
             if self._room > 0:
-                sure, self._unsure = self._keys.hidden_so_far(self._unsure + text)
+                sure, self._unsure = safe_so_far(self._unsure + text, self._keys)
                 self._say(sure[: self._room])
                 self._room -= len(sure)
                 if self._room <= 0:
@@ -99,8 +96,7 @@ class _Lane:
 
     def _say(self, text: str) -> None:
         if text:
-            text = re.sub(r"\r\n?", "\n", _COLOUR.sub("", text))
-            self._write(_NOT_PLAIN.sub(lambda found: printable(found[0]), text))
+            self._write(text := inert(text))
             self._is_in_a_line = not text.endswith("\n")
 
     def _write(self, text: str) -> None:

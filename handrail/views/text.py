@@ -1,8 +1,11 @@
 """Agents' and users' words as inert text: no markup, and nothing that a terminal would obey."""
 
+import re
+
 from rich.text import Text
 
 from handrail.errors import printable
+from handrail.keys import Keys
 from handrail.state import Entry, Kind
 
 COLOURS = {
@@ -27,6 +30,9 @@ COLOURS = {
     "stopped": "red",
 }
 _CHARACTERS_A_LINE = 300
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+_UNFINISHED = re.compile(r"(?:\x1b(?:\[[0-9;]{0,64})?|\r)\Z")
+_NOT_PLAIN = re.compile(r"[^\n\t -~]+")
 
 
 def lines(text: str) -> str:
@@ -63,3 +69,15 @@ def duration(seconds: float) -> str:
     minutes, rest = divmod(round(seconds), 60)
     parts = [(minutes // 60, "h"), (minutes % 60, "min"), (rest if minutes < 60 else 0, "s")]
     return " ".join(f"{count} {unit}" for count, unit in parts if count)
+
+
+def safe_so_far(text: str, keys: Keys) -> tuple[str, str]:
+    """Of output that is still coming: what can be shown, and an end that must wait for more."""
+    text = _COLOUR.sub("", text)  # first, or one inside a key would keep that from being found
+    cut = found.start() if (found := _UNFINISHED.search(text)) else len(text)
+    sure, unsure = keys.hidden_so_far(text[:cut])
+    return sure, unsure + text[cut:]
+
+
+def inert(output: str) -> str:
+    return _NOT_PLAIN.sub(lambda found: printable(found[0]), re.sub(r"\r\n?", "\n", output))

@@ -59,7 +59,7 @@ def test_a_stop_ends_every_process_and_keeps_the_edits(how, repo, cli, tmp_path)
     project.settle()
     limits = {"grace_seconds": 0.1 if how == "the grace ends" else 600}
     agent = ["sh", "-c", STUBBORN, str(tmp_path)]
-    given = spec(agent, "a", limits=limits, workspace={"repo": str(project.path)})
+    given = spec(agent, "a", limits=limits, workspace={"repo": str(project.path), "sandbox": False})
     with driving("run", given, "--run-id", "r") as driver:
         started = pids()
         if how == "stop --now":
@@ -85,7 +85,10 @@ def test_what_a_killed_driver_left_is_ended_and_kept_before_its_turn_restarts(
     agent = ["sh", "-c", f"{has_strays}\n{STUBBORN}", str(tmp_path)]
     tasks = [{"id": "a", "writes": "a", "check": "true"}]
     with driving(
-        "run", spec(agent, tasks, workspace={"repo": str(project.path)}), "--run-id", "r"
+        "run",
+        spec(agent, tasks, workspace={"repo": str(project.path), "sandbox": False}),
+        "--run-id",
+        "r",
     ) as driver:
         started = pids()
         home = Path(psutil.Process(int(started[0])).cwd()).parents[2]
@@ -135,7 +138,8 @@ def work(turn):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_a_run_that_is_cut_short_in_its_setup_resumes(number, repo, tmp_path):
     setup = f"test -e {tmp_path}/pids || {{ echo $$ > {tmp_path}/pids; sleep 600; }}"
-    given = spec(["touch", "a"], "a", workspace={"repo": str(repo({"b": ""}).path), "setup": setup})
+    workspace = {"repo": str(repo({"b": ""}).path), "setup": setup, "sandbox": False}
+    given = spec(["touch", "a"], "a", workspace=workspace)
     with driving("run", given, "--run-id", "r") as driver:
         [shell] = pids()
         driver.send_signal(number)

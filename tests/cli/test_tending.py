@@ -77,7 +77,8 @@ def test_an_answer_from_another_terminal_reaches_a_run_that_is_being_driven(cli)
 def test_clean_removes_a_killed_runs_clones_and_spares_a_live_ones(cli, repo, tmp_path):
     project = repo({"a": ""})
     agent = ["sh", "-c", f"echo unsaved > a; echo $$ > {tmp_path}/pids; sleep 600"]
-    given = spec(agent, "a", workspace={"repo": str(project.path)})
+    Path("pids").touch()
+    given = spec(agent, "a", workspace={"repo": str(project.path), "writable": "pids"})
     with driving("run", given, "--run-id", "r"):
         [shell] = pids()
         clone = Path(psutil.Process(int(shell)).cwd())

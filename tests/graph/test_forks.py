@@ -234,6 +234,8 @@ def test_a_fork_at_a_step_that_waited_waits_and_takes_an_answer_of_its_own(db):
         assert fork.finish().status == "waiting"
         fork.answer({"t/1": "Larks"})
         assert fork.finish().tasks["t"].output == "Larks"
+    run.save("answered.jsonl")
+    assert team(asking).load("answered.jsonl", step=1).finish().status == "waiting"
     assert fork.fork(1).finish().status == run.fork(2).fork(waiting).finish().status == "waiting"
 
 

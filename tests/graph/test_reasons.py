@@ -284,7 +284,7 @@ def test_an_update_that_is_overtaken_in_the_queue_to_land_costs_no_attempt(repo,
         if sum(entry.kind == "returned" for entry in view.ledger()) == 3:
             write(tmp_path, {"go": ""})
 
-    workspace = repo({"start": ""}).workspace(guard=held_up_by("a", tmp_path))
+    workspace = repo({"start": ""}).workspace(guard=held_up_by("a", tmp_path), sandbox=False)
     crew = team(work, workspace=workspace, shared=Keys, max_children=3, max_attempts=1)
     run = crew.start(goal(*(Task(id=name, writes=name) for name in "abc")))
     result = run.finish(let_a_land_once_all_wait)
@@ -327,7 +327,7 @@ def test_a_run_that_is_stopped_before_its_final_check_is_not_done(repo, tmp_path
         run.stop()
         write(tmp_path, {"go": ""})
 
-    workspace = repo({"start": ""}).workspace(guard=held_up_by("b", tmp_path))
+    workspace = repo({"start": ""}).workspace(guard=held_up_by("b", tmp_path), sandbox=False)
     crew = team(lambda turn: write(turn.workdir, {turn.handoff.task_id: ""}), workspace=workspace)
     tasks = Task(id="a", writes="a", check="test -e a"), Task(id="b", writes="b", after="a")
     run = crew.start(goal(*tasks))

@@ -106,6 +106,6 @@ def test_turns_go_on_while_a_landing_is_held_up_by_its_guard(repo, tmp_path):
 
     project = repo({"kept": ""})
     others = [Task(id=name, writes=name) for name in ("a", "b", "last")]
-    crew = team(work, workspace=project.workspace(guard=guard), max_children=1)
+    crew = team(work, workspace=project.workspace(guard=guard, sandbox=False), max_children=1)
     result = crew.run(goal(Task(id="slow", writes="slow", priority=1), *others))
     assert (result.status, project.landed(result)) == ("done", ["slow", "a", "b", "last"])

@@ -52,10 +52,12 @@ def review(turn):
 def survive_kills(home, seed, most):
     chance, counts = Random(seed), Counter(runs=1)
     repo = Repo(home / "repo", {"start": ""})
+    write(home, notes := dict.fromkeys(["log", *(f"{name}.lock" for name in TASKS)], ""))
+    workspace = {"repo": "repo", "setup": "touch made", "guard": "test -e made"}
     spec = {
         "goal_id": "night",
         "limits": {"max_children": 3, "max_tokens": CAP},
-        "workspace": {"repo": "repo", "setup": "touch made", "guard": "test -e made"},
+        "workspace": workspace | {"writable": [*notes]},
         "roles": [
             {"agent_id": "w", "command": [sys.executable, "-Ic", WORKER, str(home)]},
             {"agent_id": "r", "lane": "reviewer", "python": "reviewer:review"},

@@ -39,7 +39,7 @@ def test_a_key_is_hidden_even_if_it_comes_in_pieces(monkeypatch):
     monkeypatch.setenv("OUR_API_KEY", "sk-0123456789")
 
     def work(turn):
-        for piece in ("a sk-01", "234", "56789 and sk-0"):
+        for piece in ("a sk-01", "2\x1b[", "1m34", "56789 and sk-0"):
             print(piece, end="")
 
     assert "a [OUR_API_KEY] and sk-0\n" in watched(team(work))["lane-1"]

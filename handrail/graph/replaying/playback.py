@@ -24,7 +24,7 @@ from handrail.state import (
     Task,
     read_arrival,
 )
-from handrail.state.arrivals import is_turn
+from handrail.state.arrivals import is_by_a_person, is_turn
 from handrail.state.role import Signature
 from handrail.state.shared import in_brief
 
@@ -72,6 +72,12 @@ class Playback:
     def handed_out(self) -> list[Json]:
         return self.recording.arrivals[: self._handed_out]
 
+    @property
+    def _is_at_a_new_step(self) -> bool:
+        coming, place = self.recording.arrivals[self._handed_out], self._handed_out
+        is_earlier = (self._last_step or 0) < self.recording.steps
+        return is_turn(coming) or bool(place and is_earlier and is_by_a_person(coming))
+
     def start(self) -> Json | None:
         """A fork's first state. Its goal is part of that, so no other can be tried."""
         if (origin := self.recording.opened.origin) is None:
@@ -93,9 +99,7 @@ class Playback:
         self.compare(view)
         if self._roster and view.now in self._glimpsed_at:
             self._glimpses[view.now] = in_brief(self._roster.shared.read(view.state["shared"]))
-        if view.state["step"] == self._last_step and (
-            self.is_spent or is_turn(self.recording.arrivals[self._handed_out])
-        ):
+        if view.state["step"] == self._last_step and (self.is_spent or self._is_at_a_new_step):
             raise Enough
         if self.is_spent and view.state["phase"] == "opening":
             raise InputError("this fork has taken no step of its own, so there is none to replay")

@@ -6,7 +6,7 @@ from handrail.errors import plural
 from handrail.runtime.repo.workspace import GitWorkspace
 from handrail.state import CodingCli, Goal, Limits, Roster, Workspace
 from handrail.state.record import spelling
-from handrail.state.scopes import covers
+from handrail.state.scopes import GlobIndex, covers
 
 
 def _overshoots(roster: Roster, limits: Limits) -> Iterator[str]:
@@ -78,6 +78,8 @@ def notices(
     if workspace.repository.is_dirty():
         yield "the run starts from HEAD, without the checkout's uncommitted changes"
     files = workspace.repository.files() if workspace.settings.protected else []
+    index = GlobIndex(workspace.settings.protected)
+    matched = {glob for path in files for glob in index.covering(path)}
     for glob in workspace.settings.protected:
-        if not any(covers([glob], path) for path in files):
+        if glob not in matched:
             yield f"the protected glob {glob!r} matches no file yet"

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from handrail.runtime.repo.clone import Clone
 from handrail.runtime.repo.repository import Repository
 from handrail.runtime.repo.trees import Trees
-from handrail.state import Change, Done, Receipt, StateView
+from handrail.state import Done, Receipt, StateView
 from handrail.state.frontier import PASSED
 
 _UNSAVED = "Edits that turn {} left in its clone"
@@ -24,16 +24,21 @@ def keep_unsaved(clone: Clone, repository: Repository) -> None:
 
 def keep_unlanded(view: StateView, trees: Trees, repository: Repository) -> None:
     """What is in a receipt. Only once the driving ends is it known what has not landed."""
-    unlanded = {_UNLANDED.format(each[0].lease_id): each for each in _unlanded(view)}
+    unlanded = {_UNLANDED.format(each.lease_id): each for each in _unlanded(view)}
     for subject in repository.kept().values() if unlanded else ():
         unlanded.pop(subject, None)
-    for subject, (receipt, change) in unlanded.items():
-        if (tree := trees.tree(change.base, change)) and tree != change.base:
-            commit = trees.commit(tree, change.base, subject, receipt.role)
-            repository.keep(trees.gitdir, commit, receipt.lease_id, tree)
+    for receipt in unlanded.values():
+        keep_receipt(receipt, trees, repository)
 
 
-def _unlanded(view: StateView) -> Iterator[tuple[Receipt, Change]]:
+def keep_receipt(receipt: Receipt, trees: Trees, repository: Repository) -> None:
+    change = receipt.change
+    if change and (tree := trees.tree(change.base, change)) and tree != change.base:
+        commit = trees.commit(tree, change.base, _UNLANDED.format(receipt.lease_id), receipt.role)
+        repository.keep(trees.gitdir, commit, receipt.lease_id, tree)
+
+
+def _unlanded(view: StateView) -> Iterator[Receipt]:
     for index, stored in enumerate(view.state["arrivals"]):
         if not stored.get("change", {}).get("files"):
             continue
@@ -45,5 +50,5 @@ def _unlanded(view: StateView) -> Iterator[tuple[Receipt, Change]]:
             latest = view.edits(receipt.task_id)
             is_carried = latest and {*stored["change"]["files"]} <= {*latest.files}
             is_unlanded = isinstance(receipt.returned, Done) or not is_carried
-        if is_unlanded and receipt.change:
-            yield receipt, receipt.change
+        if is_unlanded:
+            yield receipt

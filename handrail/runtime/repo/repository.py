@@ -199,7 +199,10 @@ class Repository:
 
     def _fetch(self, source: Path, refs: str) -> None:
         quiet = ("--no-tags", "--no-write-fetch-head", "--no-auto-gc", "--no-recurse-submodules")
-        self._ask("fetch", *quiet, "--no-prune", source, refs)
+        # The record of a landing outlasts a power cut, so its commit must too.
+        self._ask(
+            "-c", "core.fsync=committed,reference", "fetch", *quiet, "--no-prune", source, refs
+        )
 
     def _ask(self, *arguments: str | Path, stdin: bytes = b"") -> str:
         return line(git(self.path, *arguments, stdin=stdin, env=marked(*self._marks)))
