@@ -16,22 +16,26 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote
 
-URL_PASSWORD = re.compile(r"://[^/\s:@]*:([^/\s@]+)@")
+URL_PASSWORD = re.compile(r"://[^/\s:@]*:([^/\s]+)@")
 _ANY_PASSWORD = re.compile(r"(:/+[^/\s:@]*:)\S+(?=@)|(password=)[^&\s]+", re.I)
 
 # These are matched against a name's words, as in `DB_PASS` or `AUTH_TOKEN` for `authToken`.
-_PASSWORD = re.compile(r"(PASSWORD|PASSWD|PASSPHRASE|(\b|_)PASS|_PWD|_PW)S?\d*(_|$)")
-_CERTAIN = re.compile(r"(SECRET|TOKEN|(API|ACCESS|PRIVATE)_?KEY)S?\d*(_|$)")
-_LIKELY = re.compile(r"(KEY|CREDENTIAL|(\b|_)(CRED|PAT|AUTH|JWT|BEARER|COOKIE|SALT))S?\d*(_|$)")
+_PASSWORD = re.compile(r"(PASSWORD|PASSWD|PASSPHRASE|(?<!BY)(?<!COM)PASS|_PWD|_PW)S?\d*(_|$)")
+_CERTAIN = re.compile(r"(SECRET|TOKEN|(API|ACCESS|PRIVATE|SECRET)_?KEY)S?(_BASE|_?\d+)?$")
+_LIKELY = re.compile(
+    r"(SECRET|TOKEN|KEY|CREDENTIAL|(\b|_)(CRED|PAT|AUTH|JWT|BEARER|COOKIE|SALT))S?\d*(_|$)"
+)
 _ADDRESS = re.compile(r"WEBHOOK|(\b|_)(HOOK|DSN)(_|$)")
 _ABOUT_A_KEY = re.compile(
-    r"_(FILE|PATH|DIR|SOCK|URL|URI|ENDPOINT|HOST|DOMAIN|ID|IDS|ARN|NAME|USER|USERNAME|EMAIL|TYPE"
+    r"_(FILE|PATH|DIR|SOCK|URL|URI|ENDPOINT|HOST|DOMAIN|(?<!SECRET_)ID|ARN|NAME|USER|USERNAME|EMAIL|TYPE"
     r"|HEADER|PREFIX|ALGORITHM|METHOD|BACKEND|PROVIDER|MODEL|COMMAND|CMD|TTL|EXPIRY|EXPIRES_AT)$"
     r"|(\b|_)(PUBLIC|PUBLISHABLE)_"
 )
 _BY_FORM = re.compile(
     rf"{URL_PASSWORD.pattern}"
+    r"|://[^/\s:@]*:((?!\d+/)[^\s@]+)@"
     r"|https?://([\w-]{20,})@"
+    r"|(?:Bearer|Basic)(?: |%20)([\w.~+/=-]{16,})"
     r"|(?i:(?:password|pwd|token|secret|key|sig)=)([^&;\s'\"]*\d[^&;\s'\"]*)"
     r"|\b((?:sk-|[sr]k_live_|gh[pousr]_|github_pat_|glpat-|xox[abps]-|hf_|AIza)[\w-]{20,})"
     r"|(?s:(-----BEGIN [A-Z ]*PRIVATE KEY[A-Z ]*-----.*?-----END [A-Z ]*-----))"
@@ -62,12 +66,6 @@ def remember_files(files: Iterable[Path]) -> None:
             if file.is_file() and file.stat().st_size <= _MOST_FILE_BYTES:
                 text = file.read_text(encoding="utf-8-sig", errors="replace")
                 _remembered.update({key: name for name, key in _keys_in_file(file.name, text)})
-
-
-def env_files(folder: Path) -> list[Path]:
-    """Those that programs load unasked. A sample is left out, as its values are made up."""
-    samples = (".example", ".sample", ".template", ".dist")
-    return [file for file in folder.glob(".env*") if not file.name.endswith(samples)]
 
 
 def without_login(url: str) -> str:
@@ -103,6 +101,10 @@ class Keys:
         parts = [*value, *value.values()] if isinstance(value, dict) else value
         return next(filter(None, map(self.found_in, parts)), None)
 
+    def all_in(self, text: str) -> dict[str, str]:
+        """The keys that are in the text, each with its name."""
+        return {key: name for key, name in self._names.items() if key in text}
+
     def hidden_in(self, value: Any) -> Any:
         """The JSON value, with `[NAME]` in the place of each key."""
         if isinstance(value, dict):
@@ -135,9 +137,14 @@ def _keys_in(name: str, value: str) -> list[Named]:
     value = value.strip()
     if value.startswith("{"):  # such as a service account, most of which is no secret
         with suppress(ValueError, RecursionError):
-            return [(name, key) for _, key in _keys_in_json(json.loads(value))]
+            settings = json.loads(value)
+            inner = [key for _, key in _keys_in_json(settings)]
+            # With no key by its own name in there, the outer name speaks of them all.
+            whole = [key for _, key in _keys_in_json([*settings.values()], name)]
+            return [(name, key) for key in inner or whole]
     by_form = [match[match.lastindex or 0] for match in _BY_FORM.finditer(value)]
-    keys = [*by_form, *map(unquote, by_form), *[value] * _is_named_as_a_key(name, value)]
+    named = [each for each in {value, *re.split(r",\s*", value)} if _is_named_as_a_key(name, each)]
+    keys = [*by_form, *map(unquote, by_form), *named]
     return [(name, key) for key in keys if _is_distinct(key)]
 
 
@@ -168,7 +175,7 @@ def _is_named_as_a_key(name: str, value: str) -> bool:
     words = re.sub(r"(?<=[a-z])(?=[A-Z])|[\W_]+", "_", name).upper()
     if _ADDRESS.search(words) and re.match(r"https?://[^/]+/.*\d", value):
         return True
-    if _ABOUT_A_KEY.search(words) or _is_path(value) or value.startswith("${"):
+    if _ABOUT_A_KEY.search(words) or _is_path(value) or re.match(r"\$\{|https?://", value):
         return False
     if _PASSWORD.search(words):
         return True
@@ -180,6 +187,8 @@ def _is_named_as_a_key(name: str, value: str) -> bool:
 
 def _is_path(value: str) -> bool:
     """A key may start with a slash too."""
+    if re.fullmatch(r"[\w./-]+\.(json|pem|key|p12|pfx|crt|txt|ya?ml|toml)", value):
+        return True
     top = re.match(r"~/|\.\.?/|/[^/\n]+/", value)
     return bool(top and (top[0][0] != "/" or os.path.isdir(top[0])))  # noqa: PTH112
 

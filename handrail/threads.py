@@ -14,6 +14,8 @@ from typing import Any, NoReturn, TypeVar
 
 T = TypeVar("T")
 
+THREAD_NAME = "handrail"
+
 
 class Clock:
     """The time that caps and back-off go by. A test can put its own methods on `clock`."""
@@ -124,7 +126,7 @@ def spawn(work: Callable[[], T]) -> Future[T]:
         except BaseException as error:
             future.set_exception(error)
 
-    threading.Thread(target=run, name="handrail", daemon=True).start()
+    threading.Thread(target=run, name=THREAD_NAME, daemon=True).start()
     return future
 
 

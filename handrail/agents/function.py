@@ -58,7 +58,7 @@ class FunctionAgent:
             # Only now: a turn that returns may be keeping a tool's server for the next.
             adopter.end()
             raise
-        guard.has_returned = True
+        guard.is_over = adopter.is_over = True
         if meter.failure:  # the agent may have caught it, and returned an apology
             turn.ran_out.set()
             return failure(meter.failure, turn)

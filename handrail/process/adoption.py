@@ -6,14 +6,13 @@ be given for one turn. Outside a turn it is unchanged.
 
 import os
 import subprocess
-from contextvars import ContextVar
 from functools import cache, cached_property, wraps
 from pathlib import Path
-from tempfile import mkdtemp
 from typing import Any
 
 from handrail.process.sandbox import Sandbox, temp_settings
 from handrail.process.trees import MARKS, end_marked
+from handrail.process.turn_local import TurnLocal
 from handrail.process.warden import marked, new_mark
 
 _ARGUMENTS_BEFORE_ENV = 10
@@ -24,6 +23,7 @@ class Adopter:
 
     def __init__(self, drivers_mark: str, sandbox: Sandbox | None, workdir: Path) -> None:
         self.marks, self.is_ended = (drivers_mark, new_mark()), False
+        self.is_over = False
         self._sandbox, self.workdir = sandbox, workdir
 
     def sandbox_for(self, cwd: Any) -> Sandbox | None:
@@ -35,25 +35,26 @@ class Adopter:
     @cached_property
     def temp(self) -> Path:
         """It stays as long as the clones do, since a tool's server may outlive the turn."""
-        return Path(mkdtemp(dir=self._sandbox.temp if self._sandbox else None))
+        assert self._sandbox is not None
+        return self._sandbox.new_temp()
 
     def switch_on(self) -> None:
-        """For this thread or task, and those that inherit its context."""
+        """For this thread or task, those that inherit its context, and threads that they start."""
         _wrap_popen()
         _adopter.set(self)
 
     def end(self) -> None:
         """End them, and let an abandoned thread start no more."""
-        self.is_ended = True
+        self.is_ended = self.is_over = True
         end_marked(self.marks[-1])
 
 
-_adopter: ContextVar[Adopter | None] = ContextVar("handrail_adopter", default=None)
+_adopter = TurnLocal[Adopter]()
 
 
 @cache
 def _wrap_popen() -> None:
-    start = subprocess.Popen.__init__
+    start, system = subprocess.Popen.__init__, os.system
 
     @wraps(start)
     def start_marked(process: Any, /, *arguments: Any, **settings: Any) -> None:
@@ -75,6 +76,14 @@ def _wrap_popen() -> None:
                 return sandbox.start(start_behind, adopter.workdir, adopter.temp)
         return start(process, *arguments, **settings)
 
+    @wraps(system)
+    def system_marked(command: Any) -> int:
+        if not _adopter.get():
+            return system(command)
+        code = subprocess.call(command, shell=True)
+        return -code if code < 0 else code << 8
+
+    os.system = system_marked
     subprocess.Popen.__init__ = start_marked  # type: ignore[method-assign, assignment]
 
 

@@ -16,24 +16,27 @@ from functools import lru_cache
 
 from handrail.errors import InputError
 
-# 141 is a writer whose reader had seen enough. In a condition, a pipeline that failed only before
-# its end is neither true nor false, so `exit` is given and the script fails.
+# 141 is a writer whose reader had seen enough, and 130, 137 and 143 are a job that was killed. The
+# first argument says what to do about a failure, and the last keeps `$_` as it was.
 _FUNCTIONS = """
 shopt -s inherit_errexit 2>/dev/null || set -o posix;
 handrail_status() {
   local last=$? all=("${PIPESTATUS[@]}") each;
-  if [[ $- == *e* && $last == 0 && ${all[${#all[@]}-1]} == 0 ]]; then
-    for each in "${all[@]}"; do [[ $each == 0 || $each == 141 ]] || "${1:-return}" "$each"; done;
-  fi;
-  return "$last";
+  [[ $- == *e* && $last == 0 ]] || return "$last";
+  each=${all[${#all[@]}-1]};
+  if [[ $each != 0 ]]; then [[ $1 != negated || $each != 12[67] ]] || return "$each"; return 0; fi;
+  for each in "${all[@]}"; do
+    [[ $each == 0 || $each == 141 ]] || "${1/negated/return}" "$each";
+  done;
 };
 wait() {
-  if [[ $# != 0 || $- != *e* ]]; then builtin wait "$@"; return; fi;
-  local each jobs=${handrail_jobs-}; handrail_jobs=;
-  for each in $jobs; do
-    builtin wait "$each" 2>/dev/null || { each=$?; ((each >= 127)) || return "$each"; };
+  local each jobs=${handrail_jobs[BASH_SUBSHELL]-};
+  for each in "${@:-all}"; do [[ $each == [0-9]* ]] && jobs=${jobs/ $each /} || jobs=; done;
+  [[ $# != 0 || $- != *e* ]] || for each in ${handrail_jobs[BASH_SUBSHELL]-}; do
+    builtin wait "$each" || { each=$?; [[ $each == 13[07] || $each == 14[13] ]] || return $each; };
   done;
-  builtin wait;
+  handrail_jobs[BASH_SUBSHELL]=$jobs;
+  builtin wait "$@";
 };
 """
 _PRELUDE = " ".join(_FUNCTIONS.split())  # on one line, so that errors name the user's own lines
@@ -54,7 +57,8 @@ def bash() -> str:
 
 
 def strict_argv(script: str) -> list[str]:
-    return [bash(), "--norc", "-ec", f"{_PRELUDE} {_with_statuses(script)}", "bash"]
+    exported = "export -f handrail_status; " * ("export -f" in script)
+    return [bash(), "--norc", "-ec", f"{_PRELUDE} {exported}{_with_statuses(script)}", "bash"]
 
 
 @lru_cache(maxsize=256)
@@ -77,16 +81,26 @@ def _pieces(text: str) -> Iterator[str]:
     ends = [end for end in _ENDINGS.finditer(text) if end["end"] and _ends_a_command(text, end)]
     done = 0
     for place, end in enumerate(ends):
-        yield text[done : end.start()]
+        yield (command := text[done : end.start()])
         done = end.end()
-        call = "handrail_status" + " exit" * bool(_BEFORE_A_BRANCH.match(text, end.start()))
+        call = f'handrail_status {_on_failure(command, text, end)} "$_"'
         if end[0] == "&":
-            yield '& handrail_jobs+=" $!"; '
+            yield f" && {call}" * ("|" in command) + ' & handrail_jobs[BASH_SUBSHELL]+=" $! "; '
         elif end[0] == "||" or (end[0] == "&&" and _must_stay_whole(text, ends[place:])):
             yield f" && {call} {end[0]}"
         else:  # before `&&`, but not before `;`, `set -e` is off even within a loop
             yield f"; {call} {end[0]}"
     yield text[done:]
+
+
+def _on_failure(command: str, text: str, end: re.Match[str]) -> str:
+    """In a condition, a pipeline that failed only before its end is neither true nor false.
+
+    After `!`, a program that could not start has shown nothing.
+    """
+    if _BEFORE_A_BRANCH.match(text, end.start()):
+        return "exit"
+    return "negated" if command.lstrip().startswith("! ") else "return"
 
 
 def _ends_a_command(text: str, end: re.Match[str]) -> bool:

@@ -3,14 +3,17 @@
 import codecs
 import mmap
 import os
+import shutil
 import signal
 import subprocess
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, wait
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
+from multiprocessing.connection import wait as ready
 from pathlib import Path
-from tempfile import TemporaryDirectory, TemporaryFile
+from tempfile import TemporaryFile
+from threading import Event
 from typing import IO
 
 import psutil
@@ -102,13 +105,12 @@ class Launcher:
         """Run to the end or to the leash's, and keep at most `keep` bytes of each stream."""
         leash.check()
         own, older = new_mark(), psutil.pids()
-        # Files, not pipes: a child that is left holding a pipe open would block the read.
         with (
             self._temp_folder() as temp,
             TemporaryFile() as given,
-            # Within its own folder, or it could not write to them as `/dev/stderr`.
-            watch.stdout.open("w+b") if watch else TemporaryFile(dir=temp) as out,
-            TemporaryFile(dir=temp) as err,
+            watch.stdout.open("w+b") if watch else TemporaryFile() as out,
+            TemporaryFile() as err,
+            ExitStack() as pipes,
         ):
 
             def has_flooded() -> bool:
@@ -126,6 +128,8 @@ class Launcher:
             given.seek(0)
             settings = environment() | (env or {}) | self._settings(cwd, temp)
             settings |= marked(self.mark, own)
+            to_out = pipes.enter_context(_pipe_to(out))
+            to_err = to_out if merged else pipes.enter_context(_pipe_to(err))
 
             def start(around: list[str]) -> subprocess.Popen[bytes]:
                 return subprocess.Popen(
@@ -133,8 +137,8 @@ class Launcher:
                     cwd=cwd,
                     env=settings,
                     stdin=given,
-                    stdout=out,
-                    stderr=out if merged else err,
+                    stdout=to_out,
+                    stderr=to_err,
                     start_new_session=True,
                 )
 
@@ -155,6 +159,7 @@ class Launcher:
                         os.killpg(process.pid, signal.SIGINT)
                     wait([exited], _SECONDS_TO_REPORT)
                 end_marked(own, process.pid, older)
+                pipes.close()
                 for echo in echoes:
                     echo.catch_up()
             is_cut, flooded = out.seek(0, os.SEEK_END) > keep, has_flooded()
@@ -170,8 +175,11 @@ class Launcher:
         if self.sandbox is None:
             yield None
             return
-        with TemporaryDirectory(dir=self.sandbox.temp, ignore_cleanup_errors=True) as folder:
-            yield Path(folder)
+        folder = self.sandbox.new_temp()
+        try:
+            yield folder
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
 
     def _settings(self, cwd: Path, temp: Path | None) -> dict[str, str]:
         first = [str(cwd / root) for root in self.import_roots]
@@ -180,13 +188,39 @@ class Launcher:
         return settings | ({"PYTHONPATH": path} if first else {})
 
 
+@contextmanager
+def _pipe_to(file: IO[bytes]) -> Iterator[int]:
+    """Given the file itself, a command would empty it with `> /dev/stdout`."""
+    (reading, writing), is_over = os.pipe(), Event()
+
+    def copy() -> None:
+        with open(reading, "rb", buffering=0) as pipe:  # noqa: PTH123
+            is_last = False
+            # It never waits for the pipe to close, as a child that was missed may hold it open.
+            while not is_last:
+                is_last = is_over.is_set()
+                if ready([reading], 0 if is_last else _SECONDS_BETWEEN_LOOKS):
+                    if not (more := pipe.read(_BYTES_A_LOOK)):
+                        return
+                    file.write(more)
+                    file.flush()
+
+    copying = spawn(copy)
+    try:
+        yield writing
+    finally:
+        is_over.set()
+        os.close(writing)
+        copying.result()
+
+
 class _Echo:
     def __init__(self, stream: IO[bytes], show: Show) -> None:
         self._stream, self._show, self._read = stream, show, 0
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
 
     def catch_up(self) -> None:
-        # The command writes at the file's own offset, which must not move.
+        # The pipe is copied to the file's own offset, which must not move.
         if more := os.pread(self._stream.fileno(), _BYTES_A_LOOK, self._read):
             self._read += len(more)
             self._show(self._decoder.decode(more))

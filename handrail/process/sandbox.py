@@ -5,6 +5,7 @@ Reading and the network stay open. Both systems hold for all that the command st
 
 import os
 import re
+import secrets
 import shutil
 import subprocess
 import sys
@@ -109,13 +110,19 @@ class Sandbox:
                 f"this system cannot keep agents to their clones: {reason}. To go on without "
                 "that, put `sandbox = false` in the workspace"
             )
-        temp.mkdir()
         caches = [path for path, program in _CACHES.items() if shutil.which(program)]
         devices = [path for path in Path("/dev").iterdir() if _DEVICES.fullmatch(path.name)]
         bare = cls(temp, spared)
         bare._make(caches)
         locks = (f"${{CARGO_HOME:-~/.cargo}}/{name}" for name in _CARGOS_FILES)
         return bare._allowing([*_expanded([*_CACHES, *locks]), *devices, *writable])
+
+    def new_temp(self) -> Path:
+        """Its name is short, as the path of a Unix socket may have only about 100 bytes."""
+        while True:
+            with suppress(FileExistsError):
+                (folder := self.temp / secrets.token_hex(2)).mkdir()
+                return folder
 
     def for_program(self, name: str) -> Self:
         """With the state of that coding CLI, if it is one."""

@@ -6,13 +6,12 @@ No sandbox can go around a part of this process, but Python reports each write b
 import errno
 import os
 import sys
-import threading
 from collections.abc import Callable
-from contextvars import ContextVar
-from functools import cache, wraps
+from functools import cache
 from pathlib import Path
 from typing import Any
-from weakref import WeakKeyDictionary
+
+from handrail.process.turn_local import TurnLocal
 
 IsUsers = Callable[[Path], bool]
 
@@ -33,7 +32,7 @@ class WriteGuard:
     """Of one turn."""
 
     def __init__(self, is_users: IsUsers | None) -> None:
-        self.is_users, self.has_returned = is_users, False
+        self.is_users, self.is_over = is_users, False
 
     def switch_on(self) -> None:
         """For this thread or task, those that inherit its context, and threads that they start."""
@@ -42,32 +41,16 @@ class WriteGuard:
             _guard.set(self)
 
 
-_guard: ContextVar[WriteGuard | None] = ContextVar("handrail_write_guard", default=None)
-_of_threads: WeakKeyDictionary[threading.Thread, WriteGuard] = WeakKeyDictionary()
-
-
-def _current() -> WriteGuard | None:
-    """A pool's thread may go on to do the user's own work, once the turn has returned."""
-    inherited = _of_threads.get(threading.current_thread()) if _of_threads else None
-    return _guard.get() or (inherited if inherited and not inherited.has_returned else None)
+_guard = TurnLocal[WriteGuard]()
 
 
 @cache
 def _listen() -> None:
     sys.addaudithook(_on_event)
-    start = threading.Thread.start
-
-    @wraps(start)
-    def start_guarded(thread: threading.Thread) -> None:  # Python 3.11 does not report this
-        if guard := _current():
-            _of_threads[thread] = guard
-        start(thread)
-
-    threading.Thread.start = start_guarded  # type: ignore[method-assign, assignment]
 
 
 def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
-    if event not in _PATHS or not ((guard := _current()) and (is_users := guard.is_users)):
+    if event not in _PATHS or not ((guard := _guard.get()) and (is_users := guard.is_users)):
         return
     if event == "open" and not arguments[2] & _WRITING:
         return

@@ -3,7 +3,9 @@
 import os
 from pathlib import Path
 
-from handrail.keys import env_files, remember_files
+from handrail.keys import remember_files
+from handrail.runtime.repo.entries import items
+from handrail.runtime.repo.git import GitError, git
 from handrail.state import Workspace
 from handrail.store.paths import Paths
 
@@ -25,8 +27,10 @@ class Site:
 
     def remember_keys(self) -> None:
         """Those in `.env` files, which a check may load and print."""
-        for folder in filter(None, [self.folder, self.repo]):
-            remember_files(env_files(folder))
+        if self.repo:
+            remember_files(_env_files(self.repo))
+        if any(self.folder.glob(".env*")) and self.folder != self.repo:
+            remember_files(_env_files(self.folder))
 
     @property
     def repo(self) -> Path | None:
@@ -34,3 +38,15 @@ class Site:
 
     def paths(self) -> Paths:
         return Paths(self.folder, self.repo)
+
+
+def _env_files(folder: Path) -> list[Path]:
+    """Not a sample, and not one that is committed: their values are made up, or known to all."""
+    try:
+        untracked = items(git(folder, "ls-files", "-z", "--others", "--directory"))
+        files = [folder / os.fsdecode(path) for path in untracked]
+    except (GitError, OSError):  # it is in no repository
+        files = [folder]
+    files += [inner for each in files if each.is_dir() for inner in each.glob(".env*")]
+    samples = (".example", ".sample", ".template", ".dist")
+    return [f for f in files if f.name.startswith(".env") and not f.name.endswith(samples)]

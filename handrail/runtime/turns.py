@@ -169,9 +169,10 @@ def _with_edits(
         said = f"the coordinator changes no file, so its edits of {change.forbidden[0]} are dropped"
         receipt = receipt.model_copy(update={"refusals": [*receipt.refusals, said]})
         change = change.model_copy(update={"files": [], "forbidden": []})
-    if name := job.means.keys.found_in(list(_added_text(clone, change))):
-        said = f"its edits hold the value of {name}; read a key from the environment instead"
-        return job.receipt(Failed(said))
+    for key, name in job.means.keys.all_in("\n".join(_added_text(clone, change))).items():
+        if not clone.holds(base, key):  # what is committed already is no secret from the branch
+            said = f"its edits hold the value of {name}; read a key from the environment instead"
+            return job.receipt(Failed(said))
     return receipt.model_copy(update={"change": _for_review(job, clone, change)})
 
 

@@ -39,6 +39,10 @@ def outcome(check):
         "if (echo FAILED; false) | grep -q FAILED; then exit 1; fi",
         "if false | cat; then echo ok; else exit 1; fi",
         "false &\nwait",
+        "true & (exit 255) & wait $!; wait",
+        "(exit 127) & true & wait $!; wait",
+        "false | cat & wait",
+        "if :; then :; fi; ! no-such-tool",
         "set +e; false | cat; test ${PIPESTATUS[0]} = 0",
         "set +e; set -e; false | cat",
     ],
@@ -62,6 +66,10 @@ def test_a_failure_anywhere_fails_it(check):
         "set +e\nfalse && ls\ntest $? = 1",
         "if false; then false; elif false && ls; then false; fi",
         "until true; do false; done; while false | false; do false; done",
+        "false & wait $! || true; (wait); wait",
+        "if no-such-tool; then false; fi | cat",
+        "mkdir -p made && cd $_",
+        "f() { ls | cat; }; export -f f; bash -c f",
         "sleep 60 & kill $!; wait",
         "test \"$(echo 'a; b | c' \"&& d\" \\; )\" = 'a; b | c && d ;'",
         "test $(( (1 | 2) && 1 )) = 1 && [[ a && (b || c) ]]",
@@ -79,3 +87,8 @@ def test_a_failure_that_it_deals_with_does_not(check):
 def test_an_error_names_the_users_own_line():
     [feedback] = outcome("ls | cat\nif true; then no-such-tool; fi").feedback
     assert "line 2: no-such-tool: command not found" in feedback
+
+
+def test_writing_to_a_stream_by_its_name_loses_no_output():
+    [feedback] = outcome("echo one; echo two > /dev/stderr; echo three; false").feedback
+    assert feedback.endswith(":\none\ntwo\nthree")

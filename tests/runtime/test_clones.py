@@ -94,6 +94,11 @@ def test_a_refused_edit_of_the_attributes_carries_no_plain_text_on(encrypted):
 
     result = team(work, workspace=encrypted.workspace()).run(goal(Task(id="t", writes="secret*")))
     assert encrypted.git("diff", "--name-only", "HEAD", result.branch) == "secret2"
+    refs = encrypted.git("for-each-ref", "--format=%(refname)", "refs/handrail").split()
+    assert encrypted.git("grep", "-l", "-e", "words", "-e", "filter", *refs, "HEAD") == (
+        "HEAD:.gitattributes"
+    )
+    assert encrypted.git("cat-file", "--filters", f"{refs[0]}:secret") == "new words"
 
 
 def test_a_filter_that_fails_lets_nothing_land(repo):
@@ -104,6 +109,18 @@ def test_a_filter_that_fails_lets_nothing_land(repo):
     result = crew.run(goal(Task(id="t", writes="secret")))
     assert "filter 'broken' failed" in result.tasks["t"].feedback[0]
     assert (project.landed(result), project.kept("secret")) == ([], [])
+
+
+def test_a_filter_that_fails_or_is_never_the_same_is_no_bother_to_other_work(repo):
+    project = repo({".gitattributes": "old filter=broken\nsalted filter=salt", "old": "x"})
+    project.git("config", "filter.broken.clean", "false")
+    project.git("config", "filter.salt.clean", "echo $$; cat")
+    project.git("config", "filter.salt.smudge", "tail -n +2")
+    commit(project, {"salted": "text"})
+    crew = team(
+        shell("touch -t 203001010000 salted; echo > a"), workspace=project.workspace(setup="true")
+    )
+    assert project.landed(crew.run(goal(Task(id="t", writes="a")))) == ["t"]
 
 
 def test_the_repositorys_own_line_endings_excludes_and_attributes_hold(repo):
@@ -135,6 +152,9 @@ def test_a_partial_and_sparse_checkout_is_widened_only_by_the_writes(repo, tmp_p
     assert changed.split() == ["M", "in/a", "A", "new/d", "M", "out/b"]
     assert git(mine, "show", f"{result.branch}:out/b") == "b\nmore"
     assert git(mine, "rev-list", "--objects", "--missing=print", "HEAD").count("?") == 1
+
+    crew = team(shell("mkdir far; echo more >> far/c"), workspace=Workspace(repo=mine))
+    assert crew.run(goal(Task(id="t", writes="**"))).tasks["t"].status == "failed"
 
 
 @pytest.fixture
@@ -196,6 +216,22 @@ def test_an_edit_in_a_submodule_is_refused_and_does_not_linger(is_checked_out, w
     assert project.landed(result) == ["t"]
 
 
+def test_a_submodule_is_not_left_with_no_address(with_submodules):
+    project, *_ = with_submodules
+    agent = shell("git rm --cached vendor/the*; rm -rf vendor/the*/.git .gitmodules")
+    result = team(agent, workspace=project.workspace()).run(goal(Task(id="t", writes="**")))
+    assert "may not change: vendor/the lib" in result.tasks["t"].feedback[0]
+
+
+def test_the_files_of_a_repository_that_an_agent_has_made_are_kept(repo):
+    project = repo({"a": ""})
+    crew = team(
+        shell("git init new; echo code > new/f"), workspace=project.workspace(), max_attempts=1
+    )
+    crew.run(goal(Task(id="t", writes="**")))
+    assert project.kept("new/f") == ["code"]
+
+
 def test_an_agent_commits_though_the_user_signs_through_a_prompt(repo, tmp_path):
     project = repo({"a": ""})
     signing = "[commit]\ngpgSign = true\n[tag]\ngpgSign = true\n[gpg]\nprogram = false\n"
@@ -240,6 +276,14 @@ def test_an_ignored_path_that_writes_names_lands(writes, ignore, repo):
     assert project.files(result) == [".gitignore", "dist/app.js", "src/a"]
 
 
+@pytest.mark.parametrize("writes", ["src/*.min.js", "**/*.min.js"])
+def test_so_does_an_ignored_kind_of_file(writes, repo):
+    project = repo({".gitignore": "*.min.js\n*.log\n", "src/a": ""})
+    crew = team(shell("touch src/a.min.js src/run.log"), workspace=project.workspace())
+    result = crew.run(goal(Task(id="t", writes=[writes, "src"])))
+    assert project.files(result) == [".gitignore", "src/a", "src/a.min.js"]
+
+
 @pytest.mark.parametrize("ignore", ["dist", ""])
 def test_a_named_file_of_the_setups_lands_only_if_the_agent_has_changed_it(ignore, repo):
     project = repo({".gitignore": ignore})
@@ -277,7 +321,7 @@ def test_ignored_files_are_copied_to_each_clone_and_never_land(repo):
     has_them = "grep -x MODE=mine .env; cat local/deep/x.cfg"
     workspace = project.workspace(copy=[".env", "local"], setup=has_them)
     agent = shell(f"{has_them}; echo new >> a; echo MODE=spoilt > .env; echo > .gitignore")
-    tasks = [Task(id=name, writes="**", check=has_them) for name in "12"]
+    tasks = [Task(id=name, writes=["**", ".env"], check=has_them) for name in "12"]
     result = team(agent, workspace=workspace).run(goal(*tasks))
     assert (project.landed(result), project.files(result)) == (["1", "2"], [".gitignore", "a"])
 

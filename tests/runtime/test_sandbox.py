@@ -4,6 +4,7 @@ import asyncio
 import os
 import shutil
 import subprocess
+import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -76,8 +77,10 @@ def test_ordinary_work_needs_no_setting(repo, home):
         mkdir -p x/y ~/.cache/tool; touch x/y/z ~/.cache/tool/z; mv x/y/z x; ln -s z x/l; rm -r x
         echo a > "$(mktemp)"; echo b > /dev/null; echo c >> /dev/stderr; echo d >> /dev/stdout
         python -c 'import multiprocessing, pty; multiprocessing.Lock(); pty.openpty()'
+        test ${#TMPDIR} -le $((${#outer} + 32))  # or the path of a Unix socket may not fit
         git commit -qam New
     """
+    script = f"outer={tempfile.gettempdir()}\n{script}"
     assert running(script, "agent", repo({"a": ""})).status == "done"
 
 
@@ -167,12 +170,29 @@ def test_a_python_agent_that_forgets_its_workdir_is_refused(work, repo, monkeypa
     assert "turn.workdir" in crew.run(goal(Task(id="t", writes="src"))).tasks["t"].feedback[0]
 
 
-def test_so_is_a_process_that_it_starts_there(repo, monkeypatch):
+@pytest.mark.parametrize(
+    "remove",
+    [
+        lambda turn: subprocess.call(["rm", "a"]),
+        lambda turn: os.waitstatus_to_exitcode(os.system("rm a")),
+        lambda turn: ThreadPoolExecutor().submit(subprocess.call, "rm a", shell=True).result(),
+    ],
+)
+def test_so_is_a_process_that_it_starts_there(remove, repo, monkeypatch):
     project = repo({"a": "mine"})
     monkeypatch.chdir(project.path)
-    work = lambda turn: subprocess.run(["rm", "a"], capture_output=True, text=True).stderr  # noqa: E731
-    result = team(work, workspace=project.workspace()).run(goal())
-    assert "Permission denied" in result.tasks["t"].output
+    assert team(remove, workspace=project.workspace()).run(goal()).tasks["t"].output == 1
+
+
+def test_one_pool_of_threads_serves_each_turn_in_its_own_clone(repo):
+    pool, together = ThreadPoolExecutor(1), threading.Barrier(2, timeout=PATIENCE)
+
+    def work(turn):
+        pool.submit(subprocess.call, ["touch", turn.handoff.task_id], cwd=turn.workdir).result()
+        together.wait()
+
+    crew = team(work, workspace=repo({"start": ""}).workspace(), max_children=2, max_attempts=1)
+    assert crew.run(goal(*(Task(id=name, writes=name) for name in "ab"))).status == "done"
 
 
 def test_a_python_agent_may_read_the_checkout_and_keep_a_log_there(repo, monkeypatch):

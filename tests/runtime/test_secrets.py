@@ -43,6 +43,13 @@ def printed_by(check, **settings):
         ("SLACK_WEBHOOK_URL", "https://hooks.example/services/T01/{}"),
         ("SENTRY_DSN", "https://{}@sentry.example/42"),
         ("CONNECTION", "Server=db;Password={};"),
+        ("DATABASE_URL", "postgres://me:p@{}@db/name"),
+        ("CACHE_URL", "redis://:a/{}@db/0"),
+        ("OTEL_EXPORTER_OTLP_HEADERS", "Authorization=Bearer {}"),
+        ("API_KEYS", "the-first-of-2,{}"),
+        ("API_KEYS_JSON", '{{"openai": "{}"}}'),
+        ("VAULT_SECRET_ID", "{}"),
+        ("SSHPASS", "{}"),
         ("WHATEVER", "ghp_{}"),
         ("ACCOUNT", '{{"type": "service_account", "client_secret": "{}"}}'),
     ],
@@ -82,6 +89,21 @@ def test_so_is_one_in_a_copied_file(name, content, repo):
 def test_so_is_one_in_the_env_file_of_the_teams_folder():
     write(".", {".env": f"MY_TOKEN={(key := made_up('folder'))}"})
     assert key not in printed_by("cat .env")
+
+
+def test_so_is_one_in_an_env_file_deep_in_the_checkout(repo):
+    project = repo({"api/src/a": "", ".gitignore": ".env"})
+    write(project.path, {"api/.env": f"MY_TOKEN={(key := made_up('deep'))}"})
+    project.settle()
+    assert key not in printed_by(f"cat '{project.path}/api/.env'", workspace=project.workspace())
+
+
+def test_what_is_committed_already_may_be_written_again(repo, monkeypatch):
+    monkeypatch.setenv("MY_TOKEN", key := made_up("committed"))
+    project = repo({".env.test": "DB_PASSWORD=test_password", "old": key})
+    agent = ["sh", "-c", "mv old new; echo 'def test_password_reset(): ...' | tee test.py"]
+    result = team(agent, workspace=project.workspace()).run(goal(Task(id="t", writes="**")))
+    assert project.read(result, "new") == key and "test_password" in result.tasks["t"].output
 
 
 @pytest.mark.parametrize("before", [1990, 50_000])
@@ -138,6 +160,10 @@ def test_a_key_of_several_lines_neither_lands_nor_is_kept(written, repo, monkeyp
         ("SECRET_NAME", "production/database"),
         ("CACHE_KEY", "linux-py311"),
         ("GIT_AUTHOR_NAME", "Somebody With A Long Name"),
+        ("AWS_SECRET_REGION", "us-east-1"),
+        ("JWT_PRIVATE_KEY", "keys/private.pem"),
+        ("AUTH_REDIRECT", "http://localhost:3000/callback"),
+        ("REGISTRY", "https://registry.example:8443/@scope/name"),
         ("BYPASS_MODE", "read-only-mode"),
     ],
 )

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from handrail import Task
-from handrail.runtime.repo import setups
+from handrail.runtime.repo import setup_inputs
 from tests.kit import Spy, goal, statuses, team, write
 
 pytestmark = pytest.mark.conformance
@@ -45,7 +45,7 @@ def test_work_that_passes_only_on_the_old_install_is_red(script, repo):
 
 
 def test_so_it_is_where_the_disk_keeps_no_times_of_access(repo, monkeypatch):
-    monkeypatch.setattr(setups, "_was_read", lambda path: False)
+    monkeypatch.setattr(setup_inputs, "_was_read", lambda path: False)
     test_work_that_passes_only_on_the_old_install_is_red("echo other > more/first", repo)
 
 
@@ -70,7 +70,7 @@ def test_the_setup_does_not_run_again_for_files_that_it_has_no_use_for(repo, tmp
     crew = team(work, workspace=repo(PROJECT).workspace(setup=setup, writable="log"))
     tasks = [Task(id=f"t{number}", writes="**", check=IMPORTS) for number in range(4)]
     assert crew.run(goal(*tasks)).status == "done"
-    assert Path("log/setups").read_text() == "\n\n"  # the agents' clone, and the checks'
+    assert Path("log/setups").read_text() == "\n" * 3  # for agents, checks and the final check
 
 
 @pytest.mark.parametrize("check", [IMPORTS, None])
@@ -91,3 +91,36 @@ def test_a_check_does_not_see_what_an_earlier_one_did_to_the_install(leaving, re
     later = Task(id="later", after="first", check="test -e site/left -o -s site/used")
     result = crew.run(goal(Task(id="first", check=leaving), later))
     assert statuses(result) == {"first": "accepted", "later": "failed"}
+
+
+@pytest.mark.parametrize(
+    "setup",
+    [
+        "git archive HEAD src | tar x -C site",
+        "git ls-files src | xargs cp --parents -t site",
+        "tar c src | tar x -C site",
+        "cp -rl src site",
+    ],
+)
+def test_nor_does_work_stay_on_the_branch_whose_files_the_setup_reads_unseen(setup, repo):
+    project = repo(PROJECT)
+    workspace = project.workspace(setup=f"mkdir site; {setup}")
+    crew = team(["sh", "-c", "echo bug > src/app"], workspace=workspace, max_attempts=1)
+    result = crew.run(goal(Task(id="t", writes="src", check="! grep bug site/src/app")))
+    assert (result.tasks["t"].status, project.landed(result)) == ("failed", [])
+
+
+@pytest.mark.parametrize(("files", "writes"), [({"lock": "old"}, "lock"), ({}, "**")])
+def test_a_lock_file_that_the_setup_and_the_agent_both_write_lands(files, writes, repo):
+    project = repo({"wanted": "new", "version": "", **files})
+    workspace = project.workspace(setup="cp wanted lock; echo 1 > version")
+    crew = team(["sh", "-c", "sleep 0.02; cp wanted lock"], workspace=workspace)
+    result = crew.run(goal(Task(id="t", writes=writes, check="grep new lock")))
+    assert project.git("diff", "--name-only", "HEAD", result.branch) == "lock"
+
+
+def test_what_the_setup_tells_git_holds_for_agents_and_checks(repo):
+    workspace = repo(PROJECT).workspace(setup="git config my.flag on; git branch base")
+    asks = "git config my.flag && git rev-parse --verify base"
+    crew = team(["sh", "-c", asks], workspace=workspace)
+    assert crew.run(goal(Task(id="t", check=asks))).status == "done"

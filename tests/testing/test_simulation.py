@@ -134,11 +134,11 @@ def constraints_are_dropped(patch):
 
 
 def a_split_may_bring_anything(patch):
-    patch(module("state.splitting"), "_require_in_scope", lambda *_: None)
+    patch(module("state.splitting"), "_require_same_terms", lambda *_: None)
 
 
 def scopes_never_overlap(patch):
-    patch(module("nodes.schedule"), "overlap", lambda *_: False)
+    patch(module("state.scopes").GlobIndex, "overlapping", lambda *_, **__: [])
 
 
 def any_file_may_be_changed(patch):

@@ -22,6 +22,7 @@ from handrail.runtime.repo.entries import (
     index_info,
 )
 from handrail.runtime.repo.git import GitError, line
+from handrail.runtime.repo.settings import for_storing
 from handrail.state import Change
 
 MAX_CHANGE_BYTES = 100_000_000
@@ -37,11 +38,12 @@ class Reading:
     def __init__(self, checkout: Checkout, base: str, *, has_filters: bool) -> None:
         self._checkout, self._base, self._has_filters = checkout, base, has_filters
         self._index = checkout.gitdir / "reading"
-        self._git = partial(checkout.git, index=self._index)
+        self._git = partial(checkout.git, *for_storing(checkout.gitdir), index=self._index)
+        self._filtered: set[bytes] = set()
         self._before = ""
         """A tree of the files in question, as they are in the base."""
 
-    def take_in(self, touched: list[Edit], new: list[bytes], setup_patch: bytes) -> None:
+    def take_in(self, touched: list[Edit], new: list[bytes], setup_patches: list[bytes]) -> None:
         """The files as they are now, but for what setup did to them."""
         self._require_small(new)
         carried = self._checkout.between(self._base, self._checkout.tree)
@@ -52,11 +54,11 @@ class Reading:
         self._before = line(self._git("write-tree"))
         self._put(edit.new for edit in carried)
         if in_base:
-            self._git("-c", "core.sparseCheckout=false", "add", "--update")
+            self._git("add", "--update")
         if new:  # `add` would skip those in a folder where the agent has run `git init`
             listed = b"".join(path.removesuffix(b"/") + b"\0" for path in new)
             self._git("update-index", "--add", "--replace", "-z", "--stdin", stdin=listed)
-        if setup_patch:
+        for setup_patch in setup_patches:
             with suppress(GitError):  # it gives way where a task has edited the same lines
                 self._git("apply", "--cached", "--reverse", stdin=setup_patch)
 
@@ -64,6 +66,7 @@ class Reading:
         """`strays` were changed where nothing can land: in a submodule."""
         found = edits_in(self._diff("-z"))
         self._require_small([edit.path for edit in found])
+        self._filtered = filtered(self._checkout, found) if self._has_filters and found else set()
         edits = [edit for edit in found if not self._is_only_normalised(edit)]
         refused = [e for e in edits if is_forbidden(os.fsdecode(e.path)) or self._leads_out(e)]
         if self._has_filters and any(edit.path.endswith(b".gitattributes") for edit in refused):
@@ -82,7 +85,7 @@ class Reading:
 
     def _readable(self, patch: bytes, edits: list[Edit]) -> str:
         is_binary = b"\nGIT binary patch\n" in patch or b"\0" in patch
-        if is_binary or (self._has_filters and edits and filtered(self._checkout, edits)):
+        if is_binary or self._filtered:
             return readable_diff(self._checkout, edits)
         return patch.decode(errors="replace")
 
@@ -118,7 +121,8 @@ class Reading:
         file = self._checkout.path / os.fsdecode(edit.path)
         if edit.old.mode != edit.new.mode or edit.new.mode not in FILES:
             return False
-        if file.stat().st_ctime_ns > self._checkout.written_at:
+        # A filter may store the same text differently each time.
+        if file.stat().st_ctime_ns > self._checkout.written_at and edit.path not in self._filtered:
             return False
         name = f"--path={os.fsdecode(edit.path)}"
         return file.read_bytes() == self._git("cat-file", "--filters", name, edit.old.blob.decode())

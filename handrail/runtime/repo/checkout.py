@@ -23,6 +23,7 @@ from handrail.runtime.repo.entries import (
     pathspecs,
 )
 from handrail.runtime.repo.git import GitError, git, side_by_side
+from handrail.runtime.repo.settings import for_storing
 
 MAX_NAMED_PATHS = 100
 """Git tries each path that it is given on every file. Past this many, it is quicker given none."""
@@ -41,6 +42,8 @@ class Checkout:
         """What was last checked out."""
         self.written_at = 0
         """No file that was checked out has a later `st_ctime_ns`."""
+        self.hidden: set[str] = set()
+        """The files of the tree that a sparse checkout leaves out."""
         self._is_index_of_tree = False
 
     def move_to(self, tree: str, spared: Sequence[bytes]) -> None:
@@ -58,6 +61,9 @@ class Checkout:
             self.git("read-tree", "--reset", "-u", tree)
             if not is_new:
                 self._clean(spared)
+        if self._sparse:
+            listed = items(self.git("ls-files", "-z", "-t"))
+            self.hidden = {os.fsdecode(item[2:]) for item in listed if item.startswith(b"S")}
         self.tree, self._is_index_of_tree = tree, True
         self.written_at = (self.gitdir / "index").stat().st_mtime_ns
 
@@ -95,6 +101,11 @@ class Checkout:
         """A git command that puts something in the index other than what was checked out."""
         self._is_index_of_tree = False
         return self.git(*arguments, stdin=stdin)
+
+    def add(self, paths: Sequence[bytes], *how: str) -> None:
+        if paths:
+            adding = (*for_storing(self.gitdir), "add", "--force", *how, *LISTED)
+            self.stage(*adding, stdin=pathspecs(paths))
 
     def git(self, *arguments: str, stdin: bytes = b"", index: Path | None = None) -> bytes:
         env = self._env | ({"GIT_INDEX_FILE": str(index)} if index else {})

@@ -47,14 +47,17 @@ class Clones:
         return twin
 
     @contextmanager
-    def at(self, commit: str, change: Change | None = None) -> Iterator[Clone]:
+    def at(
+        self, commit: str, change: Change | None = None, is_exact: bool = False
+    ) -> Iterator[Clone]:
         """A clean clone at `commit`, with the change applied if it still applies.
 
+        If it `is_exact`, its setup has run on those very files.
         After an exception it is not used again: an abandoned thread may still be writing to it.
         """
         tree = self._trees.tree(commit, change) or commit
         try:
-            clone = self._reused(commit, tree) or self._new(commit, tree)
+            clone = self._reused(commit, tree, is_exact) or self._new(commit, tree, is_exact)
         except SetupFailed as failed:
             if self._is_for_checks or not failed.is_due_to_the_work or tree == commit:
                 raise
@@ -64,11 +67,11 @@ class Clones:
         with self._lock:
             self._idle += [] if clone.is_abandoned else [clone]
 
-    def _reused(self, commit: str, tree: str) -> Clone | None:
+    def _reused(self, commit: str, tree: str, is_exact: bool = False) -> Clone | None:
         with self._lock:
             if not self._idle:
                 return None
-            fitting = (each for each in reversed(self._idle) if each.is_set_up_for(tree))
+            fitting = (each for each in reversed(self._idle) if each.is_set_up_for(tree, is_exact))
             self._idle.remove(clone := (fits := next(fitting, None)) or self._idle[0])
         with suppress(GitError, OSError):  # its last agent may have left it beyond repair
             if fits and not clone.is_spoilt and clone.put_back_setup(self._is_for_checks):
@@ -77,7 +80,7 @@ class Clones:
         shutil.rmtree(clone.path, ignore_errors=True)
         return None
 
-    def _new(self, commit: str, tree: str) -> Clone:
+    def _new(self, commit: str, tree: str, is_exact: bool = False) -> Clone:
         home = Path(mkdtemp(dir=self._template.gitdir.parent))
         clone = Clone.make(home / "work" / self._name, home, self._template)
         clone.borrow_from(self._trees.gitdir)
@@ -87,7 +90,9 @@ class Clones:
                 self._setup(clone)
             except SetupFailed as failed:
                 shutil.rmtree(clone.path, ignore_errors=True)
-                failed.is_due_to_the_work = not all(one.is_set_up_for(tree) for one in self._first)
+                failed.is_due_to_the_work = not all(
+                    one.is_set_up_for(tree, is_exact) for one in self._first
+                )
                 raise
             self._first[:] = self._first or [clone]
             clone.reset(commit, tree)

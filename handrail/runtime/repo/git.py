@@ -87,7 +87,8 @@ def git(
             if os.strerror(code) in said or (code == errno.ENOSPC and "Out of diskspace" in said):
                 raise OSError(code, os.strerror(code), str(cwd))
         require_space(cwd)
-        raise GitError(f"git {arguments[2 if arguments[0] == '-c' else 0]}: {said}")
+        command = next(word for word in arguments[::2] if word != "-c")
+        raise GitError(f"git {command}: {said}")
     return ran.stdout
 
 

@@ -67,13 +67,14 @@ def audit(workspace: GitWorkspace, view: StateView, lease: Lease) -> Audit:
     """Run every accepted task's check on the head, and undo the landing that broke one."""
     head, landings = view.head, view.landings()
     assert head is not None
-    # A check that passed when the head landed needs no second run.
-    green = {view.task(landing.task_id).check for landing in landings if landing.head == head}
+    # A check that passed when the head landed needs no second run, unless on an older setup.
+    last = [] if workspace.settings.setup else [each for each in landings if each.head == head]
+    green = {view.task(landing.task_id).check for landing in last}
     for place, landing in enumerate(landings):
         check = view.task(landing.task_id).check
         if check is None or check in green:
             continue
-        if not (ran := workspace.check(check, head)).passed:
+        if not (ran := workspace.check(check, head, is_exact=True)).passed:
             culprit = _first_red(workspace, check, landings[place:])
             workspace.repository.rewind(head, to=culprit.base)
             return Audit(
@@ -88,7 +89,7 @@ def _first_red(workspace: GitWorkspace, check: str, landings: list[Landing]) -> 
     """By bisection. The last of these is the head, where the check is known to be red."""
 
     def is_red(landing: Landing) -> bool:
-        return not workspace.check(check, landing.head).passed
+        return not workspace.check(check, landing.head, is_exact=True).passed
 
     return landings[bisect_left(landings, True, hi=len(landings) - 1, key=is_red)]
 

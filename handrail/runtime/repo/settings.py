@@ -13,7 +13,7 @@ Config = Mapping[str, str]
 
 _PLAIN = re.compile(r"core\.(autocrlf|eol|checkroundtripencoding|whitespace)")
 _FILES = {"core.excludesfile": "info/users-exclude", "core.attributesfile": "info/users-attributes"}
-_SETTINGS = "settings"
+_SETTINGS, _REQUIRED = "settings", "required-filters"
 _FILTER = re.compile(r"filter\.(.+)\.(clean|smudge|process)")
 
 COPIED = ("shallow", "info/exclude", "info/attributes")
@@ -58,16 +58,27 @@ def filter_names(config: Config) -> set[str]:
 
 
 def filters(checkout: Path, config: Config) -> Iterator[tuple[str, str]]:
-    """The checkout's filters, for a clone. One that fails must not let plain text through."""
+    """The checkout's filters, for a clone."""
     # A filter may keep its key or its script in the checkout, so that is where it runs.
     there = f"cd {shlex.quote(str(checkout))} || exit; unset GIT_DIR GIT_WORK_TREE GIT_INDEX_FILE; "
     for name in filter_names(config) - {"lfs"}:
-        yield f"filter.{name}.required", "true"
+        yield f"filter.{name}.required", config.get(f"filter.{name}.required", "false")
         for way in ("clean", "smudge"):
             command = config.get(f"filter.{name}.{way}")
             yield f"filter.{name}.{way}", there.replace("%", "%%") + command if command else "cat"
         if command := config.get(f"filter.{name}.process"):
             yield f"filter.{name}.process", there + command
+
+
+def require_filters(gitdir: Path, config: Config) -> None:
+    """See `for_storing`."""
+    required = ((f"filter.{name}.required", "true") for name in filter_names(config))
+    (gitdir / _REQUIRED).write_bytes(as_text(required))
+
+
+def for_storing(gitdir: Path) -> tuple[str, ...]:
+    """Options for git when it stores a turn's files: a filter that fails must stop it."""
+    return "-c", f"include.path={gitdir / _REQUIRED}", "-c", "core.sparseCheckout=false"
 
 
 def as_text(settings: Iterable[tuple[str, str]]) -> bytes:

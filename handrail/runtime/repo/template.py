@@ -58,9 +58,11 @@ class Template:
         sparse = repository.sparse(writes)
         cone = {"core.sparsecheckout": str(bool(sparse)), "core.sparsecheckoutcone": "false"}
         settings.configure(gitdir, filters | cone)
+        settings.require_filters(gitdir, config)
 
         urls, submodules = {}, dict[str, Template | None]()
-        for place, (name, path, url) in enumerate(_submodules_of(repository)):
+        listed = submodules_in(repository.path, f"--blob={repository.start}:.gitmodules")
+        for place, (name, path, url) in enumerate(listed):
             key = f"submodule.{name}.url"
             urls[key] = config.get(key) or _resolved(url, config)
             submodules[path] = None
@@ -70,8 +72,8 @@ class Template:
         for_agents = _FOR_AGENTS | urls | dict(_promisors(config))
         return cls(gitdir, for_agents, sparse, bool(filters), submodules)
 
-    def renew_agents_git(self, checkout: Checkout, commit: str) -> None:
-        """Of the old one, only the submodules that the setup has fetched stay."""
+    def renew_agents_git(self, checkout: Checkout, commit: str, as_set_up: Path) -> None:
+        """From `as_set_up`, if that exists. Of the old one, only fetched submodules stay."""
         theirs = checkout.path / ".git"
         if theirs.is_symlink() or theirs.is_file():
             theirs.unlink()
@@ -80,22 +82,23 @@ class Template:
                 entry.unlink()
             elif entry.name != "modules":
                 shutil.rmtree(entry)
-        shutil.copytree(self.gitdir, theirs, dirs_exist_ok=True)
-        settings.configure(theirs, self.for_agents)
+        if as_set_up.exists():
+            shutil.copytree(as_set_up, theirs, symlinks=True, dirs_exist_ok=True)
+        else:
+            shutil.copytree(self.gitdir, theirs, dirs_exist_ok=True)
+            settings.configure(theirs, self.for_agents)
+            # Git LFS finds the user's content only beside objects that are named here directly.
+            with (theirs / "objects/info/alternates").open("a") as alternates:
+                alternates.write(f"{checkout.gitdir / 'objects'}\n")
         (theirs / "HEAD").write_text(f"{commit}\n")
-        # Git LFS finds the user's content only beside objects that are named here directly.
-        with (theirs / "objects/info/alternates").open("a") as alternates:
-            alternates.write(f"{checkout.gitdir / 'objects'}\n")
         for name in ("index", "info/exclude", *["info/sparse-checkout"] * bool(self.sparse)):
             shutil.copy2(checkout.gitdir / name, theirs / name)
 
 
-def _submodules_of(repository: Repository) -> Iterator[tuple[str, str, str]]:
-    """The name, path and URL of each."""
+def submodules_in(folder: Path, source: str) -> Iterator[tuple[str, str, str]]:
+    """The name, path and URL of each, from a `--blob=` or a `--file=`."""
     try:
-        listed = git(
-            repository.path, "config", "--list", "-z", f"--blob={repository.start}:.gitmodules"
-        )
+        listed = git(folder, "config", "--list", "-z", source)
     except GitError:
         return
     config = dict(os.fsdecode(item).partition("\n")[::2] for item in items(listed))

@@ -50,9 +50,11 @@ class GitWorkspace:
         self.for_agents = Clones(template, self.trees, settings.repo.name, setup)
         self.for_checks = self.for_agents.for_checks()
 
-    def check(self, command: str, commit: str, change: Change | None = None) -> CheckRun:
+    def check(
+        self, command: str, commit: str, change: Change | None = None, is_exact: bool = False
+    ) -> CheckRun:
         try:
-            with self.for_checks.at(commit, change) as clone:
+            with self.for_checks.at(commit, change, is_exact) as clone:
                 return self.shell.run(command, clone.path)
         except SetupFailed as failed:
             if not failed.is_due_to_the_work:
@@ -83,6 +85,7 @@ class GitWorkspace:
 
     def _set_up(self, clone: Clone) -> None:
         copy_into(clone.path, self._to_copy)
+        clone.setup.note_copied(self._to_copy)
         with clone.being_set_up(command := self.settings.setup):
             if command and not (ran := self.shell.run(command, clone.path)).passed:
                 raise SetupFailed(ran)
@@ -106,4 +109,4 @@ class GitWorkspace:
                     )
             if not path.exists():
                 path.mkdir(parents=True)
-        return Sandbox.with_caches(self._home / "tmp", [*spared], self.settings.writable)
+        return Sandbox.with_caches(self._home, [*spared], self.settings.writable)

@@ -148,8 +148,13 @@ def at_an_acceptance(facts: Facts, view: StateView, task_id: str) -> Breaches:
     checked = facts.on_the_branch() if facts.has_workspace else [output]
     if listed and listed.check and not passes(listed.check, *checked):
         yield "P7", f"{task_id} was accepted with a red check"
-    is_idle = facts.has_workspace and task_id != GOAL and terms.writes and not view.parts(task_id)
-    if is_idle and not view.commit_of(task_id) and view.status(task_id) == TaskStatus.ACCEPTED:
+    is_idle = facts.has_workspace and view.task(task_id).writes and not view.parts(task_id)
+    if (
+        is_idle
+        and task_id != GOAL
+        and not view.commit_of(task_id)
+        and view.status(task_id) == TaskStatus.ACCEPTED
+    ):
         yield "P7", f"{task_id} was accepted, though it changed nothing"
     if work is None:
         if task_id != GOAL or roster.coordinator:

@@ -120,6 +120,9 @@ class FakeClone:
             patch=json.dumps(allowed),
         )
 
+    def holds(self, commit: str, text: str) -> bool:
+        return False
+
     def begin_turn(self, *_: object) -> None:
         """Edits that do not land are not kept here."""
 
@@ -154,7 +157,9 @@ class FakeWorkspace:
         clone.reset(commit, self.trees.tree(commit, change))
         yield clone
 
-    def check(self, command: str, commit: str, change: Change | None = None) -> CheckRun:
+    def check(
+        self, command: str, commit: str, change: Change | None = None, is_exact: bool = False
+    ) -> CheckRun:
         with self.at(commit, change) as clone:
             return self.shell.run(command, clone.path)
 

@@ -1,9 +1,7 @@
-"""What a clone's setup has read and left, which says how long it is as good as a fresh one."""
+"""What a clone's setup has read, which says how long that clone is as good as a fresh one."""
 
 import os
 import re
-import shutil
-import stat
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -11,9 +9,6 @@ from pathlib import Path, PurePosixPath
 
 from handrail.runtime.repo.checkout import Checkout
 from handrail.runtime.repo.entries import ABSENT, FILES, Edit
-
-Stamps = dict[bytes, tuple[int, ...]]
-"""By path, what changes with a file. A folder has an empty one."""
 
 # Tools look for these by name, which leaves no trace when there is none.
 _OF_SETTINGS = re.compile(r"\..*|.*\.(toml|cfg|ini|json|ya?ml|lock|mod|work)|setup\.py|build\.rs")
@@ -69,35 +64,19 @@ class SetupWatch:
         is_listed = {folder: _was_read(self._root / folder) for folder in self._folders}
         texts = [self._command, *_small_texts(self._root / file for file in read)]
         words = frozenset(word for text in texts for word in re.findall(r"[\w.+-]+", text))
+        # A file may be linked to, or found to be empty, with no read.
+        for file, about in _stats(self._root, self._files):
+            is_seen = is_listed[file.parent] or file.name in words
+            read += [file] * (about.st_nlink > 1 or (is_seen and not about.st_size))
         return SetupInputs(self._tree, frozenset(read) if self._is_kept else None, is_listed, words)
 
 
-def stamps(root: Path, paths: Iterable[bytes]) -> Stamps:
-    """Of these and all that is below them, but for bytecode."""
-    found, pending, top = Stamps(), [path.removesuffix(b"/") for path in paths], bytes(root) + b"/"
-    while pending:
+def _stats(
+    root: Path, files: list[PurePosixPath]
+) -> Iterator[tuple[PurePosixPath, os.stat_result]]:
+    for file in files:
         with suppress(OSError):
-            about = os.lstat(top + (path := pending.pop()))
-            if stat.S_ISDIR(about.st_mode):
-                found[path] = ()
-                names = os.listdir(top + path)  # noqa: PTH208
-                pending += [path + b"/" + name for name in names if name != b"__pycache__"]
-            else:
-                found[path] = about.st_mode, about.st_size, about.st_mtime_ns
-    return found
-
-
-def put_back(root: Path, before: Stamps, now: Stamps) -> bool:
-    """Remove what was added. False if something else has changed."""
-    if any(now.get(path) != stamp for path, stamp in before.items()):
-        return False
-    for path in sorted(now.keys() - before.keys(), reverse=True):
-        added = root / os.fsdecode(path)
-        if now[path]:
-            added.unlink()
-        else:
-            shutil.rmtree(added)
-    return True
+            yield file, (root / file).stat()
 
 
 def _mark_unread(path: Path) -> None:
