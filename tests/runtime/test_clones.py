@@ -223,6 +223,14 @@ def test_a_submodule_is_not_left_with_no_address(with_submodules):
     assert "may not change: vendor/the lib" in result.tasks["t"].feedback[0]
 
 
+def test_a_folder_that_was_a_submodule_once_is_ordinary(repo):
+    project = repo({".gitmodules": '[submodule "lib"]\npath = lib\nurl = ../lib', "lib/a": ""})
+    result = team(shell("echo new > lib/a"), workspace=project.workspace()).run(
+        goal(Task(id="t", writes="lib"))
+    )
+    assert project.read(result, "lib/a") == "new"
+
+
 def test_the_files_of_a_repository_that_an_agent_has_made_are_kept(repo):
     project = repo({"a": ""})
     crew = team(

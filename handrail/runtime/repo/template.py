@@ -14,7 +14,7 @@ from typing import Self
 
 from handrail.runtime.repo import lfs, settings
 from handrail.runtime.repo.checkout import Checkout, Sparse
-from handrail.runtime.repo.entries import items
+from handrail.runtime.repo.entries import SUBMODULE, items
 from handrail.runtime.repo.git import GitError, git
 from handrail.runtime.repo.repository import Repository
 from handrail.runtime.repo.settings import Config
@@ -63,6 +63,9 @@ class Template:
         urls, submodules = {}, dict[str, Template | None]()
         listed = submodules_in(repository.path, f"--blob={repository.start}:.gitmodules")
         for place, (name, path, url) in enumerate(listed):
+            entry = git(repository.path, "ls-tree", repository.start, "--", f":(literal){path}")
+            if not entry.startswith(SUBMODULE):  # it has been removed, or is plain files now
+                continue
             key = f"submodule.{name}.url"
             urls[key] = config.get(key) or _resolved(url, config)
             submodules[path] = None
