@@ -45,8 +45,8 @@ _OVERLOOKED = re.compile(r"[|&!]")
 _ENDINGS = re.compile(
     r"\\.|\$\(<[^()]*\)|[<>]&|&>|\|&|(?P<end>&&|\|\||;;?&?|[&\n]|(?<!\))\)|(?<=[ \t])#)", re.DOTALL
 )
-# A call overwrites PIPESTATUS, and bash 5.2 loses a `;` that follows a here-document within `$( )`.
-_SPOILT_BY_CALLS = re.compile(r"PIPESTATUS|[$<>]\((?!\()(.*|[^)]*)(?<!<)<<(?!<)")
+_DOCUMENT_WITHIN = re.compile(r"[$<>]\((?!\()(?=.*<<|[^)]*<<)")
+_BEFORE_PIPESTATUS = re.compile(r"[;&|]*(\s|#.*)*+[^;\n]*PIPESTATUS")
 _BEFORE_A_BRANCH = re.compile(r"(;|#.*)?\s*(then|do)\s")
 
 
@@ -65,20 +65,25 @@ def strict_argv(script: str) -> list[str]:
 def _with_statuses(script: str) -> str:
     if not _OVERLOOKED.search(script):
         return script
-    if _SPOILT_BY_CALLS.search(script):
-        return f"set -o pipefail; {script}"
-    done, unfinished = list[str](), ""
-    for line in script.split("\n"):
-        unfinished += f"{line}\n"
-        if _parses(unfinished):
-            done += _pieces(unfinished) if _OVERLOOKED.search(unfinished) else [unfinished]
-            unfinished = ""
-    return "".join([*done, unfinished])
+    done, start = list[str](), 0
+    for line in re.finditer("\n", script := f"{script}\n"):
+        if _parses(text := script[start : line.end()]):
+            done += _pieces(text, script, start) if _OVERLOOKED.search(text) else [text]
+            start = line.end()
+    return "".join([*done, script[start:]])
 
 
-def _pieces(text: str) -> Iterator[str]:
-    """Whole lines of a script, with a call after each of their commands."""
-    ends = [end for end in _ENDINGS.finditer(text) if end["end"] and _ends_a_command(text, end)]
+def _pieces(text: str, script: str, start: int) -> Iterator[str]:
+    """Whole lines of the script, from `start`, with a call after each of their commands."""
+    unsafe = list(_substitutions_with_documents(text))
+    ends = [
+        end
+        for end in _ENDINGS.finditer(text)
+        if end["end"]
+        and not any(end.start() in span for span in unsafe)
+        and not _BEFORE_PIPESTATUS.match(script, start + end.start())  # a call would overwrite it
+        and _ends_a_command(text, end)
+    ]
     done = 0
     for place, end in enumerate(ends):
         yield (command := text[done : end.start()])
@@ -91,6 +96,16 @@ def _pieces(text: str) -> Iterator[str]:
         else:  # before `&&`, but not before `;`, `set -e` is off even within a loop
             yield f"; {call} {end[0]}"
     yield text[done:]
+
+
+def _substitutions_with_documents(text: str) -> Iterator[range]:
+    """bash 5.2 loses a `;` that follows a here-document within `$( )`."""
+    for opening in _DOCUMENT_WITHIN.finditer(text):
+        start = opening.start()
+        closings = (each.end() for each in re.compile(r"\)").finditer(text, start))
+        end = next((end for end in closings if _parses(f": {text[start:end]}")), start)
+        if re.search(r"(?<!<)<<(?!<)", text[start:end]):
+            yield range(start, end)
 
 
 def _on_failure(command: str, text: str, end: re.Match[str]) -> str:

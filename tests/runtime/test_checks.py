@@ -44,6 +44,8 @@ def outcome(check):
         "false | cat & wait",
         "if :; then :; fi; ! no-such-tool",
         "set +e; false | cat; test ${PIPESTATUS[0]} = 0",
+        "false | cat # quietly\n\ntest ${PIPESTATUS[0]} = 0",
+        "x=$(cat <<END\ntext\nEND\n) && false && ls\nls",
         "set +e; set -e; false | cat",
     ],
 )
@@ -68,6 +70,7 @@ def test_a_failure_anywhere_fails_it(check):
         "until true; do false; done; while false | false; do false; done",
         "false & wait $! || true; (wait); wait",
         "if no-such-tool; then false; fi | cat",
+        "false | cat\ntest ${PIPESTATUS[0]} = 1",
         "mkdir -p made && cd $_",
         "f() { ls | cat; }; export -f f; bash -c f",
         "sleep 60 & kill $!; wait",
