@@ -20,7 +20,7 @@ import psutil
 
 from handrail.echo import Show
 from handrail.keys import Keys
-from handrail.process.sandbox import DENIED, HOW_TO_ALLOW, Sandbox, temp_settings
+from handrail.process.sandbox import Sandbox, advice_on, temp_settings
 from handrail.process.trees import end_marked
 from handrail.process.warden import marked, new_mark
 from handrail.threads import Leash, OutOfTime, Stopped, spawn
@@ -165,9 +165,9 @@ class Launcher:
             is_cut, flooded = out.seek(0, os.SEEK_END) > keep, has_flooded()
             stdout, stderr = _ends(out, keep), _ends(err, keep)
             complaint = stdout + stderr if exit_code or watch else stderr
-            if is_denied := bool(self.sandbox and DENIED.search(complaint)):
-                self.on_denied(HOW_TO_ALLOW)
-            stderr += f"\n[{HOW_TO_ALLOW}]" * is_denied
+            if advice := self.sandbox and advice_on(complaint):
+                self.on_denied(advice)
+                stderr += f"\n[{advice}]"
             return Ran(exit_code, stdout, stderr, is_cut, flooded, was_interrupted)
 
     @contextmanager

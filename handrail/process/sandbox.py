@@ -19,16 +19,13 @@ import landlockpy
 from landlockpy import AccessFS, AccessNet
 
 from handrail.errors import InputError
+from handrail.keys import Keys
 from handrail.threads import spawn
 
 T = TypeVar("T")
 
-DENIED = re.compile(r"permission denied|operation not permitted|\bEACCES\b|\bEPERM\b", re.I)
-HOW_TO_ALLOW = (
-    "the sandbox lets a command write only to its clone, $TMPDIR and tools' caches. "
-    "To allow another path, add it to the workspace's `writable`"
-)
-
+_DENIED = re.compile(r"permission denied|operation not permitted|\bEACCES\b|\bEPERM\b", re.I)
+_MOST_QUOTED = 160
 _OLDEST_LANDLOCK = 2  # before it, no file can be moved to another folder
 _SEATBELT = "/usr/bin/sandbox-exec"
 _TO_A_FILE = AccessFS.WRITE_FILE | AccessFS.TRUNCATE
@@ -165,6 +162,15 @@ class Sandbox:
                     yield from self._without_the_spared(entry)
         else:
             yield path
+
+
+def advice_on(output: str) -> str | None:
+    """If a command has complained as it would of a write that the sandbox has denied."""
+    if not (found := _DENIED.search(output)):
+        return None
+    line = output[output.rfind("\n", 0, found.start()) + 1 :].partition("\n")[0]
+    said = Keys().hidden_in(line).strip()[-_MOST_QUOTED:]
+    return f"{said}. If the sandbox denied that, add the path to the workspace's `writable`"
 
 
 def temp_settings(folder: Path) -> dict[str, str]:

@@ -238,5 +238,5 @@ def _call_agent(job: Job, workdir: Path, ran_out: Event) -> Receipt:
         return job.receipt(account.ending).model_copy(update=needed)
     glimpse = Glimpse(at=view.now, shared=turn.glimpsed) if turn.glimpsed else None
     sent = {"messages": list(turn.outbox), "refusals": list(turn.refusals), "glimpse": glimpse}
-    notices = {"notices": [f"it may have been denied a write: {said}" for said in denials[:1]]}
+    notices = {"notices": denials[:1]}
     return job.receipt(returned).model_copy(update=sent | needed | notices)

@@ -97,14 +97,16 @@ def test_a_denied_write_says_how_to_allow_it_and_that_works(what, repo, home):
     project, script = repo({"a": ""}), "echo made > ~/out/file"
     (home / "out").mkdir()
     [feedback] = running(script, what, project).tasks["t"].feedback
-    assert "Permission denied" in feedback and "add it to the workspace's `writable`" in feedback
+    assert "Permission denied" in feedback and "to the workspace's `writable`" in feedback
     assert running(script, what, project, writable="~/out").status == "done"
     assert (home / "out/file").read_text() == "made\n"
 
 
 def test_a_denied_write_that_the_agent_passes_over_is_in_the_ledger(repo):
     result = running("rm ~/notes || true", "agent", repo({"a": ""}))
-    assert ["`writable`" in notice for notice in said(result, "notice")] == [True]
+    assert ["notes" in notice and "`writable`" in notice for notice in said(result, "notice")] == [
+        True
+    ]
 
 
 @pytest.mark.parametrize("settings", [{"sandbox": False}, {"wrapper": "env"}])
