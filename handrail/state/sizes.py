@@ -8,7 +8,7 @@ from pydantic import BaseModel
 MAX_NAME_BYTES = 1_000
 MAX_GLOB_BYTES = 4_096
 MAX_COMMAND_BYTES = 100_000  # Linux starts no program with an argument of 128 KB
-MAX_TEXT_BYTES = 1_000_000
+MAX_TEXT_BYTES = 8_000_000  # more than the largest models can read
 MAX_GOAL_BYTES = 50_000_000
 
 _MOST = {

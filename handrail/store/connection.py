@@ -116,5 +116,5 @@ def require_known_format(address: Address, version: int) -> None:
 
 
 def as_key(name: str) -> str:
-    """A task's id has no limit, but a row of a Postgres index and an id in Temporal have."""
+    """A turn's id can be too long for a row of a Postgres index, or for an id in Temporal."""
     return name if len(name) <= _LONGEST_KEY else sha256(name.encode()).hexdigest()

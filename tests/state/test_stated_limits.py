@@ -77,12 +77,12 @@ def test_tasks():
     ("build", "message"),
     [
         (lambda: Task(id="é" * 501), "Task.id: it has 1,002 bytes, and may have at most 1,000$"),
-        (lambda: Task(id="a", brief="x" * 1_000_001), "brief: .* at most 1,000,000"),
+        (lambda: Task(id="a", brief="x" * 8_000_001), "brief: .* at most 8,000,000"),
         (lambda: Task(id="a", check="x" * 100_001), "check: .* at most 100,000"),
         (lambda: Task(id="a", writes=["a", "x" * 4_097]), "writes: .* at most 4,096"),
         (lambda: Goal(id="g", tasks=[{"id": "x" * 1_001}]), r"Goal.tasks\[0\].id: it has"),
         (lambda: goal(*[Task(id="a", brief="x" * 10**6)] * 3_000), "together .* 50,000,000"),
-        (lambda: Role(id="a", agent=print, instructions="x" * 1_000_001), "instructions: it has"),
+        (lambda: Role(id="a", agent=print, instructions="x" * 8_000_001), "instructions: it has"),
         (lambda: Workspace(setup="x" * 100_001), "setup: it has"),
     ],
 )
@@ -105,7 +105,7 @@ def test_the_parts_of_a_split():
 
 
 def test_a_run_that_was_stored_before_a_limit_came_still_resumes_and_replays(monkeypatch):
-    long = "x" * 1_000_001
+    long = "x" * 8_000_001
     roles = [{"agent_id": "a", "command": "true", "instructions": long}]
     keys = {"objective": long, "check": "true", "tasks": [{"id": "t" * 1_001}]}
     with monkeypatch.context() as earlier:

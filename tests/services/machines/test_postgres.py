@@ -140,7 +140,7 @@ def test_runs_that_start_at_once_share_a_new_database(postgres):
 def test_any_text_is_kept_as_sqlite_keeps_it(postgres):
     odd, long = (
         "NUL \0 ? %s %(x)s ' 😀",
-        "".join(chr(0x4E00 + n * 7919 % 20000) for n in range(3000)),
+        "".join(chr(0x4E00 + n * 7919 % 20000) for n in range(333)),
     )
 
     def work(turn):

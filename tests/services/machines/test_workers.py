@@ -24,14 +24,23 @@ from handrail.store import Payer, Store
 from handrail.threads import background_loop, spawn
 from tests.kit import PATIENCE, Spy, goal, is_running, numbered, pids, team, until
 from tests.servers import PROGRAMS, Postgres
-from tests.services.machines.fleet import HELD, Fleet, said
+from tests.services.machines.fleet import HELD, SPEC, Fleet, said
 
 STUBBORN = "trap '' TERM; sleep 600 & echo $$ $! > $FLEET/pids; echo half > a; wait"
 
 
+def set_stubborn(fleet, **limits):
+    (noted := fleet.home / "pids").touch()
+    fleet.set_spec(
+        roles=[{"agent_id": "w", "command": ["sh", "-c", STUBBORN]}],
+        tasks=[{"id": "a", "writes": ["a"]}],
+        workspace=SPEC["workspace"] | {"writable": str(noted)},
+        limits=limits,
+    )
+
+
 def stubborn(fleet, **limits):
-    role = {"agent_id": "w", "command": ["sh", "-c", STUBBORN]}
-    fleet.set_spec(roles=[role], tasks=[{"id": "a", "writes": ["a"]}], limits=limits)
+    set_stubborn(fleet, **limits)
     return fleet.worker(), fleet.run(), pids(fleet.home / "pids")
 
 
@@ -47,10 +56,9 @@ def test_a_stop_ends_a_workers_processes_and_keeps_its_edits(fleet):
     ("limit", "reason"), [("turn_seconds", "tasks_failed"), ("max_seconds", "max_seconds")]
 )
 def test_a_timeout_ends_a_workers_processes(fleet, limit, reason):
-    fleet.set_spec(roles=[{"agent_id": "w", "command": ["sh", "-c", STUBBORN]}])
+    set_stubborn(fleet)
     fleet.worker().says("serves w")
-    tasks = [{"id": "a", "writes": ["a"]}]
-    fleet.set_spec(roles=fleet.spec["roles"], tasks=tasks, limits={limit: 5, "max_attempts": 1})
+    set_stubborn(fleet, **{limit: 5, "max_attempts": 1})
     assert fleet.run().result()["reason"] == reason
     assert not any(map(is_running, pids(fleet.home / "pids")))
 
