@@ -191,6 +191,8 @@ def seatbelt(paths: Sequence[Path]) -> list[str]:
 
 
 def _landlock(paths: Sequence[Path]) -> None:
+    # landlockpy needs it, and a Python that was built for old systems, as conda's are, lacks it.
+    vars(os).setdefault("O_PATH", 0o10000000)
     handled = _TO_A_FOLDER | AccessFS.MAKE_CHAR | AccessFS.MAKE_BLOCK
     with landlockpy.Ruleset(handled_fs=handled, handled_net=AccessNet.NONE) as rules:
         for path in paths:

@@ -144,10 +144,12 @@ def test_a_partial_and_sparse_checkout_is_widened_only_by_the_writes(repo, tmp_p
     origin.git("config", "uploadpack.allowFilter", "true")
     origin.settle()
     git(tmp_path, "clone", "--filter=blob:none", "--sparse", origin.path.as_uri(), "mine")
-    git(mine := tmp_path / "mine", "sparse-checkout", "set", "in")
+    git(mine := tmp_path / "mine", "sparse-checkout", "init", "--cone")
+    git(mine, "sparse-checkout", "set", "in")
     script = "echo more | tee -a in/a out/b; mkdir new; echo > new/d; git commit -am More"
     task = Task(id="t", writes=["in", "out/b", "*/d"], check="cat top out/b new/d; ! test -e far")
     result = team(shell(script), workspace=Workspace(repo=mine)).run(goal(task))
+    assert result.tasks["t"].feedback == []
     changed = git(mine, "diff", "--name-status", "--no-renames", "HEAD", result.branch)
     assert changed.split() == ["M", "in/a", "A", "new/d", "M", "out/b"]
     assert git(mine, "show", f"{result.branch}:out/b") == "b\nmore"
