@@ -105,7 +105,6 @@ def test_the_parts_of_a_split():
 
 
 def test_a_run_that_was_stored_before_a_limit_came_still_resumes_and_replays(monkeypatch):
-    long = "x" * 8_000_001
     roles = [{"agent_id": "a", "command": "true", "instructions": "x" * 8_000_001}]
     keys = {"check": "true", "tasks": [{"id": "t" * 1_001}]}
     with monkeypatch.context() as earlier:
