@@ -1,6 +1,5 @@
 """Running one command: an agent, a check or a setup."""
 
-import codecs
 import mmap
 import os
 import shutil
@@ -18,7 +17,7 @@ from typing import IO
 
 import psutil
 
-from handrail.echo import Show
+from handrail.echo import Show, text_decoder
 from handrail.keys import Keys
 from handrail.process.sandbox import Sandbox, advice_on, temp_settings
 from handrail.process.trees import end_marked
@@ -217,7 +216,7 @@ def _pipe_to(file: IO[bytes]) -> Iterator[int]:
 class _Echo:
     def __init__(self, stream: IO[bytes], show: Show) -> None:
         self._stream, self._show, self._read = stream, show, 0
-        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._decoder = text_decoder()
 
     def catch_up(self) -> None:
         # The pipe is copied to the file's own offset, which must not move.

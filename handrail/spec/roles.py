@@ -17,14 +17,13 @@ from pydantic import ValidationError
 from handrail.errors import InputError
 from handrail.spec.schema import RoleSpec, SkillSpec, SpecFile
 from handrail.spec.skills import read_skill
+from handrail.spec.yaml_reader import HINT_KEYS, SCOPE_KEYS
 from handrail.state import CodingCli, Json, Role, Skill
 from handrail.state.record import explain, spelling
 from handrail.state.role import CliName, RoleSettings
 from handrail.state.roster import role_called
 from handrail.state.sizes import MAX_GOAL_BYTES
 
-_SCOPES = ("scope", "agent_scope", "responsibility")
-_HINTS = ("hints", "handoff", "handoff_hints", "interaction_hints")
 _WITHOUT_EFFECT = {
     ("worker_turn_command", "worker_loop_command"): (
         "handrail starts each turn itself, and runs only a role's `command` or --agent"
@@ -66,7 +65,7 @@ def without_effect(roles: list[RoleSpec]) -> Iterator[str]:
         for key in keys:
             if having := [role.agent_id for role in roles if getattr(role, key)]:
                 yield f"`{key}` of {', '.join(having)} has no effect here: {why}"
-    for role, keys in product(roles, (_SCOPES, _HINTS)):
+    for role, keys in product(roles, (SCOPE_KEYS, HINT_KEYS)):
         read, *others = _given(role, keys) or [""]
         for key in others:
             if getattr(role, key) != getattr(role, read):
@@ -115,8 +114,8 @@ def _role(spec: RoleSpec, folder: Path, effort: str | None) -> Role:
     settings: Json = {name: getattr(spec, name) for name in RoleSettings.model_fields} | {
         "role_id": role_id,
         "lane_id": lane_id,
-        "scope": next((getattr(spec, key).strip() for key in _given(spec, _SCOPES)), ""),
-        "hints": next((getattr(spec, key) for key in _given(spec, _HINTS)), []),
+        "scope": next((getattr(spec, key).strip() for key in _given(spec, SCOPE_KEYS)), ""),
+        "hints": next((getattr(spec, key) for key in _given(spec, HINT_KEYS)), []),
         "instructions": _instructions(spec),
         "reasoning_effort": spec.reasoning_effort or effort,
     }

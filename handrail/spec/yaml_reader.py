@@ -16,10 +16,10 @@ from handrail.state.record import QUOTED
 
 SHELL_KEYS = {"check", "guard", "setup"}
 COMMAND_KEYS = {*SHELL_KEYS, "command", "wrapper", "cli_args"}
-_SCOPES = {"scope", "agent_scope", "responsibility"}
-_HINTS = {"hints", "handoff", "handoff_hints", "interaction_hints"}
-_TEXTS = {"brief", "objective", "rubric", "instructions", "text", *_SCOPES}
-_PROSE = {*_TEXTS, *_HINTS, "constraints"}
+SCOPE_KEYS = ("scope", "agent_scope", "responsibility")
+HINT_KEYS = ("hints", "handoff", "handoff_hints", "interaction_hints")
+_TEXTS = {"brief", "objective", "rubric", "instructions", "text", *SCOPE_KEYS}
+_PROSE = {*_TEXTS, *HINT_KEYS, "constraints"}
 # Left blank, these turn off no check and no cap. Launch specs often have them so.
 _MAY_BE_BLANK = (_PROSE - {"rubric"}) | {
     *("roles", "agents", "lanes", "role_id", "lane_id", "skill", "session_name", "after"),
