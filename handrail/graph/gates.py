@@ -10,6 +10,7 @@ from handrail.state import (
     Done,
     Failed,
     Gate,
+    Reason,
     Roster,
     Split,
     Starved,
@@ -41,13 +42,17 @@ def scope_gate(roster: Roster) -> Edge:
         view = SharedView(state)
         match view.receipt().returned:
             case Done() if not view.task_ids:
-                return refuse(state, "there are no tasks yet: plan them first", fault=Fault.TURN)
+                return refuse(
+                    state,
+                    Reason("no_plan", "there are no tasks yet: plan them first"),
+                    fault=Fault.TURN,
+                )
             case Transfer():
                 feedback = "the coordinator cannot transfer the goal: it plans, or combines"
-                return refuse(state, feedback, fault=Fault.TURN)
+                return refuse(state, Reason("wrong_return", feedback), fault=Fault.TURN)
             case Split() if view.task_ids and not may_replan(view):
                 feedback = f"max_replans: it has had its {view.limits.max_replans}"
-                return refuse(state, feedback, fault=Fault.TURN)
+                return refuse(state, Reason("max_replans", feedback), fault=Fault.TURN)
         return _judge_turn(state, roster, ())
 
     return judge_scope
@@ -69,21 +74,27 @@ def verdict_gate(roster: Roster) -> Edge:
         receipt = view.receipt()
         match returned := receipt.returned:
             case Verdict(approved=True):
-                if feedback := why_not_ready(roster.roles[receipt.role].hints, returned):
-                    return refuse(state, feedback, fault=Fault.REVIEW)
+                if said := why_not_ready(roster.roles[receipt.role].hints, returned):
+                    return refuse(state, Reason("not_ready", said), fault=Fault.REVIEW)
                 for fault, feedback in objections_to_shared(view, roster, receipt.task_id):
                     return refuse(state, feedback, fault=fault)
                 return "orchestrator"
             case Verdict():
                 findings = returned.findings or [f"{receipt.role} rejected it, with no findings"]
-                return refuse(state, *findings, fault=Fault.REJECTED)
+                return refuse(
+                    state, *(Reason("rejected", each) for each in findings), fault=Fault.REJECTED
+                )
             case Starved():
                 return refuse(state, shortfall(returned), fault=Fault.BUDGET)
             case Failed():
                 fault = Fault.REVIEW if returned.retry else Fault.FINAL
-                return refuse(state, f"no verdict: {returned.reason}", fault=fault)
+                return refuse(
+                    state, Reason("no_verdict", f"no verdict: {returned.reason}"), fault=fault
+                )
             case _:
-                feedback = "no verdict: a reviewer must return Verdict(approved, findings)"
+                feedback = Reason(
+                    "no_verdict", "no verdict: a reviewer must return Verdict(approved, findings)"
+                )
                 return refuse(state, feedback, fault=Fault.REVIEW)
 
     return judge_verdict
@@ -96,7 +107,9 @@ def landing_gate(state: TeamState) -> str | Send:
     if landing.refusal is None:
         return "orchestrator"
     return refuse(
-        state, landing.refusal, fault=Fault.CONFLICT if landing.is_conflict else Fault.WORK
+        state,
+        Reason("conflict" if landing.is_conflict else "landing_failed", landing.refusal),
+        fault=Fault.CONFLICT if landing.is_conflict else Fault.WORK,
     )
 
 
@@ -106,4 +119,9 @@ def audit_gate(state: TeamState) -> str | Send:
     audit = Audit.model_validate(state["arrivals"][-1])
     if audit.culprit is None:
         return "orchestrator"
-    return refuse(state, f"with this work on the branch, task {audit.broken!r} fails: {audit.red}")
+    return refuse(
+        state,
+        Reason(
+            "broke_check", f"with this work on the branch, task {audit.broken!r} fails: {audit.red}"
+        ),
+    )

@@ -13,6 +13,7 @@ from handrail.state import (
     Failed,
     Gate,
     Handoff,
+    Reason,
     Receipt,
     Roster,
     Split,
@@ -30,7 +31,7 @@ from handrail.state.shared import SharedWrite
 from handrail.state.signals import raised, why_not_ready
 from handrail.state.splitting import OutOfScope, extension
 
-Objections = Iterator[tuple[Fault, str]]
+Objections = Iterator[tuple[Fault, Reason]]
 
 
 def objections_to_turn(view: StateView, roster: Roster, gates: tuple[Gate, ...]) -> Objections:
@@ -41,11 +42,14 @@ def objections_to_turn(view: StateView, roster: Roster, gates: tuple[Gate, ...])
             yield Fault.BUDGET, shortfall(returned)
         case Failed():
             fault = Fault.TURN if returned.retry else Fault.FINAL
-            yield fault, returned.reason or "no reason given"
+            yield fault, Reason("failed", returned.reason or "no reason given")
         case Split():
             yield from _objections_to_split(view, roster, returned)
         case Verdict():
-            yield Fault.TURN, 'only a role with lane="reviewer" can give a verdict'
+            yield (
+                Fault.TURN,
+                Reason("wrong_return", 'only a role with lane="reviewer" can give a verdict'),
+            )
         case Ask():
             for _, said in _objections_to_files(view, receipt):
                 yield Fault.TURN, said
@@ -63,7 +67,7 @@ def _objections_to_split(view: StateView, roster: Roster, split: Split) -> Objec
     try:
         extension(view, roster, receipt.task_id, split)
     except OutOfScope as refusal:
-        yield Fault.TURN, str(refusal)
+        yield Fault.TURN, Reason(refusal.code, str(refusal))
     is_all_for_others = all(task.role not in (None, receipt.role) for task in split.tasks)
     if is_all_for_others and receipt.task_id != GOAL and not has_handed_in(view, receipt):
         yield from _objections_to_passing_on(view, roster)
@@ -83,7 +87,7 @@ def _objections_to_files(view: StateView, receipt: Receipt) -> Objections:
             for path in paths
         }
         said = [f"it changed files that this task may not change: {named}", *sorted(rules)]
-        yield Fault.WORK, ". ".join([*said, "Those edits are dropped"])
+        yield Fault.WORK, Reason("forbidden_files", ". ".join([*said, "Those edits are dropped"]))
 
 
 def objections_to_shared(view: StateView, roster: Roster, task_id: str) -> Objections:
@@ -94,9 +98,9 @@ def _against(view: StateView, roster: Roster, write: SharedWrite | None, since: 
     if write:
         admitted = view.admitted()
         if fault := roster.shared.fault(write, admitted):
-            yield Fault.WORK, fault
+            yield Fault.WORK, Reason("bad_shared_value", fault)
         elif conflict := roster.shared.conflict(write, admitted, since):
-            yield Fault.CONFLICT, conflict
+            yield Fault.CONFLICT, Reason("shared_conflict", conflict)
 
 
 def _objections_to_result(
@@ -107,10 +111,16 @@ def _objections_to_result(
     if check := receipt.check:
         tell("check", None if check.passed else str(check), f"`{check.command}` exited 0")
         if not check.passed:
-            yield Fault.WORK, f"the check {check}"
+            yield Fault.WORK, Reason("check_failed", f"the check {check}")
     has_evidence = not receipt.change or receipt.change.files or receipt.check
     if task.writes and not has_evidence and not view.planned(task.id).parts:
-        yield Fault.WORK, "it changed no file, and has no check to show that none needed changing"
+        yield (
+            Fault.WORK,
+            Reason(
+                "no_change",
+                "it changed no file, and has no check to show that none needed changing",
+            ),
+        )
     if isinstance(work, Transfer):
         yield from _objections_to_passing_on(view, roster)
     yield from _objections_to_signals(view, roster, work)
@@ -118,7 +128,10 @@ def _objections_to_result(
     own = [gate for role in judges if role for gate in roster.acting(role, task.id).gates]
     yield from _objections_of_gates(view, roster, [*gates, *own], receiver=None)
     if fingerprint(view, task.id, Fault.REJECTED) in view.state["seen"]:
-        yield Fault.REPEAT, "it handed in the very work that a reviewer had rejected"
+        yield (
+            Fault.REPEAT,
+            Reason("rejected_before", "it handed in the very work that a reviewer had rejected"),
+        )
 
 
 def _objections_to_transfer(
@@ -129,21 +142,32 @@ def _objections_to_transfer(
     if receiver is None:
         allowed = ", ".join(sender.transfers_to)
         why = f"only to {allowed}" if allowed else "as its transfers_to is empty"
-        yield Fault.TURN, f"{sender.id} cannot transfer to {transfer.to!r}, {why}"
+        yield (
+            Fault.TURN,
+            Reason("bad_receiver", f"{sender.id} cannot transfer to {transfer.to!r}, {why}"),
+        )
         return
     yield from _objections_to_passing_on(view, roster)
     yield from _objections_to_signals(view, roster, transfer)
     yield from _objections_of_gates(view, roster, [*gates, *sender.gates], receiver.id)
     if roles := cycle(view, receiver.id):
-        yield Fault.REPEAT, f"the task went round {' → '.join(roles)} with no new work"
+        yield (
+            Fault.REPEAT,
+            Reason("cycle", f"the task went round {' → '.join(roles)} with no new work"),
+        )
     if view.progress(view.receipt().task_id).stale >= STALE_REPLIES:
-        yield Fault.REPEAT, "its replies have twice brought almost nothing new"
+        yield Fault.REPEAT, Reason("stale", "its replies have twice brought almost nothing new")
 
 
 def _objections_to_passing_on(view: StateView, roster: Roster) -> Objections:
     if roster.orchestration and not view.progress(view.receipt().task_id).has_attempted:
         said = "bring an output, edits, or what it `tried`"
-        yield Fault.TURN, f"a lane must attempt its work before it may pass it on: {said}"
+        yield (
+            Fault.TURN,
+            Reason(
+                "not_attempted", f"a lane must attempt its work before it may pass it on: {said}"
+            ),
+        )
 
 
 def _objections_to_signals(view: StateView, roster: Roster, work: Work) -> Objections:
@@ -151,7 +175,7 @@ def _objections_to_signals(view: StateView, roster: Roster, work: Work) -> Objec
         feedback = why_not_ready(hints, work)
         tell("readiness", feedback, f"it raised {', '.join(raised(hints, work))}")
         if feedback:
-            yield Fault.TURN, feedback
+            yield Fault.TURN, Reason("not_ready", feedback)
 
 
 def _objections_of_gates(
@@ -159,21 +183,35 @@ def _objections_of_gates(
 ) -> Objections:
     for gate in gates:
         name = getattr(gate, "__name__", type(gate).__name__)
-        tell(name, feedback := plain(_ask(gate, name, proposed_handoff(view, roster, receiver))))
+        feedback = _ask(gate, name, proposed_handoff(view, roster, receiver))
+        tell(name, str(feedback) if feedback else None)
         if feedback is not None:
             yield Fault.WORK, feedback
 
 
-def _ask(gate: Gate, name: str, handoff: Handoff) -> str | None:
+def _ask(gate: Gate, name: str, handoff: Handoff) -> Reason | None:
     """A gate that breaks admits nothing."""
     try:
         answer: object = gate(handoff)
     except Exception as error:
-        return str(Keys().hidden_in(f"the gate {name} raised {type(error).__name__}: {error}"))
-    if answer is None or isinstance(answer, str):
-        return f"the gate {name} refused it" if answer == "" else answer
-    return f"the gate {name} returned a {type(answer).__name__}, not a string or None"
+        return Reason(
+            "broken_gate",
+            plain(Keys().hidden_in(f"the gate {name} raised {type(error).__name__}: {error}")),
+        )
+    if answer is None:
+        return None
+    if isinstance(answer, str):
+        return (
+            Reason("gate", plain(answer))
+            if answer
+            else Reason("broken_gate", f"the gate {name} refused it")
+        )
+    return Reason(
+        "broken_gate", f"the gate {name} returned a {type(answer).__name__}, not a string or None"
+    )
 
 
-def shortfall(starved: Starved) -> str:
-    return f"{starved.cap}: the turn needs {starved.needs}, and could not reserve that"
+def shortfall(starved: Starved) -> Reason:
+    return Reason(
+        "starved", f"{starved.cap}: the turn needs {starved.needs}, and could not reserve that"
+    )

@@ -7,6 +7,7 @@ from handrail.state import (
     GOAL,
     Kind,
     Landing,
+    Reason,
     Receipt,
     Roster,
     Stage,
@@ -49,7 +50,12 @@ def _hand_off(draft: Draft, roster: Roster, receipt: Receipt) -> None:
         _admit_shared(draft, task_id)
     elif task_id == GOAL and draft.failures():
         draft.patch(GOAL, status=TaskStatus.BLOCKED, reason=TaskReason.DEPENDENCY_FAILED)
-        draft.log(Kind.BLOCKED, "the coordinator has no plan for what failed", GOAL, sender)
+        draft.log(
+            Kind.BLOCKED,
+            Reason("no_plan", "the coordinator has no plan for what failed"),
+            GOAL,
+            sender,
+        )
     else:
         reviewers = roster.reviewers_for(draft.task(task_id), sender, work)
         draft.patch(task_id, feedback=[])
@@ -61,7 +67,9 @@ def _hand_off(draft: Draft, roster: Roster, receipt: Receipt) -> None:
 def _count_approval(draft: Draft, roster: Roster, receipt: Receipt) -> None:
     draft.patch(receipt.task_id, failure=None)
     remarks = getattr(receipt.returned, "findings", None) or ["no findings"]
-    draft.log(Kind.APPROVED, "\n".join(remarks), receipt.task_id, receipt.role)
+    draft.log(
+        Kind.APPROVED, Reason("by_reviewer", "\n".join(remarks)), receipt.task_id, receipt.role
+    )
     others = draft.progress(receipt.task_id).reviewers[1:]
     _await_reviewers(draft, receipt.task_id, others)
     if others:
@@ -72,12 +80,12 @@ def _count_landing(draft: Draft, landing: Landing) -> None:
     if draft.head and landing.task_id != GOAL:
         draft.patch(landing.task_id, landing=draft.now)
     if landing.is_unchanged:
-        reason = "it changed no file, and its check was green before the run"
+        reason = Reason("no_change", "it changed no file, and its check was green before the run")
         _close(draft, landing.task_id, reason, TaskStatus.UNCHANGED)
     elif landing.head != landing.base:
-        _close(draft, landing.task_id, "it is on the branch")
+        _close(draft, landing.task_id, Reason("landed", "it is on the branch"))
     else:
-        _close(draft, landing.task_id, "it passed every gate")
+        _close(draft, landing.task_id, Reason("passed", "it passed every gate"))
 
 
 def _await_reviewers(draft: Draft, task_id: str, reviewers: list[str]) -> None:
@@ -90,7 +98,7 @@ def _await_reviewers(draft: Draft, task_id: str, reviewers: list[str]) -> None:
         # Even with no workspace, this is where a task waits for its messages to be read.
         draft.patch(task_id, stage=Stage.LAND)
     else:
-        _close(draft, task_id, "it passed every gate")
+        _close(draft, task_id, Reason("passed", "it passed every gate"))
 
 
 def _admit_shared(draft: Draft, task_id: str) -> None:
@@ -99,7 +107,7 @@ def _admit_shared(draft: Draft, task_id: str) -> None:
 
 
 def _close(
-    draft: Draft, task_id: str, reason: str, status: TaskStatus = TaskStatus.ACCEPTED
+    draft: Draft, task_id: str, reason: Reason, status: TaskStatus = TaskStatus.ACCEPTED
 ) -> None:
     _admit_shared(draft, task_id)
     draft.patch(task_id, status=status, owns=False)

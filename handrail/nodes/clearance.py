@@ -5,7 +5,7 @@ Otherwise it is held: the work stands, and goes on from there once a cap is rais
 
 from typing import get_args
 
-from handrail.state import Kind, Lease, Roster, Stage, Starved, Usage, Work
+from handrail.state import Kind, Lease, Reason, Roster, Stage, Starved, Usage, Work
 from handrail.state.draft import Draft
 from handrail.state.reached import is_metered_review, turn_cap
 from handrail.state.signals import not_its_own, raised
@@ -17,10 +17,20 @@ def note_signals(draft: Draft, roster: Roster, work: Work) -> None:
     hints = roster.roles[receipt.role].hints if receipt.role else []
     if others := not_its_own(hints, work):
         said = f"it may not raise {', '.join(others)}"
-        draft.log(Kind.REFUSED, said, receipt.task_id, receipt.role)
+        draft.log(
+            Kind.REFUSED,
+            Reason("unknown_signal", said, signals=others),
+            receipt.task_id,
+            receipt.role,
+        )
     if hints:
         said = f"it raised {', '.join(raised(hints, work))}"
-        draft.log(Kind.READY, said, receipt.task_id, receipt.role)
+        draft.log(
+            Kind.READY,
+            Reason("signals", said, signals=raised(hints, work)),
+            receipt.task_id,
+            receipt.role,
+        )
 
 
 def clear(draft: Draft, roster: Roster, receivers: list[str]) -> None:
@@ -42,7 +52,12 @@ def hold(draft: Draft, roster: Roster, receivers: list[str]) -> bool:
         return False
     draft.patch(task_id, held_for=role.id)
     said = f"{_to(draft, task_id, receivers)}, by {reached}"
-    draft.log(Kind.HELD, said, task_id, _sender(draft, task_id))
+    draft.log(
+        Kind.HELD,
+        Reason(reached.reason.value, said, to=receivers),
+        task_id,
+        _sender(draft, task_id),
+    )
     if needs != Usage() and reached.reason in get_args(BudgetCap):
         draft.patch(task_id, starved=Starved(cap=reached.reason, needs=needs))
     return True
@@ -58,8 +73,10 @@ def release(draft: Draft, lease: Lease) -> None:
         draft.patch(task_id, held_for=None)
 
 
-def _to(draft: Draft, task_id: str, receivers: list[str]) -> str:
-    return f"to {', '.join(receivers)}{' for review' * bool(draft.progress(task_id).reviewers)}"
+def _to(draft: Draft, task_id: str, receivers: list[str]) -> Reason:
+    if draft.progress(task_id).reviewers:
+        return Reason("to_review", f"to {', '.join(receivers)} for review", to=receivers)
+    return Reason("to_worker", f"to {', '.join(receivers)}", to=receivers)
 
 
 def _sender(draft: Draft, task_id: str) -> str | None:

@@ -4,7 +4,7 @@ from typing import Any, Protocol
 
 from langchain_core.runnables import Runnable, RunnableConfig
 
-from handrail.state import Arrival, Opened, StateView, TeamState, Update
+from handrail.state import Arrival, Opened, Reason, StateView, TeamState, Update
 from handrail.state.arrivals import is_turn
 from handrail.state.draft import Draft
 from handrail.state.view import SharedView
@@ -68,6 +68,8 @@ def _book(state: TeamState, arrival: Arrival) -> Update:
         draft.writes |= {"phase": "running", "limits": arrival.limits, "head": arrival.head or ""}
     draft.book(arrival.charges)
     for incident in arrival.incidents:
-        draft.log(incident.kind, incident.reason, incident.task_id, incident.role)
+        draft.log(
+            incident.kind, Reason(incident.code, incident.reason), incident.task_id, incident.role
+        )
     draft.merge("spend", {"seconds": arrival.seconds})
     return draft.update()

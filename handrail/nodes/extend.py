@@ -7,6 +7,7 @@ from handrail.state import (
     GOAL,
     Kind,
     Planned,
+    Reason,
     Roster,
     Split,
     Stage,
@@ -36,7 +37,12 @@ def extend(roster: Roster) -> Node:
         elif draft.task_ids:
             draft.patch(parent_id, replans=progress.replans + 1)
         for task_id in made.finished:
-            draft.log(Kind.REFUSED, "it is finished, and will not run again", task_id, receipt.role)
+            draft.log(
+                Kind.REFUSED,
+                Reason("already_finished", "it is finished, and will not run again"),
+                task_id,
+                receipt.role,
+            )
         if made.finished and not (made.new or made.retried):
             said = f"{', '.join(made.finished)}: already finished; give new work a new id"
             draft.patch(parent_id, failure=said)
@@ -55,7 +61,7 @@ def extend(roster: Roster) -> Node:
 def _retry(draft: Draft, asked: Task, coordinator: str) -> None:
     """The task keeps its own terms, the user's check among them. New words come as feedback."""
     is_new = asked.brief not in ("", draft.task(asked.id).brief)
-    give_fresh_attempts(draft, asked.id, "it is in the new plan", coordinator)
+    give_fresh_attempts(draft, asked.id, Reason("new_plan", "it is in the new plan"), coordinator)
     draft.patch(
         asked.id,
         stage=Stage.WORK,
@@ -71,7 +77,9 @@ def _replace_failures(draft: Draft) -> None:
             for task_id in (failed, *draft.downstream(failed)):
                 if draft.status(task_id) != TaskStatus.REPLACED:
                     draft.patch(task_id, status=TaskStatus.REPLACED)
-                    draft.log(Kind.REPLACED, "the new plan does without it", task_id)
+                    draft.log(
+                        Kind.REPLACED, Reason("new_plan", "the new plan does without it"), task_id
+                    )
 
 
 def _add(draft: Draft, parent_id: str, made: Extension, author: str) -> None:
@@ -101,7 +109,7 @@ def _add(draft: Draft, parent_id: str, made: Extension, author: str) -> None:
             old = changed.get(needed) or draft.planned(needed)
             changed[needed] = old.model_copy(update={"dependants": [*old.dependants, task.id]})
         draft.add_task(task.id)
-        draft.log(Kind.PLANNED, task.brief or "no brief", task.id, author)
+        draft.log(Kind.PLANNED, Reason("new_task", task.brief or "no brief"), task.id, author)
     if not is_plan:
         parts = [*parent.parts, *(task.id for task in made.new.values())]
         changed[parent_id] = parent.model_copy(update={"parts": parts})

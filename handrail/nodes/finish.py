@@ -8,7 +8,9 @@ from handrail.nodes.node import Node
 from handrail.state import (
     GOAL,
     Entry,
+    Halt,
     Kind,
+    Reason,
     Result,
     Roster,
     RunReason,
@@ -31,7 +33,7 @@ def finish(roster: Roster, executor: Executor) -> Node:
         executor.close(view)
         closing = _closing(view, stop_reason(view))
         # A resume that could do nothing leaves the ledger as it was.
-        news = [] if closing.to_json() == state["ledger"][-1] else [closing]
+        news = [] if _is_logged(view, closing) else [closing]
         ledger = [entry.to_json() for entry in news]
         result = result_of(view, roster, news)
         concluded = in_brief(result.shared)
@@ -53,14 +55,32 @@ def unsaved_result(view: StateView, roster: Roster, error: StorageError) -> Resu
 
 def _closing(view: StateView, stopped: Reached[RunReason] | None) -> Entry:
     if stopped:
-        kind, reason = Kind.STOPPED, str(stopped)
+        kind, reason = Kind.STOPPED, stopped.as_reason()
     elif asked := view.state["questions"]:
-        kind, reason = Kind.WAITING, f"for answers to {plural(len(asked), 'question')}"
+        kind, reason = (
+            Kind.WAITING,
+            Reason(
+                "questions",
+                f"for answers to {plural(len(asked), 'question')}",
+                questions=len(asked),
+            ),
+        )
     elif idle := sum(view.status(name) == TaskStatus.UNCHANGED for name in view.task_ids):
-        kind, reason = Kind.DONE, f"{plural(idle, 'task')} changed nothing; any others are accepted"
+        kind, reason = (
+            Kind.DONE,
+            Reason(
+                "all_passed", f"{plural(idle, 'task')} changed nothing; any others are accepted"
+            ),
+        )
     else:
-        kind, reason = Kind.DONE, "every task is accepted"
-    return Entry(step=view.state["step"], kind=kind, reason=reason)
+        kind, reason = Kind.DONE, Reason("all_passed", "every task is accepted")
+    return Entry.of(view.state["step"], kind, reason)
+
+
+def _is_logged(view: StateView, closing: Entry) -> bool:
+    last, halt = view.ledger(-1)[0], view.arrival
+    has_detail = not isinstance(halt, Halt) or halt.detail in last.reason
+    return (last.kind, last.code) == (closing.kind, closing.code) and has_detail
 
 
 def _result(

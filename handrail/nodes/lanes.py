@@ -12,6 +12,7 @@ from handrail.state import (
     Done,
     Failed,
     Kind,
+    Reason,
     Receipt,
     Roster,
     Split,
@@ -53,12 +54,17 @@ def recipient(roster: Roster) -> Node:
         if isinstance(returned, Starved):
             handoffs = draft.progress(task_id).handoffs - 1
             draft.patch(task_id, starved=returned, handoffs=handoffs)
+        elif isinstance(returned, Failed):
+            fault = Reason("failed", returned.reason) if returned.reason else None
         elif not isinstance(returned, Done):
-            fault = getattr(returned, "reason", f"a woken role cannot return a {returned.kind}")
+            fault = Reason("wrong_return", f"a woken role cannot return a {returned.kind}")
         elif write := draft.shared_write(task_id, draft.now):
             since = draft.leases[receipt.lease_id].since
-            fault = roster.shared.refusal(write, draft.admitted(), since)
-            if not fault:
+            if said := roster.shared.fault(write, draft.admitted()):
+                fault = Reason("bad_shared_value", said)
+            elif said := roster.shared.conflict(write, draft.admitted(), since):
+                fault = Reason("shared_conflict", said)
+            else:
                 draft.merge("shared", {str(draft.now): write.to_json()})
         if fault:
             draft.log(Kind.REFUSED, fault, task_id, receipt.role)
@@ -83,7 +89,9 @@ def lander() -> Node:
         if landing.head != landing.base:
             draft.writes["head"] = landing.head
             role = draft.progress(landing.task_id).role
-            draft.log(Kind.LANDED, f"commit {landing.head}", landing.task_id, role)
+            draft.log(
+                Kind.LANDED, Reason("commit", f"commit {landing.head}"), landing.task_id, role
+            )
         return draft.update()
 
     return note_landing
@@ -97,7 +105,9 @@ def auditor() -> Node:
         # After an undo, what remains may still hold a red check of another task's.
         draft.writes["audit"] = "due" if audit.red else "passed"
         said = f"on everything together, {audit.red}" if audit.red else "the checks pass together"
-        draft.log(Kind.AUDITED, said, audit.broken)
+        draft.log(
+            Kind.AUDITED, Reason("check_failed" if audit.red else "passed", said), audit.broken
+        )
         if audit.culprit:
             _undo(draft, audit.culprit)
         return draft.update()
@@ -114,7 +124,11 @@ def _undo(draft: Draft, culprit: str) -> None:
         draft.patch(landing.task_id, status=TaskStatus.OPEN, landing=None)
         draft.merge("shared", {str(draft.progress(landing.task_id).work): None})
         draft.count("closed", -1)
-        reason = "it broke a check" if landing.task_id == culprit else f"it landed after {culprit}"
+        reason = (
+            Reason("broke_check", "it broke a check")
+            if landing.task_id == culprit
+            else Reason("landed_later", f"it landed after {culprit}")
+        )
         draft.log(Kind.UNDONE, reason, landing.task_id)
     stale = f"task {culprit!r}, which this work was built on, was undone; see its new output"
     for later in draft.downstream(culprit):
@@ -189,11 +203,11 @@ def _note_return(draft: Draft) -> Receipt:
                 draft.set_tally(receipt.role, starved=tally.starved + 1, needs=least)
     if isinstance(returned, Work | Verdict) and returned.signals:
         account += f", signalling {', '.join(returned.signals)}"
-    draft.log(Kind.RETURNED, account, receipt.task_id, receipt.role or None)
+    draft.log(Kind.RETURNED, Reason(returned.kind, account), receipt.task_id, receipt.role or None)
     for refusal in receipt.refusals:
-        draft.log(Kind.REFUSED, refusal, receipt.task_id, receipt.role)
+        draft.log(Kind.REFUSED, Reason("in_turn", refusal), receipt.task_id, receipt.role)
     for notice in receipt.notices:
-        draft.log(Kind.NOTICE, notice, receipt.task_id, receipt.role)
+        draft.log(Kind.NOTICE, Reason("notice", notice), receipt.task_id, receipt.role)
     post(draft, receipt)
     weigh(draft, receipt)
     return receipt

@@ -1,6 +1,6 @@
 """Messages between roles. They stay with their task, so an answer finds the work that asked."""
 
-from handrail.state import GOAL, Failed, Kind, Lease, Receipt, Starved
+from handrail.state import GOAL, Failed, Kind, Lease, Reason, Receipt, Starved
 from handrail.state.draft import Draft
 from handrail.state.messages import Posted
 
@@ -25,4 +25,6 @@ def post(draft: Draft, receipt: Receipt) -> None:
     sent = [Posted(draft.now, place, message.to) for place, message in enumerate(receipt.messages)]
     draft.set_mail(task_id, [*draft.mail(task_id), *sent])
     for posted in sent:
-        draft.log(Kind.SENT, f"to {posted.to}", task_id, receipt.role)
+        draft.log(
+            Kind.SENT, Reason("message", f"to {posted.to}", to=posted.to), task_id, receipt.role
+        )

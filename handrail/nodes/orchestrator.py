@@ -17,6 +17,7 @@ from handrail.state import (
     Kind,
     Lease,
     Opened,
+    Reason,
     Receipt,
     Roster,
     Split,
@@ -44,7 +45,7 @@ def orchestrator(roster: Roster) -> Node:
             case Checking():
                 _set_checking(draft, lease := draft.leases[arrival.lease_id], is_checking=True)
                 said = "its check is slow, so its lane is free for other work"
-                draft.log(Kind.CHECKING, said, lease.task_id, lease.role)
+                draft.log(Kind.CHECKING, Reason("slow_check", said), lease.task_id, lease.role)
             case Answered():
                 for task_id in take_answers(draft, arrival.answers):
                     follow_up(draft, roster, task_id)
@@ -76,11 +77,24 @@ def _open(draft: Draft, roster: Roster, opened: Opened) -> None:
     if draft.now == 0:
         where = f", on {opened.branch} from {opened.head}" if opened.branch else ""
         tasks = plural(len(draft.task_ids), "task")
-        draft.log(Kind.OPENED, f"goal {draft.goal.id}, {tasks}{where}")
+        draft.log(
+            Kind.OPENED,
+            Reason(
+                "started",
+                f"goal {draft.goal.id}, {tasks}{where}",
+                goal=draft.goal.id,
+                tasks=len(draft.task_ids),
+            ),
+        )
     elif opened.limits or draft.leases:
         changes = [f"{name} is now {value}" for name, value in opened.limits.items()]
         taken_up = [f"taking up {lease_id}" for lease_id in draft.leases]
-        draft.log(Kind.OPENED, "resumed: " + ", ".join(changes + taken_up))
+        draft.log(
+            Kind.OPENED,
+            Reason(
+                "resumed", "resumed: " + ", ".join(changes + taken_up), leases=list(draft.leases)
+            ),
+        )
     for lease in draft.leases.values():
         if lease.is_checking:  # with a journal that did not last, its agent will run again
             _set_checking(draft, lease, is_checking=False)
@@ -94,7 +108,7 @@ def _open(draft: Draft, roster: Roster, opened: Opened) -> None:
     ):
         draft.patch(GOAL, attempt=1, reason=None)  # the goal's check may pass by now
     for notice in opened.notices:
-        draft.log(Kind.NOTICE, notice)
+        draft.log(Kind.NOTICE, Reason("notice", notice))
     for *_, task_id in draft.state["queue"]:
         starved = draft.progress(task_id).starved
         is_by_the_run = starved and starved.cap in ("max_tokens", "max_usd")

@@ -12,6 +12,7 @@ from handrail.state import (
     Json,
     Kind,
     Question,
+    Reason,
     Stage,
     StateView,
     TaskStatus,
@@ -71,7 +72,11 @@ def withdraw_question(draft: Draft, task_id: str) -> None:
     for question in draft.questions() if draft.status(task_id) == TaskStatus.WAITING else ():
         if question.task_id == task_id:
             _close(draft, question)
-            draft.log(Kind.REOPENED, f"question {question.id} no longer needs an answer", task_id)
+            draft.log(
+                Kind.REOPENED,
+                Reason("question_withdrawn", f"question {question.id} no longer needs an answer"),
+                task_id,
+            )
 
 
 def take_answers(draft: Draft, answers: dict[str, str]) -> list[str]:
@@ -80,12 +85,12 @@ def take_answers(draft: Draft, answers: dict[str, str]) -> list[str]:
     for question in asked:
         task_id, text = question.task_id, answers[question.id]
         _close(draft, question)
-        draft.log(Kind.ANSWERED, text, task_id)
+        draft.log(Kind.ANSWERED, Reason("answer", text), task_id)
         if question.is_approval and approves(text):
-            draft.log(Kind.APPROVED, "by a person", task_id)
+            draft.log(Kind.APPROVED, Reason("by_person", "by a person"), task_id)
             continue
         if question.is_approval:
-            draft.log(Kind.REFUSED, "a person wants a change", task_id)
+            draft.log(Kind.REFUSED, Reason("by_person", "a person wants a change"), task_id)
         _tell(draft, task_id, Answer(question=question.text, text=text))
     return [question.task_id for question in asked]
 
@@ -95,7 +100,11 @@ def take_retries(draft: Draft, notes: dict[str, str]) -> None:
         progress = draft.progress(task_id)
         if progress.status != TaskStatus.FAILED:
             continue
-        give_fresh_attempts(draft, task_id, f"a person gives it fresh attempts: {note}".strip(": "))
+        give_fresh_attempts(
+            draft,
+            task_id,
+            Reason("retried", f"a person gives it fresh attempts: {note}".strip(": ")),
+        )
         draft.patch(task_id, retries=progress.retries + 1, replans=0)
         if note:
             question = _HOW_TO_GO_ON.format(reason=progress.reason)
@@ -105,7 +114,16 @@ def take_retries(draft: Draft, notes: dict[str, str]) -> None:
 def _ask(draft: Draft, question: Question, role: str | None = None) -> None:
     draft.merge("questions", {question.id: question.to_json()})
     draft.patch(question.task_id, status=TaskStatus.WAITING)
-    draft.log(Kind.ASKED, f"[{question.id}] {question.text}", question.task_id, role)
+    draft.log(
+        Kind.ASKED,
+        Reason(
+            "approval" if question.is_approval else "question",
+            f"[{question.id}] {question.text}",
+            id=question.id,
+        ),
+        question.task_id,
+        role,
+    )
 
 
 def _close(draft: Draft, question: Question) -> None:

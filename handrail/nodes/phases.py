@@ -1,6 +1,6 @@
 """Under a contract, the ledger tells each contract and each phase as it begins."""
 
-from handrail.state import GOAL, Kind, Lease, Roster
+from handrail.state import GOAL, Entry, Kind, Lease, Reason, Roster
 from handrail.state.contract import Phase
 from handrail.state.draft import Draft
 
@@ -8,9 +8,12 @@ from handrail.state.draft import Draft
 def open_contract(draft: Draft, roster: Roster) -> None:
     if not roster.orchestration:
         return
+    contract = roster.contract(draft.limits)
+    reason = Reason("contract", str(contract), **contract.model_dump(mode="json"))
     told = (entry for entry in reversed(draft.state["ledger"]) if entry["kind"] == Kind.CONTRACT)
-    if (contract := str(roster.contract(draft.limits))) != next(told, {}).get("reason"):
-        draft.log(Kind.CONTRACT, contract)
+    last = next(map(Entry.model_validate, told), None)
+    if last is None or not last.data.items() <= reason.data.items():
+        draft.log(Kind.CONTRACT, reason)
     _enter(draft, draft.contract_phase or Phase.ORCHESTRATION)
 
 
@@ -24,4 +27,4 @@ def note_phase(draft: Draft, roster: Roster, lease: Lease) -> None:
 def _enter(draft: Draft, phase: Phase) -> None:
     if phase != draft.writes.get("contract_phase", draft.contract_phase):
         draft.writes["contract_phase"] = phase.value
-        draft.log(Kind.PHASE, phase.value)
+        draft.log(Kind.PHASE, Reason(phase.value, phase.value))

@@ -3,7 +3,7 @@
 from graphlib import TopologicalSorter
 
 from handrail.nodes.schedule import queue_item
-from handrail.state import GOAL, Kind, Roster, TaskReason, TaskStatus
+from handrail.state import GOAL, Kind, Reason, Roster, TaskReason, TaskStatus
 from handrail.state.draft import Draft
 from handrail.state.frontier import CLOSED, PASSED
 from handrail.state.reached import may_replan, task_cap
@@ -57,7 +57,9 @@ def place_the_whole(draft: Draft, roster: Roster) -> None:
         _place(draft, roster, GOAL)
 
 
-def give_fresh_attempts(draft: Draft, task_id: str, reason: str, role: str | None = None) -> None:
+def give_fresh_attempts(
+    draft: Draft, task_id: str, reason: Reason, role: str | None = None
+) -> None:
     counts = {"attempt": 1, "handoffs": 0, "failed_reviews": 0, "stale": 0}
     draft.patch(task_id, status=TaskStatus.OPEN, reason=None, **counts)
     draft.count("closed", -1)
@@ -71,7 +73,7 @@ def _place(draft: Draft, roster: Roster, task_id: str) -> None:
     if reached := task_cap(draft, roster, task_id):
         draft.patch(task_id, status=TaskStatus.FAILED, reason=reached.reason, owns=False)
         draft.count("closed")
-        draft.log(Kind.FAILED, str(reached), task_id, progress.role)
+        draft.log(Kind.FAILED, reached.as_reason(), task_id, progress.role)
         _block_dependants(draft, task_id)
     else:
         draft.enqueue(queue_item(draft.planned(task_id), progress))
@@ -82,11 +84,15 @@ def _block_dependants(draft: Draft, failed: str) -> None:
     for later in draft.downstream(failed):
         if draft.status(later) == TaskStatus.OPEN:
             draft.patch(later, status=TaskStatus.BLOCKED, reason=reason)
-            draft.log(Kind.BLOCKED, f"{reason}: it needs {failed}", later)
+            draft.log(
+                Kind.BLOCKED,
+                Reason(reason.value, f"{reason}: it needs {failed}", needs=failed),
+                later,
+            )
 
 
 def _reopen(draft: Draft, task_id: str) -> None:
     if draft.status(task_id) == TaskStatus.FAILED:
         draft.count("closed", -1)
-    draft.log(Kind.REOPENED, "what had stopped it may no longer hold", task_id)
+    draft.log(Kind.REOPENED, Reason("unblocked", "what had stopped it may no longer hold"), task_id)
     draft.patch(task_id, status=TaskStatus.OPEN, reason=None)

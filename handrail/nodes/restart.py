@@ -12,6 +12,7 @@ from handrail.state import (
     Lease,
     Planned,
     Progress,
+    Reason,
     Roster,
     Stage,
     StateView,
@@ -35,7 +36,7 @@ def restart(view: StateView, roster: Roster, goal: Goal, old_id: str) -> Json:
         if task_id in state["tasks"]:
             _recast(draft, roster, planned, has_more_work=bool(tasks.keys() - state["tasks"]))
     said = f"forked from {old_id} after step {state['step']}; the charges above are that run's"
-    draft.log(Kind.OPENED, said)
+    draft.log(Kind.OPENED, Reason("forked", said))
     writes = draft.update()
     frontier = deep_merge(state["frontier"], writes.get("frontier", {}))
     return {

@@ -10,7 +10,7 @@ from collections import Counter
 from hashlib import blake2b
 from itertools import pairwise
 
-from handrail.state import Kind, Receipt, Transfer
+from handrail.state import Kind, Reason, Receipt, Transfer
 from handrail.state.draft import Draft
 from handrail.state.record import spelling
 
@@ -105,7 +105,15 @@ def weigh(draft: Draft, receipt: Receipt) -> None:
         draft.patch(task_id, stale=draft.progress(task_id).stale + 1)
         evidence = f"{len(new)} of its {different} different words are new to the task"
         draft.log(
-            Kind.STALE, f"{evidence}: {', '.join(new)}".removesuffix(": "), task_id, receipt.role
+            Kind.STALE,
+            Reason(
+                "few_new_words",
+                f"{evidence}: {', '.join(new)}".removesuffix(": "),
+                new=len(new),
+                different=different,
+            ),
+            task_id,
+            receipt.role,
         )
 
 

@@ -12,7 +12,7 @@ from handrail.nodes.clearance import release
 from handrail.nodes.mail import inbox_for, take
 from handrail.nodes.phases import note_phase
 from handrail.nodes.staffing import Staff
-from handrail.state import GOAL, Json, Kind, Lease, Planned, Progress, Roster, Stage
+from handrail.state import GOAL, Json, Kind, Lease, Planned, Progress, Reason, Roster, Stage
 from handrail.state.draft import Draft
 from handrail.state.reached import SPARE_TRIES, budget_cap, is_metered_review, share_cap, time_cap
 from handrail.state.scopes import GlobIndex
@@ -237,10 +237,18 @@ class Scheduler:
         draft, task_id = self._draft, lease.task_id
         progress = draft.progress(task_id)
         release(draft, lease)
-        reason = f"{lease.stage}, attempt {progress.attempt}"
+        reason = Reason(
+            lease.stage.value,
+            f"{lease.stage}, attempt {progress.attempt}",
+            attempt=progress.attempt,
+        )
         if draft.to_wake(task_id):
             draft.patch(task_id, handoffs=progress.handoffs + 1)
-            reason = f"woken by {plural(len(lease.inbox), 'message')}"
+            reason = Reason(
+                "woken",
+                f"woken by {plural(len(lease.inbox), 'message')}",
+                messages=len(lease.inbox),
+            )
         if lease.stage == Stage.WORK:
             if progress.role != lease.role:
                 draft.patch(task_id, role=lease.role or None, has_attempted=False)

@@ -12,6 +12,7 @@ from handrail.state import (
     Json,
     Kind,
     Landing,
+    Reason,
     Receipt,
     Stage,
     StateView,
@@ -55,7 +56,7 @@ class Refusal(Record):
     seen: dict[str, int]
 
 
-def refuse(state: TeamState, *feedback: str, fault: Fault = Fault.WORK) -> Send:
+def refuse(state: TeamState, *reasons: Reason | str, fault: Fault = Fault.WORK) -> Send:
     """For a gate to return. An edge cannot write to the state, so the reason travels with it."""
     require_run(state)
     view = SharedView(state)
@@ -64,18 +65,20 @@ def refuse(state: TeamState, *feedback: str, fault: Fault = Fault.WORK) -> Send:
     task_id = arrival.culprit if isinstance(arrival, Audit) else arrival.task_id
     assert task_id is not None, "an audit with no culprit has nothing to send back"
     progress = view.progress(task_id)
-    changes = _consequences(view, task_id, list(feedback), fault)
+    feedback = list(map(str, reasons))
+    changes = _consequences(view, task_id, feedback, fault)
     seen = {}
     if fault in (Fault.WORK, Fault.REJECTED) and is_in_sight(view, task_id):
         seen[mark := fingerprint(view, task_id, fault)] = view.now
         if mark in state["seen"]:
             changes |= {"reason": TaskReason.REPEAT, "failure": "the same work was refused twice"}
-    entry = Entry(
-        step=state["step"],
-        kind=Kind.REFUSED,
+    first = Reason.of(next(iter(reasons), ""))
+    entry = Entry.of(
+        state["step"],
+        Kind.REFUSED,
+        Reason(first.code, "\n".join(feedback), **first.data),
         task_id=task_id,
         role=arrival.role or None if isinstance(arrival, Receipt) else progress.role,
-        reason="\n".join(feedback),
         gate=GATES.get(lane_of(state["arrivals"][-1])),
     )
     refusal = Refusal(

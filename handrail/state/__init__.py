@@ -38,7 +38,7 @@ from handrail.state.frontier import (
 )
 from handrail.state.goal import GOAL, Goal, Task
 from handrail.state.handoff import Gate, Handoff, Remaining
-from handrail.state.ledger import Entry, Kind
+from handrail.state.ledger import Entry, Kind, Reason as Reason
 from handrail.state.limits import Limits
 from handrail.state.messages import Message
 from handrail.state.projection import Frontier, Standing

@@ -69,6 +69,10 @@ class Incident(Record):
     task_id: str | None = None
     role: str | None = None
 
+    @property
+    def code(self) -> str:
+        return "late_result" if self.kind == Kind.REFUSED else "notice"
+
 
 class Origin(Record):
     """Where a fork left the run that it came from."""

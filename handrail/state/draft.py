@@ -8,7 +8,7 @@ from pydantic_core import to_jsonable_python
 
 from handrail.reducers.merging import sorted_queue
 from handrail.state.frontier import Lease, Progress, TaskStatus
-from handrail.state.ledger import Entry, Kind
+from handrail.state.ledger import Entry, Kind, Reason
 from handrail.state.messages import Posted
 from handrail.state.record import Json, Update
 from handrail.state.spend import Charge, Tally, Usage
@@ -89,13 +89,13 @@ class Draft(SharedView):
     def log(
         self,
         kind: Kind,
-        reason: str,
+        reason: Reason | str,
         task_id: str | None = None,
         role: str | None = None,
         usage: Usage | None = None,
     ) -> None:
         step = self.state["step"] + self.writes.get("step", 0)
-        entry = Entry(step=step, kind=kind, task_id=task_id, role=role, reason=reason, usage=usage)
+        entry = Entry.of(step, kind, reason, task_id=task_id, role=role, usage=usage)
         self.writes.setdefault("ledger", []).append(entry.to_json())
 
     def book(self, charges: list[Charge]) -> None:
@@ -111,7 +111,7 @@ class Draft(SharedView):
             tally = self.tally(role)
             self.set_tally(role, spent=tally.spent + usage, charges=tally.charges + 1)
             reason = f"{usage} ({charge.basis}){charge.note and ': '}{charge.note}"
-            self.log(Kind.CHARGED, reason, task_id, role, usage)
+            self.log(Kind.CHARGED, Reason(charge.basis, reason), task_id, role, usage)
 
     def enqueue(self, item: list[Any]) -> None:
         self._queued[tuple(item)] = True

@@ -7,6 +7,7 @@ from handrail.errors import plural
 from handrail.state.arrivals import Halt
 from handrail.state.frontier import CLOSED, Progress, Stage, TaskStatus
 from handrail.state.goal import GOAL
+from handrail.state.ledger import Reason
 from handrail.state.limits import MAX_COUNT, Limits
 from handrail.state.reasons import RunReason, TaskReason
 from handrail.state.roster import Roster
@@ -17,16 +18,19 @@ STALE_REPLIES = 2
 # One task that the budget cannot cover may just be a large one. Several mean that it is spent.
 SPARE_TRIES = 2
 
-Reason = TypeVar("Reason", RunReason, TaskReason)
+Why = TypeVar("Why", RunReason, TaskReason)
 
 
 @dataclass(frozen=True)
-class Reached(Generic[Reason]):
-    reason: Reason
+class Reached(Generic[Why]):
+    reason: Why
     detail: str
 
     def __str__(self) -> str:
         return f"{self.reason}: {self.detail}"
+
+    def as_reason(self) -> Reason:
+        return Reason(self.reason.value, str(self))
 
 
 def steps_a_task(limits: Limits, roster: Roster) -> int:

@@ -18,6 +18,10 @@ from handrail.state.view import StateView
 class OutOfScope(Exception):
     """Its message is the feedback for the agent."""
 
+    def __init__(self, feedback: str, code: str = "invalid_split") -> None:
+        super().__init__(feedback)
+        self.code = code
+
 
 @dataclass
 class Extension:
@@ -33,7 +37,9 @@ class Extension:
 
 def extension(view: StateView, roster: Roster, parent_id: str, split: Split) -> Extension:
     if len(split.tasks) > view.max_tasks:
-        raise OutOfScope(f"max_tasks: a run may have {view.max_tasks}, not {len(split.tasks):,}")
+        raise OutOfScope(
+            f"max_tasks: a run may have {view.max_tasks}, not {len(split.tasks):,}", "max_tasks"
+        )
     if fault := too_large({"tasks": split.tasks}):
         raise OutOfScope(fault)
     names = Counter(task.id for task in split.tasks)
@@ -49,7 +55,8 @@ def extension(view: StateView, roster: Roster, parent_id: str, split: Split) -> 
         if wider := wider and list(filterfalse(_within(same.writes), wider)):
             raise OutOfScope(
                 f"task {task.id!r} asks to write {', '.join(wider)}; "
-                f"it may have only files within: {', '.join(allowed) or 'nothing'}"
+                f"it may have only files within: {', '.join(allowed) or 'nothing'}",
+                "out_of_scope",
             )
         try:
             roster.check_roles(task.id, task.role, ())
@@ -86,7 +93,8 @@ def _require_same_terms(task: Task, same: Task) -> None:
     for name in ("check", "rubric", "reviewers", "approval"):
         if getattr(task, name) not in (None, "", False, getattr(same, name)):
             raise OutOfScope(
-                f"task {task.id!r} brings its own {name}, which only the user can give"
+                f"task {task.id!r} brings its own {name}, which only the user can give",
+                "out_of_scope",
             )
 
 
@@ -159,7 +167,10 @@ def _require_room(view: StateView, parent_id: str, added: int) -> None:
     if view.planned(parent_id).depth >= view.limits.max_depth:
         raise OutOfScope(
             f"max_depth: tasks go only {plural(view.limits.max_depth, 'level')} deep, "
-            "so this one cannot be split; do it yourself"
+            "so this one cannot be split; do it yourself",
+            "max_depth",
         )
     if added > (room := max(view.max_tasks - len(view.task_ids), 0)):
-        raise OutOfScope(f"max_tasks: there is room for {plural(room, 'more task')}, not {added}")
+        raise OutOfScope(
+            f"max_tasks: there is room for {plural(room, 'more task')}, not {added}", "max_tasks"
+        )

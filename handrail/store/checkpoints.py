@@ -7,6 +7,7 @@ import json
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any, NamedTuple
 
 from pydantic_core import from_json
@@ -59,7 +60,7 @@ def ways_on(channel_values: Json) -> set[str]:
 
 class Checkpoints:
     def __init__(self, connection: Connection) -> None:
-        self._use = connection.use
+        self._use, self._mark_format = connection.use, cache(connection.mark_format)
         self.last_added: dict[str, str] = {}
         """The id of that checkpoint, by run."""
         self._unsaved: list[tuple[object, ...]] = []
@@ -83,6 +84,7 @@ class Checkpoints:
         """All that were added, in one commit."""
         if rows := self._unsaved:
             self._unsaved = []
+            self._mark_format()
             with self._use() as sql:
                 places = ",".join(["(?,?,?,?,?,?)"] * len(rows))
                 sql.execute(_ADD + places, [value for row in rows for value in row])

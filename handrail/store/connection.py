@@ -13,7 +13,8 @@ from pydantic import ValidationError
 from handrail.address import Address
 from handrail.errors import InputError, StorageError
 
-FORMAT = 1
+FORMAT = 2
+"""Format 1 has the same tables. Its ledger entries are migrated as they are read."""
 LOCKED_SECONDS = 15
 """How long another process may keep the database locked before the run stops."""
 SECONDS_FOR_A_LOOK = 0.2
@@ -91,6 +92,10 @@ class Connection(ABC):
     def _failed(self, message: str) -> StorageError:
         self.failure = None if self._recovers else message
         return StorageError(message)
+
+    @abstractmethod
+    def mark_format(self) -> None:
+        """Raise the database's format to ours, so that an older release refuses what we write."""
 
     @abstractmethod
     def insert(self, statement: str, values: Sequence[Any]) -> int:

@@ -89,6 +89,10 @@ class Postgres(Connection):
         cursor, query = self._cursors[statement]
         return cursor.execute(query, values)
 
+    def mark_format(self) -> None:
+        with self.use() as sql:
+            sql.execute(f"INSERT INTO handrail_format VALUES ({FORMAT}) ON CONFLICT DO NOTHING")
+
     def insert(self, statement: str, values: Sequence[Any]) -> int:
         with self.use():
             return int(self._one(f"{statement} RETURNING number", *values)[0])

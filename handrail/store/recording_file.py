@@ -22,7 +22,7 @@ from handrail.state.arrivals import is_turn
 from handrail.store.files import PRIVATE_FILE, is_part_of_a_database, make_room_for, write_whole
 from handrail.store.paths import Paths
 
-FORMAT = 1
+FORMAT = 2
 
 _TIMES = ("began", "seconds", "needed")
 """Running totals: on each line, one slow or dear turn would change all the lines after it."""
@@ -116,9 +116,9 @@ def _bodies(path: Path) -> Iterator[Json]:
         where, body = f"{path}, line {number}", _parsed(line)
         if number == 1 and "handrail_recording" not in body:
             raise InputError(f"{where}: this is not the start of a handrail recording, in UTF-8")
-        if number == 1 and (version := body["handrail_recording"]) != FORMAT:
+        if number == 1 and (version := body["handrail_recording"]) not in range(1, FORMAT + 1):
             raise InputError(
-                f"{where}: it has format {version!r}, and this handrail reads {FORMAT}"
+                f"{where}: it has format {version!r}, and this handrail reads up to {FORMAT}"
             )
         if not body:
             raise InputError(f"{where}: it is cut short or edited; record the run again")

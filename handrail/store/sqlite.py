@@ -63,6 +63,11 @@ class Sqlite(Connection):
             # In WAL mode this loses nothing to a kill. What must outlast a power cut says so.
             self.raw.execute("PRAGMA synchronous=NORMAL")
 
+    def mark_format(self) -> None:
+        with self.use() as sql:
+            if sql.execute("PRAGMA user_version").fetchone()[0] < FORMAT:
+                sql.execute(f"PRAGMA user_version = {FORMAT}")
+
     def insert(self, statement: str, values: Sequence[Any]) -> int:
         with self.use():
             return self.raw.execute(statement, values).lastrowid or 0
@@ -132,6 +137,9 @@ class ReadOnlySqlite(Connection):
             _is_new(path, create=False)
         # Where it may, the last one to close folds the log into the file, and that can be this one.
         self._reader = _Reader(path, may_fold_log=True)
+
+    def mark_format(self) -> NoReturn:
+        raise StorageError(f"{self} is open only for reading")
 
     def insert(self, statement: str, values: Sequence[Any]) -> int:
         raise StorageError(f"{self} is open only for reading")

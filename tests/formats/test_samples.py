@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import sqlite3
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -16,6 +18,7 @@ FORMATS = sorted(Path(__file__).parent.glob("[0-9]*"))
 @pytest.fixture(params=FORMATS, ids=lambda path: f"format {path.name}")
 def samples(request, isolated):
     shutil.copytree(request.param, ".", dirs_exist_ok=True)
+    return request.param
 
 
 def has(found, stored):
@@ -34,8 +37,10 @@ def test_the_present_formats_have_samples():
 def test_a_finished_run_gives_its_result_with_no_agent_called(samples):
     turns, stored = [], json.loads(Path("finished.json").read_text())
     team = newsroom(turns.append)
+    assert has(team.resume("article", "finished.db").model_dump(mode="json"), stored)
+    for entry in stored["ledger"]:
+        del entry["reason"]  # a replay words it as this release does
     for result in [
-        team.resume("article", "finished.db"),
         team.replay("article", "finished.db", goal=ARTICLE),
         team.replay("finished.jsonl", goal=ARTICLE),
     ]:
@@ -75,7 +80,31 @@ def test_a_killed_repair_goes_on_from_its_stored_spec_and_its_branch(samples, cl
     resumed = json.loads(cli("resume", "repair", "--db", "repair.db", "--json").stdout)
     assert (resumed["status"], resumed["spend"]["usd"]) == ("done", 1)
     assert git("repo", "log", "--format=%s", "main..handrail/repair").split() == [*"cba"]
-    assert repair().team.replay("repair", "repair.db").model_dump(mode="json") == resumed
+    replayed = repair().team.replay("repair", "repair.db").model_dump(mode="json")
+    for entry in resumed["ledger"]:
+        del entry["reason"], entry["code"], entry["data"]
+    assert has(replayed, resumed)
+
+
+def test_only_writing_to_a_database_raises_its_format(samples):
+    def version():
+        with closing(sqlite3.connect("mid-run.db")) as db:
+            return db.execute("PRAGMA user_version").fetchone()[0]
+
+    newsroom().replay("article", "mid-run.db")
+    assert version() == int(samples.name)
+    see_through(newsroom(), "article", "mid-run.db")
+    assert version() == connection.FORMAT
+    assert newsroom().replay("article", "mid-run.db").status == "done"
+
+
+def test_stored_entries_have_the_codes_that_a_run_gives_today(samples):
+    stored = newsroom().resume("article", "finished.db").ledger
+    replayed = newsroom().replay("article", "finished.db").ledger
+    pairs = {(old.code, new.code) for old, new in zip(stored, replayed, strict=True)}
+    assert len(pairs) > 20
+    assert {new for old, new in pairs if old != new} <= {"failed", "rejected", "gate", "notice"}
+    assert {old for old, new in pairs if old != new} <= {"custom"}
 
 
 @pytest.mark.parametrize(

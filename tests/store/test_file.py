@@ -33,7 +33,7 @@ def files():
 
 def newer():
     team(["true"]).run(goal(), "db")
-    sql("PRAGMA user_version = 2")
+    sql("PRAGMA user_version = 3")
 
 
 @pytest.mark.parametrize(
@@ -42,7 +42,7 @@ def newer():
         (lambda: write(".", {"db": "my notes, " * 200}), "file is not a database"),
         (lambda: sql("CREATE TABLE checkpoints (x)"), "belongs to another program"),
         (lambda: sql("PRAGMA journal_mode=WAL; CREATE TABLE t (x)"), "belongs to another program"),
-        (newer, "has format 2, and this handrail reads up to 1"),
+        (newer, "has format 3, and this handrail reads up to 2"),
     ],
 )
 def test_a_foreign_or_newer_file_is_refused_by_name_and_left_unchanged(make, message, tmp_path):

@@ -220,7 +220,7 @@ def test_two_goes_at_a_run_differ_only_in_their_times():
             lambda lines: [*lines[:3], "<<<<<<< HEAD\n", *lines[3:]],
             "line 4: it is cut short or edited",
         ),
-        (lambda lines: [lines[0].replace(": 1,", ": 2,"), *lines[1:]], "line 1: it has format 2"),
+        (lambda lines: [lines[0].replace(": 2,", ": 3,"), *lines[1:]], "line 1: it has format 3"),
         (lambda lines: [], "line 1: this is not the start of a handrail recording"),
     ],
 )

@@ -1,4 +1,4 @@
-"""All that users' programs can lean on, a line for each fact."""
+"""What the user docs show, and so what users' programs can rely on: a line for each fact."""
 
 import dataclasses
 import inspect
@@ -13,7 +13,8 @@ from pathlib import Path
 from pydantic import BaseModel
 from typing_extensions import is_typeddict
 
-from handrail import Result
+import handrail
+from handrail import Result, reducers, testing
 from handrail.budget import Reservation
 from handrail.cli.commands import app
 from handrail.remote import Worker
@@ -21,32 +22,17 @@ from handrail.spec import Plan
 from handrail.spec.schema import SpecFile
 from tests.forks import call_handrail
 from tests.kit import PEERS, launch_spec, write
+from tests.pages import PAGES, ROOT
 
 RECORD = Path(__file__).with_name("record.txt")
-PACKAGES = ["", ".graph", ".nodes", ".state", ".reducers", ".runtime", ".spec", ".testing"]
-
 MADE_BY_HANDRAIL = {"Frontier", "Reservation", "Run", "Snapshot", "Spec", "Step", "Turn", "Worker"}
 """Users get these from handrail, so how they are made may change."""
-THE_RUNTIMES_SIDE = {
-    "Turn": "account view roster lease launcher outbox refusals glimpsed reached",
-    "Reservation": "granted take atake close",
-    "Spec": "stored from_stored",
-    "Run": "show_on",
+NOT_FOR_USERS = {
+    "Turn": "account roster lease outbox refusals view",
+    "Limits": "changed",
     "Snapshot": "view",
-    "Role": "signature",
-    "Done": "keeps_output",
-    "Transfer": "keeps_output",
-    "Limits": "changed caps_dollars_of with_shares",
-    "Orchestration": "elect applied_to why_alone",
 }
-FOR_A_USERS_NODE = {
-    "Draft": "__init__ receipt task output log update",
-    "Executor": "",
-    "Receipt": "task_id role returned check change",
-    "Roster": "__init__ roles workers reviewers coordinator limits",
-    "StateView": "__init__ state goal limits spend task_ids task status receipt output ledger",
-}
-"""Of these classes, which the scheduler works with too, only this much is public."""
+"""Members whose names the docs use for something else."""
 
 # It keeps what it is given, and what `status` tells it.
 AGENT = """
@@ -74,24 +60,53 @@ def facts():
     return {*_of_python(), *_of_commands(), *_of_schemas(), *_of_a_run()}
 
 
+def _user_docs():
+    """The code in each page, notebook and example."""
+    for page in PAGES:
+        if page.stem not in ("architecture", "contributing", "CHANGELOG"):
+            yield "\n".join(re.findall(r"```.*?```|`[^`]+`", page.read_text(), re.DOTALL))
+    for notebook in ROOT.glob("notebooks/*.ipynb"):
+        cells = json.loads(notebook.read_text())["cells"]
+        yield "\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code")
+    yield from (example.read_text() for example in ROOT.glob("examples/**/*.py"))
+
+
+def _shown_in(code):
+    """Each (package, name) that the code takes from below the root."""
+    for package, names in re.findall(r"from (handrail\.\w+) import ([\w, ]+)", code):
+        yield from ((package, name) for name in names.split(", "))
+    yield from re.findall(r"(?<![\w./])(handrail\.(?:graph|spec))\.(\w+)", code)
+    yield from (("handrail.nodes", name) for name in re.findall(r"(?<!\.)nodes\.(\w+)", code))
+
+
 def _of_python():
-    named = {Reservation: "turn.reserve()", Worker: "team.worker()"}
-    yield from (line for kind, name in named.items() for line in _of_class(name, kind))
-    for package in (f"handrail{each}" for each in PACKAGES):
-        for name in (module := import_module(package)).__all__:
-            value, whole = getattr(module, name), f"{package}.{name}"
-            if not inspect.isclass(value) or not value.__module__.startswith("handrail"):
-                yield whole + _signature(value)
-            elif named.setdefault(value, whole) != whole:
-                yield f"{whole} is {named[value]}"
-            else:
-                yield from _of_class(whole, value)
+    docs = list(_user_docs())
+    words = set(re.findall(r"\w+", "\n".join(docs)))
+    shown = {("handrail", name): words for name in handrail.__all__}
+    shown |= {("handrail.reducers", name): words for name in words & {*reducers.__all__}}
+    shown |= {("handrail.testing", name): words for name in testing.__all__}
+    for code in docs:
+        for package, name in _shown_in(code):
+            # Of a class that the scheduler uses too, only what an example calls is public.
+            is_shared = package in ("handrail.state", "handrail.nodes", "handrail.runtime")
+            used = set(re.findall(r"\.(\w+)", code)) if is_shared else words
+            shown[package, name] = shown.get((package, name), set()) | used
+    yield from _of_class("turn.reserve()", Reservation, {"settle"})
+    yield from _of_class("team.worker()", Worker, words)
+    for (package, name), members in shown.items():
+        value = getattr(import_module(package), name)
+        if inspect.ismodule(value):
+            continue
+        if inspect.isclass(value):
+            yield from _of_class(f"{package}.{name}", value, members)
+        else:
+            yield f"{package}.{name}{_signature(value)}"
 
 
-def _of_class(name, kind):
+def _of_class(name, kind, shown):
     own = [base for base in kind.__mro__ if base.__module__.startswith("handrail")]
     is_made_by_users = kind.__name__ not in MADE_BY_HANDRAIL
-    hidden = THE_RUNTIMES_SIDE.get(kind.__name__, "").split()
+    shown = shown - {*NOT_FOR_USERS.get(kind.__name__, "").split()}
     yield name
     if issubclass(kind, Exception):
         yield from (f"{name} derives from {base.__name__}" for base in kind.__mro__[1:-3])
@@ -118,10 +133,8 @@ def _of_class(name, kind):
     protocols |= (
         {"__init__"} if is_made_by_users and not getattr(kind, "_is_protocol", 0) else set()
     )
-    if kind.__name__ in FOR_A_USERS_NODE:
-        said = {key: said[key] for key in FOR_A_USERS_NODE[kind.__name__].split()}
     for key, text in said.items():
-        if (key in protocols or not key.startswith("_")) and key not in hidden:
+        if key in protocols or (key in shown and not key.startswith("_")):
             yield f"{name}.{key}{text}"
 
 

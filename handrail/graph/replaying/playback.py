@@ -34,6 +34,7 @@ _OF_THE_GOAL = ("objective", "constraints")
 _OF_THE_WHOLE = ("rubric", "check", "writes")
 OF_A_ROLE = [name for name in Signature.model_fields if name != "lane"]
 
+_NO_ENTRY = "nothing more"
 ENDS_HERE = "the recording ends here"
 
 
@@ -137,8 +138,10 @@ class Playback:
         concluded = self.recording.concluded if is_last else None
         unseen = slice(self._compared, min(len(ours), len(theirs)) if concluded is None else None)
         for recorded, replayed in zip_longest(theirs[unseen], ours[unseen]):
-            if not self.recording.alike(recorded, replayed):
-                raise self._divergence(recorded or {}, replayed or {})
+            if recorded != replayed:
+                self._compare_entries(
+                    *(Entry.model_validate(each) if each else None for each in (recorded, replayed))
+                )
             self._compared += 1
         self._compare_shared(view.state["step"], concluded or {}, view.state.get("concluded", {}))
 
@@ -168,15 +171,10 @@ class Playback:
         if not self.recording.alike(recorded, replayed):
             raise Divergence(step, field, recorded, replayed)
 
-    def _divergence(self, recorded: Json, replayed: Json) -> Divergence:
-        field = next(
-            name
-            for name in ("kind", *Entry.model_fields)
-            if not self.recording.alike(recorded.get(name), replayed.get(name))
-        )
-        step = min(entry["step"] for entry in (recorded, replayed) if entry)
-        about = "".join(
-            f"\n  {name}: {Entry.model_validate(entry) if entry else 'nothing more'}"
-            for name, entry in (("recorded", recorded), ("replayed", replayed))
-        )
-        return Divergence(step, f"ledger.{field}", recorded.get(field), replayed.get(field), about)
+    def _compare_entries(self, recorded: Entry | None, replayed: Entry | None) -> None:
+        alike = self.recording.alike
+        if field := recorded.difference(replayed, alike) if recorded and replayed else "kind":
+            step = min(entry.step for entry in (recorded, replayed) if entry)
+            values = (entry and entry.to_json().get(field) for entry in (recorded, replayed))
+            about = f"\n  recorded: {recorded or _NO_ENTRY}\n  replayed: {replayed or _NO_ENTRY}"
+            raise Divergence(step, f"ledger.{field}", next(values), next(values), about)

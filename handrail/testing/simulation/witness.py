@@ -127,5 +127,5 @@ class Witness:
                 self._broken += promises.at_a_landing(facts, view, task_id)
             case Kind.REOPENED:
                 facts.failures[task_id] = facts.moves[task_id] = 0
-            case Kind.HANDED_OFF if not entry.reason.endswith("review"):
+            case Kind.HANDED_OFF if entry.code == "to_worker":
                 facts.moves[task_id] += 1

@@ -43,8 +43,8 @@ def test_a_database_that_cannot_be_used(postgres, silent, cli):
 
 def test_a_newer_format_is_refused(postgres):
     team(["true"]).run(goal(), db := postgres.new_db(), "r")
-    postgres.sql("UPDATE handrail_format SET version = 2", db)
-    with pytest.raises(InputError, match="has format 2, and this handrail reads up to 1"):
+    postgres.sql("UPDATE handrail_format SET version = 3", db)
+    with pytest.raises(InputError, match="has format 3, and this handrail reads up to 2"):
         team(["true"]).resume("r", db)
 
 

@@ -4,6 +4,7 @@ import subprocess
 
 import pytest
 
+from handrail.store.connection import FORMAT
 from tests.formats.runs import newsroom, see_through
 from tests.formats.test_samples import FORMATS
 from tests.servers import PROGRAMS
@@ -17,3 +18,4 @@ def test_a_killed_run_resumes_and_repeats_no_recorded_turn(samples, postgres):
     result = see_through(newsroom(turns.append), "article", db)
     assert (result.output, result.spend.uncertain.tokens) == ("Owls, in full", 100)
     assert "research" not in [turn.handoff.task_id for turn in turns]
+    assert postgres.sql("SELECT max(version) FROM handrail_format", db) == [(FORMAT,)]
