@@ -9,8 +9,8 @@ from typing import Any
 from unittest import mock
 
 from benchmarks.work import new_db, tasks_run
+from handrail.engine import driver
 from handrail.graph import wiring
-from handrail.graph.driving import drive
 from handrail.runtime import session
 from handrail.store.saver import Saver
 
@@ -43,7 +43,7 @@ def breakdown() -> dict[str, float]:
         return graph
 
     with ExitStack() as patches, new_db() as db:
-        patches.enter_context(mock.patch.object(drive, "wire", timed_wire))
+        patches.enter_context(mock.patch.object(driver, "wire", timed_wire))
         for part, owner, name in (
             ("jobs", session, "outcome_of"),
             ("checkpoints", Saver, "put"),

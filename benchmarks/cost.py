@@ -16,7 +16,7 @@ from benchmarks.apart import apart, by_name
 from benchmarks.breakdown import breakdown
 from benchmarks.work import handoffs_run, new_db, tasks_run
 from handrail import Goal, Team
-from handrail.graph.driving.checkpoints import config_for
+from handrail.graph.replay import config_for
 from handrail.store import Store
 
 Work = Callable[[int], tuple[Team, Goal]]

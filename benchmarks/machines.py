@@ -21,7 +21,7 @@ from benchmarks.apart import apart, by_name
 from benchmarks.peers.scripts import text_of
 from benchmarks.work import AMPLE_TOKENS, approve, tasks_run
 from handrail import Result, Turn
-from handrail.graph.driving.checkpoints import config_for
+from handrail.graph.replay import config_for
 from handrail.spec import load_spec
 from handrail.threads import spawn
 from tests.servers import Postgres, Temporal

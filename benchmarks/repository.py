@@ -13,9 +13,9 @@ from unittest import mock
 
 from benchmarks.apart import apart
 from handrail import Goal, Limits, Role, Task, Team, Turn, Verdict, Workspace
+from handrail.models import Finished, Stage
 from handrail.runtime import jobs
 from handrail.runtime.turns import Job
-from handrail.state import Finished, Stage
 
 TASKS, LANES = 8, 4
 FILES_A_FOLDER = 20

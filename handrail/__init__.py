@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from handrail.agents import Turn, current_turn
+    from handrail.engine.run import Run
+    from handrail.engine.team import Team
     from handrail.errors import Divergence, InputError, RunBusy, RunStopped, StorageError
-    from handrail.graph import Run, Team
-    from handrail.state import (
+    from handrail.models import (
         Ask,
         CodingCli,
         Done,
@@ -19,16 +20,14 @@ if TYPE_CHECKING:
         Orchestration,
         Price,
         Question,
-        Result,
         Role,
-        Snapshot,
         Split,
-        Step,
         Task,
         Transfer,
         Verdict,
         Workspace,
     )
+    from handrail.views.snapshot import Result, Snapshot, Step
 
 __all__ = [
     "Ask",
@@ -66,7 +65,14 @@ __all__ = [
 def __getattr__(name: str) -> object:
     """LangGraph takes a second to import, which `handrail --help` should not wait for."""
     if name in __all__:
-        for package in ("errors", "state", "agents", "graph"):
+        for package in (
+            "errors",
+            "models",
+            "views.snapshot",
+            "agents",
+            "engine.run",
+            "engine.team",
+        ):
             if found := getattr(import_module(f"handrail.{package}"), name, None):
                 return found
     raise AttributeError(f"module 'handrail' has no attribute {name!r}")

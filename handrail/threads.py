@@ -1,12 +1,13 @@
-"""Threads that never keep the process alive, and waits that can be cut short."""
+"""Threads that never keep the process alive, waits that can be cancelled, and stop signals."""
 
 import asyncio
 import math
+import signal
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, InvalidStateError, wait
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from contextvars import copy_context
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -65,48 +66,48 @@ class OutOfTime(Exception):
 
 
 @dataclass(frozen=True)
-class Leash:
+class CancelScope:
     """What a job runs under: the run's stop signal, a deadline, and a loop for async agents."""
 
     loop: asyncio.AbstractEventLoop | None = None
     seconds_left: Callable[[], float] = lambda: math.inf
-    _warned: Future[None] = field(default_factory=Future)
-    _pulled: Future[None] = field(default_factory=Future)
+    _stopping: Future[None] = field(default_factory=Future)
+    _cancelled: Future[None] = field(default_factory=Future)
 
-    def within(self, seconds: float, excused: Callable[[], float] = lambda: 0) -> "Leash":
+    def within(self, seconds: float, excused: Callable[[], float] = lambda: 0) -> "CancelScope":
         """With a deadline, which is put off by the seconds that are `excused`."""
         deadline = clock.now() + seconds
         return replace(self, seconds_left=lambda: deadline + excused() - clock.now())
 
-    def warn(self) -> None:
+    def begin_stop(self) -> None:
         """Say that the run is stopping. What is under way may still finish."""
         with suppress(InvalidStateError):
-            self._warned.set_result(None)
+            self._stopping.set_result(None)
 
-    def pull(self) -> None:
+    def cancel(self) -> None:
         """End every wait on this leash and on those made from it."""
-        self.warn()
+        self.begin_stop()
         with suppress(InvalidStateError):
-            self._pulled.set_result(None)
+            self._cancelled.set_result(None)
 
     def wait_for_stop(self) -> NoReturn:
-        self.wait_for(self._warned)
+        self.wait_for(self._stopping)
         raise Stopped
 
     def is_done_before_a_stop(self, work: Future[Any]) -> bool:
-        wait([work, self._warned], return_when=FIRST_COMPLETED)
+        wait([work, self._stopping], return_when=FIRST_COMPLETED)
         return work.done()
 
     def check(self) -> None:
-        if self._pulled.done():
+        if self._cancelled.done():
             raise Stopped
 
     @property
     def is_stopping(self) -> bool:
-        return self._warned.done()
+        return self._stopping.done()
 
     def wait_for(self, work: Future[T]) -> T:
-        either: list[Future[Any]] = [work, self._pulled]
+        either: list[Future[Any]] = [work, self._cancelled]
         while not work.done():
             self.check()
             if (left := self.seconds_left()) <= 0:
@@ -156,3 +157,39 @@ def background_loop() -> asyncio.AbstractEventLoop:
             _loops.append(asyncio.new_event_loop())
             spawn(_loops[0].run_forever)
         return _loops[0]
+
+
+_ORDERLY = 2  # a third signal acts as it would have, in case the driver itself is stuck
+
+
+@contextmanager
+def calling_on_signals(
+    stop: Callable[[], None], insist_on: Collection[signal.Signals] = ()
+) -> Iterator[list[int]]:
+    """Gives the signals caught. One that the program handles or ignores itself is left alone."""
+    caught: list[int] = []
+    is_main = threading.current_thread() is threading.main_thread()
+    before = {
+        number: handler
+        for number in ((signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if is_main else ())
+        if (handler := signal.getsignal(number)) in (signal.SIG_DFL, signal.default_int_handler)
+        or number in insist_on
+    }
+
+    def restore() -> None:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+    def catch(number: int, _: object) -> None:
+        caught.append(number)
+        if len(caught) > _ORDERLY:
+            restore()
+            signal.raise_signal(number)
+        stop()
+
+    for number in before:
+        signal.signal(number, catch)
+    try:
+        yield caught
+    finally:
+        restore()

@@ -9,11 +9,11 @@ from contextlib import ExitStack
 import pytest
 
 from handrail.address import address_of
-from handrail.graph import Team
-from handrail.graph.driving.drive import Drive
-from handrail.metering import current_meter
+from handrail.calls import current_meter
+from handrail.engine.driver import RunDriver
+from handrail.engine.team import Team
 from handrail.remote import Endpoint, Worker
-from handrail.store import Place
+from handrail.store import StoreRef
 
 SETTINGS = ["postgres-local", "sqlite-temporal", "postgres-temporal"]
 """`make test` has the fourth."""
@@ -66,9 +66,9 @@ def _keep_runs_in(new_db, monkeypatch, but_files=False):
     def place(team, db):
         key = team if db is None else address_of(db)
         if db is not None and but_files:
-            return Place(key)
+            return StoreRef(key)
         if key not in places:
-            places[key] = Place(address_of(new_db()))
+            places[key] = StoreRef(address_of(new_db()))
             with places[key].open(create=True):
                 pass
         return places[key]
@@ -77,16 +77,16 @@ def _keep_runs_in(new_db, monkeypatch, but_files=False):
 
 
 def _give_turns_to(temporal, workers, monkeypatch):
-    new_session, endpoints = Drive.new_session, {}
+    new_session, endpoints = RunDriver.new_session, {}
 
     def on_workers(drive, store):
         if store.address and not current_meter():
             if (key := (drive.roster, store.address)) not in endpoints:
                 endpoints[key] = endpoint = Endpoint.parse(temporal.new_executor())
-                given = (drive.roster, drive.site, store.address, endpoint, 20, ())
+                given = (drive.roster, drive.location, store.address, endpoint, 20, ())
                 for worker in [workers.enter_context(Worker(*given)) for _ in range(2)]:
                     workers.callback(worker.stop)  # so that they drain side by side
             drive.executor = endpoints[key]
         return new_session(drive, store)
 
-    monkeypatch.setattr(Drive, "new_session", on_workers)
+    monkeypatch.setattr(RunDriver, "new_session", on_workers)

@@ -8,11 +8,11 @@ from functools import partial
 import pytest
 from hypothesis import settings
 
+from handrail.engine.driver import RunDriver
 from handrail.graph import wire
-from handrail.graph.driving.drive import Drive
-from handrail.graph.replaying.playback import Playback
-from handrail.graph.replaying.replay import to_the_end
-from handrail.store.reading import recording_of
+from handrail.graph.replay import to_the_end
+from handrail.runtime.playback import Playback
+from handrail.store.store import recording_of
 from handrail.threads import clock
 from tests.forks import call_handrail
 from tests.kit import HANDRAIL, Repo
@@ -38,7 +38,7 @@ def replayed(request, monkeypatch):
     """Every run that a test drives is replayed too, and must give the very same result (P10)."""
     if request.node.get_closest_marker("replays_itself"):
         return
-    go = Drive.go
+    go = RunDriver.go
 
     def go_and_replay(drive, visit, loop, **settings):
         result = go(drive, visit, loop, **settings)
@@ -47,7 +47,7 @@ def replayed(request, monkeypatch):
         assert to_the_end(playback, partial(wire, drive.roster)) == result
         return result
 
-    monkeypatch.setattr(Drive, "go", go_and_replay)
+    monkeypatch.setattr(RunDriver, "go", go_and_replay)
 
 
 @pytest.fixture(autouse=True)

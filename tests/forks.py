@@ -11,7 +11,7 @@ from subprocess import CompletedProcess
 from handrail.cli import main
 
 _FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(["__main__", __name__, "handrail.cli.driving"])
+_FORKS.set_forkserver_preload(["__main__", __name__, "handrail.cli.running"])
 
 
 def call_handrail(*arguments):

@@ -1,24 +1,29 @@
 """A command as an agent: the turn envelope on standard input, the return on standard output."""
 
+import glob
 import json
 import os
+import re
 import shutil
+import subprocess
+from collections import defaultdict
 from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import Field, TypeAdapter, ValidationError
 
 from handrail import process
-from handrail.agents.arguments import WRITES, require_known_placeholders, with_files
-from handrail.agents.printed_returns import Printed, is_negative, returns_in
+from handrail.agents.command_output import Printed, is_negative, returns_in
 from handrail.agents.replies import BadReply
 from handrail.agents.turn import Turn
 from handrail.errors import InputError
-from handrail.keys import Keys
-from handrail.state import Done, Failed, Json, Return, Role, Usage, Verdict
-from handrail.state.plain import MAX_OUTPUT_BYTES, plain
-from handrail.state.record import Record, explain
-from handrail.threads import Leash
+from handrail.models import Done, Failed, Json, Record, Return, Role, Usage, Verdict
+from handrail.models.base import explain
+from handrail.models.globs import GlobIndex, covers
+from handrail.models.values import MAX_OUTPUT_BYTES, to_json_value
+from handrail.process import environment
+from handrail.secrets import Secrets
+from handrail.threads import CancelScope
 
 _ERROR_CHARACTERS = 4_000
 _RETURN: TypeAdapter[Return] = TypeAdapter(Annotated[Return, Field(discriminator="kind")])
@@ -43,13 +48,13 @@ class CommandAgent:
             raise InputError(f"role {role.id!r}: no executable command {program!r} was found")
         self._program, self._folder = str(Path(found).absolute()), folder
 
-    def __call__(self, turn: Turn, leash: Leash) -> Return:
+    def __call__(self, turn: Turn, cancel_scope: CancelScope) -> Return:
         if (arguments := with_files(self._located(turn.workdir), turn)) is None:
             return Failed(f"the task's writes name no file for {WRITES}", retry=False)
         ran = turn.launcher.run(
             [self._program, *arguments],
             turn.workdir,
-            leash,
+            cancel_scope,
             stdin=json.dumps(envelope(turn)) + "\n",
             keep=MAX_OUTPUT_BYTES,
         )
@@ -59,7 +64,7 @@ class CommandAgent:
         usages = [usage for each in meant if (usage := each.pop("usage", None)) is not None]
         if usages and (fault := _charge(turn, usages[-1])):
             return Failed(f"the command's usage is not valid: {fault}")
-        ran.require_exit(leash)
+        ran.require_exit(cancel_scope)
         if ran.has_flooded:
             return Failed(f"the command printed more than {process.MAX_PRINTED_BYTES:,} bytes")
         returned = _stated_return(printed, ran, turn) or _implied_return(printed, ran, turn.role)
@@ -104,8 +109,8 @@ def envelope(turn: Turn) -> Json:
         "transfers_to": role.transfers_to,
         "handoff": turn.handoff.model_dump(mode="json"),
         "frontier": turn.frontier.projection(),
-        "shared": plain(turn.shared),
-        "inbox": plain(turn.inbox),
+        "shared": to_json_value(turn.shared),
+        "inbox": to_json_value(turn.inbox),
     }
 
 
@@ -189,4 +194,49 @@ def _implied_return(printed: Printed, ran: process.Ran, role: Role) -> Return:
 
 def _end_of(printed: str) -> str:
     """Keys go first, as half of one could not be hidden later."""
-    return str(Keys().hidden_in(printed.strip()))[-_ERROR_CHARACTERS:]
+    return str(Secrets().hidden_in(printed.strip()))[-_ERROR_CHARACTERS:]
+
+
+WRITES = "{writes}"
+_OF_A_TASK = ("{path}", "{stem}", "{item}")
+
+
+def require_known_placeholders(role_id: str, arguments: list[str]) -> None:
+    for given in arguments:
+        if given in _OF_A_TASK or (WRITES in given and given != WRITES):
+            raise InputError(
+                f"role {role_id!r}: nothing is filled in in {given!r}. In a command, {WRITES} as "
+                "an argument of its own stands for the task's files"
+            )
+
+
+def with_files(arguments: list[str], turn: Turn) -> list[str] | None:
+    """None if there is no file to give: most tools would then take them all."""
+    if WRITES not in arguments:
+        return arguments
+    if not (files := _files_of(turn)):
+        return None
+    return [each for given in arguments for each in (files if given == WRITES else [given])]
+
+
+def _files_of(turn: Turn) -> list[str]:
+    index, found = GlobIndex(turn.handoff.writes), defaultdict[str, list[str]](list)
+    for path in _present(turn):
+        for scope in index.covering(path):
+            found[scope].append(path)
+    files = list[str]()
+    for scope in turn.handoff.writes:
+        is_to_be_made = not re.search(r"[*?]|/$", scope)
+        files += found[scope] or [scope] * is_to_be_made
+    allowed = (path for path in dict.fromkeys(files) if not covers(turn.protected or (), path))
+    return [f"./{path}" if path[0] in "-+@" else path for path in allowed]  # or it is a flag
+
+
+def _present(turn: Turn) -> list[str]:
+    """In a clone, without what its setup has left."""
+    if turn.protected is None:
+        found = glob.glob("**", root_dir=turn.workdir, recursive=True)  # noqa: PTH207
+        return sorted(path for path in found if (turn.workdir / path).is_file())
+    argv = ["git", "-c", "core.fsmonitor=false", "ls-files", "-z"]
+    listed = subprocess.check_output(argv, cwd=turn.workdir, env=environment())
+    return os.fsdecode(listed).split("\0")[:-1]

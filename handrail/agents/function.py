@@ -11,15 +11,15 @@ from pathlib import Path
 
 from langchain_core.exceptions import ContextOverflowError
 
-from handrail import echo, tracing
+from handrail import live_output, tracing
 from handrail.agents.replies import INTERRUPTED, BadReply, is_interrupted
 from handrail.agents.turn import Turn
-from handrail.keys import Keys
-from handrail.metering import Meter, TurnFailed
-from handrail.process import Adopter
+from handrail.calls import Meter, TurnFailed
+from handrail.models import Done, Failed, Return
+from handrail.process import ProcessTracker
 from handrail.process.stray_writes import WriteGuard
-from handrail.state import Done, Failed, Return
-from handrail.threads import Leash, OutOfTime, Stopped, background_loop, spawn
+from handrail.secrets import Secrets
+from handrail.threads import CancelScope, OutOfTime, Stopped, background_loop, spawn
 
 _turn: ContextVar[Turn] = ContextVar("handrail_turn")
 _log = logging.getLogger("handrail")
@@ -32,33 +32,33 @@ class FunctionAgent:
     def __init__(self, function: Callable[[Turn], object], **defaults: object) -> None:
         self._function, self._defaults = function, defaults
 
-    def __call__(self, turn: Turn, leash: Leash) -> Return:
+    def __call__(self, turn: Turn, cancel_scope: CancelScope) -> Return:
         meter = Meter(turn.account, turn.role.model_copy(update=self._defaults))
-        adopter = Adopter(turn.launcher.mark, turn.launcher.sandbox, turn.workdir)
+        tracker = ProcessTracker(turn.launcher.mark, turn.launcher.sandbox, turn.workdir)
         guard, trace = WriteGuard(turn.is_users), tracing.current()
 
         def enter() -> None:
             _turn.set(turn)
             meter.switch_on()
-            adopter.switch_on()
+            tracker.switch_on()
             guard.switch_on()
-            echo.switch_on(turn.launcher.show)
+            live_output.switch_on(turn.launcher.show)
             tracing.carry_on(trace)
 
         try:
-            value = leash.wait_for(spawn(lambda: self._call(turn, enter)))
+            value = cancel_scope.wait_for(spawn(lambda: self._call(turn, enter)))
             if inspect.isawaitable(value):
-                loop = leash.loop or background_loop()
+                loop = cancel_scope.loop or background_loop()
                 running = asyncio.run_coroutine_threadsafe(_await(value, turn, enter), loop)
                 try:
-                    value = leash.wait_for(running)
+                    value = cancel_scope.wait_for(running)
                 finally:
                     running.cancel()
         except (OutOfTime, Stopped):
             # Only now: a turn that returns may be keeping a tool's server for the next.
-            adopter.end()
+            tracker.end()
             raise
-        guard.is_over = adopter.is_over = True
+        guard.is_over = tracker.is_over = True
         if meter.failure:  # the agent may have caught it, and returned an apology
             turn.ran_out.set()
             return failure(meter.failure, turn)
@@ -94,7 +94,7 @@ def failure(error: BaseException, turn: Turn) -> Failed:
     """The error and where the user's code raised it. The whole traceback goes to the log."""
     if _log.isEnabledFor(logging.INFO):
         trace = "".join(traceback.format_exception(error))
-        _log.info("an agent raised:\n%s", Keys([turn.role.agent]).hidden_in(trace))
+        _log.info("an agent raised:\n%s", Secrets([turn.role.agent]).hidden_in(trace))
     if isinstance(error, TurnFailed | BadReply):
         return Failed(str(error))
     if isinstance(error, ContextOverflowError) and turn.role.lane == "reviewer":

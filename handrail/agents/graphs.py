@@ -23,9 +23,9 @@ from handrail.agents.replies import (
     verdict,
 )
 from handrail.agents.turn import Turn
+from handrail.calls import TurnFailed
 from handrail.errors import InputError
-from handrail.metering import TurnFailed
-from handrail.state import Done, Failed, Json, Return, Stage
+from handrail.models import Done, Failed, Json, Return, Stage
 
 _ANSWER_KEYS = ("structured_response", "output")
 _HOW_TO_FILL = (

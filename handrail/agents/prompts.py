@@ -1,8 +1,8 @@
 """A handoff in words, for a chat model. Nothing here enforces anything: the gates do."""
 
 from handrail.agents.turn import Turn
-from handrail.state import GOAL, Stage
-from handrail.state.plain import as_text
+from handrail.models import GOAL, Stage
+from handrail.models.values import as_text
 
 _WORKER = "You do one task for a team. Reply with the finished work, and nothing else."
 _EDITOR = (
@@ -41,7 +41,7 @@ def request(turn: Turn) -> str:
     is_review = turn.role.lane == "reviewer"
     was_transferred = handoff.brief != handoff.task_brief
     is_whole = handoff.task_id == GOAL
-    workers = (turn.roster.roles[name] for name in turn.roster.takers)
+    workers = (turn.roster.roles[name] for name in turn.roster.default_workers)
     told = {answer.text for answer in handoff.answers}
     sections = {
         "Objective": handoff.objective,

@@ -8,12 +8,11 @@ from typing import Any
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage
 from pydantic import BaseModel, ValidationError
 
-from handrail.keys import Keys
-from handrail.metering import TurnFailed, was_cut_off
-from handrail.state import Role, Split, Verdict
-from handrail.state.codec import Codec
-from handrail.state.plain import as_text, plain
-from handrail.state.record import explain
+from handrail.calls import TurnFailed, was_cut_off
+from handrail.models import Role, Split, Verdict
+from handrail.models.base import explain
+from handrail.models.values import Codec, as_text, to_json_value
+from handrail.secrets import Secrets
 
 REPAIRS = 2
 PLAN = '{"tasks": [{"id": "...", "brief": "...", "after": [], "writes": []}]}'
@@ -31,7 +30,7 @@ class BadReply(Exception):
 def clipped(text: str) -> str:
     if len(text) <= KEPT_CHARACTERS:
         return text
-    text = Keys().hidden_in(text)  # half of one could not be hidden later
+    text = Secrets().hidden_in(text)  # half of one could not be hidden later
     return (
         f"{text[:KEPT_CHARACTERS]}\n[{max(len(text) - KEPT_CHARACTERS, 0):,} characters left out]"
     )
@@ -90,7 +89,7 @@ def verdict(reply: Any) -> Verdict:
 def plan_in(reply: Any) -> Split | None:
     """The split that an agent with no tool for it has given as its whole reply, if it has."""
     with suppress(ValueError, RecursionError):
-        reply = json.loads(_unfenced(reply)) if isinstance(reply, str) else plain(reply)
+        reply = json.loads(_unfenced(reply)) if isinstance(reply, str) else to_json_value(reply)
     if not isinstance(reply, dict) or reply.keys() != {"tasks"}:
         return None
     try:

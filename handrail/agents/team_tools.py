@@ -6,24 +6,27 @@ and go through the orchestrator and the gate like any other.
 
 import json
 import re
+import threading
 from collections.abc import Sequence
 from functools import cache
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from langchain_core.messages import ToolCall
+from langgraph.config import get_config
 from pydantic import BaseModel, Field, ValidationError, create_model
 
+from handrail.agents import prompts
 from handrail.agents.prompts import may_ask, may_split
 from handrail.agents.turn import Turn
-from handrail.state import Ask, Json, Split, Stage, Task, Transfer
-from handrail.state.plain import NotJson
-from handrail.state.record import Authored, Lines, Text, explain, spelling
+from handrail.models import Ask, Json, Split, Stage, Task, Transfer
+from handrail.models.base import Lines, Text, UserRecord, explain, normalize_name
+from handrail.models.values import NotJson
 from handrail.state.shared import SharedWrite
 
 _TRANSFER = "transfer_to_"
 
 
-class Passing(Authored):
+class Passing(UserRecord):
     brief: str = Field(description="What the receiver should do.")
     expects: str = Field("", description="What the receiver must produce.")
     output: str | None = Field(None, description="Your work so far, if you have any.")
@@ -55,11 +58,11 @@ def transfer_from(passing: Passing, **more: Any) -> Transfer:
     return Transfer(signals=fields.pop("signal", []), **fields, **more)
 
 
-class _Signal(Authored):
+class _Signal(UserRecord):
     pass
 
 
-class Delegation(Authored):
+class Delegation(UserRecord):
     id: str = Field(description="A short name for the task.")
     brief: str = Field(description="What to do.")
     role: str | None = Field(None, description="The worker to do it. By default, any.")
@@ -67,17 +70,17 @@ class Delegation(Authored):
     writes: Lines = Field([], description="The files that it may change.")
 
 
-class _Update(Authored):
+class _Update(UserRecord):
     key: str
     value: Any = Field(description="For a list, only the items to add.")
 
 
-class _Letter(Authored):
+class _Letter(UserRecord):
     to: str
     text: str
 
 
-class _Question(Authored):
+class _Question(UserRecord):
     question: Text
 
 
@@ -169,9 +172,9 @@ class TeamTools:
             raise Refused(explain(error) if isinstance(error, ValidationError) else error) from None
 
     def _respelt(self, name: str) -> str:
-        asked = spelling(name).removeprefix(_TRANSFER)
+        asked = normalize_name(name).removeprefix(_TRANSFER)
         for tool, to in self._receivers.items():
-            if spelling(to) == asked:
+            if normalize_name(to) == asked:
                 return tool
         raise Refused(
             f"there is no {name}; the transfers are: {', '.join(self._receivers) or 'none'}"
@@ -212,7 +215,7 @@ class TeamTools:
 
     def _send(self, letter: _Letter) -> str:
         allowed = self._recipients
-        if spelling(letter.to) not in map(spelling, allowed):
+        if normalize_name(letter.to) not in map(normalize_name, allowed):
             raise Refused(f"cannot write to {letter.to!r}, only to {', '.join(allowed)}")
         self._turn.send(letter.to, letter.text)
         return "It will be delivered when your turn ends."
@@ -220,5 +223,23 @@ class TeamTools:
 
 def _tool_name(role_id: str) -> str:
     """Providers take only ASCII letters, digits, `_` and `-`, and at most 64 of them."""
-    ascii_only = re.sub(r"[^a-z0-9_]", lambda found: f"{ord(found[0]):x}", spelling(role_id))
+    ascii_only = re.sub(r"[^a-z0-9_]", lambda found: f"{ord(found[0]):x}", normalize_name(role_id))
     return f"{_TRANSFER}{ascii_only}"[:64]
+
+
+TURN_CONTEXT = "handrail_sitting"
+"""Its key in the config. LangGraph's `context` would pass to graphs that the user's tools call."""
+
+
+class TurnContext:
+    def __init__(self, turn: Turn) -> None:
+        self.turn = turn
+        self.system_prompt = prompts.system_prompt(turn)
+        self.team_tools = TeamTools(turn)
+        self.ending: Transfer | Split | Ask | None = None
+        self.bad_replies = 0
+        self.files_lock = threading.Lock()
+
+
+def current_turn_context() -> TurnContext:
+    return cast(TurnContext, get_config()["configurable"][TURN_CONTEXT])

@@ -9,25 +9,15 @@ from types import MappingProxyType
 from typing import Any
 
 from handrail.budget import Account, Reservation, Want
+from handrail.models import Contract, Handoff, Json, Lease, Message, Role, Stage, Usage
+from handrail.models.handoff import INBOX_SIZE, MAX_MESSAGE_BYTES
+from handrail.models.values import TooLarge, as_text, to_json_value
 from handrail.process import Launcher
 from handrail.process.stray_writes import IsUsers
-from handrail.state import (
-    Contract,
-    Handoff,
-    Lease,
-    Message,
-    Role,
-    Roster,
-    Stage,
-    StateView,
-    Usage,
-    handoff_for,
-)
-from handrail.state.messages import INBOX_SIZE, MAX_MESSAGE_BYTES
-from handrail.state.plain import TooLarge, as_text, plain
-from handrail.state.projection import Frontier
-from handrail.state.record import Json
-from handrail.state.shared import in_brief
+from handrail.state import Roster, StateView
+from handrail.state.frontier import Frontier
+from handrail.state.handoffs import handoff_for
+from handrail.state.shared import summarize_shared
 
 
 @dataclass(frozen=True, repr=False)
@@ -86,7 +76,7 @@ class Turn:
         """The team's shared keys as the turn began. Update them with `Done(shared=...)`."""
         is_review = self.lease.stage == Stage.REVIEW
         values = {} if is_review else self.roster.shared.read(self.view.state["shared"])
-        self.glimpsed.update(in_brief(values))
+        self.glimpsed.update(summarize_shared(values))
         return MappingProxyType(values)
 
     @cached_property
@@ -107,7 +97,7 @@ class Turn:
             raise ValueError(f"cannot write to {to!r}, only to {', '.join(allowed)}")
         too_long = ValueError(f"a message may have at most {MAX_MESSAGE_BYTES:,} bytes")
         try:  # text is counted without its escapes, which may make it six times as long
-            payload = plain(payload, 6 * MAX_MESSAGE_BYTES + 2)
+            payload = to_json_value(payload, 6 * MAX_MESSAGE_BYTES + 2)
         except TooLarge:
             raise too_long from None
         if len(as_text(payload).encode()) > MAX_MESSAGE_BYTES:

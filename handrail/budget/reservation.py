@@ -4,9 +4,8 @@ import asyncio
 from contextvars import ContextVar
 from typing import Self
 
-from handrail.budget.account import Account, Hold
-from handrail.budget.totals import Want
-from handrail.state import Usage
+from handrail.budget.budget import Account, Hold, Want
+from handrail.models import Usage
 from handrail.threads import spawn
 
 is_reserved: ContextVar[bool] = ContextVar("handrail_is_reserved", default=False)

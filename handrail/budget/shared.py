@@ -3,18 +3,18 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from handrail.budget.totals import Budget
+from handrail.budget.budget import Budget
 from handrail.errors import StorageError
-from handrail.state import Limits, Usage
+from handrail.models import Limits, Usage
 from handrail.store import Payer, Store
-from handrail.store.orders import IN_FORCE, OrderStage
+from handrail.store.workers import IN_FORCE, OrderStage
 
 _SECONDS_BETWEEN_LOOKS = 0.25
 
 
 class SharedBudget(Budget):
     def __init__(self, store: Store, run_id: str, limits: Limits) -> None:
-        self.orders, self.parcels = store.orders(run_id), store.parcels(run_id)
+        self.orders, self.payloads = store.orders(run_id), store.payloads(run_id)
         self._last_charge = self._last_terms = 0
         super().__init__(store.journal(run_id), limits)
 
@@ -55,6 +55,6 @@ class SharedBudget(Budget):
             self._count(charge.task_id, charge.role, charge.usage)
             self._last_charge = charge.number
         # A resume may change the caps while a turn runs on.
-        for terms in self.parcels.listed("terms", after=self._last_terms):
+        for terms in self.payloads.listed("terms", after=self._last_terms):
             self.limits = Limits.model_validate(terms.label.get("limits", {}))
             self._last_terms = terms.number

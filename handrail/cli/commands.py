@@ -8,6 +8,7 @@ from cyclopts import App, Parameter
 
 from handrail.cli.flags import (
     DEFAULT_DB,
+    DONE,
     Agent,
     AnyDb,
     AsJson,
@@ -21,7 +22,6 @@ from handrail.cli.flags import (
     changes_in,
 )
 
-DONE, STOPPED, BAD_INPUT, WAITING = range(4)
 _SPEC = Path("handrail.toml")
 
 app = App(
@@ -42,9 +42,9 @@ def init(spec: Path = _SPEC, /) -> int:
     Args:
         spec: The new file.
     """
-    from handrail.cli import starting
+    from handrail.cli import specs
 
-    return starting.init(spec)
+    return specs.init(spec)
 
 
 @app.command
@@ -61,9 +61,9 @@ def plan(
     Args:
         spec: A JSON, TOML or YAML file.
     """
-    from handrail.cli import planning
+    from handrail.cli import specs
 
-    return planning.plan(spec, agent, objective, as_json=json)
+    return specs.plan(spec, agent, objective, as_json=json)
 
 
 @app.command
@@ -85,9 +85,9 @@ def run(
         spec: A JSON, TOML or YAML file.
         run_id: The name of the run and of its branch. By default, one is made up.
     """
-    from handrail.cli import driving
+    from handrail.cli import running
 
-    return driving.run(spec, agent, objective, db, executor, run_id, in_tmux, as_json=json)
+    return running.run(spec, agent, objective, db, executor, run_id, in_tmux, as_json=json)
 
 
 @app.command
@@ -106,9 +106,9 @@ def resume(
     Args:
         run: The run's id.
     """
-    from handrail.cli import driving
+    from handrail.cli import running
 
-    return driving.resume(run, db, executor, changes_in(limits), in_tmux, as_json=json)
+    return running.resume(run, db, executor, changes_in(limits), in_tmux, as_json=json)
 
 
 @app.command
@@ -130,9 +130,9 @@ def retry(
         tasks: By default, all that failed.
         note: What their workers should know this time.
     """
-    from handrail.cli import driving
+    from handrail.cli import running
 
-    return driving.resume(
+    return running.resume(
         run, db, executor, changes_in(limits), in_tmux, as_json=json, retry=tasks or True, note=note
     )
 
@@ -158,9 +158,9 @@ def worker(
         concurrency: Turns at once.
         task_queue: Serve only the roles on this queue. It may be given more than once.
     """
-    from handrail.cli import serving
+    from handrail.cli import running
 
-    return serving.worker(spec, agent, db, executor, concurrency, task_queue or [])
+    return running.worker(spec, agent, db, executor, concurrency, task_queue or [])
 
 
 @app.command
@@ -180,11 +180,11 @@ def answer(
         question: The question's id.
         text: The answer. A plain "yes" approves work. Put `--` before one that starts with `-`.
     """
-    from handrail.cli import tending
+    from handrail.cli import managing
 
     if question is None:
-        return tending.show_questions(run, db, as_json=json)
-    return tending.answer(run, question, text or "", db)
+        return managing.show_questions(run, db, as_json=json)
+    return managing.answer(run, question, text or "", db)
 
 
 @app.command
@@ -205,7 +205,7 @@ def status(
         watch: Keep it up to date for as long as the run is driven.
         db: The SQLite file or postgresql:// URL that holds the runs. By default .handrail/runs.db.
     """
-    from handrail.cli.status import status
+    from handrail.cli.reading import status
 
     return status(run, db, wants_json=json, watch=watch)
 
@@ -264,9 +264,9 @@ def replay(
         team: A Python team to hold it against, as `package.module:name`.
         save: Also write the run to this file, as a recording.
     """
-    from handrail.cli import replaying
+    from handrail.cli import running
 
-    return replaying.replay(run, db, spec, team, save, as_json=json)
+    return running.replay(run, db, spec, team, save, as_json=json)
 
 
 @app.command
@@ -277,9 +277,9 @@ def stop(run: str, /, *, now: bool = False, db: Db = DEFAULT_DB) -> int:
         run: The run's id.
         now: Give running turns no grace.
     """
-    from handrail.cli import tending
+    from handrail.cli import managing
 
-    return tending.stop(run, db, at_once=now)
+    return managing.stop(run, db, at_once=now)
 
 
 @app.command
@@ -291,9 +291,9 @@ def clean(*runs: str, older_than: float = 30, force: bool = False, db: Db = DEFA
         older_than: Days for which a run that is done is kept.
         force: Remove a run even if it has the only copy of some work, or a fork needs it.
     """
-    from handrail.cli import tending
+    from handrail.cli import managing
 
-    return tending.clean(list(runs), db, older_than, force=force)
+    return managing.clean(list(runs), db, older_than, force=force)
 
 
 @app.command
@@ -303,7 +303,7 @@ def demo(*, folder: Path | None = None) -> int:
     Args:
         folder: A new or empty folder to make it in. By default, a temporary one.
     """
-    from handrail.cli.demo import demo
+    from handrail.cli.running import demo
 
     return demo(folder)
 
@@ -311,9 +311,9 @@ def demo(*, folder: Path | None = None) -> int:
 @app.command
 def schema() -> int:
     """Print the JSON Schema of a spec, for your editor."""
-    from handrail.cli import starting
+    from handrail.cli import specs
 
-    return starting.schema()
+    return specs.schema()
 
 
 @app.command

@@ -10,6 +10,8 @@ from cyclopts import Parameter, Token
 from handrail.address import Address, as_given
 from handrail.errors import InputError
 
+DONE, STOPPED, BAD_INPUT, WAITING = range(4)
+"""The exit codes."""
 DEFAULT_DB = Path(".handrail/runs.db")
 
 

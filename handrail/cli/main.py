@@ -5,9 +5,10 @@ import sys
 
 from cyclopts import CycloptsError
 
-from handrail.cli.commands import BAD_INPUT, STOPPED, app
+from handrail.cli.commands import app
+from handrail.cli.flags import BAD_INPUT, STOPPED
 from handrail.errors import Divergence, InputError, RunStopped, StorageError, printable
-from handrail.keys import without_passwords
+from handrail.secrets import without_passwords
 
 
 def main() -> None:

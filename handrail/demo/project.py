@@ -7,7 +7,7 @@ from pathlib import Path
 from textwrap import dedent
 
 from handrail.process.sandbox import why_unavailable
-from handrail.runtime.repo.git import git
+from handrail.workspace.git import git
 
 # Each module's source, and what its tests expect of it.
 _MODULES: dict[str, tuple[str, dict[str, object]]] = {

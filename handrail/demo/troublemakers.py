@@ -4,7 +4,7 @@ import random
 import re
 
 from handrail.agents import Turn
-from handrail.state import Done, Transfer
+from handrail.models import Done, Transfer
 
 _COURTESIES = ["After you.", "You know this better.", "No, I insist.", "Please, go ahead."]
 

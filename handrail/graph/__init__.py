@@ -1,17 +1,14 @@
-"""The graph: its wiring, its gates and caps as conditional edges, and the `Team` that drives it."""
+"""The graph: its wiring, and its gates and caps as conditional edges."""
 
-from handrail.graph.caps import caps, lane, waiting
+from handrail.graph.edges import caps, lane, waiting
 from handrail.graph.gates import audit_gate, handoff_gate, landing_gate, scope_gate, verdict_gate
-from handrail.graph.replaying.replay import replay
-from handrail.graph.run import Run
-from handrail.graph.team import Team
+from handrail.graph.replay import replay
 from handrail.graph.wiring import wire
-from handrail.nodes import Fault, refuse
+from handrail.nodes import refuse
+from handrail.rules.gates import Fault
 
 __all__ = [
     "Fault",
-    "Run",
-    "Team",
     "audit_gate",
     "caps",
     "handoff_gate",

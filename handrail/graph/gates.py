@@ -1,27 +1,39 @@
 """The gates: conditional edges that name the next node, or refuse with a reason."""
 
+from collections.abc import Callable
+from functools import wraps
+
 from langgraph.types import Send
 
-from handrail.graph.decisions import Edge, telling
-from handrail.graph.objections import objections_to_shared, objections_to_turn, shortfall
-from handrail.nodes import Fault, refuse
-from handrail.state import (
-    Audit,
-    Done,
-    Failed,
-    Gate,
-    Reason,
-    Roster,
-    Split,
-    Starved,
-    TeamState,
-    Transfer,
-    Verdict,
-)
-from handrail.state.reached import may_replan
-from handrail.state.route import onwards
-from handrail.state.signals import why_not_ready
+from handrail import tracing
+from handrail.models import Audit, Done, Failed, Gate, Reason, Split, Starved, Transfer, Verdict
+from handrail.models.returns import why_not_ready
+from handrail.nodes import refuse
+from handrail.rules.caps import may_replan
+from handrail.rules.gates import Fault, objections_to_shared, objections_to_turn, shortfall, tell
+from handrail.rules.routes import next_node, require_run
+from handrail.state import Roster, TeamState
 from handrail.state.view import SharedView
+
+Edge = Callable[[TeamState], str | Send]
+
+
+def telling(gate: str, admission: str) -> Callable[[Edge], Edge]:
+    def decorate(edge: Edge) -> Edge:
+        @wraps(edge)
+        def judge(state: TeamState) -> str | Send:
+            require_run(state)
+            task_id = state["arrivals"][-1].get("task_id")
+            about: tracing.Attributes = {"handrail.gate": gate, "handrail.task.id": task_id}
+            with tracing.span(f"gate {gate}", about) as note:
+                way = edge(state)
+                note({"handrail.gate.admitted": not isinstance(way, Send)})
+            tell(gate, way.arg["entry"]["reason"] if isinstance(way, Send) else None, admission)
+            return way
+
+        return judge
+
+    return decorate
 
 
 def handoff_gate(roster: Roster, *gates: Gate) -> Edge:
@@ -62,7 +74,7 @@ def _judge_turn(state: TeamState, roster: Roster, gates: tuple[Gate, ...]) -> st
     view = SharedView(state)
     for fault, feedback in objections_to_turn(view, roster, gates):
         return refuse(state, feedback, fault=fault)
-    return onwards(view.receipt().returned)
+    return next_node(view.receipt().returned)
 
 
 def verdict_gate(roster: Roster) -> Edge:

@@ -3,7 +3,7 @@
 from langgraph.graph import START, StateGraph
 
 from handrail import nodes
-from handrail.graph.caps import caps, lane, waiting
+from handrail.graph.edges import caps, lane, waiting
 from handrail.graph.gates import audit_gate, handoff_gate, landing_gate, scope_gate, verdict_gate
 from handrail.state import Roster, TeamInput, TeamOutput, TeamState
 

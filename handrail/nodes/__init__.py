@@ -7,8 +7,9 @@ from handrail.nodes.intake import intake
 from handrail.nodes.lanes import auditor, coordinator, lander, recipient, reviewer, worker
 from handrail.nodes.orchestrator import orchestrator
 from handrail.nodes.people import human, park
-from handrail.nodes.send_back import Fault, refuse, send_back
-from handrail.state.draft import Draft
+from handrail.nodes.send_back import refuse, send_back
+from handrail.rules.gates import Fault
+from handrail.state import Draft
 
 __all__ = [
     "Draft",

@@ -1,22 +1,31 @@
-"""What follows from work that a gate has admitted: its task moves on to its next stage."""
+"""What follows when a gate admits work: its task moves on to the next stage.
 
-from handrail.nodes.clearance import clear, hold, note_signals
-from handrail.nodes.people import ask_for_approval
-from handrail.nodes.repeats import move
-from handrail.state import (
+Otherwise it is held: the work stands, and goes on from there once a cap is raised.
+"""
+
+from typing import get_args
+
+from handrail.models import (
     GOAL,
     Kind,
     Landing,
+    Lease,
     Reason,
     Receipt,
-    Roster,
     Stage,
+    Starved,
     TaskReason,
     TaskStatus,
     Transfer,
+    Usage,
     Work,
 )
-from handrail.state.draft import Draft
+from handrail.models.returns import raised_signals, unknown_signals
+from handrail.models.spend import BudgetCap
+from handrail.nodes.people import ask_for_approval
+from handrail.rules.caps import is_metered_review, turn_cap
+from handrail.rules.repeats import move
+from handrail.state import Draft, Roster
 
 
 def advance(draft: Draft, roster: Roster, admitted: Receipt | Landing) -> None:
@@ -115,3 +124,75 @@ def _close(
     draft.log(Kind(status), reason, task_id, draft.progress(task_id).role)
     if draft.head and task_id != GOAL:
         draft.writes["audit"] = "due"
+
+
+def note_signals(draft: Draft, roster: Roster, work: Work) -> None:
+    receipt = draft.receipt()
+    hints = roster.roles[receipt.role].hints if receipt.role else []
+    if others := unknown_signals(hints, work):
+        said = f"it may not raise {', '.join(others)}"
+        draft.log(
+            Kind.REFUSED,
+            Reason("unknown_signal", said, signals=others),
+            receipt.task_id,
+            receipt.role,
+        )
+    if hints:
+        said = f"it raised {', '.join(raised_signals(hints, work))}"
+        draft.log(
+            Kind.READY,
+            Reason("signals", said, signals=raised_signals(hints, work)),
+            receipt.task_id,
+            receipt.role,
+        )
+
+
+def clear(draft: Draft, roster: Roster, receivers: list[str]) -> None:
+    """The first of the receivers has the next turn."""
+    receipt = draft.receipt()
+    if not hold(draft, roster, receivers):
+        draft.log(
+            Kind.HANDED_OFF, _to(draft, receipt.task_id, receivers), receipt.task_id, receipt.role
+        )
+
+
+def hold(draft: Draft, roster: Roster, receivers: list[str]) -> bool:
+    """If it must be held."""
+    task_id, role = draft.receipt().task_id, roster.roles[receivers[0]]
+    # A command cannot reserve, so it goes by what its turns have cost. All others ask the budget.
+    needs = draft.role_usage(role.id).usual if role.is_command else Usage()
+    may_ask = is_metered_review(draft.progress(task_id), roster)
+    if (reached := turn_cap(draft, task_id, role.id, None if may_ask else needs)) is None:
+        return False
+    draft.patch(task_id, held_for=role.id)
+    said = f"{_to(draft, task_id, receivers)}, by {reached}"
+    draft.log(
+        Kind.HELD,
+        Reason(reached.reason.value, said, to=receivers),
+        task_id,
+        _sender(draft, task_id),
+    )
+    if needs != Usage() and reached.reason in get_args(BudgetCap):
+        draft.patch(task_id, starved=Starved(cap=reached.reason, needs=needs))
+    return True
+
+
+def release(draft: Draft, lease: Lease) -> None:
+    """Call as a lease is granted."""
+    task_id, progress = lease.task_id, draft.progress(lease.task_id)
+    if progress.held_for and lease.stage != Stage.MESSAGE:
+        if progress.held_for == lease.role:
+            to = _to(draft, task_id, progress.reviewers or [lease.role])
+            draft.log(Kind.HANDED_OFF, to, task_id, _sender(draft, task_id))
+        draft.patch(task_id, held_for=None)
+
+
+def _to(draft: Draft, task_id: str, receivers: list[str]) -> Reason:
+    if draft.progress(task_id).reviewers:
+        return Reason("to_review", f"to {', '.join(receivers)} for review", to=receivers)
+    return Reason("to_worker", f"to {', '.join(receivers)}", to=receivers)
+
+
+def _sender(draft: Draft, task_id: str) -> str | None:
+    index = draft.progress(task_id).work
+    return None if index is None else draft.receipt(index).role or None

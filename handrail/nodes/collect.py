@@ -4,9 +4,8 @@ from typing import Any, Protocol
 
 from langchain_core.runnables import Runnable, RunnableConfig
 
-from handrail.state import Arrival, Opened, Reason, StateView, TeamState, Update
-from handrail.state.arrivals import is_turn
-from handrail.state.draft import Draft
+from handrail.models import Opened, Reason, RunEvent, Update, is_turn
+from handrail.state import Draft, StateView, TeamState
 from handrail.state.view import SharedView
 
 # One more lap and an orderly stop take five supersteps. The rest is for the user's own nodes.
@@ -16,13 +15,13 @@ _SUPERSTEPS_TO_STOP = 10
 class Executor(Protocol):
     """Runs the leases, outside the graph's supersteps. A replay swaps it for a recording."""
 
-    def collect(self, view: StateView, *, wind_up: bool) -> Arrival:
+    def collect(self, view: StateView, *, wind_up: bool) -> RunEvent:
         """Start each lease that is not running yet, and return the first thing to happen.
 
         With `wind_up`, start nothing, let the running turns finish, and return a `Halt`.
         """
 
-    async def acollect(self, view: StateView, *, wind_up: bool) -> Arrival:
+    async def acollect(self, view: StateView, *, wind_up: bool) -> RunEvent:
         """The same, without blocking the event loop."""
 
     def answer(self, view: StateView, answers: dict[str, str]) -> None:
@@ -45,31 +44,35 @@ class _Collect(Runnable[TeamState, Update]):
         self._executor = executor
 
     def invoke(self, input: TeamState, config: RunnableConfig | None = None, **_: Any) -> Update:
-        arrival = self._executor.collect(SharedView(input), wind_up=_must_wind_up(input))
-        return _book(input, arrival)
+        event = self._executor.collect(SharedView(input), wind_up=_must_wind_up(input))
+        return _book(input, event)
 
     async def ainvoke(
         self, input: TeamState, config: RunnableConfig | None = None, **_: Any
     ) -> Update:
-        arrival = await self._executor.acollect(SharedView(input), wind_up=_must_wind_up(input))
-        return _book(input, arrival)
+        event = await self._executor.acollect(SharedView(input), wind_up=_must_wind_up(input))
+        return _book(input, event)
 
 
 def _must_wind_up(state: TeamState) -> bool:
     return state["supersteps_left"] < _SUPERSTEPS_TO_STOP
 
 
-def _book(state: TeamState, arrival: Arrival) -> Update:
+def _book(state: TeamState, event: RunEvent) -> Update:
     draft = Draft(state)
-    draft.writes["arrivals"] = [stored := arrival.to_json()]
+    draft.writes["arrivals"] = [stored := event.to_json()]
     if is_turn(stored):
         draft.count("step")
-    if isinstance(arrival, Opened):
-        draft.writes |= {"phase": "running", "limits": arrival.limits, "head": arrival.head or ""}
-    draft.book(arrival.charges)
-    for incident in arrival.incidents:
+    if isinstance(event, Opened):
+        draft.writes |= {"phase": "running", "limits": event.limits, "head": event.head or ""}
+    draft.book(event.charges)
+    for incident in event.incidents:
         draft.log(
             incident.kind, Reason(incident.code, incident.reason), incident.task_id, incident.role
         )
-    draft.merge("spend", {"seconds": arrival.seconds})
+    draft.merge("spend", {"seconds": event.seconds})
     return draft.update()
+
+
+class Node(Protocol):
+    def __call__(self, state: TeamState) -> Update: ...

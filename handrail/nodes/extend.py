@@ -1,23 +1,11 @@
 """The node behind the scope gate: a split's tasks join the frontier."""
 
-from handrail.nodes.node import Node
-from handrail.nodes.paths import longest_paths
-from handrail.nodes.readiness import give_fresh_attempts
-from handrail.state import (
-    GOAL,
-    Kind,
-    Planned,
-    Reason,
-    Roster,
-    Split,
-    Stage,
-    Task,
-    TaskStatus,
-    TeamState,
-    Update,
-)
-from handrail.state.draft import Draft
-from handrail.state.splitting import Extension, extension
+from handrail.models import GOAL, Kind, Planned, Reason, Split, Stage, Task, TaskStatus, Update
+from handrail.nodes.collect import Node
+from handrail.nodes.intake import longest_paths
+from handrail.nodes.queue import reset_attempts
+from handrail.rules.splits import SplitPlan, extension
+from handrail.state import Draft, Roster, TeamState
 
 
 def extend(roster: Roster) -> Node:
@@ -61,7 +49,7 @@ def extend(roster: Roster) -> Node:
 def _retry(draft: Draft, asked: Task, coordinator: str) -> None:
     """The task keeps its own terms, the user's check among them. New words come as feedback."""
     is_new = asked.brief not in ("", draft.task(asked.id).brief)
-    give_fresh_attempts(draft, asked.id, Reason("new_plan", "it is in the new plan"), coordinator)
+    reset_attempts(draft, asked.id, Reason("new_plan", "it is in the new plan"), coordinator)
     draft.patch(
         asked.id,
         stage=Stage.WORK,
@@ -73,7 +61,7 @@ def _retry(draft: Draft, asked: Task, coordinator: str) -> None:
 def _replace_failures(draft: Draft) -> None:
     """A new plan stands in for the coordinator's own failed tasks, and never for the user's."""
     for failed in draft.failures():
-        if not draft.lineage(failed)[-1].is_listed:
+        if not draft.ancestry(failed)[-1].is_listed:
             for task_id in (failed, *draft.downstream(failed)):
                 if draft.status(task_id) != TaskStatus.REPLACED:
                     draft.patch(task_id, status=TaskStatus.REPLACED)
@@ -82,7 +70,7 @@ def _replace_failures(draft: Draft) -> None:
                     )
 
 
-def _add(draft: Draft, parent_id: str, made: Extension, author: str) -> None:
+def _add(draft: Draft, parent_id: str, made: SplitPlan, author: str) -> None:
     parent, is_plan = draft.planned(parent_id), parent_id == GOAL
     changed: dict[str, Planned] = {}
     paths = longest_paths(list(made.new.values()))

@@ -3,28 +3,23 @@
 from collections.abc import Sequence
 
 from handrail.errors import StorageError, plural
-from handrail.nodes.collect import Executor
-from handrail.nodes.node import Node
-from handrail.state import (
+from handrail.models import (
     GOAL,
     Entry,
     Halt,
     Kind,
     Reason,
-    Result,
-    Roster,
     RunReason,
     RunStatus,
-    Snapshot,
-    StateView,
     TaskStatus,
-    TeamState,
     Update,
-    typed_output,
 )
-from handrail.state.reached import Reached, stop_reason
-from handrail.state.result import Source
-from handrail.state.shared import in_brief
+from handrail.nodes.collect import Executor, Node
+from handrail.rules.caps import Reached, stop_reason
+from handrail.state import Roster, StateView, TeamState
+from handrail.state.handoffs import typed_output
+from handrail.state.shared import summarize_shared
+from handrail.views.snapshot import Result, Snapshot, Source
 
 
 def finish(roster: Roster, executor: Executor) -> Node:
@@ -36,7 +31,7 @@ def finish(roster: Roster, executor: Executor) -> Node:
         news = [] if _is_logged(view, closing) else [closing]
         ledger = [entry.to_json() for entry in news]
         result = result_of(view, roster, news)
-        concluded = in_brief(result.shared)
+        concluded = summarize_shared(result.shared)
         return {"phase": "over", "ledger": ledger, "concluded": concluded, "result": result}
 
     return conclude
@@ -78,7 +73,7 @@ def _closing(view: StateView, stopped: Reached[RunReason] | None) -> Entry:
 
 
 def _is_logged(view: StateView, closing: Entry) -> bool:
-    last, halt = view.ledger(-1)[0], view.arrival
+    last, halt = view.ledger(-1)[0], view.event
     has_detail = not isinstance(halt, Halt) or halt.detail in last.reason
     return (last.kind, last.code) == (closing.kind, closing.code) and has_detail
 

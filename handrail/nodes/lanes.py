@@ -1,12 +1,7 @@
 """The lane nodes. Each notes what its lane brought back; the gate that follows judges it."""
 
 from handrail.errors import plural
-from handrail.nodes.mail import post
-from handrail.nodes.node import Node
-from handrail.nodes.people import withdraw_question
-from handrail.nodes.rewording import weigh
-from handrail.reducers import union
-from handrail.state import (
+from handrail.models import (
     Ask,
     Audit,
     Done,
@@ -14,20 +9,23 @@ from handrail.state import (
     Kind,
     Reason,
     Receipt,
-    Roster,
     Split,
     Stage,
     Starved,
-    StateView,
     TaskStatus,
-    TeamState,
     Transfer,
     Update,
     Verdict,
     Work,
 )
-from handrail.state.draft import Draft
-from handrail.state.plain import as_text
+from handrail.models.handoff import MessageRef
+from handrail.models.values import as_text
+from handrail.nodes.collect import Node
+from handrail.nodes.people import withdraw_question
+from handrail.reducers import union
+from handrail.rules.gates import has_submitted
+from handrail.rules.repeats import note_novelty
+from handrail.state import Draft, Roster, TeamState
 
 MAX_NOTES = 100
 """How many of a task's `tried`, and of its `decided`, travel with it: the latest."""
@@ -169,15 +167,8 @@ def _is_attempt(draft: Draft, receipt: Receipt, transfer: Transfer) -> bool:
         or (change and change.files and not (edits and edits.digest == change.digest))
         or any(map(str.strip, transfer.tried))
         or transfer.shared
-        or has_handed_in(draft, receipt)
+        or has_submitted(draft, receipt)
     )
-
-
-def has_handed_in(view: StateView, receipt: Receipt) -> bool:
-    """Whether the task's latest work was that role's own, and was offered as finished."""
-    index = view.progress(receipt.task_id).work
-    earlier = None if index is None else view.receipt(index)
-    return bool(earlier and earlier.role == receipt.role and isinstance(earlier.returned, Done))
 
 
 def _note_return(draft: Draft) -> Receipt:
@@ -198,9 +189,9 @@ def _note_return(draft: Draft) -> Receipt:
         case Starved():
             account = f"ended by {returned.cap}"
             if returned.cap == "max_role_usd":
-                tally, needs = draft.tally(receipt.role), returned.needs.usd
-                least = min(tally.needs or needs, needs)
-                draft.set_tally(receipt.role, starved=tally.starved + 1, needs=least)
+                role_usage, needs = draft.role_usage(receipt.role), returned.needs.usd
+                least = min(role_usage.needs or needs, needs)
+                draft.set_role_usage(receipt.role, starved=role_usage.starved + 1, needs=least)
     if isinstance(returned, Work | Verdict) and returned.signals:
         account += f", signalling {', '.join(returned.signals)}"
     draft.log(Kind.RETURNED, Reason(returned.kind, account), receipt.task_id, receipt.role or None)
@@ -209,5 +200,21 @@ def _note_return(draft: Draft) -> Receipt:
     for notice in receipt.notices:
         draft.log(Kind.NOTICE, Reason("notice", notice), receipt.task_id, receipt.role)
     post(draft, receipt)
-    weigh(draft, receipt)
+    note_novelty(draft, receipt)
     return receipt
+
+
+def post(draft: Draft, receipt: Receipt) -> None:
+    """Deliver what the turn sent. A turn that will run again sends nothing, and reads again."""
+    task_id, returned = receipt.task_id, receipt.returned
+    if isinstance(returned, Starved) or (isinstance(returned, Failed) and returned.retry):
+        draft.set_mail(task_id, [*draft.leases[receipt.lease_id].inbox, *draft.mail(task_id)])
+        return
+    sent = [
+        MessageRef(draft.now, place, message.to) for place, message in enumerate(receipt.messages)
+    ]
+    draft.set_mail(task_id, [*draft.mail(task_id), *sent])
+    for posted in sent:
+        draft.log(
+            Kind.SENT, Reason("message", f"to {posted.to}", to=posted.to), task_id, receipt.role
+        )

@@ -1,13 +1,7 @@
 """The one decider: it moves admitted work on, places what came back, and grants the leases."""
 
 from handrail.errors import plural
-from handrail.nodes.advance import advance
-from handrail.nodes.node import Node
-from handrail.nodes.people import take_answers, take_retries
-from handrail.nodes.phases import open_contract
-from handrail.nodes.readiness import follow_up, place_the_whole, survey
-from handrail.nodes.schedule import Scheduler
-from handrail.state import (
+from handrail.models import (
     GOAL,
     Answered,
     Audit,
@@ -19,14 +13,17 @@ from handrail.state import (
     Opened,
     Reason,
     Receipt,
-    Roster,
     Split,
     TaskStatus,
-    TeamState,
     Update,
 )
-from handrail.state.draft import Draft
-from handrail.state.reached import budget_cap, default_steps
+from handrail.nodes.advance import advance
+from handrail.nodes.collect import Node
+from handrail.nodes.people import take_answers, take_retries
+from handrail.nodes.queue import queue_goal_task, requeue, requeue_all
+from handrail.nodes.scheduler import Scheduler, open_contract
+from handrail.rules.caps import budget_cap, default_steps
+from handrail.state import Draft, Roster, TeamState
 
 
 def orchestrator(roster: Roster) -> Node:
@@ -36,26 +33,26 @@ def orchestrator(roster: Roster) -> Node:
         if state["phase"] == "over":  # a person has answered
             return {"phase": "opening"}
         draft = Draft(state)
-        match arrival := draft.arrival:
+        match event := draft.event:
             case Billed() | Halt():
                 return {}
             case Opened():
-                _open(draft, roster, arrival)
+                _open(draft, roster, event)
                 _take_stock(draft, roster)
             case Checking():
-                _set_checking(draft, lease := draft.leases[arrival.lease_id], is_checking=True)
+                _set_checking(draft, lease := draft.leases[event.lease_id], is_checking=True)
                 said = "its check is slow, so its lane is free for other work"
                 draft.log(Kind.CHECKING, Reason("slow_check", said), lease.task_id, lease.role)
             case Answered():
-                for task_id in take_answers(draft, arrival.answers):
-                    follow_up(draft, roster, task_id)
+                for task_id in take_answers(draft, event.answers):
+                    requeue(draft, roster, task_id)
             case Audit() | Receipt(returned=Split()):
                 _take_stock(draft, roster)
             case _:
-                if arrival.lease_id in state["leases"]:
-                    advance(draft, roster, arrival)
-                follow_up(draft, roster, arrival.task_id)
-        place_the_whole(draft, roster)
+                if event.lease_id in state["leases"]:
+                    advance(draft, roster, event)
+                requeue(draft, roster, event.task_id)
+        queue_goal_task(draft, roster)
         Scheduler(draft, roster).assign()
         return draft.update()
 
@@ -70,7 +67,7 @@ def _set_checking(draft: Draft, lease: Lease, *, is_checking: bool) -> None:
 def _take_stock(draft: Draft, roster: Roster) -> None:
     draft.writes["default_steps"] = default_steps(draft, roster)
     draft.max_steps = draft.limits.max_steps or draft.writes["default_steps"]
-    survey(draft, roster)
+    requeue_all(draft, roster)
 
 
 def _open(draft: Draft, roster: Roster, opened: Opened) -> None:

@@ -3,24 +3,11 @@
 from langgraph.types import interrupt
 
 from handrail.errors import InputError
-from handrail.nodes.collect import Executor
-from handrail.nodes.node import Node
-from handrail.nodes.readiness import give_fresh_attempts
-from handrail.state import (
-    Answer,
-    Ask,
-    Json,
-    Kind,
-    Question,
-    Reason,
-    Stage,
-    StateView,
-    TaskStatus,
-    TeamState,
-    Update,
-)
-from handrail.state.draft import Draft
-from handrail.state.questions import approves, checked_answers
+from handrail.models import Answer, Ask, Json, Kind, Question, Reason, Stage, TaskStatus, Update
+from handrail.models.handoff import approves, checked_answers
+from handrail.nodes.collect import Executor, Node
+from handrail.nodes.queue import reset_attempts
+from handrail.state import Draft, StateView, TeamState
 
 _MAY_IT_LAND = 'Task {task_id!r} needs your approval. Answer "yes", or say what must change.'
 _HOW_TO_GO_ON = "The task failed ({reason}). How should it go on?"
@@ -100,7 +87,7 @@ def take_retries(draft: Draft, notes: dict[str, str]) -> None:
         progress = draft.progress(task_id)
         if progress.status != TaskStatus.FAILED:
             continue
-        give_fresh_attempts(
+        reset_attempts(
             draft,
             task_id,
             Reason("retried", f"a person gives it fresh attempts: {note}".strip(": ")),

@@ -1,12 +1,8 @@
 """The node behind every gate that refuses."""
 
-from enum import StrEnum
-
 from langgraph.types import Send
 
-from handrail.nodes.node import Node
-from handrail.nodes.repeats import fingerprint, is_in_sight
-from handrail.state import (
+from handrail.models import (
     Audit,
     Entry,
     Json,
@@ -14,36 +10,17 @@ from handrail.state import (
     Landing,
     Reason,
     Receipt,
+    Record,
     Stage,
-    StateView,
     TaskReason,
-    TeamState,
     Update,
 )
-from handrail.state.record import Record
-from handrail.state.route import GATES, lane_of, require_run
+from handrail.nodes.collect import Node
+from handrail.rules.gates import Fault
+from handrail.rules.repeats import can_compare_work, fingerprint
+from handrail.rules.routes import GATES, lane_of, require_run
+from handrail.state import StateView, TeamState
 from handrail.state.view import SharedView
-
-
-class Fault(StrEnum):
-    """What was wrong, which decides what it costs the task."""
-
-    WORK = "work"
-    """The work did not pass. It uses an attempt, and the same work again is a repeat."""
-    REJECTED = "rejected"
-    """A reviewer said no. The same, and that work will not be reviewed again."""
-    TURN = "turn"
-    """The turn brought nothing to judge. It uses an attempt."""
-    REVIEW = "review"
-    """The review brought no verdict. It is asked for again, at no cost to the worker."""
-    CONFLICT = "conflict"
-    """Another task got there first. No attempt is used."""
-    BUDGET = "budget"
-    """The turn could not reserve. No attempt is used."""
-    REPEAT = "repeat"
-    """The task is going round in circles, and ends."""
-    FINAL = "final"
-    """The agent says that no further try could do better, and the task ends."""
 
 
 class Refusal(Record):
@@ -60,15 +37,15 @@ def refuse(state: TeamState, *reasons: Reason | str, fault: Fault = Fault.WORK) 
     """For a gate to return. An edge cannot write to the state, so the reason travels with it."""
     require_run(state)
     view = SharedView(state)
-    arrival = view.arrival
-    assert isinstance(arrival, Receipt | Landing | Audit), "only finished work can be refused"
-    task_id = arrival.culprit if isinstance(arrival, Audit) else arrival.task_id
+    event = view.event
+    assert isinstance(event, Receipt | Landing | Audit), "only finished work can be refused"
+    task_id = event.culprit if isinstance(event, Audit) else event.task_id
     assert task_id is not None, "an audit with no culprit has nothing to send back"
     progress = view.progress(task_id)
     feedback = list(map(str, reasons))
     changes = _consequences(view, task_id, feedback, fault)
     seen = {}
-    if fault in (Fault.WORK, Fault.REJECTED) and is_in_sight(view, task_id):
+    if fault in (Fault.WORK, Fault.REJECTED) and can_compare_work(view, task_id):
         seen[mark := fingerprint(view, task_id, fault)] = view.now
         if mark in state["seen"]:
             changes |= {"reason": TaskReason.REPEAT, "failure": "the same work was refused twice"}
@@ -78,12 +55,12 @@ def refuse(state: TeamState, *reasons: Reason | str, fault: Fault = Fault.WORK) 
         Kind.REFUSED,
         Reason(first.code, "\n".join(feedback), **first.data),
         task_id=task_id,
-        role=arrival.role or None if isinstance(arrival, Receipt) else progress.role,
+        role=event.role or None if isinstance(event, Receipt) else progress.role,
         gate=GATES.get(lane_of(state["arrivals"][-1])),
     )
     refusal = Refusal(
         task_id=task_id,
-        lease_id=arrival.lease_id,
+        lease_id=event.lease_id,
         entry=entry,
         progress=changes,
         seen=seen,

@@ -13,12 +13,12 @@ from typing import Any
 from handrail.process.sandbox import Sandbox, temp_settings
 from handrail.process.trees import MARKS, end_marked
 from handrail.process.turn_local import TurnLocal
-from handrail.process.warden import marked, new_mark
+from handrail.process.watchdog import marked, new_mark
 
 _ARGUMENTS_BEFORE_ENV = 10
 
 
-class Adopter:
+class ProcessTracker:
     """Of the processes that one turn starts."""
 
     def __init__(self, drivers_mark: str, sandbox: Sandbox | None, workdir: Path) -> None:
@@ -41,7 +41,7 @@ class Adopter:
     def switch_on(self) -> None:
         """For this thread or task, those that inherit its context, and threads that they start."""
         _wrap_popen()
-        _adopter.set(self)
+        _tracker.set(self)
 
     def end(self) -> None:
         """End them, and let an abandoned thread start no more."""
@@ -49,7 +49,7 @@ class Adopter:
         end_marked(self.marks[-1])
 
 
-_adopter = TurnLocal[Adopter]()
+_tracker = TurnLocal[ProcessTracker]()
 
 
 @cache
@@ -58,27 +58,27 @@ def _wrap_popen() -> None:
 
     @wraps(start)
     def start_marked(process: Any, /, *arguments: Any, **settings: Any) -> None:
-        if (adopter := _adopter.get()) and len(arguments) <= _ARGUMENTS_BEFORE_ENV:
-            if adopter.is_ended:
+        if (tracker := _tracker.get()) and len(arguments) <= _ARGUMENTS_BEFORE_ENV:
+            if tracker.is_ended:
                 raise ChildProcessError("the turn is over, and can start no process")
             given = os.environ if settings.get("env") is None else settings["env"]
-            settings["env"] = {**given, **marked(*adopter.marks, *given.get(MARKS, "").split())}
+            settings["env"] = {**given, **marked(*tracker.marks, *given.get(MARKS, "").split())}
             # Or a terminal's Ctrl-C would kill it, and the turn would hand in half its work.
             if settings.get("process_group") is None and not settings.get("preexec_fn"):
                 settings["start_new_session"] = True
-            if sandbox := adopter.sandbox_for(settings.get("cwd")):
-                settings["env"] |= temp_settings(adopter.temp)
+            if sandbox := tracker.sandbox_for(settings.get("cwd")):
+                settings["env"] |= temp_settings(tracker.temp)
                 command, *others = arguments or [settings.pop("args")]
 
                 def start_behind(around: list[str]) -> None:
                     start(process, _behind(around, command, settings), *others, **settings)
 
-                return sandbox.start(start_behind, adopter.workdir, adopter.temp)
+                return sandbox.start(start_behind, tracker.workdir, tracker.temp)
         return start(process, *arguments, **settings)
 
     @wraps(system)
     def system_marked(command: Any) -> int:
-        if not _adopter.get():
+        if not _tracker.get():
             return system(command)
         code = subprocess.call(command, shell=True)
         return -code if code < 0 else code << 8

@@ -17,12 +17,12 @@ from typing import IO
 
 import psutil
 
-from handrail.echo import Show, text_decoder
-from handrail.keys import Keys
+from handrail.live_output import Show, text_decoder
 from handrail.process.sandbox import Sandbox, advice_on, temp_settings
 from handrail.process.trees import end_marked
-from handrail.process.warden import marked, new_mark
-from handrail.threads import Leash, OutOfTime, Stopped, spawn
+from handrail.process.watchdog import marked, new_mark
+from handrail.secrets import Secrets
+from handrail.threads import CancelScope, OutOfTime, Stopped, spawn
 
 MAX_PRINTED_BYTES = 256_000_000
 
@@ -55,10 +55,10 @@ class Ran:
     was_interrupted: bool
     """Whether its watch stopped it."""
 
-    def require_exit(self, leash: Leash) -> None:
+    def require_exit(self, cancel_scope: CancelScope) -> None:
         """Raise `Stopped` or `OutOfTime` if that is how it ended."""
         if self.exit_code is None:
-            raise Stopped if leash.is_stopping else OutOfTime
+            raise Stopped if cancel_scope.is_stopping else OutOfTime
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,7 @@ class Launcher:
         self,
         argv: Sequence[str],
         cwd: Path,
-        leash: Leash,
+        cancel_scope: CancelScope,
         *,
         stdin: str = "",
         keep: int,
@@ -102,7 +102,7 @@ class Launcher:
         watch: Watch | None = None,
     ) -> Ran:
         """Run to the end or to the leash's, and keep at most `keep` bytes of each stream."""
-        leash.check()
+        cancel_scope.check()
         own, older = new_mark(), psutil.pids()
         with (
             self._temp_folder() as temp,
@@ -149,7 +149,7 @@ class Launcher:
             exit_code, was_interrupted = None, False
             try:
                 with suppress(OutOfTime, Stopped):
-                    was_ended = _must_end(exited, leash, must_stop)
+                    was_ended = _must_end(exited, cancel_scope, must_stop)
                     exit_code = -signal.SIGKILL if was_ended else exited.result()
                     was_interrupted = was_ended and not has_flooded()
             finally:
@@ -225,11 +225,13 @@ class _Echo:
             self._show(self._decoder.decode(more))
 
 
-def _must_end(exited: Future[int], leash: Leash, must_stop: Callable[[], bool]) -> bool:
+def _must_end(
+    exited: Future[int], cancel_scope: CancelScope, must_stop: Callable[[], bool]
+) -> bool:
     """True if it must be ended, and False once it has exited."""
     while not wait([exited], _SECONDS_BETWEEN_LOOKS).done:
-        leash.check()
-        if leash.seconds_left() <= 0:
+        cancel_scope.check()
+        if cancel_scope.seconds_left() <= 0:
             raise OutOfTime
         if must_stop():
             return True
@@ -237,7 +239,7 @@ def _must_end(exited: Future[int], leash: Leash, must_stop: Callable[[], bool]) 
         # A shutdown signals every process at once. If the driver's own signal follows, the command
         # was cut short and has not failed.
         with suppress(OutOfTime):
-            leash.within(1).wait_for_stop()
+            cancel_scope.within(1).wait_for_stop()
     return False
 
 
@@ -248,7 +250,7 @@ def _ends(stream: IO[bytes], keep: int) -> str:
     if size <= keep:
         return stream.read(size).decode(errors="replace")
     with mmap.mmap(stream.fileno(), size, access=mmap.ACCESS_READ) as output:
-        keys = Keys()  # half of one could not be hidden later
+        keys = Secrets()  # half of one could not be hidden later
         left, _ = keys.around(output, keep // 4)
         _, right = keys.around(output, size - keep + keep // 4)
         gap = f"\n[{right - left:,} bytes left out]\n".encode()

@@ -19,7 +19,7 @@ import landlockpy
 from landlockpy import AccessFS, AccessNet
 
 from handrail.errors import InputError
-from handrail.keys import Keys
+from handrail.secrets import Secrets
 from handrail.threads import spawn
 
 T = TypeVar("T")
@@ -169,7 +169,7 @@ def advice_on(output: str) -> str | None:
     if not (found := _DENIED.search(output)):
         return None
     line = output[output.rfind("\n", 0, found.start()) + 1 :].partition("\n")[0]
-    said = Keys().hidden_in(line).strip()[-_MOST_QUOTED:]
+    said = Secrets().hidden_in(line).strip()[-_MOST_QUOTED:]
     return f"{said}. If the sandbox denied that, add the path to the workspace's `writable`"
 
 

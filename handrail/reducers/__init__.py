@@ -4,7 +4,6 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from handrail.reducers.batching import fold
     from handrail.reducers.channels import delta
     from handrail.reducers.merging import (
         QueueChange,
@@ -12,6 +11,7 @@ if TYPE_CHECKING:
         add,
         append,
         deep_merge,
+        fold,
         maximum,
         merge_by_id,
         merge_by_key,
@@ -45,7 +45,7 @@ def __getattr__(name: str) -> object:
     Code that only reads a run takes the same functions from `merging`, and saves that second.
     """
     if name in __all__:
-        for module in ("channels", "batching", "merging"):
+        for module in ("channels", "merging"):
             if found := getattr(import_module(f"{__name__}.{module}"), name, None):
                 return found
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,14 +1,17 @@
 """The LangGraph channels that hold a key with one of our reducers.
 
+It equals the type's empty value, but can be told from it. A subgraph, or a node that returns the
+whole state, writes back what it has read, and that must not count as the first write.
+
 LangGraph's own channel starts a key at its type's empty value, such as 0, which is wrong for a
 maximum. For a type with no such value it stores the first write without calling the reducer.
 Importing this module makes LangGraph use these channels, for our reducers only.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from copy import copy
 from functools import partial
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from langgraph._internal._typing import MISSING
 from langgraph.channels import BinaryOperatorAggregate, DeltaChannel
@@ -17,16 +20,84 @@ from langgraph.checkpoint.serde.types import _DeltaSnapshot
 from langgraph.errors import EmptyChannelError, InvalidUpdateError
 from langgraph.graph import state as graph_state
 from langgraph.pregel import _messages
+from pydantic import GetCoreSchemaHandler
+from pydantic_core import core_schema
 
-from handrail.reducers.batching import Folded, fold, fold_on
 from handrail.reducers.hints import annotated, without_none, without_qualifiers
-from handrail.reducers.merging import BUILT_IN, NO_EMPTY_VALUE, Reducer, replace
-from handrail.reducers.unwritten import (
-    field_schema,
-    is_placeholder,
-    keeping_placeholders,
-    placeholder,
+from handrail.reducers.merging import (
+    BUILT_IN,
+    NO_EMPTY_VALUE,
+    Folded,
+    Reducer,
+    fold,
+    fold_on,
+    replace,
 )
+
+T = TypeVar("T")
+
+
+class _Int(int): ...
+
+
+class _Str(str): ...
+
+
+class _List(list[Any]): ...
+
+
+class _Dict(dict[Any, Any]): ...
+
+
+class _False(int):  # `bool` has no subclasses
+    def __repr__(self) -> str:
+        return "False"
+
+
+_FLOAT = float("0")  # known by its identity, as checkpointers cannot store a subclass of `float`
+_MAKERS: dict[type, Callable[[], Any]] = {
+    bool: _False,
+    int: _Int,
+    float: lambda: _FLOAT,
+    str: _Str,
+    list: _List,
+    dict: _Dict,
+}
+
+
+def placeholder(empty: object) -> Any:
+    """The placeholder that equals this empty value, or `None` if its type has none."""
+    make = _MAKERS.get(type(empty))
+    return make() if make else None
+
+
+def is_placeholder(value: object) -> bool:
+    return value is _FLOAT or (
+        isinstance(value, _False | _Int | _Str | _List | _Dict) and not value
+    )
+
+
+def keeping_placeholders(make: Callable[[dict[str, Any]], T], values: dict[str, Any]) -> T:
+    """Make a state object. Validation would turn a placeholder into a real value."""
+    state = make({name: _as_bool(value) for name, value in values.items()})
+    for name, value in values.items():
+        if is_placeholder(value) and getattr(state, name, None) == value:
+            object.__setattr__(state, name, value)
+    return state
+
+
+def field_schema(source: Any, handler: GetCoreSchemaHandler) -> core_schema.CoreSchema:
+    """A pydantic field's own schema, which also dumps the placeholder for `False`."""
+    schema = handler(source)
+    if schema["type"] == "bool":
+        dumping = core_schema.plain_serializer_function_ser_schema(_as_bool, return_schema=schema)
+        return {"serialization": dumping, **schema}
+    return schema
+
+
+def _as_bool(value: object) -> object:
+    return False if isinstance(value, _False) else value
+
 
 # A snapshot stores the whole value again. LangGraph still takes one every 5,000 supersteps.
 _WRITES_BETWEEN_SNAPSHOTS = 1_000_000

@@ -1,19 +1,65 @@
-"""Each reducer takes the current value and one write, and returns the next value.
+"""The reducers. Each takes the current value and one write, and returns the next value.
 
 None of them mutates an argument, because a conditional edge applies its node's writes a second
 time. None of them raises over a conflict, because LangGraph saves a write before it reduces it, so
 the thread could never be loaded again.
 """
 
+import dataclasses
 import operator
 from bisect import bisect_left
-from collections.abc import Callable, Hashable, Iterable, Mapping, MutableMapping, Sequence
+from collections import ChainMap
+from collections.abc import Callable, Hashable, Iterable, Mapping, MutableMapping, Sequence, Set
 from functools import reduce, wraps
-from typing import Any, TypeVar, cast, overload
+from typing import Any, NamedTuple, TypeVar, cast, overload
 
+from pydantic import BaseModel
 from typing_extensions import TypedDict
 
-from handrail.reducers.hashing import hashable
+
+def hashable(item: Any) -> Hashable:
+    """A key that equals another item's key exactly when the items are equal."""
+    try:
+        hash(item)
+    except TypeError:
+        return _ByValue(item)
+    key: Hashable = item
+    return key
+
+
+class _ByValue:
+    def __init__(self, item: object) -> None:
+        self.item = item
+
+    def __eq__(self, other: object) -> bool:
+        theirs = other.item if isinstance(other, _ByValue) else other
+        return self.item is theirs or bool(self.item == theirs)
+
+    def __hash__(self) -> int:
+        try:
+            return _hash(self.item)
+        except RecursionError:  # it contains itself
+            return 0
+
+
+def _hash(item: Any) -> int:
+    """The same for equal items. Those whose class has its own idea of equality all get 0."""
+    if isinstance(item, Mapping):
+        return hash(frozenset((key, _hash(value)) for key, value in item.items()))
+    if isinstance(item, list | tuple):
+        return hash(tuple(map(_hash, item)))
+    if isinstance(item, Set):
+        return hash(frozenset(item))
+    if isinstance(item, Hashable):
+        return hash(item)
+    equals: Any = type(item).__eq__
+    if equals is BaseModel.__eq__:
+        return _hash([getattr(item, name, None) for name in type(item).model_fields])
+    is_generated = hasattr(equals, "__code__") and equals.__code__.co_filename == "<string>"
+    if dataclasses.is_dataclass(item) and is_generated:
+        return _hash([getattr(item, f.name) for f in dataclasses.fields(item) if f.compare])
+    return 0
+
 
 T = TypeVar("T")
 K = TypeVar("K")
@@ -224,3 +270,48 @@ BUILT_IN: tuple[Reducer, ...] = (
     *(append, union, deep_merge, merge_by_id, merge_by_key, sorted_queue),
     *(add, maximum, write_once, replace),
 )
+
+
+_MOST_RECENT_PLACES = 200
+
+
+class Folded(NamedTuple):
+    value: Any
+    places: ChainMap[Hashable, int] | None = None
+    """Where its items are, if its reducer looks them up: the recent ones, then all the others."""
+
+
+def fold(reducer: Reducer, current: Any, writes: Sequence[Any]) -> Any:
+    """Apply `writes` to `current` as if one by one, but copy the value only once."""
+    return fold_on(reducer, Folded(current), writes).value
+
+
+def fold_on(reducer: Reducer, before: Folded, writes: Sequence[Any]) -> Folded:
+    """`fold`, for a caller that keeps the places until the next writes. `before` is not changed."""
+    if reducer not in IN_PLACE and reducer not in BY_PLACE:
+        return Folded(reduce(reducer, writes, before.value))
+    value, writes = before.value, [write for write in writes if write is not None]
+    if not writes:
+        return before
+    if reducer in BY_PLACE and isinstance(writes[0] if value is None else value, list):
+        new = [item for write in writes for item in append([], write)]
+        return _fold_by_place(reducer, before, new)
+    value, later = reducer(value, writes[0]), writes[1:]
+    if reducer not in IN_PLACE or not isinstance(value, list | dict | set):
+        return Folded(reduce(reducer, later, value))
+    IN_PLACE[reducer](value, later)
+    return Folded(value)
+
+
+def _fold_by_place(reducer: Reducer, before: Folded, new: list[Any]) -> Folded:
+    items: list[Any] = []
+    if before.places is None or sum(map(len, before.places.maps)) != len(before.value):
+        every: dict[Hashable, int] = {}
+        BY_PLACE[reducer](items, every, [*(before.value or ()), *new])
+        return Folded(items, ChainMap({}, every))
+    items, places = list(before.value), before.places.copy()  # which copies only the recent ones
+    BY_PLACE[reducer](items, places, new)
+    recent, older = places.maps
+    if len(recent) > _MOST_RECENT_PLACES:
+        places = ChainMap({}, {**older, **recent})
+    return Folded(items, places)

@@ -11,9 +11,8 @@ from copy import copy
 from threading import Lock
 from typing import Any, NamedTuple
 
-from handrail.reducers.batching import Folded, fold
 from handrail.reducers.channels import WritesChannel
-from handrail.reducers.merging import IN_PLACE, Reducer
+from handrail.reducers.merging import IN_PLACE, Folded, Reducer, fold
 
 _MOST_SPARES = 4
 _LOCK = Lock()  # the edges of parallel nodes run in threads

@@ -22,13 +22,12 @@ from temporalio.service import RetryConfig, RPCError, RPCStatusCode
 from temporalio.worker import PollerBehaviorSimpleMaximum, Worker
 
 from handrail.errors import Unavailable
-from handrail.remote.endpoint import Endpoint
-from handrail.remote.errand import Errand, IdTaken, Reply, Unreachable, WorkerDied
-from handrail.state import Json
-from handrail.threads import Leash, spawn
+from handrail.models import Json
+from handrail.remote.protocol import Endpoint, IdTaken, Reply, TurnRequest, Unreachable, WorkerDied
+from handrail.threads import CancelScope, spawn
 
 T = TypeVar("T")
-Take = Callable[[str, Json, Leash], Reply]
+Take = Callable[[str, Json, CancelScope], Reply]
 
 ACTIVITY = "handrail.turn"
 SERVER_NEEDED = "1.31"
@@ -47,10 +46,10 @@ class Temporal:
         self._client = _soon(self._connect()).result()
 
     def carry(
-        self, activity_id: str, task_queue: str, errand: Errand, *, has_begun: bool
+        self, activity_id: str, task_queue: str, request: TurnRequest, *, has_begun: bool
     ) -> Future[Reply]:
         """Start the errand's activity, or attach to the one that it has, and wait for its end."""
-        return _soon(self._carry(activity_id, task_queue, errand, has_begun))
+        return _soon(self._carry(activity_id, task_queue, request, has_begun))
 
     def withdraw(self, activity_id: str, ticket: str) -> None:
         """If it can: a worker that gets the activity all the same finds its ticket void."""
@@ -86,12 +85,12 @@ class Temporal:
         return client
 
     async def _carry(
-        self, activity_id: str, task_queue: str, errand: Errand, has_begun: bool
+        self, activity_id: str, task_queue: str, request: TurnRequest, has_begun: bool
     ) -> Reply:
         try:
             if not has_begun:
-                handle = await self._start(activity_id, task_queue, errand)
-            elif about := await self._find(activity_id, errand.ticket):
+                handle = await self._start(activity_id, task_queue, request)
+            elif about := await self._find(activity_id, request.ticket):
                 handle = self._handle(about)
             else:
                 raise WorkerDied
@@ -109,13 +108,13 @@ class Temporal:
             raise
 
     async def _start(
-        self, activity_id: str, task_queue: str, errand: Errand
+        self, activity_id: str, task_queue: str, request: TurnRequest
     ) -> ActivityHandle[Any]:
         """An id whose activity is over may be used again: the journal says what is done."""
         with suppress(exceptions.ActivityAlreadyStartedError):
             return await self._client.start_activity(
                 ACTIVITY,
-                errand.to_json(),
+                request.to_json(),
                 id=activity_id,
                 task_queue=task_queue,
                 # The driver gives a turn out again, once it has voided the ticket.
@@ -123,10 +122,10 @@ class Temporal:
                 start_to_close_timeout=_NO_LIMIT,
                 heartbeat_timeout=timedelta(seconds=self._endpoint.options.heartbeat_seconds),
             )
-        about = await self._find(activity_id, errand.ticket)
+        about = await self._find(activity_id, request.ticket)
         if about and about.task_queue == task_queue:
             return self._handle(about)
-        await self._withdraw(activity_id, errand.ticket)  # nobody may be serving its old queue
+        await self._withdraw(activity_id, request.ticket)  # nobody may be serving its old queue
         raise IdTaken
 
     async def _withdraw(self, activity_id: str, ticket: str) -> None:
@@ -153,8 +152,8 @@ class Temporal:
         self, task_queues: Collection[str], take: Take, slots: int, name: str, until: Future[None]
     ) -> None:
         @activity.defn(name=ACTIVITY)
-        async def turn(errand: Json) -> Json:
-            work = partial(take, activity.info().activity_id, errand)
+        async def turn(request: Json) -> Json:
+            work = partial(take, activity.info().activity_id, request)
             return (await _with_heartbeats(work)).to_json()
 
         workers = [
@@ -180,14 +179,14 @@ class Temporal:
             raise Unavailable(f"{self._endpoint}: {_cause(error.__cause__ or error)}") from None
 
 
-async def _with_heartbeats(work: Callable[[Leash], T]) -> T:
-    leash, timeout = Leash(), activity.info().heartbeat_timeout or _NO_LIMIT
-    working = asyncio.wrap_future(spawn(partial(work, leash)))
+async def _with_heartbeats(work: Callable[[CancelScope], T]) -> T:
+    cancel_scope, timeout = CancelScope(), activity.info().heartbeat_timeout or _NO_LIMIT
+    working = asyncio.wrap_future(spawn(partial(work, cancel_scope)))
     while True:
         try:
             await asyncio.wait([working], timeout=timeout.total_seconds() / _BEATS_A_TIMEOUT)
         except asyncio.CancelledError:  # the server has given the activity up
-            leash.pull()
+            cancel_scope.cancel()
         if working.done():
             return working.result()
         activity.heartbeat()

@@ -5,11 +5,13 @@ import os
 import weakref
 from contextlib import ExitStack, closing
 
-from handrail.runtime.run_ids import new_run_id
+from handrail.address import Database
+from handrail.models import RunEvent, Workspace
+from handrail.runtime.context import Location
 from handrail.runtime.session import Session
-from handrail.runtime.site import Site
-from handrail.state import Arrival, Roster, StateView, Workspace
-from handrail.store import Database, Store
+from handrail.state import Roster, StateView
+from handrail.store import Store
+from handrail.store.store import new_run_id
 from handrail.threads import in_thread
 
 
@@ -26,7 +28,7 @@ class LocalExecutor:
         db: Database | None = None,
         folder: str | os.PathLike[str] | None = None,
     ) -> None:
-        self._roster, self._site, self._db = roster, Site(workspace, folder), db
+        self._roster, self._location, self._db = roster, Location(workspace, folder), db
         self._memory = None if db else Store()
         if db:  # made now, so that the user's own checkpointer can share the file
             Store(db).close()
@@ -34,7 +36,7 @@ class LocalExecutor:
         # An invocation that dies in one of the user's own nodes never reaches `finish`.
         weakref.finalize(self, _close_all, self._sessions)
 
-    def collect(self, view: StateView, *, wind_up: bool) -> Arrival:
+    def collect(self, view: StateView, *, wind_up: bool) -> RunEvent:
         session = self._session(view)
         try:
             return session.collect(view, wind_up=wind_up)
@@ -42,7 +44,7 @@ class LocalExecutor:
             self._let_go(session.run_id)
             raise
 
-    async def acollect(self, view: StateView, *, wind_up: bool) -> Arrival:
+    async def acollect(self, view: StateView, *, wind_up: bool) -> RunEvent:
         session = self._running(view) or await in_thread(lambda: self._session(view), lambda: None)
         try:
             return await session.acollect(view, wind_up=wind_up)
@@ -77,7 +79,7 @@ class LocalExecutor:
         run_id = view.opened.run_id if view.opened else new_run_id(view.goal.id)
         with ExitStack() as held:
             store = self._memory or held.enter_context(closing(Store(self._db)))
-            session = held.enter_context(Session(run_id, self._roster, self._site, store))
+            session = held.enter_context(Session(run_id, self._roster, self._location, store))
             session.prepare(view.whole_goal(), view.limits, view.opened, is_new=True)
             self._sessions[run_id] = (session, held.pop_all())
         return session

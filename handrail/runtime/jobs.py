@@ -1,18 +1,53 @@
-"""Doing what one lease is for. Each job has a thread of its own."""
+"""Jobs. Each does what one lease is for, in a thread of its own."""
 
-from handrail.runtime.disk import FULL
-from handrail.runtime.repo import landing
-from handrail.runtime.repo.git import WorkspaceError
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from contextlib import suppress
+from queue import Empty, SimpleQueue
+
+from handrail.models import CheckRun, Finished, Halt, Receipt, RunEvent, RunReason, Stage, Work
+from handrail.models.values import as_text
 from handrail.runtime.turns import Halted, Job, take_turn
-from handrail.state import CheckRun, Finished, Halt, Receipt, RunReason, Stage, Work
-from handrail.state.plain import as_text
-from handrail.threads import Stopped
+from handrail.threads import Stopped, clock, spawn
+from handrail.workspace import landing
+from handrail.workspace.git import WorkspaceError
+from handrail.workspace.shell import FULL
+
+SECONDS_BETWEEN_LOOKS = 0.2
+"""How soon a driver sees a stop or an answer that another process has stored."""
+
+
+class Pool:
+    def __init__(self) -> None:
+        self.jobs: dict[str, Future[RunEvent | None]] = {}
+        """By lease. One that was cut short gives None."""
+        self._finished: SimpleQueue[str | None] = SimpleQueue()
+
+    def now(self) -> float:
+        return clock.now()
+
+    def start(self, lease_id: str, work: Callable[[], RunEvent | None]) -> None:
+        self.jobs[lease_id] = spawn(work)
+        self.jobs[lease_id].add_done_callback(lambda _: self._finished.put(lease_id))
+
+    def next_finished(self, seconds: float) -> str | None:
+        """The lease of the next job to finish. It may give up sooner than it is asked to."""
+        with suppress(Empty):
+            return self._finished.get(timeout=max(min(seconds, SECONDS_BETWEEN_LOOKS), 0))
+        return None
+
+    def wake(self) -> None:
+        """Safe from any thread, and from a signal handler."""
+        self._finished.put(None)
+
+    def join(self) -> None:
+        wait(self.jobs.values())
 
 
 def outcome_of(job: Job) -> Finished | Halt | None:
     """None if it was cut short. What the journal has is not done again, be it only the turn."""
     try:
-        finished = job.means.budget.journal.recorded(job.lease.id) or _do(job)
+        finished = job.context.budget.journal.recorded(job.lease.id) or _do(job)
         if isinstance(finished, Receipt) and (command := check_due(job, finished)):
             return job.record(finished.model_copy(update={"check": _check(job, finished, command)}))
     except Stopped:
@@ -26,21 +61,21 @@ def outcome_of(job: Job) -> Finished | Halt | None:
 
 def whole_record(job: Job) -> Finished | None:
     """What the journal has, if that leaves nothing to do."""
-    found = job.means.budget.journal.recorded(job.lease.id)
+    found = job.context.budget.journal.recorded(job.lease.id)
     return None if isinstance(found, Receipt) and check_due(job, found) else found
 
 
 def halt_for(job: Job, error: WorkspaceError | OSError) -> Halt:
     is_full = isinstance(error, OSError) and error.errno in FULL
     reason = RunReason.STORAGE if is_full else RunReason.WORKSPACE
-    return Halt(reason=reason, detail=job.means.keys.hidden_in(str(error)))
+    return Halt(reason=reason, detail=job.context.secrets.hidden_in(str(error)))
 
 
 def _do(job: Job) -> Finished:
-    workspace = job.means.workspace
+    workspace = job.context.workspace
     match job.lease.stage:
         case Stage.LAND:
-            return job.record(landing.land(workspace, job.view, job.lease, job.means.roster))
+            return job.record(landing.land(workspace, job.view, job.lease, job.context.roster))
         case Stage.AUDIT:
             assert workspace is not None
             return job.record(landing.audit(workspace, job.view, job.lease))
@@ -53,15 +88,15 @@ def check_due(job: Job, receipt: Receipt) -> str | None:
     lease, change = job.lease, receipt.change
     if receipt.check or lease.stage != Stage.WORK or (change and change.forbidden):
         return None
-    is_handed_in = job.means.roster.hands_in(lease.role, receipt.returned)
+    is_handed_in = job.context.roster.is_submission(lease.role, receipt.returned)
     return job.view.task(lease.task_id).check if is_handed_in else None
 
 
 def _check(job: Job, receipt: Receipt, command: str) -> CheckRun:
-    means, work = job.means, receipt.returned
+    context, work = job.context, receipt.returned
     assert isinstance(work, Work)
     job.on_check()
-    if means.workspace and receipt.change:
-        return means.workspace.check(command, receipt.change.base, receipt.change)
+    if context.workspace and receipt.change:
+        return context.workspace.check(command, receipt.change.base, receipt.change)
     output = job.view.output(job.lease.task_id) if work.keeps_output else work.output
-    return means.shell.run(command, means.folder, "" if output is None else as_text(output))
+    return context.shell.run(command, context.folder, "" if output is None else as_text(output))

@@ -8,17 +8,17 @@ from langchain_core.messages import AIMessage
 
 from handrail.agents import Turn
 from handrail.agents.replies import BadReply, clipped, conforming, text_of
-from handrail.state import Ask, Done, Failed, Return, Split, Stage, StateView, Work
-from handrail.state.frontier import CLOSED, PASSED
-from handrail.state.plain import MAX_OUTPUT_BYTES, NotJson, TooLarge, plain
-from handrail.state.splitting import OutOfScope, extension
+from handrail.models import CLOSED, PASSED, Ask, Done, Failed, Return, Split, Stage, Work
+from handrail.models.values import MAX_OUTPUT_BYTES, NotJson, TooLarge, to_json_value
+from handrail.rules.splits import OutOfScope, extension
+from handrail.state import StateView
 
 
 def as_recorded(turn: Turn, returned: Return) -> Return:
     if isinstance(returned, Failed):
-        return Failed(plain(clipped(returned.reason)), retry=returned.retry)
+        return Failed(to_json_value(clipped(returned.reason)), retry=returned.retry)
     try:
-        fields = plain(dict(returned := _as_meant(turn, returned)), MAX_OUTPUT_BYTES)
+        fields = to_json_value(dict(returned := _as_meant(turn, returned)), MAX_OUTPUT_BYTES)
         if (size := len(json.dumps(fields, ensure_ascii=False).encode())) > MAX_OUTPUT_BYTES:
             raise TooLarge(size, MAX_OUTPUT_BYTES)  # it held objects whose size was not known
         if isinstance(returned, Work) and (inner := _return_within(returned.output)):
@@ -79,4 +79,6 @@ def _return_within(output: Any) -> object:
 def _must_conform(turn: Turn, work: Work) -> bool:
     if turn.role.output is None or turn.lease.stage != Stage.WORK:
         return False
-    return isinstance(work.output, turn.role.output) or turn.roster.hands_in(turn.role.id, work)
+    return isinstance(work.output, turn.role.output) or turn.roster.is_submission(
+        turn.role.id, work
+    )

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import warnings
 from collections import deque
 from collections.abc import Callable
@@ -13,22 +14,10 @@ from functools import partial
 from typing import Self
 
 from handrail import tracing
-from handrail.echo import Screen
 from handrail.errors import RunStopped, StorageError
-from handrail.process import new_mark
-from handrail.runtime import leftovers
-from handrail.runtime.jobs import outcome_of
-from handrail.runtime.news import take_news
-from handrail.runtime.outfit import Means, Outfitter
-from handrail.runtime.pool import SECONDS_BETWEEN_LOOKS, Pool
-from handrail.runtime.repo.git import WorkspaceError
-from handrail.runtime.site import Site
-from handrail.runtime.slow_checks import slow_check
-from handrail.runtime.stops import Stops
-from handrail.runtime.turns import Job
-from handrail.state import (
+from handrail.live_output import Screen
+from handrail.models import (
     Answered,
-    Arrival,
     Billed,
     Checking,
     Finished,
@@ -37,13 +26,19 @@ from handrail.state import (
     Json,
     Limits,
     Opened,
-    Roster,
+    RunEvent,
     RunReason,
-    StateView,
 )
-from handrail.state.limits import EXECUTORS_CAPS
+from handrail.models.limits import EXECUTOR_CAPS
+from handrail.process import new_mark
+from handrail.runtime import cleanup
+from handrail.runtime.context import ContextBuilder, Location, RunContext, take_worker_reports
+from handrail.runtime.jobs import SECONDS_BETWEEN_LOOKS, Pool, outcome_of
+from handrail.runtime.turns import Job
+from handrail.state import Roster, StateView
 from handrail.store import Store
-from handrail.threads import Leash, Stopped, in_thread, spawn
+from handrail.threads import CancelScope, Stopped, in_thread, spawn
+from handrail.workspace.git import WorkspaceError
 
 _HEARTBEAT_SECONDS = 5  # the most driven time that a kill can lose
 
@@ -54,7 +49,12 @@ class Session:
     """The executor of one run, with a job for each lease. Enter it, then `prepare` it."""
 
     def __init__(
-        self, run_id: str, roster: Roster, site: Site, store: Store, pool: Pool | None = None
+        self,
+        run_id: str,
+        roster: Roster,
+        location: Location,
+        store: Store,
+        pool: Pool | None = None,
     ) -> None:
         self.run_id = run_id
         self.loop: asyncio.AbstractEventLoop | None = None
@@ -69,11 +69,13 @@ class Session:
         self._held_back: deque[str] = deque()
         self._began: dict[str, float] = {}
         self._checking_since: dict[str, float] = {}
-        self._roster, self._site, self._store = roster, site, store
+        self._roster, self._location, self._store = roster, location, store
         self._journal = store.journal(run_id)
         self._pool = pool or Pool()
-        self._leash = Leash()
-        self._stops = Stops(self._leash, self._pool.now, lambda: store.drivers.stops(self._driver))
+        self._cancel_scope = CancelScope()
+        self._stops = Stops(
+            self._cancel_scope, self._pool.now, lambda: store.drivers.stops(self._driver)
+        )
         self._seconds_before = 0.0
         self._has_closed = False
         self._since = self._looked_at = self._beat_at = self._pool.now()
@@ -83,7 +85,7 @@ class Session:
             held.enter_context(self._store.drivers.lock(self.run_id))
             self._driver = self._store.drivers.add(self.run_id, new_mark())
             if self._store.address is None:
-                note = leftovers.leaving_a_note(self._store, self._driver, self._site.repo)
+                note = cleanup.leaving_a_note(self._store, self._driver, self._location.repo)
                 held.enter_context(note)
             self._held = held.pop_all()
         return self
@@ -92,27 +94,31 @@ class Session:
         with self._held, suppress(StorageError):
             self._end_jobs()
             store, has_closed = self._store, self._has_closed
-            if fault := leftovers.tidy(store, self._driver, is_dead=False, has_closed=has_closed):
+            if fault := cleanup.clean_up(store, self._driver, is_dead=False, has_closed=has_closed):
                 warnings.warn(fault, stacklevel=1)
             if self.has_opened:
                 self._journal.clock(self._seconds())
 
     def prepare(self, goal: Goal, limits: Limits, opened: Opened | None, *, is_new: bool) -> None:
         """Raises `InputError` for what cannot work. `opened` is given for a run that has begun."""
-        for tidied in leftovers.tidy_by_notes(self._site.repo) if self._site.repo else ():
-            _log.warning("%s", tidied)
-        outfitter = Outfitter(self._driver, self._roster, self._site, self._store, self._leash)
-        self._means = self._outfit(
-            partial(self._get_means, outfitter, goal, limits, opened, is_new)
+        for cleaned in (
+            cleanup.clean_up_by_notes(self._location.repo) if self._location.repo else ()
+        ):
+            _log.warning("%s", cleaned)
+        builder = ContextBuilder(
+            self._driver, self._roster, self._location, self._store, self._cancel_scope
         )
-        if outer := self._means.budget.outer:
+        self._context = self._run_cancellably(
+            partial(self._build_context, builder, goal, limits, opened, is_new)
+        )
+        if outer := self._context.budget.outer:
             outer.on_close.append(self.cancel)
             if outer.is_closed:
                 self.cancel()
 
-    def tidy_after_the_dead(self) -> None:
+    def clean_up_dead_drivers(self) -> None:
         """`prepare` does this too."""
-        for fault in leftovers.tidy_after_the_dead(self._store, self.run_id, but=self._driver):
+        for fault in cleanup.clean_up_dead_drivers(self._store, self.run_id, but=self._driver):
             warnings.warn(fault, stacklevel=1)
 
     def stop(self) -> None:
@@ -139,16 +145,16 @@ class Session:
             self._stops.look()
         self._since += self._pool.now() - since
 
-    def collect(self, view: StateView, *, wind_up: bool) -> Arrival:
+    def collect(self, view: StateView, *, wind_up: bool) -> RunEvent:
         if not self.has_opened or view.state["phase"] == "opening":
-            arrival: Arrival = self._open(view)
+            event: RunEvent = self._open(view)
         else:
-            arrival = self._next(view, wind_up)
-        if isinstance(arrival, Halt):
+            event = self._next(view, wind_up)
+        if isinstance(event, Halt):
             self._end_jobs()
-        lease_id = arrival.lease_id if isinstance(arrival, Finished) else ""
+        lease_id = event.lease_id if isinstance(event, Finished) else ""
         self._checking_since.pop(lease_id, None)
-        noted = self._means.incidents
+        noted = self._context.incidents
         stamp = {
             "seconds": self._seconds(),
             "began": self._began.pop(lease_id, 0.0),
@@ -156,9 +162,9 @@ class Session:
             "incidents": [noted.popleft() for _ in range(len(noted))],
             "is_stopping": self.is_stopping,
         }
-        return arrival.model_copy(update=stamp)
+        return event.model_copy(update=stamp)
 
-    async def acollect(self, view: StateView, *, wind_up: bool) -> Arrival:
+    async def acollect(self, view: StateView, *, wind_up: bool) -> RunEvent:
         self.loop = asyncio.get_running_loop()
         return await in_thread(lambda: self.collect(view, wind_up=wind_up), self.cancel)
 
@@ -168,70 +174,75 @@ class Session:
     def close(self, view: StateView) -> None:
         if self._pool.jobs:
             self._end_jobs()
-        self._take_parcels()
-        if workspace := self._means.workspace:
+        self._take_payloads()
+        if workspace := self._context.workspace:
             try:
                 workspace.keep_unlanded(view)
                 self._has_closed = True
             except (WorkspaceError, OSError) as error:  # they are still in the store, for next time
                 warnings.warn(f"refused edits could not be put under refs: {error}", stacklevel=1)
 
-    def _get_means(
-        self, outfitter: Outfitter, goal: Goal, limits: Limits, opened: Opened | None, is_new: bool
-    ) -> Means:
+    def _build_context(
+        self,
+        builder: ContextBuilder,
+        goal: Goal,
+        limits: Limits,
+        opened: Opened | None,
+        is_new: bool,
+    ) -> RunContext:
         orders = self._store.orders(self.run_id)
         for order in orders.all():  # workers may still have the turns of a killed driver
             orders.end(order.ticket)
         self._store.note_executor(self.run_id, None)
-        return outfitter.means(goal, limits, opened, is_new=is_new, roles=self._roster.roles)
+        return builder.context(goal, limits, opened, is_new=is_new, roles=self._roster.roles)
 
-    def _work_for(self, job: Job) -> Callable[[], Arrival | None]:
+    def _work_for(self, job: Job) -> Callable[[], RunEvent | None]:
         return partial(outcome_of, job)
 
     def _look(self) -> None:
         """At what other processes have stored."""
         self._stops.look()
 
-    def _take_parcels(self) -> None:
-        parcels = self._store.parcels(self.run_id)
-        self._means.incidents.extend(take_news(parcels, self._means.workspace))
+    def _take_payloads(self) -> None:
+        payloads = self._store.payloads(self.run_id)
+        self._context.incidents.extend(take_worker_reports(payloads, self._context.workspace))
 
-    def _outfit(self, work: Callable[[], Means]) -> Means:
+    def _run_cancellably(self, work: Callable[[], RunContext]) -> RunContext:
         """In a thread, so that a stop can end a slow setup."""
-        outfitting = spawn(partial(copy_context().run, work))
+        building = spawn(partial(copy_context().run, work))
         try:
-            while not wait([outfitting], SECONDS_BETWEEN_LOOKS).done:
+            while not wait([building], SECONDS_BETWEEN_LOOKS).done:
                 self._stops.look()
                 if self.is_stopping:
                     break
         finally:
-            if not outfitting.done():
-                self._leash.pull()
-                wait([outfitting])
-        if isinstance(outfitting.exception(), Stopped):
+            if not building.done():
+                self._cancel_scope.cancel()
+                wait([building])
+        if isinstance(building.exception(), Stopped):
             raise RunStopped(f"run {self.run_id!r} was stopped before any turn; it can be resumed")
-        return outfitting.result()
+        return building.result()
 
     def _open(self, view: StateView) -> Opened:
         if not self.has_opened:
             self._seconds_before = self._journal.clock(view.spend.seconds)
             self._since = self._pool.now()
-        repository = self._means.workspace.repository if self._means.workspace else None
+        repository = self._context.workspace.repository if self._context.workspace else None
         limits = view.limits.changed(self.changes.get("limits", {}))
         opened = Opened(
             run_id=self.run_id,
-            caps=limits.model_dump(include=EXECUTORS_CAPS),
+            caps=limits.model_dump(include=EXECUTOR_CAPS),
             contract=self._roster.contract(limits),
             answers=self._journal.answers(view.state["questions"]),
             branch=repository.branch if repository else None,
             roles={name: role.signature() for name, role in self._roster.roles.items()},
             head=view.head or (repository.start if repository else None),
-            **({} if self.has_opened else {"notices": self._means.notices, **self.changes}),
+            **({} if self.has_opened else {"notices": self._context.notices, **self.changes}),
         )
         self.has_opened = True
         return opened
 
-    def _next(self, view: StateView, wind_up: bool) -> Arrival:
+    def _next(self, view: StateView, wind_up: bool) -> RunEvent:
         jobs = self._pool.jobs
         while not (halt := self._halt(view.limits, wind_up)):
             if not (wind_up or self.is_stopping):
@@ -239,13 +250,13 @@ class Session:
             if (news := self._news(view)) and not wind_up:
                 return news
             lease_id = self._next_finished(view)
-            if lease_id and not wind_up and (arrival := jobs.pop(lease_id).result()):
-                return arrival
+            if lease_id and not wind_up and (event := jobs.pop(lease_id).result()):
+                return event
         self._end_jobs()
         # What did finish, a landing above all, belongs in the result.
         for lease_id in [] if wind_up else list(jobs):
-            if arrival := jobs.pop(lease_id).result():
-                return arrival
+            if event := jobs.pop(lease_id).result():
+                return event
         return halt
 
     def _next_finished(self, view: StateView) -> str | None:
@@ -278,7 +289,7 @@ class Session:
             self._look()
             if answers := self._journal.answers(view.state["questions"]):
                 return Answered(answers=answers)
-            if self._means.incidents:
+            if self._context.incidents:
                 return Billed()
         if now - self._beat_at >= _HEARTBEAT_SECONDS:
             self._beat_at = now
@@ -298,10 +309,12 @@ class Session:
             lanes -= lease.takes_lane
             must_wait = (lanes < 0 and lease.takes_lane) or (self.holds_turns and lease.is_turn)
             if lease.id not in self._pool.jobs and not must_wait:
-                leash = replace(self._leash, loop=self.loop)
+                cancel_scope = replace(self._cancel_scope, loop=self.loop)
                 show = partial(self.screen, lease.id) if self.screen else None
                 on_check = partial(self._note_check, lease.id)
-                job = Job(self._means, view, lease, leash, tracing.current(), show, on_check)
+                job = Job(
+                    self._context, view, lease, cancel_scope, tracing.current(), show, on_check
+                )
                 self._began[lease.id] = self._seconds()
                 self._pool.start(lease.id, self._work_for(job))
 
@@ -310,7 +323,7 @@ class Session:
 
     def _end_jobs(self) -> None:
         """What is cut short runs again on a resume."""
-        self._leash.pull()
+        self._cancel_scope.cancel()
         self._pool.join()
 
     def _seconds(self) -> float:
@@ -318,3 +331,57 @@ class Session:
 
     def _seconds_left(self, limits: Limits) -> float:
         return min(limits.max_seconds - self._seconds(), self._stops.left_of(limits.grace_seconds))
+
+
+class Stops:
+    def __init__(
+        self, cancel_scope: CancelScope, now: Callable[[], float], stored: Callable[[], int]
+    ) -> None:
+        """`stored` counts those that other processes have asked for."""
+        self._cancel_scope, self._now, self._stored = cancel_scope, now, stored
+        self._own = self._from_afar = 0
+        self._since = math.inf
+
+    def add(self) -> None:
+        """It takes no lock, so a signal handler may call it."""
+        self._own += 1
+
+    def look(self) -> None:
+        self._from_afar = self._stored()
+
+    @property
+    def once(self) -> bool:
+        """The grace begins when this is first seen to be true."""
+        is_told = bool(self._own or self._from_afar)
+        if is_told and not self._cancel_scope.is_stopping:
+            self._since = self._now()
+            self._cancel_scope.begin_stop()
+        return is_told
+
+    @property
+    def twice(self) -> bool:
+        return self._own + self._from_afar > 1
+
+    def left_of(self, grace_seconds: float) -> float:
+        return self._since + grace_seconds - self._now()
+
+
+SLOW_SECONDS = 0.2
+"""A quicker check is not worth a lap of the graph, and leaves a run's order as it would be."""
+
+
+def slow_check(view: StateView, roster: Roster, ages: dict[str, float]) -> Checking | None:
+    """`ages` has the seconds that each running check has taken, by its lease.
+
+    As many turns may be out of their lanes as there are lanes, so checks cannot swamp a machine.
+    """
+    slow = [lease_id for lease_id, age in ages.items() if age >= SLOW_SECONDS]
+    lanes = view.limits.max_children
+    if not (slow and view.state["queue"] and lanes > 1):
+        return None
+    in_lanes = {lease.id for lease in view.leases.values() if lease.takes_lane}
+    out_of_them = sum(lease.is_checking for lease in view.leases.values())
+    # Under a contract, work may be waiting for this very role while other lanes are free.
+    if out_of_them >= lanes or not (len(in_lanes) >= lanes or roster.orchestration):
+        return None
+    return next((Checking(lease_id=lease_id) for lease_id in slow if lease_id in in_lanes), None)

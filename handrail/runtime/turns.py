@@ -1,29 +1,24 @@
 """One turn: a place to work, the call of the agent, and what is read back from both."""
 
+import os
+import shutil
+import sysconfig
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from threading import Event
 from typing import Any, TypeVar
 
+from handrail import tracing
+from handrail.address import Address, in_full
 from handrail.agents import Turn
 from handrail.agents.function import failure
 from handrail.budget import Account, OutOfBudget
-from handrail.echo import Show
-from handrail.runtime.disk import require_space
-from handrail.runtime.outfit import Means
-from handrail.runtime.repo.changes import TooLarge
-from handrail.runtime.repo.clone import Clone
-from handrail.runtime.repo.diffs import BINARY
-from handrail.runtime.repo.git import GitError
-from handrail.runtime.repo.keeping import keep_unsaved
-from handrail.runtime.repo.workspace import GitWorkspace
-from handrail.runtime.returns import as_recorded, outputs_of_parts
-from handrail.runtime.spans import turn_span
-from handrail.runtime.whereabouts import for_a_turn
-from handrail.state import (
+from handrail.live_output import Show
+from handrail.models import (
     GOAL,
     Ask,
     Audit,
@@ -41,13 +36,20 @@ from handrail.state import (
     RunReason,
     Stage,
     Starved,
-    StateView,
     Work,
 )
-from handrail.state.arrivals import Glimpse
-from handrail.state.scopes import forbidden
+from handrail.models.events import SharedRead
+from handrail.models.globs import forbidden
+from handrail.runtime.context import RunContext
+from handrail.runtime.returns import as_recorded, outputs_of_parts
+from handrail.state import StateView
 from handrail.store import Payer
-from handrail.threads import Leash, OutOfTime, Stopped
+from handrail.threads import CancelScope, OutOfTime, Stopped
+from handrail.workspace.changes import BINARY, TooLarge
+from handrail.workspace.clones import Clone
+from handrail.workspace.git import GitError
+from handrail.workspace.shell import require_space
+from handrail.workspace.workspace import GitWorkspace, keep_unsaved
 
 F = TypeVar("F", Receipt, Landing, Audit)
 
@@ -57,11 +59,11 @@ _OURS = {"lease_id", "task_id", "role", "base", "head", "digest", "patch"}
 
 @dataclass(frozen=True)
 class Job:
-    means: Means
+    context: RunContext
     view: StateView
     lease: Lease
-    leash: Leash
-    context: object = None
+    cancel_scope: CancelScope
+    trace: object = None
     """The trace that its span belongs to."""
     show: Show | None = None
     on_check: Callable[[], None] = lambda: None
@@ -84,11 +86,11 @@ class Job:
         self._tell(Incident(kind=kind, reason=reason, task_id=lease.task_id, role=lease.role))
 
     def _tell(self, incident: Incident) -> None:
-        self.means.incidents.append(incident)
+        self.context.incidents.append(incident)
 
     def record(self, finished: F) -> F:
         """Put it in the journal, with any key that an agent or a check has printed hidden."""
-        keys, stored = self.means.keys, finished.to_json()
+        keys, stored = self.context.secrets, finished.to_json()
         if keys.found_in(stored):
             hidden: Json = keys.hidden_in(stored)
             hidden |= {name: stored[name] for name in stored.keys() & _OURS}
@@ -99,7 +101,7 @@ class Job:
                 said = f"it returned the value of {name}, and [{name}] stands in its place"
                 hidden["notices"] = [*hidden.get("notices", ()), said]
             finished = type(finished).model_validate(hidden)
-        self.means.budget.journal.record(finished)
+        self.context.budget.journal.record(finished)
         return finished
 
 
@@ -111,9 +113,9 @@ class Halted(Exception):
 
 
 def take_turn(job: Job) -> Receipt:
-    if job.means.workspace is None:
-        return job.record(_call_in_time(job, job.means.folder, Event()))
-    return _call_agent_in_clone(job, job.means.workspace)
+    if job.context.workspace is None:
+        return job.record(_call_in_time(job, job.context.folder, Event()))
+    return _call_agent_in_clone(job, job.context.workspace)
 
 
 def _call_in_time(job: Job, workdir: Path, ran_out: Event) -> Receipt:
@@ -169,7 +171,7 @@ def _with_edits(
         said = f"the coordinator changes no file, so its edits of {change.forbidden[0]} are dropped"
         receipt = receipt.model_copy(update={"refusals": [*receipt.refusals, said]})
         change = change.model_copy(update={"files": [], "forbidden": []})
-    for key, name in job.means.keys.all_in("\n".join(_added_text(clone, change))).items():
+    for key, name in job.context.secrets.all_in("\n".join(_added_text(clone, change))).items():
         if not clone.holds(base, key):  # what is committed already is no secret from the branch
             said = f"its edits hold the value of {name}; read a key from the environment instead"
             return job.receipt(Failed(said))
@@ -194,29 +196,31 @@ def _for_review(job: Job, clone: Clone, change: Change) -> Change:
 
 
 def _call_agent(job: Job, workdir: Path, ran_out: Event) -> Receipt:
-    means, view, lease = job.means, job.view, job.lease
-    job.leash.check()
+    context, view, lease = job.context, job.view, job.lease
+    job.cancel_scope.check()
     if not lease.role:  # a goal with no coordinator: the whole is simply its parts
         return job.receipt(Done(outputs_of_parts(view, GOAL)))
     if lease.stage == Stage.REVIEW or view.progress(lease.task_id).transfer is not None:
-        means.budget.journal.begin(lease.id)  # which is when a handoff is taken up
-    account = Account(means.budget, Payer(lease.id, lease.task_id, lease.role, job.ticket))
-    protected = tuple(means.workspace.settings.protected) if means.workspace else None
-    env = for_a_turn(means.run_id, means.db, lease, job.show)
+        context.budget.journal.begin(lease.id)  # which is when a handoff is taken up
+    account = Account(context.budget, Payer(lease.id, lease.task_id, lease.role, job.ticket))
+    protected = tuple(context.workspace.settings.protected) if context.workspace else None
+    env = turn_env(context.run_id, context.db, lease, job.show)
     denials: list[str] = []
-    launcher = replace(means.shell.launcher, env=env, show=job.show, on_denied=denials.append)
+    launcher = replace(context.shell.launcher, env=env, show=job.show, on_denied=denials.append)
     writes = view.task(lease.task_id).writes
-    is_users = partial(means.workspace.is_users, writes=writes) if means.workspace else None
-    given = (account, view, means.roster, lease, launcher, is_users, ran_out)
-    turn = Turn(means.run_id, workdir, protected, *given)
+    is_users = partial(context.workspace.is_users, writes=writes) if context.workspace else None
+    given = (account, view, context.roster, lease, launcher, is_users, ran_out)
+    turn = Turn(context.run_id, workdir, protected, *given)
     returned: Return
     try:
         # The scheduler has seen to this, unless others have spent since, or it could not know.
-        if turn.role.is_command and (job.ticket or means.budget.outer):
+        if turn.role.is_command and (job.ticket or context.budget.outer):
             account.require_room()
-        leash = job.leash.within(view.limits.turn_seconds, excused=account.excused.seconds)
-        with turn_span(turn, job.context) as note:
-            returned = as_recorded(turn, means.agents[lease.role](turn, leash))
+        cancel_scope = job.cancel_scope.within(
+            view.limits.turn_seconds, excused=account.excused.seconds
+        )
+        with turn_span(turn, job.trace) as note:
+            returned = as_recorded(turn, context.agents[lease.role](turn, cancel_scope))
             note(returned)
     except (OutOfTime, Stopped):
         raise
@@ -225,7 +229,7 @@ def _call_agent(job: Job, workdir: Path, ran_out: Event) -> Receipt:
     finally:
         account.close()
     if isinstance(returned, Failed):
-        if job.leash.is_stopping:  # the stop itself may be why it failed
+        if job.cancel_scope.is_stopping:  # the stop itself may be why it failed
             raise Stopped
         require_space(workdir)
     if isinstance(account.ending, Halt):
@@ -236,7 +240,63 @@ def _call_agent(job: Job, workdir: Path, ran_out: Event) -> Receipt:
     needed = {"needed": dict(account.needed)}
     if account.ending:
         return job.receipt(account.ending).model_copy(update=needed)
-    glimpse = Glimpse(at=view.now, shared=turn.glimpsed) if turn.glimpsed else None
+    glimpse = SharedRead(at=view.now, shared=turn.glimpsed) if turn.glimpsed else None
     sent = {"messages": list(turn.outbox), "refusals": list(turn.refusals), "glimpse": glimpse}
     notices = {"notices": denials[:1]}
     return job.receipt(returned).model_copy(update=sent | needed | notices)
+
+
+@contextmanager
+def turn_span(turn: Turn, trace: object) -> Iterator[Callable[[Return], None]]:
+    if trace is None:
+        yield lambda returned: None
+        return
+    tracing.carry_on(trace)
+    role, handoff = turn.role, turn.handoff
+    where: tracing.Attributes = {
+        "gen_ai.conversation.id": turn.run_id,
+        "handrail.turn.id": turn.id,
+        "handrail.task.id": handoff.task_id,
+        "handrail.task.attempt": handoff.attempt,
+    }
+    ends = {"handrail.handoff.sender": handoff.sender, "handrail.handoff.receiver": role.id}
+    with tracing.span(f"handoff {role.id}", where | ends):
+        pass
+    who: tracing.Attributes = {
+        "gen_ai.operation.name": "invoke_agent",
+        "gen_ai.agent.name": role.id,
+        "gen_ai.agent.version": role.version,
+        "gen_ai.request.model": role.signature().model,
+        "handrail.lane": role.lane,
+    }
+    with tracing.span(f"invoke_agent {role.id}", where | who) as note:
+        try:
+            yield lambda returned: note(
+                {
+                    "handrail.return": returned.kind,
+                    "error.type": "failed" if isinstance(returned, Failed) else None,
+                }
+            )
+        finally:
+            spent = turn.account.spent
+            note({"handrail.spend.tokens": spent.tokens, "handrail.spend.usd": spent.usd})
+
+
+def turn_env(run_id: str, db: Address | None, lease: Lease, show: Show | None) -> dict[str, str]:
+    env = {
+        "HANDRAIL_RUN_ID": run_id,
+        "HANDRAIL_DB": in_full(db) if db else "",  # and not that of a run around this one
+        "HANDRAIL_TURN_ID": f"{run_id}/{lease.id}",
+    }
+    if wider := _reaching_handrail(os.environ.get("PATH", os.defpath)):
+        env["PATH"] = wider
+    if show:  # or a Python command would print nothing until it ends
+        env["PYTHONUNBUFFERED"] = "1"
+    return env
+
+
+@lru_cache(maxsize=1)
+def _reaching_handrail(path: str) -> str | None:
+    """A wider `PATH`, if handrail is not on it, as when it was started by its own path."""
+    is_on_it = shutil.which("handrail", path=path)
+    return None if is_on_it else os.pathsep.join([path, sysconfig.get_path("scripts")])

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from handrail.errors import InputError
+from handrail.models.base import QUOTED
 from handrail.spec.yaml_reader import COMMAND_KEYS, SHELL_KEYS, read_yaml
-from handrail.state.record import QUOTED
 
 MAX_BYTES = 10_000_000
 MAX_NESTING = 20

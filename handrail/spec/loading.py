@@ -10,18 +10,18 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
+from handrail.engine.team import Team
 from handrail.errors import InputError
-from handrail.graph import Team
-from handrail.runtime.site import Site
+from handrail.models import Goal, Json, Limits, Task
+from handrail.models.base import MAX_GOAL_BYTES, explain, size_of, too_large
+from handrail.runtime.context import Location
 from handrail.spec.each import expanded
 from handrail.spec.formats import line_of, read
 from handrail.spec.plan import Plan, plan_for
 from handrail.spec.roles import completed, roles_of, without_effect
 from handrail.spec.schema import SpecFile, TaskSpec
-from handrail.state import Goal, Json, Limits, Roster, Task
-from handrail.state.record import explain
+from handrail.state import Roster
 from handrail.state.roster import role_called
-from handrail.state.sizes import MAX_GOAL_BYTES, size_of, too_large
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ def load_spec(
     with _blaming(Path(path)):
         resolved = {
             "roles": completed(spec, file.parent, agent),
-            "tasks": expanded(spec.tasks, file.parent, Site(spec.workspace, file.parent).repo),
+            "tasks": expanded(spec.tasks, file.parent, Location(spec.workspace, file.parent).repo),
             "objective": spec.objective if objective is None else objective,
         }
         spec_in_full = spec.model_copy(update=resolved)
@@ -155,7 +155,7 @@ def _one_for_each_worker(spec: SpecFile, roster: Roster) -> list[Task]:
             id=role.id, role=role.id, brief=role.scope or spec.objective, writes=spec.writes
         )
         for role in map(roster.roles.__getitem__, roster.workers)
-        if role.id in roster.takers or role.scope
+        if role.id in roster.default_workers or role.scope
     ]
 
 

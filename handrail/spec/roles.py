@@ -15,14 +15,13 @@ from typing import Any, get_args
 from pydantic import ValidationError
 
 from handrail.errors import InputError
+from handrail.models import CodingCli, Json, Role, Skill
+from handrail.models.base import MAX_GOAL_BYTES, explain, normalize_name
+from handrail.models.role import CliName, RoleSettings
+from handrail.spec.formats import text_of
 from handrail.spec.schema import RoleSpec, SkillSpec, SpecFile
-from handrail.spec.skills import read_skill
 from handrail.spec.yaml_reader import HINT_KEYS, SCOPE_KEYS
-from handrail.state import CodingCli, Json, Role, Skill
-from handrail.state.record import explain, spelling
-from handrail.state.role import CliName, RoleSettings
 from handrail.state.roster import role_called
-from handrail.state.sizes import MAX_GOAL_BYTES
 
 _WITHOUT_EFFECT = {
     ("worker_turn_command", "worker_loop_command"): (
@@ -110,7 +109,7 @@ def _role(spec: RoleSpec, folder: Path, effort: str | None) -> Role:
         )
     role_id = spec.role_id or spec.lane_id or spec.agent_id
     lane_id = spec.lane_id or role_id
-    is_called_reviewer = "reviewer" in map(spelling, (spec.agent_id, role_id, lane_id))
+    is_called_reviewer = "reviewer" in map(normalize_name, (spec.agent_id, role_id, lane_id))
     settings: Json = {name: getattr(spec, name) for name in RoleSettings.model_fields} | {
         "role_id": role_id,
         "lane_id": lane_id,
@@ -170,3 +169,22 @@ def imported(name: str, folder: Path) -> Any:
         raise InputError(f"cannot import {name!r}: {type(error).__name__}: {error}") from None
     finally:
         sys.dont_write_bytecode = writes_bytecode
+
+
+MAX_BYTES = 1_000_000
+
+
+def read_skill(given: SkillSpec | str, folder: Path) -> SkillSpec | None:
+    """As its name and its text, so that the run needs the file no more."""
+    if isinstance(given, str):
+        is_path = "/" in given or given.lower().endswith(".md")
+        given = SkillSpec(source=given) if is_path else SkillSpec(name=given)
+    name, text = given.required_skill or given.name or given.skill_name, given.text
+    if source := given.source or given.path or given.worker_skill_source:
+        file = folder / Path(source).expanduser()
+        file = file / "SKILL.md" if file.is_dir() else file
+        text = text_of(file, "a skill", MAX_BYTES)
+        name = name or (file.parent.resolve().name if file.stem.upper() == "SKILL" else file.stem)
+    if text and not name:
+        raise InputError("a skill needs a name, as required_skill")
+    return SkillSpec(name=name, text=text) if name else None

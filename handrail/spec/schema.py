@@ -5,18 +5,18 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from handrail.keys import URL_PASSWORD
-from handrail.state import Limits, Orchestration, Task, Workspace
-from handrail.state.goal import NotTooMany
-from handrail.state.record import AnyCase, Authored, Json, Labels, Lines, Name, Names, Text, Words
-from handrail.state.role import CliName, Effort, RoleSettings
-from handrail.state.scopes import Globs
+from handrail.models import Json, Limits, Orchestration, Task, Workspace
+from handrail.models.base import AnyCase, Labels, Lines, Name, Names, Text, UserRecord, Words
+from handrail.models.globs import Globs
+from handrail.models.goal import NotTooMany
+from handrail.models.role import CliName, Effort, RoleSettings
+from handrail.secrets import URL_PASSWORD
 
 _UnlessBlank = BeforeValidator(lambda given: given if str(given).strip() else None)
 _OneTableOrMany = BeforeValidator(lambda given: [given] if isinstance(given, dict) else given)
 
 
-class SkillSpec(Authored):
+class SkillSpec(UserRecord):
     required_skill: Name | None = None
     """Its name. By default, that of the folder which holds its `SKILL.md`."""
     name: Name | None = None
@@ -123,7 +123,7 @@ class TaskSpec(Task):
 Roles = Annotated[list[RoleSpec], _OneTableOrMany]
 
 
-class SpecFile(Authored):
+class SpecFile(UserRecord):
     """A team and its goal, for `handrail run`."""
 
     schema_version: Literal["generic_multi_agent_launch_spec_v0"] | None = None

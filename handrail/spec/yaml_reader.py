@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from ruamel.yaml import YAML, events
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
-from handrail.state.record import QUOTED
+from handrail.models.base import QUOTED
 
 SHELL_KEYS = {"check", "guard", "setup"}
 COMMAND_KEYS = {*SHELL_KEYS, "command", "wrapper", "cli_args"}

@@ -6,12 +6,21 @@ from typing import Any
 
 from pydantic_core import to_jsonable_python
 
+from handrail.models import (
+    Charge,
+    Entry,
+    Json,
+    Kind,
+    Lease,
+    Progress,
+    Reason,
+    TaskStatus,
+    Update,
+    Usage,
+)
+from handrail.models.handoff import MessageRef
+from handrail.models.spend import RoleUsage
 from handrail.reducers.merging import sorted_queue
-from handrail.state.frontier import Lease, Progress, TaskStatus
-from handrail.state.ledger import Entry, Kind, Reason
-from handrail.state.messages import Posted
-from handrail.state.record import Json, Update
-from handrail.state.spend import Charge, Tally, Usage
 from handrail.state.view import SharedView
 
 
@@ -43,21 +52,21 @@ class Draft(SharedView):
     def add_task(self, task_id: str) -> None:
         self._patches[task_id] = {}
 
-    def mail(self, task_id: str) -> list[Posted]:
+    def mail(self, task_id: str) -> list[MessageRef]:
         if task_id not in (written := self.writes.get("mail", {})):
             return super().mail(task_id)
-        return [Posted(*posted) for posted in written[task_id] or ()]
+        return [MessageRef(*posted) for posted in written[task_id] or ()]
 
-    def set_mail(self, task_id: str, waiting: list[Posted]) -> None:
+    def set_mail(self, task_id: str, waiting: list[MessageRef]) -> None:
         if waiting != self.mail(task_id):
             self.merge("mail", {task_id: [list(posted) for posted in waiting] or None})
 
-    def tally(self, role: str) -> Tally:
+    def role_usage(self, role: str) -> RoleUsage:
         written = self.writes.get("tallies", {}).get(role)
-        return super().tally(role) if written is None else Tally.model_validate(written)
+        return super().role_usage(role) if written is None else RoleUsage.model_validate(written)
 
-    def set_tally(self, role: str, **fields: Any) -> None:
-        self.merge("tallies", {role: self.tally(role).model_copy(update=fields).to_json()})
+    def set_role_usage(self, role: str, **fields: Any) -> None:
+        self.merge("tallies", {role: self.role_usage(role).model_copy(update=fields).to_json()})
 
     @property
     def held(self) -> list[Lease]:
@@ -108,8 +117,10 @@ class Draft(SharedView):
             task_id, role, usage = charge.task_id, charge.role, charge.usage
             self.writes["last_charge"] = charge.number
             self.patch(task_id, spent=self.progress(task_id).spent + usage)
-            tally = self.tally(role)
-            self.set_tally(role, spent=tally.spent + usage, charges=tally.charges + 1)
+            role_usage = self.role_usage(role)
+            self.set_role_usage(
+                role, spent=role_usage.spent + usage, charges=role_usage.charges + 1
+            )
             reason = f"{usage} ({charge.basis}){charge.note and ': '}{charge.note}"
             self.log(Kind.CHARGED, Reason(charge.basis, reason), task_id, role, usage)
 

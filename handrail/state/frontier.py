@@ -1,150 +1,121 @@
-"""Where each task stands, and who holds it."""
+"""What a lane sees of the frontier. It is read-only, and holds no agent's work or reasoning."""
 
-from enum import StrEnum
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
 
-from pydantic import Field
+from handrail.models import GOAL, PASSED, Json, Lease, Record, Remaining, Stage, TaskStatus
+from handrail.state.handoffs import remaining
+from handrail.state.view import StateView
 
-from handrail.state.arrivals import Starved
-from handrail.state.goal import Task
-from handrail.state.messages import Posted
-from handrail.state.questions import Answer
-from handrail.state.reasons import TaskReason
-from handrail.state.record import Record
-from handrail.state.spend import Usage
+MOST = 20
+"""The length of any list in a projection. Its `counts` cover all."""
 
-
-class TaskStatus(StrEnum):
-    OPEN = "open"
-    ACCEPTED = "accepted"
-    UNCHANGED = "unchanged"
-    """It had files to write and changed none, and its check was green before the run."""
-    FAILED = "failed"
-    BLOCKED = "blocked"
-    WAITING = "waiting"
-    """For a person's answer or approval."""
-    REPLACED = "replaced"
-    """The coordinator planned it, it failed, and a later plan does without it."""
+_HELD_UP = (TaskStatus.BLOCKED, TaskStatus.WAITING, TaskStatus.FAILED)
 
 
-PASSED = (TaskStatus.ACCEPTED, TaskStatus.UNCHANGED)
-"""These have passed every gate, so what comes after them can start."""
-CLOSED = (*PASSED, TaskStatus.REPLACED)
-"""Nothing more is owed for these."""
-
-
-class Stage(StrEnum):
-    WORK = "work"
-    REVIEW = "review"
-    LAND = "land"
-    MESSAGE = "message"
-    """Of a lease only: a role is woken to read its inbox."""
-    AUDIT = "audit"
-    """Of a lease only: every accepted task's check runs again."""
-
-
-class Planned(Record):
-    """A task with its place among the others."""
-
-    task: Task
-    order: int
-    """Its place in task order: as listed, but after those it depends on."""
-    path: float
-    """The longest path from its start to the end of the goal, with the waits for its files."""
-    dependants: list[str] = Field(default_factory=list)
-    name: str | None = None
-    """What the agent that planned it called it. None if the user did."""
-    depth: int = 1
-    parent: str | None = None
-    """The task that was split into it."""
-    parts: list[str] = Field(default_factory=list)
-    """What it was split into."""
-
-    @property
-    def is_listed(self) -> bool:
-        return self.name is None
-
-
-class Progress(Record):
-    """One task's standing. Large values stay in `arrivals`, and are referred to by index."""
-
-    status: TaskStatus = TaskStatus.OPEN
-    reason: TaskReason | None = None
-    stage: Stage = Stage.WORK
-    waits: int = 0
-    """Dependencies that are not accepted yet."""
-    owns: bool = False
-    """Whether it holds its `writes`, which it does from its first turn until it closes."""
-    leases: int = 0
-    """Leases granted so far, which numbers the next."""
-    role: str | None = None
-    """The worker that has it."""
-    reviewers: list[str] = Field(default_factory=list)
-    """Those yet to approve the work."""
-
-    attempt: int = 1
-    handoffs: int = 0
-    replans: int = 0
-    retries: int = 0
-    """Times that a person has given it fresh attempts."""
-    stale: int = 0
-    """Replies that brought almost no new words."""
-    failed_reviews: int = 0
-    """Reviews of this work that ended without a verdict."""
-    spent: Usage = Usage()
-    starved: Starved | None = None
-
-    work: int | None = None
-    """The receipt of the latest work."""
-    since: int = 0
-    """The `Lease.since` of that work."""
-    output: int | None = None
-    """The receipt of the latest output."""
-    edits: int | None = None
-    """The receipt of the latest edits, which the next turn starts from."""
-    transfer: int | None = None
-    """The receipt of the transfer that gave it to `role`."""
-    landing: int | None = None
-    has_attempted: bool = False
-    """Whether `role` had worked on it by the time that it asked for a transfer."""
-    held_for: str | None = None
-    """The receiver of a handoff that waits for the budget."""
-
-    feedback: list[str] = Field(default_factory=list)
-    """Why the latest work was refused."""
-    failure: str | None = None
-    """Why the latest turn brought nothing."""
-    tried: list[str] = Field(default_factory=list)
-    decided: list[str] = Field(default_factory=list)
-    answers: list[Answer] = Field(default_factory=list)
-
-    @property
-    def needs(self) -> Usage:
-        """What must be free for its next turn, as far as that is known."""
-        return self.starved.needs if self.starved else Usage()
-
-    @property
-    def objections(self) -> list[str]:
-        """All that stands against the task. A crash does not hide the findings before it."""
-        return [*self.feedback, self.failure] if self.failure else self.feedback
-
-
-class Lease(Record):
-    """The right to do one thing: a turn, a landing or the audit."""
+class TaskSummary(Record):
+    """A task as other lanes see it."""
 
     id: str
-    """Stable across restarts."""
+    status: TaskStatus
     stage: Stage
-    task_id: str = ""
-    role: str = ""
-    """Empty where the runtime does the work."""
-    takes_lane: bool = False
-    """Whether it counts towards `max_children`, as all turns do but the coordinator's."""
-    is_checking: bool = False
-    """Whether its agent has returned, and it has left its lane while its check runs."""
-    inbox: list[Posted] = Field(default_factory=list)
-    since: int
-    """How many arrivals there were when it was granted: all that its holder can know of."""
+    role: str | None
+    after: list[str]
+    writes: list[str]
+
+
+class Frontier(Mapping[str, TaskSummary]):
+    """Every task by id, for the holder of a lease."""
+
+    def __init__(self, view: StateView, lease: Lease) -> None:
+        self._view, self._lease = view, lease
+
+    def __getitem__(self, task_id: str) -> TaskSummary:
+        task, progress = self._view.task(task_id), self._view.progress(task_id)
+        return TaskSummary(
+            id=task_id,
+            status=progress.status,
+            stage=progress.stage,
+            role=progress.role or task.role,
+            after=task.after,
+            writes=task.writes,
+        )
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._view.task_ids)
+
+    def __len__(self) -> int:
+        return len(self._view.task_ids)
 
     @property
-    def is_turn(self) -> bool:
-        return bool(self.role) and self.stage != Stage.LAND
+    def owns(self) -> list[str]:
+        """The task of this turn, and then the role's other tasks that are not over."""
+        lease, tasks = self._lease, self._view.state["tasks"]
+        others = (
+            name
+            for name, progress in self._view.state["frontier"].items()
+            if (progress.get("role") or tasks[name]["task"].get("role")) == lease.role
+            and self._view.status(name) in (TaskStatus.OPEN, TaskStatus.WAITING)
+            and name != lease.task_id
+        )
+        return _first([lease.task_id, *_first(others)])
+
+    @property
+    def ready(self) -> list[str]:
+        """Those that wait only for their turn, the next first."""
+        return _first(item[-1] for item in self._view.state["queue"])
+
+    @property
+    def blocked(self) -> list[str]:
+        """Those that wait for another task or for a person, or have failed."""
+        return _first(
+            name
+            for name, progress in self._view.state["frontier"].items()
+            if progress.get("status") in _HELD_UP
+            or (progress.get("waits") and self._view.status(name) == TaskStatus.OPEN)
+        )
+
+    @property
+    def done(self) -> list[str]:
+        return _first(name for name in self if self._view.status(name) in PASSED)
+
+    @property
+    def budget(self) -> Remaining:
+        return remaining(self._view, self._lease.task_id, self._lease.role)
+
+    @property
+    def counts(self) -> dict[str, int]:
+        counted = Counter(map(self._view.status, self))
+        return {status.value: counted[status] for status in TaskStatus}
+
+    @property
+    def nearest(self) -> list[TaskSummary]:
+        """The task, then what it needs, what needs it, what is under way and what is next."""
+        view, task_id = self._view, self._lease.task_id
+        near = [
+            task_id,
+            *view.needs(task_id)[:MOST],
+            *view.planned(task_id).dependants[:MOST],
+            *(lease.task_id for lease in view.leases.values() if lease.task_id),
+            *self.ready,
+        ]
+        return [self[name] for name in _first(dict.fromkeys(near))]
+
+    def projection(self) -> Json:
+        """At a size that does not grow with the run."""
+        return {
+            "counts": self.counts,
+            "owns": self.owns,
+            "ready": self.ready,
+            "blocked": self.blocked,
+            "done": self.done,
+            "budget": self.budget.model_dump(),
+            "tasks": [
+                task.model_dump(mode="json") | {"after": task.after[:MOST]} for task in self.nearest
+            ],
+        }
+
+
+def _first(task_ids: Iterable[str]) -> list[str]:
+    return list(islice((name for name in task_ids if name != GOAL), MOST))

@@ -5,13 +5,21 @@ from contextlib import suppress
 from typing import Any
 
 from handrail.errors import InputError, unknown
-from handrail.state.codec import Codec
-from handrail.state.contract import Contract, Orchestration
-from handrail.state.goal import GOAL, Goal, Task
-from handrail.state.limits import Limits
-from handrail.state.record import Json, spelling
-from handrail.state.returns import Done, Transfer, Work
-from handrail.state.role import Role
+from handrail.models import (
+    GOAL,
+    Contract,
+    Done,
+    Goal,
+    Json,
+    Limits,
+    Orchestration,
+    Role,
+    Task,
+    Transfer,
+    Work,
+)
+from handrail.models.base import normalize_name
+from handrail.models.values import Codec
 from handrail.state.shared import SharedKeys
 
 
@@ -36,7 +44,9 @@ class Roster:
         if coordinators[1:]:
             raise InputError(f"only one role can coordinate, not {' and '.join(coordinators)}")
         self.coordinator = next(iter(coordinators), None)
-        self.takers = [name for name in self.workers if name != self.coordinator] or self.workers
+        self.default_workers = [
+            name for name in self.workers if name != self.coordinator
+        ] or self.workers
         """The workers that are given tasks which name none."""
         given = Limits.model_validate(limits or {}).model_dump(exclude_unset=True)
         self.limits = Limits.model_validate(shares_of(roles)).changed(given)
@@ -50,7 +60,7 @@ class Roster:
     def contract(self, limits: Limits) -> Contract:
         terms, width = self.orchestration, limits.max_children
         others = [name for name in (*self.workers, *self.reviewers) if name != self.coordinator]
-        peers = tuple(others if terms and not terms.why_alone else ())
+        peers = tuple(others if terms and not terms.why_serial else ())
         return Contract(
             max_children=width,
             coordinator=self.coordinator,
@@ -69,7 +79,7 @@ class Roster:
 
     def takes_lane(self, role_id: str, task_id: str) -> bool:
         """Whether such a turn counts towards `max_children`."""
-        is_alone = bool(self.orchestration and self.orchestration.why_alone)
+        is_alone = bool(self.orchestration and self.orchestration.why_serial)
         return is_alone or self.acting(role_id, task_id).lane != "orchestrator"
 
     def reviewers_of(self, task: Task) -> list[str]:
@@ -91,7 +101,7 @@ class Roster:
                 return Codec(role.output).read(output)
         return output
 
-    def hands_in(self, sender: str, returned: object) -> bool:
+    def is_submission(self, sender: str, returned: object) -> bool:
         """Whether a return offers its work as finished. A transfer to a reviewer does."""
         if isinstance(returned, Transfer):
             receiver = self.receiver(sender, returned.to)
@@ -121,7 +131,9 @@ class Roster:
         for name in limits.with_shares:
             if name not in self.roles:
                 raise InputError(f"there is a share for {unknown('role', name, self.roles)}")
-        if (why := self.orchestration and self.orchestration.why_alone) and limits.max_children > 1:
+        if (
+            why := self.orchestration and self.orchestration.why_serial
+        ) and limits.max_children > 1:
             raise InputError(f"max_children must be 1 under this orchestration table, as {why}")
 
     def check_roles(self, task_id: str, worker: str | None, reviewers: Iterable[str]) -> None:
@@ -164,7 +176,11 @@ class Roster:
 def role_called(name: str, roles: Sequence[Role]) -> str | None:
     """By its id, however that is spelt, or else by a `role_id` or `lane_id` that is its alone."""
     for key in ("id", "role_id", "lane_id"):
-        called = [role.id for role in roles if spelling(getattr(role, key) or "") == spelling(name)]
+        called = [
+            role.id
+            for role in roles
+            if normalize_name(getattr(role, key) or "") == normalize_name(name)
+        ]
         if len(called) == 1 and name:
             return called[0]
     return None
@@ -182,7 +198,7 @@ def shares_of(roles: Sequence[Role]) -> Json:
 def _refuse_twins(roles: Sequence[Role]) -> None:
     seen: dict[str, str] = {}
     for role in roles:
-        twin = seen.get(spelling(role.id))
+        twin = seen.get(normalize_name(role.id))
         if twin == role.id:
             raise InputError(f"two roles have the id {role.id!r}")
         if twin is not None:
@@ -190,4 +206,8 @@ def _refuse_twins(roles: Sequence[Role]) -> None:
                 f"roles {twin!r} and {role.id!r} differ only in case or punctuation, "
                 "so a transfer could not tell them apart"
             )
-        seen[spelling(role.id)] = role.id
+        seen[normalize_name(role.id)] = role.id
+
+
+EMPTY_ROSTER = Roster([Role(id="nobody", agent=...)])
+"""Reading needs a roster, but no agent."""

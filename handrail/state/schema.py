@@ -6,12 +6,10 @@ from langgraph.channels import EphemeralValue, UntrackedValue
 from langgraph.managed import RemainingSteps
 from typing_extensions import TypedDict
 
+from handrail.models import Goal, Json, RunResult
 from handrail.reducers import add, append, deep_merge, delta, merge_by_key, replace, sorted_queue
 from handrail.reducers.recycling import Recycling
-from handrail.state.goal import Goal
-from handrail.state.growing import first_record
-from handrail.state.record import Json
-from handrail.state.result import Result
+from handrail.state.stored import first_record
 
 
 class TeamInput(TypedDict, total=False):
@@ -19,7 +17,7 @@ class TeamInput(TypedDict, total=False):
 
 
 class TeamOutput(TypedDict, total=False):
-    result: Annotated[Result, UntrackedValue]
+    result: Annotated[RunResult, UntrackedValue]
 
 
 class TeamState(TeamInput, TeamOutput, total=False):
@@ -42,11 +40,11 @@ class TeamState(TeamInput, TeamOutput, total=False):
     shared: Annotated[dict[str, Json], Recycling(merge_by_key)]
     """Each admitted `SharedWrite`, by the index of its receipt."""
     mail: Annotated[dict[str, list[Any]], delta(merge_by_key)]
-    """Each task's `Posted` messages that no turn has taken yet."""
+    """Each task's `MessageRef` messages that no turn has taken yet."""
     questions: Annotated[dict[str, Json], delta(merge_by_key)]
     """Each `Question` that waits for a person, by id."""
     tallies: Annotated[dict[str, Json], delta(merge_by_key)]
-    """Each role's `Tally`."""
+    """Each role's `RoleUsage`."""
     ledger: Annotated[list[Json], Recycling(append)]
 
     spend: Annotated[Json, deep_merge]

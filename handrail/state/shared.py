@@ -17,12 +17,12 @@ from pydantic import PydanticUserError, ValidationError
 from typing_extensions import is_typeddict
 
 from handrail.errors import InputError, unknown
+from handrail.models import Json, Record
+from handrail.models.base import explain
+from handrail.models.values import Codec, NotJson, to_json_value
 from handrail.reducers import merging as reducers
-from handrail.reducers.batching import fold
 from handrail.reducers.hints import annotated, is_channel, without_qualifiers
-from handrail.state.codec import Codec
-from handrail.state.plain import NotJson, plain
-from handrail.state.record import Json, Record, explain
+from handrail.reducers.merging import fold
 
 # These lose nothing and take any value of the right type, so a write needs no closer look.
 _ACCUMULATING = (reducers.append, reducers.union, reducers.add, reducers.maximum, operator.add)
@@ -67,7 +67,7 @@ class SharedKeys:
 
     def stored(self, updates: dict[str, Any]) -> Json:
         """Updates as they are recorded. Those that do not fit are left for the gate to refuse."""
-        values: Json = plain(updates)
+        values: Json = to_json_value(updates)
         for name in updates.keys() & self._keys.keys():
             try:
                 values[name] = self._keys[name].codec.stored(updates[name])
@@ -114,23 +114,25 @@ class SharedKeys:
         return None
 
 
-def in_brief(values: dict[str, Any]) -> Json:
+def summarize_shared(values: dict[str, Any]) -> Json:
     """Shared values at a size that does not grow: a long one is its start and its digest."""
     brief = {}
     for name, value in values.items():
         with suppress(NotJson):
             text = _as_json(value)
             digest = blake2b(text.encode(), digest_size=6).hexdigest()
-            brief[name] = f"{text[:_BRIEF]}... ({digest})" if text[_BRIEF:] else plain(value)
+            brief[name] = (
+                f"{text[:_BRIEF]}... ({digest})" if text[_BRIEF:] else to_json_value(value)
+            )
     return brief
 
 
 def _as_json(value: Any) -> str:
     """Each turn that reads a key pays for this, so plain data is not copied first."""
     try:
-        return json.dumps(value, ensure_ascii=False, allow_nan=False, default=plain)
+        return json.dumps(value, ensure_ascii=False, allow_nan=False, default=to_json_value)
     except (TypeError, ValueError, RecursionError):  # such as a date for a key
-        return json.dumps(plain(value), ensure_ascii=False)
+        return json.dumps(to_json_value(value), ensure_ascii=False)
 
 
 def _admitted_since(writes: dict[str, Json], since: int) -> Iterator[SharedWrite]:
@@ -218,7 +220,9 @@ class _Key:
         else:
             trial = {**writes, "trial": write.to_json()}
             folded, again = (self.fold(self.history(trial)) for _ in range(2))
-            if in_brief({self._name: folded}) != in_brief({self._name: again}):  # as in a replay
+            if summarize_shared({self._name: folded}) != summarize_shared(
+                {self._name: again}
+            ):  # as in a replay
                 raise ValueError(
                     "its reducer gives a new result each time; give each message an id"
                 )

@@ -1,27 +1,98 @@
 """Typed access to the JSON state."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 
-from handrail.state.arrivals import Arrival, Change, Landing, Opened, Receipt
-from handrail.state.contract import Phase
-from handrail.state.frontier import Lease, Planned, Progress, Stage, TaskStatus
-from handrail.state.goal import GOAL, Goal, Task
-from handrail.state.ledger import Entry
-from handrail.state.limits import Limits
-from handrail.state.messages import Posted
-from handrail.state.parsing import AFRESH, ONCE
-from handrail.state.plain import as_text, plain
-from handrail.state.questions import Question
-from handrail.state.record import Json
-from handrail.state.returns import Split, Work
-from handrail.state.role import Signature
+from handrail.models import (
+    GOAL,
+    Change,
+    Entry,
+    Goal,
+    Json,
+    Landing,
+    Lease,
+    Limits,
+    Opened,
+    Phase,
+    Planned,
+    Progress,
+    Question,
+    Receipt,
+    RunEvent,
+    Spend,
+    Split,
+    Stage,
+    Task,
+    TaskStatus,
+    Work,
+    read_event,
+)
+from handrail.models.handoff import MessageRef
+from handrail.models.role import RoleSignature
+from handrail.models.spend import RoleUsage
+from handrail.models.values import as_text, to_json_value
 from handrail.state.shared import SharedWrite
-from handrail.state.spend import Spend, Tally
 
 if TYPE_CHECKING:
     from handrail.state.schema import TeamState
+import operator
+from dataclasses import dataclass
+from typing import Self
+
+from handrail.models import is_turn
+
+T = TypeVar("T")
+Parser = Callable[[Json], T]
+
+
+class Parsers(NamedTuple):
+    goal: Parser[Goal]
+    limits: Parser[Limits]
+    spend: Parser[Spend]
+    event: Parser[RunEvent]
+    leases: Parser[dict[str, Lease]]
+    task: Parser[Task]
+    progress: Parser[Progress]
+
+
+def _each(parse: Parser[T]) -> Parser[dict[str, T]]:
+    return lambda stored: {key: parse(record) for key, record in stored.items()}
+
+
+def _once(parse: Parser[T], most: int = 8) -> Parser[T]:
+    """By identity, since no reducer changes a record in place."""
+    known: dict[int, tuple[Json, T]] = {}  # holding the record keeps its id from being reused
+
+    def parsed(stored: Json) -> T:
+        if (found := known.get(id(stored))) is None:
+            if len(known) >= most:
+                known.clear()
+            known[id(stored)] = found = stored, parse(stored)
+        return found[1]
+
+    return parsed
+
+
+AFRESH = Parsers(
+    goal=Goal.model_validate,
+    limits=Limits.model_validate,
+    spend=Spend.model_validate,
+    event=read_event,
+    leases=_each(Lease.model_validate),
+    task=Task.model_validate,
+    progress=Progress.model_validate,
+)
+ONCE = Parsers(
+    goal=_once(AFRESH.goal),
+    limits=_once(AFRESH.limits),
+    spend=_once(AFRESH.spend),
+    event=_once(AFRESH.event),
+    leases=_once(_each(_once(Lease.model_validate, 4096))),
+    task=_once(AFRESH.task, 1024),
+    progress=_once(AFRESH.progress, 1024),
+)
+
 
 _ROOM_FOR_PLANNED_TASKS = 100
 
@@ -68,7 +139,7 @@ class StateView:
         return next(map(Opened.model_validate, openings), None)
 
     @property
-    def roles(self) -> dict[str, Signature]:
+    def roles(self) -> dict[str, RoleSignature]:
         """As they were at the latest opening."""
         return self.reopened.roles if self.reopened else {}
 
@@ -76,8 +147,8 @@ class StateView:
     def contract_phase(self) -> Phase | None:
         return Phase(phase) if (phase := self.state.get("contract_phase")) else None
 
-    def tally(self, role: str) -> Tally:
-        return Tally.model_validate(self.state["tallies"].get(role, {}))
+    def role_usage(self, role: str) -> RoleUsage:
+        return RoleUsage.model_validate(self.state["tallies"].get(role, {}))
 
     @property
     def now(self) -> int:
@@ -85,16 +156,16 @@ class StateView:
         return len(self.state["arrivals"]) - 1
 
     @cached_property
-    def arrival(self) -> Arrival:
+    def event(self) -> RunEvent:
         """The latest arrival: the one that is on its way through the graph."""
-        return self._parse.arrival(self.state["arrivals"][-1])
+        return self._parse.event(self.state["arrivals"][-1])
 
     def granted_at(self, lease: Lease) -> float:
         """On the run's clock."""
         return float(self.state["arrivals"][lease.since - 1].get("seconds", 0))
 
     def receipt(self, index: int = -1) -> Receipt:
-        receipt = self._parse.arrival(self.state["arrivals"][index])
+        receipt = self._parse.event(self.state["arrivals"][index])
         assert isinstance(receipt, Receipt), f"arrival {index} is no turn's"
         return receipt
 
@@ -147,20 +218,20 @@ class StateView:
         after = self.state["tasks"][task_id]["task"].get("after", ())
         return list(dict.fromkeys([*after, *self.parts(task_id)]))
 
-    def lineage(self, task_id: str) -> list[Planned]:
+    def ancestry(self, task_id: str) -> list[Planned]:
         """The task, the one that was split into it, and so on up."""
         planned = self.planned(task_id)
-        return [planned, *(self.lineage(planned.parent) if planned.parent else ())]
+        return [planned, *(self.ancestry(planned.parent) if planned.parent else ())]
 
     def scopes(self, task_id: str) -> list[list[str]]:
         """A change must lie within every one of these."""
-        lineage = self.lineage(task_id)
-        plan = [] if lineage[-1].is_listed else [self.goal.writes]
-        return [*(planned.task.writes for planned in lineage), *plan]
+        ancestry = self.ancestry(task_id)
+        plan = [] if ancestry[-1].is_listed else [self.goal.writes]
+        return [*(planned.task.writes for planned in ancestry), *plan]
 
-    def mail(self, task_id: str) -> list[Posted]:
+    def mail(self, task_id: str) -> list[MessageRef]:
         """The task's messages that no turn has taken yet, oldest first."""
-        return [Posted(*posted) for posted in self.state["mail"].get(task_id, ())]
+        return [MessageRef(*posted) for posted in self.state["mail"].get(task_id, ())]
 
     def to_wake(self, task_id: str) -> str | None:
         """The role whose turn comes next for the sake of this task's messages alone."""
@@ -209,7 +280,7 @@ class StateView:
     def output(self, task_id: str) -> Any:
         """A copy of the task's latest output, which its reader is free to change."""
         work = self.work(self.progress(task_id).output)
-        return plain(work.output) if work else None
+        return to_json_value(work.output) if work else None
 
     def shared_write(self, task_id: str, receipt: int | None = None) -> SharedWrite | None:
         """The updates to shared keys in a receipt: by default, that of the task's latest work."""
@@ -257,3 +328,30 @@ class SharedView(StateView):
     """For handrail's own nodes and edges. They share what is parsed, so none may change it."""
 
     _parse = ONCE
+
+
+@dataclass(frozen=True)
+class Recording:
+    goal: Json
+    arrivals: list[Json]
+    """What went in."""
+    ledger: list[Json]
+    """What was decided."""
+    concluded: Json | None
+    """The shared keys in brief. None if the run was still under way."""
+    alike: Callable[[Any, Any], bool] = operator.eq
+    """Whether a value of today's is the same as a recorded one."""
+
+    @classmethod
+    def of(cls, view: StateView, *, has_ended: bool) -> Self:
+        state = view.state
+        concluded = state.get("concluded", {}) if has_ended else None
+        return cls(view.whole_goal().to_json(), state["arrivals"], state["ledger"], concluded)
+
+    @property
+    def opened(self) -> Opened:
+        return Opened.model_validate(self.arrivals[0])
+
+    @property
+    def steps(self) -> int:
+        return sum(map(is_turn, self.arrivals))

@@ -3,8 +3,7 @@
 from handrail.address import Address, Database, address_of
 from handrail.store.drivers import Driver
 from handrail.store.journal import Journal, Payer
-from handrail.store.place import Place
-from handrail.store.store import Store, StoredRun
+from handrail.store.store import Store, StoredRun, StoreRef
 
 __all__ = [
     "Address",
@@ -12,8 +11,8 @@ __all__ = [
     "Driver",
     "Journal",
     "Payer",
-    "Place",
     "Store",
+    "StoreRef",
     "StoredRun",
     "address_of",
 ]

@@ -14,9 +14,10 @@ from pydantic_core import from_json
 
 from handrail.collector import collector_paused
 from handrail.errors import StorageError
-from handrail.reducers.batching import fold
-from handrail.state import Json, StateView
-from handrail.state.growing import GROWING, blank_state
+from handrail.models import Json
+from handrail.reducers.merging import fold
+from handrail.state import StateView
+from handrail.state.stored import GROWING, blank_state
 from handrail.store.connection import Connection, Sql
 
 TABLES = """
@@ -46,7 +47,7 @@ class Saved(NamedTuple):
     metadata: Json
 
     @property
-    def is_at_rest(self) -> bool:
+    def has_ended(self) -> bool:
         """Whether its invocation came to its end, and was not cut short."""
         values = self.checkpoint["channel_values"]
         is_starting_or_sent = "__start__" in values or values.get("__pregel_tasks")
@@ -111,7 +112,7 @@ class Checkpoints:
         view = kind(blank_state() | own | self.grown(saved))
         if view.state["arrivals"]:
             with _or_damaged(saved.run_id):
-                _ = view.goal, view.limits, view.spend, view.leases, view.opened, view.arrival
+                _ = view.goal, view.limits, view.spend, view.leases, view.opened, view.event
         return view
 
     def grown(self, saved: Saved) -> Json:

@@ -1,12 +1,15 @@
-"""The files that handrail writes: private to their user, and written whole or not at all."""
+"""The files that handrail writes: private, written whole or not at all, and locked."""
 
 import errno
+import fcntl
 import os
 import secrets
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+
+from filelock import FileLock, Timeout
 
 from handrail.address import OWN_FOLDER
 
@@ -92,3 +95,38 @@ def _draft_for(path: Path, content: bytes, mode: int | None) -> Iterator[Path]:
     finally:
         with suppress(OSError):
             draft.unlink()
+
+
+@contextmanager
+def locking(path: Path, seconds: float, keep: Callable[[], bool] = lambda: False) -> Iterator[bool]:
+    """Gives whether the lock was taken in time. Its file is then removed, unless `keep` says so."""
+    lock = FileLock(path, mode=PRIVATE_FILE, thread_local=False)
+    with suppress(Timeout):
+        lock.acquire(timeout=seconds)
+    if not lock.is_locked:
+        yield False
+        return
+    try:
+        yield True
+    finally:
+        # Removed while it is held. Whoever then locks the removed file is made by filelock to try
+        # again on a new one, so two can never hold the same name.
+        with suppress(OSError):
+            if not keep():
+                path.unlink()
+        lock.release()
+
+
+def is_locked(path: Path) -> bool:
+    """It needs no write access, and any number of processes can ask at once."""
+    try:
+        file = os.open(path, os.O_RDONLY)
+    except (FileNotFoundError, PermissionError):  # a live driver's database is as private as this
+        return False
+    try:
+        fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    finally:
+        os.close(file)
+    return False

@@ -11,7 +11,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from handrail.errors import InputError
-from handrail.state import Charge, Finished, Usage, read_arrival
+from handrail.models import Charge, Finished, Usage, read_event
 from handrail.store.connection import Connection, Sql, as_key
 
 TABLES = """
@@ -192,7 +192,7 @@ class Journal:
                 "SELECT body FROM handrail_receipts WHERE run_id = ? AND lease_id = ?",
                 (self._run_id, as_key(lease_id)),
             ).fetchone()
-            found = row and read_arrival(json.loads(row[0]))
+            found = row and read_event(json.loads(row[0]))
         return found if isinstance(found, Finished) else None
 
     def answer(self, answers: dict[str, str]) -> None:

@@ -17,7 +17,7 @@ from typing import Any
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
 
-from handrail import keys
+from handrail import secrets
 from handrail.address import PostgresUrl
 from handrail.errors import InputError, StorageError
 from handrail.store.connection import (
@@ -67,7 +67,7 @@ class Postgres(Connection):
         self.address = url
         self._held: set[str] = set()
         self._down_since = math.inf
-        keys.remember("HANDRAIL_DB", url.whole, url.passwords)
+        secrets.remember("HANDRAIL_DB", url.whole, url.passwords)
         with ExitStack() as unless_usable:
             try:
                 self._raw = unless_usable.enter_context(self._connect())

@@ -15,9 +15,8 @@ from langgraph.checkpoint.base import (
 from langgraph.constants import TASKS
 from langgraph.types import Send
 
-from handrail.state import Json
-from handrail.state.arrivals import is_turn
-from handrail.state.growing import GROWING
+from handrail.models import Json, is_turn
+from handrail.state.stored import GROWING
 from handrail.store.checkpoints import Checkpoints, Saved, ways_on
 
 
@@ -25,14 +24,14 @@ class Saver(BaseCheckpointSaver[int]):
     """A node's writes are stored with the checkpoint that they lead to, in one commit.
 
     That is enough because one node runs at a time, and any can be run again: all are pure but
-    `collect` and `finish`, whose effects the journal remembers. For the same reason, `by_the_lap`
+    `collect` and `finish`, whose effects the journal remembers. For the same reason, `batch_turns`
     can store all that follows from a turn in one commit, just before either of those runs.
     """
 
-    def __init__(self, checkpoints: Checkpoints, *, by_the_lap: bool = False) -> None:
+    def __init__(self, checkpoints: Checkpoints, *, batch_turns: bool = False) -> None:
         super().__init__()
-        self._checkpoints, self._by_the_lap = checkpoints, by_the_lap
-        self._is_in_lap = False
+        self._checkpoints, self._batch_turns = checkpoints, batch_turns
+        self._is_in_turn = False
         self._written: dict[str, Json] = {}
         """By run, what its latest node wrote to the keys that grow."""
 
@@ -64,9 +63,9 @@ class Saver(BaseCheckpointSaver[int]):
             {"source": source, "step": metadata["step"]},
             written if source == "loop" else {},  # new input discards a node that was cut short
         )
-        self._is_in_lap |= any(map(is_turn, written.get("arrivals", ())))
-        self._is_in_lap &= ways_on(values).isdisjoint({"collect", "finish"})
-        if not (self._by_the_lap and self._is_in_lap):
+        self._is_in_turn |= any(map(is_turn, written.get("arrivals", ())))
+        self._is_in_turn &= ways_on(values).isdisjoint({"collect", "finish"})
+        if not (self._batch_turns and self._is_in_turn):
             self._checkpoints.save()
         return _config(run_id, checkpoint["id"])
 

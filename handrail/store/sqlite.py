@@ -23,8 +23,7 @@ from handrail.store.connection import (
     Sql,
     require_known_format,
 )
-from handrail.store.files import PRIVATE_FILE, make_private, make_private_folder
-from handrail.store.locks import is_locked, locking
+from handrail.store.files import PRIVATE_FILE, is_locked, locking, make_private, make_private_folder
 
 APPLICATION_ID = int.from_bytes(b"HRal")
 

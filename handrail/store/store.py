@@ -1,4 +1,4 @@
-"""One database, holding any number of runs."""
+"""One database that holds any number of runs, and how runs are named and read."""
 
 import json
 import re
@@ -10,13 +10,26 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from handrail.address import Database, PostgresUrl, address_of
 from handrail.errors import InputError, requiring_extra, unknown
-from handrail.state import Finished, Json
-from handrail.store import checkpoints, drivers, journal, orders, parcels
+from handrail.models import Finished, Json
+from handrail.store import checkpoints, drivers, journal
 from handrail.store.connection import Connection
 from handrail.store.sqlite import ReadOnlySqlite, Sqlite
+from handrail.store.workers import ORDER_TABLES, PAYLOAD_TABLES, Orders, Payloads
 
 if TYPE_CHECKING:
     from handrail.store.saver import Saver
+import os
+import secrets
+from collections.abc import Container, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from datetime import datetime
+
+from handrail.address import Address
+from handrail.models import Question
+from handrail.state import StateView
+from handrail.state.view import Recording
+from handrail.store.checkpoints import Saved
 
 _RUNS = """
 CREATE TABLE IF NOT EXISTS handrail_runs (
@@ -24,7 +37,7 @@ CREATE TABLE IF NOT EXISTS handrail_runs (
     goal TEXT NOT NULL, spec TEXT NOT NULL
 );
 """
-_OF_A_RUN = _RUNS + checkpoints.TABLES + journal.TABLES + orders.TABLES + parcels.TABLES
+_OF_A_RUN = _RUNS + checkpoints.TABLES + journal.TABLES + ORDER_TABLES + PAYLOAD_TABLES
 TABLES = _OF_A_RUN + drivers.TABLES
 _READ = "SELECT run_id, repo, done_at, executor FROM handrail_runs"
 
@@ -68,7 +81,7 @@ class Store:
 
     @cached_property
     def saver(self) -> "Saver":
-        from handrail.store.saver import Saver  # reading a run needs no LangGraph
+        from handrail.store.saver import Saver
 
         return Saver(self.checkpoints)
 
@@ -78,11 +91,11 @@ class Store:
     def journal(self, run_id: str) -> journal.Journal:
         return journal.Journal(self.connection, run_id, self.on_record.get(run_id))
 
-    def orders(self, run_id: str) -> orders.Orders:
-        return orders.Orders(self.connection, run_id)
+    def orders(self, run_id: str) -> Orders:
+        return Orders(self.connection, run_id)
 
-    def parcels(self, run_id: str) -> parcels.Parcels:
-        return parcels.Parcels(self.connection, run_id)
+    def payloads(self, run_id: str) -> Payloads:
+        return Payloads(self.connection, run_id)
 
     def runs(self) -> list[StoredRun]:
         """Newest first."""
@@ -130,7 +143,7 @@ class Store:
                 "UPDATE handrail_runs SET done_at = coalesce(done_at, ?) WHERE run_id = ?",
                 (time.time(), run_id),
             )
-            self.parcels(run_id).remove_all("commits")
+            self.payloads(run_id).remove_all("commits")
 
     def goal_of(self, run_id: str) -> Json:
         return dict(self._given("goal", run_id))
@@ -158,3 +171,67 @@ class Store:
         if isinstance(self.address, Path):
             with self._use() as sql:
                 sql.execute("VACUUM")  # it locks the file while it works
+
+
+@dataclass(frozen=True)
+class StoreRef:
+    where: Address | Store
+    """A database, which is open only while it is used, or a store in memory."""
+
+    @contextmanager
+    def open(self, *, create: bool = False, read_only: bool = False) -> Iterator[Store]:
+        if isinstance(self.where, Store):
+            yield self.where
+        else:
+            with closing(Store(self.where, create=create, read_only=read_only)) as store:
+                yield store
+
+
+RUN_ID = re.compile(r"(?!.*(\.\.|\.$|\.lock$))\w[\w.-]{0,99}", re.ASCII)
+
+
+def new_run_id(goal_id: str) -> str:
+    name = re.sub(r"[^a-z0-9]+", "-", goal_id.lower())[:40].strip("-") or "run"
+    return f"{name}-{datetime.now():%m%d-%H%M}-{secrets.token_hex(3)}"
+
+
+def checked_run_id(run_id: str) -> str:
+    if not RUN_ID.fullmatch(run_id):
+        raise InputError(
+            f"the run id {run_id!r} cannot name a branch: "
+            "use up to 100 letters, digits, '-', '_' and single dots"
+        )
+    return run_id
+
+
+def names_a_file(given: str | os.PathLike[str], run_ids: Container[str]) -> bool:
+    """Where either a run or a recording may be given."""
+    if not isinstance(given, str) or not RUN_ID.fullmatch(given):
+        return True
+    return given not in run_ids and (given.endswith(".jsonl") or Path(given).is_file())
+
+
+def saved_state(store: Store, run_id: str) -> StateView:
+    """As of its last checkpoint, even while it is being driven."""
+    store.require_run(run_id)
+    return store.checkpoints.view(store.checkpoints.latest(run_id))
+
+
+def recording_of(store: Store, run_id: str) -> Recording:
+    store.require_run(run_id)
+    saved = store.checkpoints.latest(run_id)
+    return Recording.of(
+        opened_state(store, run_id, saved), has_ended=bool(saved and saved.has_ended)
+    )
+
+
+def unanswered(store: Store, run_id: str) -> list[Question]:
+    view = saved_state(store, run_id)
+    answered = store.journal(run_id).answers(view.state["questions"])
+    return [question for question in view.questions() if question.id not in answered]
+
+
+def opened_state(store: Store, run_id: str, saved: Saved | None) -> StateView:
+    if not (view := store.checkpoints.view(saved)).state["arrivals"]:
+        raise InputError(f"run {run_id!r} has recorded nothing yet")
+    return view

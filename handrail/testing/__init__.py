@@ -2,7 +2,8 @@
 
 from handrail.testing.recorded import Recorded
 from handrail.testing.scripted import ModelCall, ScriptedModel, tool_call
-from handrail.testing.simulation import BrokenPromise, Simulated, simulate
+from handrail.testing.simulation.monitor import BrokenPromise
+from handrail.testing.simulation.simulator import Simulated, simulate
 
 __all__ = [
     "BrokenPromise",

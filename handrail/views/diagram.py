@@ -5,11 +5,12 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
-from handrail.state import Kind, StateView
-from handrail.state.route import GATES, lane_of
-from handrail.views.laps import laps
+from handrail.models import Kind
+from handrail.rules.routes import GATES, lane_of
+from handrail.state import StateView
+from handrail.views.timeline import job_records
 
-Way = tuple[str, str]
+Route = tuple[str, str]
 
 _OUTCOMES = {"extend": 1, "park": 2, "send_back": 3}
 """The nodes behind the gates, each with its row."""
@@ -50,7 +51,7 @@ class Line:
 class Diagram:
     """`lanes` are the lane nodes that the team can reach. With no `taken`, nothing is dimmed."""
 
-    def __init__(self, lanes: Collection[str], taken: Counter[Way] | None = None) -> None:
+    def __init__(self, lanes: Collection[str], taken: Counter[Route] | None = None) -> None:
         self.has_path, self._taken = taken is not None, taken or Counter()
         self._visits: Counter[str] = Counter()
         self._departures: Counter[str] = Counter()
@@ -116,20 +117,20 @@ class Diagram:
         return Line(path, self._taken[source, "orchestrator"], f"M{x} {y}l-3 6h6z")
 
 
-def ways_of(nodes: Sequence[str]) -> Counter[Way]:
+def routes_of(nodes: Sequence[str]) -> Counter[Route]:
     return Counter(pairwise(["orchestrator" if nodes[0] == "collect" else "", *nodes]))
 
 
-def ways_in(view: StateView) -> Counter[Way]:
-    taken: Counter[Way] = Counter()
-    for arrival in view.state["arrivals"]:
-        source = "intake" if arrival["kind"] == "opened" else "orchestrator"
-        taken.update([(source, "collect"), ("collect", lane_of(arrival))])
-    for lap in laps(view):
-        if lap.outcome:
-            taken[lap.lane, lap.outcome] += 1
-        if lap.outcome in _OUTCOMES:
-            taken[lap.outcome, "orchestrator"] += 1
+def routes_in(view: StateView) -> Counter[Route]:
+    taken: Counter[Route] = Counter()
+    for event in view.state["arrivals"]:
+        source = "intake" if event["kind"] == "opened" else "orchestrator"
+        taken.update([(source, "collect"), ("collect", lane_of(event))])
+    for job in job_records(view):
+        if job.outcome:
+            taken[job.lane, job.outcome] += 1
+        if job.outcome in _OUTCOMES:
+            taken[job.outcome, "orchestrator"] += 1
     for entry in view.state["ledger"]:
         taken["orchestrator", "finish"] += entry["kind"] in (Kind.DONE, Kind.STOPPED, Kind.WAITING)
         taken["finish", "human"] += entry["kind"] == Kind.WAITING

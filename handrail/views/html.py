@@ -1,4 +1,4 @@
-"""The templates. All that they are given is escaped, so what agents wrote stays text."""
+"""HTML for notebooks and the report. All text is escaped, so what agents wrote stays text."""
 
 import json
 import re
@@ -9,11 +9,10 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from handrail.errors import plural
+from handrail.models.values import to_json_value
 from handrail.state import Roster, StateView
-from handrail.state.plain import plain
-from handrail.views.diagram import Diagram, ways_in, ways_of
-from handrail.views.standing import Outcome, by_urgency, counts, gauges, money
-from handrail.views.summary import detail
+from handrail.views.diagram import Diagram, routes_in, routes_of
+from handrail.views.summary import Outcome, by_urgency, counts, detail, gauges, money
 from handrail.views.text import duration, one_line
 from handrail.views.timeline import Timeline
 
@@ -43,7 +42,7 @@ def _lanes(team: StateView | Roster, has_workspace: bool) -> set[str]:
 def _shown(value: Any, most: int) -> str:
     """Its start and its end, where a test runner sums up."""
     is_text = isinstance(value, str)
-    text: str = value if is_text else json.dumps(plain(value), ensure_ascii=False, indent=2)
+    text: str = value if is_text else json.dumps(to_json_value(value), ensure_ascii=False, indent=2)
     if len(text) <= most:
         return text
     return f"{text[: most // 2]}\n[{len(text) - most:,} characters left out]\n{text[-most // 2 :]}"
@@ -68,6 +67,6 @@ def _environment() -> Environment:
     filters = (by_urgency, detail, duration, gauges, money, one_line, plural)
     environment.filters |= {each.__name__: each for each in filters} | {"shown": _shown}
     environment.filters["counts"] = lambda tasks: counts(task.status for task in tasks.values())
-    makers = (Diagram, Outcome, Timeline, ways_in, ways_of)
+    makers = (Diagram, Outcome, Timeline, routes_in, routes_of)
     environment.globals |= {each.__name__: each for each in makers} | {"lanes": _lanes}
     return environment

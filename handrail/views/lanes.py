@@ -5,9 +5,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from handrail.errors import printable
-from handrail.keys import Keys
-from handrail.state import Entry, Kind, Lease, Receipt, Roster, StateView, Work
-from handrail.state.plain import as_text
+from handrail.models import Entry, Kind, Lease, Receipt, Work
+from handrail.models.values import as_text
+from handrail.secrets import Secrets
+from handrail.state import Roster, StateView
 from handrail.views.text import inert, one_line, safe_so_far
 
 CHARACTERS_A_TURN = 4_000_000
@@ -18,7 +19,7 @@ class Lanes:
 
     def __init__(self, folder: Path, roster: Roster, max_children: int) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        self._roster, keys = roster, Keys(role.agent for role in roster.roles.values())
+        self._roster, keys = roster, Secrets(role.agent for role in roster.roles.values())
         # Under a contract a role has one turn at a time.
         width = min(max_children, len(roster.roles)) if roster.orchestration else max_children
         self._peers = [_Lane(folder, f"lane-{number + 1}", keys) for number in range(width)]
@@ -58,7 +59,7 @@ class Lanes:
         return min(free, key=lambda lane: (lane.role != lease.role, bool(lane.role)), default=None)
 
     def _tell(self, lane: "_Lane", entry: Entry, view: StateView) -> None:
-        if entry.kind == Kind.RETURNED and isinstance(receipt := view.arrival, Receipt):
+        if entry.kind == Kind.RETURNED and isinstance(receipt := view.event, Receipt):
             role, work = self._roster.roles[receipt.role], receipt.returned
             has_spoken = role.is_command or role.signature().model
             if isinstance(work, Work) and work.output is not None and not has_spoken:
@@ -67,7 +68,7 @@ class Lanes:
 
 
 class _Lane:
-    def __init__(self, folder: Path, name: str, keys: Keys) -> None:
+    def __init__(self, folder: Path, name: str, keys: Secrets) -> None:
         self.file, self.role = folder / f"{name}.log", ""
         self._keys, self._lock = keys, threading.Lock()
         self._unsure, self._room, self._is_in_a_line = "", CHARACTERS_A_TURN, False

@@ -11,7 +11,8 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from handrail.state import Kind, Lease, Stage, StateView, TaskStatus
+from handrail.models import Kind, Lease, Stage, TaskStatus
+from handrail.state import StateView
 from handrail.views.text import COLOURS, entry_line
 
 # The lanes and the spend already show these.

@@ -6,10 +6,11 @@ from hashlib import sha256
 
 from markupsafe import Markup
 
-from handrail.state import GOAL, Snapshot
+from handrail.models import GOAL
 from handrail.views.html import render, source
-from handrail.views.laps import Lap, laps
-from handrail.views.standing import Outcome
+from handrail.views.snapshot import Snapshot
+from handrail.views.summary import Outcome
+from handrail.views.timeline import JobRecord, job_records
 
 # Outputs, diffs and checks share this many characters, so that a large run's page still opens.
 _ROOM, _LEAST, _MOST = 40_000_000, 2_000, 400_000
@@ -17,9 +18,9 @@ _ROOM, _LEAST, _MOST = 40_000_000, 2_000, 400_000
 
 def report(state: Snapshot, outcome: Outcome, ways_on: list[str]) -> str:
     view, script = state.view, source("report.js")
-    by_task: dict[str, list[Lap]] = defaultdict(list)
-    for lap in laps(view):
-        by_task[lap.task_id].append(lap)
+    by_task: dict[str, list[JobRecord]] = defaultdict(list)
+    for job in job_records(view):
+        by_task[job.task_id].append(job)
     whole = {GOAL: state.result_of(GOAL)} if GOAL in view.state["tasks"] else {}
     return render(
         "report.html",
@@ -29,7 +30,7 @@ def report(state: Snapshot, outcome: Outcome, ways_on: list[str]) -> str:
         ways_on=ways_on,
         tasks=(tasks := {**state.tasks, **whole}),
         anchors={task_id: f"task-{place}" for place, task_id in enumerate(tasks)},
-        laps=by_task,
+        job_records=by_task,
         roles=view.roles,
         turns=Counter(each.get("role") for each in view.state["arrivals"]),
         most=min(max(_ROOM // (3 * len(view.state["arrivals"])), _LEAST), _MOST),

@@ -1,24 +1,127 @@
-"""A run that may be under way, in a few lines or as JSON."""
+"""A run that may be under way, with its handoffs, in a few lines or as JSON."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from typing import Literal
 
 from pydantic_core import to_jsonable_python
 from rich.text import Text
 
 from handrail.errors import printable
-from handrail.state import Json, Lease, Snapshot, StateView
-from handrail.state.projection import Frontier
-from handrail.views.handoffs import Passage
-from handrail.views.standing import Outcome, counts, gauges, money
-from handrail.views.summary import task_lines
+from handrail.models import PASSED, Json, Lease, Stage, is_turn
+from handrail.rules.caps import turn_cap
+from handrail.state import StateView
+from handrail.state.frontier import Frontier
+from handrail.views.snapshot import Snapshot
+from handrail.views.summary import Outcome, counts, gauges, money, task_lines
 from handrail.views.text import COLOURS, one_line
+
+
+@dataclass(frozen=True, slots=True)
+class HandoffStatus:
+    task_id: str
+    sender: str
+    receiver: str | None
+    """None where no role was to get it."""
+    state: Literal["blocked", "ready", "taken_up"]
+    blocked_on: str | None = None
+
+    def __str__(self) -> str:
+        way = f"{self.sender} to {self.receiver}" if self.receiver else f"from {self.sender}"
+        return f"{self.task_id} ({way})"
+
+
+def handoffs(view: StateView, begun: Collection[str]) -> list[HandoffStatus]:
+    """Those that are taken up, oldest first, and then the rest.
+
+    A lease alone takes up nothing: `begun` has those whose agent was seen to start.
+    """
+    taken, latest, makers = [], dict[str, Json](), dict[str, str]()
+    for receipt in _turns(view):
+        task_id, role = receipt["task_id"], receipt["role"]
+        if task_id in latest and _is_passed_on(latest[task_id], role, _stage(receipt)):
+            taken.append(_taken_up(task_id, makers.get(task_id, "orchestrator"), role))
+        latest[task_id] = receipt
+        if _stage(receipt) == Stage.WORK:
+            makers[task_id] = role
+    running = {lease.task_id: lease for lease in view.leases.values() if lease.is_turn}
+    waiting: list[HandoffStatus] = []
+    for task_id, receipt in latest.items():
+        if task_id not in view.state["tasks"] or view.status(task_id) in PASSED:
+            continue
+        progress, lease = view.progress(task_id), running.get(task_id)
+        sender = makers.get(task_id, "orchestrator")
+        receiver = next(iter(progress.reviewers), progress.role) or ""
+        if receipt["refusal"]:
+            waiting += _refused(view, receipt)
+        elif not _is_passed_on(receipt, receiver, progress.stage):
+            continue
+        elif lease and lease.stage != Stage.MESSAGE and lease.id in begun:
+            taken.append(_taken_up(task_id, sender, receiver))
+        else:
+            cause = None if lease else _cause(view, task_id, receiver)
+            waiting.append(_waiting(task_id, sender, receiver, cause))
+    return [*taken, *waiting]
+
+
+def _turns(view: StateView) -> Iterator[Json]:
+    """Each with the handoff gate's `refusal`. One that the budget ended has taken up nothing."""
+    ledger = view.state["ledger"]
+    refusals = {
+        entry["step"]: entry["reason"] for entry in ledger if entry.get("gate") == "handoff"
+    }
+    for step, each in enumerate(filter(is_turn, view.state["arrivals"]), start=1):
+        if _stage(each) != Stage.MESSAGE and each["returned"]["kind"] != "starved":
+            yield {**each, "refusal": refusals.get(step)}
+
+
+def _stage(receipt: Json) -> str:
+    return str(receipt.get("stage", Stage.WORK))
+
+
+def _is_passed_on(before: Json, role: str, stage: str) -> bool:
+    is_transfer = stage == Stage.WORK and before["returned"]["kind"] == "transfer"
+    is_transfer = is_transfer and not before["refusal"]
+    return role != before["role"] and (stage == Stage.REVIEW or is_transfer)
+
+
+def _refused(view: StateView, receipt: Json) -> Iterator[HandoffStatus]:
+    task, returned = view.task(receipt["task_id"]), receipt["returned"]
+    roles = view.roles
+    reviewers = (name for name, role in roles.items() if role.lane == "reviewer")
+    receiver = returned.get("to") or next(
+        iter(reviewers if task.reviewers is None else task.reviewers), None
+    )
+    has_hints = receipt["role"] in roles and roles[receipt["role"]].hints
+    if returned["kind"] in ("done", "transfer") and (receiver or has_hints):
+        yield _waiting(task.id, receipt["role"], receiver, receipt["refusal"])
+
+
+def _cause(view: StateView, task_id: str, receiver: str) -> str | None:
+    progress = view.progress(task_id)
+    cause = turn_cap(view, task_id, receiver, progress.needs) or progress.reason
+    return str(cause) if cause else None
+
+
+def _taken_up(task_id: str, sender: str, receiver: str) -> HandoffStatus:
+    return HandoffStatus(task_id=task_id, sender=sender, receiver=receiver, state="taken_up")
+
+
+def _waiting(task_id: str, sender: str, receiver: str | None, cause: str | None) -> HandoffStatus:
+    state: Literal["blocked", "ready"] = "blocked" if cause else "ready"
+    return HandoffStatus(
+        task_id=task_id, sender=sender, receiver=receiver, state=state, blocked_on=cause
+    )
+
 
 _MOST_LINES = 20
 _STATES = {"blocked": "blocked", "ready": "ready", "taken_up": "taken up"}
 
 
-def status_lines(state: Snapshot, outcome: Outcome, handoffs: list[Passage]) -> Iterator[Text]:
+def status_lines(
+    state: Snapshot, outcome: Outcome, handoffs: list[HandoffStatus]
+) -> Iterator[Text]:
     view = state.view
     assert view.opened is not None
     said = f"{outcome.status} ({outcome.reason})" if outcome.reason else outcome.status
@@ -51,14 +154,14 @@ def status_lines(state: Snapshot, outcome: Outcome, handoffs: list[Passage]) -> 
 
 
 def _share(view: StateView, role: str) -> Iterator[str]:
-    tally, limits = view.tally(role), view.limits
+    role_usage, limits = view.role_usage(role), view.limits
     if steps := limits.max_role_steps.get(role):
-        yield f"turns {tally.steps:,} of {steps:,}"
+        yield f"turns {role_usage.steps:,} of {steps:,}"
     if usd := limits.max_role_usd.get(role):
-        yield f"dollars {money(tally.spent.usd)} of {money(usd)}"
+        yield f"dollars {money(role_usage.spent.usd)} of {money(usd)}"
 
 
-def _handoff_lines(handoffs: list[Passage]) -> Iterator[Text]:
+def _handoff_lines(handoffs: list[HandoffStatus]) -> Iterator[Text]:
     """Those that wait, and then the latest that were taken up."""
     by_urgency = [each for state in _STATES for each in reversed(handoffs) if each.state == state]
     counted = Counter(_STATES[each.state] for each in by_urgency)
@@ -70,7 +173,7 @@ def _handoff_lines(handoffs: list[Passage]) -> Iterator[Text]:
         yield Text.assemble("  ", state, printable(str(each)), cause)
 
 
-def as_json(state: Snapshot, outcome: Outcome, handoffs: list[Passage]) -> Json:
+def as_json(state: Snapshot, outcome: Outcome, handoffs: list[HandoffStatus]) -> Json:
     document = {
         **_in_brief(state.view, outcome),
         "spend": state.spend,
@@ -86,7 +189,9 @@ def as_json(state: Snapshot, outcome: Outcome, handoffs: list[Passage]) -> Json:
     return dict(to_jsonable_python(document))
 
 
-def for_a_lane(view: StateView, outcome: Outcome, lease: Lease, handoffs: list[Passage]) -> Json:
+def for_a_lane(
+    view: StateView, outcome: Outcome, lease: Lease, handoffs: list[HandoffStatus]
+) -> Json:
     """Bounded, and with no agent's work in it: a reviewer may ask too."""
     frontier = Frontier(view, lease).projection()
     ours = [each for each in handoffs if each.task_id == lease.task_id]

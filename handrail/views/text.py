@@ -5,8 +5,8 @@ import re
 from rich.text import Text
 
 from handrail.errors import printable
-from handrail.keys import Keys
-from handrail.state import Entry, Kind
+from handrail.models import Entry, Kind
+from handrail.secrets import Secrets
 
 COLOURS = {
     "accepted": "green",
@@ -71,7 +71,7 @@ def duration(seconds: float) -> str:
     return " ".join(f"{count} {unit}" for count, unit in parts if count)
 
 
-def safe_so_far(text: str, keys: Keys) -> tuple[str, str]:
+def safe_so_far(text: str, keys: Secrets) -> tuple[str, str]:
     """Of output that is still coming: what can be shown, and an end that must wait for more."""
     text = _COLOUR.sub("", text)  # first, or one inside a key would keep that from being found
     cut = found.start() if (found := _UNFINISHED.search(text)) else len(text)

@@ -1,12 +1,87 @@
-"""Who was busy when, on the run's own clock."""
+"""Each turn, landing and audit of a run, and who was busy when."""
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from handrail.state import GOAL, Receipt, Stage, StateView
-from handrail.views.laps import laps
+from handrail.models import (
+    GOAL,
+    Audit,
+    Finished,
+    Kind,
+    Landing,
+    Receipt,
+    Stage,
+    is_turn,
+    read_event,
+)
+from handrail.rules.routes import GATES, lane_of, next_node
+from handrail.state import StateView
 from handrail.views.text import duration
+
+
+@dataclass(frozen=True)
+class JobRecord:
+    step: int
+    task_id: str
+    event: Finished
+    lane: str
+    outcome: str | None
+    """The node after the lane's gate. None while it has not got there."""
+    assignment: str
+    refusal: str | None
+    is_inherited: bool
+    """Whether it is from before a fork, and so on another run's clock."""
+
+
+def job_records(view: StateView) -> Iterator[JobRecord]:
+    assignments, refusals = _from_the_ledger(view)
+    origin, step = view.opened.origin if view.opened else None, 0
+    for index, stored in enumerate(view.state["arrivals"]):
+        step += is_turn(stored)
+        if (lane := lane_of(stored)) == "orchestrator":
+            continue
+        event = read_event(stored)
+        assert isinstance(event, Finished)
+        task_id = (event.culprit or "") if isinstance(event, Audit) else event.task_id
+        refusal = refusals.get((step, task_id, GATES.get(lane)))
+        if isinstance(event, Landing):
+            refusal = event.refusal
+        is_through = index < view.now or event.lease_id not in view.leases
+        yield JobRecord(
+            step=step,
+            task_id=task_id,
+            event=event,
+            lane=lane,
+            outcome=_outcome(lane, event, refusal) if is_through else None,
+            assignment=assignments.get(step, "") if is_turn(stored) else "",
+            refusal=refusal,
+            is_inherited=origin is not None and index < origin.arrivals,
+        )
+
+
+def _outcome(lane: str, event: Finished, refusal: str | None) -> str:
+    if refusal is not None:
+        return "send_back"
+    is_work = lane in ("worker", "coordinator")
+    return next_node(getattr(event, "returned", None)) if is_work else "orchestrator"
+
+
+def _from_the_ledger(
+    view: StateView,
+) -> tuple[dict[int, str], dict[tuple[int, str, str | None], str]]:
+    """Why each step's turn had been assigned, and what each gate refused."""
+    latest: dict[str, str] = {}
+    assignments, refusals = {}, {}
+    for entry in view.state["ledger"]:
+        if entry["kind"] == Kind.ASSIGNED:
+            latest[entry["task_id"]] = entry["reason"]
+        elif entry["kind"] == Kind.RETURNED and "role" in entry:
+            assignments[entry["step"]] = latest.get(entry["task_id"], "")
+        elif "gate" in entry:
+            refusals[entry["step"], entry["task_id"], entry["gate"]] = entry["reason"]
+    return assignments, refusals
+
 
 _STAGES = {"lander": Stage.LAND, "auditor": Stage.AUDIT}
 _CHECK = "check"
@@ -79,13 +154,13 @@ def _bars(view: StateView) -> Iterator[Bar]:
 
 
 def _of_leases(view: StateView) -> Iterator[tuple[str, Bar]]:
-    for lap in laps(view):
-        if not lap.is_inherited:
-            arrival, ending = lap.arrival, "" if lap.refusal is None else "refused"
-            stage = arrival.stage if isinstance(arrival, Receipt) else _STAGES[lap.lane]
-            role = getattr(arrival, "role", "")
-            bar = Bar(lap.task_id, role, stage, arrival.began, arrival.seconds, ending)
-            yield arrival.lease_id, bar
+    for job in job_records(view):
+        if not job.is_inherited:
+            event, ending = job.event, "" if job.refusal is None else "refused"
+            stage = event.stage if isinstance(event, Receipt) else _STAGES[job.lane]
+            role = getattr(event, "role", "")
+            bar = Bar(job.task_id, role, stage, event.began, event.seconds, ending)
+            yield event.lease_id, bar
     for lease in view.leases.values():
         if (began := view.granted_at(lease)) < view.spend.seconds:
             bar = Bar(lease.task_id, lease.role, lease.stage, began, view.spend.seconds, "running")

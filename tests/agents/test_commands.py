@@ -19,12 +19,12 @@ def says(**returned):
 
 
 def test_the_envelope_arrives_on_standard_input():
-    class Keys(TypedDict):
+    class Secrets(TypedDict):
         notes: Annotated[list[str], append]
 
     role = Role(id="echo", agent=["cat"], instructions="Be kind; $(never run this)")
     tasks = [Task(id="t", brief="Grüße"), *numbered(30).tasks]
-    result = Team([role], shared=Keys).run(goal(*tasks), run_id="run")
+    result = Team([role], shared=Secrets).run(goal(*tasks), run_id="run")
     envelope = json.loads(result.tasks["t"].output)
     handoff, frontier = envelope.pop("handoff"), envelope.pop("frontier")
     assert envelope == {

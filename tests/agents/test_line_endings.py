@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, strategies as st
 
 from handrail import Task
-from handrail.agents.line_endings import edited, occurrences, rewritten
+from handrail.agents.file_tools import edited, occurrences, rewritten
 from handrail.testing import ScriptedModel, tool_call
 from tests.kit import goal, team
 

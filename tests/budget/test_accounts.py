@@ -6,8 +6,8 @@ import pytest
 
 from handrail import Limits, StorageError
 from handrail.budget import Account, Budget, OutOfBudget, Reservation, Want, is_reserved
-from handrail.budget.totals import LATE
-from handrail.state import Starved, Usage
+from handrail.budget.budget import LATE
+from handrail.models import Starved, Usage
 from handrail.store import Payer, Store
 from handrail.store.journal import Reserved
 from handrail.threads import spawn

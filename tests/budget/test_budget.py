@@ -7,9 +7,9 @@ import pytest
 
 from handrail import Limits, Task, Verdict
 from handrail.budget import Account, Budget, OutOfBudget, Want
-from handrail.state import Usage
+from handrail.models import Usage
 from handrail.store import Payer, Store
-from handrail.threads import Leash, spawn
+from handrail.threads import CancelScope, spawn
 from tests.kit import PATIENCE, Spy, approve, entries, goal, numbered, statuses, team, until
 
 pytestmark = pytest.mark.conformance
@@ -252,9 +252,9 @@ def test_time_spent_waiting_for_a_refund_is_not_the_turns_own():
     hold = holder.reserve(want)
     waiting = spawn(lambda: waiter.wait(want))
     until(lambda: waiter.excused.seconds() > 0.2)
-    leash = Leash().within(0.1, excused=waiter.excused.seconds)
+    cancel_scope = CancelScope().within(0.1, excused=waiter.excused.seconds)
     until(lambda: waiter.excused.seconds() > 0.5)
-    assert leash.seconds_left() > 0.1
+    assert cancel_scope.seconds_left() > 0.1
     holder.settle(hold, Usage())
     waiting.result(PATIENCE)
     assert waiter.reserve(want).usage.tokens == 60

@@ -58,7 +58,9 @@ def see_through(team, run_id, db):
     """What a person does in the morning: raise the cap, answer, and retry."""
     result = team.resume(run_id, db, Limits(max_tokens=10_000))
     while result.status != "done":
-        answers = {each.id: "yes" if each.is_approval else "Night" for each in result.questions}
+        answers = {
+            each.id: "yes" if each.is_approval else "Simulation" for each in result.questions
+        }
         retry = {name: "Use blue" for name, task in result.tasks.items() if task.status == "failed"}
         assert answers or retry
         result = team.resume(run_id, db, answers=answers, retry=retry)

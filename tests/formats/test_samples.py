@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from handrail.store import connection, recording_file
+from handrail.store import connection, recordings
 from tests.formats.runs import ARTICLE, newsroom, repair, see_through
 from tests.kit import git
 
@@ -31,7 +31,7 @@ def has(found, stored):
 
 
 def test_the_present_formats_have_samples():
-    assert {str(connection.FORMAT), str(recording_file.FORMAT)} <= {each.name for each in FORMATS}
+    assert {str(connection.FORMAT), str(recordings.FORMAT)} <= {each.name for each in FORMATS}
 
 
 def test_a_finished_run_gives_its_result_with_no_agent_called(samples):

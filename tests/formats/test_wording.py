@@ -3,7 +3,7 @@
 import pytest
 
 from handrail import Divergence, Failed, Role, Task, Team, Transfer, Verdict
-from handrail.state import Entry, Reason
+from handrail.models import Entry, Reason
 from handrail.testing import Recorded
 from tests.kit import entries, goal, team
 

@@ -14,7 +14,8 @@ from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import START, StateGraph
 
 from handrail import Ask, Goal, InputError, Result, Task, Verdict
-from handrail.graph import caps, handoff_gate, lane, refuse, replay, waiting, wire
+from handrail.graph import caps, handoff_gate, lane, replay, waiting, wire
+from handrail.nodes import refuse
 from handrail.state import StateView
 from tests.kit import PATIENCE, Spy, approve, goal, numbered, team
 

@@ -20,8 +20,8 @@ from handrail import (
     Transfer,
     Verdict,
 )
+from handrail.models import Orchestration
 from handrail.spec import load_spec
-from handrail.state import Orchestration
 from tests.kit import PATIENCE, PEERS, Spy, entries, goal, launch_spec, numbered, statuses
 
 

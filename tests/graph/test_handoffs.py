@@ -182,7 +182,7 @@ def test_a_crash_does_not_hide_the_findings_before_it():
 
 
 def test_the_reviewer_gets_nothing_of_the_workers_reasoning():
-    class Keys(TypedDict):
+    class Secrets(TypedDict):
         note: str
 
     marker = "MARKER"
@@ -199,7 +199,7 @@ def test_the_reviewer_gets_nothing_of_the_workers_reasoning():
         Role(id="second", agent=lambda turn: Done("the work", shared={"note": marker}, **notes)),
         Role(id="critic", agent=review, lane="reviewer"),
     ]
-    result = Team(roles, shared=Keys).run(goal(constraints=["Be brief."]))
+    result = Team(roles, shared=Secrets).run(goal(constraints=["Be brief."]))
     [turn] = review.turns
     assert result.shared == {"note": marker}
     assert (turn.handoff.output, turn.handoff.constraints) == ("the work", ["Be brief."])

@@ -6,8 +6,8 @@ import sys
 import pytest
 
 from handrail import Task
+from handrail.models.globs import forbidden
 from handrail.spec.plan import plan_for
-from handrail.state.scopes import forbidden
 from tests.kit import Spy, goal, team
 
 pytestmark = pytest.mark.replays_itself  # a replay would be counted too

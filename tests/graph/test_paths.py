@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, strategies as st
 
 from handrail import Done, Split, Task
-from handrail.nodes.paths import longest_paths
-from handrail.state.scopes import overlap
+from handrail.models.globs import overlap
+from handrail.nodes.intake import longest_paths
 from tests.kit import Spy, goal, team
 
 GLOBS = ["src", "src/a.py", "src/b.py", "src/*.py", "docs", "docs/a.md", "**/*.md"]

@@ -7,7 +7,7 @@ import pytest
 
 from handrail import Done, Limits, Role, Task, Team, Transfer, Verdict
 from handrail.testing import ScriptedModel, tool_call
-from handrail.views.handoffs import handoffs
+from handrail.views.status import handoffs
 from tests.kit import PATIENCE, Spy, approve, entries, goal, numbered
 
 HINTS = ["review-material", "needs data"]

@@ -22,15 +22,15 @@ from handrail import (
     Verdict,
 )
 from handrail.reducers import append
+from handrail.rules.caps import stop_reason, time_cap
 from handrail.state import StateView
-from handrail.state.reached import stop_reason, time_cap
 from handrail.threads import spawn
 from tests.graph.test_coordinator import aim, in_turn, led, plan, unless
 from tests.graph.test_rewording import SENTENCE
 from tests.kit import PATIENCE, approve, entries, goal, numbered, said, team, until, when, write
 
 
-class Keys(TypedDict):
+class Secrets(TypedDict):
     notes: Annotated[list[str], append]
     title: str
 
@@ -251,7 +251,7 @@ def test_a_step_shows_a_handoff_that_is_not_ready():
 
 
 def test_a_splits_shared_updates_meet_the_gate_and_each_refusal_uses_an_attempt():
-    crew = team(lambda turn: Split([Task(id="part")], shared={"notes": 1}), shared=Keys)
+    crew = team(lambda turn: Split([Task(id="part")], shared={"notes": 1}), shared=Secrets)
     result = crew.run(goal())
     assert (list(result.tasks), result.tasks["t"].reason) == (["t"], "max_attempts")
     assert all("notes" in refusal for refusal in said(result, "refused"))
@@ -267,7 +267,7 @@ def test_an_update_that_another_task_got_in_before_costs_no_attempt(returned):
         has_written.wait(PATIENCE)
         return "work" if next(calls) else returned(shared={"title": "Slow"})
 
-    run = team(work, shared=Keys, max_children=2, max_attempts=1).start(goal("slow", "quick"))
+    run = team(work, shared=Secrets, max_children=2, max_attempts=1).start(goal("slow", "quick"))
     result = run.finish(when("accepted", "quick", has_written))
     [refusal] = said(result, "refused")
     assert (result.status, result.shared["title"], "title" in refusal) == ("done", "Quick", True)
@@ -285,7 +285,7 @@ def test_an_update_that_is_overtaken_in_the_queue_to_land_costs_no_attempt(repo,
             write(tmp_path, {"go": ""})
 
     workspace = repo({"start": ""}).workspace(guard=held_up_by("a", tmp_path), sandbox=False)
-    crew = team(work, workspace=workspace, shared=Keys, max_children=3, max_attempts=1)
+    crew = team(work, workspace=workspace, shared=Secrets, max_children=3, max_attempts=1)
     run = crew.start(goal(*(Task(id=name, writes=name) for name in "abc")))
     result = run.finish(let_a_land_once_all_wait)
     [refusal] = entries(result, "refused")
@@ -364,7 +364,7 @@ def test_an_update_that_is_overtaken_in_review_is_sent_back_with_the_reason():
             until(lambda: run.state.tasks["slow"].stage == "review")
         return Done(shared={"title": turn.handoff.task_id})
 
-    crew = team(work, review, shared=Keys, max_children=2, max_attempts=1)
+    crew = team(work, review, shared=Secrets, max_children=2, max_attempts=1)
     run = crew.start(goal("slow", Task(id="quick", reviewers=[])))
     result = run.finish(when("accepted", "quick", has_written))
     [refusal] = entries(result, "refused")

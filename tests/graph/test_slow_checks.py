@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from handrail import Limits, Role, Task, Team
-from handrail.state import Orchestration
+from handrail.models import Orchestration
 from handrail.views.lanes import Lanes
 from handrail.views.timeline import Timeline
 from tests.kit import PEERS, Spy, entries, goal, statuses, team, until, write

@@ -68,10 +68,12 @@ def test_a_write_costs_no_more_in_a_long_graph(name, wrap):
 def test_a_shared_update_costs_no_more_in_a_long_run(name):
     reducer, kind, write = KEYS[name]
 
-    class Keys(TypedDict):
+    class Secrets(TypedDict):
         key: Annotated[kind, reducer]
 
-    crew = team(lambda turn: Done("work", shared={"key": write(turn.handoff.task_id)}), shared=Keys)
+    crew = team(
+        lambda turn: Done("work", shared={"key": write(turn.handoff.task_id)}), shared=Secrets
+    )
 
     def run(size):
         assert crew.run(numbered(size)).status == "done"

@@ -211,7 +211,7 @@ def test_a_spec_names_it(cli, provider, tmp_path):
 
 
 def test_it_can_coordinate_and_update_shared_keys(cli, provider):
-    class Keys(TypedDict):
+    class Secrets(TypedDict):
         title: str
 
     shared = [{"key": "title", "json_value": '"Owls"'}]
@@ -219,7 +219,7 @@ def test_it_can_coordinate_and_update_shared_keys(cli, provider):
     whole = cli.answers(output="Combined.")
     provider.script = lambda request: (whole if "the part on" in json.dumps(request) else plan)[0]
     worker = Role(id="worker", agent=lambda turn: f"the part on {turn.shared['title']}")
-    crew = Team([cli.role(lane="orchestrator"), worker], shared=Keys)
+    crew = Team([cli.role(lane="orchestrator"), worker], shared=Secrets)
     result = crew.run(Goal(id="g", objective="The aim"))
     assert (result.output, result.tasks["a"].output) == ("Combined.", "the part on Owls")
 

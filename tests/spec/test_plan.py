@@ -8,10 +8,10 @@ import jsonschema
 import pytest
 from hypothesis import given, strategies as st
 
+from handrail.models.globs import overlap, overlapping_pairs
 from handrail.spec import load_spec
-from handrail.spec.editors import json_schema
+from handrail.spec.__main__ import json_schema
 from handrail.spec.formats import read
-from handrail.state.scopes import overlap, overlapping_pairs
 from tests.kit import PEERS, launch_spec, write
 
 

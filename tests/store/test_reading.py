@@ -10,10 +10,10 @@ from langgraph.channels import DeltaChannel
 
 from handrail import Ask, Task
 from handrail.graph import wire
-from handrail.graph.driving.checkpoints import config_for
-from handrail.state.growing import GROWING
+from handrail.graph.replay import config_for
+from handrail.state.stored import GROWING
 from handrail.store import Store
-from handrail.store.reading import saved_state
+from handrail.store.store import saved_state
 from tests.kit import Spy, approve, goal, team
 
 

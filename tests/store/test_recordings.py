@@ -12,7 +12,7 @@ from typing_extensions import TypedDict
 
 from handrail import Ask, Divergence, Done, InputError, Limits, Role, Task, Team
 from handrail.reducers import append, union
-from handrail.store.paths import Paths
+from handrail.store.recordings import Paths
 from handrail.testing import ScriptedModel
 from tests.kit import Repo, Spy, approve, goal, numbered, team, write
 

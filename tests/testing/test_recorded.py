@@ -9,7 +9,7 @@ import pytest
 
 from handrail import Divergence, Role, Task, Team
 from handrail.testing import Recorded
-from tests.graph.test_forks import NOTES, newsroom
+from tests.engine.test_forks import NOTES, newsroom
 from tests.kit import goal, team, write
 
 TEST = """

@@ -10,11 +10,10 @@ from pydantic import BaseModel
 
 from handrail import Goal, InputError, Limits, Role, Task, Team, Transfer, Workspace
 from handrail.budget import Budget
-from handrail.budget.totals import Fit
-from handrail.nodes import Draft
-from handrail.nodes.schedule import Scheduler
-from handrail.nodes.staffing import Staff
-from handrail.state import Kind, Roster, briefing
+from handrail.budget.budget import Fit
+from handrail.models import Kind
+from handrail.nodes.scheduler import Availability, Scheduler
+from handrail.state import Draft, Roster, handoffs
 from handrail.store import Journal
 from handrail.testing import BrokenPromise, simulate
 
@@ -91,7 +90,7 @@ def module(name):
 
 
 def no_cap_on_a_task(patch):
-    patch(module("nodes.readiness"), "task_cap", lambda *_: None)
+    patch(module("nodes.queue"), "task_cap", lambda *_: None)
 
 
 def reservations_ignore_the_caps(patch):
@@ -129,16 +128,16 @@ def text_moves_a_task(patch):
 
 
 def constraints_are_dropped(patch):
-    contract = briefing._terms
-    patch(briefing, "_terms", lambda *given: contract(*given) | {"constraints": []})
+    contract = handoffs._terms
+    patch(handoffs, "_terms", lambda *given: contract(*given) | {"constraints": []})
 
 
 def a_split_may_bring_anything(patch):
-    patch(module("state.splitting"), "_require_same_terms", lambda *_: None)
+    patch(module("rules.splits"), "_require_same_terms", lambda *_: None)
 
 
 def scopes_never_overlap(patch):
-    patch(module("state.scopes").GlobIndex, "overlapping", lambda *_, **__: [])
+    patch(module("models.globs").GlobIndex, "overlapping", lambda *_, **__: [])
 
 
 def any_file_may_be_changed(patch):
@@ -154,7 +153,7 @@ def reviewers_are_not_asked(patch):
 
 
 def reviewers_see_the_reasoning(patch):
-    patch(briefing, "_for_reviewer", lambda *given: briefing._for_worker(*given, None))
+    patch(handoffs, "_for_reviewer", lambda *given: handoffs._for_worker(*given, None))
 
 
 def charges_are_not_logged(patch):
@@ -168,7 +167,7 @@ def the_journal_is_not_consulted(patch):
 
 def a_decision_is_not_pure(patch):
     turns = itertools.count()
-    patch(Staff, "_load", lambda staff, role: next(turns) % 5)
+    patch(Availability, "_load", lambda staff, role: next(turns) % 5)
 
 
 BREAKS = [

@@ -6,7 +6,7 @@ from collections import Counter
 from itertools import pairwise
 
 from handrail import Ask, Failed, Limits, Result, Role, Split, Task, Team, Verdict
-from handrail.views.diagram import WAYS_OUT, Diagram, ways_in
+from handrail.views.diagram import WAYS_OUT, Diagram, routes_in
 from handrail.views.timeline import Timeline
 from tests.kit import PATIENCE, goal, numbered, team, write
 
@@ -42,7 +42,7 @@ def test_the_path_that_is_read_from_the_state_is_the_one_that_was_stepped(repo):
     run = crew.start(goal(Task(id="a", writes="a"), "b"))
     nodes = [node for step in run for node in step.nodes]
     assert set(nodes) == set(crew.graph().nodes) - {"coordinator", "human"}
-    assert ways_in(run.state.view) == Counter(pairwise([*nodes, "human"]))
+    assert routes_in(run.state.view) == Counter(pairwise([*nodes, "human"]))
 
 
 def test_the_timeline_has_no_more_lanes_than_the_run():

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from handrail import Limits, Role, Task, Team
-from handrail.echo import routing_prints
+from handrail.live_output import routing_prints
 from handrail.testing import ScriptedModel, tool_call
 from handrail.views import lanes
 from tests.kit import goal, numbered, team

@@ -4,27 +4,48 @@ Its calls cannot be reserved one by one. So a slice of the budget is reserved fo
 gets that as its own cap, and its events are watched in case it passes the slice all the same.
 """
 
+import json
 import shutil
 from dataclasses import replace
 from functools import partial
 from itertools import count
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field, ValidationError, create_model
 
 from handrail import process
 from handrail.agents import prompts
 from handrail.agents.clis import codex
+from handrail.agents.clis.adapter import CliAdapter, Launch, Report
 from handrail.agents.clis.claude import Claude
-from handrail.agents.clis.dialect import Dialect, Launch, Report
-from handrail.agents.clis.form import form_for, read_form
+from handrail.agents.prompts import may_ask, may_split
+from handrail.agents.replies import BadReply, verdict
+from handrail.agents.team_tools import Delegation, Passing, signalling, transfer_from
 from handrail.agents.turn import Turn
 from handrail.budget import Reservation, Want
+from handrail.calls import NO_PRICE, Meter
 from handrail.errors import InputError
-from handrail.metering import NO_PRICE, Meter
-from handrail.state import CodingCli, Failed, Json, Limits, Return, Role, Usage
-from handrail.threads import Leash, spawn
+from handrail.models import (
+    Ask,
+    CodingCli,
+    Done,
+    Failed,
+    Json,
+    Limits,
+    Return,
+    Role,
+    Split,
+    Stage,
+    Task,
+    Usage,
+)
+from handrail.models.base import explain
+from handrail.models.values import as_text
+from handrail.threads import CancelScope, spawn
 
-_DIALECTS: dict[str, type[Dialect]] = {"claude": Claude, "codex": codex.Codex}
+_DIALECTS: dict[str, type[CliAdapter]] = {"claude": Claude, "codex": codex.Codex}
 _UNITS = 1_000
 _KEPT_BYTES = 4_000
 
@@ -40,18 +61,18 @@ class CliAgent:
             )
         self._cli, self._program = cli, str(Path(found).absolute())
 
-    def __call__(self, turn: Turn, leash: Leash) -> Return:
+    def __call__(self, turn: Turn, cancel_scope: CancelScope) -> Return:
         form, meter, least = form_for(turn), Meter(turn.account, turn.role), Usage()
         schema = form.model_json_schema() if form else None
         for failures in count(1):
-            report, reserved = self._launch(turn, leash, schema, least)
+            report, reserved = self._launch(turn, cancel_scope, schema, least)
             if report.is_over_cap:
                 # Its edits stay in the clone. Only much more room is worth another launch; if there
                 # is none, reserving ends the turn, and no attempt is used.
                 least = reserved + reserved
-            elif report.trouble and report.trouble.remedy != "none":
-                pause = meter.back_off(report.trouble, failures)
-                leash.wait_for(spawn(partial(turn.account.pause, pause)))
+            elif report.provider_error and report.provider_error.remedy != "none":
+                pause = meter.back_off(report.provider_error, failures)
+                cancel_scope.wait_for(spawn(partial(turn.account.pause, pause)))
             else:
                 break
         if report.is_out_of_calls:
@@ -68,10 +89,12 @@ class CliAgent:
         return replace(launcher, sandbox=sandbox.for_program(self._cli.name))
 
     def _launch(
-        self, turn: Turn, leash: Leash, schema: Json | None, least: Usage
+        self, turn: Turn, cancel_scope: CancelScope, schema: Json | None, least: Usage
     ) -> tuple[Report, Usage]:
         tokens, usd = turn.account.free()
-        reservation = leash.wait_for(spawn(Reservation(turn.account, _slice(turn, least)).take))
+        reservation = cancel_scope.wait_for(
+            spawn(Reservation(turn.account, _slice(turn, least)).take)
+        )
         reserved = reservation.granted.usage
         prompt = f"{prompts.system_prompt(turn, has_form=bool(schema))}\n\n{prompts.request(turn)}"
         launcher = self._launcher(turn.launcher)
@@ -94,7 +117,7 @@ class CliAgent:
                 ran = launcher.run(
                     [self._program, *dialect.arguments(), *self._cli.args],
                     turn.workdir,
-                    leash,
+                    cancel_scope,
                     stdin=prompt,
                     keep=_KEPT_BYTES,
                     env=dialect.environment(),
@@ -104,10 +127,12 @@ class CliAgent:
                 )
             finally:
                 report = dialect.read()
-                if report.trouble and not report.trouble.may_be_billed:
+                if report.provider_error and not report.provider_error.may_be_billed:
                     report.usage = report.usage or Usage()
-                reservation.close(report.usage, report.trouble.cause if report.trouble else "")
-        ran.require_exit(leash)
+                reservation.close(
+                    report.usage, report.provider_error.cause if report.provider_error else ""
+                )
+        ran.require_exit(cancel_scope)
         # A cap that stops it far short of ours is one of the user's own, and must stand.
         is_ours = report.is_over_cap and _has_used(report, launch, share=0.5)
         report.is_over_cap = ran.was_interrupted or is_ours
@@ -118,7 +143,7 @@ class CliAgent:
         return report, reserved
 
 
-def _is_past(dialect: Dialect, launch: Launch) -> bool:
+def _is_past(dialect: CliAdapter, launch: Launch) -> bool:
     report = dialect.read()
     return bool(report.error) and _has_used(report, launch, share=1)
 
@@ -144,3 +169,66 @@ def _slice(turn: Turn, least: Usage) -> Want:
     # Other lanes spend while this one waits, so a first launch makes do with half.
     units = _UNITS // 2 if least == Usage() else _UNITS
     return Want(Usage(), units, _UNITS, usd / _UNITS, tokens / _UNITS)
+
+
+class _Review(BaseModel):
+    approved: bool
+    findings: list[str]
+
+
+class _Update(BaseModel):
+    key: str
+    json_value: str
+
+
+def form_for(turn: Turn) -> type[BaseModel] | None:
+    """None where plain text says all that the role can."""
+    role, fields = turn.role, dict[str, Any]()
+    if role.lane == "reviewer":
+        return _Review
+    signal = signalling(role.hints)
+    if role.hints[1:] and turn.lease.stage == Stage.WORK:
+        fields |= signal
+    if role.transfers_to and turn.lease.stage == Stage.WORK:
+        names: Any = Literal[tuple(role.transfers_to)]
+        passing = create_model("Transfer", __base__=Passing, to=(names, ...), **signal)
+        fields["transfer"] = (passing | None, Field(None, description="Only to pass the task on."))
+    if may_split(turn):
+        fields["tasks"] = (
+            list[Delegation],
+            Field([], description="Only to have these done first."),
+        )
+    if may_ask(turn):
+        fields["question"] = (str | None, Field(None, description="Only to ask a person first."))
+    if keys := turn.roster.shared.described():
+        fields["shared"] = (list[_Update], Field([], description=f"Updates to the keys: {keys}"))
+    output: Any = role.output if turn.lease.stage == Stage.WORK and role.output else str
+    if not fields and output is str:
+        return None
+    return create_model("Reply", output=(output | None, ...), **fields)
+
+
+def read_form(turn: Turn, form: type[BaseModel] | None, reply: Any) -> Return:
+    text = as_text(reply)
+    if reply is None or not text.strip():
+        raise BadReply("it gave no reply" if form is None else "it gave no structured reply")
+    if form is None:
+        return Done(reply)
+    if form is _Review:
+        return verdict(reply)
+    try:
+        filled = dict(form.model_validate_json(text))
+        shared = {each.key: json.loads(each.json_value) for each in filled.get("shared", ())}
+        if filled.get("question"):
+            return Ask(filled["question"])
+        if filled.get("tasks"):
+            return Split([Task(**dict(task)) for task in filled["tasks"]], shared=shared)
+    except ValueError as error:
+        fault = explain(error) if isinstance(error, ValidationError) else error
+        raise BadReply(f"its reply does not fit the schema: {fault}", reply) from None
+    if transfer := filled.get("transfer"):
+        return transfer_from(transfer, shared=shared)
+    if filled["output"] in (None, ""):
+        raise BadReply("its reply has no output", reply)
+    output = json.loads(text)["output"]  # as it was given, to be validated once
+    return Done(output, shared=shared, signals=filled.get("signal", []))

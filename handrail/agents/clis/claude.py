@@ -4,11 +4,11 @@ import json
 import os
 import re
 
-from handrail.agents.clis.dialect import Events, Launch, Report
-from handrail.echo import tool_use
-from handrail.metering import pricing
-from handrail.metering.trouble import Trouble, from_status
-from handrail.state import Json, Usage
+from handrail.agents.clis.adapter import Events, Launch, Report
+from handrail.calls import pricing
+from handrail.calls.providers import ProviderError, from_status
+from handrail.live_output import tool_use
+from handrail.models import Json, Usage
 
 _OF_A_CALL = (
     "input_tokens",
@@ -109,11 +109,13 @@ class Claude:
         )
         report.reply = result.get("structured_output" if self._launch.schema else "result")
         if report.error and (status := result.get("api_error_status")):
-            report.trouble = from_status(status, said)
+            report.provider_error = from_status(status, said)
         elif report.error and re.search(r"API Error: .*(connect|timed out)", said, re.IGNORECASE):
-            report.trouble = Trouble("reconnect", "the provider cannot be reached", False)
+            report.provider_error = ProviderError(
+                "reconnect", "the provider cannot be reached", False
+            )
         elif report.error and "/login" in said:
-            report.trouble = from_status(401)
+            report.provider_error = from_status(401)
 
     def _priced(self, model: str | None, counts: list[int]) -> Usage:
         price = self._launch.role.price

@@ -6,11 +6,11 @@ import re
 from pathlib import Path
 from typing import Any
 
-from handrail.agents.clis.dialect import Events, Launch, Report
-from handrail.echo import tool_use
-from handrail.metering import pricing
-from handrail.metering.trouble import Trouble, from_status
-from handrail.state import CodingCli, Json, Role, Usage
+from handrail.agents.clis.adapter import Events, Launch, Report
+from handrail.calls import pricing
+from handrail.calls.providers import ProviderError, from_status
+from handrail.live_output import tool_use
+from handrail.models import CodingCli, Json, Role, Usage
 
 
 def tariff(role: Role, cli: CodingCli) -> pricing.Tariff | None:
@@ -73,8 +73,8 @@ class Codex:
                     report.error = None
                     self._count(counts)
                 case {"type": "turn.failed", "error": {"message": str(said)}}:
-                    report.error, report.trouble = said, _trouble(said)
-                    report.is_over_cap = "budget" in said.lower() and not report.trouble
+                    report.error, report.provider_error = said, _trouble(said)
+                    report.is_over_cap = "budget" in said.lower() and not report.provider_error
         self._read_rollout()
         return report
 
@@ -132,7 +132,7 @@ class Codex:
         return {f"features.rollout_budget.{key}": value for key, value in settings.items()}
 
 
-def _trouble(said: str) -> Trouble | None:
+def _trouble(said: str) -> ProviderError | None:
     """Codex gives a provider's error only in words."""
     if status := re.search(r"status:? (\d{3})", said):
         return from_status(int(status[1]), said)
@@ -144,7 +144,7 @@ def _trouble(said: str) -> Trouble | None:
     if re.search(
         r"stream disconnected|error sending request|connection failed", said, re.IGNORECASE
     ):
-        return Trouble("reconnect", "the provider cannot be reached", may_be_billed=False)
+        return ProviderError("reconnect", "the provider cannot be reached", may_be_billed=False)
     return None
 
 

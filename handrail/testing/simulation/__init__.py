@@ -1,6 +1,6 @@
 """A night in a moment: the real graph, session, budget and store, with all else made up."""
 
-from handrail.testing.simulation.night import Simulated, simulate
-from handrail.testing.simulation.witness import BrokenPromise
+from handrail.testing.simulation.monitor import BrokenPromise
+from handrail.testing.simulation.simulator import Simulated, simulate
 
 __all__ = ["BrokenPromise", "Simulated", "simulate"]

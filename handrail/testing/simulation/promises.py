@@ -1,29 +1,99 @@
-"""P1 to P9, held against the facts. Each function yields the promises that it finds broken."""
+"""The promises P1 to P9, checked against the simulator's own record of what happened."""
 
-from collections import Counter
-from collections.abc import Iterator
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 
 from handrail.agents import Turn
-from handrail.state import (
+from handrail.models import (
     GOAL,
+    Goal,
+    Handoff,
     Kind,
-    Result,
+    Return,
     Stage,
-    StateView,
+    Task,
     TaskStatus,
     Transfer,
     Usage,
     Verdict,
+    Workspace,
 )
-from handrail.state.plain import as_text
-from handrail.state.spend import dollars
-from handrail.testing.simulation.facts import A_PERSON, REASONING, Deed, Facts
-from handrail.testing.simulation.world import passes
+from handrail.models.globs import covers
+from handrail.models.spend import dollars
+from handrail.models.values import as_text
+from handrail.state import Roster, StateView
+from handrail.testing.simulation.fakes import FakeRepository, passes
+from handrail.views.snapshot import Result
+
+REASONING = "<private reasoning>"
+A_PERSON = "a person"
+
+
+@dataclass
+class ObservedTurn:
+    """One call of an agent."""
+
+    lease_id: str
+    task_id: str
+    role: str
+    stage: Stage
+    handoff: Handoff
+    returned: Return | None = None
+    approvals: set[object] = field(default_factory=set)
+    """Of its work: the reviewers, the gates and the person that have let it pass."""
+
+
+class Facts:
+    def __init__(
+        self, goal: Goal, roster: Roster, workspace: Workspace | None, repository: FakeRepository
+    ) -> None:
+        self.goal, self.roster, self.repository = goal, roster, repository
+        self.limits, self.has_workspace = roster.limits, workspace is not None
+        self.listed = {task.id: task for task in goal.tasks}
+        commands = [goal.check, workspace and workspace.guard, *(t.check for t in goal.tasks)]
+        self.checks = [command for command in commands if isinstance(command, str)]
+        self._protected = workspace.protected if workspace else []
+        globs = [*goal.writes, *self._protected, *(g for t in goal.tasks for g in t.writes)]
+        self.paths = sorted({"stray.txt", *map(_a_path_in, globs)})
+
+        self.is_told_to_stop = False
+        self.turns: dict[str, ObservedTurn] = {}
+        self.running: dict[str, ObservedTurn] = {}
+        self.recorded: set[str] = set()
+        """These three are by lease, and the rest by task."""
+        self.last_turn: dict[str, ObservedTurn] = {}
+        self.work: dict[str, ObservedTurn] = {}
+        self.spent: defaultdict[str, Usage] = defaultdict(Usage)
+        self.failures: Counter[str] = Counter()
+        self.moves: Counter[str] = Counter()
+        self.spent_by: defaultdict[str, Usage] = defaultdict(Usage)
+        """By role."""
+        self.accepted: set[str] = set()
+
+    def files_in(self, globs: Sequence[str]) -> list[str]:
+        return [p for p in self.paths if covers(globs, p) and not covers(self._protected, p)]
+
+    def terms(self, view: StateView, task_id: str) -> Task:
+        """The user's task that this one is or is a part of, or what they said of planned ones."""
+        top = view.ancestry(task_id)[-1].task.id
+        reviewers: list[str] | None = None if task_id != GOAL or self.goal.rubric else []
+        return self.listed.get(top) or Task(id=top, writes=self.goal.writes, reviewers=reviewers)
+
+    def on_the_branch(self) -> list[str]:
+        return list(self.repository.files(self.repository.tip).values())
+
+
+def _a_path_in(glob: str) -> str:
+    filled = glob.strip("/").removeprefix("./").replace("**", "d/f").replace("*", "f")
+    return re.sub(r"\?|\[(.)[^\]]*\]", lambda wild: wild[1] or "f", filled)
+
 
 Breaches = Iterator[tuple[str, str]]
 
 
-def at_a_turn(facts: Facts, deed: Deed, turn: Turn) -> Breaches:
+def at_a_turn(facts: Facts, deed: ObservedTurn, turn: Turn) -> Breaches:
     """Before it is in the facts."""
     name, first = deed.lease_id, facts.turns.get(deed.lease_id, deed)
     if name in facts.recorded:
@@ -43,7 +113,7 @@ def at_a_turn(facts: Facts, deed: Deed, turn: Turn) -> Breaches:
     yield from _of_its_company(facts, deed)
 
 
-def _of_its_assignment(facts: Facts, deed: Deed) -> Breaches:
+def _of_its_assignment(facts: Facts, deed: ObservedTurn) -> Breaches:
     task_id, limits = deed.task_id, facts.limits
     if facts.failures[task_id] >= limits.max_attempts or facts.moves[task_id] > limits.max_handoffs:
         yield "P1", f"{task_id} has a turn past its attempts or its handoffs"
@@ -63,7 +133,7 @@ def _of_its_assignment(facts: Facts, deed: Deed) -> Breaches:
         yield "P4", f"{task_id} began before the tasks that it needs were accepted"
 
 
-def _of_its_contract(facts: Facts, deed: Deed, turn: Turn) -> Breaches:
+def _of_its_contract(facts: Facts, deed: ObservedTurn, turn: Turn) -> Breaches:
     handoff, name, task = deed.handoff, deed.lease_id, facts.listed.get(deed.task_id)
     if handoff.constraints != facts.goal.constraints:
         yield "P5", f"{name} did not get the constraints verbatim"
@@ -77,9 +147,9 @@ def _of_its_contract(facts: Facts, deed: Deed, turn: Turn) -> Breaches:
         yield "P7", f"{name} saw the worker's reasoning"
 
 
-def _of_its_company(facts: Facts, deed: Deed) -> Breaches:
+def _of_its_company(facts: Facts, deed: ObservedTurn) -> Breaches:
     roster, running = facts.roster, [*facts.running.values(), deed]
-    is_alone = roster.orchestration and roster.orchestration.why_alone
+    is_alone = roster.orchestration and roster.orchestration.why_serial
     lead = roster.coordinator and roster.roles[roster.coordinator]
     busy = [
         each
@@ -123,7 +193,7 @@ def at_a_wait(facts: Facts, view: StateView, jobs: int) -> Breaches:
             if (
                 limits.with_shares
                 or is_behind
-                or busy.issuperset([task.role] if task.role else facts.roster.takers)
+                or busy.issuperset([task.role] if task.role else facts.roster.default_workers)
             ):
                 continue
             if task.id not in begun and not task.writes and facts.accepted.issuperset(task.after):

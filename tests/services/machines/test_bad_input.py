@@ -8,7 +8,7 @@ from contextlib import closing
 import pytest
 
 from handrail import InputError, Role, Team
-from handrail.remote import desk
+from handrail.remote import worker
 from handrail.store import Store
 from tests.kit import PATIENCE, entries, goal, spec, team
 from tests.servers import PASSWORD, Temporal, free_port
@@ -140,7 +140,7 @@ def test_a_worker_of_another_version_stops_the_run(temporal, monkeypatch):
     crew, executor = team(lambda turn: "work"), temporal.new_executor()
     with crew.worker("db", executor):
         with monkeypatch.context() as patch:
-            patch.setattr(desk, "VERSION", "0.0.1")
+            patch.setattr(worker, "VERSION", "0.0.1")
             stopped = crew.run(goal(), "db", "r", executor=executor)
         assert stopped.reason == "executor"
         assert "it has handrail version 0.0.1, and the driver has" in stopped.ledger[-1].reason

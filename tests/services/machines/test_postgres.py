@@ -11,8 +11,8 @@ from langgraph.checkpoint.postgres import PostgresSaver
 
 from handrail import Ask, Failed, RunBusy, Task
 from handrail.errors import StorageError
-from handrail.runtime.repo.repository import Repository
 from handrail.store import Store
+from handrail.workspace.repository import Repository
 from tests.kit import HANDRAIL, driving, goal, numbered, pids, spec, team, until, write
 from tests.servers import PASSWORD, PROGRAMS
 

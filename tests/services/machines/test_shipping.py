@@ -3,7 +3,7 @@
 import pytest
 
 from handrail import InputError, Task
-from handrail.remote import shipping
+from handrail.remote import commits
 from tests.kit import git, goal, team, write
 from tests.services.machines.fleet import SPEC, said
 
@@ -106,7 +106,7 @@ def test_a_worker_that_lacks_the_repositorys_filter_takes_no_turn(fleet):
 
 
 def test_a_history_that_is_too_large_for_the_store_is_refused(repo, temporal, monkeypatch):
-    monkeypatch.setattr(shipping, "MAX_PACK_BYTES", 100)
+    monkeypatch.setattr(commits, "MAX_PACK_BYTES", 100)
     project = repo({"a": ""})
     crew = team(["true"], workspace=project.workspace())
     with pytest.raises(InputError, match="carries up to 100 to workers; name a `remote`"):

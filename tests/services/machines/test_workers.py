@@ -18,8 +18,8 @@ from handrail import Limits, Role, Task, Team, Verdict
 from handrail.budget import Account, OutOfBudget, Want
 from handrail.budget.shared import SharedBudget
 from handrail.errors import StorageError
+from handrail.models import Usage
 from handrail.remote import Endpoint
-from handrail.state import Usage
 from handrail.store import Payer, Store
 from handrail.threads import background_loop, spawn
 from tests.kit import PATIENCE, Spy, goal, is_running, numbered, pids, team, until
@@ -290,7 +290,7 @@ def test_a_worker_that_was_given_up_pays_for_its_overrun_and_can_reserve_no_more
 
 def test_a_cap_that_a_resume_lowers_binds_a_turn_that_runs_on(accounts):
     account = accounts("a")
-    account.store.parcels("r").send("terms", {"limits": {"max_tokens": 20}})
+    account.store.payloads("r").send("terms", {"limits": {"max_tokens": 20}})
     with pytest.raises(OutOfBudget):
         account.reserve(Want(Usage(tokens=30)))
 

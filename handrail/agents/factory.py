@@ -1,0 +1,59 @@
+"""Which kind of agent a role has."""
+
+import inspect
+from collections.abc import Callable
+from pathlib import Path
+
+from langchain_core.language_models import BaseChatModel
+from langchain_core.runnables import Runnable, RunnableBinding
+from langgraph.graph import StateGraph
+
+from handrail.agents.clis.agent import CliAgent
+from handrail.agents.command import CommandAgent
+from handrail.agents.function import FunctionAgent
+from handrail.agents.graphs import GraphAgent
+from handrail.agents.turn import Turn
+from handrail.errors import InputError
+from handrail.models import CodingCli, Limits, Return, Role
+from handrail.threads import CancelScope
+
+Agent = Callable[[Turn, CancelScope], Return]
+
+
+def agent_for(role: Role, limits: Limits, folder: Path) -> Agent:
+    """Refuses an agent that could not work: a missing command, a model with no price."""
+    if role.agent is ...:
+        raise InputError(f"role {role.id!r} has no agent")
+    bare = role.agent.bound if isinstance(role.agent, RunnableBinding) else role.agent
+    if isinstance(bare, str | BaseChatModel):
+        # Not at the top, as langchain is slow to import.
+        from handrail.agents.chat import DEFAULT_MODEL_CALLS, ChatAgent
+
+        calls = role.max_model_calls or DEFAULT_MODEL_CALLS
+        return FunctionAgent(ChatAgent(role, limits), max_model_calls=calls)
+    if role.tools:
+        raise InputError(f"role {role.id!r} has tools, but its agent is not a chat model")
+    if isinstance(role.agent, CodingCli):
+        return CliAgent(role, role.agent, limits, folder)
+    if role.is_command:
+        return CommandAgent(role, folder)
+    if isinstance(role.agent, StateGraph):
+        return FunctionAgent(GraphAgent(role.id, role.agent.compile()))
+    if isinstance(role.agent, Runnable):
+        return FunctionAgent(GraphAgent(role.id, role.agent))
+    if callable(role.agent):
+        _require_one_argument(role)
+        return FunctionAgent(role.agent)
+    raise InputError(
+        f"role {role.id!r}: an agent is a function of a Turn, a chat model or its name, a graph, "
+        f"a coding CLI or a command, not a value of type {type(role.agent).__name__}"
+    )
+
+
+def _require_one_argument(role: Role) -> None:
+    try:
+        inspect.signature(role.agent).bind(None)
+    except TypeError as error:
+        raise InputError(f"role {role.id!r}: its agent must take one Turn: {error}") from None
+    except ValueError:  # some built-in callables have no signature
+        return

@@ -1,0 +1,191 @@
+"""One turn's meter, and the life of one model call on it."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from itertools import count
+from typing import Any, NoReturn
+
+from langchain_core.exceptions import ContextOverflowError
+from langchain_core.language_models import BaseChatModel
+from langchain_core.messages import AIMessage, BaseMessage
+
+from handrail import live_output
+from handrail.budget import Account, Reservation, Want, is_reserved
+from handrail.calls import pricing, providers
+from handrail.calls.pricing import InputBounds
+from handrail.calls.providers import ProviderError, diagnose
+from handrail.models import Role, Usage
+
+DEFAULT_OUTPUT_TOKENS = 4_096
+_LEAST_OUTPUT_TOKENS = 16  # OpenAI's Responses API refuses a lower limit
+_RECONNECTIONS = 4
+
+# No tokenizer gets 32 bytes of real text into a token: a server that says so has dropped input.
+_MOST_BYTES_A_TOKEN = 32
+_LARGE_INPUT = 100_000
+
+_current: ContextVar["Meter | None"] = ContextVar("handrail_meter", default=None)
+_mends_cuts = ContextVar("handrail_mends_cuts", default=False)
+
+
+class TurnFailed(Exception):
+    """The model cannot finish this turn."""
+
+
+def current_meter() -> "Meter | None":
+    """The meter that pays for a call made here, unless a reservation already does."""
+    return None if is_reserved.get() else _current.get()
+
+
+@contextmanager
+def mending_cuts() -> Iterator[None]:
+    """For a caller that sees for itself whether a reply was cut off."""
+    token = _mends_cuts.set(True)
+    try:
+        yield
+    finally:
+        _mends_cuts.reset(token)
+
+
+class Meter:
+    def __init__(self, account: Account, role: Role) -> None:
+        self.account, self.role = account, role
+        self.bounds = InputBounds()
+        self.calls = count(1)
+        self.failure: Exception | None = None
+        """What fails the turn, whatever the agent makes of it."""
+
+    def fail(self, error: Exception) -> NoReturn:
+        self.failure = self.failure or error
+        raise error
+
+    def switch_on(self) -> None:
+        """For this thread or task, and those that inherit its context."""
+        _current.set(self)
+
+    def back_off(self, provider_error: ProviderError, failures: int) -> float:
+        """The seconds to wait before the next try. Stops the run if there is no point in one."""
+        is_unreachable = provider_error.remedy == "reconnect" and failures > _RECONNECTIONS
+        if provider_error.remedy == "stop" or is_unreachable:
+            self.account.stop_run(f"role {self.role.id!r}: {provider_error.cause}")
+        return provider_error.pause(failures)
+
+
+class Call:
+    """Each try takes a new `reservation()`, and ends in `succeeded` or `failed`."""
+
+    def __init__(
+        self,
+        meter: Meter,
+        model: BaseChatModel,
+        messages: Sequence[BaseMessage],
+        settings: dict[str, Any],
+    ) -> None:
+        role = meter.role
+        if role.max_model_calls and next(meter.calls) > role.max_model_calls:
+            said = f"it used its {role.max_model_calls} model calls without finishing"
+            meter.fail(TurnFailed(said))
+        tokens, usd = meter.account.free()
+        tariff = pricing.tariff_for(model, role.price, settings)
+        if tariff is None and usd is not None:
+            meter.account.stop_run(pricing.NO_PRICE.format(role=role.id))
+        self.meter, self._tariff = meter, tariff or pricing.FREE
+        self._model, self._settings = providers.accountable(model), settings
+        self._request = (str(id(model)), messages, settings)
+        self._bound = meter.bounds.bound(*self._request)
+        limits = [role.max_output_tokens, providers.own_limit(model, settings)]
+        self._is_limited = any(limits) or (tokens, usd) != (None, None)
+        self._would_miss_a_cut = self._is_limited and not (any(limits) or _mends_cuts.get())
+        """The agent would, as the output limit is ours and not its own."""
+        self._most = min(filter(None, limits), default=DEFAULT_OUTPUT_TOKENS)
+        self._least = min(_LEAST_OUTPUT_TOKENS, self._most)
+        self._choices = providers.choices(model, settings)
+        self._failures = 0
+        self.model_type, self._is_wrapper = type(model), False
+
+    def give_way(self) -> None:
+        """The model only wraps others. Their calls are metered, and its own report is not."""
+        self._is_wrapper = True
+        self._reservation.close(Usage(), "it calls other models")
+
+    def reservation(self, *, is_stream: bool = False) -> Reservation:
+        """A stream ends only as fast as it is read, so its own turn cannot wait for it."""
+        # The dearest case: no input is read from a cache, and all of it may be written to one.
+        bound, most, tariff = self._bound, self._most, self._tariff
+        bare = tariff(input_tokens=bound, output_tokens=0)
+        cached = tariff(input_tokens=bound, output_tokens=0, cache_write_tokens=bound)
+        a_token = (tariff(input_tokens=bound, output_tokens=most) - bare) / most
+        fixed, choices = Usage(tokens=bound, usd=max(bare, cached)), self._choices
+        want = Want(fixed, self._least, most, a_token * choices, choices, not is_stream)
+        self._reservation = Reservation(self.meter.account, want)
+        return self._reservation
+
+    def prepared(self) -> tuple[BaseChatModel, dict[str, Any]]:
+        """The model and its settings, held to what was reserved."""
+        if not self._is_limited:
+            return self._model, self._settings
+        return providers.limited(self._model, self._settings, self._reservation.granted.units)
+
+    def succeeded(self, reply: BaseMessage | None) -> bool:
+        """Settle. False if the budget cut the reply short, and it needs a try with more room."""
+        usage = reply.usage_metadata if isinstance(reply, AIMessage) else None
+        if self._is_wrapper:
+            return True
+        if (show := live_output.current()) and isinstance(reply, AIMessage):
+            calls = (live_output.tool_use(call["name"], call["args"]) for call in reply.tool_calls)
+            show("".join([f"{reply.text}\n" if reply.text else "", *calls]))
+        if usage and dict(usage).get("total_cost") == 0:  # how LangChain marks a hit in its cache
+            self._reservation.close(Usage(), "from the cache")
+        elif usage and usage["total_tokens"]:
+            details = usage.get("input_token_details", {})
+            usd = self._tariff(
+                input_tokens=usage["input_tokens"],
+                output_tokens=usage["output_tokens"],
+                cache_read_tokens=details.get("cache_read") or 0,
+                cache_write_tokens=details.get("cache_creation") or 0,
+            )
+            self._reservation.close(Usage(tokens=usage["total_tokens"], usd=usd))
+            self._note_input(usage["input_tokens"])
+        self._reservation.close()
+        granted = self._reservation.granted.units
+        if not was_cut_off(reply):
+            return True
+        if granted != self._most:
+            # Only much more room is worth a call. If there is none, reserving ends the turn.
+            self._least = min(2 * granted, self._most)
+            return False
+        if self._would_miss_a_cut:
+            said = (
+                f"a reply was cut off at {granted:,} tokens, the limit under a cap for a model "
+                "that has none of its own; set the role's max_output_tokens"
+            )
+            self.meter.fail(TurnFailed(said))
+        return True
+
+    def failed(self, error: Exception, *, can_retry: bool = True) -> float:
+        """Settle, and give the seconds to wait before the next try. Raises if there is none."""
+        provider_error = diagnose(error)
+        self._reservation.close(
+            None if provider_error.may_be_billed else Usage(), provider_error.cause
+        )
+        if provider_error.remedy == "none" or not can_retry:
+            raise error
+        self._failures += 1
+        return self.meter.back_off(provider_error, self._failures)
+
+    def _note_input(self, tokens: int) -> None:
+        _, messages, _ = self._request
+        text = sum(len(" ".join(message.text.split())) for message in messages)
+        is_truncated = text > max(_LARGE_INPUT, tokens * _MOST_BYTES_A_TOKEN)
+        if is_truncated and self.meter.role.lane == "reviewer":
+            said = f"the model read only {tokens:,} tokens of {text:,} characters"
+            self.meter.fail(ContextOverflowError(said))
+        self.meter.bounds.learn(*self._request, tokens)
+
+
+def was_cut_off(reply: BaseMessage | None) -> bool:
+    said = reply.response_metadata if reply else {}
+    reasons = [said.get(key) for key in ("finish_reason", "stop_reason", "done_reason")]
+    reasons.append((said.get("incomplete_details") or {}).get("reason"))
+    return any(str(why).lower() in ("length", "max_tokens", "max_output_tokens") for why in reasons)

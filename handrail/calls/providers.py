@@ -1,0 +1,140 @@
+"""What differs between providers: output limits, retries, usage in streams, and errors."""
+
+import random
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from email.utils import parsedate_to_datetime
+from typing import Any, Literal
+
+from langchain_core import exceptions
+from langchain_core.language_models import BaseChatModel
+
+_LIMIT_SETTINGS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "num_predict")
+_PASSED_ON = ("model_kwargs", "extra_body")
+_LIMIT_FIELDS = ("max_output_tokens", "num_predict")  # Google's and Ollama's
+
+
+def own_limit(model: BaseChatModel, settings: dict[str, Any]) -> int | None:
+    """The output limit that the user's own code gave this call."""
+    places = [settings, settings.get("extra_body"), *(getattr(model, n, None) for n in _PASSED_ON)]
+    given = [
+        (place or {}).get(name) for place in [*places, vars(model)] for name in _LIMIT_SETTINGS
+    ]
+    return min((limit for limit in given if isinstance(limit, int) and limit > 0), default=None)
+
+
+def choices(model: BaseChatModel, settings: dict[str, Any]) -> int:
+    """The replies that one request asks for. Each may use the whole limit."""
+    asked = settings.get("n") or getattr(model, "n", None)
+    return asked if isinstance(asked, int) and hasattr(model, "root_client") else 1
+
+
+def limited(
+    model: BaseChatModel, settings: dict[str, Any], tokens: int
+) -> tuple[BaseChatModel, dict[str, Any]]:
+    """Every place where a limit was given is overruled, since clients differ in which one wins."""
+
+    def held(given: dict[str, Any]) -> dict[str, Any]:
+        return {name: tokens if name in _LIMIT_SETTINGS else v for name, v in given.items()}
+
+    fields = type(model).model_fields
+    changes = {name: held(given) for name in _PASSED_ON if (given := getattr(model, name, None))}
+    settings = {name: value for name, value in settings.items() if name not in _LIMIT_SETTINGS}
+    if settings.get("extra_body"):
+        settings["extra_body"] = held(settings["extra_body"])
+    if hasattr(model, "root_client"):  # OpenAI's Responses API prefers the model's own
+        return model.model_copy(update={**changes, "max_tokens": tokens}), settings
+    if field := next((name for name in _LIMIT_FIELDS if name in fields), None):
+        return model.model_copy(update={**changes, field: tokens}), settings
+    settings["max_tokens"] = tokens
+    return model.model_copy(update=changes) if changes else model, settings
+
+
+def accountable(model: BaseChatModel) -> BaseChatModel:
+    """A copy that reports usage in streams, and whose client never retries on its own.
+
+    A retry after a timeout is a second bill that nobody reserved. The user's object is not changed.
+    """
+    changes: dict[str, Any] = {}
+    if "stream_usage" in type(model).model_fields:
+        changes["stream_usage"] = True
+    for root, leaf in (("root_client", "client"), ("root_async_client", "async_client")):  # OpenAI
+        if getattr(client := getattr(model, root, None), "max_retries", 0):
+            changes[root] = client.with_options(max_retries=0)  # type: ignore[union-attr]
+            changes[leaf] = changes[root].chat.completions
+    if hasattr(type(model), "_client_params"):  # Anthropic, whose clients are cached properties
+        for name in ("_client", "_async_client"):
+            changes[name] = getattr(model, name).with_options(max_retries=0)
+    return model.model_copy(update=changes) if changes else model
+
+
+_LONGEST_PAUSE = 60
+_NO_CREDIT = re.compile(r"insufficient_quota|credit balance|billing_|exceeded your current quota")
+_FATAL = {
+    401: "the provider refused the key",
+    402: "the credit is gone",
+    403: "the key may not use this model",
+    404: "the provider has no such model or address",
+}
+
+
+@dataclass(frozen=True)
+class ProviderError:
+    remedy: Literal["retry", "reconnect", "stop", "none"]
+    """`reconnect` is a few retries and then a stop, since the address may simply be wrong."""
+    cause: str
+    """In our own words: a provider's message can quote the key."""
+    may_be_billed: bool
+    retry_after: float = 0
+
+    def pause(self, failures: int) -> float:
+        """Doubling, with jitter so that the lanes do not all come back at once."""
+        backoff: float = min(2 ** min(failures - 1, 10), _LONGEST_PAUSE) * random.uniform(0.5, 1)
+        return max(backoff, self.retry_after + random.random() if self.retry_after else 0)
+
+
+def diagnose(error: BaseException) -> ProviderError:
+    status = getattr(error, "status_code", None)
+    if isinstance(status, int) and status >= 400:
+        headers = getattr(getattr(error, "response", None), "headers", {})
+        return from_status(status, str(error), _seconds(headers.get("retry-after", "")))
+    if isinstance(error, exceptions.ModelAuthenticationError):
+        return from_status(401)
+    if isinstance(error, exceptions.ModelRateLimitError):
+        return from_status(429, str(error))
+    if isinstance(error, exceptions.ModelTimeoutError | TimeoutError):
+        return ProviderError("retry", "the call timed out", may_be_billed=True)
+    if isinstance(error, exceptions.ModelConnectionError):
+        was_sent = not _never_connected(error)
+        return ProviderError("reconnect", "the provider cannot be reached", may_be_billed=was_sent)
+    if isinstance(error, exceptions.ModelError) and error.is_retryable:
+        return ProviderError("retry", "the provider failed in mid-reply", may_be_billed=True)
+    return ProviderError("none", type(error).__name__, may_be_billed=True)
+
+
+def from_status(status: int, message: str = "", retry_after: float = 0) -> ProviderError:
+    """A request that is answered with an error is not billed."""
+    fatal = _FATAL[402] if status < 500 and _NO_CREDIT.search(message) else _FATAL.get(status)
+    if fatal:
+        return ProviderError("stop", f"{fatal} ({status})", may_be_billed=False)
+    # One request that is larger than the limit for a minute will never get through.
+    is_passing = (status in (408, 429) and "Request too large" not in message) or status >= 500
+    cause = f"the provider answered {status}"
+    return ProviderError("retry" if is_passing else "none", cause, False, retry_after)
+
+
+def _never_connected(error: BaseException | None) -> bool:
+    """By name, since providers' clients are built on more than one fork of httpx."""
+    return error is not None and (
+        type(error).__name__ == "ConnectError" or _never_connected(error.__cause__)
+    )
+
+
+def _seconds(retry_after: str) -> float:
+    with suppress(ValueError):
+        return max(0, float(retry_after))
+    with suppress(ValueError, TypeError):
+        return max(0, (parsedate_to_datetime(retry_after) - datetime.now(UTC)).total_seconds())
+    return 0

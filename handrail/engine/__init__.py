@@ -1,0 +1,1 @@
+"""`Team` and `Run`: drive, resume, step through, fork and replay a run."""

@@ -1,0 +1,109 @@
+"""The past of a run: its state at any step, from the store or from a recording."""
+
+from contextlib import suppress
+from functools import partial
+from itertools import takewhile
+from numbers import Integral
+
+from handrail.engine.driver import RunDriver
+from handrail.errors import InputError
+from handrail.graph import wire
+from handrail.graph.replay import replayed_states
+from handrail.models import Charge, Goal, is_turn
+from handrail.models.events import is_by_a_person
+from handrail.runtime.context import Location
+from handrail.runtime.playback import Playback, ReachedLastStep
+from handrail.state import Roster, StateView
+from handrail.state.view import Recording
+from handrail.store import Payer, Store, StoreRef
+from handrail.store.store import opened_state, saved_state
+from handrail.views.snapshot import Snapshot, Step
+
+When = int | Step | Snapshot
+"""A step's number, or what has one. -1 is the latest, and -2 the one before."""
+
+
+def step_number(when: When, first: int, last: int, whose: str) -> int:
+    if isinstance(when, Step | Snapshot):
+        when = when.number if isinstance(when, Step) else when.step
+    if not isinstance(when, Integral):
+        raise InputError(f"a step is given by a whole number, not by {when!r}")
+    number = when + last + 1 if when < 0 else when
+    if not first <= number <= last:
+        raise InputError(f"{whose} has steps {first} to {last}, not {when}")
+    return int(number)
+
+
+def state_at(store: Store, run_id: str, when: When) -> StateView:
+    """The state after that step and all that followed from it, up to what a person did next.
+
+    So an answer, a retry or a new limit belongs to the next step. The latest step has them all, and
+    a `Step` or a `Snapshot` has those that it had when it was taken.
+    """
+    store.require_run(run_id)
+    latest = store.checkpoints.latest(run_id)
+    last = latest.step if latest else 0
+    if (step := step_number(when, 0, last, f"run {run_id!r}")) == last:
+        view = opened_state(store, run_id, latest)
+    else:
+        view = store.checkpoints.view(store.checkpoints.latest(run_id, step=step))
+    if not view.state["arrivals"]:  # a fork's first state has many steps behind it
+        return _before_the_fork(store, run_id, step, when)
+    taken = when.state if isinstance(when, Step) else when
+    if isinstance(taken, Snapshot) and _leads_to(taken.view, view):
+        return _before_a_person(store, run_id, view, len(taken.view.state["arrivals"]))
+    return view if step == last else _before_a_person(store, run_id, view, 1)
+
+
+def _before_the_fork(store: Store, run_id: str, step: int, when: When) -> StateView:
+    fork = saved_state(store, run_id)
+    assert fork.opened is not None and fork.opened.origin is not None
+    parent = fork.opened.origin.run_id
+    with suppress(InputError):
+        view = state_at(store, parent, when if isinstance(when, Step | Snapshot) else step)
+        if _leads_to(view, fork):  # or else another run has been given the parent's id since
+            return view
+    raise InputError(f"step {step} is in run {parent!r}, which is not here")
+
+
+def _leads_to(earlier: StateView, later: StateView) -> bool:
+    entries = earlier.state["ledger"]
+    return bool(entries == later.state["ledger"][: len(entries)])
+
+
+def _before_a_person(store: Store, run_id: str, view: StateView, kept: int) -> StateView:
+    """Go back within the view's step, to before a person's first change past `kept` arrivals."""
+    arrivals, origin = view.state["arrivals"], view.opened and view.opened.origin
+    own = range(len(arrivals) - 1, max(kept, origin.arrivals if origin else 0) - 1, -1)
+    in_step = takewhile(lambda index: not is_turn(arrivals[index]), own)
+    changes = [index for index in in_step if is_by_a_person(arrivals[index])]
+    if not changes:
+        return view
+    for checkpoint_id in store.checkpoints_of_step(run_id, view.state["step"]):
+        then = store.checkpoints.view(store.checkpoints.latest(run_id, checkpoint_id=checkpoint_id))
+        if len(then.state["arrivals"]) > min(changes):
+            break
+        if then.state["phase"] != "opening":
+            view = then
+    return view
+
+
+def load_recording(
+    recording: Recording, roster: Roster, location: Location, goal: Goal | None, when: When | None
+) -> RunDriver:
+    opened = recording.opened
+    first = opened.origin.step if opened.origin else 0
+    step = step_number(-1 if when is None else when, first, recording.steps, "the recording")
+    store, playback = Store(), Playback(recording, roster, goal, step)
+    store.add_run(opened.run_id, playback.goal.to_json(), None, None)
+    with suppress(ReachedLastStep):
+        for _ in replayed_states(playback, partial(wire, roster), store.saver, "sync"):
+            pass
+    journal = store.journal(opened.run_id)
+    for event in playback.handed_out:
+        for charge in map(Charge.model_validate, event.get("charges", ())):
+            payer = Payer("", charge.task_id, charge.role)
+            journal.charge(payer, charge.usage, charge.basis, charge.note)
+    return RunDriver(
+        opened.run_id, roster, location, StoreRef(store), has_edits=opened.branch is None
+    )

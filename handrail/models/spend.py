@@ -1,0 +1,79 @@
+"""Tokens and dollars."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from handrail.errors import plural
+from handrail.models.base import Record
+
+BudgetCap = Literal["max_tokens", "max_usd", "max_task_usd", "max_role_usd"]
+
+
+def dollars(amount: float) -> float:
+    """Round away float noise, so that three charges of $0.10 fit a cap of $0.30."""
+    return round(amount, 12)
+
+
+class Usage(Record):
+    tokens: int = Field(default=0, ge=0)
+    usd: float = Field(default=0.0, ge=0)
+
+    def __add__(self, other: "Usage") -> "Usage":
+        return Usage(tokens=self.tokens + other.tokens, usd=dollars(self.usd + other.usd))
+
+    def beyond(self, other: "Usage") -> "Usage":
+        tokens, usd = self.tokens - other.tokens, dollars(self.usd - other.usd)
+        return Usage(tokens=max(tokens, 0), usd=max(usd, 0))
+
+    def __str__(self) -> str:
+        cost = f"{self.usd:.6f}".rstrip("0")
+        return f"{self.tokens:,} tokens, ${cost.ljust(cost.index('.') + 3, '0')}"
+
+
+class Spend(Usage):
+    """All that a run has used."""
+
+    steps: int = 0
+    """Turns started."""
+    seconds: float = 0.0
+    """Time spent being driven."""
+    uncertain: Usage = Usage()
+    """In a result, the part of the total that was only reserved when a driver or a worker died."""
+    by_role: dict[str, Usage] = Field(default_factory=dict)
+    """In a result, each role's share, with what was nested in its turns."""
+
+    def __str__(self) -> str:
+        return f"{plural(self.steps, 'turn')}, {super().__str__()}, {self.seconds:.1f} s"
+
+
+class RoleUsage(Record):
+    """One role's part in the run."""
+
+    steps: int = 0
+    spent: Usage = Usage()
+    charges: int = 0
+    starved: int = 0
+    """Turns that have found its share of the dollars too small."""
+    needs: float = 0.0
+    """The least that one of those needed."""
+
+    @property
+    def usual(self) -> Usage:
+        """Its mean charge."""
+        charges = self.charges or 1
+        return Usage(tokens=self.spent.tokens // charges, usd=dollars(self.spent.usd / charges))
+
+
+class Charge(Record):
+    """One line of the bill."""
+
+    number: int
+    """Its place in the journal."""
+    task_id: str
+    role: str
+    usage: Usage
+    basis: Literal["settled", "estimated", "uncertain"] = "settled"
+    """`estimated` was never settled, and `uncertain` was open when its driver or worker died."""
+    note: str = ""
+    """What went wrong with the call, if anything did."""

@@ -1,0 +1,292 @@
+"""Cleaning up after a driver that has finished or was killed, and removing whole runs."""
+
+import json
+import os
+import shutil
+import socket
+import stat
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import takewhile
+from pathlib import Path
+from typing import NamedTuple
+
+from handrail.address import lanes_of
+from handrail.errors import InputError, StorageError
+from handrail.models import PASSED, Audit, Finished, Landing, Receipt, Work, read_event
+from handrail.process import end_marked
+from handrail.state import StateView
+from handrail.store import Driver, Store, StoredRun
+from handrail.store.files import locking
+from handrail.store.store import RUN_ID, saved_state
+from handrail.workspace.clones import Clone
+from handrail.workspace.git import Trees, WorkspaceError
+from handrail.workspace.repository import Repository
+from handrail.workspace.workspace import ORIGIN, keep_receipt, keep_unsaved
+
+_NOTE = ".driver"
+_NOTED = {"kind", "lease_id", "task_id", "role", "change", "base", "head", "refusal", "culprit"}
+
+
+class CleanedUp(NamedTuple):
+    """What became of a killed driver that had no database."""
+
+    run_id: str
+    repo: str | None
+    fault: str | None
+
+    def __str__(self) -> str:
+        where = f"refs/handrail/{self.run_id}/ in {self.repo}"
+        kept = f"; any edits that did not land are under {where}" if self.repo else ""
+        return self.fault or f"Removed what was left of the killed run {self.run_id}{kept}."
+
+
+def clean_up_dead_drivers(store: Store, run_id: str, but: Driver | None = None) -> list[str]:
+    """Hold the run's lock: that is how the others are known to be dead. Gives what went wrong."""
+    faults = []
+    for driver in store.drivers.of(run_id):
+        if driver != but and not driver.is_elsewhere:
+            end_marked(driver.mark)
+            faults.append(clean_up(store, driver, is_dead=True))
+    return [fault for fault in faults if fault]
+
+
+def clean_up(
+    store: Store, driver: Driver, *, is_dead: bool, has_closed: bool = False
+) -> str | None:
+    """Remove its clones once their edits are under refs. Otherwise they stay, and this says why.
+
+    A driver that `has_closed` its run has put what turns handed in under refs already.
+    """
+    noted = [] if has_closed or store.address else _lines_of(driver.home.with_suffix(_NOTE))[1:]
+    if not (fault := _keep_and_remove(driver, _unlanded(noted), is_dead=is_dead)):
+        store.drivers.remove(driver)
+    return fault
+
+
+@contextmanager
+def leaving_a_note(store: Store, driver: Driver, repo: Path | None) -> Iterator[None]:
+    """For a driver with no database, write beside its home what is needed to tidy up after it.
+
+    The note's lock shows that the driver is alive. Its first line says whose it is. The others hold
+    the edits that turns have handed in, which a kill would otherwise take along with the memory.
+    """
+    note = driver.home.with_suffix(_NOTE)
+
+    def add(line: object) -> None:
+        with note.open("a", encoding="utf-8") as file:
+            file.write(f"{json.dumps(line)}\n")
+
+    def add_record(finished: Finished) -> None:
+        if not isinstance(finished, Receipt):
+            add(finished.model_dump(mode="json", include=_NOTED))
+        elif finished.change and finished.change.files and not finished.check:
+            add(finished.model_dump(mode="json", include=_NOTED) | {"returned": {"kind": "done"}})
+
+    with ExitStack() as held:
+        with suppress(OSError):  # a run that makes no clone needs no temporary folder
+            held.enter_context(locking(note, seconds=-1, keep=driver.home.exists))
+            add([driver.run_id, repo and str(repo)])
+            store.on_record[driver.run_id] = add_record
+            held.callback(store.on_record.pop, driver.run_id)
+        yield
+
+
+def clean_up_by_notes(repo: Path | None = None) -> list[CleanedUp]:
+    """Tidy up after this user's dead drivers that had no database, in one repository or in all."""
+    cleaned = []
+    for note in Path(tempfile.gettempdir()).resolve().glob(f"handrail-*{_NOTE}"):
+        with suppress(OSError, ValueError):
+            cleaned += _clean_up_by_note(note, repo)
+    return cleaned
+
+
+def discard(driver: Driver) -> None:
+    # Renamed first, or what a kill left half removed would be searched for edits to keep.
+    discarded = driver.home.with_name(f"{driver.home.name}.discarded")
+    with suppress(OSError):
+        driver.home.rename(discarded)
+    remove_tree(discarded)
+    remove_tree(driver.home)  # a full disk can refuse the new name
+
+
+def remove_tree(root: Path) -> None:
+    # Go's module cache, for one, is made of folders that cannot be written to.
+    for folder, _, _ in os.walk(root):
+        with suppress(OSError):
+            Path(folder).chmod(stat.S_IRWXU)
+    shutil.rmtree(root, ignore_errors=True)
+
+
+def _clean_up_by_note(note: Path, only: Path | None) -> list[CleanedUp]:
+    found = note.lstat()
+    if found.st_uid != os.geteuid() or not stat.S_ISREG(found.st_mode):
+        return []
+    is_needed = True
+    with locking(note, seconds=0, keep=lambda: is_needed) as is_dead:
+        if not (is_dead and (lines := _lines_of(note))):
+            is_needed = False
+            return []
+        run_id, repo = json.loads(lines[0])
+        mark = note.stem.removeprefix("handrail-")
+        driver = Driver(mark, run_id, 0, socket.gethostname(), "", str(note.parent), "")
+        if driver.is_elsewhere or (only and repo != str(only)):
+            return []
+        end_marked(mark)
+        fault = _keep_and_remove(driver, _unlanded(lines[1:]), is_dead=True)
+        is_needed = bool(fault)
+    return [CleanedUp(run_id, repo, fault)]
+
+
+def _lines_of(note: Path) -> list[bytes]:
+    """What follows the last line break was cut short by a kill."""
+    try:
+        return note.read_bytes().split(b"\n")[:-1]
+    except FileNotFoundError:
+        return []
+
+
+def _unlanded(lines: list[bytes]) -> list[Receipt]:
+    """The noted receipts, but for those whose edits are on the run's branch."""
+    receipts: list[Receipt] = []
+    landed: dict[str, str] = {}  # by task, in the order of the branch
+    for line in lines:
+        try:
+            noted = read_event(json.loads(line))
+        except ValueError:  # a full disk cut it short, which also stopped its turn
+            continue
+        if isinstance(noted, Receipt):
+            receipts.append(noted)
+        elif isinstance(noted, Landing) and not noted.refusal:
+            its_own = [each.lease_id for each in receipts if each.task_id == noted.task_id]
+            landed.update((noted.task_id, lease_id) for lease_id in its_own[-1:])
+        elif isinstance(noted, Audit):
+            while noted.culprit in landed:
+                landed.popitem()
+    return [each for each in receipts if landed.get(each.task_id) != each.lease_id]
+
+
+def _keep_and_remove(driver: Driver, receipts: list[Receipt], *, is_dead: bool) -> str | None:
+    try:
+        _keep_edits(driver, receipts, is_dead=is_dead)
+    except (WorkspaceError, InputError, OSError) as error:
+        return f"the clones in {driver.home} stay, as their edits could not be kept: {error}"
+    discard(driver)
+    return None
+
+
+def _keep_edits(driver: Driver, receipts: list[Receipt], *, is_dead: bool) -> None:
+    clones = Clone.found_in(driver.home)
+    unsaved = [clone for clone in clones if clone.unsaved_turn()]
+    if not (unsaved or (clones and (is_dead or receipts))):
+        return
+    repository = Repository(
+        Path(os.fsdecode((driver.home / ORIGIN).read_bytes())), driver.run_id, driver.mark
+    )
+    if is_dead:
+        repository.remove_stale_locks()
+    for clone in unsaved:
+        clone.remove_stale_locks()
+        keep_unsaved(clone, repository)
+    for receipt in receipts:
+        keep_receipt(receipt, Trees(driver.home / "trees"), repository)
+
+
+def remove_runs(
+    store: Store, runs: Sequence[StoredRun], *, force: bool
+) -> Iterator[tuple[StoredRun, str | None]]:
+    """Remove each run that is safe to remove, and give it with None, or with why it stays.
+
+    `force` also removes a run that holds the only copy of some work, or that a fork needs. A run
+    that is being driven always stays.
+    """
+    wanted = {run.run_id for run in runs}
+    parents: dict[str, str] = {}  # of the forks that stay
+    # Newest first, so a fork is settled before the run that it came from.
+    for run in takewhile(lambda _: wanted, store.runs()):
+        refusal = None
+        if is_wanted := run.run_id in wanted:
+            wanted.remove(run.run_id)
+            try:
+                forks = [fork for fork, parent in parents.items() if parent == run.run_id]
+                _remove(store, run, forks, force=force)
+            except InputError as error:
+                refusal = str(error)
+            yield run, refusal
+        if (refusal or not is_wanted) and (parent := _parent_of(store, run.run_id)):
+            parents[run.run_id] = parent
+
+
+def _remove(store: Store, run: StoredRun, forks: list[str], *, force: bool) -> None:
+    with store.drivers.lock(run.run_id):
+        try:
+            has_repo = run.repo and Path(run.repo, ".git").exists()
+            repository = Repository(Path(run.repo or ""), run.run_id) if has_repo else None
+            if not force and (why := next(_reasons_to_keep(store, run, forks, repository), None)):
+                raise InputError(f"run {run.run_id!r} stays, as {why}; --force removes it anyway")
+            for driver in store.drivers.of(run.run_id):
+                if not driver.is_elsewhere:
+                    end_marked(driver.mark)
+                    discard(driver)
+                store.drivers.remove(driver)
+            if repository:
+                repository.drop_kept()
+                if start := _start_of(store, run.run_id):
+                    repository.drop_branch_if_at(start)
+        except (WorkspaceError, OSError) as error:
+            raise InputError(f"cannot remove the refs of {run.run_id!r}: {error}") from None
+        if store.address and RUN_ID.fullmatch(run.run_id):
+            shutil.rmtree(lanes_of(store.address, run.run_id), ignore_errors=True)
+        store.remove_run(run.run_id)
+
+
+def _reasons_to_keep(
+    store: Store, run: StoredRun, forks: list[str], repository: Repository | None
+) -> Iterator[str]:
+    for fork in forks:
+        yield f"its fork {fork!r} reads its earlier steps from it"
+    if run.done_at:  # any edits that did not land are attempts that accepted work has replaced
+        return
+    yield from clean_up_dead_drivers(store, run.run_id)
+    for driver in store.drivers.of(run.run_id) if run.repo else ():
+        yield f"the clones of {driver} may hold edits, and cannot be reached from here"
+    with suppress(StorageError):  # a damaged run can be removed too
+        yield from _unfinished_work(store, run.run_id, saved_state(store, run.run_id))
+    if repository and repository.kept():
+        yield f"it has edits that did not land, under {repository.kept_under}"
+    if any("edits" in payload.label for payload in store.payloads(run.run_id).listed("news")):
+        yield "it has edits from a worker that did not land"
+
+
+def _unfinished_work(store: Store, run_id: str, view: StateView) -> Iterator[str]:
+    for question in view.questions():
+        what = "approval" if question.is_approval else "an answer"
+        yield f"its task {question.task_id!r} is waiting for {what}"
+    arrivals = enumerate(view.state["arrivals"])
+    collected = (view.receipt(index) for index, each in arrivals if each["kind"] == "receipt")
+    # After a kill, the journal can have turns that the graph has not seen.
+    for receipt in [*collected, *map(store.journal(run_id).recorded, view.leases)]:
+        if not isinstance(receipt, Receipt):
+            continue
+        task_id, returned = receipt.task_id, receipt.returned
+        if receipt.change and receipt.change.files and view.status(task_id) not in PASSED:
+            yield f"its task {task_id!r} has edits that did not land"
+        # In a workspace, what a writing task returns is only its account of its edits.
+        is_account = view.head and view.task(task_id).writes
+        if isinstance(returned, Work) and returned.output not in (None, "") and not is_account:
+            yield f"it is not done, and has the only copy of the output of task {task_id!r}"
+
+
+def _parent_of(store: Store, run_id: str) -> str | None:
+    with suppress(StorageError, InputError):  # it is damaged, or has just been removed
+        opened = saved_state(store, run_id).opened
+        return opened.origin.run_id if opened and opened.origin else None
+    return None
+
+
+def _start_of(store: Store, run_id: str) -> str | None:
+    with suppress(StorageError):
+        opened = store.checkpoints.view(store.checkpoints.latest(run_id, step=0)).opened
+        return opened.head if opened else None
+    return None

@@ -1,0 +1,186 @@
+"""Build what a run's jobs work with. Refuse what cannot work, before anything is spent."""
+
+import os
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+from handrail.address import Address
+from handrail.agents import Agent, agent_for
+from handrail.budget import Account, Budget
+from handrail.calls import current_meter, install
+from handrail.errors import InputError
+from handrail.models import Goal, Incident, Kind, Limits, Opened, Workspace
+from handrail.process import Launcher
+from handrail.runtime import cleanup, preflight
+from handrail.secrets import Secrets, remember_files
+from handrail.state import Roster
+from handrail.store import Driver, Store
+from handrail.store.recordings import Paths
+from handrail.store.workers import Payloads
+from handrail.threads import CancelScope
+from handrail.workspace.git import GitError, WorkspaceError, git, items, unpack
+from handrail.workspace.repository import Repository
+from handrail.workspace.shell import Shell
+from handrail.workspace.workspace import GitWorkspace
+
+
+class Location:
+    """Paths are fixed when it is made, so that a later `chdir` moves nothing."""
+
+    def __init__(
+        self, workspace: Workspace | None = None, folder: str | os.PathLike[str] | None = None
+    ) -> None:
+        self.folder = Path(folder or ".").resolve()
+        self.workspace = None
+        if workspace is not None:
+            given = Workspace.model_validate(workspace)
+            repo = (self.folder / given.repo.expanduser()).resolve()
+            writable = [(self.folder / path.expanduser()).resolve() for path in given.writable]
+            self.workspace = given.model_copy(update={"repo": repo, "writable": writable})
+        self.remember_keys()
+
+    def remember_keys(self) -> None:
+        """Those in `.env` files, which a check may load and print."""
+        if self.repo:
+            remember_files(_env_files(self.repo))
+        if any(self.folder.glob(".env*")) and self.folder != self.repo:
+            remember_files(_env_files(self.folder))
+
+    @property
+    def repo(self) -> Path | None:
+        return self.workspace.repo if self.workspace else None
+
+    def paths(self) -> Paths:
+        return Paths(self.folder, self.repo)
+
+
+def _env_files(folder: Path) -> list[Path]:
+    """Not a sample, and not one that is committed: their values are made up, or known to all."""
+    try:
+        untracked = items(git(folder, "ls-files", "-z", "--others", "--directory"))
+        files = [folder / os.fsdecode(path) for path in untracked]
+    except (GitError, OSError):  # it is in no repository
+        files = [folder]
+    files += [inner for each in files if each.is_dir() for inner in each.glob(".env*")]
+    samples = (".example", ".sample", ".template", ".dist")
+    return [f for f in files if f.name.startswith(".env") and not f.name.endswith(samples)]
+
+
+@dataclass(frozen=True)
+class RunContext:
+    run_id: str
+    db: Address | None
+    roster: Roster
+    agents: dict[str, Agent]
+    budget: Budget
+    folder: Path
+    shell: Shell
+    workspace: GitWorkspace | None
+    secrets: Secrets
+    notices: list[str]
+    incidents: deque[Incident] = field(default_factory=deque)
+
+
+@dataclass(frozen=True)
+class ContextBuilder:
+    driver: Driver
+    roster: Roster
+    location: Location
+    store: Store
+    cancel_scope: CancelScope
+
+    def context(
+        self,
+        goal: Goal,
+        limits: Limits,
+        opened: Opened | None,
+        *,
+        is_new: bool,
+        roles: Iterable[str],
+    ) -> RunContext:
+        """Raises `InputError` for what cannot work. `roles` are those whose agents run here."""
+        run_id, roster, folder = self.driver.run_id, self.roster, self.location.folder
+        self.location.remember_keys()
+        notices = cleanup.clean_up_dead_drivers(self.store, run_id, but=self.driver)
+        outer = _outer_account()
+        agents = {name: agent_for(roster.roles[name], limits, folder) for name in roles}
+        here = [roster.roles[name] for name in agents]
+        wrapper = preflight.wrapper(self.location.workspace, folder)
+        shell = Shell(Launcher(self.driver.mark, wrapper), self.cancel_scope, limits.check_seconds)
+        with as_bad_input():
+            if workspace := self._workspace(shell, goal, opened, is_new=is_new):
+                preflight.in_workspace(goal, here, folder, workspace, has_begun=bool(opened))
+                shell = workspace.shell
+            else:
+                preflight.in_folder(goal, here, folder, shell)
+            if opened is None:
+                notices += preflight.notices(goal, roster, limits, workspace)
+                if workspace:
+                    workspace.repository.create_branch()
+        install()
+        budget = Budget(self.store.journal(run_id), limits, outer)
+        secrets = Secrets(role.agent for role in roster.roles.values())
+        db = self.store.address
+        context = RunContext(
+            run_id, db, roster, agents, budget, folder, shell, workspace, secrets, notices
+        )
+        if opened:  # a recorded turn may have left content that its landing needs
+            context.incidents.extend(take_worker_reports(self.store.payloads(run_id), workspace))
+        return context
+
+    def _workspace(
+        self, shell: Shell, goal: Goal, opened: Opened | None, *, is_new: bool
+    ) -> GitWorkspace | None:
+        settings, driver = self.location.workspace, self.driver
+        if opened and (opened.branch is None) != (settings is None):
+            began = "in a workspace" if opened.branch else "with no workspace"
+            raise InputError(f"run {driver.run_id!r} began {began}, and must go on that way")
+        if settings is None:
+            return None
+        require_lock = partial(self.store.drivers.stops, driver)  # any query shows it
+        repository = Repository(settings.repo, driver.run_id, driver.mark, require_lock)
+        repository.require_writable()
+        if opened is None:
+            repository.require_free_name(may_be_ours=not is_new)
+        elif repository.tip() is None:
+            raise InputError(f"{repository.path} has no branch {repository.branch} to go on with")
+        return GitWorkspace(settings, repository, driver.home, shell, goal, self.store.address)
+
+
+@contextmanager
+def as_bad_input() -> Iterator[None]:
+    try:
+        yield
+    except (WorkspaceError, OSError) as error:
+        raise InputError(str(error)) from None
+
+
+def _outer_account() -> Account | None:
+    """That of the turn which this run is nested in, if it is."""
+    if (meter := current_meter()) is None:
+        return None
+    levels = meter.account.levels
+    if len(levels) >= (most := levels[-1].budget.limits.max_depth):
+        raise InputError(f"teams are nested in each other's turns past max_depth, {most}")
+    return meter.account
+
+
+def take_worker_reports(payloads: Payloads, workspace: GitWorkspace | None) -> Iterator[Incident]:
+    for payload in payloads.listed("news"):
+        if "incident" in payload.label:
+            yield Incident.model_validate(payload.label["incident"])
+        elif workspace and "lfs" in payload.label:
+            if store := workspace.repository.lfs:
+                store.add(payloads.content(payload))
+        elif workspace:
+            try:
+                unpack(workspace.trees.gitdir, payloads.content(payload))
+                workspace.repository.keep(workspace.trees.gitdir, **payload.label["edits"])
+            except (WorkspaceError, OSError) as error:
+                said = f"a worker's edits could not be put under a ref: {error}"
+                yield Incident(kind=Kind.NOTICE, reason=said)
+        payloads.remove(payload)

@@ -1,0 +1,214 @@
+"""The executor of a replay. It hands out the recorded events for as long as nothing differs.
+
+All other limits are applied by nodes, so a change to them shows in the ledger.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+from itertools import zip_longest
+
+from handrail.errors import Divergence, InputError
+from handrail.models import (
+    GOAL,
+    Checking,
+    Entry,
+    Finished,
+    Goal,
+    Halt,
+    Json,
+    Limits,
+    Opened,
+    Receipt,
+    RunEvent,
+    RunReason,
+    Task,
+    is_turn,
+    read_event,
+)
+from handrail.models.events import is_by_a_person
+from handrail.models.role import RoleSignature
+from handrail.state import Roster, StateView
+from handrail.state.shared import summarize_shared
+from handrail.state.view import Recording
+
+# What a turn is told, or its work is checked by. All else shows in the ledger, if it matters.
+_OF_A_TASK = ("brief", "rubric", "check", "writes", "after")
+_OF_THE_GOAL = ("objective", "constraints")
+_OF_THE_WHOLE = ("rubric", "check", "writes")
+OF_A_ROLE = [name for name in RoleSignature.model_fields if name != "lane"]
+
+_NO_ENTRY = "nothing more"
+ENDS_HERE = "the recording ends here"
+
+
+class ReachedLastStep(Exception):
+    """The playback has come to the end of its `last_step`."""
+
+
+class Playback:
+    """With no `roster`, only the decisions are compared. `goal` stands in for the recorded one."""
+
+    def __init__(
+        self,
+        recording: Recording,
+        roster: Roster | None = None,
+        goal: Goal | None = None,
+        last_step: int | None = None,
+    ) -> None:
+        self.recording, self._roster, self._last_step = recording, roster, last_step
+        self._recorded_goal = Goal.model_validate(recording.goal)
+        self.goal = self._recorded_goal if goal is None else Goal.model_validate(goal)
+        self._tasks = [{t.id: t for t in each.tasks} for each in (self._recorded_goal, self.goal)]
+        self._roles = {r.id: r.signature() for r in roster.roles.values()} if roster else {}
+        self._opened = recording.opened
+        origin = recording.opened.origin
+        self._handed_out, self._compared = (origin.arrivals, origin.entries) if origin else (0, 0)
+        self._glimpsed_at = {
+            each["glimpse"]["at"] for each in recording.arrivals if "glimpse" in each
+        }
+        self._glimpses: dict[int, Json] = defaultdict(dict)
+
+    @property
+    def is_spent(self) -> bool:
+        return self._handed_out == len(self.recording.arrivals)
+
+    @property
+    def handed_out(self) -> list[Json]:
+        return self.recording.arrivals[: self._handed_out]
+
+    @property
+    def _is_at_a_new_step(self) -> bool:
+        coming, place = self.recording.arrivals[self._handed_out], self._handed_out
+        is_earlier = (self._last_step or 0) < self.recording.steps
+        return is_turn(coming) or bool(place and is_earlier and is_by_a_person(coming))
+
+    def start(self) -> Json | None:
+        """A fork's first state. Its goal is part of that, so no other can be tried."""
+        if (origin := self.recording.opened.origin) is None:
+            return None
+        recorded, given = self._tasks
+        self._require_same(origin.step, "tasks", list(recorded), list(given))
+        for name in recorded:
+            both = recorded[name], given[name]
+            self._require_alike(origin.step, f"tasks.{name}", Task.model_fields, *both)
+        self._compare_goal(origin.step, [name for name in Goal.model_fields if name != "tasks"])
+        limits = self._roster.limits.model_dump() | origin.limits if self._roster else None
+        return origin.start | {
+            "limits": limits or origin.start["limits"],
+            "arrivals": self.recording.arrivals[: origin.arrivals],
+            "ledger": self.recording.ledger[: origin.entries],
+        }
+
+    def collect(self, view: StateView, *, wind_up: bool) -> RunEvent:
+        self.compare(view)
+        if self._roster and view.now in self._glimpsed_at:
+            self._glimpses[view.now] = summarize_shared(
+                self._roster.shared.read(view.state["shared"])
+            )
+        if view.state["step"] == self._last_step and (self.is_spent or self._is_at_a_new_step):
+            raise ReachedLastStep
+        if self.is_spent and view.state["phase"] == "opening":
+            raise InputError("this fork has taken no step of its own, so there is none to replay")
+        if self.is_spent:
+            if self.recording.concluded is not None:
+                self._compare_goal(view.state["step"], _OF_THE_WHOLE)
+            return Halt(reason=RunReason.CANCELLED, detail=ENDS_HERE, seconds=view.spend.seconds)
+        event, step = read_event(self.recording.arrivals[self._handed_out]), view.state["step"]
+        self._handed_out += 1
+        if isinstance(event, Opened):
+            self._opened = event
+        elif view.state["phase"] == "opening":
+            raise Divergence(step, "status", "running", "stopped")
+        if isinstance(event, Finished | Checking) and event.lease_id not in view.leases:
+            raise Divergence(step, "lease", event.lease_id, list(view.leases))
+        if isinstance(event, Receipt):
+            step += bool(event.role)
+            self._compare_turn(step, event)
+        if not isinstance(event, Opened):
+            require_same_effect(step, event, self._opened.caps, view.limits)
+        return event
+
+    async def acollect(self, view: StateView, *, wind_up: bool) -> RunEvent:
+        return self.collect(view, wind_up=wind_up)
+
+    def answer(self, view: StateView, answers: dict[str, str]) -> None:
+        """The recorded arrivals hold them."""
+
+    def close(self, view: StateView) -> None:
+        """Nothing is running."""
+
+    def compare(self, view: StateView, *, is_last: bool = False) -> None:
+        """Raise at the first entry that differs. Until the end, either ledger may be the longer."""
+        ours, theirs = view.state["ledger"], self.recording.ledger
+        concluded = self.recording.concluded if is_last else None
+        unseen = slice(self._compared, min(len(ours), len(theirs)) if concluded is None else None)
+        for recorded, replayed in zip_longest(theirs[unseen], ours[unseen]):
+            if recorded != replayed:
+                self._compare_entries(
+                    *(Entry.model_validate(each) if each else None for each in (recorded, replayed))
+                )
+            self._compared += 1
+        self._compare_shared(view.state["step"], concluded or {}, view.state.get("concluded", {}))
+
+    def _compare_turn(self, step: int, receipt: Receipt) -> None:
+        """A recorded return stands only for the question that it answered."""
+        task_id = receipt.task_id
+        self._compare_goal(step, _OF_THE_GOAL + (_OF_THE_WHOLE if task_id == GOAL else ()))
+        both = (tasks.get(task_id) for tasks in self._tasks)
+        self._require_alike(step, f"tasks.{task_id}", _OF_A_TASK, *both)
+        roles = self._opened.roles.get(receipt.role), self._roles.get(receipt.role)
+        self._require_alike(step, f"roles.{receipt.role}", OF_A_ROLE, *roles)
+        if self._roster and (glimpse := receipt.glimpse):
+            self._compare_shared(step, glimpse.shared, self._glimpses[glimpse.at])
+
+    def _compare_goal(self, step: int, fields: Iterable[str]) -> None:
+        self._require_alike(step, "goal", fields, self._recorded_goal, self.goal)
+
+    def _compare_shared(self, step: int, recorded: Json, replayed: Json) -> None:
+        for name, value in recorded.items():
+            self._require_same(step, f"shared.{name}", value, replayed.get(name))
+
+    def _require_alike(self, step: int, name: str, fields: Iterable[str], *both: object) -> None:
+        for field in fields if None not in both else ():
+            self._require_same(step, f"{name}.{field}", *(getattr(each, field) for each in both))
+
+    def _require_same(self, step: int, field: str, recorded: object, replayed: object) -> None:
+        if not self.recording.alike(recorded, replayed):
+            raise Divergence(step, field, recorded, replayed)
+
+    def _compare_entries(self, recorded: Entry | None, replayed: Entry | None) -> None:
+        alike = self.recording.alike
+        if field := recorded.difference(replayed, alike) if recorded and replayed else "kind":
+            step = min(entry.step for entry in (recorded, replayed) if entry)
+            values = (entry and entry.to_json().get(field) for entry in (recorded, replayed))
+            about = f"\n  recorded: {recorded or _NO_ENTRY}\n  replayed: {replayed or _NO_ENTRY}"
+            raise Divergence(step, f"ledger.{field}", next(values), next(values), about)
+
+
+def require_same_effect(step: int, event: RunEvent, recorded: Json, limits: Limits) -> None:
+    """Raise if a cap that has changed would have ended this job, or would have let it go on."""
+    for name, old in recorded.items():
+        new = getattr(limits, name)
+        if isinstance(old, dict):  # by role
+            old, new = (shares.get(getattr(event, "role", "")) for shares in (old, new))
+        if new == old:
+            continue
+        if name.endswith("_seconds"):
+            matters = _seconds(event, name, old) >= min(old, new)
+        else:  # a turn that was ended goes back to the orchestrator, which sees a raised cap
+            needed = event.needed.get(name, 0) if isinstance(event, Receipt) else 0
+            matters = new is not None and new < min(needed, old or math.inf)
+        if matters:
+            about = "\n  by this step, the run has reached the lower of the two"
+            raise Divergence(step, f"limits.{name}", old, new, about)
+
+
+def _seconds(event: RunEvent, name: str, cap: float) -> float:
+    if name == "max_seconds":
+        return event.seconds
+    if not isinstance(event, Receipt):
+        return 0
+    if name == "turn_seconds":
+        return event.seconds - event.began
+    return cap if event.check and event.check.exit_code is None else 0

@@ -1,1 +1,0 @@
-"""The git workspace: private clones, what a turn changed there, and its way to the branch."""

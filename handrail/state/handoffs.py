@@ -1,0 +1,173 @@
+"""What each reader of a task is told. A reviewer's handoff is built up, never filtered down."""
+
+from typing import Any
+
+from handrail.models import GOAL, PASSED, Handoff, Lease, Remaining, Stage, Transfer, Work
+from handrail.models.handoff import Evidence
+from handrail.models.returns import raised_signals
+from handrail.models.spend import dollars
+from handrail.state.roster import Roster
+from handrail.state.view import StateView
+
+_END_OF_A_CHECK = 500
+
+
+def handoff_for(view: StateView, roster: Roster, lease: Lease) -> Handoff:
+    """What the holder of a lease is given."""
+    if lease.stage == Stage.REVIEW:
+        return _for_reviewer(view, roster, lease.task_id, lease.role)
+    transfer = view.progress(lease.task_id).transfer
+    handoff = _for_worker(view, roster, lease.task_id, lease.role, transfer)
+    if lease.stage != Stage.MESSAGE:
+        return handoff
+    sender = view.receipt(lease.inbox[-1].receipt).role
+    expects = "Read your inbox, and answer by message if need be. The task is not yours."
+    return handoff.model_copy(update={"sender": sender, "expects": expects, "writes": []})
+
+
+def proposed_handoff(view: StateView, roster: Roster, receiver: str | None = None) -> Handoff:
+    """The handoff that the latest receipt asks for, as a gate sees it."""
+    receipt = view.receipt()
+    transfer = view.now if isinstance(receipt.returned, Transfer) else None
+    handoff = _for_worker(view, roster, receipt.task_id, receiver, transfer)
+    return handoff.model_copy(update={"sender": receipt.role})
+
+
+def typed_output(view: StateView, roster: Roster, task_id: str) -> Any:
+    index = view.progress(task_id).output
+    return None if index is None else roster.typed(view.receipt(index).role, view.output(task_id))
+
+
+def _for_reviewer(view: StateView, roster: Roster, task_id: str, reviewer: str) -> Handoff:
+    evidence, output = _evidence(view, roster, task_id), typed_output(view, roster, task_id)
+    is_of_files = view.task(task_id).writes or (task_id == GOAL and not output)
+    return Handoff(
+        **_terms(view, task_id, reviewer),
+        **evidence,
+        sender=view.progress(task_id).role or "orchestrator",
+        receiver=reviewer,
+        brief=view.task(task_id).brief,
+        expects="A verdict on whether the work meets the brief, the constraints and the rubric.",
+        output=evidence["diff"] if view.head and is_of_files else output,
+    )
+
+
+def _for_worker(
+    view: StateView, roster: Roster, task_id: str, receiver: str | None, transfer_at: int | None
+) -> Handoff:
+    task, progress = view.task(task_id), view.progress(task_id)
+    sender, brief, expects = "orchestrator", task.brief, _expected(view, roster, task_id)
+    if transfer_at is not None and isinstance(transfer := view.work(transfer_at), Transfer):
+        sender = view.receipt(transfer_at).role
+        brief, expects = transfer.brief or brief, transfer.expects or expects
+    work = view.work(progress.work)
+    accepted = [name for name in view.needs(task_id) if view.status(name) in PASSED]
+    setbacks = [_setback(view, name) for name in view.failures()] if task_id == GOAL else []
+    weighed = accepted if task_id == GOAL and roster.orchestration else []
+    return Handoff(
+        **_terms(view, task_id, receiver),
+        **_evidence(view, roster, task_id),
+        sender=sender,
+        receiver=receiver,
+        brief=brief,
+        expects=expects,
+        inputs={name: typed_output(view, roster, name) for name in accepted},
+        evidence={name: _behind(view, roster, name) for name in weighed},
+        output=typed_output(view, roster, task_id),
+        tried=progress.tried,
+        decided=progress.decided,
+        open_questions=work.open_questions if work else [],
+        feedback=[*setbacks, *progress.objections],
+        answers=[
+            answer
+            for above in reversed(view.ancestry(task_id))
+            for answer in view.progress(above.task.id).answers
+        ],
+    )
+
+
+def _expected(view: StateView, roster: Roster, task_id: str) -> str:
+    if task_id == GOAL and not view.task_ids:
+        return "A plan: the tasks that together reach the objective."
+    if task_id == GOAL and view.failures():
+        return "A new plan for what failed. Give a failed task's id to have it tried again."
+    if task_id == GOAL and roster.orchestration:
+        return (
+            "Weigh the peers' evidence. Give the finished whole, or new tasks for what it lacks. "
+            "This turn changes no file: `writes` is the most that those tasks may own."
+        )
+    if view.parts(task_id):
+        return "The finished whole, combined from the outputs of its parts."
+    is_of_files = view.head and view.task(task_id).writes
+    return "Edits to the files in `writes`." if is_of_files else "The work that the brief asks for."
+
+
+def _setback(view: StateView, task_id: str) -> str:
+    progress = view.progress(task_id)
+    blocked = ", ".join(view.downstream(task_id))
+    said = f"task {task_id!r} failed ({progress.reason}){blocked and ', blocking '}{blocked}"
+    return ": ".join([said, *progress.objections[:1]])
+
+
+def _terms(view: StateView, task_id: str, role: str | None) -> dict[str, Any]:
+    """The fields that come from the user and the runtime alone."""
+    task = view.task(task_id)
+    return {
+        "task_id": task_id,
+        "task_brief": task.brief,
+        "objective": view.goal.objective,
+        "constraints": view.goal.constraints,
+        "check": task.check,
+        "rubric": task.rubric,
+        "writes": view.goal.writes if task_id == GOAL else task.writes,
+        "attempt": view.progress(task_id).attempt,
+        "budget": remaining(view, task_id, role),
+    }
+
+
+def _evidence(view: StateView, roster: Roster, task_id: str) -> dict[str, Any]:
+    """What the runtime itself saw of the latest work."""
+    index = view.progress(task_id).work
+    if index is None:
+        return {}
+    receipt = view.receipt(index)
+    sender, work = roster.roles.get(receipt.role), receipt.returned
+    return {
+        "signals": raised_signals(sender.hints, work) if sender and isinstance(work, Work) else [],
+        "diff": receipt.change.diff if receipt.change else None,
+        "files_touched": receipt.change.files if receipt.change else [],
+        "check_output": receipt.check.output if receipt.check else None,
+    }
+
+
+def _behind(view: StateView, roster: Roster, task_id: str) -> Evidence:
+    seen = _evidence(view, roster, task_id)
+    return Evidence(
+        role=view.progress(task_id).role,
+        signals=seen["signals"],
+        check=view.task(task_id).check,
+        check_output=seen["check_output"] and seen["check_output"][-_END_OF_A_CHECK:],
+        files_touched=seen["files_touched"],
+    )
+
+
+def remaining(view: StateView, task_id: str, role: str | None) -> Remaining:
+    limits, spend, role_usage = view.limits, view.spend, view.role_usage(role := role or "")
+    steps = view.max_steps - spend.steps
+    if role in limits.max_role_steps:
+        steps = min(steps, limits.max_role_steps[role] - role_usage.steps)
+    usd = [
+        max(dollars(cap - spent), 0)
+        for cap, spent in [
+            (limits.max_usd, spend.usd),
+            (limits.max_task_usd, view.progress(task_id).spent.usd),
+            (limits.max_role_usd.get(role), role_usage.spent.usd),
+        ]
+        if cap is not None
+    ]
+    return Remaining(
+        tokens=limits.max_tokens and max(limits.max_tokens - spend.tokens, 0),
+        usd=min(usd, default=None),
+        steps=max(steps, 0),
+        seconds=max(limits.max_seconds - spend.seconds, 0),
+    )

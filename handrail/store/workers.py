@@ -1,0 +1,160 @@
+"""The tables that a driver shares with its workers: orders for turns, and large payloads.
+
+Temporal carries an order to a worker, and says when that worker is dead. Whose word counts is
+settled here, in the same transactions as the journal.
+"""
+
+import json
+import secrets
+from enum import StrEnum
+from typing import Literal, NamedTuple
+
+from handrail.models import Incident, Json
+from handrail.store.connection import Connection
+from handrail.store.journal import Journal
+
+ORDER_TABLES = """
+CREATE TABLE IF NOT EXISTS handrail_orders (
+    ticket TEXT PRIMARY KEY, run_id TEXT NOT NULL,
+    lease_id TEXT NOT NULL, role TEXT NOT NULL, stage TEXT NOT NULL, worker TEXT NOT NULL
+);
+CREATE INDEX IF NOT EXISTS handrail_orders_by_run ON handrail_orders (run_id);
+"""
+
+
+class OrderStage(StrEnum):
+    WAITING = "waiting"
+    WORKING = "working"
+    CHECKING = "checking"
+    CALLED_OFF = "called_off"
+    """Its worker should end the turn."""
+
+
+IN_FORCE = (OrderStage.WAITING, OrderStage.WORKING, OrderStage.CHECKING)
+
+
+class Order(NamedTuple):
+    ticket: str
+    lease_id: str
+    role: str
+    stage: str = OrderStage.WAITING
+    worker: str = ""
+
+
+_READ = f"SELECT {', '.join(Order._fields)} FROM handrail_orders"
+
+
+class Orders:
+    """One run's."""
+
+    def __init__(self, connection: Connection, run_id: str) -> None:
+        self._use, self._run_id = connection.use, run_id
+        self._journal = Journal(connection, run_id)
+
+    def all(self) -> list[Order]:
+        with self._use() as sql:
+            return [
+                Order(*row) for row in sql.execute(f"{_READ} WHERE run_id = ?", (self._run_id,))
+            ]
+
+    def in_force_with(self, worker: str) -> set[str]:
+        """Their tickets."""
+        with self._use() as sql:
+            query = "SELECT ticket, stage FROM handrail_orders WHERE run_id = ? AND worker = ?"
+            rows = sql.execute(query, (self._run_id, worker)).fetchall()
+        return {ticket for ticket, stage in rows if stage in IN_FORCE}
+
+    def find(self, ticket: str) -> Order | None:
+        with self._use() as sql:
+            row = sql.execute(f"{_READ} WHERE ticket = ?", (ticket,)).fetchone()
+        return row and Order(*row)
+
+    def give(self, lease_id: str, role: str, prefix: str = "") -> Order:
+        order = Order(prefix + secrets.token_hex(12), lease_id, role)
+        with self._use() as sql:
+            row = (order.ticket, self._run_id, *order[1:])
+            sql.execute("INSERT INTO handrail_orders VALUES (?,?,?,?,?,?)", row)
+        return order
+
+    def claim(self, ticket: str, worker: str) -> Order | None:
+        """Only one worker ever can."""
+        with self._use() as sql:
+            query = (
+                "UPDATE handrail_orders SET stage = ?, worker = ? WHERE ticket = ? AND stage = ?"
+            )
+            values = (OrderStage.WORKING, worker, ticket, OrderStage.WAITING)
+            return self.find(ticket) if sql.execute(query, values).rowcount else None
+
+    def move(self, ticket: str, to: OrderStage, *stages: OrderStage) -> bool:
+        """If it is at one of the stages."""
+        with self._use() as sql:
+            at = ",".join("?" * len(stages))
+            query = f"UPDATE handrail_orders SET stage = ? WHERE ticket = ? AND stage IN ({at})"
+            return bool(sql.execute(query, (to, ticket, *stages)).rowcount)
+
+    def call_off(self) -> int:
+        """Gives how many were in force."""
+        return sum(self.move(each.ticket, OrderStage.CALLED_OFF, *IN_FORCE) for each in self.all())
+
+    def end(self, ticket: str) -> None:
+        """Nothing more is reserved or recorded under it, and what is reserved counts in full."""
+        with self._journal.alone() as sql:
+            sql.execute("DELETE FROM handrail_orders WHERE ticket = ?", (ticket,))
+            self._journal.charge_abandoned(ticket)
+
+
+PAYLOAD_TABLES = """
+CREATE TABLE IF NOT EXISTS handrail_parcels (
+    {number}, run_id TEXT NOT NULL, kind TEXT NOT NULL, label TEXT NOT NULL, content BYTEA NOT NULL
+);
+CREATE INDEX IF NOT EXISTS handrail_parcels_by_run ON handrail_parcels (run_id, kind, number);
+"""
+
+PayloadKind = Literal["terms", "commits", "news"]
+"""The driver sends its `terms` and `commits`, and workers send `news`."""
+
+
+class Payload(NamedTuple):
+    number: int
+    label: Json
+
+
+class Payloads:
+    """One run's."""
+
+    def __init__(self, connection: Connection, run_id: str) -> None:
+        self._use, self._run_id = connection.use, run_id
+
+    def send(self, kind: PayloadKind, label: Json, content: bytes = b"") -> None:
+        with self._use() as sql:
+            sql.execute(
+                "INSERT INTO handrail_parcels (run_id, kind, label, content) VALUES (?,?,?,?)",
+                (self._run_id, kind, json.dumps(label), content),
+            )
+
+    def tell(self, incident: Incident) -> None:
+        self.send("news", {"incident": incident.to_json()})
+
+    def listed(self, kind: PayloadKind, after: int = 0) -> list[Payload]:
+        """Oldest first."""
+        with self._use() as sql:
+            rows = sql.execute(
+                "SELECT number, label FROM handrail_parcels"
+                " WHERE run_id = ? AND kind = ? AND number > ? ORDER BY number",
+                (self._run_id, kind, after),
+            )
+            return [Payload(number, json.loads(label)) for number, label in rows]
+
+    def content(self, payload: Payload) -> bytes:
+        with self._use() as sql:
+            query = "SELECT content FROM handrail_parcels WHERE number = ?"
+            return b"".join(content for (content,) in sql.execute(query, (payload.number,)))
+
+    def remove(self, payload: Payload) -> None:
+        with self._use() as sql:
+            sql.execute("DELETE FROM handrail_parcels WHERE number = ?", (payload.number,))
+
+    def remove_all(self, kind: PayloadKind) -> None:
+        with self._use() as sql:
+            query = "DELETE FROM handrail_parcels WHERE run_id = ? AND kind = ?"
+            sql.execute(query, (self._run_id, kind))

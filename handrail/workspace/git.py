@@ -1,0 +1,213 @@
+"""Calling git, whatever the user's own configuration: listings, trees, commits and packs."""
+
+import errno
+import os
+import re
+import shutil
+import signal
+import subprocess
+import zlib
+from base64 import b64decode
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import wait
+from contextvars import Context
+from functools import cache
+from hashlib import blake2b
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import NamedTuple, TypeVar
+
+from handrail.errors import InputError
+from handrail.models import Change
+from handrail.process import environment, marked
+from handrail.threads import spawn
+from handrail.workspace.shell import FULL, require_space
+
+A = TypeVar("A")
+B = TypeVar("B")
+
+_OLDEST = [2, 31]  # the first with `rev-list --disk-usage`
+_SETTINGS = (
+    "core.hooksPath=/dev/null",
+    "core.fsmonitor=false",
+    "core.quotePath=false",
+    "core.splitIndex=false",
+    "core.ignoreStat=false",
+    "core.safecrlf=false",
+    "apply.whitespace=nowarn",
+    "submodule.recurse=false",
+    "protocol.file.allow=always",
+    "protocol.version=2",  # in which a commit can be fetched that no ref names
+)
+
+
+class WorkspaceError(Exception):
+    """The repository or a clone is in a state that no agent's attempt can mend."""
+
+
+class GitError(WorkspaceError):
+    pass
+
+
+def require_git() -> None:
+    needed = f"a workspace needs git {'.'.join(map(str, _OLDEST))} or later"
+    if (program := shutil.which("git")) is None:
+        raise InputError(f"{needed}, and none is on the PATH")
+    said = _version(program)
+    if [int(number) for number in re.findall(r"\d+", said)] < _OLDEST:
+        raise InputError(f"{needed}, and {program} is {said}")
+
+
+@cache
+def _version(program: str) -> str:
+    return line(git(Path(program).parent, "version"))
+
+
+def git(
+    cwd: Path,
+    *arguments: str | Path,
+    stdin: bytes = b"",
+    env: dict[str, str] | None = None,
+    is_strict: bool = False,
+    is_question: bool = False,
+) -> bytes:
+    """If it `is_strict`, a warning is an error too. If it `is_question`, exit code 1 is none."""
+    settings = [part for setting in _SETTINGS for part in ("-c", setting)]
+    # In no turn's context: a team that is nested in one must tidy up once that turn is over.
+    ran = Context().run(
+        subprocess.run,
+        ["git", "--no-optional-locks", *settings, "-C", cwd, *arguments],
+        input=stdin,
+        capture_output=True,
+        env=environment() | marked() | {"LC_ALL": "C"} | (env or {}),
+        start_new_session=True,  # a Ctrl-C is for the driver, which lets git finish
+    )
+    # A Ctrl-C caught it before it had left our session, or a shutdown signalled every process.
+    if -ran.returncode in (signal.SIGINT, signal.SIGTERM):
+        how = {"is_strict": is_strict, "is_question": is_question}
+        return git(cwd, *arguments, stdin=stdin, env=env, **how)
+    if ran.returncode not in (0, int(is_question)) or (is_strict and ran.stderr):
+        said = ran.stderr.decode(errors="replace").strip()
+        for code in FULL:
+            if os.strerror(code) in said or (code == errno.ENOSPC and "Out of diskspace" in said):
+                raise OSError(code, os.strerror(code), str(cwd))
+        require_space(cwd)
+        command = next(word for word in arguments[::2] if word != "-c")
+        raise GitError(f"git {command}: {said}")
+    return ran.stdout
+
+
+def side_by_side(first: Callable[[], A], second: Callable[[], B]) -> tuple[A, B]:
+    """Both have ended before it returns or raises."""
+    other = spawn(second)
+    try:
+        return first(), other.result()
+    finally:
+        wait([other])
+
+
+def line(output: bytes) -> str:
+    return os.fsdecode(output).removesuffix("\n")
+
+
+FILES, SYMLINK, SUBMODULE = (b"100644", b"100755"), b"120000", b"160000"
+ABSENT = b"000000"
+
+LISTED = ("--pathspec-from-file=-", "--pathspec-file-nul")
+
+
+class TreeEntry(NamedTuple):
+    mode: bytes
+    blob: bytes
+    path: bytes
+
+
+class Edit(NamedTuple):
+    old: TreeEntry
+    new: TreeEntry
+
+    @property
+    def path(self) -> bytes:
+        return self.new.path
+
+
+def items(listing: bytes) -> list[bytes]:
+    return listing.split(b"\0")[:-1]
+
+
+def pathspecs(paths: Iterable[bytes]) -> bytes:
+    """For a command that is given `LISTED`."""
+    return b"".join(b":(literal)%s\0" % path for path in paths)
+
+
+def edits_in(raw_diff: bytes) -> list[Edit]:
+    fields, edits = items(raw_diff), []
+    for header, path in zip(fields[::2], fields[1::2], strict=True):
+        old_mode, new_mode, old_blob, new_blob, _ = header.removeprefix(b":").split()
+        edits.append(Edit(TreeEntry(old_mode, old_blob, path), TreeEntry(new_mode, new_blob, path)))
+    return edits
+
+
+def index_info(entries: Iterable[TreeEntry]) -> bytes:
+    """For `update-index --index-info`, which removes those that are `ABSENT`."""
+    return b"".join(b"%s %s\t%s\0" % entry for entry in entries)
+
+
+def patch_of(change: Change | None) -> bytes:
+    return zlib.decompress(b64decode(change.patch)) if change else b""
+
+
+class Trees:
+    """It writes no ref and shares no index, so any number of threads may use it with no lock."""
+
+    def __init__(self, gitdir: Path) -> None:
+        self.gitdir = gitdir
+        self._made: dict[tuple[str, bytes], str] = {}
+
+    def tree(self, commit: str, change: Change | None) -> str | None:
+        """The tree of `commit` with the change applied. None if it no longer applies."""
+        if not (patch := patch_of(change)):
+            return commit
+        # A check, its reviews and often the landing all ask for the same one.
+        key = commit, blake2b(patch).digest()
+        if key not in self._made and (tree := self._patched(commit, patch)):
+            self._made[key] = tree
+        return self._made.get(key)
+
+    def commit(self, tree: str, parent: str, message: str, author: str) -> str:
+        who = {"NAME": "handrail", "EMAIL": "handrail@localhost"}
+        env = {f"GIT_{part}_{key}": who[key] for part in ("AUTHOR", "COMMITTER") for key in who}
+        env |= {"GIT_DIR": str(self.gitdir), "GIT_AUTHOR_NAME": f"{author} (handrail)"}
+        arguments = ("commit-tree", "--no-gpg-sign", "-p", parent, tree)
+        return line(git(self.gitdir, *arguments, stdin=message.encode(), env=env))
+
+    def _patched(self, commit: str, patch: bytes) -> str | None:
+        with TemporaryDirectory(dir=self.gitdir) as folder:
+            env = {"GIT_DIR": str(self.gitdir), "GIT_INDEX_FILE": str(Path(folder, "index"))}
+            git(self.gitdir, "read-tree", commit, env=env)
+            try:
+                git(self.gitdir, "apply", "--cached", stdin=patch, env=env)
+            except GitError:
+                return None
+            return line(git(self.gitdir, "write-tree", "--missing-ok", env=env))
+
+
+MAX_PACK_BYTES = 100_000_000
+_LOOSE_BYTES = 1_000_000  # a pack for each landing would slow every later command
+
+
+def pack(repo: Path, commit: str, lacking: Sequence[str]) -> bytes:
+    """The commit, its history and their tags, `lacking` what these commits have."""
+    wanted = "".join(f"{name}\n" for name in [commit, *(f"^{each}" for each in lacking)])
+    how = ("--quiet", "--revs", "--stdout", "--include-tag", "--delta-base-offset")
+    return git(repo, "pack-objects", *how, stdin=wanted.encode(), env=_naming(repo))
+
+
+def unpack(repo: Path, content: bytes) -> None:
+    how = ("unpack-objects", "-q") if len(content) < _LOOSE_BYTES else ("index-pack", "--stdin")
+    git(repo, *how, stdin=content, env=_naming(repo))
+
+
+def _naming(repo: Path) -> dict[str, str]:
+    """With `safe.bareRepository`, git will not take a bare one for granted."""
+    return {} if (repo / ".git").exists() else {"GIT_DIR": str(repo)}

@@ -1,0 +1,104 @@
+"""Putting approved work on the run's branch, and checking the branch as a whole."""
+
+from bisect import bisect_left
+from textwrap import shorten
+
+from handrail.errors import printable
+from handrail.models import GOAL, Audit, Landing, Lease, Task
+from handrail.secrets import Secrets
+from handrail.state import Roster, StateView
+from handrail.workspace.workspace import GitWorkspace
+
+
+def land(workspace: GitWorkspace | None, view: StateView, lease: Lease, roster: Roster) -> Landing:
+    """One commit on the head, if the task's check and the guard pass there."""
+    task, head, work = view.task(lease.task_id), view.head or "", view.progress(lease.task_id).work
+    assert work is not None
+    change = view.receipt(work).change
+
+    def outcome(commit: str = head, refusal: str | None = None) -> Landing:
+        return Landing(lease_id=lease.id, task_id=task.id, base=head, head=commit, refusal=refusal)
+
+    def conflict(refusal: str) -> Landing:
+        return outcome(refusal=refusal).model_copy(update={"is_conflict": True})
+
+    trailer = f"Handrail-Lease: {lease.id}"
+    if workspace and (commit := workspace.repository.landed(head, trailer)):
+        return outcome(commit)
+    # The gate could not refuse this afterwards: the commit would be on the branch.
+    if write := view.shared_write(task.id):
+        since = view.progress(task.id).since
+        if said := roster.shared.refusal(write, view.state["shared"], since):
+            return conflict(said)
+    if workspace is None:
+        return outcome()
+    trees = workspace.trees
+    tree = trees.tree(head, change)
+    if tree is None:
+        return conflict("its edits no longer apply to the branch; make them again")
+    is_empty = tree == head
+    commit = head if is_empty else trees.commit(tree, head, _message(task, trailer), lease.role)
+    guard = None if is_empty else workspace.settings.guard
+    # A check would show a broken setup too. Once that had landed, no clone could be made.
+    setup = None if is_empty or task.check or guard else workspace.settings.setup and "true"
+    for name, command in (("check", task.check), ("guard", guard), ("setup", setup)):
+        if command and not (ran := workspace.check(command, commit)).passed:
+            return outcome(refusal=f"on the head of the branch, the {name} {ran}")
+    if is_empty:
+        return outcome().model_copy(update={"is_unchanged": _was_idle(workspace, view, task)})
+    workspace.repository.advance(trees.gitdir, commit)
+    return outcome(commit)
+
+
+def _was_idle(workspace: GitWorkspace, view: StateView, task: Task) -> bool:
+    """Of a task with no edits. A check that another task has turned green does show something."""
+    assert view.opened and view.opened.head
+    if task.id == GOAL or not task.writes or _have_parts_landed(view, task.id):
+        return False
+    start = view.opened.head
+    return not task.check or view.head == start or workspace.check(task.check, start).passed
+
+
+def _have_parts_landed(view: StateView, task_id: str) -> bool:
+    parts = view.parts(task_id)
+    return any(view.commit_of(part) or _have_parts_landed(view, part) for part in parts)
+
+
+def audit(workspace: GitWorkspace, view: StateView, lease: Lease) -> Audit:
+    """Run every accepted task's check on the head, and undo the landing that broke one."""
+    head, landings = view.head, view.landings()
+    assert head is not None
+    # A check that passed when the head landed needs no second run, unless on an older setup.
+    last = [] if workspace.settings.setup else [each for each in landings if each.head == head]
+    green = {view.task(landing.task_id).check for landing in last}
+    for place, landing in enumerate(landings):
+        check = view.task(landing.task_id).check
+        if check is None or check in green:
+            continue
+        if not (ran := workspace.check(check, head, is_exact=True)).passed:
+            culprit = _first_red(workspace, check, landings[place:])
+            workspace.repository.rewind(head, to=culprit.base)
+            return Audit(
+                lease_id=lease.id, red=ran, broken=landing.task_id, culprit=culprit.task_id
+            )
+        green.add(check)
+    workspace.repository.require_at(head)
+    return Audit(lease_id=lease.id)
+
+
+def _first_red(workspace: GitWorkspace, check: str, landings: list[Landing]) -> Landing:
+    """By bisection. The last of these is the head, where the check is known to be red."""
+
+    def is_red(landing: Landing) -> bool:
+        return not workspace.check(check, landing.head, is_exact=True).passed
+
+    return landings[bisect_left(landings, True, hi=len(landings) - 1, key=is_red)]
+
+
+def _message(task: Task, trailer: str) -> str:
+    lines = Secrets().hidden_in(task.brief).expandtabs(4).strip().splitlines()
+    brief = "\n".join(map(printable, lines))  # `git log` would pass escapes on to the terminal
+    whole = f"{task.id}: {brief}".removesuffix(": ")
+    subject = shorten(whole.splitlines()[0], max(72, len(task.id) + 8), placeholder=" ...")
+    body = "" if subject == whole else f"{brief}\n\n"
+    return f"{subject}\n\n{body}Handrail-Task: {task.id}\n{trailer}\n"

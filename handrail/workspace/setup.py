@@ -1,0 +1,146 @@
+"""What prepares a clone: the files that are copied in, and what the setup has read."""
+
+import os
+import re
+import shutil
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+from handrail.errors import InputError
+from handrail.models.globs import covers
+from handrail.secrets import remember_files
+from handrail.workspace.checkout import Checkout
+from handrail.workspace.git import ABSENT, FILES, Edit, git, items
+
+_MOST_READ_FOR_KEYS = 100
+
+
+def files_to_copy(checkout: Path, globs: Sequence[str]) -> dict[str, Path]:
+    """By their paths in a clone. The keys that they hold are hidden from now on."""
+    if not globs:
+        return {}
+    untracked = [os.fsdecode(path) for path in items(git(checkout, "ls-files", "-z", "--others"))]
+    files = dict[str, Path]()
+    for glob in globs:
+        if not (found := [path for path in untracked if covers([glob], path.removesuffix("/"))]):
+            raise InputError(
+                f"the workspace's copy names {glob!r}, but {checkout} has no such file that is "
+                "ignored or untracked. A clone has what is committed already"
+            )
+        files |= {path: checkout / path for path in found}
+        # A large folder holds code or packages, whose `token = ...` is no key.
+        if len(found) > _MOST_READ_FOR_KEYS:
+            found = [path for path in found if Path(path).name.startswith(".env")]
+        remember_files(checkout / path for path in found)
+    return files
+
+
+def copy_into(clone: Path, files: Mapping[str, Path]) -> None:
+    for path, source in files.items():
+        # A task may have committed a file of that name, or a link on the way to it.
+        if os.path.lexists(target := clone / path) or not target.resolve().is_relative_to(clone):
+            continue
+        target.parent.mkdir(parents=True, exist_ok=True)
+        if not source.is_symlink():
+            (shutil.copytree if source.is_dir() else shutil.copy2)(source, target)
+        elif (target.parent / source.readlink()).resolve().is_relative_to(clone):
+            target.symlink_to(source.readlink())
+        else:  # `.env` is often a link to a file elsewhere, which a relative path would now miss
+            target.symlink_to(source.resolve())
+
+
+# Tools look for these by name, which leaves no trace when there is none.
+_OF_SETTINGS = re.compile(r"\..*|.*\.(toml|cfg|ini|json|ya?ml|lock|mod|work)|setup\.py|build\.rs")
+_MOST_SCRIPT_BYTES = 100_000
+
+
+@dataclass(frozen=True)
+class SetupInputs:
+    tree: str
+    """What the setup ran on."""
+    files: frozenset[PurePosixPath] | None
+    """Those that it read. None if the file system does not say."""
+    is_listed: dict[PurePosixPath, bool]
+    """For each folder of the tree, whether the setup listed it."""
+    words: frozenset[str]
+    """Those of its command and its files, any of which may name a file that it looks for."""
+
+    def are_changed_by(self, edits: list[Edit]) -> bool:
+        if self.files is None:
+            return bool(edits)
+        homes = {PurePosixPath(), *(file.parent for file in self.files)}
+        for edit in edits:
+            path = PurePosixPath(os.fsdecode(edit.path))
+            if path in self.files or not {edit.old.mode, edit.new.mode} <= {*FILES, ABSENT}:
+                return True
+            if edit.old.mode != edit.new.mode and (
+                path.name in self.words
+                or (path.parent in homes and _OF_SETTINGS.fullmatch(path.name))
+                or next(self.is_listed[each] for each in path.parents if each in self.is_listed)
+            ):
+                return True
+        return False
+
+
+class SetupWatch:
+    """Sees what a setup reads, by the times of access that it changes."""
+
+    def __init__(self, checkout: Checkout, command: str) -> None:
+        self._root, self._tree, self._command = checkout.path, checkout.tree, command
+        tracked = (entry for entry in checkout.files() if entry.mode in FILES)
+        self._files = [PurePosixPath(os.fsdecode(entry.path)) for entry in tracked]
+        self._folders = {PurePosixPath(), *(each for file in self._files for each in file.parents)}
+        for path in [*self._files, *self._folders]:
+            _mark_unread(self._root / path)
+        # Or a setup's `git describe --dirty` would read each file that is as new as the index.
+        later = (index := self._root / ".git/index").stat().st_mtime + 2
+        os.utime(index, (later, later))
+        self._is_kept = _are_access_times_kept(checkout.gitdir / "info/exclude")
+
+    def inputs(self) -> SetupInputs:
+        """Ask before anything else reads the clone."""
+        read = [file for file in self._files if _was_read(self._root / file)]
+        is_listed = {folder: _was_read(self._root / folder) for folder in self._folders}
+        texts = [self._command, *_small_texts(self._root / file for file in read)]
+        words = frozenset(word for text in texts for word in re.findall(r"[\w.+-]+", text))
+        # A file may be linked to, or found to be empty, with no read.
+        for file, about in _stats(self._root, self._files):
+            is_seen = is_listed[file.parent] or file.name in words
+            read += [file] * (about.st_nlink > 1 or (is_seen and not about.st_size))
+        return SetupInputs(self._tree, frozenset(read) if self._is_kept else None, is_listed, words)
+
+
+def _stats(
+    root: Path, files: list[PurePosixPath]
+) -> Iterator[tuple[PurePosixPath, os.stat_result]]:
+    for file in files:
+        with suppress(OSError):
+            yield file, (root / file).stat()
+
+
+def _mark_unread(path: Path) -> None:
+    with suppress(FileNotFoundError):  # it is outside a sparse checkout
+        os.utime(path, ns=(0, path.stat().st_mtime_ns))
+
+
+def _was_read(path: Path) -> bool:
+    with suppress(OSError):
+        return path.stat().st_atime_ns != 0
+    return False
+
+
+def _are_access_times_kept(file: Path) -> bool:
+    """Not on a disk that is mounted with `noatime` or `nodiratime`."""
+    _mark_unread(file)
+    _mark_unread(file.parent)
+    file.read_bytes()
+    list(file.parent.iterdir())
+    return _was_read(file) and _was_read(file.parent)
+
+
+def _small_texts(files: Iterable[Path]) -> Iterator[str]:
+    for file in files:
+        with suppress(OSError), file.open("rb") as opened:
+            yield opened.read(_MOST_SCRIPT_BYTES).decode(errors="replace")

@@ -1,0 +1,127 @@
+"""The git folder that each clone starts from, so that it behaves as the user's checkout does.
+
+It reads the repository's objects and has no way back to it. A worktree would share its refs and its
+stash with the checkout.
+"""
+
+import os
+import posixpath
+import shutil
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Self
+
+from handrail.workspace import lfs, settings
+from handrail.workspace.checkout import Checkout, Sparse
+from handrail.workspace.git import SUBMODULE, GitError, git, items
+from handrail.workspace.repository import Repository
+from handrail.workspace.settings import Config
+
+_FOR_AGENTS = {
+    "core.bare": "false",
+    "core.trustctime": "false",  # see `SetupWatch`
+    "user.name": "handrail",
+    "user.email": "handrail@localhost",
+    # Nobody is there to answer a signing prompt, and these commits never land.
+    "commit.gpgsign": "false",
+    "tag.gpgsign": "false",
+    "tag.forcesignannotated": "false",
+    "lfs.storage": "lfs",
+}
+
+
+@dataclass(frozen=True)
+class Template:
+    gitdir: Path
+    for_agents: Config = field(default_factory=dict)
+    """What the `.git` within a clone has beside."""
+    sparse: Sparse | None = None
+    has_filters: bool = False
+    submodules: dict[str, "Template | None"] = field(default_factory=dict)
+    """By path. None for one that the user has not checked out."""
+
+    @classmethod
+    def make(cls, gitdir: Path, repository: Repository, writes: Sequence[str] = ()) -> Self:
+        """A sparse checkout is widened by the `writes`."""
+        init = ("init", "--bare", "--template=", f"--object-format={repository.hashing()}", gitdir)
+        git(gitdir.parent, *init, env={"GIT_DEFAULT_REF_FORMAT": "files"})
+        (gitdir / "objects/info/alternates").write_text(f"{repository.own('objects')}\n")
+        settings.inherit(gitdir, repository.inheritance())
+
+        checkout = repository.checkout
+        config = settings.config_of(checkout)
+        filters = dict(settings.filters(checkout, config))
+        if store := repository.lfs:
+            filters |= lfs.FILTER | {"lfs.storage": str(store.folder)}
+        sparse = repository.sparse(writes)
+        cone = {"core.sparsecheckout": str(bool(sparse)), "core.sparsecheckoutcone": "false"}
+        settings.configure(gitdir, filters | cone)
+        settings.require_filters(gitdir, config)
+
+        urls, submodules = {}, dict[str, Template | None]()
+        listed = submodules_in(repository.path, f"--blob={repository.start}:.gitmodules")
+        for place, (name, path, url) in enumerate(listed):
+            entry = git(repository.path, "ls-tree", repository.start, "--", f":(literal){path}")
+            if not entry.startswith(SUBMODULE):  # it has been removed, or is plain files now
+                continue
+            key = f"submodule.{name}.url"
+            urls[key] = config.get(key) or _resolved(url, config)
+            submodules[path] = None
+            if (checkout / path / ".git").exists():
+                inner = Repository(checkout / path, "")
+                submodules[path] = cls.make(gitdir.with_name(f"{gitdir.name}-{place}"), inner)
+        for_agents = _FOR_AGENTS | urls | dict(_promisors(config))
+        return cls(gitdir, for_agents, sparse, bool(filters), submodules)
+
+    def renew_agents_git(self, checkout: Checkout, commit: str, as_set_up: Path) -> None:
+        """From `as_set_up`, if that exists. Of the old one, only fetched submodules stay."""
+        theirs = checkout.path / ".git"
+        if theirs.is_symlink() or theirs.is_file():
+            theirs.unlink()
+        for entry in theirs.iterdir() if theirs.is_dir() else ():
+            if entry.is_symlink() or not entry.is_dir():
+                entry.unlink()
+            elif entry.name != "modules":
+                shutil.rmtree(entry)
+        if as_set_up.exists():
+            shutil.copytree(as_set_up, theirs, symlinks=True, dirs_exist_ok=True)
+        else:
+            shutil.copytree(self.gitdir, theirs, dirs_exist_ok=True)
+            settings.configure(theirs, self.for_agents)
+            # Git LFS finds the user's content only beside objects that are named here directly.
+            with (theirs / "objects/info/alternates").open("a") as alternates:
+                alternates.write(f"{checkout.gitdir / 'objects'}\n")
+        (theirs / "HEAD").write_text(f"{commit}\n")
+        for name in ("index", "info/exclude", *["info/sparse-checkout"] * bool(self.sparse)):
+            shutil.copy2(checkout.gitdir / name, theirs / name)
+
+
+def submodules_in(folder: Path, source: str) -> Iterator[tuple[str, str, str]]:
+    """The name, path and URL of each, from a `--blob=` or a `--file=`."""
+    try:
+        listed = git(folder, "config", "--list", "-z", source)
+    except GitError:
+        return
+    config = dict(os.fsdecode(item).partition("\n")[::2] for item in items(listed))
+    for key, path in config.items():
+        if key.startswith("submodule.") and key.endswith(".path"):
+            name = key.removeprefix("submodule.").removesuffix(".path")
+            yield name, path.rstrip("/"), config.get(f"submodule.{name}.url", "")
+
+
+def _resolved(url: str, config: Config) -> str:
+    """A clone has no remote for a relative URL to start from."""
+    if not (url.startswith(("./", "../")) and (origin := config.get("remote.origin.url"))):
+        return url
+    start, slashes, rest = origin.rpartition("//" if "://" in origin else ":")
+    return start + slashes + posixpath.normpath(f"{rest}/{url}")
+
+
+def _promisors(config: Config) -> Iterator[tuple[str, str]]:
+    """In a partial clone, an agent's git fetches what is missing as the user's does."""
+    for name in config:
+        if name.endswith(".promisor") and settings.is_on(config, name):
+            remote = name.removesuffix(".promisor")
+            yield from [(name, "true"), (f"{remote}.pushurl", os.devnull)]
+            yield f"{remote}.url", config.get(f"{remote}.url", "")

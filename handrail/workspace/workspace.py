@@ -1,0 +1,157 @@
+"""A run's git workspace while it is being driven."""
+
+import shutil
+from collections.abc import Iterator, Sequence
+from copy import copy
+from dataclasses import replace
+from pathlib import Path
+from typing import Self
+
+from handrail.address import Address
+from handrail.errors import InputError
+from handrail.models import PASSED, Change, CheckRun, Done, Goal, Receipt, Workspace
+from handrail.process import Sandbox
+from handrail.state import StateView
+from handrail.workspace.clones import Clone, Clones, SetupFailed
+from handrail.workspace.git import Trees
+from handrail.workspace.repository import Repository
+from handrail.workspace.setup import copy_into, files_to_copy
+from handrail.workspace.shell import Shell
+from handrail.workspace.template import Template
+
+ORIGIN = "origin"
+"""In a driver's home: a file that holds the path of the repository."""
+
+
+class GitWorkspace:
+    """Its clones are disposable: the store and the branch hold all that a resume needs."""
+
+    def __init__(
+        self,
+        settings: Workspace,
+        repository: Repository,
+        home: Path,
+        shell: Shell,
+        goal: Goal,
+        db: Address | None,
+    ) -> None:
+        self.settings, self.repository, self.shell, self._home = settings, repository, shell, home
+        self._to_copy = files_to_copy(repository.checkout, settings.copy)
+        home.mkdir(mode=0o700)
+        (home / ORIGIN).write_bytes(bytes(repository.path))
+        if settings.sandbox and not settings.wrapper:
+            launcher = replace(shell.launcher, sandbox=self._sandbox(db))
+            self.shell = replace(shell, launcher=launcher)
+        writes = [*goal.writes, *(glob for task in goal.tasks for glob in task.writes)]
+        template = Template.make(home / "template", repository, writes)
+        self.trees = Trees(shutil.copytree(template.gitdir, home / "trees"))
+        setup = self._set_up if settings.setup or self._to_copy else None
+        self.for_agents = Clones(template, self.trees, settings.repo.name, setup)
+        self.for_checks = self.for_agents.for_checks()
+
+    def check(
+        self, command: str, commit: str, change: Change | None = None, is_exact: bool = False
+    ) -> CheckRun:
+        try:
+            with self.for_checks.at(commit, change, is_exact) as clone:
+                return self.shell.run(command, clone.path)
+        except SetupFailed as failed:
+            if not failed.is_due_to_the_work:
+                raise
+            output = f"[this is the workspace's setup, in a new clone]\n{failed.ran.output}"
+            return failed.ran.model_copy(update={"output": output})
+
+    def is_users(self, file: Path, writes: Sequence[str]) -> bool:
+        """Whether a write to it is one that was meant for a clone."""
+        return not file.is_relative_to(self._home) and self.repository.is_users(file, writes)
+
+    def put_first_on_path(self, roots: Sequence[str]) -> None:
+        """These folders of a clone, for Python."""
+        launcher = self.shell.launcher
+        both = sorted({*launcher.import_roots, *roots})
+        self.shell = replace(self.shell, launcher=replace(launcher, import_roots=both))
+
+    def under(self, shell: Shell) -> Self:
+        """The same clones, with their setup and checks run by this shell."""
+        twin = copy(self)
+        twin.shell = shell
+        twin.for_agents = self.for_agents.set_up_by(twin._set_up)
+        twin.for_checks = self.for_checks.set_up_by(twin._set_up)
+        return twin
+
+    def keep_unlanded(self, view: StateView) -> None:
+        keep_unlanded(view, self.trees, self.repository)
+
+    def _set_up(self, clone: Clone) -> None:
+        copy_into(clone.path, self._to_copy)
+        clone.setup.note_copied(self._to_copy)
+        with clone.being_set_up(command := self.settings.setup):
+            if command and not (ran := self.shell.run(command, clone.path)).passed:
+                raise SetupFailed(ran)
+
+    def _sandbox(self, db: Address | None) -> Sandbox:
+        repository = self.repository
+        spared = {
+            self._home: "the run's clones",
+            repository.checkout.resolve(): "your checkout",
+            repository.own("objects").parent.resolve(): "your repository",
+        }
+        if isinstance(db, Path):
+            beside = (db.with_name(db.name + end) for end in ("", "-wal", "-shm", "-journal"))
+            spared |= dict.fromkeys(beside, "the run's database")
+        for path in self.settings.writable:
+            for place, name in spared.items():
+                if path.is_relative_to(place) or place.is_relative_to(path):
+                    raise InputError(
+                        f"the workspace's writable path {path} overlaps {name}, {place}, which "
+                        "no agent may write to; name a path beside that"
+                    )
+            if not path.exists():
+                path.mkdir(parents=True)
+        return Sandbox.with_caches(self._home, [*spared], self.settings.writable)
+
+
+_UNSAVED = "Edits that turn {} left in its clone"
+_UNLANDED = "Work of turn {} that did not land"
+
+
+def keep_unsaved(clone: Clone, repository: Repository) -> None:
+    """What is in the clone and in no receipt: its turn failed, strayed or was cut short."""
+    if turn := clone.unsaved_turn():
+        if tree := clone.snapshot():
+            subject = _UNSAVED.format(turn.lease_id)
+            commit = Trees(clone.gitdir).commit(tree, turn.base, subject, turn.role)
+            repository.keep(clone.gitdir, commit, turn.lease_id, tree)
+        clone.end_turn()
+
+
+def keep_unlanded(view: StateView, trees: Trees, repository: Repository) -> None:
+    """What is in a receipt. Only once the driving ends is it known what has not landed."""
+    unlanded = {_UNLANDED.format(each.lease_id): each for each in _unlanded(view)}
+    for subject in repository.kept().values() if unlanded else ():
+        unlanded.pop(subject, None)
+    for receipt in unlanded.values():
+        keep_receipt(receipt, trees, repository)
+
+
+def keep_receipt(receipt: Receipt, trees: Trees, repository: Repository) -> None:
+    change = receipt.change
+    if change and (tree := trees.tree(change.base, change)) and tree != change.base:
+        commit = trees.commit(tree, change.base, _UNLANDED.format(receipt.lease_id), receipt.role)
+        repository.keep(trees.gitdir, commit, receipt.lease_id, tree)
+
+
+def _unlanded(view: StateView) -> Iterator[Receipt]:
+    for index, stored in enumerate(view.state["arrivals"]):
+        if not stored.get("change", {}).get("files"):
+            continue
+        receipt = view.receipt(index)
+        progress = view.progress(receipt.task_id)
+        if index == progress.edits:
+            is_unlanded = progress.status not in PASSED
+        else:  # the edits of any other return were carried on, unless they no longer applied
+            latest = view.edits(receipt.task_id)
+            is_carried = latest and {*stored["change"]["files"]} <= {*latest.files}
+            is_unlanded = isinstance(receipt.returned, Done) or not is_carried
+        if is_unlanded:
+            yield receipt
