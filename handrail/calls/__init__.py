@@ -1,4 +1,4 @@
-"""Every LangChain model call in a turn is reserved before and settled after, whoever makes it."""
+"""Meter every LangChain model call in a turn: reserve budget before it, and settle after it."""
 
 from handrail.calls.langchain import install
 from handrail.calls.meter import Meter, TurnFailed, current_meter, mending_cuts, was_cut_off

@@ -1,4 +1,4 @@
-"""One turn's meter, and the life of one model call on it."""
+"""A turn's meter, and the steps of one metered model call."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -18,15 +18,15 @@ from handrail.calls.providers import ProviderError, diagnose
 from handrail.models import Role, Usage
 
 DEFAULT_OUTPUT_TOKENS = 4_096
-_LEAST_OUTPUT_TOKENS = 16  # OpenAI's Responses API refuses a lower limit
-_RECONNECTIONS = 4
+_MIN_OUTPUT_TOKENS = 16  # OpenAI's Responses API refuses a lower limit
+_MAX_RECONNECTIONS = 4
 
-# No tokenizer gets 32 bytes of real text into a token: a server that says so has dropped input.
-_MOST_BYTES_A_TOKEN = 32
+# No tokenizer gets 32 bytes of real text into a token: a server that reports so cut the input.
+_MAX_BYTES_PER_TOKEN = 32
 _LARGE_INPUT = 100_000
 
 _current: ContextVar["Meter | None"] = ContextVar("handrail_meter", default=None)
-_mends_cuts = ContextVar("handrail_mends_cuts", default=False)
+_caller_handles_cut_off = ContextVar("handrail_mends_cuts", default=False)
 
 
 class TurnFailed(Exception):
@@ -34,46 +34,48 @@ class TurnFailed(Exception):
 
 
 def current_meter() -> "Meter | None":
-    """The meter that pays for a call made here, unless a reservation already does."""
+    """Return this turn's meter. Return None outside a turn, and inside `turn.reserve`."""
     return None if is_reserved.get() else _current.get()
 
 
 @contextmanager
 def mending_cuts() -> Iterator[None]:
-    """For a caller that sees for itself whether a reply was cut off."""
-    token = _mends_cuts.set(True)
+    """Declare that the caller handles a reply that was cut off, so the turn need not fail."""
+    token = _caller_handles_cut_off.set(True)
     try:
         yield
     finally:
-        _mends_cuts.reset(token)
+        _caller_handles_cut_off.reset(token)
 
 
 class Meter:
+    """The state that the model calls of one turn share."""
+
     def __init__(self, account: Account, role: Role) -> None:
         self.account, self.role = account, role
         self.bounds = InputBounds()
         self.calls = count(1)
         self.failure: Exception | None = None
-        """What fails the turn, whatever the agent makes of it."""
+        """The error that fails the turn, even if the agent catches it."""
 
     def fail(self, error: Exception) -> NoReturn:
         self.failure = self.failure or error
         raise error
 
     def switch_on(self) -> None:
-        """For this thread or task, and those that inherit its context."""
+        """Meter the calls of this thread or task, and of all that inherit its context."""
         _current.set(self)
 
     def back_off(self, provider_error: ProviderError, failures: int) -> float:
-        """The seconds to wait before the next try. Stops the run if there is no point in one."""
-        is_unreachable = provider_error.remedy == "reconnect" and failures > _RECONNECTIONS
+        """Return the seconds to wait before a retry, or stop the run if a retry cannot help."""
+        is_unreachable = provider_error.remedy == "reconnect" and failures > _MAX_RECONNECTIONS
         if provider_error.remedy == "stop" or is_unreachable:
             self.account.stop_run(f"role {self.role.id!r}: {provider_error.cause}")
         return provider_error.pause(failures)
 
 
 class Call:
-    """Each try takes a new `reservation()`, and ends in `succeeded` or `failed`."""
+    """One model call. Each try takes a new `reservation()`, and ends in `succeeded` or `failed`."""
 
     def __init__(
         self,
@@ -84,51 +86,55 @@ class Call:
     ) -> None:
         role = meter.role
         if role.max_model_calls and next(meter.calls) > role.max_model_calls:
-            said = f"it used its {role.max_model_calls} model calls without finishing"
-            meter.fail(TurnFailed(said))
+            message = f"it used its {role.max_model_calls} model calls without finishing"
+            meter.fail(TurnFailed(f"{message}; raise the role's max_model_calls to allow more"))
         tokens, usd = meter.account.free()
         tariff = pricing.tariff_for(model, role.price, settings)
         if tariff is None and usd is not None:
             meter.account.stop_run(pricing.NO_PRICE.format(role=role.id))
         self.meter, self._tariff = meter, tariff or pricing.FREE
-        self._model, self._settings = providers.accountable(model), settings
+        self._model, self._settings = providers.without_retries(model), settings
         self._request = (str(id(model)), messages, settings)
         self._bound = meter.bounds.bound(*self._request)
-        limits = [role.max_output_tokens, providers.own_limit(model, settings)]
+        limits = [role.max_output_tokens, providers.user_output_limit(model, settings)]
         self._is_limited = any(limits) or (tokens, usd) != (None, None)
-        self._would_miss_a_cut = self._is_limited and not (any(limits) or _mends_cuts.get())
-        """The agent would, as the output limit is ours and not its own."""
+        # An agent that set no output limit would take a cut-off reply for a whole one.
+        expects_cut_off = any(limits) or _caller_handles_cut_off.get()
+        self._fails_if_cut_off = self._is_limited and not expects_cut_off
         self._most = min(filter(None, limits), default=DEFAULT_OUTPUT_TOKENS)
-        self._least = min(_LEAST_OUTPUT_TOKENS, self._most)
+        self._least = min(_MIN_OUTPUT_TOKENS, self._most)
         self._choices = providers.choices(model, settings)
         self._failures = 0
         self.model_type, self._is_wrapper = type(model), False
 
-    def give_way(self) -> None:
-        """The model only wraps others. Their calls are metered, and its own report is not."""
+    def mark_as_wrapper(self) -> None:
+        """Charge nothing for this model: it only calls other models, which are metered."""
         self._is_wrapper = True
         self._reservation.close(Usage(), "it calls other models")
 
     def reservation(self, *, is_stream: bool = False) -> Reservation:
-        """A stream ends only as fast as it is read, so its own turn cannot wait for it."""
-        # The dearest case: no input is read from a cache, and all of it may be written to one.
+        """Return a reservation, not yet taken, for the next try."""
+        # The worst case: no input is read from a cache, and all of it may be written to one.
         bound, most, tariff = self._bound, self._most, self._tariff
-        bare = tariff(input_tokens=bound, output_tokens=0)
+        uncached = tariff(input_tokens=bound, output_tokens=0)
         cached = tariff(input_tokens=bound, output_tokens=0, cache_write_tokens=bound)
-        a_token = (tariff(input_tokens=bound, output_tokens=most) - bare) / most
-        fixed, choices = Usage(tokens=bound, usd=max(bare, cached)), self._choices
-        want = Want(fixed, self._least, most, a_token * choices, choices, not is_stream)
+        usd_per_token = (tariff(input_tokens=bound, output_tokens=most) - uncached) / most
+        fixed, choices = Usage(tokens=bound, usd=max(uncached, cached)), self._choices
+        # A stream ends only when its turn reads it, so that turn cannot wait for the refund.
+        want = Want(fixed, self._least, most, usd_per_token * choices, choices, not is_stream)
         self._reservation = Reservation(self.meter.account, want)
         return self._reservation
 
     def prepared(self) -> tuple[BaseChatModel, dict[str, Any]]:
-        """The model and its settings, held to what was reserved."""
+        """Return the model and its settings, with the output limited to what was reserved."""
         if not self._is_limited:
             return self._model, self._settings
-        return providers.limited(self._model, self._settings, self._reservation.granted.units)
+        return providers.with_output_limit(
+            self._model, self._settings, self._reservation.granted.units
+        )
 
     def succeeded(self, reply: BaseMessage | None) -> bool:
-        """Settle. False if the budget cut the reply short, and it needs a try with more room."""
+        """Settle the try. Return False if the budget cut the reply short, so it needs a retry."""
         usage = reply.usage_metadata if isinstance(reply, AIMessage) else None
         if self._is_wrapper:
             return True
@@ -146,25 +152,25 @@ class Call:
                 cache_write_tokens=details.get("cache_creation") or 0,
             )
             self._reservation.close(Usage(tokens=usage["total_tokens"], usd=usd))
-            self._note_input(usage["input_tokens"])
+            self._record_input(usage["input_tokens"])
         self._reservation.close()
         granted = self._reservation.granted.units
         if not was_cut_off(reply):
             return True
         if granted != self._most:
-            # Only much more room is worth a call. If there is none, reserving ends the turn.
+            # Retry only with twice the room. If the budget lacks that, reserving ends the turn.
             self._least = min(2 * granted, self._most)
             return False
-        if self._would_miss_a_cut:
-            said = (
-                f"a reply was cut off at {granted:,} tokens, the limit under a cap for a model "
-                "that has none of its own; set the role's max_output_tokens"
+        if self._fails_if_cut_off:
+            message = (
+                f"a reply was cut off at {granted:,} tokens, the default output limit when the run "
+                "has a token or dollar cap; set the role's max_output_tokens"
             )
-            self.meter.fail(TurnFailed(said))
+            self.meter.fail(TurnFailed(message))
         return True
 
     def failed(self, error: Exception, *, can_retry: bool = True) -> float:
-        """Settle, and give the seconds to wait before the next try. Raises if there is none."""
+        """Settle the try. Return the seconds to wait before a retry, or else raise `error`."""
         provider_error = diagnose(error)
         self._reservation.close(
             None if provider_error.may_be_billed else Usage(), provider_error.cause
@@ -174,18 +180,19 @@ class Call:
         self._failures += 1
         return self.meter.back_off(provider_error, self._failures)
 
-    def _note_input(self, tokens: int) -> None:
+    def _record_input(self, tokens: int) -> None:
         _, messages, _ = self._request
         text = sum(len(" ".join(message.text.split())) for message in messages)
-        is_truncated = text > max(_LARGE_INPUT, tokens * _MOST_BYTES_A_TOKEN)
+        is_truncated = text > max(_LARGE_INPUT, tokens * _MAX_BYTES_PER_TOKEN)
         if is_truncated and self.meter.role.lane == "reviewer":
-            said = f"the model read only {tokens:,} tokens of {text:,} characters"
-            self.meter.fail(ContextOverflowError(said))
+            problem = f"the model read only {tokens:,} tokens of {text:,} characters"
+            self.meter.fail(ContextOverflowError(problem))
         self.meter.bounds.learn(*self._request, tokens)
 
 
 def was_cut_off(reply: BaseMessage | None) -> bool:
-    said = reply.response_metadata if reply else {}
-    reasons = [said.get(key) for key in ("finish_reason", "stop_reason", "done_reason")]
-    reasons.append((said.get("incomplete_details") or {}).get("reason"))
+    """Return whether the reply stopped because it reached its output limit."""
+    metadata = reply.response_metadata if reply else {}
+    reasons = [metadata.get(key) for key in ("finish_reason", "stop_reason", "done_reason")]
+    reasons.append((metadata.get("incomplete_details") or {}).get("reason"))
     return any(str(why).lower() in ("length", "max_tokens", "max_output_tokens") for why in reasons)

@@ -1,4 +1,4 @@
-"""What a model call may cost: an upper bound on its tokens, and their price."""
+"""Estimate what a model call may cost: an upper bound on its input tokens, and their price."""
 
 import json
 from collections.abc import Callable, Iterator, Sequence
@@ -14,17 +14,18 @@ from pydantic import BaseModel
 from handrail.models import Price
 from handrail.models.spend import dollars
 
-# What a provider wraps around our text. Anthropic's preamble for tools is about 530 tokens.
-_TOKENS_A_REQUEST = 64
-_TOKENS_A_MESSAGE = 16
+# Tokens that a provider adds to our text. Anthropic's preamble for tools is about 530 tokens.
+_TOKENS_PER_REQUEST = 64
+_TOKENS_PER_MESSAGE = 16
 _TOKENS_FOR_TOOLS = 768
 _SENT_SETTINGS = ("tools", "functions", "response_format", "output_config", "system", "text")
 
 
 class InputBounds:
-    """A byte is a loose bound, so what a provider has already counted is not bounded again.
+    """Gives an upper bound on the input tokens of a request.
 
-    Each request of a tool loop begins with the whole of the one before.
+    One token for each byte is a safe but loose bound. Each request of a tool loop begins with the
+    whole request before it, so for that part the provider's own count is used.
     """
 
     def __init__(self) -> None:
@@ -32,50 +33,52 @@ class InputBounds:
 
     def bound(self, model: str, messages: Sequence[BaseMessage], settings: dict[str, Any]) -> int:
         bound = 0
-        for digest, tokens in _beginnings(model, messages, settings):
+        for digest, tokens in _prefixes(model, messages, settings):
             counted = self._counted.get(digest)
-            bound = bound + tokens if counted is None else counted + _TOKENS_A_REQUEST
+            bound = bound + tokens if counted is None else counted + _TOKENS_PER_REQUEST
         return bound
 
     def learn(
         self, model: str, messages: Sequence[BaseMessage], settings: dict[str, Any], tokens: int
     ) -> None:
-        *_, (whole, _) = _beginnings(model, messages, settings)
+        *_, (whole, _) = _prefixes(model, messages, settings)
         self._counted[whole] = tokens
 
 
-def _beginnings(
+def _prefixes(
     model: str, messages: Sequence[BaseMessage], settings: dict[str, Any]
 ) -> Iterator[tuple[bytes, int]]:
-    """For each beginning of the request, its digest and a bound on its last part."""
+    """Yield the digest of each prefix of the request, with a token bound for its last part."""
     sent = _bytes([settings[name] for name in _SENT_SETTINGS if settings.get(name)])
     digest = blake2b(model.encode() + sent)
-    yield digest.digest(), len(sent) + _TOKENS_A_REQUEST + _TOKENS_FOR_TOOLS * bool(sent)
+    yield digest.digest(), len(sent) + _TOKENS_PER_REQUEST + _TOKENS_FOR_TOOLS * bool(sent)
     for message in messages:
         parts = [message.content, message.name or "", getattr(message, "tool_call_id", "")]
         if isinstance(message, AIMessage):
             parts += [*message.tool_calls, *message.invalid_tool_calls]
         digest.update(message.type.encode() + (sent := _bytes(parts)))
-        yield digest.digest(), len(sent) + _TOKENS_A_MESSAGE
+        yield digest.digest(), len(sent) + _TOKENS_PER_MESSAGE
 
 
 def _bytes(parts: list[Any]) -> bytes:
-    texts = (part if isinstance(part, str) else json.dumps(part, default=_shown) for part in parts)
+    texts = (
+        part if isinstance(part, str) else json.dumps(part, default=_to_json) for part in parts
+    )
     return "".join(texts).encode(errors="replace")
 
 
-def _shown(value: object) -> object:
+def _to_json(value: object) -> object:
     is_schema = isinstance(value, type) and issubclass(value, BaseModel)
     return value.model_json_schema() if is_schema else str(value)  # type: ignore[attr-defined]
 
 
 Tariff = Callable[..., float]
-"""Dollars, from `input_tokens`, `output_tokens`, `cache_read_tokens` and `cache_write_tokens`."""
+"""Prices `input_tokens`, `output_tokens`, `cache_read_tokens` and `cache_write_tokens`."""
 
 
 NO_PRICE = (
-    "role {role!r}: the price of its model is not known, so a dollar cap cannot hold. "
-    "Give the role a price: its `input` and `output`, in dollars a million tokens"
+    "role {role!r}: the price of its model is not known, so a dollar cap cannot be enforced. "
+    "Give the role a price: its `input` and `output`, in dollars per million tokens"
 )
 
 
@@ -92,25 +95,26 @@ FREE = flat(Price(input=0, output=0))
 def tariff_for(
     model: BaseChatModel, price: Price | None, settings: dict[str, Any]
 ) -> Tariff | None:
+    """Return the tariff from the role's `price`, or else from the price list, or else None."""
     if price:
         return flat(price)
-    traits = model._get_ls_params(**{"model": settings["model"]} if "model" in settings else {})
-    return listed(traits.get("ls_model_name"), traits.get("ls_provider"))
+    params = model._get_ls_params(**{"model": settings["model"]} if "model" in settings else {})
+    return listed(params.get("ls_model_name"), params.get("ls_provider"))
 
 
 @cache
 def listed(name: str | None, provider: str | None) -> Tariff | None:
-    """The model's tariff in genai-prices' bundled list, which needs no network."""
+    """Return the model's tariff from genai-prices' bundled list, which needs no network."""
     if not name:
         return None
     import genai_prices  # slow to import
 
     # The second try is for another maker's model behind an OpenAI-compatible server.
-    for seller in (provider, None):
+    for provider_id in (provider, None):
 
-        def cost(seller: str | None = seller, **counts: int) -> float:
+        def cost(provider_id: str | None = provider_id, **counts: int) -> float:
             usage = genai_prices.Usage(**counts)
-            price = genai_prices.calc_price(usage, name, provider_id=seller).total_price
+            price = genai_prices.calc_price(usage, name, provider_id=provider_id).total_price
             return dollars(float(price))
 
         with suppress(LookupError):

@@ -1,4 +1,4 @@
-"""What differs between providers: output limits, retries, usage in streams, and errors."""
+"""Handle the differences between providers: output limits, retries, streamed usage and errors."""
 
 import random
 import re
@@ -12,13 +12,17 @@ from langchain_core import exceptions
 from langchain_core.language_models import BaseChatModel
 
 _LIMIT_SETTINGS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "num_predict")
-_PASSED_ON = ("model_kwargs", "extra_body")
+_PASS_THROUGH_FIELDS = ("model_kwargs", "extra_body")
 _LIMIT_FIELDS = ("max_output_tokens", "num_predict")  # Google's and Ollama's
 
 
-def own_limit(model: BaseChatModel, settings: dict[str, Any]) -> int | None:
-    """The output limit that the user's own code gave this call."""
-    places = [settings, settings.get("extra_body"), *(getattr(model, n, None) for n in _PASSED_ON)]
+def user_output_limit(model: BaseChatModel, settings: dict[str, Any]) -> int | None:
+    """Return the lowest output limit that the user's own code set for this call, if any."""
+    places = [
+        settings,
+        settings.get("extra_body"),
+        *(getattr(model, n, None) for n in _PASS_THROUGH_FIELDS),
+    ]
     given = [
         (place or {}).get(name) for place in [*places, vars(model)] for name in _LIMIT_SETTINGS
     ]
@@ -26,25 +30,29 @@ def own_limit(model: BaseChatModel, settings: dict[str, Any]) -> int | None:
 
 
 def choices(model: BaseChatModel, settings: dict[str, Any]) -> int:
-    """The replies that one request asks for. Each may use the whole limit."""
+    """Return how many replies one request asks for. Each may use the whole output limit."""
     asked = settings.get("n") or getattr(model, "n", None)
     return asked if isinstance(asked, int) and hasattr(model, "root_client") else 1
 
 
-def limited(
+def with_output_limit(
     model: BaseChatModel, settings: dict[str, Any], tokens: int
 ) -> tuple[BaseChatModel, dict[str, Any]]:
-    """Every place where a limit was given is overruled, since clients differ in which one wins."""
+    """Override every output limit in the model and settings, as clients differ in which wins."""
 
-    def held(given: dict[str, Any]) -> dict[str, Any]:
+    def capped(given: dict[str, Any]) -> dict[str, Any]:
         return {name: tokens if name in _LIMIT_SETTINGS else v for name, v in given.items()}
 
     fields = type(model).model_fields
-    changes = {name: held(given) for name in _PASSED_ON if (given := getattr(model, name, None))}
+    changes = {
+        name: capped(given)
+        for name in _PASS_THROUGH_FIELDS
+        if (given := getattr(model, name, None))
+    }
     settings = {name: value for name, value in settings.items() if name not in _LIMIT_SETTINGS}
     if settings.get("extra_body"):
-        settings["extra_body"] = held(settings["extra_body"])
-    if hasattr(model, "root_client"):  # OpenAI's Responses API prefers the model's own
+        settings["extra_body"] = capped(settings["extra_body"])
+    if hasattr(model, "root_client"):  # OpenAI's Responses API prefers the model's own field
         return model.model_copy(update={**changes, "max_tokens": tokens}), settings
     if field := next((name for name in _LIMIT_FIELDS if name in fields), None):
         return model.model_copy(update={**changes, field: tokens}), settings
@@ -52,8 +60,8 @@ def limited(
     return model.model_copy(update=changes) if changes else model, settings
 
 
-def accountable(model: BaseChatModel) -> BaseChatModel:
-    """A copy that reports usage in streams, and whose client never retries on its own.
+def without_retries(model: BaseChatModel) -> BaseChatModel:
+    """Return a copy of the model that reports usage in streams and never retries by itself.
 
     A retry after a timeout is a second bill that nobody reserved. The user's object is not changed.
     """
@@ -70,7 +78,7 @@ def accountable(model: BaseChatModel) -> BaseChatModel:
     return model.model_copy(update=changes) if changes else model
 
 
-_LONGEST_PAUSE = 60
+_MAX_PAUSE_SECONDS = 60
 _NO_CREDIT = re.compile(r"insufficient_quota|credit balance|billing_|exceeded your current quota")
 _FATAL = {
     401: "the provider refused the key",
@@ -82,24 +90,29 @@ _FATAL = {
 
 @dataclass(frozen=True)
 class ProviderError:
+    """Describes a failed request and what to do about it. It is not an exception."""
+
     remedy: Literal["retry", "reconnect", "stop", "none"]
-    """`reconnect` is a few retries and then a stop, since the address may simply be wrong."""
+    """`reconnect` means a few retries and then a stop, since the address may simply be wrong."""
     cause: str
-    """In our own words: a provider's message can quote the key."""
+    """The cause in handrail's own words, because a provider's message can quote the API key."""
     may_be_billed: bool
     retry_after: float = 0
 
     def pause(self, failures: int) -> float:
-        """Doubling, with jitter so that the lanes do not all come back at once."""
-        backoff: float = min(2 ** min(failures - 1, 10), _LONGEST_PAUSE) * random.uniform(0.5, 1)
+        """Return the seconds to wait: doubling, with jitter so that turns do not retry together."""
+        backoff: float = min(2 ** min(failures - 1, 10), _MAX_PAUSE_SECONDS) * random.uniform(
+            0.5, 1
+        )
         return max(backoff, self.retry_after + random.random() if self.retry_after else 0)
 
 
 def diagnose(error: BaseException) -> ProviderError:
+    """Classify an exception that a model raised."""
     status = getattr(error, "status_code", None)
     if isinstance(status, int) and status >= 400:
         headers = getattr(getattr(error, "response", None), "headers", {})
-        return from_status(status, str(error), _seconds(headers.get("retry-after", "")))
+        return from_status(status, str(error), _parse_retry_after(headers.get("retry-after", "")))
     if isinstance(error, exceptions.ModelAuthenticationError):
         return from_status(401)
     if isinstance(error, exceptions.ModelRateLimitError):
@@ -115,24 +128,24 @@ def diagnose(error: BaseException) -> ProviderError:
 
 
 def from_status(status: int, message: str = "", retry_after: float = 0) -> ProviderError:
-    """A request that is answered with an error is not billed."""
+    """Classify an HTTP error status. Providers do not bill a request that gets one."""
     fatal = _FATAL[402] if status < 500 and _NO_CREDIT.search(message) else _FATAL.get(status)
     if fatal:
         return ProviderError("stop", f"{fatal} ({status})", may_be_billed=False)
-    # One request that is larger than the limit for a minute will never get through.
-    is_passing = (status in (408, 429) and "Request too large" not in message) or status >= 500
+    # A request that is larger than the rate limit for a whole minute can never succeed.
+    is_temporary = (status in (408, 429) and "Request too large" not in message) or status >= 500
     cause = f"the provider answered {status}"
-    return ProviderError("retry" if is_passing else "none", cause, False, retry_after)
+    return ProviderError("retry" if is_temporary else "none", cause, False, retry_after)
 
 
 def _never_connected(error: BaseException | None) -> bool:
-    """By name, since providers' clients are built on more than one fork of httpx."""
+    # Compare by name, since providers' clients are built on more than one fork of httpx.
     return error is not None and (
         type(error).__name__ == "ConnectError" or _never_connected(error.__cause__)
     )
 
 
-def _seconds(retry_after: str) -> float:
+def _parse_retry_after(retry_after: str) -> float:
     with suppress(ValueError):
         return max(0, float(retry_after))
     with suppress(ValueError, TypeError):

@@ -1,6 +1,6 @@
-"""Running commands so that nothing they start outlives them, or the driver."""
+"""Run commands in a sandbox, and end every process that they leave behind."""
 
-from handrail.process.adoption import ProcessTracker
+from handrail.process.confinement import IsUsers, ProcessTracker, WriteGuard
 from handrail.process.launcher import MAX_PRINTED_BYTES, Launcher, Ran, Watch, environment
 from handrail.process.sandbox import Sandbox
 from handrail.process.trees import end_marked
@@ -8,11 +8,13 @@ from handrail.process.watchdog import marked, new_mark
 
 __all__ = [
     "MAX_PRINTED_BYTES",
+    "IsUsers",
     "Launcher",
     "ProcessTracker",
     "Ran",
     "Sandbox",
     "Watch",
+    "WriteGuard",
     "end_marked",
     "environment",
     "marked",

@@ -1,9 +1,10 @@
-"""Running a script so that it fails when any of its commands fails.
+"""Rewrite a bash script so that it fails when any of its commands fails.
 
-`set -e` does most of that. It overlooks all but the end of a pipeline, a command before `&&` or
-after `!`, and a job that `wait` waits for. `pipefail` is no cure: it fails `yes | head`, and passes
-`! pytest | grep FAILED`. So after each such command the script calls a function that returns its
-true status, and `set -e` acts on that. `bash -n`, which runs nothing, says where a command ends.
+`set -e` does most of that, but it ignores a failure early in a pipeline, before `&&`, after `!`, or
+in a job that `wait` waits for. `pipefail` does not help: it fails `yes | head`, and it passes
+`! pytest | grep FAILED`. So after each such command we insert a call to a function that returns the
+true status, and `set -e` acts on that. To find where a command ends we ask `bash -n`, which only
+parses.
 """
 
 import re
@@ -16,8 +17,8 @@ from functools import lru_cache
 
 from handrail.errors import InputError
 
-# 141 is a writer whose reader had seen enough, and 130, 137 and 143 are a job that was killed. The
-# first argument says what to do about a failure, and the last keeps `$_` as it was.
+# Status 141 means that a pipe's reader stopped early, and 130, 137 and 143 that a job was killed.
+# The first argument of `handrail_status` says what to do on failure. The last one preserves `$_`.
 _FUNCTIONS = """
 shopt -s inherit_errexit 2>/dev/null || set -o posix;
 handrail_status() {
@@ -40,12 +41,12 @@ wait() {
 };
 """
 _PRELUDE = " ".join(_FUNCTIONS.split())  # on one line, so that errors name the user's own lines
-_OVERLOOKED = re.compile(r"[|&!]")
-# Escapes, `$(<file)` and redirections are matched only to be passed over.
+_IGNORED_BY_ERREXIT = re.compile(r"[|&!]")
+# Escapes, `$(<file)` and redirections are matched only to be skipped.
 _ENDINGS = re.compile(
     r"\\.|\$\(<[^()]*\)|[<>]&|&>|\|&|(?P<end>&&|\|\||;;?&?|[&\n]|(?<!\))\)|(?<=[ \t])#)", re.DOTALL
 )
-_DOCUMENT_WITHIN = re.compile(r"[$<>]\((?!\()(?=.*<<|[^)]*<<)")
+_SUBSTITUTION_WITH_HEREDOC = re.compile(r"[$<>]\((?!\()(?=.*<<|[^)]*<<)")
 _BEFORE_PIPESTATUS = re.compile(r"[;&|]*(\s|#.*)*+[^;\n]*PIPESTATUS")
 _BEFORE_A_BRANCH = re.compile(r"(;|#.*)?\s*(then|do)\s")
 
@@ -57,25 +58,28 @@ def bash() -> str:
 
 
 def strict_argv(script: str) -> list[str]:
+    """Return the command line that runs `script` and stops at its first failure."""
     exported = "export -f handrail_status; " * ("export -f" in script)
-    return [bash(), "--norc", "-ec", f"{_PRELUDE} {exported}{_with_statuses(script)}", "bash"]
+    return [bash(), "--norc", "-ec", f"{_PRELUDE} {exported}{_with_status_calls(script)}", "bash"]
 
 
 @lru_cache(maxsize=256)
-def _with_statuses(script: str) -> str:
-    if not _OVERLOOKED.search(script):
+def _with_status_calls(script: str) -> str:
+    if not _IGNORED_BY_ERREXIT.search(script):
         return script
     done, start = list[str](), 0
     for line in re.finditer("\n", script := f"{script}\n"):
         if _parses(text := script[start : line.end()]):
-            done += _pieces(text, script, start) if _OVERLOOKED.search(text) else [text]
+            done += (
+                _insert_calls(text, script, start) if _IGNORED_BY_ERREXIT.search(text) else [text]
+            )
             start = line.end()
     return "".join([*done, script[start:]])
 
 
-def _pieces(text: str, script: str, start: int) -> Iterator[str]:
-    """Whole lines of the script, from `start`, with a call after each of their commands."""
-    unsafe = list(_substitutions_with_documents(text))
+def _insert_calls(text: str, script: str, start: int) -> Iterator[str]:
+    """Yield `text`, the lines of `script` from `start`, with a status call after each command."""
+    unsafe = list(_substitutions_with_heredocs(text))
     ends = [
         end
         for end in _ENDINGS.finditer(text)
@@ -85,22 +89,22 @@ def _pieces(text: str, script: str, start: int) -> Iterator[str]:
         and _ends_a_command(text, end)
     ]
     done = 0
-    for place, end in enumerate(ends):
+    for index, end in enumerate(ends):
         yield (command := text[done : end.start()])
         done = end.end()
         call = f'handrail_status {_on_failure(command, text, end)} "$_"'
         if end[0] == "&":
             yield f" && {call}" * ("|" in command) + ' & handrail_jobs[BASH_SUBSHELL]+=" $! "; '
-        elif end[0] == "||" or (end[0] == "&&" and _must_stay_whole(text, ends[place:])):
+        elif end[0] == "||" or (end[0] == "&&" and _must_stay_whole(text, ends[index:])):
             yield f" && {call} {end[0]}"
         else:  # before `&&`, but not before `;`, `set -e` is off even within a loop
             yield f"; {call} {end[0]}"
     yield text[done:]
 
 
-def _substitutions_with_documents(text: str) -> Iterator[range]:
-    """bash 5.2 loses a `;` that follows a here-document within `$( )`."""
-    for opening in _DOCUMENT_WITHIN.finditer(text):
+def _substitutions_with_heredocs(text: str) -> Iterator[range]:
+    """Yield each `$( )` that holds a here-document, after which bash 5.2 would lose a `;`."""
+    for opening in _SUBSTITUTION_WITH_HEREDOC.finditer(text):
         start = opening.start()
         closings = (each.end() for each in re.compile(r"\)").finditer(text, start))
         end = next((end for end in closings if _parses(f": {text[start:end]}")), start)
@@ -109,9 +113,10 @@ def _substitutions_with_documents(text: str) -> Iterator[range]:
 
 
 def _on_failure(command: str, text: str, end: re.Match[str]) -> str:
-    """In a condition, a pipeline that failed only before its end is neither true nor false.
+    """Return the first argument for `handrail_status`.
 
-    After `!`, a program that could not start has shown nothing.
+    In a condition, a pipeline that failed before its last command is neither true nor false, so the
+    script exits. After `!`, a program that could not start must not count as a success.
     """
     if _BEFORE_A_BRANCH.match(text, end.start()):
         return "exit"
@@ -119,24 +124,24 @@ def _on_failure(command: str, text: str, end: re.Match[str]) -> str:
 
 
 def _ends_a_command(text: str, end: re.Match[str]) -> bool:
-    """Another command may follow there, and a stray `fi` may not, as it could within quotes."""
+    # Within quotes anything parses, so a stray `fi` must also fail to parse.
     before, after = text[: end.start()], text[end.start() :]
     return _parses(f"{before}; : {after}") and not _parses(f"{before}; fi {after}")
 
 
 def _must_stay_whole(text: str, ends: list[re.Match[str]]) -> bool:
-    """Whether the `&&` list that goes on at the first of these ends in `||` or `&`."""
-    ours = (end for end in ends if end[0] != "&&" and _parses(text[ends[0].end() : end.start()]))
-    return any(end[0] in ("||", "&") for end in ends) and next(ours, [""])[0] in ("||", "&")
+    """Return whether the `&&` list that continues at `ends[0]` finishes with `||` or `&`."""
+    outer = (end for end in ends if end[0] != "&&" and _parses(text[ends[0].end() : end.start()]))
+    return any(end[0] in ("||", "&") for end in ends) and next(outer, [""])[0] in ("||", "&")
 
 
 def _parses(text: str) -> bool:
     argv = [bash(), "--norc", "-O", "extglob", "-n"]
     whole = ("{ " + text.removesuffix("\n") + "\n}").encode()
-    # In no turn's context, and out of a Ctrl-C's reach.
-    ran = Context().run(
+    # The empty context keeps the process out of any turn, and the new session away from Ctrl-C.
+    result = Context().run(
         subprocess.run, argv, input=whole, capture_output=True, env={}, start_new_session=True
     )
-    if -ran.returncode in (signal.SIGINT, signal.SIGTERM):  # a shutdown signals every process
+    if -result.returncode in (signal.SIGINT, signal.SIGTERM):  # a shutdown signals every process
         return _parses(text)
-    return not (ran.returncode or ran.stderr)
+    return not (result.returncode or result.stderr)

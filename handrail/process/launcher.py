@@ -1,4 +1,4 @@
-"""Running one command: an agent, a check or a setup."""
+"""Run one command, such as an agent, a check or a setup, and collect its output."""
 
 import mmap
 import os
@@ -26,11 +26,11 @@ from handrail.threads import CancelScope, OutOfTime, Stopped, spawn
 
 MAX_PRINTED_BYTES = 256_000_000
 
-_SECONDS_BETWEEN_LOOKS = 0.05
+_POLL_SECONDS = 0.05
 _SECONDS_TO_REPORT = 3
-_BYTES_A_LOOK = 4_000_000
+_READ_BYTES = 4_000_000
 
-# Inside a git hook these point at the user's repository, and would take a clone's commands there.
+# Inside a git hook these point at the user's repository, so git in a clone would act on that.
 _GIT_LOCATIONS = {
     "GIT_ALTERNATE_OBJECT_DIRECTORIES",
     "GIT_COMMON_DIR",
@@ -44,50 +44,53 @@ _GIT_LOCATIONS = {
 
 @dataclass(frozen=True)
 class Ran:
+    """The result of a command."""
+
     exit_code: int | None
-    """None if its leash ended it."""
+    """None if the command ran out of time or was cancelled."""
     stdout: str
     stderr: str
     is_cut: bool
     """Whether standard output was longer than could be kept."""
     has_flooded: bool
-    """Whether it was ended for printing more than `MAX_PRINTED_BYTES`."""
+    """Whether the command was ended for printing more than `MAX_PRINTED_BYTES`."""
     was_interrupted: bool
-    """Whether its watch stopped it."""
+    """Whether `Watch.must_stop` ended the command."""
 
     def require_exit(self, cancel_scope: CancelScope) -> None:
-        """Raise `Stopped` or `OutOfTime` if that is how it ended."""
+        """Raise `Stopped` or `OutOfTime` if the command was cancelled or ran out of time."""
         if self.exit_code is None:
             raise Stopped if cancel_scope.is_stopping else OutOfTime
 
 
 @dataclass(frozen=True)
 class Watch:
-    """For a command whose output is read as it comes. It gets a SIGINT before it is ended."""
+    """Lets a caller read a running command's output and stop the command, first with SIGINT."""
 
     stdout: Path
     must_stop: Callable[[], bool]
 
 
 def environment() -> dict[str, str]:
+    """Return this process's environment, without the variables that point git at a repository."""
     return {name: value for name, value in os.environ.items() if name not in _GIT_LOCATIONS}
 
 
 @dataclass(frozen=True)
 class Launcher:
-    """What all the commands of one driver have in common."""
+    """Runs commands with the settings that all the commands of one driver share."""
 
     mark: str
     wrapper: Sequence[str] = ()
-    """Goes in front of each, with `{workdir}` filled in."""
+    """A prefix for each command, with `{workdir}` filled in."""
     import_roots: Sequence[str] = ()
     """Folders of the working directory that go first on Python's path."""
     env: Mapping[str, str] = field(default_factory=dict)
     show: Show | None = None
-    """Gets what they print, as it comes. Not the output that a `Watch` reads."""
+    """Receives the commands' output as it is printed, except the output that a `Watch` reads."""
     sandbox: Sandbox | None = None
     on_denied: Callable[[str], object] = lambda advice: None
-    """Is told when a command complains as it would of a write that the sandbox has denied."""
+    """Receives advice for the user when a command's error may come from the sandbox."""
 
     def run(
         self,
@@ -101,12 +104,12 @@ class Launcher:
         env: dict[str, str] | None = None,
         watch: Watch | None = None,
     ) -> Ran:
-        """Run to the end or to the leash's, and keep at most `keep` bytes of each stream."""
+        """Run the command until it exits or the scope ends. Keep `keep` bytes of each stream."""
         cancel_scope.check()
-        own, older = new_mark(), psutil.pids()
+        own_mark, older = new_mark(), psutil.pids()
         with (
             self._temp_folder() as temp,
-            TemporaryFile() as given,
+            TemporaryFile() as input_file,
             watch.stdout.open("w+b") if watch else TemporaryFile() as out,
             TemporaryFile() as err,
             ExitStack() as pipes,
@@ -123,19 +126,19 @@ class Launcher:
                     echo.catch_up()
                 return has_flooded() or bool(watch and watch.must_stop())
 
-            given.write(stdin.encode(errors="replace"))
-            given.seek(0)
-            settings = environment() | (env or {}) | self._settings(cwd, temp)
-            settings |= marked(self.mark, own)
+            input_file.write(stdin.encode(errors="replace"))
+            input_file.seek(0)
+            variables = environment() | (env or {}) | self._variables(cwd, temp)
+            variables |= marked(self.mark, own_mark)
             to_out = pipes.enter_context(_pipe_to(out))
             to_err = to_out if merged else pipes.enter_context(_pipe_to(err))
 
-            def start(around: list[str]) -> subprocess.Popen[bytes]:
+            def start(prefix: list[str]) -> subprocess.Popen[bytes]:
                 return subprocess.Popen(
-                    [*around, *argv],
+                    [*prefix, *argv],
                     cwd=cwd,
-                    env=settings,
-                    stdin=given,
+                    env=variables,
+                    stdin=input_file,
                     stdout=to_out,
                     stderr=to_err,
                     start_new_session=True,
@@ -157,14 +160,14 @@ class Launcher:
                     with suppress(OSError):
                         os.killpg(process.pid, signal.SIGINT)
                     wait([exited], _SECONDS_TO_REPORT)
-                end_marked(own, process.pid, older)
+                end_marked(own_mark, process.pid, older)
                 pipes.close()
                 for echo in echoes:
                     echo.catch_up()
             is_cut, flooded = out.seek(0, os.SEEK_END) > keep, has_flooded()
-            stdout, stderr = _ends(out, keep), _ends(err, keep)
-            complaint = stdout + stderr if exit_code or watch else stderr
-            if advice := self.sandbox and advice_on(complaint):
+            stdout, stderr = _read_truncated(out, keep), _read_truncated(err, keep)
+            errors = stdout + stderr if exit_code or watch else stderr
+            if advice := self.sandbox and advice_on(errors):
                 self.on_denied(advice)
                 stderr += f"\n[{advice}]"
             return Ran(exit_code, stdout, stderr, is_cut, flooded, was_interrupted)
@@ -180,26 +183,26 @@ class Launcher:
         finally:
             shutil.rmtree(folder, ignore_errors=True)
 
-    def _settings(self, cwd: Path, temp: Path | None) -> dict[str, str]:
+    def _variables(self, cwd: Path, temp: Path | None) -> dict[str, str]:
         first = [str(cwd / root) for root in self.import_roots]
         path = os.pathsep.join(filter(None, [*first, os.environ.get("PYTHONPATH")]))
-        settings = {**self.env, "PWD": str(cwd), **(temp_settings(temp) if temp else {})}
-        return settings | ({"PYTHONPATH": path} if first else {})
+        variables = {**self.env, "PWD": str(cwd), **(temp_settings(temp) if temp else {})}
+        return variables | ({"PYTHONPATH": path} if first else {})
 
 
 @contextmanager
 def _pipe_to(file: IO[bytes]) -> Iterator[int]:
-    """Given the file itself, a command would empty it with `> /dev/stdout`."""
+    """Yield a pipe into `file`. Given the file itself, `> /dev/stdout` would empty it."""
     (reading, writing), is_over = os.pipe(), Event()
 
     def copy() -> None:
         with open(reading, "rb", buffering=0) as pipe:  # noqa: PTH123
             is_last = False
-            # It never waits for the pipe to close, as a child that was missed may hold it open.
+            # Never wait for the pipe to close: a child that escaped may hold it open.
             while not is_last:
                 is_last = is_over.is_set()
-                if ready([reading], 0 if is_last else _SECONDS_BETWEEN_LOOKS):
-                    if not (more := pipe.read(_BYTES_A_LOOK)):
+                if ready([reading], 0 if is_last else _POLL_SECONDS):
+                    if not (more := pipe.read(_READ_BYTES)):
                         return
                     file.write(more)
                     file.flush()
@@ -214,13 +217,15 @@ def _pipe_to(file: IO[bytes]) -> Iterator[int]:
 
 
 class _Echo:
+    """Shows the text that is added to a file."""
+
     def __init__(self, stream: IO[bytes], show: Show) -> None:
         self._stream, self._show, self._read = stream, show, 0
         self._decoder = text_decoder()
 
     def catch_up(self) -> None:
-        # The pipe is copied to the file's own offset, which must not move.
-        if more := os.pread(self._stream.fileno(), _BYTES_A_LOOK, self._read):
+        # `pread` does not move the file's offset, at which `_pipe_to` writes.
+        if more := os.pread(self._stream.fileno(), _READ_BYTES, self._read):
             self._read += len(more)
             self._show(self._decoder.decode(more))
 
@@ -228,8 +233,8 @@ class _Echo:
 def _must_end(
     exited: Future[int], cancel_scope: CancelScope, must_stop: Callable[[], bool]
 ) -> bool:
-    """True if it must be ended, and False once it has exited."""
-    while not wait([exited], _SECONDS_BETWEEN_LOOKS).done:
+    """Wait for the command. Return False when it exits, or True as soon as `must_stop` does."""
+    while not wait([exited], _POLL_SECONDS).done:
         cancel_scope.check()
         if cancel_scope.seconds_left() <= 0:
             raise OutOfTime
@@ -237,21 +242,21 @@ def _must_end(
             return True
     if {-exited.result(), exited.result() - 128} & {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}:
         # A shutdown signals every process at once. If the driver's own signal follows, the command
-        # was cut short and has not failed.
+        # was interrupted and has not failed.
         with suppress(OutOfTime):
             cancel_scope.within(1).wait_for_stop()
     return False
 
 
-def _ends(stream: IO[bytes], keep: int) -> str:
-    """All of it, or else its start and its end, where a test runner sums up."""
+def _read_truncated(stream: IO[bytes], keep: int) -> str:
+    """Return the whole output or, if too long, its start and its end, where tests are summed up."""
     size = stream.seek(0, os.SEEK_END)
     stream.seek(0)
     if size <= keep:
         return stream.read(size).decode(errors="replace")
     with mmap.mmap(stream.fileno(), size, access=mmap.ACCESS_READ) as output:
-        keys = Secrets()  # half of one could not be hidden later
-        left, _ = keys.around(output, keep // 4)
-        _, right = keys.around(output, size - keep + keep // 4)
+        secrets = Secrets()  # never cut through a secret: half of it could not be hidden later
+        left, _ = secrets.around(output, keep // 4)
+        _, right = secrets.around(output, size - keep + keep // 4)
         gap = f"\n[{right - left:,} bytes left out]\n".encode()
         return (output[:left] + gap + output[right:]).decode(errors="replace")

@@ -1,9 +1,9 @@
-"""Finding and ending whole process trees.
+"""Find and end whole process trees.
 
-A process group is too easy to leave. So each tree carries a mark in its environment, which a daemon
-inherits like any child, and which can still be found when the driver is dead.
+A process can easily leave its process group. So each tree carries a mark, a random string in its
+environment. Even a daemon inherits the mark, and it can still be found after the driver has died.
 
-The warden runs this file as a script, so it imports nothing of handrail's.
+The watchdog runs this file as a script, so it must not import from handrail.
 """
 
 import os
@@ -19,18 +19,18 @@ import psutil
 MARKS = "HANDRAIL_STARTED_BY"
 
 _SECONDS_TO_END = 1.0
-# SIGTERM first, on which git removes its locks. A process may fork while it is being killed.
+# SIGTERM lets git remove its locks. SIGKILL repeats, as a process may fork while it is killed.
 _SIGNALS = (signal.SIGTERM, *[signal.SIGKILL] * 5)
 
 
 def end_marked(mark: str, leader: int | None = None, older: Collection[int] = ()) -> None:
-    """End what carries the mark or is in the `leader`'s session, with its descendants.
+    """End each process that has the mark or is in the `leader`'s session, and its descendants.
 
-    The pids in `older` were there before the mark was, and need no look.
+    The pids in `older` existed before the mark did, so they are skipped.
     """
     found: set[psutil.Process] = set()
     for number in _SIGNALS:
-        found = {each for each in found if _is_alive(each)} | _trees(mark, leader, older)
+        found = {each for each in found if _is_alive(each)} | _find(mark, leader, older)
         if not found:
             return
         # Parents first: a shell that sees its child die goes on to its next command.
@@ -42,22 +42,22 @@ def end_marked(mark: str, leader: int | None = None, older: Collection[int] = ()
             time.sleep(0.005)
 
 
-def _trees(mark: str, leader: int | None, older: Collection[int]) -> set[psutil.Process]:
-    below: defaultdict[int, list[psutil.Process]] = defaultdict(list)
+def _find(mark: str, leader: int | None, older: Collection[int]) -> set[psutil.Process]:
+    children: defaultdict[int, list[psutil.Process]] = defaultdict(list)
     roots = []
     for pid in set(psutil.pids()).difference(older, [os.getpid()]):
         with suppress(psutil.Error, OSError):
             process = psutil.Process(pid)
-            below[process.ppid()].append(process)
-            below[os.getsid(pid)].append(process)
+            children[process.ppid()].append(process)
+            children[os.getsid(pid)].append(process)
             if mark in process.environ().get(MARKS, "").split():
                 roots.append(process)
     found: set[psutil.Process] = set()
-    pending = roots + (below[leader] if leader else [])
+    pending = roots + (children[leader] if leader else [])
     while pending:
         if (process := pending.pop()) not in found:
             found.add(process)
-            pending += below[process.pid]
+            pending += children[process.pid]
     return set(filter(_is_alive, found))
 
 

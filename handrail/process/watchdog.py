@@ -1,6 +1,6 @@
-"""A small process that waits for this one to die, and then ends all that it had marked.
+"""A small process that waits for this process to die, and then ends every marked process.
 
-Without it, a coding agent would go on spending from a `kill -9` until somebody resumed the run.
+Without it, a coding agent would keep spending after a `kill -9`, until somebody resumed the run.
 """
 
 import atexit
@@ -14,7 +14,7 @@ from contextvars import Context
 
 from handrail.process import trees
 
-# A shell costs next to nothing while it waits. Its input ends only when this process does.
+# A waiting shell costs almost nothing. Its input closes only when this process ends.
 _SCRIPT = 'read -r _; exec "$@"'
 
 
@@ -23,12 +23,12 @@ def new_mark() -> str:
 
 
 def marked(*marks: str) -> dict[str, str]:
-    """What to add to a command's environment. The marks of a driver around this one stay."""
+    """Return the variable that marks a command, keeping any marks from an outer driver."""
     inherited = os.environ.get(trees.MARKS, "").split()
-    return {trees.MARKS: " ".join([*inherited, _warden.mark(), *marks])}
+    return {trees.MARKS: " ".join([*inherited, _watchdog.mark(), *marks])}
 
 
-class _Warden:
+class _Watchdog:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._mark = new_mark()
@@ -36,27 +36,27 @@ class _Warden:
 
     def mark(self) -> str:
         with self._lock:
-            # In an empty context, so that no turn adopts it.
+            # The empty context keeps the watchdog from being tracked as a turn's process.
             self._process = self._process or Context().run(self._start)
         return self._mark
 
-    def dismiss(self) -> None:
+    def shut_down(self) -> None:
         if process := self._process:
-            with suppress(KeyboardInterrupt):  # then it is left to the warden
+            with suppress(KeyboardInterrupt):  # if interrupted, the watchdog does the rest
                 trees.end_marked(self._mark)
                 process.kill()
                 process.communicate()
 
-    def leave_to_parent(self) -> None:
-        """A fork that kept the pipe open would hide its parent's death."""
+    def reset_after_fork(self) -> None:
+        # A fork that kept the pipe open would hide its parent's death from the watchdog.
         if self._process and self._process.stdin:
             self._process.stdin.close()
         self._lock, self._mark, self._process = threading.Lock(), new_mark(), None
 
     def _start(self) -> subprocess.Popen[bytes]:
-        ending = [sys.executable, "-P", trees.__file__, self._mark]
+        cleanup = [sys.executable, "-P", trees.__file__, self._mark]
         return subprocess.Popen(
-            ["/bin/sh", "-c", _SCRIPT, "handrail", *ending],
+            ["/bin/sh", "-c", _SCRIPT, "handrail", *cleanup],
             cwd="/",
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
@@ -65,6 +65,6 @@ class _Warden:
         )
 
 
-_warden = _Warden()
-atexit.register(_warden.dismiss)
-os.register_at_fork(after_in_child=_warden.leave_to_parent)
+_watchdog = _Watchdog()
+atexit.register(_watchdog.shut_down)
+os.register_at_fork(after_in_child=_watchdog.reset_after_fork)

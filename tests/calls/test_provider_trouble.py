@@ -1,4 +1,4 @@
-"""Through the real OpenAI and Anthropic clients, against a server on loopback."""
+"""Provider errors, through the real OpenAI and Anthropic clients and a server on loopback."""
 
 import socket
 from datetime import UTC, datetime, timedelta
@@ -55,7 +55,7 @@ def awaiting(model):
 
 
 @pytest.mark.parametrize("agent", [lambda model: model, create_agent, streaming, awaiting])
-def test_passing_trouble_backs_off_and_costs_no_attempt_and_no_money(
+def test_a_temporary_error_backs_off_and_costs_no_attempt_and_no_money(
     agent, client, provider, pauses
 ):
     provider.script = [Error(429), Error(500), Error(529), Error(503), "Hi"]
