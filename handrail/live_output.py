@@ -1,4 +1,4 @@
-"""An agent's output as it comes, for whoever is watching its lane."""
+"""Send an agent's output, as it is printed, to whoever is watching its lane."""
 
 import codecs
 import io
@@ -12,14 +12,14 @@ from weakref import WeakKeyDictionary
 
 Show = Callable[[str], object]
 Screen = Callable[[str, str], object]
-"""Gets the id of a turn's lease, and more of its output."""
+"""Receives the id of a turn's lease, and the next piece of the turn's output."""
 
-_CHARACTERS_A_CALL = 200
+_MAX_TOOL_CALL_CHARACTERS = 200
 
 
 @dataclass(frozen=True, eq=False)
 class Source:
-    """Where printed text comes from. Each turn is one, so its pieces can be put together."""
+    """The origin of printed text. Each turn has its own, so that its pieces can be joined."""
 
     show: Show | None = None
 
@@ -29,7 +29,7 @@ _source: ContextVar[Source] = ContextVar("handrail_source", default=_NO_TURN)
 
 
 def switch_on(show: Show | None) -> None:
-    """For this thread or task, and those that inherit its context."""
+    """Send to `show` the output of this thread or task, and of all that inherit its context."""
     _source.set(Source(show))
 
 
@@ -42,7 +42,7 @@ def current() -> Show | None:
 
 
 def tool_use(name: object, arguments: object) -> str:
-    return f"> {f'{name} {arguments}'[:_CHARACTERS_A_CALL]}\n"
+    return f"> {f'{name} {arguments}'[:_MAX_TOOL_CALL_CHARACTERS]}\n"
 
 
 def text_decoder() -> codecs.IncrementalDecoder:
@@ -53,7 +53,7 @@ def text_decoder() -> codecs.IncrementalDecoder:
 def routing_prints(out: Show | None = None, err: Show | None = None) -> Iterator[None]:
     """Send what a Python agent prints, as text or as bytes, to its lane if that is watched.
 
-    All else goes to `out` and `err`, which by default are the streams as they were.
+    Other output goes to `out` and `err`, or by default to the original streams.
     """
     with (
         redirect_stdout(_routed(1, out or sys.stdout.write)),
@@ -62,29 +62,29 @@ def routing_prints(out: Show | None = None, err: Show | None = None) -> Iterator
         yield
 
 
-def _routed(number: int, elsewhere: Show) -> TextIO:
+def _routed(fd: int, fallback: Show) -> TextIO:
     return io.TextIOWrapper(
-        _Routed(number, elsewhere), "utf-8", "backslashreplace", write_through=True
+        _RoutedStream(fd, fallback), "utf-8", "backslashreplace", write_through=True
     )
 
 
-class _Routed(io.BufferedIOBase):
-    def __init__(self, number: int, elsewhere: Show) -> None:
-        self.name = "<stdout>" if number == 1 else "<stderr>"
-        self._number, self._elsewhere = number, elsewhere
+class _RoutedStream(io.BufferedIOBase):
+    def __init__(self, fd: int, fallback: Show) -> None:
+        self.name = "<stdout>" if fd == 1 else "<stderr>"
+        self._fd, self._fallback = fd, fallback
         self._decoders: WeakKeyDictionary[Source, codecs.IncrementalDecoder] = WeakKeyDictionary()
 
     def write(self, data: Any) -> int:
-        given = memoryview(data).tobytes()
+        raw = memoryview(data).tobytes()
         decoder = self._decoders.setdefault(source(), text_decoder())
-        (current() or self._elsewhere)(decoder.decode(given))
-        return len(given)
+        (current() or self._fallback)(decoder.decode(raw))
+        return len(raw)
 
     def writable(self) -> bool:
         return True
 
     def fileno(self) -> int:
-        return self._number
+        return self._fd
 
     def close(self) -> None:
-        """It stays open: other turns print to it, and log handlers keep it."""
+        """Stay open, because other turns print to this stream and log handlers keep it."""

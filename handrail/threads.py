@@ -19,7 +19,7 @@ THREAD_NAME = "handrail"
 
 
 class Clock:
-    """The time that caps and back-off go by. A test can put its own methods on `clock`."""
+    """The source of time for caps and back-off. A test can replace the methods of `clock`."""
 
     def now(self) -> float:
         return time.monotonic()
@@ -58,16 +58,16 @@ class Stopped(Exception):
 
 
 class OutOfTime(Exception):
-    """The leash's deadline passed."""
+    """The deadline of a `CancelScope` passed."""
 
     def __init__(self, work: Future[Any] | None = None) -> None:
         self.work = work
-        """What was being waited for, and may yet finish."""
+        """The work that was being waited for. It may still finish."""
 
 
 @dataclass(frozen=True)
 class CancelScope:
-    """What a job runs under: the run's stop signal, a deadline, and a loop for async agents."""
+    """Limits a job's waits by the run's stop signal and a deadline. Async agents use `loop`."""
 
     loop: asyncio.AbstractEventLoop | None = None
     seconds_left: Callable[[], float] = lambda: math.inf
@@ -75,17 +75,17 @@ class CancelScope:
     _cancelled: Future[None] = field(default_factory=Future)
 
     def within(self, seconds: float, excused: Callable[[], float] = lambda: 0) -> "CancelScope":
-        """With a deadline, which is put off by the seconds that are `excused`."""
+        """Return a scope whose deadline is `seconds` from now, plus the `excused` seconds."""
         deadline = clock.now() + seconds
         return replace(self, seconds_left=lambda: deadline + excused() - clock.now())
 
     def begin_stop(self) -> None:
-        """Say that the run is stopping. What is under way may still finish."""
+        """Signal that the run is stopping. Work in progress may still finish."""
         with suppress(InvalidStateError):
             self._stopping.set_result(None)
 
     def cancel(self) -> None:
-        """End every wait on this leash and on those made from it."""
+        """Raise `Stopped` in every wait on this scope, and on the scopes made from it."""
         self.begin_stop()
         with suppress(InvalidStateError):
             self._cancelled.set_result(None)
@@ -99,6 +99,7 @@ class CancelScope:
         return work.done()
 
     def check(self) -> None:
+        """Raise `Stopped` if the scope has been cancelled."""
         if self._cancelled.done():
             raise Stopped
 
@@ -107,6 +108,7 @@ class CancelScope:
         return self._stopping.done()
 
     def wait_for(self, work: Future[T]) -> T:
+        """Return the result of `work`, unless `Stopped` or `OutOfTime` is raised first."""
         either: list[Future[Any]] = [work, self._cancelled]
         while not work.done():
             self.check()
@@ -117,7 +119,7 @@ class CancelScope:
 
 
 def spawn(work: Callable[[], T]) -> Future[T]:
-    """Run `work` in a daemon thread. A pool's threads would be joined at exit, however stuck."""
+    """Run `work` in a daemon thread. A pool's thread, if stuck, would keep Python from exiting."""
     future: Future[T] = Future()
     future.set_running_or_notify_cancel()
 
@@ -132,7 +134,7 @@ def spawn(work: Callable[[], T]) -> Future[T]:
 
 
 async def in_thread(work: Callable[[], T], on_cancel: Callable[[], object] | None = None) -> T:
-    """Await blocking work. If cancelled, tell it to end and wait until it has, or else leave it."""
+    """Await blocking work. If cancelled, call `on_cancel` and wait, or without one abandon it."""
     future = asyncio.wrap_future(spawn(partial(copy_context().run, work)))
     try:
         while not future.done():  # ipykernel acts on an interrupt only when its loop next wakes
@@ -151,7 +153,7 @@ _loops: list[asyncio.AbstractEventLoop] = []
 
 
 def background_loop() -> asyncio.AbstractEventLoop:
-    """One loop for the life of the process, so an async agent can keep a client between runs."""
+    """Return the process's one background loop, so async agents can keep clients between runs."""
     with _loop_lock:
         if not _loops:
             _loops.append(asyncio.new_event_loop())
@@ -159,14 +161,17 @@ def background_loop() -> asyncio.AbstractEventLoop:
         return _loops[0]
 
 
-_ORDERLY = 2  # a third signal acts as it would have, in case the driver itself is stuck
+_MAX_HANDLED_SIGNALS = 2  # a third has its usual effect, in case the driver itself is stuck
 
 
 @contextmanager
 def calling_on_signals(
     stop: Callable[[], None], insist_on: Collection[signal.Signals] = ()
 ) -> Iterator[list[int]]:
-    """Gives the signals caught. One that the program handles or ignores itself is left alone."""
+    """Call `stop` on SIGINT, SIGTERM or SIGHUP, and yield the list of the signals caught.
+
+    A signal that the program already handles or ignores is left alone, unless it is in `insist_on`.
+    """
     caught: list[int] = []
     is_main = threading.current_thread() is threading.main_thread()
     before = {
@@ -182,7 +187,7 @@ def calling_on_signals(
 
     def catch(number: int, _: object) -> None:
         caught.append(number)
-        if len(caught) > _ORDERLY:
+        if len(caught) > _MAX_HANDLED_SIGNALS:
             restore()
             signal.raise_signal(number)
         stop()

@@ -1,4 +1,4 @@
-"""OpenTelemetry spans, if the program has set up a tracer provider. Otherwise nothing is loaded."""
+"""Record OpenTelemetry spans. Nothing is imported unless the program set up a tracer provider."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -16,41 +16,44 @@ def is_on() -> bool:
 
 @contextmanager
 def span(name: str, attributes: Attributes) -> Iterator[Callable[[Attributes], None]]:
-    """Gives a way to add attributes. No span holds text that a user or an agent wrote."""
+    """Open a span, and yield a function that adds attributes. Never add user or agent text."""
     if not is_on():
         yield lambda more: None
         return
     from opentelemetry import trace
 
     with trace.get_tracer("handrail").start_as_current_span(
-        name, attributes=_given(attributes), record_exception=False, set_status_on_exception=False
+        name,
+        attributes=_without_none(attributes),
+        record_exception=False,
+        set_status_on_exception=False,
     ) as opened:
 
-        def note(more: Attributes) -> None:
-            opened.set_attributes(_given(more))
+        def set_attributes(more: Attributes) -> None:
+            opened.set_attributes(_without_none(more))
             if more.get("error.type"):
                 opened.set_status(trace.StatusCode.ERROR)
 
         try:
-            yield note
+            yield set_attributes
         except BaseException as error:
-            note({"error.type": type(error).__name__})
+            set_attributes({"error.type": type(error).__name__})
             raise
 
 
 def current() -> object:
-    """What `carry_on` needs, in another thread, to put its spans under the present one."""
+    """Return the trace context, to pass to `carry_on` in another thread."""
     return sys.modules["opentelemetry.context"].get_current() if is_on() else None
 
 
 def carry_on(context: object) -> None:
-    """For the rest of this thread or task."""
+    """Make `context` the parent of all later spans in this thread or task."""
     if context is not None:
         sys.modules["opentelemetry.context"].attach(context)
 
 
 def carrier() -> dict[str, str]:
-    """The present span as text, for another process."""
+    """Return the trace context as text, to pass to `carried` in another process."""
     fields: dict[str, str] = {}
     if is_on():
         from opentelemetry import propagate
@@ -60,7 +63,7 @@ def carrier() -> dict[str, str]:
 
 
 def carried(fields: dict[str, str]) -> object:
-    """As `current` would have been, where the `carrier` was made."""
+    """Return the trace context that `carrier` turned into text."""
     if not is_on():
         return None
     from opentelemetry import propagate
@@ -68,5 +71,5 @@ def carried(fields: dict[str, str]) -> object:
     return propagate.extract(fields)
 
 
-def _given(attributes: Attributes) -> dict[str, Any]:
+def _without_none(attributes: Attributes) -> dict[str, Any]:
     return {name: value for name, value in attributes.items() if value is not None}

@@ -1,4 +1,4 @@
-"""One budget for all lanes: tokens and dollars are reserved before they are spent."""
+"""One budget for all the turns of a run: tokens and dollars are reserved before they are spent."""
 
 from handrail.budget.budget import Account, Budget, OutOfBudget, Want
 from handrail.budget.reservation import Reservation, is_reserved

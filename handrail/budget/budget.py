@@ -1,4 +1,8 @@
-"""A run's budget, and each turn's account on it: may the turn spend now, wait, or must it end?"""
+"""A run's budget, and each turn's account on it.
+
+A turn reserves before it spends, and settles afterwards, which refunds the unused part. If a
+reservation does not fit, the turn waits for other turns' refunds, or ends if none can help.
+"""
 
 import math
 import threading
@@ -18,7 +22,7 @@ from handrail.threads import Stopwatch, clock
 
 @dataclass(frozen=True)
 class Want:
-    """A fixed amount, plus as many units as fit, from `least` up to `most`.
+    """A request to reserve a fixed amount, plus as many units as fit, from `least` up to `most`.
 
     For a model call, a unit is one token of output.
     """
@@ -26,28 +30,30 @@ class Want:
     fixed: Usage
     least: int = 0
     most: int = 0
-    usd_a_unit: float = 0.0
-    tokens_a_unit: float = 1
+    usd_per_unit: float = 0.0
+    tokens_per_unit: float = 1
     settles_itself: bool = False
-    """True of a call that ends whatever else its turn is waiting for."""
+    """Whether the call will finish and settle even while its turn waits for other budget."""
 
     def usage(self, units: int) -> Usage:
         return self.fixed + Usage(
-            tokens=int(units * self.tokens_a_unit), usd=units * self.usd_a_unit
+            tokens=int(units * self.tokens_per_unit), usd=units * self.usd_per_unit
         )
 
 
-LATE = "after its turn had been given up"
+LATE_NOTE = "after its turn had been given up"
 
 
 class Fit(NamedTuple):
+    """How much of a `Want` fits under the caps."""
+
     units: int
-    """Negative if not even the least fits."""
+    """Negative if not even `Want.least` fits. Then `short_of` names the cap."""
     short_of: BudgetCap | None = None
 
 
 class Budget:
-    """Each change is in the journal before it takes effect.
+    """What a run has spent and may spend. Each change is in the journal before it takes effect.
 
     The budget of a team that is nested in a turn has that turn's account as its `outer`.
     """
@@ -56,44 +62,45 @@ class Budget:
         self.journal, self.limits, self.outer = journal, limits, outer
         self.changed: threading.Condition = outer.budget.changed if outer else threading.Condition()
         self.accounts: dict[Account, Payer] = {}
-        """The open ones that draw on it, nested ones too, each with who pays."""
+        """The open accounts, including those of nested runs, each with its payer in this run."""
         self.spent = Usage()
         self.spent_on: defaultdict[str, Usage] = defaultdict(Usage)
         self.spent_by: defaultdict[str, Usage] = defaultdict(Usage)
         self.dearest: defaultdict[str, Usage] = defaultdict(Usage)
         """Each role's largest charge."""
-        self.elsewhere: list[Reserved] = []
+        self.held_elsewhere: list[Reserved] = []
         """What the turns of other processes hold."""
         self._catch_up()
 
-    def books(self) -> AbstractContextManager[object]:
-        """Within it the totals are up to date, and nobody else changes them."""
+    def up_to_date(self) -> AbstractContextManager[object]:
+        """Return a lock under which the totals are current and nobody else changes them."""
         return self.changed
 
-    def wait_until(self, holds: Callable[[], bool]) -> None:
-        """With `changed` held."""
-        self.changed.wait_for(holds)
+    def wait_until(self, condition: Callable[[], bool]) -> None:
+        """Block until the condition is true. The caller must hold `changed`."""
+        self.changed.wait_for(condition)
 
     def reserve(self, payer: Payer, usage: Usage) -> int:
         return self.journal.reserve(payer, usage)
 
-    def note_stuck(self, reservation: int, *, is_stuck: bool) -> None:
-        """The accounts of one process see that for themselves."""
+    def set_stuck(self, reservation: int, *, is_stuck: bool) -> None:
+        """Tell other processes that a reservation's turn is waiting. Here there are none."""
 
     def charge(
         self, payer: Payer, usage: Usage, basis: str, note: str, closes: tuple[int, Usage] | None
     ) -> None:
-        """`closes` is its reservation, and what that was for."""
+        """Record a charge. `closes` is the id and amount of the reservation that it settles."""
         with self.journal.alone():
             if closes and not self.journal.release(payer, closes[0]):
-                usage, note = usage.beyond(closes[1]), LATE
+                # It was already charged in full as abandoned, so only an overrun is left.
+                usage, note = usage.beyond(closes[1]), LATE_NOTE
                 if usage == Usage():
                     return
             self.journal.charge(payer, usage, basis, note)
         self._count_own(payer, usage)
 
     def caps(self, payer: Payer) -> dict[BudgetCap, float]:
-        """Those that bind this payer."""
+        """Return the caps that apply to this payer."""
         limits = self.limits
         caps: dict[BudgetCap, float | None] = {
             "max_tokens": limits.max_tokens,
@@ -104,10 +111,10 @@ class Budget:
         return {name: cap for name, cap in caps.items() if cap}
 
     def totals(self, payer: Payer, more: Iterable[tuple[Payer, Usage]]) -> dict[BudgetCap, float]:
-        """What each cap is held against, once this much more is spent."""
+        """Return the total that counts against each cap, if `more` were spent too."""
         tokens, run = self.spent.tokens, self.spent.usd
         task, role = self.spent_on[payer.task_id].usd, self.spent_by[payer.role].usd
-        for other, usage in more:  # in bare numbers, as there may be one for each of many lanes
+        for other, usage in more:  # plain numbers are faster, and there may be many turns
             tokens += usage.tokens
             if usd := usage.usd:
                 run += usd
@@ -120,17 +127,19 @@ class Budget:
             "max_role_usd": dollars(role),
         }
 
-    def fit(self, want: Want, payer: Payer, held: "dict[Account, Usage]", *, of_all: bool) -> Fit:
-        """How many units fit, if the accounts keep hold of this much, and other processes too."""
+    def fit(
+        self, want: Want, payer: Payer, held: "dict[Account, Usage]", *, all_processes: bool
+    ) -> Fit:
+        """Return how many units fit beside `held` and, if asked, what other processes hold."""
         more = [(self.accounts[each], held[each]) for each in held if each in self.accounts]
-        more += [(each.payer, each.usage) for each in self.elsewhere if of_all]
+        more += [(each.payer, each.usage) for each in self.held_elsewhere if all_processes]
         used, units = self.totals(payer, more), want.most
         for name, cap in self.caps(payer).items():
             is_tokens = name == "max_tokens"
             fixed = want.fixed.tokens if is_tokens else want.fixed.usd
             room = dollars(cap - used[name] - fixed)
-            if a_unit := want.tokens_a_unit if is_tokens else want.usd_a_unit:
-                units = min(units, math.floor(round(room / a_unit, 6)))
+            if per_unit := want.tokens_per_unit if is_tokens else want.usd_per_unit:
+                units = min(units, math.floor(round(room / per_unit, 6)))
             if room < 0 or units < want.least:
                 return Fit(-1, name)
         return Fit(units)
@@ -153,7 +162,7 @@ class Budget:
 
 
 class OutOfBudget(BaseException):
-    """Ends the turn. It is no `Exception`, so that an agent's retry loop does not swallow it."""
+    """Ends the turn. It is not an `Exception`, so that an agent's retry loop does not catch it."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -163,29 +172,30 @@ class Hold:
     usage: Usage
     units: int
     ids: list[int]
-    """Its row in the journal of each level."""
+    """The reservation's id in the journal of each of `Account.levels`."""
     settles_itself: bool
 
 
 class Account:
-    """One turn's dealings with its run's budget, and with that of every run around it."""
+    """One turn's reservations and charges, on its run's budget and on that of every outer run."""
 
     def __init__(self, budget: Budget, payer: Payer) -> None:
         self.budget, self._payer = budget, payer
         self.levels: list[Account] = [self, *(budget.outer.levels if budget.outer else ())]
+        """This account, then the account of each turn that this run is nested in."""
         self._outermost = self.levels[-1].budget
         self.ending: Starved | Halt | None = None
-        """Set once the turn has been ended, whatever its agent goes on to return."""
+        """Why the budget ended the turn. It overrides whatever the agent returns."""
         self.on_close: list[Callable[[], None]] = []
         self.excused = Stopwatch()
-        """Time spent waiting for refunds or for a provider, which is not the turn's own."""
+        """Time spent waiting for refunds or for a provider, which `turn_seconds` leaves out."""
         self._holds: set[Hold] = set()
         self._held = Usage()
         """The sum of the holds, which every other turn reads as it reserves."""
-        self._given_up: set[Hold] = set()
+        self._abandoned_holds: set[Hold] = set()
         self.spent = Usage()
         self.needed: dict[str, float] = {}
-        """The lowest of each cap that would have admitted all this."""
+        """The lowest of each cap that would have allowed all of this turn's reservations."""
         self._waiting = 0
         self._closed = threading.Event()
         with budget.changed:
@@ -193,9 +203,9 @@ class Account:
                 level.budget.accounts[self] = level._payer
 
     def free(self) -> tuple[int | None, float | None]:
-        """The tokens and dollars that are not spent, under the tightest caps. None is no cap."""
+        """Return the unspent tokens and dollars under the tightest caps. None means no cap."""
         tokens, usd = [], []
-        with self._dealing(), self._outermost.books():
+        with self._locked(), self._outermost.up_to_date():
             for level in self.levels:
                 spent = level.budget.totals(level._payer, ())
                 for name, cap in level.budget.caps(level._payer).items():
@@ -206,17 +216,17 @@ class Account:
         return min(tokens, default=None), min(usd, default=None)
 
     def reserve(self, want: Want, *, patient: bool = True) -> Hold | None:
-        """Reserve, or raise `OutOfBudget`. None means that a refund is worth waiting for."""
-        with self._dealing():
+        """Reserve, or raise `OutOfBudget`. If `patient`, return None when a refund could help."""
+        with self._locked():
             self._require_open()
-            with self._outermost.books():
+            with self._outermost.up_to_date():
                 if patient and self._should_wait(want):
                     return None
-                units = self._grant(want, self._all_held(), of_all=True)
-                self._note_need(self._held_for_good() + want.usage(want.least))
+                units = self._grant(want, self._all_held(), all_processes=True)
+                self._record_need(self._held_while_waiting() + want.usage(want.least))
                 usage = want.usage(units)
                 outermost = self._outermost.reserve(self.levels[-1]._payer, usage)
-            # Only now, as a nested run may be kept in the file that was locked.
+            # Outside the lock, since a nested run may be stored in the file that was locked.
             ids = [level.budget.reserve(level._payer, usage) for level in self.levels[:-1]]
             ids.append(outermost)
             self._holds.add(hold := Hold(usage, units, ids, want.settles_itself))
@@ -225,7 +235,7 @@ class Account:
 
     def wait(self, want: Want) -> None:
         """Block until `reserve` is worth another try."""
-        with self.excused, self._dealing():
+        with self.excused, self._locked():
             self._count_waiting(1)
             self._outermost.wait_until(lambda: self._is_over() or not self._should_wait(want))
             self._count_waiting(-1)
@@ -237,38 +247,38 @@ class Account:
 
     def settle(self, hold: Hold, usage: Usage | None, note: str = "") -> None:
         """Charge what was used. With no figure, the reservation counts in full."""
-        with self._dealing():
+        with self._locked():
             if hold in self._holds:
                 used = usage or hold.usage
-                self._note_need(used.beyond(used.beyond(hold.usage)))  # an overrun needs no room
+                self._record_need(used.beyond(used.beyond(hold.usage)))  # an overrun needs no room
                 self._charge(used, "settled" if usage else "estimated", note, hold)
-            elif usage and hold in self._given_up:
-                self._given_up.remove(hold)
+            elif usage and hold in self._abandoned_holds:
+                self._abandoned_holds.remove(hold)
                 if (more := usage.beyond(hold.usage)) != Usage():
-                    self._charge(more, "settled", LATE, None)
+                    self._charge(more, "settled", LATE_NOTE, None)
 
     def charge(self, usage: Usage) -> None:
-        """For usage that is only known afterwards."""
-        with self._dealing():
+        """Charge usage that was not reserved, because it is only known afterwards."""
+        with self._locked():
             self._charge(usage, "settled", "", None)
 
     def require_room(self) -> None:
-        """For an agent that cannot reserve: end the turn unless something is left to spend."""
-        with self._dealing(), self._outermost.books():
+        """End the turn if nothing is left to spend. This is for an agent that cannot reserve."""
+        with self._locked(), self._outermost.up_to_date():
             self._require_open()
-            self._grant(Want(Usage(tokens=1, usd=1e-9)), {}, of_all=False)
+            self._grant(Want(Usage(tokens=1, usd=1e-9)), {}, all_processes=False)
 
     def stop_run(self, detail: str) -> NoReturn:
-        """For what no other turn would fare better with, such as a bad key."""
+        """Stop the run, for a problem that every turn would have, such as a bad API key."""
         self._halt(RunReason.PROVIDER, detail)
         raise OutOfBudget(detail)
 
     def close(self) -> None:
-        """The turn is over, and all that is nested in it. What runs on can reserve no more."""
+        """Close this account and those nested in it. Open reservations are charged in full."""
         with self.budget.changed:
             for account in [each for each in self.budget.accounts if self in each.levels]:
-                account._given_up |= account._holds
-                # What the journal cannot take stays reserved there, and counts as uncertain.
+                account._abandoned_holds |= account._holds
+                # If the journal fails, the rest stay reserved there and later count as uncertain.
                 with suppress(StorageError):
                     for hold in sorted(account._holds, key=lambda hold: hold.ids):
                         account.settle(hold, None)
@@ -280,8 +290,8 @@ class Account:
             callback()
 
     @contextmanager
-    def _dealing(self) -> Iterator[None]:
-        """A store's failure is not the agent's, whatever the agent makes of the error."""
+    def _locked(self) -> Iterator[None]:
+        """Hold the budget's lock. A storage error stops the run, even if the agent catches it."""
         with self.budget.changed:
             try:
                 yield
@@ -301,25 +311,25 @@ class Account:
         self._waiting += more
         for hold in self._holds:
             if not hold.settles_itself:
-                self._outermost.note_stuck(hold.ids[-1], is_stuck=bool(self._waiting))
+                self._outermost.set_stuck(hold.ids[-1], is_stuck=bool(self._waiting))
 
     def _charge(self, usage: Usage, basis: str, note: str, hold: Hold | None) -> None:
-        for place, level in enumerate(self.levels):
-            closes = (hold.ids[place], hold.usage) if hold else None
+        for index, level in enumerate(self.levels):
+            closes = (hold.ids[index], hold.usage) if hold else None
             level.budget.charge(level._payer, usage, basis, note, closes)
             level.spent += usage
         self._holds.discard(hold)
         self._held = sum((each.usage for each in self._holds), Usage())
         self.budget.changed.notify_all()
 
-    def _note_need(self, more: Usage) -> None:
+    def _record_need(self, more: Usage) -> None:
         for level in self.levels:
             for name, total in level.budget.totals(level._payer, [(level._payer, more)]).items():
                 if total > level.needed.get(name, 0):
                     level.needed[name] = total
 
-    def _grant(self, want: Want, held: "dict[Account, Usage]", *, of_all: bool) -> int:
-        fit, level = self._fit(want, held, of_all=of_all)
+    def _grant(self, want: Want, held: "dict[Account, Usage]", *, all_processes: bool) -> int:
+        fit, level = self._fit(want, held, all_processes=all_processes)
         if fit.short_of:
             needs = level.spent + self._held + want.usage(want.least)
             level.ending = Starved(cap=fit.short_of, needs=needs)
@@ -335,28 +345,32 @@ class Account:
 
     def _should_wait(self, want: Want) -> bool:
         held = self._all_held()
-        # Turns that all wait on each other would never refund anything, nor would this one.
+        # Avoid a deadlock: if every turn that holds budget is waiting, no refund will come.
         here = (each._will_refund(is_waiting=each in self.levels) for each in held)
-        if not any(here) and all(each.is_stuck for each in self._outermost.elsewhere):
+        if not any(here) and all(each.is_stuck for each in self._outermost.held_elsewhere):
             return False
-        own = {each: each._held_for_good() for each in self.levels}
-        now, at_best = self._fit(want, held, of_all=True), self._fit(want, own, of_all=False)
+        own = {each: each._held_while_waiting() for each in self.levels}
+        now, at_best = (
+            self._fit(want, held, all_processes=True),
+            self._fit(want, own, all_processes=False),
+        )
         return now[0].units < at_best[0].units
 
     def _will_refund(self, *, is_waiting: bool) -> bool:
         return not (is_waiting or self._waiting) or any(hold.settles_itself for hold in self._holds)
 
-    def _held_for_good(self) -> Usage:
+    def _held_while_waiting(self) -> Usage:
         return sum((hold.usage for hold in self._holds if not hold.settles_itself), Usage())
 
     def _all_held(self) -> "dict[Account, Usage]":
         return {each: each._held for each in self._outermost.accounts if each._holds}
 
     def _fit(
-        self, want: Want, held: "dict[Account, Usage]", *, of_all: bool
+        self, want: Want, held: "dict[Account, Usage]", *, all_processes: bool
     ) -> tuple[Fit, "Account"]:
-        """The tightest fit, and the level that has it."""
+        """Return the tightest fit of all the levels, and the level that has it."""
         fits = [
-            (each.budget.fit(want, each._payer, held, of_all=of_all), each) for each in self.levels
+            (each.budget.fit(want, each._payer, held, all_processes=all_processes), each)
+            for each in self.levels
         ]
         return min(fits, key=lambda found: found[0].units)

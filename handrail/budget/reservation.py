@@ -1,4 +1,4 @@
-"""What `turn.reserve` returns."""
+"""The context manager that `turn.reserve` returns."""
 
 import asyncio
 from contextvars import ContextVar
@@ -9,11 +9,15 @@ from handrail.models import Usage
 from handrail.threads import spawn
 
 is_reserved: ContextVar[bool] = ContextVar("handrail_is_reserved", default=False)
-"""True inside a reservation's `with`, where a model call is paid for and must not be again."""
+"""True inside a reservation's `with`, where the meter must not charge a model call again."""
 
 
 class Reservation:
-    """Enter it before a model call, and settle it after. Unsettled, it counts in full."""
+    """Budget that is set aside for one model call.
+
+    Enter it with `with` or `async with` before the call, and call `settle` afterwards. A
+    reservation that is never settled is charged in full.
+    """
 
     def __init__(self, account: Account, want: Want) -> None:
         self._account, self._want = account, want
@@ -23,11 +27,21 @@ class Reservation:
     @property
     def granted(self) -> Hold:
         if self._hold is None:
-            raise RuntimeError("use it as `with turn.reserve(...) as charge:`")
+            raise RuntimeError(
+                "this reservation is not open: use it as `with turn.reserve(...) as charge:`"
+            )
         return self._hold
 
     def settle(self, tokens: int | None = None, usd: float | None = None) -> None:
-        """Say what the call really used. A figure that is left out counts as it was reserved."""
+        """Charge what the call really used, and refund the rest of the reservation.
+
+        Args:
+            tokens: The tokens used. By default, the tokens that were reserved.
+            usd: The dollars spent. By default, the dollars that were reserved.
+
+        Raises:
+            RuntimeError: If it is called twice, or outside the reservation's `with` block.
+        """
         reserved = self.granted.usage
         if self._is_settled:
             raise RuntimeError("this reservation is closed: settle it once, inside its `with`")
@@ -39,7 +53,8 @@ class Reservation:
         )
 
     def take(self) -> Self:
-        # Blocking an event loop would stop the very turns whose refunds are awaited.
+        """Reserve, and wait for other turns' refunds if they could make room."""
+        # Never block an event loop: the turns that would refund may be running on it.
         while not self._try(patient=not _on_event_loop()):
             self._account.wait(self._want)
         return self

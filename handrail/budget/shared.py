@@ -1,4 +1,4 @@
-"""A run's budget as one of its workers sees it, while others spend from it too."""
+"""A run's budget in a worker process, while other workers spend from it too."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,38 +9,40 @@ from handrail.models import Limits, Usage
 from handrail.store import Payer, Store
 from handrail.store.workers import IN_FORCE, OrderStage
 
-_SECONDS_BETWEEN_LOOKS = 0.25
+_POLL_SECONDS = 0.25
 
 
 class SharedBudget(Budget):
+    """A `Budget` that reads the journal again before each decision."""
+
     def __init__(self, store: Store, run_id: str, limits: Limits) -> None:
         self.orders, self.payloads = store.orders(run_id), store.payloads(run_id)
         self._last_charge = self._last_terms = 0
         super().__init__(store.journal(run_id), limits)
 
     @contextmanager
-    def books(self) -> Iterator[None]:
+    def up_to_date(self) -> Iterator[None]:
         with self.changed, self.journal.alone():
             self._catch_up()
             ours = {payer.ticket for payer in self.accounts.values()}
-            self.elsewhere = [
+            self.held_elsewhere = [
                 each for each in self.journal.reserved() if each.payer.ticket not in ours
             ]
             yield
 
-    def wait_until(self, holds: Callable[[], bool]) -> None:
+    def wait_until(self, condition: Callable[[], bool]) -> None:
         while True:
-            with self.books():
-                if holds():
+            with self.up_to_date():
+                if condition():
                     return
-            self.changed.wait(_SECONDS_BETWEEN_LOOKS)
+            self.changed.wait(_POLL_SECONDS)
 
     def reserve(self, payer: Payer, usage: Usage) -> int:
         self.require_order(payer.ticket, *IN_FORCE)
         return super().reserve(payer, usage)
 
-    def note_stuck(self, reservation: int, *, is_stuck: bool) -> None:
-        """Or turns on two workers could wait for each other's refunds."""
+    def set_stuck(self, reservation: int, *, is_stuck: bool) -> None:
+        # Without this, turns on two workers could wait for each other's refunds for ever.
         self.journal.set_stuck(reservation, is_stuck=is_stuck)
 
     def require_order(self, ticket: str, *stages: OrderStage) -> None:
@@ -48,7 +50,7 @@ class SharedBudget(Budget):
             raise StorageError("the turn has been taken from this worker")
 
     def _count_own(self, payer: Payer, usage: Usage) -> None:
-        """It is counted when it is read back with the others'."""
+        """Do nothing: `_catch_up` counts this worker's charges together with all the others."""
 
     def _catch_up(self) -> None:
         for charge in self.journal.charges(after=self._last_charge):

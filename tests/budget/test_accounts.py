@@ -1,4 +1,4 @@
-"""The sums behind admission, with no graph around them."""
+"""The arithmetic of budgets and accounts, tested without a graph."""
 
 import asyncio
 
@@ -6,7 +6,7 @@ import pytest
 
 from handrail import Limits, StorageError
 from handrail.budget import Account, Budget, OutOfBudget, Reservation, Want, is_reserved
-from handrail.budget.budget import LATE
+from handrail.budget.budget import LATE_NOTE
 from handrail.models import Starved, Usage
 from handrail.store import Payer, Store
 from handrail.store.journal import Reserved
@@ -66,7 +66,7 @@ def test_each_dollar_cap_counts_what_its_own_hold(limits, units, store):
     spend(account, usd=0.5)
     for task, role, usd in [("a", "writer", 0.5), ("a", "critic", 2), ("b", "writer", 4)]:
         account_of(budget, task, role).reserve(want(usd=usd))
-    hold = account.reserve(want(least=1, most=100, usd_a_unit=0.5), patient=False)
+    hold = account.reserve(want(least=1, most=100, usd_per_unit=0.5), patient=False)
     assert hold.usage == Usage(tokens=units, usd=units / 2)
 
 
@@ -93,13 +93,15 @@ def test_what_a_turn_needed_is_the_most_that_it_ever_asked_for(store):
 @pytest.mark.parametrize("usd", [0.3, 0.39])
 def test_noise_in_a_float_costs_no_unit_and_a_part_of_one_is_none(usd, store):
     account = account_of(budget_of(store, max_usd=usd))
-    assert account.reserve(want(least=1, most=9, usd_a_unit=0.1)).units == 3
+    assert account.reserve(want(least=1, most=9, usd_per_unit=0.1)).units == 3
 
 
 @pytest.mark.parametrize(("is_stuck", "waits"), [(False, True), (True, False)])
 def test_what_other_processes_hold_is_waited_for_unless_it_is_stuck(is_stuck, waits, store):
     budget = budget_of(store, max_tokens=100)
-    budget.elsewhere = [Reserved(Payer("b/1", "b", "writer", "ticket"), Usage(tokens=60), is_stuck)]
+    budget.held_elsewhere = [
+        Reserved(Payer("b/1", "b", "writer", "ticket"), Usage(tokens=60), is_stuck)
+    ]
     hold = account_of(budget).reserve(want(least=1, most=50))
     assert (hold and hold.units) == (None if waits else 40)
     account_of(budget).require_room()  # a command goes by what is spent
@@ -110,7 +112,7 @@ def test_a_command_starts_on_the_least_that_is_left_and_not_on_nothing(cap, stor
     budget = budget_of(store, **{f"max_{cap}": 10})
     account = account_of(budget)
     account.charge(Usage(**{cap: 9 if cap == "tokens" else 9.99}))
-    budget.elsewhere = [Reserved(Payer("b/1", "b", "writer"), Usage(tokens=5, usd=5), False)]
+    budget.held_elsewhere = [Reserved(Payer("b/1", "b", "writer"), Usage(tokens=5, usd=5), False)]
     account.require_room()
     account.charge(Usage(**{cap: 1 if cap == "tokens" else 0.01}))
     with pytest.raises(OutOfBudget):
@@ -118,17 +120,17 @@ def test_a_command_starts_on_the_least_that_is_left_and_not_on_nothing(cap, stor
 
 
 def test_a_turn_that_waits_tells_other_processes_which_of_its_holds_are_stuck(store, monkeypatch):
-    budget, told = budget_of(store, max_tokens=100), []
-    monkeypatch.setattr(budget, "note_stuck", lambda *row, is_stuck: told.append((*row, is_stuck)))
+    budget, calls = budget_of(store, max_tokens=100), []
+    monkeypatch.setattr(budget, "set_stuck", lambda *row, is_stuck: calls.append((*row, is_stuck)))
     ours, theirs = account_of(budget), account_of(budget, "b")
     stuck, _ = ours.reserve(want(10)), ours.reserve(want(10, settles_itself=True))
     refundable = theirs.reserve(want(70))
     waits = [spawn(lambda: ours.wait(want(50))) for _ in range(2)]
-    until(lambda: len(told) == 2)
+    until(lambda: len(calls) == 2)
     theirs.settle(refundable, Usage())
     for wait in waits:
         wait.result(PATIENCE)
-    assert told == [(*stuck.ids, is_stuck) for is_stuck in (True, True, True, False)]
+    assert calls == [(*stuck.ids, is_stuck) for is_stuck in (True, True, True, False)]
 
 
 def test_an_async_reservation_sleeps_until_the_refund(store, monkeypatch):
@@ -153,7 +155,7 @@ def test_holds_that_outlive_their_turn_count_in_full_and_an_overrun_on_top(store
     account.close()
     for hold, used in zip(holds * 2, [Usage(tokens=15), Usage(tokens=5), None] * 2, strict=True):
         account.settle(hold, used)
-    assert bill(store) == [*((n, "estimated", "") for n in (10, 20, 30)), (5, "settled", LATE)]
+    assert bill(store) == [*((n, "estimated", "") for n in (10, 20, 30)), (5, "settled", LATE_NOTE)]
     assert store.journal("run").reserved() == []
 
 
@@ -163,7 +165,7 @@ def test_a_hold_that_another_process_has_charged_is_not_charged_again(store):
     store.journal("run").charge_abandoned()
     for hold, used in zip(holds, (4, 13), strict=True):
         account.settle(hold, Usage(tokens=used))
-    assert bill(store) == [(10, "uncertain", ""), (10, "uncertain", ""), (3, "settled", LATE)]
+    assert bill(store) == [(10, "uncertain", ""), (10, "uncertain", ""), (3, "settled", LATE_NOTE)]
 
 
 def test_a_store_that_fails_stops_the_run_and_the_turn_can_still_close(store):
@@ -177,7 +179,7 @@ def test_a_store_that_fails_stops_the_run_and_the_turn_can_still_close(store):
     assert account.is_closed
 
 
-def test_a_nested_budget_shares_its_parents_lock_and_the_dearest_charge_is_by_dollars(store):
+def test_a_nested_budget_shares_its_parents_lock_and_the_largest_charge_is_by_dollars(store):
     outer = budget_of(store)
     inner = budget_of(store, account_of(outer))
     for tokens, usd in [(10, 2), (50, 1)]:
