@@ -129,9 +129,8 @@ class Call:
         """Return the model and its settings, with the output limited to what was reserved."""
         if not self._is_limited:
             return self._model, self._settings
-        return providers.with_output_limit(
-            self._model, self._settings, self._reservation.granted.units
-        )
+        tokens = self._reservation.granted.units
+        return providers.with_output_limit(self._model, self._settings, tokens)
 
     def succeeded(self, reply: BaseMessage | None) -> bool:
         """Settle the try. Return False if the budget cut the reply short, so it needs a retry."""

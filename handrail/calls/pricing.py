@@ -61,13 +61,11 @@ def _prefixes(
 
 
 def _bytes(parts: list[Any]) -> bytes:
-    texts = (
-        part if isinstance(part, str) else json.dumps(part, default=_to_json) for part in parts
-    )
+    texts = (part if isinstance(part, str) else json.dumps(part, default=_plain) for part in parts)
     return "".join(texts).encode(errors="replace")
 
 
-def _to_json(value: object) -> object:
+def _plain(value: object) -> object:
     is_schema = isinstance(value, type) and issubclass(value, BaseModel)
     return value.model_json_schema() if is_schema else str(value)  # type: ignore[attr-defined]
 

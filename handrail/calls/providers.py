@@ -12,17 +12,13 @@ from langchain_core import exceptions
 from langchain_core.language_models import BaseChatModel
 
 _LIMIT_SETTINGS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "num_predict")
-_PASS_THROUGH_FIELDS = ("model_kwargs", "extra_body")
+_FORWARDED = ("model_kwargs", "extra_body")  # fields that a client copies into its request
 _LIMIT_FIELDS = ("max_output_tokens", "num_predict")  # Google's and Ollama's
 
 
 def user_output_limit(model: BaseChatModel, settings: dict[str, Any]) -> int | None:
     """Return the lowest output limit that the user's own code set for this call, if any."""
-    places = [
-        settings,
-        settings.get("extra_body"),
-        *(getattr(model, n, None) for n in _PASS_THROUGH_FIELDS),
-    ]
+    places = [settings, settings.get("extra_body"), *(getattr(model, n, None) for n in _FORWARDED)]
     given = [
         (place or {}).get(name) for place in [*places, vars(model)] for name in _LIMIT_SETTINGS
     ]
@@ -44,11 +40,7 @@ def with_output_limit(
         return {name: tokens if name in _LIMIT_SETTINGS else v for name, v in given.items()}
 
     fields = type(model).model_fields
-    changes = {
-        name: capped(given)
-        for name in _PASS_THROUGH_FIELDS
-        if (given := getattr(model, name, None))
-    }
+    changes = {name: capped(given) for name in _FORWARDED if (given := getattr(model, name, None))}
     settings = {name: value for name, value in settings.items() if name not in _LIMIT_SETTINGS}
     if settings.get("extra_body"):
         settings["extra_body"] = capped(settings["extra_body"])
@@ -78,7 +70,7 @@ def without_retries(model: BaseChatModel) -> BaseChatModel:
     return model.model_copy(update=changes) if changes else model
 
 
-_MAX_PAUSE_SECONDS = 60
+_LONGEST_PAUSE = 60
 _NO_CREDIT = re.compile(r"insufficient_quota|credit balance|billing_|exceeded your current quota")
 _FATAL = {
     401: "the provider refused the key",
@@ -101,9 +93,7 @@ class ProviderError:
 
     def pause(self, failures: int) -> float:
         """Return the seconds to wait: doubling, with jitter so that turns do not retry together."""
-        backoff: float = min(2 ** min(failures - 1, 10), _MAX_PAUSE_SECONDS) * random.uniform(
-            0.5, 1
-        )
+        backoff: float = min(2 ** min(failures - 1, 10), _LONGEST_PAUSE) * random.uniform(0.5, 1)
         return max(backoff, self.retry_after + random.random() if self.retry_after else 0)
 
 

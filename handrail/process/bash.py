@@ -41,7 +41,7 @@ wait() {
 };
 """
 _PRELUDE = " ".join(_FUNCTIONS.split())  # on one line, so that errors name the user's own lines
-_IGNORED_BY_ERREXIT = re.compile(r"[|&!]")
+_MAY_HIDE_FAILURE = re.compile(r"[|&!]")
 # Escapes, `$(<file)` and redirections are matched only to be skipped.
 _ENDINGS = re.compile(
     r"\\.|\$\(<[^()]*\)|[<>]&|&>|\|&|(?P<end>&&|\|\||;;?&?|[&\n]|(?<!\))\)|(?<=[ \t])#)", re.DOTALL
@@ -65,19 +65,17 @@ def strict_argv(script: str) -> list[str]:
 
 @lru_cache(maxsize=256)
 def _with_status_calls(script: str) -> str:
-    if not _IGNORED_BY_ERREXIT.search(script):
+    if not _MAY_HIDE_FAILURE.search(script):
         return script
     done, start = list[str](), 0
     for line in re.finditer("\n", script := f"{script}\n"):
         if _parses(text := script[start : line.end()]):
-            done += (
-                _insert_calls(text, script, start) if _IGNORED_BY_ERREXIT.search(text) else [text]
-            )
+            done += _add_calls(text, script, start) if _MAY_HIDE_FAILURE.search(text) else [text]
             start = line.end()
     return "".join([*done, script[start:]])
 
 
-def _insert_calls(text: str, script: str, start: int) -> Iterator[str]:
+def _add_calls(text: str, script: str, start: int) -> Iterator[str]:
     """Yield `text`, the lines of `script` from `start`, with a status call after each command."""
     unsafe = list(_substitutions_with_heredocs(text))
     ends = [
