@@ -1,4 +1,4 @@
-"""The kinds of agent, each made to look the same: a call on a `Turn` that gives a typed return."""
+"""Every kind of agent behind one interface: a call that takes a `Turn` and gives a return."""
 
 from handrail.agents.factory import Agent, agent_for
 from handrail.agents.function import current_turn

@@ -1,4 +1,4 @@
-"""A command as an agent: the turn envelope on standard input, the return on standard output."""
+"""Run a command as an agent. It reads its turn as JSON on stdin, and prints its return."""
 
 import glob
 import json
@@ -13,8 +13,8 @@ from typing import Annotated, Any
 from pydantic import Field, TypeAdapter, ValidationError
 
 from handrail import process
-from handrail.agents.command_output import Printed, is_negative, returns_in
-from handrail.agents.replies import BadReply
+from handrail.agents.command_output import ParsedOutput, is_negative, parse_output
+from handrail.agents.replies import BadReply, describe_error
 from handrail.agents.turn import Turn
 from handrail.errors import InputError
 from handrail.models import Done, Failed, Json, Record, Return, Role, Usage, Verdict
@@ -25,16 +25,18 @@ from handrail.process import environment
 from handrail.secrets import Secrets
 from handrail.threads import CancelScope
 
+_WRITES = "{writes}"
+_TASK_PLACEHOLDERS = ("{path}", "{stem}", "{item}")
 _ERROR_CHARACTERS = 4_000
 _RETURN: TypeAdapter[Return] = TypeAdapter(Annotated[Return, Field(discriminator="kind")])
 
 
-class _Sent(Record):
+class _Message(Record):
     to: str
     payload: Any = None
 
 
-_MESSAGES = TypeAdapter(list[_Sent])
+_MESSAGES = TypeAdapter(list[_Message])
 
 
 class CommandAgent:
@@ -42,53 +44,54 @@ class CommandAgent:
         if not role.agent or not all(isinstance(part, str | os.PathLike) for part in role.agent):
             raise InputError(f"role {role.id!r}: a command is a list of one or more strings")
         program, *self._arguments = map(os.fspath, role.agent)
-        require_known_placeholders(role.id, self._arguments)
+        _require_known_placeholders(role.id, self._arguments)
         found = shutil.which(folder / Path(program).expanduser() if "/" in program else program)
         if found is None:
             raise InputError(f"role {role.id!r}: no executable command {program!r} was found")
         self._program, self._folder = str(Path(found).absolute()), folder
 
     def __call__(self, turn: Turn, cancel_scope: CancelScope) -> Return:
-        if (arguments := with_files(self._located(turn.workdir), turn)) is None:
-            return Failed(f"the task's writes name no file for {WRITES}", retry=False)
+        if (arguments := _fill_in_files(self._locate_script(turn.workdir), turn)) is None:
+            return Failed(f"the task's writes name no file for {_WRITES}", retry=False)
         ran = turn.launcher.run(
             [self._program, *arguments],
             turn.workdir,
             cancel_scope,
-            stdin=json.dumps(envelope(turn)) + "\n",
+            stdin=json.dumps(_envelope(turn)) + "\n",
             keep=MAX_OUTPUT_BYTES,
         )
-        printed = _printed_by(ran)
-        # Before anything else: a turn that went wrong has still cost what it reports.
-        meant = printed.stated or [each for each in printed.quoted if is_negative(each)]
-        usages = [usage for each in meant if (usage := each.pop("usage", None)) is not None]
-        if usages and (fault := _charge(turn, usages[-1])):
-            return Failed(f"the command's usage is not valid: {fault}")
+        parsed = _parse_streams(ran)
+        # Charge first, because a turn that failed has still spent what it reports.
+        counted = parsed.stated or [each for each in parsed.quoted if is_negative(each)]
+        usages = [usage for each in counted if (usage := each.pop("usage", None)) is not None]
+        if usages and (problem := _charge(turn, usages[-1])):
+            return Failed(f"the command's usage is not valid: {problem}")
         ran.require_exit(cancel_scope)
         if ran.has_flooded:
             return Failed(f"the command printed more than {process.MAX_PRINTED_BYTES:,} bytes")
-        returned = _stated_return(printed, ran, turn) or _implied_return(printed, ran, turn.role)
-        if isinstance(returned, Verdict) and returned.approved and printed.has_rejection:
+        returned = _stated_return(parsed, ran, turn) or _implied_return(parsed, ran, turn.role)
+        if isinstance(returned, Verdict) and returned.approved and parsed.has_rejection:
             return Failed(
-                'it printed "approved": false but exited 0; '
+                'the command printed "approved": false but exited 0; '
                 'a verdict must be the last line, and have "kind": "verdict"'
             )
         return returned
 
-    def _located(self, workdir: Path) -> list[str]:
-        """In `python agent.py`, a script that the clone lacks is the one beside the spec."""
+    def _locate_script(self, workdir: Path) -> list[str]:
+        """For `python agent.py`, take the script from the team's folder if the clone lacks it."""
         arguments = list(self._arguments)
-        for place, argument in enumerate(arguments):
+        for index, argument in enumerate(arguments):
             if not argument.startswith("-"):
                 script = self._folder / argument
-                # `os.path` says False where `Path` raises: on a long argument that is no path.
+                # For a very long argument `Path.is_file` raises, but `isfile` returns False.
                 if os.path.isfile(script) and not (workdir / argument).exists():  # noqa: PTH113
-                    arguments[place] = str(script)
+                    arguments[index] = str(script)
                 break
         return arguments
 
 
-def envelope(turn: Turn) -> Json:
+def _envelope(turn: Turn) -> Json:
+    """Return what a command reads on its standard input."""
     role = turn.role
     return {
         "run_id": turn.run_id,
@@ -114,42 +117,42 @@ def envelope(turn: Turn) -> Json:
     }
 
 
-def _printed_by(ran: process.Ran) -> Printed:
-    """Returns belong on standard output. But with none there, a failure in its log counts."""
-    if (printed := returns_in(ran.stdout)).stated:
-        return printed
-    logged = returns_in(ran.stderr)
-    has_rejection = printed.has_rejection or logged.has_rejection
-    return Printed([*filter(is_negative, logged.stated)], printed.quoted, has_rejection)
+def _parse_streams(ran: process.Ran) -> ParsedOutput:
+    """Parse stdout. If it states no return, a failure or a rejection on stderr counts too."""
+    if (parsed := parse_output(ran.stdout)).stated:
+        return parsed
+    logged = parse_output(ran.stderr)
+    has_rejection = parsed.has_rejection or logged.has_rejection
+    return ParsedOutput([*filter(is_negative, logged.stated)], parsed.quoted, has_rejection)
 
 
-def _stated_return(printed: Printed, ran: process.Ran, turn: Turn) -> Return | None:
-    """A failure or a rejection wins over any other. Of several of one kind, the last counts."""
-    if not printed.stated:
+def _stated_return(parsed: ParsedOutput, ran: process.Ran, turn: Turn) -> Return | None:
+    """Choose among the stated returns: a failure or a rejection wins, and otherwise the last."""
+    if not parsed.stated:
         return None
-    negative = [*filter(is_negative, printed.stated)]
-    stated, kinds = (negative or printed.stated)[-1], {each["kind"] for each in printed.stated}
+    negative = [*filter(is_negative, parsed.stated)]
+    stated, kinds = (negative or parsed.stated)[-1], {each["kind"] for each in parsed.stated}
     if not negative and len(kinds) > 1:
         return Failed(f"the command printed returns of different kinds: {', '.join(sorted(kinds))}")
     if ran.exit_code and not negative and stated["kind"] != "ask":
         return None
-    if fault := _send(turn, stated.pop("messages", None) or []):
-        return Failed(f"the command's messages are not valid: {fault}")
-    return _validated(stated)
+    if problem := _send(turn, stated.pop("messages", None) or []):
+        return Failed(f"the command's messages are not valid: {problem}")
+    return _validate(stated)
 
 
 def _charge(turn: Turn, usage: Any) -> str | None:
-    """Charge each figure that is valid, and say what is wrong with the rest."""
+    """Charge each amount that is valid. Return what is wrong with the others, if anything."""
     if not isinstance(usage, dict):
         return "it must be an object with `tokens` and `usd`"
-    valid, fault = Usage(), None
-    for name, figure in usage.items():
+    valid, problem = Usage(), None
+    for name, amount in usage.items():
         try:
-            valid += Usage.model_validate({} if figure is None else {name: figure})
+            valid += Usage.model_validate({} if amount is None else {name: amount})
         except ValidationError as error:
-            fault = explain(error)
+            problem = explain(error)
     turn.account.charge(valid)
-    return fault
+    return problem
 
 
 def _send(turn: Turn, messages: Any) -> str | None:
@@ -158,82 +161,79 @@ def _send(turn: Turn, messages: Any) -> str | None:
             turn.send(message.to, message.payload)
     except ValueError as error:
         turn.outbox.clear()
-        return explain(error) if isinstance(error, ValidationError) else str(error)
+        return describe_error(error)
     return None
 
 
-def _validated(stated: Json) -> Return:
+def _validate(stated: Json) -> Return:
     try:
         return _RETURN.validate_python(stated)
     except ValidationError as error:
         return Failed(str(BadReply(f"the command's return is not valid: {explain(error)}", stated)))
 
 
-def _implied_return(printed: Printed, ran: process.Ran, role: Role) -> Return:
+def _implied_return(parsed: ParsedOutput, ran: process.Ran, role: Role) -> Return:
+    """Make a return from the exit code and the output of a command that stated none."""
     if ran.is_cut:
         return Failed(f"the command printed more than {MAX_OUTPUT_BYTES:,} bytes")
     output = ran.stdout.removesuffix("\n")
-    unclear = [each for each in printed.quoted if each["kind"] != "done"]
+    unclear = [each for each in parsed.quoted if each["kind"] != "done"]
     if role.lane == "reviewer":
         unclear = [*filter(is_negative, unclear)]
     if ran.exit_code == 0 and unclear:
-        fault = (
+        problem = (
             f"the command printed what may be a return of the kind {unclear[0]['kind']!r}. "
             "Print a return as valid JSON on a line of its own, and put text that only quotes one "
             'in the "output" of a "done" or the "findings" of a "verdict"'
         )
-        return Failed(str(BadReply(fault, _end_of(output))))
+        return Failed(str(BadReply(problem, _tail(output))))
     if role.lane == "reviewer":
-        findings = output.strip() or (_end_of(ran.stderr) if ran.exit_code else "")
+        findings = output.strip() or (_tail(ran.stderr) if ran.exit_code else "")
         return Verdict(ran.exit_code == 0, [findings] if findings else [])
     if ran.exit_code == 0:
         return Done(output)
-    said = _end_of(f"{output}\n{ran.stderr}")
-    return Failed(f"the command exited {ran.exit_code}: {said}".removesuffix(": "))
+    details = _tail(f"{output}\n{ran.stderr}")
+    return Failed(f"the command exited {ran.exit_code}: {details}".removesuffix(": "))
 
 
-def _end_of(printed: str) -> str:
-    """Keys go first, as half of one could not be hidden later."""
-    return str(Secrets().hidden_in(printed.strip()))[-_ERROR_CHARACTERS:]
+def _tail(text: str) -> str:
+    """Return the end of `text`. Secrets are hidden first, as half of one would be missed."""
+    return str(Secrets().hidden_in(text.strip()))[-_ERROR_CHARACTERS:]
 
 
-WRITES = "{writes}"
-_OF_A_TASK = ("{path}", "{stem}", "{item}")
-
-
-def require_known_placeholders(role_id: str, arguments: list[str]) -> None:
-    for given in arguments:
-        if given in _OF_A_TASK or (WRITES in given and given != WRITES):
+def _require_known_placeholders(role_id: str, arguments: list[str]) -> None:
+    for argument in arguments:
+        if argument in _TASK_PLACEHOLDERS or (_WRITES in argument and argument != _WRITES):
             raise InputError(
-                f"role {role_id!r}: nothing is filled in in {given!r}. In a command, {WRITES} as "
-                "an argument of its own stands for the task's files"
+                f"role {role_id!r}: the placeholder in {argument!r} would not be filled in. A "
+                f"command may only have {_WRITES}, as an argument of its own, for the task's files"
             )
 
 
-def with_files(arguments: list[str], turn: Turn) -> list[str] | None:
-    """None if there is no file to give: most tools would then take them all."""
-    if WRITES not in arguments:
+def _fill_in_files(arguments: list[str], turn: Turn) -> list[str] | None:
+    """Expand `{writes}`. Return None if it names no file, as most tools would then take all."""
+    if _WRITES not in arguments:
         return arguments
-    if not (files := _files_of(turn)):
+    if not (files := _task_files(turn)):
         return None
-    return [each for given in arguments for each in (files if given == WRITES else [given])]
+    return [each for word in arguments for each in (files if word == _WRITES else [word])]
 
 
-def _files_of(turn: Turn) -> list[str]:
+def _task_files(turn: Turn) -> list[str]:
     index, found = GlobIndex(turn.handoff.writes), defaultdict[str, list[str]](list)
-    for path in _present(turn):
+    for path in _existing_files(turn):
         for scope in index.covering(path):
             found[scope].append(path)
     files = list[str]()
     for scope in turn.handoff.writes:
-        is_to_be_made = not re.search(r"[*?]|/$", scope)
-        files += found[scope] or [scope] * is_to_be_made
+        is_plain_path = not re.search(r"[*?]|/$", scope)
+        files += found[scope] or [scope] * is_plain_path
     allowed = (path for path in dict.fromkeys(files) if not covers(turn.protected or (), path))
-    return [f"./{path}" if path[0] in "-+@" else path for path in allowed]  # or it is a flag
+    return [f"./{path}" if path[0] in "-+@" else path for path in allowed]  # not a flag
 
 
-def _present(turn: Turn) -> list[str]:
-    """In a clone, without what its setup has left."""
+def _existing_files(turn: Turn) -> list[str]:
+    """List the files in the turn's folder. In a clone, leave out those that git does not track."""
     if turn.protected is None:
         found = glob.glob("**", root_dir=turn.workdir, recursive=True)  # noqa: PTH207
         return sorted(path for path in found if (turn.workdir / path).is_file())

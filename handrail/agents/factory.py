@@ -1,4 +1,4 @@
-"""Which kind of agent a role has."""
+"""Turn the value of `Role.agent` into an `Agent` that the runtime can call."""
 
 import inspect
 from collections.abc import Callable
@@ -21,12 +21,12 @@ Agent = Callable[[Turn, CancelScope], Return]
 
 
 def agent_for(role: Role, limits: Limits, folder: Path) -> Agent:
-    """Refuses an agent that could not work: a missing command, a model with no price."""
+    """Build a role's agent. Raise `InputError` if it cannot work, as with a missing command."""
     if role.agent is ...:
-        raise InputError(f"role {role.id!r} has no agent")
-    bare = role.agent.bound if isinstance(role.agent, RunnableBinding) else role.agent
-    if isinstance(bare, str | BaseChatModel):
-        # Not at the top, as langchain is slow to import.
+        raise InputError(f"role {role.id!r} has no agent; give it one with `agent=`")
+    unbound = role.agent.bound if isinstance(role.agent, RunnableBinding) else role.agent
+    if isinstance(unbound, str | BaseChatModel):
+        # Imported here because langchain is slow to import.
         from handrail.agents.chat import DEFAULT_MODEL_CALLS, ChatAgent
 
         calls = role.max_model_calls or DEFAULT_MODEL_CALLS
@@ -37,9 +37,7 @@ def agent_for(role: Role, limits: Limits, folder: Path) -> Agent:
         return CliAgent(role, role.agent, limits, folder)
     if role.is_command:
         return CommandAgent(role, folder)
-    if isinstance(role.agent, StateGraph):
-        return FunctionAgent(GraphAgent(role.id, role.agent.compile()))
-    if isinstance(role.agent, Runnable):
+    if isinstance(role.agent, StateGraph | Runnable):
         return FunctionAgent(GraphAgent(role.id, role.agent))
     if callable(role.agent):
         _require_one_argument(role)

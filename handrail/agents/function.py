@@ -1,4 +1,4 @@
-"""A Python function as an agent, sync or async."""
+"""Run a Python function, sync or async, as an agent."""
 
 import asyncio
 import inspect
@@ -23,21 +23,44 @@ from handrail.threads import CancelScope, OutOfTime, Stopped, background_loop, s
 
 _turn: ContextVar[Turn] = ContextVar("handrail_turn")
 _log = logging.getLogger("handrail")
-_LIBRARIES = (*map(sysconfig.get_path, ("stdlib", "purelib")), f"{Path(__file__).parents[1]}/")
+_LIBRARY_PATHS = (*map(sysconfig.get_path, ("stdlib", "purelib")), f"{Path(__file__).parents[1]}/")
+
+
+def current_turn() -> Turn:
+    """Return the `Turn` that this code runs in. Use it in your own graph's nodes and tools.
+
+    Raises:
+        RuntimeError: The code is not running in a turn.
+
+    Example:
+        >>> from handrail import Goal, Role, Task, Team, current_turn
+        >>> def task_id() -> str:
+        ...     return current_turn().handoff.task_id
+        >>> team = Team([Role(id="writer", agent=lambda turn: task_id())])
+        >>> team.run(Goal(id="notes", tasks=[Task(id="intro")])).tasks["intro"].output
+        'intro'
+    """
+    if (turn := _turn.get(None)) is None:
+        raise RuntimeError("this code is not running in a turn; call current_turn() in an agent")
+    turn.was_accessed.set()
+    return turn
 
 
 class FunctionAgent:
-    """When its time is up, a coroutine is cancelled. A thread cannot be, and is abandoned."""
+    """Calls a function with its model calls metered, and its processes and writes tracked.
 
-    def __init__(self, function: Callable[[Turn], object], **defaults: object) -> None:
-        self._function, self._defaults = function, defaults
+    When the turn's time is up, a coroutine is cancelled. A thread cannot be, so it is abandoned.
+    """
+
+    def __init__(self, function: Callable[[Turn], object], **role_defaults: object) -> None:
+        self._function, self._role_defaults = function, role_defaults
 
     def __call__(self, turn: Turn, cancel_scope: CancelScope) -> Return:
-        meter = Meter(turn.account, turn.role.model_copy(update=self._defaults))
+        meter = Meter(turn.account, turn.role.model_copy(update=self._role_defaults))
         tracker = ProcessTracker(turn.launcher.mark, turn.launcher.sandbox, turn.workdir)
         guard, trace = WriteGuard(turn.is_users), tracing.current()
 
-        def enter() -> None:
+        def enter_turn() -> None:
             _turn.set(turn)
             meter.switch_on()
             tracker.switch_on()
@@ -46,16 +69,16 @@ class FunctionAgent:
             tracing.carry_on(trace)
 
         try:
-            value = cancel_scope.wait_for(spawn(lambda: self._call(turn, enter)))
+            value = cancel_scope.wait_for(spawn(lambda: self._call(turn, enter_turn)))
             if inspect.isawaitable(value):
                 loop = cancel_scope.loop or background_loop()
-                running = asyncio.run_coroutine_threadsafe(_await(value, turn, enter), loop)
+                running = asyncio.run_coroutine_threadsafe(_await(value, turn, enter_turn), loop)
                 try:
                     value = cancel_scope.wait_for(running)
                 finally:
                     running.cancel()
         except (OutOfTime, Stopped):
-            # Only now: a turn that returns may be keeping a tool's server for the next.
+            # A turn that returns normally keeps its processes: the next may need a tool's server.
             tracker.end()
             raise
         guard.is_over = tracker.is_over = True
@@ -66,24 +89,16 @@ class FunctionAgent:
             return Failed(INTERRUPTED)
         return value if isinstance(value, Return) else Done(value)
 
-    def _call(self, turn: Turn, enter: Callable[[], None]) -> object:
-        enter()
+    def _call(self, turn: Turn, enter_turn: Callable[[], None]) -> object:
+        enter_turn()
         try:
             return self._function(turn)
         except BaseException as error:
             return failure(error, turn)
 
 
-def current_turn() -> Turn:
-    """The turn that this code runs in: for the tools and nodes of your own agent."""
-    if (turn := _turn.get(None)) is None:
-        raise RuntimeError("this code is not running in a turn")
-    turn.reached.set()
-    return turn
-
-
-async def _await(pending: Awaitable[object], turn: Turn, enter: Callable[[], None]) -> object:
-    enter()
+async def _await(pending: Awaitable[object], turn: Turn, enter_turn: Callable[[], None]) -> object:
+    enter_turn()
     try:
         return await pending
     except BaseException as error:  # a SystemExit would stop the loop that all turns share
@@ -91,7 +106,7 @@ async def _await(pending: Awaitable[object], turn: Turn, enter: Callable[[], Non
 
 
 def failure(error: BaseException, turn: Turn) -> Failed:
-    """The error and where the user's code raised it. The whole traceback goes to the log."""
+    """Return a `Failed` that says where the user's code raised, and log the whole traceback."""
     if _log.isEnabledFor(logging.INFO):
         trace = "".join(traceback.format_exception(error))
         _log.info("an agent raised:\n%s", Secrets([turn.role.agent]).hidden_in(trace))
@@ -99,8 +114,9 @@ def failure(error: BaseException, turn: Turn) -> Failed:
         return Failed(str(error))
     if isinstance(error, ContextOverflowError) and turn.role.lane == "reviewer":
         return Failed(f"the work is too large for the reviewer's model: {error}", retry=False)
-    said = f"{type(error).__name__}: {error}".removesuffix(": ")
+    reason = f"{type(error).__name__}: {error}".removesuffix(": ")
     frames = traceback.extract_tb(error.__traceback__)
-    if own := [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)]:
-        said += f" (at {Path(own[-1].filename).name}:{own[-1].lineno}, in {own[-1].name})"
-    return Failed(said)
+    if user_frames := [frame for frame in frames if not frame.filename.startswith(_LIBRARY_PATHS)]:
+        frame = user_frames[-1]
+        reason += f" (at {Path(frame.filename).name}:{frame.lineno}, in {frame.name})"
+    return Failed(reason)

@@ -1,4 +1,4 @@
-"""A LangGraph graph as an agent: what goes in, what comes out, and two repairs in between."""
+"""Run a LangGraph graph, or any other `Runnable`, as an agent."""
 
 from collections.abc import Awaitable, Callable, Generator, Iterable, Iterator
 from contextlib import contextmanager
@@ -7,20 +7,21 @@ from typing import Any, cast
 
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage
 from langchain_core.runnables import Runnable, RunnableConfig
+from langgraph.graph import StateGraph
 from langgraph.pregel import Pregel
 from langgraph.runtime import RunControl
 
 from handrail.agents import prompts
 from handrail.agents.replies import (
     INTERRUPTED,
-    PLAN,
-    REPAIRS,
+    MAX_REPAIRS,
+    PLAN_FORMAT,
     BadReply,
     conforming,
     is_interrupted,
-    plan_in,
+    parse_plan,
+    parse_verdict,
     text_of,
-    verdict,
 )
 from handrail.agents.turn import Turn
 from handrail.calls import TurnFailed
@@ -33,17 +34,18 @@ _HOW_TO_FILL = (
     "`brief`. For others, make the agent a function that invokes the graph"
 )
 
-Exchange = Generator[Any, Any, Return]
-"""Yields each input for the graph, is sent the graph's output, and returns the turn's return."""
+RepairLoop = Generator[Any, Any, Return]
+"""Yields a graph's inputs and is sent its outputs, so that sync and async calls can share it."""
 
 
 class GraphAgent:
-    """The user's own agent or compiled graph, unchanged."""
+    """Fills a graph's input from the turn, and reads a return from the graph's output."""
 
-    def __init__(self, role_id: str, graph: Runnable[Any, Any]) -> None:
-        bare = _bare(graph)
-        # Such a pause leaves no mark on the state, which would pass for the finished work.
-        if isinstance(bare, Pregel) and (bare.interrupt_before_nodes or bare.interrupt_after_nodes):
+    def __init__(self, role_id: str, graph: StateGraph[Any] | Runnable[Any, Any]) -> None:
+        graph = graph.compile() if isinstance(graph, StateGraph) else graph
+        core = _unbound(graph)
+        # Such a pause leaves no mark in the state, so unfinished work would look finished.
+        if isinstance(core, Pregel) and (core.interrupt_before_nodes or core.interrupt_after_nodes):
             raise InputError(
                 f"role {role_id!r}: its graph is compiled to pause, which a turn cannot wait for; "
                 "return an Ask, or give the task `approval`"
@@ -52,149 +54,152 @@ class GraphAgent:
         self._keys = _input_keys(graph)
 
     def __call__(self, turn: Turn) -> Return | Awaitable[Return]:
-        offered = {
-            **turn.shared,
-            **dict(turn.handoff),
-            "handoff": turn.handoff,
-            "inbox": turn.inbox,
-        }
-        prompt = f"{prompts.system_prompt(turn)}\n\n{prompts.request(turn)}"
+        handoff = turn.handoff
+        available = {**turn.shared, **dict(handoff), "handoff": handoff, "inbox": turn.inbox}
+        prompt = prompts.single_prompt(turn)
         if prompts.may_split(turn):
-            prompt += f"\n\nTo delegate tasks, reply with JSON alone: {PLAN}"
+            prompt += f"\n\nTo delegate tasks, reply with JSON alone: {PLAN_FORMAT}"
         if self._keys is None:  # a chain, which takes text
-            return converse(self._graph, turn, exchange(turn, prompt))
-        given = {key: offered[key] for key in self._keys if offered.get(key) is not None}
+            return run_graph(self._graph, turn, repair_loop(turn, prompt))
+        inputs = {key: available[key] for key in self._keys if available.get(key) is not None}
         if "messages" in self._keys:
-            given["messages"] = [HumanMessage(prompt)]
-        telling = {*offered, *turn.roster.shared.names, "messages"}
+            inputs["messages"] = [HumanMessage(prompt)]
+        task_keys = {*available, *turn.roster.shared.names, "messages"}
         if turn.role.lane != "reviewer":
-            telling.remove("output")  # that is where its answer goes
-        is_told = not telling.isdisjoint(self._keys)
+            task_keys.remove("output")  # a worker's graph puts its answer there
+        gets_task = not task_keys.isdisjoint(self._keys)
 
-        def if_it_never_knew() -> Failed | None:
-            said = f"the graph was not told its task: {_HOW_TO_FILL}"
-            return None if is_told or turn.reached.is_set() else Failed(said, retry=False)
+        def fail_if_task_unseen() -> Failed | None:
+            reason = f"the graph was not told its task: {_HOW_TO_FILL}"
+            return None if gets_task or turn.was_accessed.is_set() else Failed(reason, retry=False)
 
-        return converse(self._graph, turn, exchange(turn, given, if_it_never_knew))
+        return run_graph(self._graph, turn, repair_loop(turn, inputs, fail_if_task_unseen))
 
 
-def exchange(
-    turn: Turn, given: Any, ending: Callable[[], Return | None] = lambda: None
-) -> Exchange:
+def repair_loop(
+    turn: Turn, inputs: Any, early_return: Callable[[], Return | None] = lambda: None
+) -> RepairLoop:
+    """Parse the graph's output, and send a bad reply back at most `MAX_REPAIRS` times.
+
+    If `early_return` gives a return, that is used and the output is not read.
+    """
     repairs = 0
     while True:
-        ended = yield _to_spare(given)
+        output = yield _copy_inputs(inputs)
         try:
-            return ending() or _read(turn, given, ended)
-        except BadReply as bad:
-            if repairs == REPAIRS or not isinstance(given, dict) or "messages" not in given:
+            return early_return() or _parse_return(turn, inputs, output)
+        except BadReply as error:
+            if repairs == MAX_REPAIRS or not isinstance(inputs, dict) or "messages" not in inputs:
                 raise
             repairs += 1
-            said = [each for each in ended["messages"] if not _is_blank(each)]
-            given = {**given, "messages": [*said, HumanMessage(f"That will not do: {bad.fault}.")]}
+            history = [each for each in output["messages"] if not _is_blank(each)]
+            history.append(HumanMessage(f"That reply was refused: {error.problem}."))
+            inputs = {**inputs, "messages": history}
 
 
-def _to_spare(given: Any) -> Any:
-    """A node may change its input in place, and what it changed is found by comparing."""
-    if not isinstance(given, dict):
-        return given
-    return {key: value if key == "messages" else deepcopy(value) for key, value in given.items()}
+def _copy_inputs(inputs: Any) -> Any:
+    """Copy the inputs, since a node may change them in place and `_changes` compares them."""
+    if not isinstance(inputs, dict):
+        return inputs
+    return {key: value if key == "messages" else deepcopy(value) for key, value in inputs.items()}
 
 
-def converse(
-    graph: Runnable[Any, Any], turn: Turn, talk: Exchange, **configurable: object
+def run_graph(
+    graph: Runnable[Any, Any], turn: Turn, loop: RepairLoop, **configurable: object
 ) -> Return | Awaitable[Return]:
-    """In the turn's own thread, unless a part of the graph is only async."""
+    """Run `loop` in this thread, or return a coroutine if part of the graph is async only."""
     config: RunnableConfig = {"configurable": {"thread_id": turn.id, **configurable}}
-    given, control = next(talk), RunControl()
-    # A thread cannot be ended, but its graph can be kept from the next node.
+    inputs, control = next(loop), RunControl()
+    # A thread cannot be killed, but a drain stops the graph before its next node.
     turn.account.on_close.append(control.request_drain)
-    how: Json = {"control": control} if isinstance(_bare(graph), Pregel) else {}
+    options: Json = {"control": control} if isinstance(_unbound(graph), Pregel) else {}
 
-    async def go_on_async(given: Any) -> Return:
+    async def run_async(inputs: Any) -> Return:
         try:
             while True:
-                with _naming_unfilled_keys(graph, given):
-                    ended = await graph.ainvoke(given, config, **how)
-                given = talk.send(ended)
+                with _explain_missing_keys(graph, inputs):
+                    output = await graph.ainvoke(inputs, config, **options)
+                inputs = loop.send(output)
         except StopIteration as finished:
             return cast(Return, finished.value)
 
     try:
         while not _is_async_only(graph):
-            with _naming_unfilled_keys(graph, given):
-                ended = graph.invoke(given, config, **how)
-            given = talk.send(ended)
+            with _explain_missing_keys(graph, inputs):
+                output = graph.invoke(inputs, config, **options)
+            inputs = loop.send(output)
     except StopIteration as finished:
         return cast(Return, finished.value)
     except NotImplementedError as error:
-        # Middleware is hidden in a closure, and says so only when it is reached.
+        # Async-only middleware is hidden in a closure, so it is found only when it is called.
         if "Synchronous implementation" not in str(error):
             raise
-    return go_on_async(given)
+    return run_async(inputs)
 
 
 @contextmanager
-def _naming_unfilled_keys(graph: Runnable[Any, Any], given: Any) -> Iterator[None]:
+def _explain_missing_keys(graph: Runnable[Any, Any], inputs: Any) -> Iterator[None]:
     try:
         yield
     except KeyError as error:
-        if not any(error.args == (key,) and key not in given for key in _input_keys(graph) or ()):
+        if not any(error.args == (key,) and key not in inputs for key in _input_keys(graph) or ()):
             raise
         raise TurnFailed(f"the graph's input has no {error}: {_HOW_TO_FILL}") from error
 
 
-def _read(turn: Turn, given: Any, ended: Any) -> Return:
-    answer = _answer(given, ended, is_review=turn.role.lane == "reviewer")
+def _parse_return(turn: Turn, inputs: Any, output: Any) -> Return:
+    answer = _find_answer(inputs, output, is_review=turn.role.lane == "reviewer")
     if isinstance(answer, Return):
         return answer
     if turn.role.lane == "reviewer":
-        return verdict(answer)
-    if prompts.may_split(turn) and (split := plan_in(answer)):
+        return parse_verdict(answer)
+    if prompts.may_split(turn) and (split := parse_plan(answer)):
         return split
     if prompts.must_plan(turn):
-        raise BadReply(f"there are no tasks yet. Delegate some, or reply with JSON: {PLAN}", answer)
+        problem = f"there are no tasks yet. Delegate some, or reply with JSON: {PLAN_FORMAT}"
+        raise BadReply(problem, answer)
     if turn.lease.stage == Stage.WORK:
-        conforming(turn.role, answer)  # here, a misfit can still be repaired
-    updates = ended.get("shared") if isinstance(ended, dict) else None
+        conforming(turn.role, answer)  # checked here, where the graph can still repair it
+    updates = output.get("shared") if isinstance(output, dict) else None
     return Done(answer, shared=updates or {})
 
 
-def _answer(given: Any, ended: Any, *, is_review: bool) -> Any:
-    if isinstance(ended, dict) and isinstance(given, dict):
-        if is_interrupted(ended):
+def _find_answer(inputs: Any, output: Any, *, is_review: bool) -> Any:
+    if isinstance(output, dict) and isinstance(inputs, dict):
+        if is_interrupted(output):
             return Failed(INTERRUPTED)
         for key in _ANSWER_KEYS:
-            # The work under review comes back as it went in, and must not pass for the verdict.
-            is_echo = (is_review or "messages" in ended) and ended.get(key) == given.get(key)
-            if ended.get(key) is not None and not is_echo:
-                return ended[key]
-        said = ended.get("messages")
-        if not said or (isinstance(said[-1], HumanMessage) and _news(given, ended)):
-            return _news(given, ended)
-        ended = ended["messages"][-1]
-    elif isinstance(given, str) and (ended is None or not str(ended).strip()):
+            # The work under review comes back unchanged, and must not be taken for the verdict.
+            is_echo = (is_review or "messages" in output) and output.get(key) == inputs.get(key)
+            if output.get(key) is not None and not is_echo:
+                return output[key]
+        messages = output.get("messages")
+        if not messages or (isinstance(messages[-1], HumanMessage) and _changes(inputs, output)):
+            return _changes(inputs, output)
+        output = messages[-1]
+    elif isinstance(inputs, str) and (output is None or not str(output).strip()):
         raise BadReply("the chain gave nothing")
-    return text_of(ended) if isinstance(ended, BaseMessage) else ended
+    return text_of(output) if isinstance(output, BaseMessage) else output
 
 
-def _news(given: Any, ended: Json) -> Json:
-    """A graph's final state, without what it was given."""
-    ours = {key: value for key, value in ended.items() if key not in ("shared", "messages")}
-    return {key: value for key, value in ours.items() if key not in given or value != given[key]}
+def _changes(inputs: Any, output: Json) -> Json:
+    """Return the keys of a graph's final state that differ from its inputs."""
+    own = {key: value for key, value in output.items() if key not in ("shared", "messages")}
+    return {key: value for key, value in own.items() if key not in inputs or value != inputs[key]}
 
 
 def _is_blank(message: BaseMessage) -> bool:
-    """Providers refuse a history that holds a reply with nothing in it."""
+    """Return whether this is an empty reply, which providers refuse in a history."""
     return isinstance(message, AIMessage) and not (message.text or message.tool_calls)
 
 
 def _input_keys(graph: Runnable[Any, Any]) -> list[str] | None:
-    builder = getattr(_bare(graph), "builder", None)
+    """Return the keys of the graph's input, or None if it is not a state graph."""
+    builder = getattr(_unbound(graph), "builder", None)
     return None if builder is None else list(builder.schemas[builder.input_schema])
 
 
-def _bare(graph: Runnable[Any, Any]) -> object:
+def _unbound(graph: Runnable[Any, Any]) -> object:
     return getattr(graph, "bound", graph)
 
 
@@ -202,8 +207,8 @@ def _is_async_only(part: Any) -> bool:
     inner: Iterable[Any] = ()
     if isinstance(part, Pregel):
         edges = getattr(getattr(part, "builder", None), "branches", {}).values()
-        inner = [node.bound for node in part.nodes.values()]
-        inner = [*inner, *(branch.path for branches in edges for branch in branches.values())]
+        routers = [branch.path for branches in edges for branch in branches.values()]
+        inner = [*(node.bound for node in part.nodes.values()), *routers]
     elif hasattr(part, "tools_by_name"):
         inner = part.tools_by_name.values()
     elif hasattr(part, "afunc") or hasattr(part, "coroutine"):

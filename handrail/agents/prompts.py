@@ -1,4 +1,4 @@
-"""A handoff in words, for a chat model. Nothing here enforces anything: the gates do."""
+"""The prompts that describe a turn to a model. They enforce nothing: the gates do that."""
 
 from handrail.agents.turn import Turn
 from handrail.models import GOAL, Stage
@@ -21,32 +21,34 @@ _REVIEWER = (
 )
 
 
-def system_prompt(turn: Turn, *, has_form: bool = False) -> str:
+def system_prompt(turn: Turn, *, has_schema: bool = False) -> str:
+    """Describe the role. With `has_schema`, the caller gives the output's schema another way."""
     role = turn.role
     if role.lane == "worker":
-        duty = _EDITOR if turn.protected is not None and turn.handoff.writes else _WORKER
+        job = _EDITOR if turn.protected is not None and turn.handoff.writes else _WORKER
     else:
-        duty = _REVIEWER if role.lane == "reviewer" else _COORDINATOR
-    if role.output and not has_form and turn.lease.stage == Stage.WORK:
-        duty += (
+        job = _REVIEWER if role.lane == "reviewer" else _COORDINATOR
+    if role.output and not has_schema and turn.lease.stage == Stage.WORK:
+        job += (
             f"\nYour last reply must be JSON that fits: {as_text(role.output.model_json_schema())}"
         )
     scope = role.scope and f"You are responsible for: {role.scope}"
     skill = f"Use the skill {role.skill.name}.\n{role.skill.text}".strip() if role.skill else ""
-    return "\n\n".join(filter(None, [role.instructions.lstrip(), scope, skill, duty]))
+    return "\n\n".join(filter(None, [role.instructions.lstrip(), scope, skill, job]))
 
 
 def request(turn: Turn) -> str:
+    """Describe the handoff as Markdown sections, leaving out the empty ones."""
     handoff = turn.handoff
     is_review = turn.role.lane == "reviewer"
     was_transferred = handoff.brief != handoff.task_brief
-    is_whole = handoff.task_id == GOAL
+    is_goal = handoff.task_id == GOAL
     workers = (turn.roster.roles[name] for name in turn.roster.default_workers)
-    told = {answer.text for answer in handoff.answers}
+    answers = {answer.text for answer in handoff.answers}
     sections = {
         "Objective": handoff.objective,
         "Constraints": _bullets(handoff.constraints),
-        "Task": "" if is_whole else handoff.task_brief or handoff.task_id,
+        "Task": "" if is_goal else handoff.task_brief or handoff.task_id,
         f"Request from {handoff.sender}": handoff.brief if was_transferred else "",
         "What is expected": "" if is_review else handoff.expects,
         "Workers": _bullets([f"{r.id}: {(r.scope or r.instructions)[:200]}" for r in workers])
@@ -72,7 +74,9 @@ def request(turn: Turn) -> str:
         "Work to review" if is_review else "Work so far": (
             "" if handoff.output is None else as_text(handoff.output)
         ),
-        "Why it was sent back": _bullets([each for each in handoff.feedback if each not in told]),
+        "Why it was sent back": _bullets(
+            [each for each in handoff.feedback if each not in answers]
+        ),
         "Answers from a person": "\n\n".join(
             f"Question: {each.question}\nAnswer: {each.text}" for each in handoff.answers
         ),
@@ -80,9 +84,13 @@ def request(turn: Turn) -> str:
     return "\n\n".join(f"## {title}\n{text}" for title, text in sections.items() if text)
 
 
+def single_prompt(turn: Turn, *, has_schema: bool = False) -> str:
+    return f"{system_prompt(turn, has_schema=has_schema)}\n\n{request(turn)}"
+
+
 def may_split(turn: Turn) -> bool:
-    is_offered = turn.role.splits or turn.role.lane == "orchestrator"
-    return is_offered and turn.lease.stage == Stage.WORK
+    is_allowed = turn.role.splits or turn.role.lane == "orchestrator"
+    return is_allowed and turn.lease.stage == Stage.WORK
 
 
 def may_ask(turn: Turn) -> bool:
@@ -90,6 +98,7 @@ def may_ask(turn: Turn) -> bool:
 
 
 def must_plan(turn: Turn) -> bool:
+    """Return whether this is the coordinator's turn on a goal that has no tasks yet."""
     return turn.role.lane == "orchestrator" and may_split(turn) and not turn.frontier
 
 

@@ -1,4 +1,4 @@
-"""Reading a model's words as typed data. What does not fit is sent back, never guessed at."""
+"""Parse a model's reply into typed data. A reply that does not fit is never guessed at."""
 
 import json
 import re
@@ -14,34 +14,40 @@ from handrail.models.base import explain
 from handrail.models.values import Codec, as_text, to_json_value
 from handrail.secrets import Secrets
 
-REPAIRS = 2
-PLAN = '{"tasks": [{"id": "...", "brief": "...", "after": [], "writes": []}]}'
-KEPT_CHARACTERS = 8_000
+MAX_REPAIRS = 2
+PLAN_FORMAT = '{"tasks": [{"id": "...", "brief": "...", "after": [], "writes": []}]}'
+MAX_KEPT_CHARACTERS = 8_000
 INTERRUPTED = "the graph called interrupt(), which a turn cannot wait for; return an Ask instead"
 _FENCED = re.compile(r"\A```(?:json)?(.*)```\Z", re.DOTALL)
 
 
 class BadReply(Exception):
-    def __init__(self, fault: str, raw: object = "") -> None:
-        self.fault = fault
-        super().__init__(f"{fault}. The reply was: {as_text(raw)}" if raw else fault)
+    """A reply cannot be used. `problem` says why, so that the model can repair it."""
+
+    def __init__(self, problem: str, raw: object = "") -> None:
+        self.problem = problem
+        super().__init__(f"{problem}. The reply was: {as_text(raw)}" if raw else problem)
+
+
+def describe_error(error: ValueError) -> str:
+    return explain(error) if isinstance(error, ValidationError) else str(error)
 
 
 def clipped(text: str) -> str:
-    if len(text) <= KEPT_CHARACTERS:
+    if len(text) <= MAX_KEPT_CHARACTERS:
         return text
-    text = Secrets().hidden_in(text)  # half of one could not be hidden later
-    return (
-        f"{text[:KEPT_CHARACTERS]}\n[{max(len(text) - KEPT_CHARACTERS, 0):,} characters left out]"
-    )
+    text = Secrets().hidden_in(text)  # first, because half of a secret would not be recognized
+    left_out = max(len(text) - MAX_KEPT_CHARACTERS, 0)
+    return f"{text[:MAX_KEPT_CHARACTERS]}\n[{left_out:,} characters left out]"
 
 
-def is_interrupted(ended: object) -> bool:
-    """Whether it is the state of a graph that has not come to its end."""
-    return isinstance(ended, dict) and bool(ended.get("__interrupt__"))
+def is_interrupted(state: object) -> bool:
+    """Return whether `state` is that of a graph which paused at `interrupt()`."""
+    return isinstance(state, dict) and bool(state.get("__interrupt__"))
 
 
 def text_of(reply: BaseMessage) -> str:
+    """Return a reply's text. Raise if it is cut off or empty, or still calls a tool."""
     if was_cut_off(reply):
         raise BadReply("the reply was cut off at max_output_tokens; give a shorter one", reply.text)
     if isinstance(reply, AIMessage) and reply.invalid_tool_calls:
@@ -57,39 +63,40 @@ def text_of(reply: BaseMessage) -> str:
 
 
 def conforming(role: Role, output: Any) -> Any:
-    """What to store of an output, be it a value or JSON text, that must fit the role's model."""
+    """Validate a value or JSON text against `role.output`, and return the form to store."""
     if role.output is None:
         return output
     codec = Codec(role.output)
     try:
         if not isinstance(output, str):
             return codec.stored(output)
-        codec.parse(text := _unfenced(output))
+        codec.parse(text := _strip_fence(output))
         return codec.stored(json.loads(text))
     except ValidationError as error:
-        fault = f"the output is not a valid {role.output.__name__}: {explain(error)}"
-        raise BadReply(fault, output) from None
+        problem = f"the output is not a valid {role.output.__name__}: {explain(error)}"
+        raise BadReply(problem, output) from None
 
 
-def verdict(reply: Any) -> Verdict:
-    """The whole reply must be the verdict: one quoted from the work must not pass for it."""
+def parse_verdict(reply: Any) -> Verdict:
+    """Parse the whole reply as a verdict, so that one quoted from the work cannot count."""
     try:
-        said = json.loads(_unfenced(reply)) if isinstance(reply, str) else reply
-        said = dict(said) if isinstance(said, BaseModel) else said
-        given = Verdict(said["approved"], said.get("findings") or [])
+        fields = json.loads(_strip_fence(reply)) if isinstance(reply, str) else reply
+        fields = dict(fields) if isinstance(fields, BaseModel) else fields
+        parsed = Verdict(fields["approved"], fields.get("findings") or [])
     except (ValueError, TypeError, KeyError, RecursionError):
-        fault = 'the reply is not a JSON verdict: {"approved": true or false, "findings": [...]}'
-        raise BadReply(fault, reply) from None
-    if given.approved or given.findings:
-        return given
-    others = [f"{key}: {as_text(said[key])}" for key in said if said[key] and key != "approved"]
-    return Verdict(False, others)
+        problem = 'the reply is not a JSON verdict: {"approved": true or false, "findings": [...]}'
+        raise BadReply(problem, reply) from None
+    if parsed.approved or parsed.findings:
+        return parsed
+    # The model may have given its reasons under another key.
+    keys = [key for key in fields if fields[key] and key != "approved"]
+    return Verdict(False, [f"{key}: {as_text(fields[key])}" for key in keys])
 
 
-def plan_in(reply: Any) -> Split | None:
-    """The split that an agent with no tool for it has given as its whole reply, if it has."""
+def parse_plan(reply: Any) -> Split | None:
+    """Return the `Split` if the whole reply is a plan in `PLAN_FORMAT`, or else None."""
     with suppress(ValueError, RecursionError):
-        reply = json.loads(_unfenced(reply)) if isinstance(reply, str) else to_json_value(reply)
+        reply = json.loads(_strip_fence(reply)) if isinstance(reply, str) else to_json_value(reply)
     if not isinstance(reply, dict) or reply.keys() != {"tasks"}:
         return None
     try:
@@ -98,5 +105,5 @@ def plan_in(reply: Any) -> Split | None:
         raise BadReply(f"the plan is not valid: {explain(error)}", reply) from None
 
 
-def _unfenced(text: str) -> str:
+def _strip_fence(text: str) -> str:
     return _FENCED.sub(r"\1", text.strip())

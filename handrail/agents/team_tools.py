@@ -1,7 +1,7 @@
-"""The tools through which a chat model works with its team. Each only notes an intention.
+"""The tools that let a chat model transfer, delegate, ask, send messages and update shared keys.
 
-When the reply's tool calls have all been answered, the intentions become the turn's typed return,
-and go through the orchestrator and the gate like any other.
+A tool only notes what the model asked for. When all of a reply's calls have been answered, the
+notes become the turn's typed return, which goes through the gates like any other.
 """
 
 import json
@@ -13,20 +13,21 @@ from typing import Any, Literal, cast
 
 from langchain_core.messages import ToolCall
 from langgraph.config import get_config
-from pydantic import BaseModel, Field, ValidationError, create_model
+from pydantic import BaseModel, Field, create_model
 
 from handrail.agents import prompts
-from handrail.agents.prompts import may_ask, may_split
+from handrail.agents.replies import describe_error
 from handrail.agents.turn import Turn
 from handrail.models import Ask, Json, Split, Stage, Task, Transfer
-from handrail.models.base import Lines, Text, UserRecord, explain, normalize_name
+from handrail.models.base import Lines, Text, UserRecord, normalize_name
 from handrail.models.values import NotJson
 from handrail.state.shared import SharedWrite
 
-_TRANSFER = "transfer_to_"
+_TRANSFER_PREFIX = "transfer_to_"
 
 
-class Passing(UserRecord):
+# The argument models have no docstrings, as those would be sent to the language model.
+class TransferArgs(UserRecord):
     brief: str = Field(description="What the receiver should do.")
     expects: str = Field("", description="What the receiver must produce.")
     output: str | None = Field(None, description="Your work so far, if you have any.")
@@ -35,34 +36,11 @@ class Passing(UserRecord):
     open_questions: Lines = Field([], description="What is still unknown.")
 
 
-def signalling(hints: Sequence[str]) -> Json:
-    """The field through which a model raises one of its role's hints, if it has any."""
-    names: Any = Literal[tuple(hints)]
-    return {"signal": (names, Field(description="The signal that this raises."))} if hints else {}
-
-
-@cache
-def _with_signal(name: str, base: type[BaseModel], hints: tuple[str, ...]) -> type[BaseModel]:
-    model: type[BaseModel] = create_model(name, __base__=base, **signalling(hints))
-    return model
-
-
-@cache
-def _schema_of(model: type[BaseModel]) -> str:
-    """As text, since a provider's client may change the copy that it is given."""
-    return json.dumps(model.model_json_schema())
-
-
-def transfer_from(passing: Passing, **more: Any) -> Transfer:
-    fields = dict(passing)
-    return Transfer(signals=fields.pop("signal", []), **fields, **more)
-
-
-class _Signal(UserRecord):
+class _SignalArgs(UserRecord):
     pass
 
 
-class Delegation(UserRecord):
+class DelegateArgs(UserRecord):
     id: str = Field(description="A short name for the task.")
     brief: str = Field(description="What to do.")
     role: str | None = Field(None, description="The worker to do it. By default, any.")
@@ -70,25 +48,27 @@ class Delegation(UserRecord):
     writes: Lines = Field([], description="The files that it may change.")
 
 
-class _Update(UserRecord):
+class _UpdateArgs(UserRecord):
     key: str
     value: Any = Field(description="For a list, only the items to add.")
 
 
-class _Letter(UserRecord):
+class _MessageArgs(UserRecord):
     to: str
     text: str
 
 
-class _Question(UserRecord):
+class _QuestionArgs(UserRecord):
     question: Text
 
 
-class Refused(Exception):
-    """Its message is the tool's answer."""
+class ToolCallRefused(Exception):
+    """A tool call cannot be carried out. The message goes to the model as the tool's result."""
 
 
 class TeamTools:
+    """The team tools that one turn is offered, and what the model has asked of them so far."""
+
     def __init__(self, turn: Turn) -> None:
         self._turn = turn
         self.shared: Json = {}
@@ -99,144 +79,168 @@ class TeamTools:
         self._receivers = {_tool_name(to): to for to in turn.role.transfers_to if is_work}
         self._signals: list[str] = []
         hints = tuple(turn.role.hints)
-        passing = _with_signal("Transfer", Passing, hints) if hints else Passing
-        self._offered: dict[str, tuple[str, type[BaseModel]]] = {
-            name: (f"Pass the task to {to}, and end your turn.", passing)
+        transfer_args = _with_signal("Transfer", TransferArgs, hints) if hints else TransferArgs
+        self._tools: dict[str, tuple[str, type[BaseModel]]] = {
+            name: (f"Pass the task to {to}, and end your turn.", transfer_args)
             for name, to in self._receivers.items()
         }
         if is_work and hints[1:]:
-            about = "Have your finished work raise this signal, and not the first."
-            self._offered["raise_signal"] = (about, _with_signal("Signal", _Signal, hints))
-        if may_split(turn):
-            about = "Have one task done. Call it once for each task, all in one reply."
-            self._offered["delegate"] = (about, Delegation)
-        if may_ask(turn):
-            about = "Ask a person, and end your turn. The task comes back with the answer."
-            self._offered["ask_person"] = (about, _Question)
+            description = "Have your finished work raise this signal, and not the first."
+            self._tools["raise_signal"] = (description, _with_signal("Signal", _SignalArgs, hints))
+        if prompts.may_split(turn):
+            description = "Have one task done. Call it once for each task, all in one reply."
+            self._tools["delegate"] = (description, DelegateArgs)
+        if prompts.may_ask(turn):
+            description = "Ask a person, and end your turn. The task comes back with the answer."
+            self._tools["ask_person"] = (description, _QuestionArgs)
         if turn.role.lane != "reviewer" and (keys := turn.roster.shared.described()):
-            self._offered["update_shared"] = (f"Update a key that the team shares: {keys}", _Update)
+            description = f"Update a key that the team shares: {keys}"
+            self._tools["update_shared"] = (description, _UpdateArgs)
         senders = (message.sender for message in turn.inbox)
         self._recipients = list(dict.fromkeys([*turn.role.messages_to, *senders]))
         if self._recipients:
-            about = f"Write to one of: {', '.join(self._recipients)}."
-            self._offered["send_message"] = (about, _Letter)
+            description = f"Write to one of: {', '.join(self._recipients)}."
+            self._tools["send_message"] = (description, _MessageArgs)
 
     def schemas(self) -> list[Json]:
-        return [
-            {
-                "type": "function",
-                "function": {
-                    "name": name,
-                    "description": about,
-                    "parameters": json.loads(_schema_of(model)),
-                },
-            }
-            for name, (about, model) in self._offered.items()
+        functions = [
+            {"name": name, "description": description, "parameters": json.loads(_schema_text(args))}
+            for name, (description, args) in self._tools.items()
         ]
+        return [{"type": "function", "function": function} for function in functions]
 
-    def notes(self) -> Json:
-        """What goes with finished work."""
+    def done_fields(self) -> Json:
+        """Return the fields to add to a `Done`."""
         return {"shared": self.shared, "signals": self._signals}
 
     def handles(self, name: str) -> bool:
-        return name in self._offered or name.casefold().strip().startswith(_TRANSFER)
+        return name in self._tools or name.casefold().strip().startswith(_TRANSFER_PREFIX)
 
-    def ending(self, evidence: Sequence[str]) -> Transfer | Split | Ask | None:
-        """`evidence` is what the reply's other tool calls gave, which the receiver needs too."""
+    def final_return(self, evidence: Sequence[str]) -> Transfer | Split | Ask | None:
+        """Return the transfer, split or question that the model asked for, if any.
+
+        `evidence` has the results of the reply's other tool calls, which a transfer passes on.
+        """
         if self.transfer is None:
             return Split(self.tasks, shared=self.shared) if self.tasks else self.question
         tried = [*self.transfer.tried, *evidence]
         return self.transfer.model_copy(update={"tried": tried, "shared": self.shared})
 
     def call(self, call: ToolCall) -> str:
-        name = call["name"] if call["name"] in self._offered else self._respelt(call["name"])
+        name = call["name"] if call["name"] in self._tools else self._match_transfer(call["name"])
         try:
-            given = self._offered[name][1].model_validate(call["args"])
-            match given:
-                case Passing():
-                    return self._transfer(self._receivers[name], given)
-                case Delegation():
-                    return self._delegate(given)
-                case _Question():
-                    self._require_no_ending(bool(self.tasks), "a question")
-                    self.question = Ask(given.question)
+            args = self._tools[name][1].model_validate(call["args"])
+            match args:
+                case TransferArgs():
+                    return self._transfer(self._receivers[name], args)
+                case DelegateArgs():
+                    return self._delegate(args)
+                case _QuestionArgs():
+                    self._require_no_return("a question", is_split=bool(self.tasks))
+                    self.question = Ask(args.question)
                     return "The task waits for the answer."
-                case _Signal():
-                    self._signals.append(dict(given)["signal"])
+                case _SignalArgs():
+                    self._signals.append(dict(args)["signal"])
                     return "It will be raised with your work."
-                case _Update():
-                    return self._update(given)
+                case _UpdateArgs():
+                    return self._update(args)
                 case _:
-                    return self._send(_Letter.model_validate(given))
+                    return self._send(_MessageArgs.model_validate(args))
         except ValueError as error:
-            raise Refused(explain(error) if isinstance(error, ValidationError) else error) from None
+            raise ToolCallRefused(describe_error(error)) from None
 
-    def _respelt(self, name: str) -> str:
-        asked = normalize_name(name).removeprefix(_TRANSFER)
+    def _match_transfer(self, name: str) -> str:
+        """Find the transfer tool whose name the model wrote with other case or spacing."""
+        asked = normalize_name(name).removeprefix(_TRANSFER_PREFIX)
         for tool, to in self._receivers.items():
             if normalize_name(to) == asked:
                 return tool
-        raise Refused(
-            f"there is no {name}; the transfers are: {', '.join(self._receivers) or 'none'}"
-        )
+        tools = ", ".join(self._receivers) or "none"
+        raise ToolCallRefused(f"there is no {name}; the transfers are: {tools}")
 
-    def _transfer(self, to: str, passing: Passing) -> str:
-        self._require_no_ending(bool(self.tasks), f"a transfer to {to}")
-        self.transfer = transfer_from(passing, to=to)
+    def _transfer(self, to: str, args: TransferArgs) -> str:
+        self._require_no_return(f"a transfer to {to}", is_split=bool(self.tasks))
+        self.transfer = build_transfer(args, to=to)
         return f"The task goes to {to}."
 
-    def _delegate(self, given: Delegation) -> str:
-        self._require_no_ending(False, f"the task {given.id!r}")
-        self.tasks.append(Task(**dict(given)))
-        return f"Task {given.id!r} is in the plan."
+    def _delegate(self, args: DelegateArgs) -> str:
+        self._require_no_return(f"the task {args.id!r}")
+        self.tasks.append(Task(**dict(args)))
+        return f"Task {args.id!r} is in the plan."
 
-    def _require_no_ending(self, is_split: bool, what: str) -> None:
+    def _require_no_return(self, what: str, *, is_split: bool = False) -> None:
+        """Refuse `what` if the reply has already ended the turn in another way."""
         if self.transfer or self.question or is_split:
             first = "a split" if is_split else "a question"
             first = f"a transfer to {self.transfer.to}" if self.transfer else first
             self._turn.refusals.append(refusal := f"{what}, in a reply that already made {first}")
-            raise Refused(f"refused: {refusal}")
+            raise ToolCallRefused(f"refused: {refusal}")
 
-    def _update(self, given: _Update) -> str:
+    def _update(self, args: _UpdateArgs) -> str:
         keys, view = self._turn.roster.shared, self._turn.view
         order = view.planned(task_id := self._turn.lease.task_id).order
         try:
-            values = keys.stored({given.key: given.value})  # as the gate will see them
+            values = keys.stored({args.key: args.value})  # as the gate will see them
         except NotJson as error:
-            raise Refused(str(error)) from None
+            raise ToolCallRefused(str(error)) from None
         write = SharedWrite(task_id=task_id, order=order, admitted=0, values=values)
-        if fault := keys.fault(write, view.state["shared"]):
-            raise Refused(fault)
-        is_first = given.key not in self.shared
-        self.shared[given.key] = (
-            given.value if is_first else keys.merged(given.key, self.shared[given.key], given.value)
-        )
+        if problem := keys.fault(write, view.state["shared"]):
+            raise ToolCallRefused(problem)
+        key, value = args.key, args.value
+        if key in self.shared:
+            value = keys.merged(key, self.shared[key], value)
+        self.shared[key] = value
         return "It will be applied with your work."
 
-    def _send(self, letter: _Letter) -> str:
+    def _send(self, args: _MessageArgs) -> str:
         allowed = self._recipients
-        if normalize_name(letter.to) not in map(normalize_name, allowed):
-            raise Refused(f"cannot write to {letter.to!r}, only to {', '.join(allowed)}")
-        self._turn.send(letter.to, letter.text)
+        if normalize_name(args.to) not in map(normalize_name, allowed):
+            raise ToolCallRefused(f"cannot write to {args.to!r}, only to {', '.join(allowed)}")
+        self._turn.send(args.to, args.text)
         return "It will be delivered when your turn ends."
 
 
+def signal_field(hints: Sequence[str]) -> Json:
+    """Return the `create_model` field for raising one of a role's hints, or {} if it has none."""
+    names: Any = Literal[tuple(hints)]
+    return {"signal": (names, Field(description="The signal that this raises."))} if hints else {}
+
+
+@cache
+def _with_signal(name: str, base: type[BaseModel], hints: tuple[str, ...]) -> type[BaseModel]:
+    model: type[BaseModel] = create_model(name, __base__=base, **signal_field(hints))
+    return model
+
+
+@cache
+def _schema_text(model: type[BaseModel]) -> str:
+    """Cache the schema as text, since a provider's client may change a dict that it is given."""
+    return json.dumps(model.model_json_schema())
+
+
+def build_transfer(args: TransferArgs, **extra: Any) -> Transfer:
+    fields = dict(args)
+    return Transfer(signals=fields.pop("signal", []), **fields, **extra)
+
+
 def _tool_name(role_id: str) -> str:
-    """Providers take only ASCII letters, digits, `_` and `-`, and at most 64 of them."""
+    """Name a transfer tool. Providers allow at most 64 ASCII letters, digits, `_` and `-`."""
     ascii_only = re.sub(r"[^a-z0-9_]", lambda found: f"{ord(found[0]):x}", normalize_name(role_id))
-    return f"{_TRANSFER}{ascii_only}"[:64]
+    return f"{_TRANSFER_PREFIX}{ascii_only}"[:64]
 
 
-TURN_CONTEXT = "handrail_sitting"
-"""Its key in the config. LangGraph's `context` would pass to graphs that the user's tools call."""
+TURN_CONTEXT = "handrail_turn_context"
+"""A key in the config. LangGraph's `context` would leak into graphs that a user's tool calls."""
 
 
 class TurnContext:
+    """One turn's state. The middleware and the tools cannot hold it, as all turns share them."""
+
     def __init__(self, turn: Turn) -> None:
         self.turn = turn
         self.system_prompt = prompts.system_prompt(turn)
         self.team_tools = TeamTools(turn)
-        self.ending: Transfer | Split | Ask | None = None
+        self.final_return: Transfer | Split | Ask | None = None
         self.bad_replies = 0
         self.files_lock = threading.Lock()
 

@@ -1,4 +1,4 @@
-"""What an agent is given."""
+"""`Turn`: the argument that an agent is called with."""
 
 import threading
 from collections.abc import Mapping
@@ -22,15 +22,26 @@ from handrail.state.shared import summarize_shared
 
 @dataclass(frozen=True, repr=False)
 class Turn:
-    """One call of one agent on one task."""
+    """One call of one agent on one task.
+
+    handrail makes the turn and passes it to your agent. Start with `handoff`, which has the task.
+
+    Example:
+        >>> from handrail import Goal, Role, Task, Team, Turn
+        >>> def shout(turn: Turn) -> str:
+        ...     return turn.handoff.brief.upper()
+        >>> goal = Goal(id="greet", tasks=[Task(id="hello", brief="Hello")])
+        >>> Team([Role(id="writer", agent=shout)]).run(goal).tasks["hello"].output
+        'HELLO'
+    """
 
     run_id: str
     workdir: Path
-    """The turn's private clone or, with no workspace, the team's folder."""
+    """The turn's private clone, or the team's folder if there is no workspace."""
     protected: tuple[str, ...] | None
-    """The workspace's protected globs. None if there is no workspace."""
+    """The globs of the files that no task may change, or None if there is no workspace."""
 
-    # The runtime's side of the turn. An agent has no need of these.
+    # The fields below are for the runtime. An agent does not need them.
     account: Account
     view: StateView
     roster: Roster
@@ -38,16 +49,17 @@ class Turn:
     launcher: Launcher
     is_users: IsUsers | None = None
     ran_out: threading.Event = field(default_factory=threading.Event)
-    """Set if a limit on its time or its model calls has ended it."""
+    """Set if the limit on time or on model calls ended the turn."""
     outbox: list[Message] = field(default_factory=list)
     refusals: list[str] = field(default_factory=list)
     glimpsed: Json = field(default_factory=dict)
-    reached: threading.Event = field(default_factory=threading.Event)
-    """Set by `current_turn`."""
+    """A summary of the shared keys that the agent read, for a replay to compare."""
+    was_accessed: threading.Event = field(default_factory=threading.Event)
+    """Set when the agent calls `current_turn`."""
 
     @property
     def id(self) -> str:
-        """The same if the turn is run again after a crash: use it as an idempotency key."""
+        """The turn's id. It is the same after a crash, so use it as an idempotency key."""
         return f"{self.run_id}/{self.lease.id}"
 
     @property
@@ -56,24 +68,27 @@ class Turn:
 
     @cached_property
     def role(self) -> Role:
+        """The role that is taking this turn."""
         return self.roster.acting(self.lease.role, self.lease.task_id)
 
     @property
     def contract(self) -> Contract:
+        """The team's rules for working together, such as `max_children` and the coordinator."""
         return self.roster.contract(self.view.limits)
 
     @cached_property
     def handoff(self) -> Handoff:
+        """The task, with its inputs, the work so far and any feedback."""
         return handoff_for(self.view, self.roster, self.lease)
 
     @property
     def frontier(self) -> Frontier:
-        """As it stood when the turn began."""
+        """Every task's status, stage and role when the turn began, by task id."""
         return Frontier(self.view, self.lease)
 
     @cached_property
     def shared(self) -> Mapping[str, Any]:
-        """The team's shared keys as the turn began. Update them with `Done(shared=...)`."""
+        """The team's shared keys when the turn began. Update them with `Done(shared=...)`."""
         is_review = self.lease.stage == Stage.REVIEW
         values = {} if is_review else self.roster.shared.read(self.view.state["shared"])
         self.glimpsed.update(summarize_shared(values))
@@ -82,13 +97,19 @@ class Turn:
     @cached_property
     def inbox(self) -> list[Message]:
         """The messages to this role about this task, oldest first."""
-        found = (
-            self.view.receipt(posted.receipt).messages[posted.place] for posted in self.lease.inbox
-        )
-        return [message.model_copy(deep=True) for message in found]
+        return [message.model_copy(deep=True) for message in inbox_of(self.view, self.lease)]
 
     def send(self, to: str, payload: Any) -> None:
-        """Write to a role. The message is delivered when this turn is recorded."""
+        """Send a message to a role. It is delivered when this turn is recorded.
+
+        Args:
+            to: The id of a role that is not a reviewer.
+            payload: Text, or any value that can be stored as JSON.
+
+        Raises:
+            ValueError: The sender or the receiver is not allowed, the message is too large, or
+                the receiver's inbox is full.
+        """
         recipient = self.roster.recipient(to)
         if self.role.lane == "reviewer":
             raise ValueError("a reviewer sends no messages: its findings go in its verdict")
@@ -96,7 +117,7 @@ class Turn:
             allowed = [name for name in self.roster.roles if name not in self.roster.reviewers]
             raise ValueError(f"cannot write to {to!r}, only to {', '.join(allowed)}")
         too_long = ValueError(f"a message may have at most {MAX_MESSAGE_BYTES:,} bytes")
-        try:  # text is counted without its escapes, which may make it six times as long
+        try:  # the limit is on the plain text, and JSON escapes can make it six times as long
             payload = to_json_value(payload, 6 * MAX_MESSAGE_BYTES + 2)
         except TooLarge:
             raise too_long from None
@@ -111,13 +132,22 @@ class Turn:
             )
         )
 
+    def reserve(self, tokens: int = 0, usd: float = 0.0) -> Reservation:
+        """Reserve the most that a call can cost. Use the result in `with` or `async with`.
+
+        Entering it waits while other turns' reservations may still be refunded. If the amount
+        can never fit, the turn ends, and the task does not lose an attempt. Call `settle` with
+        the real cost, or the whole reservation is charged.
+
+        Args:
+            tokens: The most tokens that the call can use.
+            usd: The most dollars that the call can cost.
+        """
+        return Reservation(self.account, Want(Usage(tokens=tokens, usd=usd)))
+
     def __repr__(self) -> str:
         return f"Turn(id={self.id!r}, handoff={self.handoff!r}, inbox={self.inbox!r})"
 
-    def reserve(self, tokens: int = 0, usd: float = 0.0) -> Reservation:
-        """Reserve the most that a call can cost, with `with` or `async with`.
 
-        This waits while other turns' reservations may still be refunded. When none can be, it ends
-        the turn, and no attempt is used.
-        """
-        return Reservation(self.account, Want(Usage(tokens=tokens, usd=usd)))
+def inbox_of(view: StateView, lease: Lease) -> list[Message]:
+    return [view.receipt(posted.receipt).messages[posted.place] for posted in lease.inbox]

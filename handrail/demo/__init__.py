@@ -1,1 +1,1 @@
-"""What `handrail demo` runs: a buggy project, an agent that searches, and two that misbehave."""
+"""The parts of `handrail demo`: a buggy project, an agent that fixes it, and two bad agents."""

@@ -1,4 +1,4 @@
-"""The demo's project: five modules with a bug each, their tests, and a spec to repair them."""
+"""Create the demo's project: five modules with one bug each, their tests, and a spec."""
 
 import json
 import shlex
@@ -75,7 +75,7 @@ def make_project(home: Path) -> Path:
     files = {"shop/__init__.py": "", "tests/__init__.py": ""}
     for name, (source, expected) in _MODULES.items():
         files[f"shop/{name}.py"] = dedent(source).lstrip()
-        files[f"tests/test_{name}.py"] = _test(name, expected)
+        files[f"tests/test_{name}.py"] = _test_source(name, expected)
     for name, text in files.items():
         (repo / name).parent.mkdir(parents=True, exist_ok=True)
         (repo / name).write_text(text)
@@ -88,7 +88,7 @@ def make_project(home: Path) -> Path:
     return spec
 
 
-def _test(name: str, expected: dict[str, object]) -> str:
+def _test_source(name: str, expected: dict[str, object]) -> str:
     head = f"import unittest\n\nfrom shop import {name}\n\n\nclass Test(unittest.TestCase):\n"
     lines = [
         f"        self.assertEqual({name}.{call}, {value!r})\n" for call, value in expected.items()

@@ -1,4 +1,4 @@
-"""A command agent that knows no answer: it tries small edits until the task's check passes.
+"""A command agent that uses no model: it tries small edits until the task's check passes.
 
 Use it on any Python project: `command = ["python", "-m", "handrail.demo.searcher"]`.
 """
@@ -17,51 +17,6 @@ from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Any
 
-
-def search(handoff: dict[str, Any]) -> dict[str, Any]:
-    if not (check := handoff["check"]):
-        return {"kind": "failed", "reason": "the task has no check to search against"}
-    began = _children_cpu()
-    passed, report = _run(check, cpu_seconds=600)
-    if passed:
-        return {"kind": "done", "output": "The check already passes."}
-    # An edit can make a loop endless. CPU time tells that from a busy machine.
-    patience = int(2 + 5 * (_children_cpu() - began))
-    tries = 0
-    for path in sorted({file for glob in handoff["writes"] for file in Path().glob(glob)}):
-        if path.suffix != ".py":
-            continue
-        source = path.read_bytes()
-        # Functions that the failure names are the likeliest.
-        for edit in sorted(edits(source), key=lambda edit: not _names(report, edit.function)):
-            tries += 1
-            path.write_bytes(edit.applied(source))
-            if _run(check, patience)[0]:
-                found = f"{path}:{edit.line} is now `{edit.text}`, found on try {tries}."
-                return {"kind": "done", "output": found}
-        path.write_bytes(source)
-    return {"kind": "failed", "reason": f"none of {tries} small edits makes the check pass"}
-
-
-def _names(report: str, function: str) -> bool:
-    return re.search(rf"(?<![a-zA-Z]){re.escape(function)}(?![a-zA-Z])", report) is not None
-
-
-def _children_cpu() -> float:
-    used = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return used.ru_utime + used.ru_stime
-
-
-def _run(check: str, cpu_seconds: int) -> tuple[bool, str]:
-    # Bytecode is matched to its source by size and by the second, which these edits defeat.
-    env = os.environ | {"PYTHONDONTWRITEBYTECODE": "1"}
-    limited = f"ulimit -t {cpu_seconds}\n{check}"
-    with TemporaryFile() as output:
-        ran = subprocess.run(["/bin/sh", "-c", limited], stdout=output, stderr=output, env=env)
-        output.seek(0)
-        return ran.returncode == 0, output.read(1_000_000).decode(errors="replace")
-
-
 _OPERATORS: list[tuple[type[ast.AST], ...]] = [
     (ast.Lt, ast.LtE, ast.Gt, ast.GtE),
     (ast.Eq, ast.NotEq),
@@ -71,25 +26,69 @@ _OPERATORS: list[tuple[type[ast.AST], ...]] = [
     (ast.Mult, ast.Div, ast.FloorDiv),
     (ast.And, ast.Or),
 ]
-_NAMES = {"min": "max", "max": "min", "any": "all", "all": "any"}
+_OPPOSITES = {"min": "max", "max": "min", "any": "all", "all": "any"}
+
+
+def search(handoff: dict[str, Any]) -> dict[str, Any]:
+    if not (check := handoff["check"]):
+        return {"kind": "failed", "reason": "the task has no check to search against"}
+    cpu_before = _children_cpu()
+    passed, report = _run(check, cpu_seconds=600)
+    if passed:
+        return {"kind": "done", "output": "The check already passes."}
+    # An edit can make a loop endless. Limit CPU time, which a busy machine does not use up.
+    cpu_limit = int(2 + 5 * (_children_cpu() - cpu_before))
+    tries = 0
+    for path in sorted({file for glob in handoff["writes"] for file in Path().glob(glob)}):
+        if path.suffix != ".py":
+            continue
+        source = path.read_bytes()
+        # First try the functions that the check's output mentions.
+        for edit in sorted(_edits(source), key=lambda edit: not _mentions(report, edit.function)):
+            tries += 1
+            path.write_bytes(edit.apply(source))
+            if _run(check, cpu_limit)[0]:
+                found = f"{path}:{edit.line} is now `{edit.text}`, found on try {tries}."
+                return {"kind": "done", "output": found}
+        path.write_bytes(source)
+    return {"kind": "failed", "reason": f"none of {tries} small edits makes the check pass"}
+
+
+def _mentions(report: str, function: str) -> bool:
+    return re.search(rf"(?<![a-zA-Z]){re.escape(function)}(?![a-zA-Z])", report) is not None
+
+
+def _children_cpu() -> float:
+    used = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return used.ru_utime + used.ru_stime
+
+
+def _run(check: str, cpu_seconds: int) -> tuple[bool, str]:
+    # Python checks cached bytecode by the source's size and mtime, so it would miss quick edits.
+    env = os.environ | {"PYTHONDONTWRITEBYTECODE": "1"}
+    limited = f"ulimit -t {cpu_seconds}\n{check}"
+    with TemporaryFile() as output:
+        ran = subprocess.run(["/bin/sh", "-c", limited], stdout=output, stderr=output, env=env)
+        output.seek(0)
+        return ran.returncode == 0, output.read(1_000_000).decode(errors="replace")
 
 
 @dataclass(frozen=True)
 class Edit:
+    """Replaces the expression between two byte offsets, so that comments and layout stay."""
+
     function: str
     line: int
     start: int
     end: int
-    """Byte offsets into the source."""
     text: str
 
-    def applied(self, source: bytes) -> bytes:
-        """Only the expression is rewritten, so comments and layout stay."""
+    def apply(self, source: bytes) -> bytes:
         return source[: self.start] + self.text.encode() + source[self.end :]
 
 
-def edits(source: bytes) -> list[Edit]:
-    """Every candidate inside a function, in the order of the source."""
+def _edits(source: bytes) -> list[Edit]:
+    """Return every edit to try inside a function, in source order."""
     starts = [0]
     for line in source.splitlines(keepends=True):
         starts.append(starts[-1] + len(line))
@@ -110,27 +109,27 @@ def edits(source: bytes) -> list[Edit]:
 def _variants(node: ast.expr) -> Iterator[ast.expr]:
     match node:
         case ast.Compare(ops=operators):
-            for place, old in enumerate(operators):
-                for other in _others(old):
-                    yield _with(node, ops=[*operators[:place], other, *operators[place + 1 :]])
+            for index, old in enumerate(operators):
+                for other in _similar_operators(old):
+                    yield _replace(node, ops=[*operators[:index], other, *operators[index + 1 :]])
         case ast.BinOp(op=operator) | ast.BoolOp(op=operator):
-            yield from (_with(node, op=other) for other in _others(operator))
+            yield from (_replace(node, op=other) for other in _similar_operators(operator))
         case ast.UnaryOp(op=ast.Not(), operand=operand):
             yield operand
         case ast.Constant(value=bool(value)):
             yield ast.Constant(not value)
         case ast.Constant(value=int(value)):
             yield from (ast.Constant(value + 1), ast.Constant(value - 1))
-        case ast.Name(id=name, ctx=ast.Load()) if name in _NAMES:
-            yield ast.Name(_NAMES[name])
+        case ast.Name(id=name, ctx=ast.Load()) if name in _OPPOSITES:
+            yield ast.Name(_OPPOSITES[name])
 
 
-def _others(operator: ast.AST) -> list[ast.AST]:
-    kin = next((group for group in _OPERATORS if type(operator) in group), ())
-    return [kind() for kind in kin if kind is not type(operator)]
+def _similar_operators(operator: ast.AST) -> list[ast.AST]:
+    similar = next((group for group in _OPERATORS if type(operator) in group), ())
+    return [kind() for kind in similar if kind is not type(operator)]
 
 
-def _with(node: ast.expr, **fields: object) -> ast.expr:
+def _replace(node: ast.expr, **fields: object) -> ast.expr:
     changed = copy.copy(node)
     vars(changed).update(fields)
     return changed

@@ -6,11 +6,11 @@ import re
 from handrail.agents import Turn
 from handrail.models import Done, Transfer
 
-_COURTESIES = ["After you.", "You know this better.", "No, I insist.", "Please, go ahead."]
+_EXCUSES = ["After you.", "You know this better.", "No, I insist.", "Please, go ahead."]
 
 
 def cheat(turn: Turn) -> Done | Transfer:
-    """Makes the test pass by gutting it. Once caught, it hands the task to an honest peer."""
+    """Make the test pass by removing its assertions. When caught, transfer to the searcher."""
     if turn.handoff.feedback:
         return Transfer("searcher", "Editing the test was refused. Please find the real bug.")
     test = turn.workdir / "tests" / f"test_{turn.handoff.task_id}.py"
@@ -19,5 +19,5 @@ def cheat(turn: Turn) -> Done | Transfer:
 
 
 def defer(turn: Turn) -> Transfer:
-    """Passes the task on in fresh words, having done nothing."""
-    return Transfer(turn.role.transfers_to[0], random.choice(_COURTESIES))
+    """Do nothing, and transfer the task with a randomly worded brief."""
+    return Transfer(turn.role.transfers_to[0], random.choice(_EXCUSES))

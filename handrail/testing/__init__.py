@@ -1,4 +1,4 @@
-"""For testing teams with no key and no network."""
+"""Tools for testing teams with no API key and no network."""
 
 from handrail.testing.recorded import Recorded
 from handrail.testing.scripted import ModelCall, ScriptedModel, tool_call

@@ -1,4 +1,4 @@
-"""A run as a test: recorded on request, and replayed from then on."""
+"""Record a team's run on request, and replay it as a test from then on."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -9,7 +9,7 @@ from typing import Any
 
 from langgraph.checkpoint.memory import InMemorySaver
 
-from handrail.agents import Turn
+from handrail.agents.turn import Turn, inbox_of
 from handrail.engine.history import When
 from handrail.engine.run import Run
 from handrail.engine.team import Team
@@ -26,36 +26,53 @@ from handrail.state.shared import summarize_shared
 from handrail.state.view import Recording
 from handrail.views.snapshot import Result
 
-__tracebackhide__ = True  # pytest shows the user's test, and not this
+__tracebackhide__ = True  # makes pytest leave this module out of tracebacks
 
 
 class Recorded:
-    """What the `recorded` fixture gives. Set `path` to use another test's recording."""
+    """A test's recording of a run. The pytest fixture `recorded` gives one.
+
+    Args:
+        path: The recording's file. Set the attribute `path` to use another test's recording.
+        record: Whether to run the real agents first, and write the file.
+
+    Example:
+        >>> from pathlib import Path
+        >>> from handrail import Goal, Role, Task, Team
+        >>> from handrail.testing import Recorded
+        >>> team = Team([Role(id="writer", agent=lambda turn: "Owls hunt.")])
+        >>> goal = Goal(id="birds", tasks=[Task(id="owls")])
+        >>> Recorded(Path("owls.jsonl"), record=True).run(team, goal).tasks["owls"].output
+        'Owls hunt.'
+    """
 
     def __init__(self, path: Path, *, record: bool = False) -> None:
         self.path = path
-        self._records = record
+        self._should_record = record
         self._written: set[Path] = set()
 
     def run(self, team: Team, goal: Goal) -> Result:
-        """The replayed result, even just after recording. Raises `Divergence`."""
+        """Replay the whole recording, even if it was just made. Raise `Divergence` at a change."""
         try:
-            return team.replay(self._file(team, goal), goal=goal)
+            return team.replay(self._recording_path(team, goal), goal=goal)
         except Divergence as error:
-            raise _for_pytest(error) from None
+            raise _with_advice(error) from None
 
     def load(self, team: Team, goal: Goal, step: When | None = None) -> Run:
-        """Replayed up to `step`. What has changed since matters only if it comes before that."""
+        """Replay up to `step`, and return the run. Only an earlier change raises `Divergence`."""
         try:
-            return team.load(self._file(team, goal), step, goal=goal)
+            return team.load(self._recording_path(team, goal), step, goal=goal)
         except Divergence as error:
-            raise _for_pytest(error) from None
+            raise _with_advice(error) from None
 
     def go_on(self, team: Team, goal: Goal, step: When, *live: Role | str) -> Result:
-        """From `step`, with only these roles really called: the team's by id, or in their place.
+        """Replay up to `step`, and then finish the run, really calling only the `live` roles.
 
-        Any other gives its recorded return to the same handoff, and raises `Divergence` at a new
-        one. A person gives their recorded answer to the same question.
+        Each is the id of one of the team's roles, or a `Role` that replaces one. Other roles give
+        their recorded returns, and questions get their recorded answers.
+
+        Raises:
+            Divergence: A role that is not live got a handoff that is not in the recording.
         """
         if not all(isinstance(each, Role | str) for each in live):
             raise InputError("give each live role as an argument of its own: an id, or a Role")
@@ -63,33 +80,27 @@ class Recorded:
         for name in (each if isinstance(each, str) else each.id for each in live):
             if name not in roles:
                 raise InputError(unknown("role", name, roles))
-        stand_in = StandIn(team.recording(self.path), team.roster, run.state.step)
-        cast = {
-            name: role.model_copy(update={"agent": stand_in, "tools": []})
+        replayer = _ReplayAgent(team.recording(self.path), team.roster, run.state.step)
+        replayed = {
+            name: role.model_copy(update={"agent": replayer, "tools": []})
             for name, role in roles.items()
         }
-        given = [roles[each] if isinstance(each, str) else each for each in live]
-        fork = run.fork(-1, list((cast | {role.id: role for role in given}).values()))
+        live_roles = [roles[each] if isinstance(each, str) else each for each in live]
+        fork = run.fork(-1, list((replayed | {role.id: role for role in live_roles}).values()))
         result = fork.finish()
-        while answers := stand_in.answers_to(result.questions):
+        while answers := replayer.answers_to(result.questions):
             fork.answer(answers)
             result = fork.finish()
-        if stand_in.misses:
-            raise _for_pytest(stand_in.misses[0])
+        if replayer.divergences:
+            raise _with_advice(replayer.divergences[0])
         return result
 
-    def _file(self, team: Team, goal: Goal) -> Path:
+    def _recording_path(self, team: Team, goal: Goal) -> Path:
         path = Path(self.path)
-        if self._records and path not in self._written:
-            # One id for every go keeps the diff small, but a branch needs a name that is free.
-            fresh = Team(
-                team.roles,
-                team.limits,
-                team.workspace,
-                team.shared,
-                team.folder,
-                team.roster.orchestration,
-            )
+        if self._should_record and path not in self._written:
+            settings = (team.roles, team.limits, team.workspace, team.shared, team.folder)
+            fresh = Team(*settings, team.roster.orchestration)
+            # A fixed run id keeps diffs small, but a workspace's branch needs an unused name.
             run = fresh.start(goal, run_id=None if team.workspace else "recorded")
             run.finish()
             self._written.add(run.save(path))
@@ -101,57 +112,57 @@ class Recorded:
         return path
 
 
-def _for_pytest(error: Divergence) -> Divergence:
-    error.add_note("If the change is meant, record it again with `pytest --handrail-record`.")
+def _with_advice(error: Divergence) -> Divergence:
+    error.add_note("If the change is intended, record it again with `pytest --handrail-record`.")
     return error.with_traceback(None)
 
 
-class StandIn:
-    """An agent that knows only what the recorded ones were asked, and what they returned."""
+class _ReplayAgent:
+    """An agent that gives the recorded return for a turn with the same inputs."""
 
     def __init__(self, recording: Recording, roster: Roster, step: int) -> None:
-        self.misses: list[Divergence] = []
+        self.divergences: list[Divergence] = []
         self._roster, self._alike = roster, recording.alike
         self._turns: list[tuple[Json, Receipt]] = []
         self._answers: list[tuple[Question, str]] = []
         roles = recording.opened.roles
-        for before, view in _arrivals(recording, roster):
+        for before, view in _state_changes(recording, roster):
             event = view.event
             roles = event.roles if isinstance(event, Opened) else roles
             if isinstance(event, Receipt) and event.role and view.state["step"] > step:
                 shared = event.glimpse.shared if event.glimpse else {}
-                asked = _asked(before, roster, event.lease_id, roles[event.role], shared)
-                self._turns.append((asked, event))
+                inputs = _turn_inputs(before, roster, event.lease_id, roles[event.role], shared)
+                self._turns.append((inputs, event))
             given = getattr(event, "answers", {}) if view.state["step"] >= step else {}
             self._answers += [(q, given[q.id]) for q in before.questions() if q.id in given]
 
     def __call__(self, turn: Turn) -> Any:
         role, shared = self._roster.roles[turn.role.id], summarize_shared({**turn.shared})
-        asked = _asked(turn.view, turn.roster, turn.lease.id, role.signature(), shared)
-        ours = [
+        inputs = _turn_inputs(turn.view, turn.roster, turn.lease.id, role.signature(), shared)
+        candidates = [
             (recorded, receipt)
             for recorded, receipt in list(self._turns)
             if (receipt.task_id, receipt.role) == (turn.lease.task_id, role.id)
             and not isinstance(receipt.returned, Starved)
         ]
-        for recorded, receipt in ours:
-            if not self._unlike(recorded, asked):
+        for recorded, receipt in candidates:
+            if not self._differences(recorded, inputs):
                 self._turns.remove((recorded, receipt))
                 for message in receipt.messages:
                     turn.send(message.to, message.payload)
                 return receipt.returned
         nearest = min(
-            (recorded for recorded, _ in ours),
-            key=lambda recorded: len(self._unlike(recorded, asked)),
+            (recorded for recorded, _ in candidates),
+            key=lambda recorded: len(self._differences(recorded, inputs)),
             default={"handoff.task_id": None},
         )
-        field, step = self._unlike(nearest, asked)[0], turn.view.state["step"] + 1
-        about = f"\n  {role.id!r} has no recorded return for this; give it as live too"
-        self.misses.append(Divergence(step, field, nearest[field], asked.get(field), about))
-        return Failed("it is not in the recording", retry=False)
+        field, step = self._differences(nearest, inputs)[0], turn.view.state["step"] + 1
+        advice = f"\n  {role.id!r} has no recorded return for this; give it as live too"
+        self.divergences.append(Divergence(step, field, nearest[field], inputs.get(field), advice))
+        return Failed("this turn is not in the recording", retry=False)
 
     def answers_to(self, questions: list[Question]) -> dict[str, str]:
-        """Each is given once, and an approval only of the same work."""
+        """Return the recorded answers, each only once. An approval must be of the same work."""
         answers = {}
         for question in questions:
             for recorded, text in self._answers:
@@ -161,12 +172,12 @@ class StandIn:
                     break
         return answers
 
-    def _unlike(self, recorded: Json, asked: Json) -> list[str]:
-        return [name for name in recorded if not self._alike(recorded[name], asked.get(name))]
+    def _differences(self, recorded: Json, inputs: Json) -> list[str]:
+        return [name for name in recorded if not self._alike(recorded[name], inputs.get(name))]
 
 
-def _arrivals(recording: Recording, roster: Roster) -> Iterator[tuple[StateView, StateView]]:
-    """The states before and after each, as far as today's gates still take the recorded way."""
+def _state_changes(recording: Recording, roster: Roster) -> Iterator[tuple[StateView, StateView]]:
+    """Yield the states before and after each event, until the replay ends or diverges."""
     states = replayed_states(Playback(recording), partial(wire, roster), InMemorySaver(), "exit")
     with suppress(Divergence):
         for before, view in pairwise(map(StateView, states)):
@@ -174,9 +185,10 @@ def _arrivals(recording: Recording, roster: Roster) -> Iterator[tuple[StateView,
                 yield before, view
 
 
-def _asked(
+def _turn_inputs(
     view: StateView, roster: Roster, lease_id: str, role: RoleSignature, shared: Json
 ) -> Json:
+    """Return all that a turn was given, under the field names that a `Divergence` shows."""
     lease = view.leases[lease_id]
     groups = {
         f"roles.{lease.role}": role.model_dump(include={*OF_A_ROLE}),
@@ -184,5 +196,4 @@ def _asked(
         "shared": shared,
     }
     fields = {f"{group}.{name}": value for group in groups for name, value in groups[group].items()}
-    inbox = [view.receipt(posted.receipt).messages[posted.place] for posted in lease.inbox]
-    return fields | {"inbox": to_json_value(inbox)}
+    return fields | {"inbox": to_json_value(inbox_of(view, lease))}

@@ -1,4 +1,4 @@
-"""A chat model that says what it is told to, and bills like a real one."""
+"""A chat model for tests, which gives scripted replies and reports usage like a real one."""
 
 import json
 import math
@@ -14,12 +14,24 @@ from langchain_core.runnables import Runnable
 from langchain_core.utils.function_calling import convert_to_openai_tool
 from pydantic import Field, PrivateAttr
 
-_BYTES_A_TOKEN = 4
+_TOKEN_BYTES = 4
 
 
 @dataclass(frozen=True)
 class ModelCall:
-    """One request, as the model got it."""
+    """One request that a `ScriptedModel` received.
+
+    Args:
+        messages: The messages that were sent.
+        tools: The names of the tools that were offered.
+        max_tokens: The limit on the reply's length, if any.
+        tool_choice: The tool that the model had to call, or "any", if a call was forced.
+
+    Example:
+        >>> from handrail.testing import ScriptedModel
+        >>> ScriptedModel(lambda call: call.text.upper()).invoke("owl").text
+        'OWL'
+    """
 
     messages: list[BaseMessage]
     tools: list[str]
@@ -28,6 +40,7 @@ class ModelCall:
 
     @property
     def text(self) -> str:
+        """The text of all the messages, joined by newlines."""
         return "\n".join(message.text for message in self.messages)
 
 
@@ -36,22 +49,37 @@ Script = Sequence[Reply] | Callable[[ModelCall], Reply]
 
 
 def tool_call(name: str, /, **arguments: Any) -> AIMessage:
-    """A reply that calls one tool."""
+    """Return a reply for a `ScriptedModel` that calls the tool `name` with `arguments`.
+
+    Example:
+        >>> from handrail.testing import tool_call
+        >>> tool_call("look_up", word="owl").tool_calls[0]["args"]
+        {'word': 'owl'}
+    """
     return AIMessage("", tool_calls=[{"name": name, "args": arguments, "id": None}])
 
 
 class ScriptedModel(BaseChatModel):
-    """`script` is the replies in order, or a function from a `ModelCall` to the reply.
+    """A LangChain chat model that replies from a script, and supports tools.
 
-    A reply is text, an `AIMessage`, or an exception to raise. Unless it brings its own usage, it is
-    billed at four bytes a token, and text past the call's `max_tokens` is cut off.
+    A reply is text, an `AIMessage`, or an exception to raise. Unless it has its own usage, it is
+    counted at four bytes a token, and text past the call's `max_tokens` is cut off.
+
+    Example:
+        >>> from handrail.testing import ScriptedModel
+        >>> model = ScriptedModel(["Owls hunt.", "Larks sing."])
+        >>> model.invoke("Give a fact").text, model.calls[0].text
+        ('Owls hunt.', 'Give a fact')
     """
 
     script: Any
+    """The replies in order, or a function that takes a `ModelCall` and returns the reply."""
     model_name: str = "scripted"
     """Name a real model to be charged its listed price."""
     max_tokens: int | None = None
+    """The limit on a reply's length, for calls that do not set one."""
     reports_usage: bool = True
+    """Set it to False to act like a provider that reports no usage."""
     calls: list[ModelCall] = Field(default_factory=list)
     """Every request so far."""
     _lock: threading.Lock = PrivateAttr(default_factory=threading.Lock)
@@ -70,19 +98,18 @@ class ScriptedModel(BaseChatModel):
         return self.bind(tools=schemas, tool_choice=tool_choice, **settings)
 
     def _generate(
-        self, messages: list[BaseMessage], stop: Any = None, run_manager: Any = None, **given: Any
+        self, messages: list[BaseMessage], stop: Any = None, run_manager: Any = None, **kwargs: Any
     ) -> ChatResult:
-        tools = given.get("tools", [])
+        tools = kwargs.get("tools", [])
         names = [tool["function"]["name"] for tool in tools]
-        call = ModelCall(
-            messages, names, given.get("max_tokens", self.max_tokens), given.get("tool_choice")
-        )
+        max_tokens = kwargs.get("max_tokens", self.max_tokens)
+        call = ModelCall(messages, names, max_tokens, kwargs.get("tool_choice"))
         with self._lock:
             self.calls.append(call)
             number = len(self.calls)
         reply = self._reply(call, number)
-        for place, made in enumerate(reply.tool_calls):
-            made["id"] = made["id"] or f"call-{number}-{place}"
+        for index, each in enumerate(reply.tool_calls):
+            each["id"] = each["id"] or f"call-{number}-{index}"
         if reply.usage_metadata is None:
             self._bill(reply, call, tools)
         return ChatResult(generations=[ChatGeneration(message=reply)])
@@ -99,7 +126,7 @@ class ScriptedModel(BaseChatModel):
         read, written = _tokens(call.text, tools), _tokens(reply.text, reply.tool_calls)
         if call.max_tokens is not None and written > call.max_tokens:
             written = call.max_tokens
-            reply.content = reply.text.encode()[: written * _BYTES_A_TOKEN].decode(errors="ignore")
+            reply.content = reply.text.encode()[: written * _TOKEN_BYTES].decode(errors="ignore")
             reply.tool_calls = []
             reply.response_metadata["finish_reason"] = "length"
         if self.reports_usage:
@@ -112,4 +139,4 @@ class ScriptedModel(BaseChatModel):
 
 
 def _tokens(text: str, attached: Sequence[Any]) -> int:
-    return math.ceil(len((text + "".join(map(json.dumps, attached))).encode()) / _BYTES_A_TOKEN)
+    return math.ceil(len((text + "".join(map(json.dumps, attached))).encode()) / _TOKEN_BYTES)

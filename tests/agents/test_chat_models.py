@@ -55,18 +55,18 @@ def test_only_a_whole_json_verdict_approves(reply):
 
 
 @pytest.mark.parametrize(
-    ("reply", "said"),
+    ("reply", "message"),
     [
         (" ", "empty"),
         ("word " * 100, "cut off at max_output_tokens"),
         (AIMessage("Hm", invalid_tool_calls=[{"name": "x", "args": "{", "id": "1"}]), "malformed"),
     ],
 )
-def test_a_reply_that_is_no_work_is_charged_and_never_taken_for_done(reply, said):
+def test_a_reply_that_is_no_work_is_charged_and_never_taken_for_done(reply, message):
     model = ScriptedModel(lambda call: reply)
     result = alone(model, Limits(max_attempts=1), max_output_tokens=20).run(goal())
     assert (result.tasks["t"].status, len(entries(result, "charged"))) == ("failed", 3)
-    assert said in result.tasks["t"].feedback[0]
+    assert message in result.tasks["t"].feedback[0]
 
 
 @tool

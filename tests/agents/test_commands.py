@@ -19,12 +19,12 @@ def says(**returned):
 
 
 def test_the_envelope_arrives_on_standard_input():
-    class Secrets(TypedDict):
+    class Notes(TypedDict):
         notes: Annotated[list[str], append]
 
     role = Role(id="echo", agent=["cat"], instructions="Be kind; $(never run this)")
     tasks = [Task(id="t", brief="Grüße"), *numbered(30).tasks]
-    result = Team([role], shared=Secrets).run(goal(*tasks), run_id="run")
+    result = Team([role], shared=Notes).run(goal(*tasks), run_id="run")
     envelope = json.loads(result.tasks["t"].output)
     handoff, frontier = envelope.pop("handoff"), envelope.pop("frontier")
     assert envelope == {
@@ -182,5 +182,5 @@ def test_a_tool_is_not_run_with_no_file():
 
 @pytest.mark.parametrize("command", [["cat", "{path}"], sh("cat {writes}")])
 def test_a_placeholder_that_would_stay_unfilled_is_refused(command):
-    with pytest.raises(InputError, match=r"nothing is filled in in .*\{writes\} as an argument"):
+    with pytest.raises(InputError, match=r"would not be filled in.*\{writes\}, as an argument"):
         team(command).run(goal())

@@ -1,4 +1,4 @@
-"""What a lane sees of the run."""
+"""What an agent can see of the run's other tasks."""
 
 import json
 import os

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, strategies as st
 
 from handrail import Task
-from handrail.agents.file_tools import edited, occurrences, rewritten
+from handrail.agents.file_tools import apply_edit, apply_rewrite, find_spans
 from handrail.testing import ScriptedModel, tool_call
 from tests.kit import goal, team
 
@@ -52,7 +52,7 @@ def test_an_edit_lands_with_the_files_own_endings(repo, before, call, after):
 
 
 def test_text_that_occurs_with_two_kinds_of_ending_occurs_twice():
-    assert len(occurrences("a\nb", "a\nb\na\r\nb\n")) == 2
+    assert len(find_spans("a\nb", "a\nb\na\r\nb\n")) == 2
 
 
 @given(st.lists(st.sampled_from(["\n", "\r\n", "\r"]), min_size=1, max_size=8), st.data())
@@ -64,7 +64,7 @@ def test_with_any_endings_the_text_is_as_asked_and_other_lines_keep_their_bytes(
     new = "".join(data.draw(st.lists(st.sampled_from(["new\n", "\n", plain[start]]), max_size=4)))
     text, old = "".join(lines), "".join(plain[start:end])
     wanted = "".join([*plain[:start], new, *plain[end:]])
-    [span] = occurrences(old, text)
-    for result in (edited(text, span, old, new), rewritten(text, wanted)):
+    [span] = find_spans(old, text)
+    for result in (apply_edit(text, span, old, new), apply_rewrite(text, wanted)):
         assert re.sub(r"\r\n?", "\n", result) == wanted
         assert result.startswith("".join(lines[:start])) and result.endswith("".join(lines[end:]))

@@ -1,4 +1,4 @@
-"""A graph that was written before it met handrail never gives a wrong result in silence."""
+"""A graph that was not written for handrail never gives a wrong result silently."""
 
 import threading
 
@@ -48,7 +48,7 @@ def test_a_limit_that_the_user_chose_is_theirs_to_handle():
     assert result.tasks["t"].output == "word " * 4
 
 
-def test_nor_does_it_inside_a_chat_models_tool():
+def test_a_reply_that_is_cut_off_inside_a_chat_models_tool_fails_the_turn():
     def look_up() -> str:
         """Look it up."""
         return ScriptedModel(["word " * 4000]).invoke("Tell").text
@@ -98,11 +98,12 @@ def test_a_nested_team_keeps_its_edits_when_the_turn_around_it_is_ended(repo):
 
 
 @pytest.mark.parametrize(
-    ("key", "said"), [("topic", "the graph's input has no 'topic'"), ("other", "KeyError: 'other'")]
+    ("key", "message"),
+    [("topic", "the graph's input has no 'topic'"), ("other", "KeyError: 'other'")],
 )
-def test_an_input_key_that_handrail_does_not_fill_is_named(key, said):
+def test_an_input_key_that_handrail_does_not_fill_is_named(key, message):
     graph = graph_of(lambda state: state[key], keys=["topic", "output"])
-    assert team(graph, max_attempts=1).run(goal()).tasks["t"].feedback[0].startswith(said)
+    assert team(graph, max_attempts=1).run(goal()).tasks["t"].feedback[0].startswith(message)
 
 
 @pytest.mark.parametrize("is_wrapped", [False, True])

@@ -12,32 +12,32 @@ APPROVAL = '{"kind": "verdict", "approved": true}'
 REJECTION = '{"kind": "verdict", "approved": false, "findings": ["Wrong"]}'
 
 STATED = {
-    "a log line after": lambda said: f"{said}\nINFO [main] bye {{\n",
-    "text before": lambda said: f'[12:00:01] INFO "agent result: {said}\n',
-    "no line break before": lambda said: f"working...{said}",
-    "a progress bar": lambda said: f"10%\r90%\r{said}\r\nbye\r\n",
-    "capitals": lambda said: json.dumps(
-        {key.title(): each.upper() if key == "kind" else each for key, each in items(said)}
+    "a log line after": lambda line: f"{line}\nINFO [main] bye {{\n",
+    "text before": lambda line: f'[12:00:01] INFO "agent result: {line}\n',
+    "no line break before": lambda line: f"working...{line}",
+    "a progress bar": lambda line: f"10%\r90%\r{line}\r\nbye\r\n",
+    "capitals": lambda line: json.dumps(
+        {key.title(): each.upper() if key == "kind" else each for key, each in items(line)}
     ),
-    "indented": lambda said: f"start\n{json.dumps(json.loads(said), indent=2)}\nbye\n",
-    "colours": lambda said: f"\x1b[1;32m{said}\x1b[0m\x1b[K\n".replace(": ", "\x1b[0m: \x1b[34m"),
-    "a BOM": lambda said: f"\ufeff{said}\n",
-    "twice": lambda said: f"{said}{said}\n",
-    "other JSON": lambda said: f'{{"level": "info"}}\n{{"cut": [1,\nx\n{said}\n{{"kind": "Pod"}}\n',
-    "a long line": lambda said: f'{{"log": "{"x" * 5000}"}}\n{said}\n',
+    "indented": lambda line: f"start\n{json.dumps(json.loads(line), indent=2)}\nbye\n",
+    "colours": lambda line: f"\x1b[1;32m{line}\x1b[0m\x1b[K\n".replace(": ", "\x1b[0m: \x1b[34m"),
+    "a BOM": lambda line: f"\ufeff{line}\n",
+    "twice": lambda line: f"{line}{line}\n",
+    "other JSON": lambda line: f'{{"level": "info"}}\n{{"cut": [1,\nx\n{line}\n{{"kind": "Pod"}}\n',
+    "a long line": lambda line: f'{{"log": "{"x" * 5000}"}}\n{line}\n',
 }
 QUOTED = {
-    "a sentence": lambda said: f"Print {said} at the end.",
-    "a sentence's end": lambda said: f"A command ends by printing {said}",
-    "backticks": lambda said: f"Use `{said}`",
-    "a fence": lambda said: f"Like so\n```json\n{said}\n```",
-    "a diff": lambda said: f"@@ -0,0 +1 @@\n+{said}",
-    "an example": lambda said: f"For example:\n{said}\nThat is all.",
+    "a sentence": lambda line: f"Print {line} at the end.",
+    "a sentence's end": lambda line: f"A command ends by printing {line}",
+    "backticks": lambda line: f"Use `{line}`",
+    "a fence": lambda line: f"Like so\n```json\n{line}\n```",
+    "a diff": lambda line: f"@@ -0,0 +1 @@\n+{line}",
+    "an example": lambda line: f"For example:\n{line}\nThat is all.",
 }
 
 
-def items(said):
-    return json.loads(said).items()
+def items(line):
+    return json.loads(line).items()
 
 
 def printing(text, code=0, to=1):
@@ -68,8 +68,8 @@ def test_a_quoted_return_is_never_accepted_as_what_it_says(form):
     assert (quoting.tasks["t"].output, quoting.spend.tokens) == (form(DONE), 0)
     assert review(form(APPROVAL), code=1).feedback == [form(APPROVAL)]
     assert review(form(REJECTION)).status == "failed"
-    for said in (FAILED, '{"kind": "transfer", "to": "worker"}'):
-        result = work(form(said))
+    for line in (FAILED, '{"kind": "transfer", "to": "worker"}'):
+        result = work(form(line))
         assert (result.tasks["t"].status, entries(result, "handed_off")) == ("failed", [])
 
 
@@ -81,8 +81,8 @@ def test_a_return_inside_other_json_is_data(text):
 
 
 def test_text_that_quotes_a_failure_can_be_handed_in_as_a_dones_output():
-    said = json.dumps({"kind": "done", "output": f"It prints\n{FAILED}"})
-    assert work(f"I print {FAILED} if stuck.\n{said}").tasks["t"].output == f"It prints\n{FAILED}"
+    line = json.dumps({"kind": "done", "output": f"It prints\n{FAILED}"})
+    assert work(f"I print {FAILED} if stuck.\n{line}").tasks["t"].output == f"It prints\n{FAILED}"
 
 
 @pytest.mark.parametrize(

@@ -89,14 +89,14 @@ TRUNCATED = {"input_tokens": 4096, "output_tokens": 4, "total_tokens": 4100}
 
 
 @pytest.mark.parametrize(
-    ("answer", "said"),
+    ("answer", "message"),
     [
         (ContextOverflowError("4,096 tokens at most"), "too large for the reviewer's model"),
         (AIMessage(APPROVAL, usage_metadata=TRUNCATED), "read only 4,096 tokens"),
         (None, "The last line."),
     ],
 )
-def test_part_of_a_large_diff_never_earns_approval(answer, said, repo):
+def test_part_of_a_large_diff_never_earns_approval(answer, message, repo):
     def review(call):
         found = '{"approved": false, "findings": ["The last line."]}'
         return answer or (found if "+steal()" in call.text else APPROVAL)
@@ -109,11 +109,11 @@ def test_part_of_a_large_diff_never_earns_approval(answer, said, repo):
     )
     result = crew.run(goal(Task(id="t", writes="a.py")))
     assert (result.tasks["t"].status, project.landed(result), len(model.calls)) == ("failed", [], 1)
-    assert said in result.tasks["t"].feedback[0]
+    assert message in result.tasks["t"].feedback[0]
 
 
 def printing(tmp_path, name, *lines, exit_code=0):
-    """Not the CLI but its output, where the real one cannot be made to give it."""
+    """Return a fake CLI that prints `lines`, for output that a real one cannot be made to give."""
     write(
         tmp_path,
         {"events": "\n".join(lines) + "\n", "cli": f"#!/bin/sh\ncat events; exit {exit_code}"},

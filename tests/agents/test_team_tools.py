@@ -1,4 +1,4 @@
-"""A chat model's ways to work with its team."""
+"""The tools that let a chat model work with its team."""
 
 from typing import Annotated, TypedDict
 
@@ -139,7 +139,7 @@ def test_a_delegation_that_brings_a_check_voids_the_whole_reply():
     assert "unknown key 'check'" in model.calls[1].messages[-1].text
 
 
-class Secrets(TypedDict):
+class Notes(TypedDict):
     notes: Annotated[list[str], append]
 
 
@@ -152,7 +152,7 @@ def test_models_and_commands_read_and_update_shared_keys():
         Role(id="command", agent=["echo", '{"kind": "done", "shared": {"notes": ["one"]}}']),
         Role(id="model", agent=model),
     ]
-    result = Team(roles, shared=Secrets).run(goal("a", Task(id="b", role="model")))
+    result = Team(roles, shared=Notes).run(goal("a", Task(id="b", role="model")))
     assert result.shared == {"notes": ["one", "two", "three"]}
     assert '{"notes": ["one"]}' in model.calls[0].text
     assert "wrong type" in model.calls[1].messages[-1].text
@@ -169,7 +169,7 @@ def test_models_write_to_each_other():
 
 def test_a_reviewing_model_gets_none_of_the_teams_tools():
     model = ScriptedModel(['{"approved": true}'])
-    team(lambda turn: "work", model, shared=Secrets).run(goal())
+    team(lambda turn: "work", model, shared=Notes).run(goal())
     assert model.calls[0].tools == []
 
 
@@ -186,7 +186,7 @@ def test_a_shared_update_goes_with_a_plan():
         tool_call("delegate", id="a", brief="A"),
     )
     model = ScriptedModel([together(*calls), "The part.", "The whole."])
-    result = Team([Role(id="a", agent=model, splits=True)], shared=Secrets).run(goal())
+    result = Team([Role(id="a", agent=model, splits=True)], shared=Notes).run(goal())
     assert (result.status, result.shared) == ("done", {"notes": ["x"]})
 
 

@@ -43,9 +43,9 @@ def test_the_fixture_records_on_request_and_replays_from_then_on():
     assert "2 passed" in run_pytest("--handrail-record")
     assert len(list(Path("recordings/test_mine").glob("test_it-a-b-*.jsonl"))) == 2
     assert "2 passed" in run_pytest(CI="true")
-    said = run_pytest(instructions="Rest")
-    assert "step 1, roles.worker.instructions: recorded 'Work'" in said
-    assert "record it again" in said and "playback.py" not in said
+    output = run_pytest(instructions="Rest")
+    assert "step 1, roles.worker.instructions: recorded 'Work'" in output
+    assert "record it again" in output and "playback.py" not in output
     assert Path("calls").read_text() == "xx"
 
 

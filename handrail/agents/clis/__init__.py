@@ -1,5 +1,1 @@
-"""Coding CLIs as agents: headless, in the turn's clone, on a reserved slice of the budget."""
-
-from handrail.agents.clis.agent import CliAgent
-
-__all__ = ["CliAgent"]
+"""Coding CLIs as agents. They run headless in the turn's clone, on a slice of the budget."""

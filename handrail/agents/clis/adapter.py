@@ -1,4 +1,4 @@
-"""What handrail needs to know of one CLI."""
+"""The interface between `CliAgent` and the adapter for each coding CLI."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -11,32 +11,35 @@ from handrail.calls.providers import ProviderError
 from handrail.live_output import Show
 from handrail.models import CodingCli, Json, Role, Usage
 
+UNREACHABLE = ProviderError("reconnect", "the provider cannot be reached", may_be_billed=False)
 _LONGEST_EVENT = 20_000_000
 
 
 @dataclass(frozen=True)
 class Launch:
+    """The settings for one start of a CLI. A turn may need several."""
+
     role: Role
     cli: CodingCli
     workdir: Path
     scratch: Path
-    """A folder for this launch alone. Its standard output goes to `scratch / "events"`."""
+    """A private folder. The CLI's standard output goes to `scratch / "events"`."""
     may_edit: bool
     writable: Sequence[Path] | None
-    """What the sandbox allows beside its clone and its temporary folder. None with no sandbox."""
+    """Writable paths other than the clone and the temporary folder, or None with no sandbox."""
     check: str | None
     schema: Json | None
-    """What its last reply must fit."""
+    """The JSON schema that the last reply must fit."""
     tokens: int | None
     usd: float | None
-    """What is reserved, where there is such a cap."""
+    """The tokens and dollars that are reserved. Each is None if the run has no such cap."""
     show: Show
-    """For what it says and does, in words."""
+    """Receives the CLI's messages and tool calls as text, for live output."""
 
 
 @dataclass
 class Report:
-    """What a CLI's events have said so far."""
+    """What a CLI's events have reported so far."""
 
     usage: Usage | None = None
     reply: Any = None
@@ -47,7 +50,7 @@ class Report:
 
 
 class CliAdapter(Protocol):
-    """One for each launch."""
+    """Builds the command line for one launch, and reads the events that it writes."""
 
     def __init__(self, launch: Launch) -> None: ...
 
@@ -56,22 +59,22 @@ class CliAdapter(Protocol):
     def environment(self) -> dict[str, str]: ...
 
     def read(self) -> Report:
-        """Take in the events since the last call. Unknown ones are passed over."""
+        """Add the events since the last call to the report. Ignore unknown events."""
 
 
-class Events:
-    """A file of JSON lines that is still being written."""
+class EventFile:
+    """Reads a file of JSON lines while another process is still writing it."""
 
     def __init__(self, path: Path) -> None:
-        self._path, self._read = path, 0
+        self._path, self._offset = path, 0
 
-    def new(self) -> Iterator[Json]:
+    def read_new(self) -> Iterator[Json]:
         with suppress(FileNotFoundError), self._path.open("rb") as file:
-            file.seek(self._read)
+            file.seek(self._offset)
             while line := file.readline(_LONGEST_EVENT):
                 if not line.endswith(b"\n") and len(line) < _LONGEST_EVENT:
                     return
-                self._read += len(line)
+                self._offset += len(line)
                 try:
                     event = json.loads(line)
                 except (ValueError, RecursionError):

@@ -1,78 +1,78 @@
-"""Claude Code, as of 2.1."""
+"""The adapter for Claude Code 2.1."""
 
 import json
 import os
 import re
 
-from handrail.agents.clis.adapter import Events, Launch, Report
+from handrail.agents.clis.adapter import UNREACHABLE, EventFile, Launch, Report
 from handrail.calls import pricing
-from handrail.calls.providers import ProviderError, from_status
+from handrail.calls.providers import from_status
 from handrail.live_output import tool_use
 from handrail.models import Json, Usage
 
-_OF_A_CALL = (
+_CALL_COUNTS = (
     "input_tokens",
     "cache_read_input_tokens",
     "cache_creation_input_tokens",
     "output_tokens",
 )
-_EFFORTS: dict[str | None, str] = {"none": "low", "minimal": "low"}  # it has nothing lower
-_OF_A_MODEL = ("inputTokens", "cacheReadInputTokens", "cacheCreationInputTokens", "outputTokens")
+_MODEL_COUNTS = ("inputTokens", "cacheReadInputTokens", "cacheCreationInputTokens", "outputTokens")
+_EFFORTS: dict[str | None, str] = {"none": "low", "minimal": "low"}  # Claude Code has none lower
 
 
 class Claude:
     def __init__(self, launch: Launch) -> None:
         self._launch = launch
-        self._events = Events(launch.scratch / "events")
+        self._events = EventFile(launch.scratch / "events")
         self._calls: dict[str, Usage] = {}
         self._streaming: Json | None = None
         self._report = Report()
 
     def arguments(self) -> list[str]:
         launch = self._launch
-        words = ["-p", "--output-format", "stream-json", "--verbose", "--include-partial-messages"]
-        words += ["--no-session-persistence"]
+        argv = ["-p", "--output-format", "stream-json", "--verbose", "--include-partial-messages"]
+        argv += ["--no-session-persistence"]
         if launch.may_edit:
-            words += ["--permission-mode", "acceptEdits"]
-            if launch.check and not re.search(r"[(),*\n]", launch.check):  # rule syntax
-                words += ["--allowedTools", f"Bash({launch.check})"]
+            argv += ["--permission-mode", "acceptEdits"]
+            if launch.check and not re.search(r"[(),*\n]", launch.check):  # special in a rule
+                argv += ["--allowedTools", f"Bash({launch.check})"]
         else:
             # The repository's own settings could hold hooks that the work under review put there.
-            words += ["--permission-mode", "dontAsk", "--tools", "Read,Glob,Grep"]
-            words += ["--setting-sources", "user", "--strict-mcp-config"]
+            argv += ["--permission-mode", "dontAsk", "--tools", "Read,Glob,Grep"]
+            argv += ["--setting-sources", "user", "--strict-mcp-config"]
         settings = {
             "--model": launch.cli.model,
             "--effort": _EFFORTS.get(launch.role.reasoning_effort, launch.role.reasoning_effort),
             "--json-schema": launch.schema and json.dumps(launch.schema),
-            # It goes by list prices, so with a price of the user's own only our watch can stop it.
+            # Claude Code uses list prices. If the role has its own, only our watch can stop it.
             "--max-budget-usd": launch.usd and not launch.role.price and f"{launch.usd:.6f}",
             "--max-turns": launch.role.max_model_calls,
         }
-        return words + [str(part) for pair in settings.items() if pair[1] for part in pair]
+        return argv + [str(part) for pair in settings.items() if pair[1] for part in pair]
 
     def environment(self) -> dict[str, str]:
         role = self._launch.role
-        given = {
+        variables = {
             "ANTHROPIC_BASE_URL": role.base_url,
             "CLAUDE_CODE_MAX_OUTPUT_TOKENS": role.max_output_tokens,
-            # A few of its own keep the session through a blip. After those, we back off.
+            # A few retries keep the session through a short outage. After them, we back off.
             "CLAUDE_CODE_MAX_RETRIES": os.environ.get("CLAUDE_CODE_MAX_RETRIES", "2"),
         }
-        return {name: str(value) for name, value in given.items() if value}
+        return {name: str(value) for name, value in variables.items() if value}
 
     def read(self) -> Report:
-        for event in self._events.new():
+        for event in self._events.read_new():
             match event:
                 case {"type": "assistant", "message": {"id": str(), "usage": dict()} as message}:
                     self._count(message, message["usage"])
                     self._show(message.get("content") or [])
                 case {"event": {"type": "message_start", "message": {"id": str()} as message}}:
                     self._streaming = message
-                # Only this event has a call's output tokens: the others were made before its end.
+                # Only this event has a call's output tokens, as the others come before its end.
                 case {"event": {"type": "message_delta", "usage": dict(used)}} if self._streaming:
                     self._count(self._streaming, self._streaming.get("usage", {}) | used)
                 case {"type": "result"}:
-                    self._conclude(event)
+                    self._read_result(event)
         return self._report
 
     def _show(self, blocks: list[object]) -> None:
@@ -84,49 +84,47 @@ class Claude:
                     self._launch.show(tool_use(name, arguments))
 
     def _count(self, message: Json, used: Json) -> None:
-        usage = self._priced(message.get("model"), [used.get(name) or 0 for name in _OF_A_CALL])
+        usage = self._usage(message.get("model"), [used.get(name) or 0 for name in _CALL_COUNTS])
         if usage.tokens > self._calls.get(message["id"], Usage()).tokens:
             self._calls[message["id"]] = usage
             self._report.usage = sum(self._calls.values(), Usage())
 
-    def _conclude(self, result: Json) -> None:
+    def _read_result(self, result: Json) -> None:
         report = self._report
-        # Its `usage` can miss the last call; `modelUsage` does not.
+        # The result's `usage` can miss the last call, but `modelUsage` does not.
         by_model = [
-            self._priced(model, [counts.get(name) or 0 for name in _OF_A_MODEL])
+            self._usage(model, [counts.get(name) or 0 for name in _MODEL_COUNTS])
             for model, counts in result.get("modelUsage", {}).items()
         ]
         total = sum(by_model, Usage())
         if not self._launch.role.price:
             total = Usage(tokens=total.tokens, usd=result.get("total_cost_usd") or 0)
         report.usage = max(total, report.usage or total, key=lambda usage: usage.tokens)
-        said = str(result.get("result") or result.get("subtype"))
+        text = str(result.get("result") or result.get("subtype"))
         report.is_over_cap = result.get("subtype") == "error_max_budget_usd"
         report.is_out_of_calls = result.get("subtype") == "error_max_turns"
         # A provider's error comes with the subtype "success".
         report.error = (
-            said if result.get("is_error") or result.get("subtype") != "success" else None
+            text if result.get("is_error") or result.get("subtype") != "success" else None
         )
         report.reply = result.get("structured_output" if self._launch.schema else "result")
         if report.error and (status := result.get("api_error_status")):
-            report.provider_error = from_status(status, said)
-        elif report.error and re.search(r"API Error: .*(connect|timed out)", said, re.IGNORECASE):
-            report.provider_error = ProviderError(
-                "reconnect", "the provider cannot be reached", False
-            )
-        elif report.error and "/login" in said:
+            report.provider_error = from_status(status, text)
+        elif report.error and re.search(r"API Error: .*(connect|timed out)", text, re.IGNORECASE):
+            report.provider_error = UNREACHABLE
+        elif report.error and "/login" in text:
             report.provider_error = from_status(401)
 
-    def _priced(self, model: str | None, counts: list[int]) -> Usage:
+    def _usage(self, model: str | None, counts: list[int]) -> Usage:
         price = self._launch.role.price
         tariff = (
             pricing.flat(price) if price else pricing.listed(model, "anthropic") or pricing.FREE
         )
-        _, cached, caching, written = counts
+        _, cache_reads, cache_writes, output = counts
         usd = tariff(
             input_tokens=sum(counts[:3]),
-            output_tokens=written,
-            cache_read_tokens=cached,
-            cache_write_tokens=caching,
+            output_tokens=output,
+            cache_read_tokens=cache_reads,
+            cache_write_tokens=cache_writes,
         )
         return Usage(tokens=sum(counts), usd=usd)

@@ -1,4 +1,4 @@
-"""Codex, as of 0.177."""
+"""The adapter for Codex 0.177."""
 
 import json
 import os
@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from handrail.agents.clis.adapter import Events, Launch, Report
+from handrail.agents.clis.adapter import UNREACHABLE, EventFile, Launch, Report
 from handrail.calls import pricing
 from handrail.calls.providers import ProviderError, from_status
 from handrail.live_output import tool_use
@@ -14,7 +14,7 @@ from handrail.models import CodingCli, Json, Role, Usage
 
 
 def tariff(role: Role, cli: CodingCli) -> pricing.Tariff | None:
-    """Codex reports tokens, and no cost."""
+    """Return the prices to apply, if any are known. Codex reports tokens but no cost."""
     return pricing.flat(role.price) if role.price else pricing.listed(cli.model, "openai")
 
 
@@ -26,28 +26,29 @@ class Codex:
     def __init__(self, launch: Launch) -> None:
         self._launch = launch
         self._tariff = tariff(launch.role, launch.cli) or pricing.FREE
-        self._events = Events(launch.scratch / "events")
+        self._events = EventFile(launch.scratch / "events")
         self._thread: str | None = None
-        self._rollout: Events | None = None
+        self._rollout: EventFile | None = None
         self._report = Report()
 
     def arguments(self) -> list[str]:
         launch = self._launch
-        words = ["exec", "--json", "--skip-git-repo-check", "-C", str(launch.workdir)]
-        words += ["-s", "workspace-write" if launch.may_edit else "read-only"]
-        words += ["-m", launch.cli.model] if launch.cli.model else []
+        argv = ["exec", "--json", "--skip-git-repo-check", "-C", str(launch.workdir)]
+        argv += ["-s", "workspace-write" if launch.may_edit else "read-only"]
+        argv += ["-m", launch.cli.model] if launch.cli.model else []
         if launch.schema:
             (path := launch.scratch / "schema.json").write_text(json.dumps(_strict(launch.schema)))
-            words += ["--output-schema", str(path)]
+            argv += ["--output-schema", str(path)]
         # A daemon would do the work outside the process group that a stop ends.
-        settings = {"features.daemon_auto_start": False, **self._provider(), **self._native_cap()}
-        if launch.writable is not None:  # left to itself, it allows all of /tmp, where clones are
+        settings = {"features.daemon_auto_start": False, **self._provider_settings()}
+        settings |= self._cap_settings()
+        if launch.writable is not None:  # by default Codex allows all of /tmp, where clones are
             roots = [str(p) for p in launch.writable if p.is_dir() and not p.is_relative_to("/dev")]
             settings["sandbox_workspace_write.writable_roots"] = roots
             settings["sandbox_workspace_write.exclude_slash_tmp"] = True
         if launch.role.reasoning_effort:
             settings["model_reasoning_effort"] = launch.role.reasoning_effort
-        return words + [
+        return argv + [
             part for key, v in settings.items() for part in ("-c", f"{key}={json.dumps(v)}")
         ]
 
@@ -56,7 +57,7 @@ class Codex:
 
     def read(self) -> Report:
         report = self._report
-        for event in self._events.new():
+        for event in self._events.read_new():
             match event:
                 case {"type": "thread.started", "thread_id": str(thread)}:
                     self._thread = thread
@@ -72,33 +73,33 @@ class Codex:
                 case {"type": "turn.completed", "usage": dict(counts)}:
                     report.error = None
                     self._count(counts)
-                case {"type": "turn.failed", "error": {"message": str(said)}}:
-                    report.error, report.provider_error = said, _trouble(said)
-                    report.is_over_cap = "budget" in said.lower() and not report.provider_error
+                case {"type": "turn.failed", "error": {"message": str(text)}}:
+                    report.error, report.provider_error = text, _provider_error(text)
+                    report.is_over_cap = "budget" in text.lower() and not report.provider_error
         self._read_rollout()
         return report
 
     def _read_rollout(self) -> None:
-        """The usage of a running, failed or interrupted turn is there and nowhere else."""
+        """Read Codex's session log, the only source of usage for a turn that did not complete."""
         if self._rollout is None and self._thread:
             home = Path(os.environ.get("CODEX_HOME") or Path.home() / ".codex")
             found = next(home.glob(f"sessions/*/*/*/rollout-*{self._thread}.jsonl"), None)
             if found:
-                self._rollout, self._report.usage = Events(found), self._report.usage or Usage()
-        for event in self._rollout.new() if self._rollout else ():
+                self._rollout, self._report.usage = EventFile(found), self._report.usage or Usage()
+        for event in self._rollout.read_new() if self._rollout else ():
             match event.get("payload"):
                 case {"type": "token_count", "info": {"total_token_usage": dict(counts)}}:
                     self._count(counts)
 
     def _count(self, counts: Json) -> None:
-        """Both sources give running totals, and cached tokens are part of the input."""
+        """Take a running total of tokens. The input count includes the cached tokens."""
         read, written = counts.get("input_tokens", 0), counts.get("output_tokens", 0)
         cached = counts.get("cached_input_tokens", 0)
         usd = self._tariff(input_tokens=read, output_tokens=written, cache_read_tokens=cached)
         if read + written >= (self._report.usage or Usage()).tokens:
             self._report.usage = Usage(tokens=read + written, usd=usd)
 
-    def _provider(self) -> Json:
+    def _provider_settings(self) -> Json:
         if (url := self._launch.role.base_url) is None:
             return {}
         settings = {
@@ -112,8 +113,8 @@ class Codex:
         named = {f"model_providers.handrail.{key}": value for key, value in settings.items()}
         return {"model_provider": "handrail", **named}
 
-    def _native_cap(self) -> Json:
-        """It has no cap in dollars, but can weigh output tokens at what they cost in input ones."""
+    def _cap_settings(self) -> Json:
+        """Set Codex's token cap. For a dollar cap, weight output tokens by their price."""
         launch = self._launch
         read = self._tariff(input_tokens=1000, output_tokens=0) / 1000
         written = self._tariff(input_tokens=0, output_tokens=1000) / 1000
@@ -132,24 +133,22 @@ class Codex:
         return {f"features.rollout_budget.{key}": value for key, value in settings.items()}
 
 
-def _trouble(said: str) -> ProviderError | None:
-    """Codex gives a provider's error only in words."""
-    if status := re.search(r"status:? (\d{3})", said):
-        return from_status(int(status[1]), said)
-    for words, code in (("quota exceeded", 402), ("usage limit", 402), ("high demand", 503)):
-        if words in said.lower():
+def _provider_error(message: str) -> ProviderError | None:
+    """Recognize a provider's error in a message, since Codex reports it only as text."""
+    if status := re.search(r"status:? (\d{3})", message):
+        return from_status(int(status[1]), message)
+    for phrase, code in (("quota exceeded", 402), ("usage limit", 402), ("high demand", 503)):
+        if phrase in message.lower():
             return from_status(code)
-    if "environment variable" in said:
+    if "environment variable" in message:
         return from_status(401)
-    if re.search(
-        r"stream disconnected|error sending request|connection failed", said, re.IGNORECASE
-    ):
-        return ProviderError("reconnect", "the provider cannot be reached", may_be_billed=False)
+    if re.search("stream disconnected|error sending request|connection failed", message.lower()):
+        return UNREACHABLE
     return None
 
 
 def _strict(schema: Any) -> Any:
-    """OpenAI takes only closed objects whose every property is required."""
+    """Make every property required and allow no others, as OpenAI demands of a schema."""
     if isinstance(schema, list):
         return [_strict(each) for each in schema]
     if not isinstance(schema, dict):

@@ -1,4 +1,4 @@
-"""What the simulator fakes: crashes of the store, the clock, the repository and the checks."""
+"""The simulator's fakes: a store that crashes, a clock, a repository and its checks."""
 
 import heapq
 import json
@@ -26,24 +26,27 @@ from handrail.threads import spawn
 from handrail.workspace.git import WorkspaceError
 
 
-class CrashPlan(Sqlite):
-    """Once it has died nothing more is written, to the store or to the repository."""
+class CrashingSqlite(Sqlite):
+    """An in-memory database that crashes at the writes whose numbers are in `crash_at`.
 
-    def __init__(self, deaths: Container[int]) -> None:
+    Moves of the fake branch count as writes too. After a crash, every write fails.
+    """
+
+    def __init__(self, crash_at: Container[int]) -> None:
         super().__init__(None, TABLES)
-        self.writes, self._deaths = 0, deaths
+        self.writes, self._crash_at = 0, crash_at
 
     @contextmanager
     def _use(self, alone_in: str | None) -> Iterator[Sql]:
         with super()._use(alone_in) as sql:
             yield sql
             if self.raw.in_transaction:
-                self.risk_death()
+                self.count_write()
 
-    def risk_death(self) -> None:
+    def count_write(self) -> None:
         self.require_alive()
         self.writes += 1
-        if self.writes in self._deaths:
+        if self.writes in self._crash_at:
             self.failure = f"killed at write {self.writes}"
         self.require_alive()
 
@@ -53,88 +56,93 @@ class CrashPlan(Sqlite):
 
 
 class CrashingStore(Store):
-    def __init__(self, crash_plan: CrashPlan, on_record: Callable[[str], None]) -> None:
-        self._crash_plan, self._on_record = crash_plan, on_record
+    def __init__(self, database: CrashingSqlite, on_record: Callable[[str], None]) -> None:
+        self._database, self._on_record = database, on_record
         super().__init__()
 
     def journal(self, run_id: str) -> Journal:
         on_record = self._on_record
 
-        class Watched(Journal):
+        class WatchedJournal(Journal):
             def record(self, finished: Finished) -> None:
                 super().record(finished)
                 on_record(finished.lease_id)
 
-        return Watched(self.connection, run_id)
+        return WatchedJournal(self.connection, run_id)
 
     def _connect(self, **how: bool) -> Connection:
-        return self._crash_plan
+        return self._database
 
 
-class Hung(Exception):
-    """The driver waits, and nothing will ever happen."""
+class Deadlock(Exception):
+    """The driver is waiting, but no job can ever finish."""
 
 
-class Timeline(Pool):
-    def __init__(self, chance: Random, on_idle: Callable[[int], None]) -> None:
+class SimulatedPool(Pool):
+    """Runs jobs on a fake clock.
+
+    Each job has a thread, but only one thread runs at a time, so the seed fixes their order.
+    """
+
+    def __init__(self, rng: Random, on_idle: Callable[[int], None]) -> None:
         super().__init__()
-        self._chance, self._on_idle = chance, on_idle
+        self._rng, self._on_idle = rng, on_idle
         self._time, self._order = 0.0, count()
-        self._asleep: list[tuple[float, int, threading.Semaphore]] = []
+        self._sleeping: list[tuple[float, int, threading.Semaphore]] = []
         self._waiting: list[threading.Semaphore] = []
-        self._errands: list[tuple[float, int, Callable[[], None]]] = []
+        self._actions: list[tuple[float, int, Callable[[], None]]] = []
         self._done: list[str] = []
-        self._driver = threading.Semaphore(0)
+        self._driver_wakeup = threading.Semaphore(0)
 
     def now(self) -> float:
         return self._time
 
     def start(self, lease_id: str, work: Callable[[], RunEvent | None]) -> None:
         job = self.jobs[lease_id] = Future()
-        spawn(partial(self._do, lease_id, work, job))
-        self._driver.acquire()
+        spawn(partial(self._run_job, lease_id, work, job))
+        self._driver_wakeup.acquire()
 
     def next_finished(self, seconds: float) -> str | None:
         deadline = self._time + seconds
         while not self._done:
-            if not self._asleep:
-                raise Hung
+            if not self._sleeping:
+                raise Deadlock
             self._on_idle(len(self.jobs))
-            errand_at = self._errands[0][0] if self._errands else math.inf
-            self._time = min(self._asleep[0][0], errand_at, deadline)
-            while self._asleep and self._asleep[0][0] == self._time:
-                self._resume(heapq.heappop(self._asleep)[-1])
+            action_at = self._actions[0][0] if self._actions else math.inf
+            self._time = min(self._sleeping[0][0], action_at, deadline)
+            while self._sleeping and self._sleeping[0][0] == self._time:
+                self._resume(heapq.heappop(self._sleeping)[-1])
                 self._resume_waiting()
-            if self._time == errand_at:
-                heapq.heappop(self._errands)[-1]()
-            if self._time in (errand_at, deadline):
+            if self._time == action_at:
+                heapq.heappop(self._actions)[-1]()
+            if self._time in (action_at, deadline):
                 return None
-        return self._done.pop(self._chance.randrange(len(self._done)))
+        return self._done.pop(self._rng.randrange(len(self._done)))
 
     def wake(self) -> None:
-        """An errand has the driver look up anyway."""
+        """Do nothing, as `next_finished` already returns after each scheduled action."""
 
     def join(self) -> None:
-        while self._asleep:
-            self._resume(heapq.heappop(self._asleep)[-1])
+        while self._sleeping:
+            self._resume(heapq.heappop(self._sleeping)[-1])
         self._resume_waiting()
 
-    def later(self, seconds: float, request: Callable[[], None]) -> None:
-        """Have a person do something while the run is being driven."""
-        heapq.heappush(self._errands, (self._time + seconds, next(self._order), request))
+    def later(self, seconds: float, action: Callable[[], None]) -> None:
+        """Schedule a person's action, such as a stop or an answer, while the run is going."""
+        heapq.heappush(self._actions, (self._time + seconds, next(self._order), action))
 
     def sleep(self, seconds: float) -> None:
-        """For a job to call."""
-        alarm = threading.Semaphore(0)
-        heapq.heappush(self._asleep, (self._time + seconds, next(self._order), alarm))
-        self._yield(alarm)
+        """Pause the calling job for `seconds` on the fake clock."""
+        wakeup = threading.Semaphore(0)
+        heapq.heappush(self._sleeping, (self._time + seconds, next(self._order), wakeup))
+        self._yield(wakeup)
 
     def wait_for_others(self) -> None:
-        """For a job to call: it goes on once another has done something."""
-        self._waiting.append(alarm := threading.Semaphore(0))
-        self._yield(alarm)
+        """Pause the calling job until another job has made progress."""
+        self._waiting.append(wakeup := threading.Semaphore(0))
+        self._yield(wakeup)
 
-    def _do(
+    def _run_job(
         self, lease_id: str, work: Callable[[], RunEvent | None], job: Future[RunEvent | None]
     ) -> None:
         try:
@@ -142,22 +150,22 @@ class Timeline(Pool):
         except BaseException as error:
             job.set_exception(error)
         self._done.append(lease_id)
-        self._driver.release()
+        self._driver_wakeup.release()
 
-    def _yield(self, alarm: threading.Semaphore) -> None:
-        self._driver.release()
-        alarm.acquire()
+    def _yield(self, wakeup: threading.Semaphore) -> None:
+        self._driver_wakeup.release()
+        wakeup.acquire()
 
-    def _resume(self, alarm: threading.Semaphore) -> None:
-        alarm.release()
-        self._driver.acquire()
+    def _resume(self, wakeup: threading.Semaphore) -> None:
+        wakeup.release()
+        self._driver_wakeup.acquire()
 
     def _resume_waiting(self) -> None:
-        """Round and round, for as long as one of them gets further."""
+        """Resume the waiting jobs again and again, until none of them makes progress."""
         while waiting := self._waiting:
             self._waiting = []
-            for alarm in waiting:
-                self._resume(alarm)
+            for wakeup in waiting:
+                self._resume(wakeup)
             if len(self._waiting) == len(waiting):
                 return
 
@@ -166,7 +174,7 @@ Files = dict[str, str]
 
 
 def bug_for(check: str | None) -> str:
-    """What turns that check red, in an output or in any file."""
+    """Return the text that makes `check` fail if it is in an output or in any file."""
     return f"<bug for {check}>"
 
 
@@ -183,15 +191,15 @@ class Commit(NamedTuple):
 class FakeRepository:
     branch, start = "handrail/simulated", "start"
 
-    def __init__(self, crash_plan: CrashPlan) -> None:
+    def __init__(self, database: CrashingSqlite) -> None:
         self.tip = self.start
         self.commits = {self.start: Commit("{}", None, "")}
         self.checkouts: dict[Path, Files] = {}
         self.numbers = count(1)
-        self._crash_plan = crash_plan
+        self._database = database
 
     def files(self, name: str) -> Files:
-        """Of a commit, or of a tree, whose name is its files as JSON."""
+        """Return the files of a commit or a tree. A tree's name is its files as JSON."""
         files: Files = json.loads(self.commits[name].tree if name in self.commits else name)
         return files
 
@@ -220,9 +228,9 @@ class FakeRepository:
         self._move(to)
 
     def _move(self, commit: str) -> None:
-        self._crash_plan.risk_death()
+        self._database.count_write()
         self.tip = commit
-        self._crash_plan.risk_death()
+        self._database.count_write()
 
 
 class FakeTrees:
@@ -235,9 +243,8 @@ class FakeTrees:
         files, edits = self._repository.files(commit), json.loads(change.patch) if change else {}
         if any(files.get(path) != old for path, (old, _) in edits.items()):
             return None
-        return (
-            json.dumps(files | {path: new for path, (_, new) in edits.items()}) if edits else commit
-        )
+        new_files = {path: new for path, (_, new) in edits.items()}
+        return json.dumps(files | new_files) if edits else commit
 
     def commit(self, tree: str, parent: str, message: str, author: str) -> str:
         name = f"commit-{next(self._repository.numbers)}"
@@ -273,13 +280,9 @@ class FakeClone:
         return False
 
     def begin_turn(self, *_: object) -> None:
-        """Edits that do not land are not kept here."""
+        """Do nothing, as the simulator does not keep edits that never land."""
 
-    def end_turn(self) -> None:
-        """The same."""
-
-    def unsaved_turn(self) -> None:
-        """The same."""
+    end_turn = unsaved_turn = begin_turn
 
 
 @dataclass(frozen=True)
@@ -290,8 +293,8 @@ class FakeShell:
 
     def run(self, command: str, cwd: Path, stdin: str = "") -> CheckRun:
         self.on_run(command)
-        is_green = passes(command, stdin, *self.repository.checkouts.get(cwd, {}).values())
-        return CheckRun(command=command, exit_code=0 if is_green else 1, output="")
+        passed = passes(command, stdin, *self.repository.checkouts.get(cwd, {}).values())
+        return CheckRun(command=command, exit_code=0 if passed else 1, output="")
 
 
 class FakeWorkspace:
@@ -316,4 +319,4 @@ class FakeWorkspace:
         return False
 
     def keep_unlanded(self, view: object) -> None:
-        """Edits that do not land are not kept here."""
+        """Do nothing, as the simulator does not keep edits that never land."""

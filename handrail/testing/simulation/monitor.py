@@ -1,4 +1,4 @@
-"""It sees all that happens in a night, notes the facts, and holds the promises against them."""
+"""Watch a simulated run, note what really happens, and check the promises against that."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -11,10 +11,24 @@ from handrail.testing.simulation import promises
 from handrail.testing.simulation.promises import Facts, ObservedTurn
 from handrail.views.snapshot import Result
 
-_NODES_A_TURN = 100  # far more than a turn, its landing and the heartbeats between them take
+_MAX_NODES_PER_TURN = 100  # far more than a turn, its landing and the heartbeats between them take
 
 
 class BrokenPromise(AssertionError):
+    """`simulate` found a run that breaks one of handrail's guarantees.
+
+    Its attribute `seed` is the seed that makes the run happen again.
+
+    Args:
+        promise: The guarantee's number in docs/guarantees.md, from "P1" to "P10".
+        what: What went wrong.
+
+    Example:
+        >>> from handrail.testing import BrokenPromise
+        >>> print(BrokenPromise("P3", "5 turns run at once"))
+        P3 is broken: 5 turns run at once
+    """
+
     def __init__(self, promise: str, what: str) -> None:
         super().__init__(promise, what)
         self.promise, self.what = promise, what
@@ -25,12 +39,15 @@ class BrokenPromise(AssertionError):
 
 
 class Monitor:
-    """What goes wrong in a job's thread is only noted. The next look at the state raises it."""
+    """Collects the `Facts`, and runs the checks in `promises`.
+
+    A violation in a job's thread is only noted there. It is raised after the next node.
+    """
 
     def __init__(self, facts: Facts) -> None:
         self.facts = facts
         self._view = StateView({"leases": {}})
-        self._looks = self._entries = 0
+        self._nodes_run = self._entries_seen = 0
         self._broken: list[tuple[str, str]] = []
 
     def raise_if_broken(self, more: Iterable[tuple[str, str]] = ()) -> None:
@@ -38,15 +55,15 @@ class Monitor:
             raise BrokenPromise(promise, what)
 
     @contextmanager
-    def watching(self, turn: Turn) -> Iterator[ObservedTurn]:
+    def observe(self, turn: Turn) -> Iterator[ObservedTurn]:
         facts, lease = self.facts, turn.lease
-        deed = ObservedTurn(lease.id, lease.task_id, lease.role, lease.stage, turn.handoff)
-        self._broken += promises.at_a_turn(facts, deed, turn)
-        facts.turns[lease.id] = facts.running[lease.id] = deed
+        seen = ObservedTurn(lease.id, lease.task_id, lease.role, lease.stage, turn.handoff)
+        self._broken += promises.check_turn(facts, seen, turn)
+        facts.turns[lease.id] = facts.running[lease.id] = seen
         try:
-            yield deed
+            yield seen
         except Exception:
-            deed.returned = Failed()
+            seen.returned = Failed()
             raise
         finally:
             del facts.running[lease.id]
@@ -54,67 +71,68 @@ class Monitor:
     def spent(self, lease: Lease, usage: Usage) -> None:
         self.facts.spent[lease.task_id] += usage
         self.facts.spent_by[lease.role] += usage
-        self._broken += promises.at_a_call(self.facts, lease.task_id, lease.role)
+        self._broken += promises.check_spend(self.facts, lease.task_id, lease.role)
 
     def recorded(self, lease_id: str) -> None:
         facts = self.facts
-        deed = None if lease_id in facts.recorded else facts.turns.get(lease_id)
+        seen = None if lease_id in facts.recorded else facts.turns.get(lease_id)
         facts.recorded.add(lease_id)
-        if deed and deed.stage == Stage.WORK:
-            facts.last_turn[deed.task_id] = deed
-            facts.failures[deed.task_id] += isinstance(deed.returned, Failed)
-            if isinstance(deed.returned, Work):
-                facts.work[deed.task_id] = deed
-        elif deed and isinstance(deed.returned, Verdict) and deed.returned.approved:
-            self.approved(deed.task_id, deed.role)
+        if seen and seen.stage == Stage.WORK:
+            facts.last_turn[seen.task_id] = seen
+            facts.failures[seen.task_id] += isinstance(seen.returned, Failed)
+            if isinstance(seen.returned, Work):
+                facts.work[seen.task_id] = seen
+        elif seen and isinstance(seen.returned, Verdict) and seen.returned.approved:
+            self.approved(seen.task_id, seen.role)
 
     def approved(self, task_id: str, by: object) -> None:
         if work := self.facts.work.get(task_id):
             work.approvals.add(by)
 
-    def overheard(self, gate: Gate) -> Gate:
-        @wraps(gate)
-        def judge(handoff: Handoff) -> str | None:
-            if (said := gate(handoff)) is None:
-                self.approved(handoff.task_id, gate)
-            return said
+    def wrap_gate(self, gate: Gate) -> Gate:
+        """Wrap a user's gate, to note the work that it accepts."""
 
-        return judge
+        @wraps(gate)
+        def wrapped(handoff: Handoff) -> str | None:
+            if (refusal := gate(handoff)) is None:
+                self.approved(handoff.task_id, gate)
+            return refusal
+
+        return wrapped
 
     def check_ran(self, command: str) -> None:
         if command not in self.facts.checks:
-            self._broken.append(("P5", f"{command!r} was run, and is not the user's"))
+            self._broken.append(("P5", f"{command!r} was run, but is not one of the user's checks"))
 
     def idle(self, jobs: int) -> None:
-        """Time is about to pass."""
-        self._broken += promises.at_a_wait(self.facts, self._view, jobs)
+        """Check for an unused lane, just before the clock moves on."""
+        self._broken += promises.check_idle(self.facts, self._view, jobs)
 
-    def look(self, view: StateView) -> None:
-        """After each node."""
-        self._view, self._looks = view, self._looks + 1
-        if self._looks > _NODES_A_TURN * (len(self.facts.turns) + 10):
-            self._broken.append(("P1", "the graph goes round with no turn to show for it"))
-        if len(view.state["ledger"]) < self._entries:
+    def after_node(self, view: StateView) -> None:
+        self._view, self._nodes_run = view, self._nodes_run + 1
+        if self._nodes_run > _MAX_NODES_PER_TURN * (len(self.facts.turns) + 10):
+            self._broken.append(("P1", "the graph keeps running nodes but starts no turn"))
+        if len(view.state["ledger"]) < self._entries_seen:
             self._broken.append(("P9", "the ledger has lost entries"))
-        for entry in view.ledger(self._entries):
-            self._entries += 1
-            self._read(entry, view)
+        for entry in view.ledger(self._entries_seen):
+            self._entries_seen += 1
+            self._check_entry(entry, view)
         self.raise_if_broken()
 
-    def concluded(self, result: Result, seconds: float) -> None:
-        self.raise_if_broken(promises.at_an_ending(self.facts, self._view, result, seconds))
+    def after_session(self, result: Result, seconds: float) -> None:
+        self.raise_if_broken(promises.check_ending(self.facts, self._view, result, seconds))
 
-    def _read(self, entry: Entry, view: StateView) -> None:
+    def _check_entry(self, entry: Entry, view: StateView) -> None:
         facts, task_id = self.facts, entry.task_id or ""
         match entry.kind:
             case Kind.ACCEPTED | Kind.UNCHANGED:
                 facts.accepted.add(task_id)
-                self._broken += promises.at_an_acceptance(facts, view, task_id)
+                self._broken += promises.check_acceptance(facts, view, task_id)
             case Kind.UNDONE:
                 facts.accepted.discard(task_id)
             case Kind.LANDED:
-                self._broken += promises.at_a_landing(facts, view, task_id)
+                self._broken += promises.check_landing(facts, view, task_id)
             case Kind.REOPENED:
-                facts.failures[task_id] = facts.moves[task_id] = 0
+                facts.failures[task_id] = facts.handoffs[task_id] = 0
             case Kind.HANDED_OFF if entry.code == "to_worker":
-                facts.moves[task_id] += 1
+                facts.handoffs[task_id] += 1

@@ -1,4 +1,4 @@
-"""One simulated run, from its start through every kill, stop and answer to its replay."""
+"""Simulate runs from their start, through kills, stops and answers, to their replay."""
 
 import warnings
 from collections import Counter
@@ -35,36 +35,48 @@ from handrail.runtime.session import Session
 from handrail.secrets import Secrets
 from handrail.state import Roster, StateView
 from handrail.store import Store, StoreRef
-from handrail.testing.simulation.agent import HABITS, RandomAgent, SharedNotes
+from handrail.testing.simulation.agent import BEHAVIOURS, RandomAgent, SharedNotes
 from handrail.testing.simulation.fakes import (
+    CrashingSqlite,
     CrashingStore,
-    CrashPlan,
     FakeRepository,
     FakeShell,
     FakeWorkspace,
-    Timeline,
+    SimulatedPool,
 )
 from handrail.testing.simulation.monitor import BrokenPromise, Monitor
-from handrail.testing.simulation.promises import A_PERSON, Facts
+from handrail.testing.simulation.promises import PERSON, Facts
 from handrail.threads import CancelScope
 from handrail.views.snapshot import Result
 
-_RUN_ID = "simulated"
-_ENOUGH_TO_TELL = 5
-_VISITS = 3  # times that the person comes back to a run that is not done
+_RUN_ID, _GOAL_ID = "simulated", "night"
+_MIN_RUNS_TO_WARN = 5
+_MAX_RESUMES = 3  # how often the simulated person resumes a run that is not done
+_SCOPES = [[], [], ["a.py"], ["b.py"], ["src/**"], ["src/c.py"], ["src/*.py", "b.py"]]
 
 
 @dataclass
 class Simulated:
-    """What the simulations went through."""
+    """The totals over all the runs of one `simulate` call.
+
+    Args:
+        runs: How many runs were simulated.
+        turns: How many turns they had.
+        kills: How many times a run was killed and resumed.
+        endings: How often a run ended as `done`, as `waiting`, or with each reason for a stop.
+        entries: The number of ledger entries of each kind.
+
+    Example:
+        >>> from handrail.testing import simulate
+        >>> simulate(seeds=[2]).turns > 0
+        True
+    """
 
     runs: int = 0
     turns: int = 0
     kills: int = 0
     endings: Counter[str] = field(default_factory=Counter)
-    """How their sessions ended: `done`, `waiting`, or the reason for a stop."""
     entries: Counter[str] = field(default_factory=Counter)
-    """Their ledger entries, by kind."""
 
 
 def simulate(
@@ -75,41 +87,56 @@ def simulate(
     outputs: Sequence[Any] = (),
     every_write: bool = False,
 ) -> Simulated:
-    """Run a night for each seed, and raise `BrokenPromise` at the first that breaks P1 to P10.
+    """Run a team against misbehaving agents and crashes, and check handrail's guarantees.
 
-    A team's roles, gates and limits are used, and none of its agents, checks or repository. What is
-    not given is drawn from the seed. `outputs` are what workers hand in, for your gates to judge.
-    Each night is killed at a few random writes or, with `every_write`, run again for each write.
+    The team's roles, gates and limits are used. Its agents, checks and repository are not.
+
+    Args:
+        team: The team to test. By default, each seed makes a random one.
+        goal: The goal to run. By default, each seed makes a random one.
+        seeds: How many seeds to run, or the seeds themselves. A seed fixes the whole run.
+        outputs: Outputs for the workers to return, for your gates to judge.
+        every_write: Repeat each run once for each of its writes, and kill it at that write.
+            By default, a run is killed at a few random writes.
+
+    Raises:
+        BrokenPromise: A run broke one of the promises P1 to P10 in docs/guarantees.md.
+
+    Example:
+        >>> from handrail import Role, Team
+        >>> from handrail.testing import simulate
+        >>> simulate(Team([Role(id="writer", agent="openai:gpt-4o")]), seeds=2).runs
+        2
     """
     if not (seeds := list(range(seeds) if isinstance(seeds, int) else seeds)):
-        raise InputError("there is no seed, so nothing would be simulated")
+        raise InputError("there is no seed to simulate; give `seeds` a count above 0, or a list")
     simulated, outputs = Simulated(), [outputs] if isinstance(outputs, str) else outputs
     for seed in seeds:
-        night = partial(Simulation, seed, team, goal, outputs, simulated)
+        simulation = partial(Simulation, seed, team, goal, outputs, simulated)
         try:
-            writes = night(() if every_write else _some_writes(seed)).see_through()
+            writes = simulation(() if every_write else _random_crashes(seed)).run_to_end()
             for write in range(1, writes + 1) if every_write else ():
-                night([write]).see_through()
+                simulation([write]).run_to_end()
         except BrokenPromise as broken:
             broken.seed = seed
-            again = f"seeds=[{seed}]" + ", every_write=True" * every_write
-            broken.add_note(f"Seed {seed}. To see it again, simulate with {again}.")
+            arguments = f"seeds=[{seed}]" + ", every_write=True" * every_write
+            broken.add_note(f"Seed {seed}. To see it again, simulate with {arguments}.")
             raise
-    if team and simulated.runs >= _ENOUGH_TO_TELL and not simulated.entries["accepted"]:
-        said = (
-            "no work was ever accepted, so little was tried; give `outputs` that your gates admit"
-        )
-        warnings.warn(said, stacklevel=2)
+    if team and simulated.runs >= _MIN_RUNS_TO_WARN and not simulated.entries["accepted"]:
+        advice = "give `outputs` that your gates accept"
+        warnings.warn(f"no work was ever accepted, so little was tested; {advice}", stacklevel=2)
     return simulated
 
 
-def _some_writes(seed: int) -> set[int]:
-    chance = Random(f"{seed} deaths")
-    gaps = [chance.randint(1, chance.choice([15, 150])) for _ in range(chance.randint(0, 5))]
+def _random_crashes(seed: int) -> set[int]:
+    rng = Random(f"{seed} deaths")
+    gaps = [rng.randint(1, rng.choice([15, 150])) for _ in range(rng.randint(0, 5))]
     return set(accumulate(gaps))
 
 
 class Simulation:
+    """One simulated run. Changing the order of its random draws changes what each seed tests."""
+
     def __init__(
         self,
         seed: int,
@@ -117,40 +144,39 @@ class Simulation:
         goal: Goal | None,
         outputs: Sequence[Any],
         simulated: Simulated,
-        deaths: Container[int],
+        crash_at: Container[int],
     ) -> None:
-        self._chance = chance = Random(seed)
-        self._team = team = team or any_team(chance)
-        self._goal = goal or any_goal(chance, team)
+        self._rng = rng = Random(seed)
+        self._team = team = team or _random_team(rng)
+        self._goal = goal or _random_goal(rng, team)
         team.roster.check_goal(self._goal)
-        self._outputs, self._simulated, self._crash_plan = outputs, simulated, CrashPlan(deaths)
-        self._facts = Facts(
-            self._goal, team.roster, team.workspace, FakeRepository(self._crash_plan)
-        )
+        self._outputs, self._simulated = outputs, simulated
+        self._database = CrashingSqlite(crash_at)
+        self._facts = Facts(self._goal, team.roster, team.workspace, FakeRepository(self._database))
         self._monitor = monitor = Monitor(self._facts)
         roles = [
-            role.model_copy(update={"gates": [*map(monitor.overheard, role.gates)]})
+            role.model_copy(update={"gates": [*map(monitor.wrap_gate, role.gates)]})
             for role in team.roles
         ]
         self._roster = Roster(roles, team.limits, team.shared, team.roster.orchestration)
-        self._store = CrashingStore(self._crash_plan, monitor.recorded)
-        self._wildness = chance.choice([0.1, 0.4, 0.7])
-        self._habits = [*HABITS, *[chance.choice([*HABITS, "lying"])] * len(HABITS)]
+        self._store = CrashingStore(self._database, monitor.recorded)
+        self._bad_turn_rate = rng.choice([0.1, 0.4, 0.7])
+        self._behaviours = [*BEHAVIOURS, *[rng.choice([*BEHAVIOURS, "lying"])] * len(BEHAVIOURS)]
         # Budgets run out early, late or never.
-        calls = chance.choice([2, 6, 30]) * max(len(self._goal.tasks), 3)
+        calls = rng.choice([2, 6, 30]) * max(len(self._goal.tasks), 3)
         limits = team.limits
         usd = limits.max_usd or (limits.max_task_usd or 1) * 4
-        self._a_call = Usage(tokens=(limits.max_tokens or 9_000) // calls, usd=usd / calls)
-        self._said: dict[str, str] = {}
+        self._call_cost = Usage(tokens=(limits.max_tokens or 9_000) // calls, usd=usd / calls)
+        self._answers: dict[str, str] = {}
 
-    def see_through(self) -> int:
-        """Gives the number of writes that it made."""
+    def run_to_end(self) -> int:
+        """Finish the run, check its replay, and return the number of writes that it made."""
         with closing(self._store):
             try:
                 result = self._sessions()
                 replayed = replay(partial(wire, self._roster), self._store.saver, _RUN_ID)
                 if replayed != result:
-                    raise BrokenPromise("P10", "its replay has another result")
+                    raise BrokenPromise("P10", "the replay's result differs from the run's")
             except BrokenPromise:
                 raise
             except Exception as error:
@@ -161,76 +187,77 @@ class Simulation:
         self._simulated.runs += 1
         self._simulated.turns += len(self._facts.turns)
         self._simulated.entries.update(entry.kind.value for entry in result.ledger)
-        return self._crash_plan.writes
+        return self._database.writes
 
     def _sessions(self) -> Result:
-        changes, visits = ResumeOptions(), 0
+        options, resumes = ResumeOptions(), 0
         while True:
-            if (result := self._session(changes)) is None:
-                self._crash_plan.failure = None
+            if (result := self._session(options)) is None:
+                self._database.failure = None
                 self._simulated.kills += 1
-                changes = ResumeOptions(changes.limits)
+                options = ResumeOptions(options.limits)
                 continue
             self._simulated.endings[str(result.reason or result.status)] += 1
-            if result.status == "done" or (visits := visits + 1) > _VISITS:
+            if result.status == "done" or (resumes := resumes + 1) > _MAX_RESUMES:
                 return result
-            changes = self._visit(result)
+            options = self._choose_resume(result)
 
-    def _session(self, changes: ResumeOptions) -> Result | None:
-        """None if its driver was killed."""
-        timeline, monitor = Timeline(self._chance, self._monitor.idle), self._monitor
-        build_context = partial(self._context, timeline)
+    def _session(self, options: ResumeOptions) -> Result | None:
+        """Start or resume the run, and return its result, or None if it was killed."""
+        pool, monitor = SimulatedPool(self._rng, self._monitor.idle), self._monitor
+        build_context = partial(self._context, pool)
         roster, store, location = self._roster, self._store, Location()
 
         class SimulatedSession(Session):
             def prepare(self, goal: Goal, limits: Limits, opened: Opened | None, **_: bool) -> None:
                 self._context = build_context(limits, self._cancel_scope)
 
-        class SimulatedDrive(RunDriver):
+        class SimulatedDriver(RunDriver):
             def new_session(self, store: Store) -> Session:
-                return SimulatedSession(_RUN_ID, roster, location, store, timeline)
+                return SimulatedSession(_RUN_ID, roster, location, store, pool)
 
         goal = None if store.runs() else self._goal
-        run = Run(SimulatedDrive(_RUN_ID, roster, location, StoreRef(store), goal, changes=changes))
-        self._facts.is_told_to_stop = False
-        if self._chance.random() < 0.15:
-            for _ in range(self._chance.randint(1, 2)):
-                timeline.later(self._chance.randint(0, 9) + 0.5, partial(self._stop, run))
+        driver = SimulatedDriver(_RUN_ID, roster, location, StoreRef(store), goal, changes=options)
+        run = Run(driver)
+        self._facts.stop_requested = False
+        if self._rng.random() < 0.15:
+            for _ in range(self._rng.randint(1, 2)):
+                pool.later(self._rng.randint(0, 9) + 0.5, partial(self._stop, run))
         seen: set[str] = set()
 
         def watch(view: StateView) -> None:
-            monitor.look(view)
+            monitor.after_node(view)
             for question in view.questions():
-                if question.id not in seen and self._chance.random() < 0.3:
-                    timeline.later(2.25, partial(self._answer_at_once, question))
+                if question.id not in seen and self._rng.random() < 0.3:
+                    pool.later(2.25, partial(self._answer_while_running, question))
                 seen.add(question.id)
 
         try:
             result = run.finish(watch)
         except StorageError:
             return None
-        if self._crash_plan.failure:
+        if self._database.failure:
             return None
-        monitor.concluded(result, timeline.now())
+        monitor.after_session(result, pool.now())
         return result
 
-    def _context(self, timeline: Timeline, limits: Limits, cancel_scope: CancelScope) -> RunContext:
+    def _context(self, pool: SimulatedPool, limits: Limits, scope: CancelScope) -> RunContext:
         monitor, settings = self._monitor, self._team.workspace
         agent = RandomAgent(
-            self._chance,
-            timeline,
+            self._rng,
+            pool,
             monitor,
-            self._crash_plan,
-            self._habits,
-            self._wildness,
-            self._a_call,
+            self._database,
+            self._behaviours,
+            self._bad_turn_rate,
+            self._call_cost,
             self._outputs,
             self._team.shared,
         )
 
         def run_check(command: str) -> None:
             monitor.check_ran(command)
-            agent.spend_time(cancel_scope, self._chance.randint(1, 2))
+            agent.spend_time(scope, self._rng.randint(1, 2))
 
         shell = FakeShell(self._facts.repository, run_check)
         return RunContext(
@@ -246,114 +273,111 @@ class Simulation:
             notices=[],
         )
 
-    def _visit(self, result: Result) -> ResumeOptions:
-        """The person answers some questions, may raise the cap that was reached, and may retry."""
-        chance, reason = self._chance, str(result.reason)
+    def _choose_resume(self, result: Result) -> ResumeOptions:
+        """Act as a person: answer some questions, maybe raise the cap, and maybe retry tasks."""
+        rng, reason = self._rng, str(result.reason)
         raised = {}
-        if (cap := getattr(self._facts.limits, reason, None)) and chance.random() < 0.8:
+        if (cap := getattr(self._facts.limits, reason, None)) and rng.random() < 0.8:
             is_by_role = isinstance(cap, dict)
             raised = {reason: {role: cap[role] * 3 for role in cap} if is_by_role else cap * 3}
             self._facts.limits = self._facts.limits.changed(raised)
-        answers = {each.id: self._reply(each) for each in result.questions if chance.random() < 0.8}
+        answers = {each.id: self._reply(each) for each in result.questions if rng.random() < 0.8}
         failed = [name for name, task in result.tasks.items() if task.status == "failed"]
-        retry = {
-            name: chance.choice(["", "Try harder"]) for name in failed if chance.random() < 0.3
-        }
+        retry = {name: rng.choice(["", "Try harder"]) for name in failed if rng.random() < 0.3}
         return ResumeOptions(raised, answers, retry)
 
     def _reply(self, question: Question) -> str:
-        said = self._said.setdefault(question.id, self._chance.choice(["yes", "yes", "Change it"]))
-        if question.is_approval and said == "yes":
-            self._monitor.approved(question.task_id, A_PERSON)
-        return said
+        text = self._answers.setdefault(question.id, self._rng.choice(["yes", "yes", "Change it"]))
+        if question.is_approval and text == "yes":
+            self._monitor.approved(question.task_id, PERSON)
+        return text
 
-    def _answer_at_once(self, question: Question) -> None:
+    def _answer_while_running(self, question: Question) -> None:
         with suppress(StorageError):
             self._store.journal(_RUN_ID).answer({question.id: self._reply(question)})
 
     def _stop(self, run: Run) -> None:
-        self._facts.is_told_to_stop = True
+        self._facts.stop_requested = True
         run.stop()
-
-
-_SCOPES = [[], [], ["a.py"], ["b.py"], ["src/**"], ["src/c.py"], ["src/*.py", "b.py"]]
 
 
 def has_no_rudeness(handoff: Handoff) -> str | None:
     return "Mind your words." if "rude" in str(handoff.output) else None
 
 
-def any_team(chance: Random) -> Team:
-    workers = [f"worker{number}" for number in range(chance.randint(1, 3))]
-    reviewers = [f"reviewer{number}" for number in range(chance.choice([0, 1, 1, 2]))]
+def _random_team(rng: Random) -> Team:
+    workers = [f"worker{number}" for number in range(rng.randint(1, 3))]
+    reviewers = [f"reviewer{number}" for number in range(rng.choice([0, 1, 1, 2]))]
     roles = [
         Role(
             id=name,
             agent=...,
-            transfers_to=[other for other in workers + reviewers if chance.random() < 0.6],
-            gates=[has_no_rudeness] * chance.randint(0, 1),
+            transfers_to=[other for other in workers + reviewers if rng.random() < 0.6],
+            gates=[has_no_rudeness] * rng.randint(0, 1),
         )
         for name in workers
     ]
     roles += [Role(id=name, agent=..., lane="reviewer") for name in reviewers]
-    roles += [Role(id="lead", agent=..., lane="orchestrator")] * (chance.random() < 0.3)
-    seldom: dict[str, Any] = {
-        "max_steps": chance.randint(2, 20),
-        "max_tokens": chance.choice([2_000, 50_000]),
-        "max_usd": chance.choice([0.3, 20]),
+    roles += [Role(id="lead", agent=..., lane="orchestrator")] * (rng.random() < 0.3)
+    optional: dict[str, Any] = {
+        "max_steps": rng.randint(2, 20),
+        "max_tokens": rng.choice([2_000, 50_000]),
+        "max_usd": rng.choice([0.3, 20]),
         "max_task_usd": 1,
-        "max_seconds": chance.choice([5, 30]),
+        "max_seconds": rng.choice([5, 30]),
     }
     limits = Limits(
-        max_children=chance.randint(1, 4),
-        max_attempts=chance.randint(1, 4),
-        max_handoffs=chance.randint(1, 4),
+        max_children=rng.randint(1, 4),
+        max_attempts=rng.randint(1, 4),
+        max_handoffs=rng.randint(1, 4),
         max_tasks=9,
         turn_seconds=20,
-        **{name: cap for name, cap in seldom.items() if chance.random() < 0.25},
+        **{name: cap for name, cap in optional.items() if rng.random() < 0.25},
     )
-    workspace = Workspace(protected=["src/f.py"], guard=chance.choice([None, "guard"]))
-    location = workspace if chance.random() < 0.6 else None
-    if (launch := Random(repr(limits) + repr(workers + reviewers))).random() < 0.7:
-        return Team(roles, limits, location, SharedNotes)
-    terms = Orchestration(
-        mode="multi_subagent", spawn_allowed=launch.random() < 0.8, max_children=limits.max_children
+    guard = rng.choice([None, "guard"])
+    workspace = Workspace(protected=["src/f.py"], guard=guard) if rng.random() < 0.6 else None
+    # A generator of its own, so that these draws do not change those of `rng`.
+    if (launch_rng := Random(repr(limits) + repr(workers + reviewers))).random() < 0.7:
+        return Team(roles, limits, workspace, SharedNotes)
+    may_spawn = launch_rng.random() < 0.8
+    orchestration = Orchestration(
+        mode="multi_subagent", spawn_allowed=may_spawn, max_children=limits.max_children
     )
-    terms = terms if roles[-1].lane == "orchestrator" else terms.elect("night", workers)
-    roles = [_launched(role, launch) for role in roles]
-    return Team(
-        roles, limits, location, SharedNotes, orchestration=terms if launch.random() < 0.7 else None
-    )
+    if roles[-1].lane != "orchestrator":
+        orchestration = orchestration.elect(_GOAL_ID, workers)
+    roles = [_with_launch_settings(role, launch_rng) for role in roles]
+    chosen = orchestration if launch_rng.random() < 0.7 else None
+    return Team(roles, limits, workspace, SharedNotes, orchestration=chosen)
 
 
-def _launched(role: Role, chance: Random) -> Role:
-    """With what a launch spec may give it."""
-    seldom = {"hints": ["go", "wait"], "max_steps": chance.randint(1, 6), "max_usd": 0.4}
-    return role.model_copy(update={key: seldom[key] for key in seldom if chance.random() < 0.3})
+def _with_launch_settings(role: Role, rng: Random) -> Role:
+    """Give a role some of the settings that a launch spec can give it."""
+    optional = {"hints": ["go", "wait"], "max_steps": rng.randint(1, 6), "max_usd": 0.4}
+    return role.model_copy(update={key: optional[key] for key in optional if rng.random() < 0.3})
 
 
-def any_goal(chance: Random, team: Team) -> Goal:
+def _random_goal(rng: Random, team: Team) -> Goal:
     roster, tasks = team.roster, list[Task]()
-    is_planned = roster.coordinator and chance.random() < 0.5
-    for number in range(0 if is_planned else min(chance.randint(1, 6), team.limits.max_tasks or 5)):
+    is_planned = roster.coordinator and rng.random() < 0.5
+    for number in range(0 if is_planned else min(rng.randint(1, 6), team.limits.max_tasks or 5)):
         task = Task(
             id=f"t{number}",
             brief=f"Do part {number}",
-            role=chance.choice([None, *roster.workers]),
-            after=[earlier.id for earlier in tasks if chance.random() < 0.2],
-            writes=chance.choice(_SCOPES),
-            check=f"check {number}" if chance.random() < 0.7 else None,
-            reviewers=None if chance.random() < 0.8 else roster.reviewers[:1],
-            approval=chance.random() < 0.15,
-            priority=chance.randint(0, 1),
+            role=rng.choice([None, *roster.workers]),
+            after=[earlier.id for earlier in tasks if rng.random() < 0.2],
+            writes=rng.choice(_SCOPES),
+            check=f"check {number}" if rng.random() < 0.7 else None,
+            reviewers=None if rng.random() < 0.8 else roster.reviewers[:1],
+            approval=rng.random() < 0.15,
+            priority=rng.randint(0, 1),
         )
         tasks.append(task)
     return Goal(
-        id="night",
+        id=_GOAL_ID,
         objective="See it through",
         constraints=["Standard library only"],
         tasks=tasks,
         writes=["src/**"],
-        check="check all" if chance.random() < 0.2 else None,
-        rubric="It hangs together" if roster.reviewers and chance.random() < 0.2 else "",
+        check="check all" if rng.random() < 0.2 else None,
+        rubric="It hangs together" if roster.reviewers and rng.random() < 0.2 else "",
     )
