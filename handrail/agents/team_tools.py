@@ -20,7 +20,6 @@ from handrail.agents.replies import describe_error
 from handrail.agents.turn import Turn
 from handrail.models import Ask, Json, Split, Stage, Task, Transfer
 from handrail.models.base import Lines, Text, UserRecord, normalize_name
-from handrail.models.values import NotJson
 from handrail.state.shared import SharedWrite
 
 _TRANSFER_PREFIX = "transfer_to_"
@@ -179,10 +178,7 @@ class TeamTools:
     def _update(self, args: _UpdateArgs) -> str:
         keys, view = self._turn.roster.shared, self._turn.view
         order = view.planned(task_id := self._turn.lease.task_id).order
-        try:
-            values = keys.stored({args.key: args.value})  # as the gate will see them
-        except NotJson as error:
-            raise ToolCallRefused(str(error)) from None
+        values = keys.stored({args.key: args.value})  # as the gate will see them
         write = SharedWrite(task_id=task_id, order=order, admitted=0, values=values)
         if problem := keys.fault(write, view.state["shared"]):
             raise ToolCallRefused(problem)
