@@ -1,4 +1,17 @@
-"""Run a team of agents on a goal: it ends, inside one budget, with work that was checked."""
+"""Run a team of agents on a goal: the run ends, inside one budget, with work that was checked.
+
+A `Goal` lists `Task`s. A `Team` has `Role`s, each with an agent, and `Limits`. An agent gets a
+`Turn`, and returns its work or one of `Done`, `Transfer`, `Split`, `Ask`, `Failed` and `Verdict`.
+`Team.run` returns a `Result`. Call `help()` on any of these names to learn more.
+
+Example:
+    >>> from handrail import Goal, Limits, Role, Task, Team
+    >>> writer = Role(id="writer", agent=lambda turn: f"A note on {turn.handoff.brief}.")
+    >>> team = Team([writer], Limits(max_usd=2))
+    >>> result = team.run(Goal(id="notes", tasks=[Task(id="intro", brief="owls")]))
+    >>> print(result.status, result.tasks["intro"].output)
+    done A note on owls.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING
@@ -60,20 +73,14 @@ __all__ = [
     "Workspace",
     "current_turn",
 ]
+_MODULES = ("errors", "models", "views.snapshot", "agents", "engine.run", "engine.team")
 
 
 def __getattr__(name: str) -> object:
-    """LangGraph takes a second to import, which `handrail --help` should not wait for."""
+    """Import a name on first use, so that `handrail --help` need not wait for LangGraph."""
     if name in __all__:
-        for package in (
-            "errors",
-            "models",
-            "views.snapshot",
-            "agents",
-            "engine.run",
-            "engine.team",
-        ):
-            if found := getattr(import_module(f"handrail.{package}"), name, None):
+        for module in _MODULES:
+            if found := getattr(import_module(f"handrail.{module}"), name, None):
                 return found
     raise AttributeError(f"module 'handrail' has no attribute {name!r}")
 

@@ -1,7 +1,7 @@
-"""Everything slow or uncertain enters the state through `collect`, as one of these records.
+"""The events of a run: how the outcome of everything slow or uncertain enters the state.
 
-The decisions are a pure function of the goal, the team and this list, which is why it is all that
-a replay needs.
+The `collect` node appends each event to the state key `arrivals`. A run's decisions are a pure
+function of the goal, the team and these events, so a replay needs nothing else.
 """
 
 from typing import Annotated, Literal
@@ -18,11 +18,11 @@ from handrail.models.spend import BudgetCap, Charge, Usage
 
 
 class CheckRun(Record):
-    """One run of a check or a guard."""
+    """The result of running a check or a guard once."""
 
     command: str
     exit_code: int | None
-    """None if it ran out of time."""
+    """None if the command ran out of time."""
     output: str
 
     @property
@@ -35,16 +35,16 @@ class CheckRun(Record):
 
 
 class Change(Record):
-    """What a turn did to its clone, read from the tree and not from the agent's account."""
+    """The edits that a turn made to its clone, read from git and not from the agent's reply."""
 
     base: str
-    """The commit it started from."""
+    """The commit that the turn started from."""
     files: list[str]
-    """Every path that it touched."""
+    """Every path that the turn changed."""
     forbidden: list[str]
-    """Those of them that the task may not change."""
+    """The changed paths that the task may not change."""
     digest: str
-    """Equal for equal edits, whatever commit they were made on."""
+    """A hash that is equal for equal edits, whatever commit they were made on."""
     diff: str
     """The permitted edits, for reading."""
     patch: str
@@ -52,16 +52,16 @@ class Change(Record):
 
 
 class Starved(Tagged):
-    """The budget ended a turn. It is no fault of the agent's, so no attempt is used."""
+    """The budget ended a turn. The agent is not at fault, so no attempt is used."""
 
     kind: Literal["starved"] = "starved"
     cap: BudgetCap
     needs: Usage
-    """What must be free for the turn to get further next time."""
+    """The budget that must be free for the turn to get further next time."""
 
 
 class Incident(Record):
-    """Something for the ledger that decides nothing, such as a late result or a dead worker."""
+    """A note for the ledger that affects no decision, such as a late result or a dead worker."""
 
     kind: Kind
     reason: str
@@ -74,50 +74,50 @@ class Incident(Record):
 
 
 class ForkOrigin(Record):
-    """Where a fork left the run that it came from."""
+    """The point at which a fork left its parent run."""
 
     run_id: str
     step: int
     arrivals: int
     entries: int
-    """How many arrivals, and how many ledger entries, are that run's."""
+    """`arrivals` and `entries` count the events and the ledger entries taken from the parent."""
     limits: Json = Field(default_factory=dict)
-    """Those that are not the team's own."""
+    """The limits that differ from the team's."""
     start: Json
-    """The rest of the fork's first state, which is where a replay of it starts."""
+    """The rest of the fork's first state, from which a replay of the fork starts."""
 
 
 class SharedRead(Record):
-    """The shared keys as a turn read them, by which a replay notices a changed reducer."""
+    """The shared keys as a turn read them. A replay compares them to notice a changed reducer."""
 
     at: int
-    """The index of the latest arrival then."""
+    """The index of the latest event at the time of the read."""
     shared: Json
 
 
-class _Stamped(Tagged):
+class _Event(Tagged):
     seconds: float = 0.0
-    """How long the run had been driven."""
+    """How long the run had been running, not counting the time between a stop and a resume."""
     began: float = 0.0
-    """What `seconds` was when the job that has now finished was started."""
+    """The value of `seconds` when the finished job started."""
     charges: list[Charge] = Field(default_factory=list)
-    """What was charged since the arrival before, in any lane."""
+    """The charges since the previous event, from all turns."""
     incidents: list[Incident] = Field(default_factory=list)
     is_stopping: bool = False
     """Whether the run has been told to stop, so that nothing new may start."""
 
 
-class Opened(_Stamped):
-    """A driver has taken the run, for the first time or to resume it."""
+class Opened(_Event):
+    """A driver has started or resumed the run."""
 
     kind: Literal["opened"] = "opened"
     run_id: str
     limits: Json = Field(default_factory=dict)
     """The limits that the user changed on resuming."""
     caps: Json = Field(default_factory=dict)
-    """The `EXECUTOR_CAPS` from here on, by which a replay notices that one has changed."""
+    """The values of the `EXECUTOR_CAPS` from here on. A replay compares them to notice a change."""
     answers: dict[str, str] = Field(default_factory=dict)
-    """Those given while nobody drove the run."""
+    """The answers that people gave while the run was stopped, by question id."""
     retries: dict[str, str] = Field(default_factory=dict)
     """Failed tasks that the user gives fresh attempts, each with a note that may be empty."""
     branch: str | None = None
@@ -128,7 +128,7 @@ class Opened(_Stamped):
     origin: ForkOrigin | None = None
 
 
-class Receipt(_Stamped):
+class Receipt(_Event):
     """A turn has finished."""
 
     kind: Literal["receipt"] = "receipt"
@@ -139,17 +139,17 @@ class Receipt(_Stamped):
     returned: Annotated[Return | Starved, Field(discriminator="kind")]
     messages: list[Message] = Field(default_factory=list)
     refusals: list[str] = Field(default_factory=list)
-    """What the agent was refused within the turn, such as a second transfer."""
+    """The agent's requests that were refused during the turn, such as a second transfer."""
     notices: list[str] = Field(default_factory=list)
     change: Change | None = None
     check: CheckRun | None = None
     glimpse: SharedRead | None = None
     needed: dict[str, float] = Field(default_factory=dict)
-    """The lowest of each budget cap under which the turn would have got this far."""
+    """For each budget cap, the lowest value under which the turn would have got this far."""
 
 
-class Landing(_Stamped):
-    """Approved work was tried on the head of the branch."""
+class Landing(_Event):
+    """Approved work was applied to the head of the branch, and has landed or been refused."""
 
     kind: Literal["landing"] = "landing"
     lease_id: str
@@ -159,67 +159,67 @@ class Landing(_Stamped):
     """The new commit, or `base` if the work was refused or changes nothing."""
     refusal: str | None = None
     is_conflict: bool = False
-    """Whether it was refused only because another task got there first."""
+    """Whether the work was refused only because another task landed first."""
     is_unchanged: bool = False
     """Whether nothing shows that any work was done."""
 
 
-class Audit(_Stamped):
-    """The accepted tasks' checks ran once more, on everything together."""
+class Audit(_Event):
+    """The checks of all accepted tasks have run once more, on the combined work."""
 
     kind: Literal["audit"] = "audit"
     lease_id: str
     red: CheckRun | None = None
     broken: str | None = None
-    """The task whose check is red."""
+    """The task whose check failed. `red` is that run of the check."""
     culprit: str | None = None
-    """The task whose landing turned it red. The branch is back where it was before that."""
+    """The task whose landing broke the check. The branch was reset to before that landing."""
 
 
-class Halt(_Stamped):
-    """The driver can go no further. Open leases stay in the state for a resume."""
+class Halt(_Event):
+    """The driver cannot continue. Open leases stay in the state for a resume."""
 
     kind: Literal["halt"] = "halt"
     reason: RunReason
     detail: str = ""
 
 
-class Billed(_Stamped):
-    """Nothing has finished for a while, but there are charges or incidents to show."""
+class Billed(_Event):
+    """No job has finished for a while, but there are charges or incidents to record."""
 
     kind: Literal["billed"] = "billed"
 
 
-class Checking(_Stamped):
-    """A turn's agent has returned, and its check is slow, while other work waits for a lane."""
+class Checking(_Event):
+    """A turn's agent has returned and its check is slow, so its lane can go to waiting work."""
 
     kind: Literal["checking"] = "checking"
     lease_id: str
 
 
-class Answered(_Stamped):
-    """A person has answered while the run was being driven."""
+class Answered(_Event):
+    """A person has answered questions while the run was running."""
 
     kind: Literal["answered"] = "answered"
     answers: dict[str, str]
-    """By question id."""
+    """The answers, by question id."""
 
 
 Finished = Receipt | Landing | Audit
 RunEvent = Opened | Finished | Checking | Answered | Billed | Halt
 
-_ARRIVAL: TypeAdapter[RunEvent] = TypeAdapter(Annotated[RunEvent, Field(discriminator="kind")])
+_ADAPTER: TypeAdapter[RunEvent] = TypeAdapter(Annotated[RunEvent, Field(discriminator="kind")])
 
 
 def read_event(stored: Json) -> RunEvent:
-    return _ARRIVAL.validate_python(stored)
+    return _ADAPTER.validate_python(stored)
 
 
 def is_turn(stored: Json) -> bool:
-    """Whether an arrival begins a step."""
+    """Return whether a stored event is the end of an agent's turn, which begins a step."""
     return stored["kind"] == "receipt" and bool(stored["role"])
 
 
 def is_by_a_person(stored: Json) -> bool:
-    """Whether it brings an answer, a retry or a new limit, which belong to the next step."""
+    """Return whether an event has answers, retries or new limits. They belong to the next step."""
     return any(map(stored.get, ("answers", "retries", "limits")))

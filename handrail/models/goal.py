@@ -16,34 +16,41 @@ from handrail.secrets import URL_PASSWORD, without_login
 
 MAX_TASKS = 100_000
 GOAL = "(goal)"
-"""The task that stands for the whole. It is the coordinator's, and has the goal's check."""
-RESERVED_IDS = (GOAL, "__overwrite__")  # LangGraph takes the second for an instruction
+"""The id of the task for the goal as a whole. It is the coordinator's, and has the goal's check."""
+RESERVED_IDS = (GOAL, "__overwrite__")  # LangGraph reads the key `__overwrite__` as a command
 
 
 class Task(UserRecord):
-    """One piece of a goal, which is worked, checked and reviewed as a whole."""
+    """One piece of a goal, which is worked on, checked and reviewed as a unit.
+
+    Example:
+        >>> from handrail import Task
+        >>> Task(id="fix", brief="Fix the parser", writes="src/*.py", check="pytest").writes
+        ['src/*.py']
+    """
 
     id: Name
+    """The task's name, which is unique in its goal."""
     brief: str = ""
-    """What to do."""
+    """What the worker should do."""
     role: Name | None = None
-    """The worker that starts it. By default, the least busy one."""
+    """The worker role that starts the task. By default, the least busy worker."""
     after: Names = Field(default_factory=list)
-    """Tasks that must be accepted first. Their outputs are this task's `inputs`."""
+    """The ids of tasks that must be accepted first. Their outputs are this task's `inputs`."""
     writes: Globs = Field(default_factory=list)
-    """The files it may change, from the repository root. None means read-only."""
+    """Globs of the files that the task may change, from the repository root. Empty is read-only."""
     check: Text | None = None
-    """A shell command that must exit 0 on the work."""
+    """A shell command that must exit with 0 for the work to be accepted."""
     rubric: str = ""
-    """What the reviewers hold the work to."""
+    """The criteria by which the reviewers judge the work."""
     reviewers: Names | None = None
-    """Roles that must all approve. By default every reviewer; `[]` for none."""
+    """The roles that must all approve the work. By default, every reviewer. Give `[]` for none."""
     approval: bool = False
     """Whether a person must approve the work, after its reviewers and before it lands."""
     priority: int = 0
-    """Higher goes first."""
+    """Tasks with a higher priority start first."""
     estimate: float | None = Field(default=None, ge=0)
-    """Expected seconds, so that the longest path can start first."""
+    """The expected duration in seconds, used to start the longest chain of tasks first."""
 
 
 def _not_too_many(tasks: Any) -> Any:
@@ -57,23 +64,32 @@ Tasks = Annotated[list[Task], NotTooMany]
 
 
 class Goal(UserRecord):
-    """The surface that all lanes share."""
+    """What a team should achieve: a list of tasks, or an objective for a coordinator to plan.
+
+    Example:
+        >>> from handrail import Goal, Task
+        >>> goal = Goal(id="notes", tasks=[Task(id="draft"), Task(id="edit", after="draft")])
+        >>> goal.tasks[1].after
+        ['draft']
+    """
 
     id: Name
+    """The goal's name, from which a run's default id is made."""
     objective: str = ""
+    """What the team should achieve. Every agent is told this."""
     constraints: Lines = Field(default_factory=list)
-    """Given verbatim to every worker and reviewer."""
+    """Rules that every worker and reviewer is given, word for word."""
     tasks: Tasks = Field(default_factory=list)
-    """A coordinator plans them if there are none."""
+    """The tasks. If there are none, the team's coordinator plans them."""
     writes: Globs = Field(default_factory=list)
-    """The most that a planned task may own."""
+    """Globs that limit the `writes` of the tasks that agents plan."""
     check: Text | None = None
-    """A shell command that the whole must pass, once every task is accepted."""
+    """A shell command that the combined work must pass, once every task is accepted."""
     rubric: str = ""
-    """What the reviewers hold the whole to."""
+    """The criteria by which the reviewers judge the combined work."""
 
     @model_validator(mode="after")
-    def _tasks_fit_together(self) -> Self:
+    def _check_task_ids(self) -> Self:
         ids: dict[str, None] = {}
         for task in self.tasks:
             if task.id in ids:
@@ -94,10 +110,10 @@ def unreserved(name: str) -> str:
 
 
 def in_task_order(tasks: Sequence[Task]) -> list[Task]:
-    """The tasks as listed, except that each stands after those it depends on."""
-    place = {task.id: index for index, task in enumerate(tasks)}
+    """Return the tasks as listed, but each after its dependencies. A cycle is a `ValueError`."""
+    position = {task.id: index for index, task in enumerate(tasks)}
     sorter = TopologicalSorter(
-        {task.id: [each for each in task.after if each in place] for task in tasks}
+        {task.id: [each for each in task.after if each in position] for task in tasks}
     )
     try:
         sorter.prepare()
@@ -108,41 +124,51 @@ def in_task_order(tasks: Sequence[Task]) -> list[Task]:
     ordered = []
     while sorter.is_active():
         for task_id in sorter.get_ready():
-            heappush(ready, place[task_id])
+            heappush(ready, position[task_id])
         ordered.append(tasks[heappop(ready)])
         sorter.done(ordered[-1].id)
     return ordered
 
 
-# pydantic has a deprecated method of that name, which the field takes the place of.
+# The field `copy` replaces a deprecated method of pydantic's, on purpose.
 warnings.filterwarnings("ignore", 'Field name "copy" in "Workspace" shadows')
 
 
 class Workspace(UserRecord):
-    """Work starts from the repository's `HEAD`, and lands on the branch `handrail/<run id>`."""
+    """The git repository that a team works on. Each turn gets a private clone of it.
+
+    Work starts from the repository's `HEAD`, and lands on the branch `handrail/<run id>`.
+
+    Example:
+        >>> from handrail import Workspace
+        >>> Workspace(repo=".", protected="tests/**", guard="make lint").protected
+        ['tests/**']
+    """
 
     repo: Path = Path()
     """The repository's top folder."""
     protected: Globs = Field(default_factory=list)
-    """Files that no task may change, whatever its `writes`."""
+    """Globs of the files that no task may change, whatever its `writes`."""
     setup: Text | None = None
-    """A shell command that prepares each private clone, and again if what it reads has changed."""
+    """A shell command that prepares each clone. It runs again if a file that it reads changes."""
     copy: Globs = Field(default_factory=list)  # type: ignore[assignment]
-    """Ignored files of the checkout, such as `.env`, to put in each clone. They never land."""
+    """Globs of untracked files, such as `.env`, to copy into each clone. They never land."""
     guard: Text | None = None
-    """A shell command that must stay green after every landing."""
+    """A shell command that must still pass after every landing."""
     sandbox: bool = True
-    """Whether what starts in a clone can write only there, to its own temp folder and to caches."""
+    """Whether a process in a clone can write only to that clone, its temp folder and caches."""
     writable: Annotated[list[Path], OneOrMany] = Field(default_factory=list)
-    """More paths that the sandbox lets it write to. One that is missing is made as a folder."""
+    """More paths that the sandbox allows writes to. A missing path is created as a folder."""
     wrapper: Words = Field(default_factory=list)
-    """A command, such as bubblewrap, around all that runs in `{workdir}`. It replaces `sandbox`."""
+    """A command, such as bubblewrap, that wraps each process in `{workdir}`. Replaces `sandbox`."""
     remote: Text | None = None
-    """A git remote's name or URL, from which workers fetch `HEAD`. By default the store has it."""
+    """The git remote (name or URL) from which remote workers fetch. By default, the database."""
 
     @field_validator("remote")
     @classmethod
-    def _with_no_login(cls, remote: str | None) -> str | None:
+    def _refuse_login(cls, remote: str | None) -> str | None:
         if remote and (URL_PASSWORD.search(remote) or without_login(remote) != remote):
-            raise ValueError("it holds a login, and is stored; workers use their own credentials")
+            raise ValueError(
+                "it holds a login, which would be stored; remove it, as workers log in themselves"
+            )
         return remote

@@ -1,9 +1,9 @@
-"""How a run ended."""
+"""The outcome of a run and of each of its tasks."""
 
 from enum import StrEnum
 from typing import Any
 
-from handrail.models.base import Record
+from handrail.models.base import PublicRecord
 from handrail.models.handoff import Question
 from handrail.models.ledger import Entry
 from handrail.models.limits import RunReason, TaskReason
@@ -12,41 +12,55 @@ from handrail.models.spend import Spend, Usage
 
 
 class RunStatus(StrEnum):
+    """How a run ended."""
+
     DONE = "done"
     STOPPED = "stopped"
+    """The run ended before its goal was done. The result's `reason` says why."""
     WAITING = "waiting"
     """Nothing can run until a person answers."""
 
 
-class TaskResult(Record):
+class TaskResult(PublicRecord):
+    """The outcome of one task."""
+
     status: TaskStatus
+    """Where the task stands, such as `accepted` or `failed`."""
     reason: TaskReason | None
+    """Why the task failed or is blocked."""
     output: Any
-    """The last output, accepted or not."""
+    """The task's last output, accepted or not."""
     feedback: list[str]
-    """What still stands against the work: findings, a red check, an error."""
+    """The open objections to the work: a reviewer's findings, a failed check or an error."""
     commit: str | None
-    """Where it landed."""
+    """In a workspace, the commit in which the work landed."""
     spend: Usage
+    """The tokens and dollars that the task used."""
 
 
-class RunResult(Record):
-    """The fields of a `Result`."""
+class RunResult(PublicRecord):
+    """The data of a `Result`, which adds the display in notebooks."""
 
     run_id: str
+    """The id by which to resume or replay the run."""
     status: RunStatus
+    """`done`, `stopped`, or `waiting` for a person."""
     reason: RunReason | None
-    """Why it stopped. The last ledger entry says more."""
+    """Why the run stopped. The last ledger entry says more."""
     output: Any
-    """The coordinator's last, if there is one."""
+    """The coordinator's last output, if the team has a coordinator."""
     tasks: dict[str, TaskResult]
-    """By id, in the goal's order."""
+    """The outcome of each task, by id, in the goal's order."""
     spend: Spend
+    """The tokens, dollars, turns and seconds that the run used."""
     questions: list[Question]
-    """Those that wait for a person, oldest first."""
+    """The questions that wait for a person, oldest first."""
     shared: dict[str, Any]
+    """The values of the team's shared keys."""
     branch: str | None
+    """In a workspace, the branch on which the work landed."""
     ledger: list[Entry]
+    """Every assignment, refusal, charge and stop of the run, in order."""
 
     def __str__(self) -> str:
         accepted = sum(task.status == TaskStatus.ACCEPTED for task in self.tasks.values())

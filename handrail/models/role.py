@@ -27,6 +27,8 @@ from handrail.models.handoff import Gate
 from handrail.models.limits import Amount, Count, Limits
 from handrail.secrets import Secrets
 
+PEER_MODE = "multi_subagent"
+
 Lane = Annotated[Literal["worker", "reviewer", "orchestrator"], AnyCase]
 CliName = Literal["codex", "claude"]
 Effort = Annotated[
@@ -35,27 +37,43 @@ Effort = Annotated[
 
 
 class Price(UserRecord):
-    """Dollars a million tokens."""
+    """A model's price, for a `Role` whose model has no price that handrail knows.
+
+    Example:
+        >>> from handrail import Price, Role
+        >>> Role(id="writer", agent="openai:local", price=Price(input=0.5, output=2)).price
+        Price(input=0.5, output=2.0)
+    """
 
     input: float = Field(ge=0)
+    """Dollars per million input tokens."""
     output: float = Field(ge=0)
+    """Dollars per million output tokens."""
 
 
 class CodingCli(UserRecord):
-    """Codex or Claude Code as an agent. It logs in as it does when you run it yourself."""
+    """Codex or Claude Code as a role's agent. It uses the same login as when you run it yourself.
+
+    Example:
+        >>> from handrail import CodingCli, Role
+        >>> Role(id="fixer", agent="claude").agent == CodingCli(name="claude")
+        True
+    """
 
     name: Annotated[CliName, AnyCase]
+    """Which CLI to run: `codex` or `claude`."""
     model: Text | None = None
+    """The model, under the name that the CLI knows. By default, the CLI's own choice."""
     program: Text | None = None
-    """Its path, if it is not on the PATH under its name."""
+    """The path of the program, if it is not on the PATH under its usual name."""
     args: Lines = Field(default_factory=list)
-    """More flags, after handrail's own."""
+    """More command-line arguments, which follow handrail's own."""
 
 
 class Skill(UserRecord):
     name: Name
     text: str = ""
-    """As in a `SKILL.md`. With none, the agent is told only the name."""
+    """The instructions, as in a `SKILL.md`. If this is empty, the agent is told only the name."""
 
 
 def _skill_by_name(given: Any) -> Any:
@@ -63,7 +81,7 @@ def _skill_by_name(given: Any) -> Any:
 
 
 class RoleSignature(Record):
-    """What a role was when it took its turns."""
+    """The settings of a role that affect its turns. A replay compares them to notice a change."""
 
     lane: Lane = "worker"
     instructions: str = ""
@@ -79,59 +97,71 @@ class RoleSignature(Record):
 
 
 class RoleSettings(UserRecord):
-    """What a role and its entry in a spec file have in common."""
+    """The fields that `Role` and a role in a spec file have in common."""
 
     lane: Lane = "worker"
+    """A `worker` does tasks, a `reviewer` judges the work, and an `orchestrator` plans tasks."""
     role_id: Name | None = None
-    """What its job is called, which several roles may share."""
+    """The name of the role's job, which several roles may share."""
     lane_id: Name | None = None
-    """What its lane is called."""
+    """The name of the role's lane."""
     scope: str = ""
-    """What it is responsible for, in words."""
+    """What the role is responsible for, in words."""
     reasoning_effort: Effort = None
-    """Given to its model or coding CLI. Commands get it in their envelope."""
+    """How hard the model or coding CLI should reason. A command gets this in its JSON input."""
     instructions: str = ""
-    """A model's system prompt. Commands get it in their envelope."""
+    """The system prompt of the model. A command gets this in its JSON input."""
     version: str | None = None
-    """Change it when the agent changes in a way that handrail cannot see, so that replays do."""
+    """Any label. Change it when the agent's code changes, so that a replay reports the change."""
     transfers_to: Names = Field(default_factory=list)
-    """The only roles that it may pass a task to."""
+    """The roles to which this role may transfer a task."""
     hints: Labels = Field(default_factory=list)
-    """The signals that it may raise. Its handoff is ready only with one of them."""
+    """The signals that the role may raise. If there are any, its work must raise one of them."""
     max_steps: Count | None = None
-    """Its share of the run's turns."""
+    """How many of the run's turns this role may take."""
     max_usd: Amount | None = None
-    """Its share of the run's dollars."""
+    """How many of the run's dollars this role may spend."""
     splits: bool = False
     """Whether a model or a coding CLI is offered a way to split its task."""
     asks: bool = False
     """Whether a model or a coding CLI is offered a way to ask a person."""
     messages_to: Names = Field(default_factory=list)
-    """The roles that a model is offered a tool to write to."""
+    """The roles to which a chat model may write, with the tool `send_message`."""
     price: Price | None = None
-    """Needed under a dollar cap where the model's price is not known."""
+    """The model's price. A dollar cap needs this if handrail does not know the price."""
     base_url: str | None = None
-    """The server of a model that is given by name."""
+    """The URL of the server, for a model that is given by name."""
     max_output_tokens: Count | None = None
-    """For one model call. By default the model's own limit, or else 4,096."""
+    """The most tokens in one reply of the model. By default the model's own limit, or 4,096."""
     max_model_calls: Count | None = None
-    """In one turn. By default 25 for a chat model, and no limit inside your own agent."""
+    """The most model calls in one turn. By default 25 for a chat model, and otherwise no limit."""
     task_queue: Name | None = None
-    """Under Temporal, where its turns go. By default, to that of the executor."""
+    """The Temporal task queue for the role's turns. By default, the executor's queue."""
 
 
 class Role(RoleSettings):
+    """A member of a team: an agent, its lane, and what it may do.
+
+    Example:
+        >>> from handrail import Role, Verdict
+        >>> writer = Role(id="writer", agent="openai:gpt-4o", instructions="Be brief.", max_usd=1)
+        >>> editor = Role(id="editor", agent=lambda turn: Verdict(True), lane="reviewer")
+        >>> writer.lane, editor.lane
+        ('worker', 'reviewer')
+    """
+
     id: Name
+    """The role's name, which is unique in its team."""
     agent: Any
     """A function of a `Turn`, a chat model or its name, a graph, a command or a coding CLI."""
     skill: Annotated[Skill | None, BeforeValidator(_skill_by_name)] = None
-    """A name, or a name with the text that its agent is given."""
+    """A skill for the agent: a name, or a dict with the `name` and the `text` of a `SKILL.md`."""
     tools: list[Any] = Field(default_factory=list)
     """LangChain tools for a chat model."""
     output: type[BaseModel] | None = None
-    """What its finished work must be. Dependants get it as an instance."""
+    """A pydantic model that finished work must fit. Later tasks get the work as an instance."""
     gates: list[Gate] = Field(default_factory=list)
-    """They judge the work that a worker hands on, or that a reviewer is about to get."""
+    """Functions that judge each `Handoff` from a worker, or to a reviewer. A string refuses it."""
 
     @field_validator("id")
     @classmethod
@@ -153,20 +183,20 @@ class Role(RoleSettings):
 
     @property
     def is_command(self) -> bool:
-        """A command cannot reserve: it tells its usage only when its turn is over."""
+        """Whether the agent is a command, which reports its usage only after its turn."""
         return isinstance(self.agent, list | tuple)
 
     def signature(self) -> RoleSignature:
-        told = {"instructions", "scope", "hints", "reasoning_effort"}
-        said = {
-            **self.model_dump(include={*told, "max_output_tokens", "max_model_calls"}),
+        """Return the settings that a replay compares, with any API keys hidden."""
+        prompted = {"instructions", "scope", "hints", "reasoning_effort"}
+        settings = {
+            **self.model_dump(include={*prompted, "max_output_tokens", "max_model_calls"}),
             "tools": sorted(map(_tool_name, self.tools)),
             "model": _model_name(self.agent),
             "skill": self.skill and f"{self.skill.name}\n{self.skill.text}".strip(),
         }
-        return RoleSignature(
-            lane=self.lane, version=self.version, **Secrets([self.agent]).hidden_in(said)
-        )
+        redacted = Secrets([self.agent]).hidden_in(settings)
+        return RoleSignature(lane=self.lane, version=self.version, **redacted)
 
 
 def _tool_name(tool: Any) -> str:
@@ -179,63 +209,68 @@ def _model_name(agent: Any) -> str | None:
     if isinstance(agent, CodingCli):
         return " ".join(filter(None, [agent.name, agent.model]))
     model = getattr(agent, "bound", agent)
-    if not hasattr(type(model), "_get_ls_params"):  # as every LangChain model has
+    if not hasattr(type(model), "_get_ls_params"):  # every LangChain model has this method
         return None
     settings = getattr(agent, "kwargs", {}) if model is not agent else {}
     return str(model._get_ls_params(**settings).get("ls_model_name") or type(model).__name__)
 
 
-WITH_PEERS = "multi_subagent"
-
-
 class Phase(StrEnum):
     ORCHESTRATION = "task_orchestration"
     REVIEW = "peer_evidence_review"
-    """The coordinator weighs what the peers have brought."""
+    """The coordinator reviews the work of the peers."""
 
 
 class Orchestration(UserRecord):
-    """Makes each role a lane of its own, which runs one turn at a time."""
+    """Settings that make each role a lane of its own, which runs one turn at a time.
 
-    mode: str = Field(default="default", examples=[WITH_PEERS])
-    """Only `multi_subagent` gives peer lanes."""
+    Roles work in parallel, as "peers", only if `mode`, `spawn_allowed` and `max_children` allow it.
+
+    Example:
+        >>> from handrail import Orchestration, Role, Team
+        >>> peers = Orchestration(mode="multi_subagent", spawn_allowed=True, max_children=2)
+        >>> Team([Role(id="ana", agent=["my-agent"])], orchestration=peers).limits.max_children
+        2
+    """
+
+    mode: str = Field(default="default", examples=[PEER_MODE])
+    """`multi_subagent` lets roles work in parallel. In any other mode, one works at a time."""
     spawn_allowed: bool = False
-    """Whether peer lanes may start."""
+    """Whether roles may work in parallel."""
     max_children: Count | None = None
-    """Peers that work at once."""
+    """How many roles may work at once."""
     coordinator: Name | None = None
     """The worker that coordinates, if no role is in the orchestrator lane. A spec elects one."""
 
     @field_validator("mode")
     @classmethod
-    def _not_misspelt(cls, mode: str) -> str:
-        if (spelt := normalize_name(mode)) != WITH_PEERS and get_close_matches(
-            spelt, [WITH_PEERS], 1, 0.8
-        ):
-            raise ValueError(unknown("mode", mode, [WITH_PEERS]))
-        return spelt
+    def _refuse_misspelling(cls, mode: str) -> str:
+        normalized = normalize_name(mode)
+        if normalized != PEER_MODE and get_close_matches(normalized, [PEER_MODE], cutoff=0.8):
+            raise ValueError(unknown("mode", mode, [PEER_MODE]))
+        return normalized
 
     @model_validator(mode="before")
     @classmethod
     def _zero_is_no_children(cls, given: Any) -> Any:
-        """Launch specs write that where nothing may be spawned. Anywhere else it is refused."""
+        """Accept `max_children: 0` where nothing may be spawned, as launch specs write that."""
         if isinstance(given, dict) and str(given.get("max_children")) == "0":
             rest = {**given, "max_children": None}
-            terms = cls.model_validate(rest)
-            return given if terms.mode == WITH_PEERS and terms.spawn_allowed else rest
+            settings = cls.model_validate(rest)
+            return given if settings.mode == PEER_MODE and settings.spawn_allowed else rest
         return given
 
     @property
     def why_serial(self) -> str | None:
-        """Why one agent works at a time, if it does."""
-        if self.mode != WITH_PEERS:
-            return f"its mode is not {WITH_PEERS}"
+        """The reason why only one agent works at a time, or None if roles work in parallel."""
+        if self.mode != PEER_MODE:
+            return f"its mode is not {PEER_MODE}"
         if not self.spawn_allowed:
             return "spawn_allowed is not true"
         return None if self.max_children else "it gives no max_children"
 
     def elect(self, goal_id: str, candidates: Iterable[str]) -> Self:
-        """The same on every machine, and in whatever order the candidates come."""
+        """Return a copy with a coordinator, chosen by a hash so that every machine agrees."""
         if self.coordinator or self.why_serial:
             return self
         elected = min(
@@ -246,27 +281,28 @@ class Orchestration(UserRecord):
         return self.model_copy(update={"coordinator": elected})
 
     def applied_to(self, limits: Limits) -> Limits:
-        width = 1 if self.why_serial else self.max_children
+        """Return the limits with this `max_children`. Raise `InputError` if they set another."""
+        lanes = 1 if self.why_serial else self.max_children
         is_given = "max_children" in limits.model_fields_set
-        if is_given and limits.max_children not in (width, self.max_children):
+        if is_given and limits.max_children not in (lanes, self.max_children):
             why = f", as {self.why_serial}" if self.why_serial else ""
             raise InputError(
                 f"limits.max_children is {limits.max_children}, and the orchestration table "
-                f"allows {width}{why}; give max_children there alone"
+                f"allows {lanes}{why}; set max_children only in that table"
             )
-        return limits.model_copy(update={"max_children": width})
+        return limits.model_copy(update={"max_children": lanes})
 
 
 class Contract(Record):
-    """It travels with every turn, and never changes: new limits make a new one."""
+    """How the roles share the lanes. Every turn gets it, and new limits make a new contract."""
 
     max_children: int
     coordinator: str | None = None
-    """Its turns on the goal as a whole are not counted."""
+    """The coordinating role. Its turns on the goal as a whole do not take a lane."""
     peer_lanes: tuple[str, ...] = ()
-    """The roles that start."""
+    """The roles that get a lane first."""
     deferred: tuple[str, ...] = ()
-    """Those that take their turn when a lane frees."""
+    """The roles that wait until a lane is free."""
     must_attempt_work: bool = False
     """Whether a role must attempt a task before it may pass it on."""
 

@@ -1,4 +1,8 @@
-"""Agents' values as plain JSON, so that they read the same from memory and from a database."""
+"""Convert agents' values to plain JSON, so that they read the same from memory and from a database.
+
+A value is measured before it is copied. A small object that refers many times to the same parts can
+stand for gigabytes of JSON, and must be refused before we or pydantic write it out.
+"""
 
 import dataclasses
 import json
@@ -18,8 +22,8 @@ from pydantic_core import to_jsonable_python
 
 MAX_NESTING = 100
 MAX_OUTPUT_BYTES = 16_000_000
-MAX_VALUES = MAX_OUTPUT_BYTES // 3  # the shortest takes three bytes, as in `0, `
-_MAX_BYTES = 16 * MAX_OUTPUT_BYTES  # for what is put together from many outputs
+MAX_VALUES = MAX_OUTPUT_BYTES // 3  # the shortest value takes three bytes, as in `0, `
+_MAX_BYTES = 16 * MAX_OUTPUT_BYTES  # for values that combine many outputs
 _STORABLE_INTEGERS = range(-(2**63), 2**64)  # LangGraph's own savers write MessagePack
 _SEQUENCES = (list, tuple, deque)
 _TOO_DEEP = f"the value contains itself, or is nested more than {MAX_NESTING} deep"
@@ -28,11 +32,11 @@ _BATCH = 10_000
 
 
 class NotJson(ValueError):
-    """A value that has no JSON form."""
+    """The value has no JSON form."""
 
 
 class TooLarge(NotJson):
-    """A value whose JSON would be over a limit."""
+    """The value's JSON would be over a size limit."""
 
     def __init__(self, size: int, limit: int) -> None:
         super().__init__(f"the value is {size:,} bytes of JSON, and the limit is {limit:,}")
@@ -40,21 +44,28 @@ class TooLarge(NotJson):
 
 
 def to_json_value(value: Any, limit: int = _MAX_BYTES) -> Any:
-    """A fresh JSON copy of `value`. One of more than `limit` bytes is refused before it is made."""
-    if (size := _Measure().size(value, 0)) > limit:
+    """Return a copy of `value` as JSON data. Raise `NotJson`, or `TooLarge` over `limit` bytes."""
+    if (size := _Sizer().size(value, 0)) > limit:
         raise TooLarge(size, limit)
-    return _plain(value, 0, count())
+    return _copy(value, 0, count())
 
 
-class _Measure:
-    """The bytes of a value's JSON: exact for plain data, and a low estimate for other objects.
+def as_text(output: Any) -> str:
+    """Return an output as a check or a model reads it: text as it is, anything else as JSON."""
+    if isinstance(output, str):
+        return output
+    return json.dumps(to_json_value(output), ensure_ascii=False)
 
-    An object is looked at once, however often it is repeated.
+
+class _Sizer:
+    """Counts the bytes of a value's JSON: exactly for plain data, and a low estimate otherwise.
+
+    Each object is visited once, however often it is repeated.
     """
 
     def __init__(self) -> None:
         self._known: dict[int, tuple[object, int | None, int]] = {}
-        """By id: the object, which keeps that id its own, then its size and its parts."""
+        """By `id()`: the object (held so that its id is not reused), its size and its parts."""
         self._parts = 0
 
     def size(self, value: Any, depth: int) -> int:
@@ -72,34 +83,35 @@ class _Measure:
                 return size
         elif depth <= MAX_NESTING:
             self._known[id(value)], before = (value, None, 0), self._parts
-            size = self._of_new(value, depth + 1)
+            size = self._measure(value, depth + 1)
             self._known[id(value)] = value, size, self._parts - before
             return size
-        if isinstance(value, BaseModel):  # a link back, which its serializer may leave out
+        if isinstance(value, BaseModel):  # a cycle, which the model's serializer may leave out
             return 1
         raise NotJson(_TOO_DEEP)
 
-    def _of_new(self, value: Any, depth: int) -> int:
+    def _measure(self, value: Any, depth: int) -> int:
         if isinstance(value, str):
             return _text_size(value)
         if isinstance(value, _SEQUENCES):
-            return self._of_each(value, depth) or 2
+            return self._total(value, depth) or 2
         if type(value) is dict or isinstance(value, Mapping):
-            return self._of_each(value.keys(), depth) + self._of_each(value.values(), depth) or 2
+            return self._total(value.keys(), depth) + self._total(value.values(), depth) or 2
         if isinstance(value, Set):
-            return self._of_each(value, depth)
+            return self._total(value, depth)
         if isinstance(value, bytes | bytearray):
             return len(value)
         if isinstance(value, BaseModel):
             fields = type(value).model_fields
-            left_out = {name for name in fields if fields[name].exclude}
-            return self._of_new({name: item for name, item in value if name not in left_out}, depth)
+            excluded = {name for name in fields if fields[name].exclude}
+            dumped = {name: item for name, item in value if name not in excluded}
+            return self._measure(dumped, depth)
         if isinstance(value, Enum) or _is_dataclass(value):
-            return self.size(_simpler(value), depth)
+            return self.size(_simplify(value), depth)
         items = getattr(value, "size", 1) if hasattr(value, "tolist") else 1
         return 3 * items if isinstance(items, int) else 1
 
-    def _of_each(self, items: Collection[Any], depth: int) -> int:
+    def _total(self, items: Collection[Any], depth: int) -> int:
         self._count(len(items))
         total = 2 * len(items)
         if len(items) < _SHORT:
@@ -130,10 +142,10 @@ def _text_size(text: str) -> int:
     return len(quoted if quoted.isascii() else quoted.encode(errors="replace"))
 
 
-def _plain(value: Any, depth: int, seen: Iterator[int]) -> Any:
+def _copy(value: Any, depth: int, parts: Iterator[int]) -> Any:
     if depth > MAX_NESTING:
         raise NotJson(_TOO_DEEP)
-    if next(seen) > MAX_VALUES:
+    if next(parts) > MAX_VALUES:
         raise _too_many()
     if value is None or isinstance(value, bool):
         return value
@@ -142,19 +154,12 @@ def _plain(value: Any, depth: int, seen: Iterator[int]) -> Any:
     if type(value) is int or type(value) is float:
         return _number(value)
     if isinstance(value, _SEQUENCES):
-        return [_plain(item, depth + 1, seen) for item in value]
+        return [_copy(item, depth + 1, parts) for item in value]
     if type(value) is dict or isinstance(value, Mapping):
-        return _object(value, depth + 1, seen)
+        return _copy_dict(value, depth + 1, parts)
     if isinstance(value, Set):
-        return sorted((_plain(item, depth + 1, seen) for item in value), key=json.dumps)
-    return _plain(_simpler(value), depth + 1, seen)
-
-
-def as_text(output: Any) -> str:
-    """An output as a check or a model reads it: text as it is, anything else as JSON."""
-    return (
-        output if isinstance(output, str) else json.dumps(to_json_value(output), ensure_ascii=False)
-    )
+        return sorted((_copy(item, depth + 1, parts) for item in value), key=json.dumps)
+    return _copy(_simplify(value), depth + 1, parts)
 
 
 def _number(value: float) -> float:
@@ -165,16 +170,18 @@ def _number(value: float) -> float:
     return value
 
 
-def _object(value: Mapping[Any, Any], depth: int, seen: Iterator[int]) -> dict[str, Any]:
-    made = {_key(key, depth, seen): _plain(item, depth, seen) for key, item in value.items()}
-    if len(made) < len(value):
+def _copy_dict(value: Mapping[Any, Any], depth: int, parts: Iterator[int]) -> dict[str, Any]:
+    copied = {
+        _copy_key(key, depth, parts): _copy(item, depth, parts) for key, item in value.items()
+    }
+    if len(copied) < len(value):
         raise NotJson("two keys of a dict are the same once they are text")
-    return made
+    return copied
 
 
-def _key(key: Any, depth: int, seen: Iterator[int]) -> str:
-    """Text, or a number, a date or the like as its text."""
-    simple = _plain(key, depth, seen)
+def _copy_key(key: Any, depth: int, parts: Iterator[int]) -> str:
+    """Return a dict's key as text. It may be a number, a date or any other scalar."""
+    simple = _copy(key, depth, parts)
     if isinstance(simple, str):
         return simple
     if isinstance(simple, list | dict):
@@ -186,12 +193,13 @@ def _is_dataclass(value: object) -> bool:
     return dataclasses.is_dataclass(value) and not isinstance(value, type)
 
 
-def _simpler(value: Any) -> Any:
+def _simplify(value: Any) -> Any:
+    """Convert an object one step towards plain data. Its parts may need more steps."""
     if isinstance(value, Enum):
         return value.value
     if _is_dataclass(value):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    if hasattr(value, "tolist"):  # NumPy's numbers and arrays, and their kin
+    if hasattr(value, "tolist"):  # NumPy's numbers and arrays, and similar types
         return value.tolist()
     refusal = NotJson(f"a value of type {type(value).__name__} cannot be stored as JSON")
     if isinstance(value, Iterator):  # pydantic would drain an open file into a list
@@ -215,6 +223,8 @@ def _is_masked(secret: object, shown: object) -> bool:
 
 
 class Codec:
+    """Converts between values of one type and the JSON that is stored for them."""
+
     def __init__(self, hint: Any, *, strict: bool | None = None) -> None:
         self.adapter: TypeAdapter[Any] = TypeAdapter(hint)
         self._model = hint if isinstance(hint, type) and issubclass(hint, BaseModel) else ()
@@ -224,44 +234,45 @@ class Codec:
         return self.parse(json.dumps(stored))
 
     def read_each(self, stored: list[Any]) -> list[Any]:
-        """`read` for many values, in one call to pydantic."""
-        return self._of_lists.validate_json(json.dumps(stored), strict=self._strict, by_name=True)
+        """Do `read` for many values, in one call to pydantic."""
+        return self._many.validate_json(json.dumps(stored), strict=self._strict, by_name=True)
 
     @cached_property
-    def _of_lists(self) -> TypeAdapter[list[Any]]:
-        lists: Any = GenericAlias(list, (self._hint,))
-        return TypeAdapter(lists)
+    def _many(self) -> TypeAdapter[list[Any]]:
+        list_type: Any = GenericAlias(list, (self._hint,))
+        return TypeAdapter(list_type)
 
     def parse(self, text: str) -> Any:
         return self.adapter.validate_json(text, strict=self._strict, by_name=True)
 
     def stored(self, value: Any) -> Any:
-        """JSON that reads back as `value` validated once, whatever its aliases and validators.
+        """Return JSON that `read` turns back into `value`, as if it were validated only once.
 
-        A dump comes first, as it also settles defaults such as a new id or the time.
+        Aliases and validators can change a value on each read, so several forms are tried. A dump
+        is tried first, because it also fixes defaults such as a new id or the time.
         """
         given = to_json_value(value)
-        meant = self._validated(value, given)
-        dump = self._dump(meant, by_alias=True)
-        for form in self._forms(meant, given):
+        validated = self._validate(value, given)
+        dump = self._dump(validated, by_alias=True)
+        for form in self._forms(validated, given):
             with suppress(Exception):  # a user's validator may raise anything
                 if self._dump(self.read(form), by_alias=True) == dump:
                     return form
-        self.read(given)  # if it is simply not valid, say that
+        self.read(given)  # an invalid value gets pydantic's error instead
         raise NotJson(
-            f"this {type(meant).__name__} would not read back from JSON as it is: "
+            f"this {type(validated).__name__} would not read back from JSON as it is: "
             "its validators must leave their own results unchanged"
         )
 
-    def _forms(self, meant: Any, given: Any) -> Iterator[Any]:
-        yield self._dump(meant, by_alias=True, polymorphic_serialization=True)
-        yield self._dump(meant, by_alias=False, round_trip=True)
+    def _forms(self, validated: Any, given: Any) -> Iterator[Any]:
+        yield self._dump(validated, by_alias=True, polymorphic_serialization=True)
+        yield self._dump(validated, by_alias=False, round_trip=True)
         yield given
 
-    def _validated(self, value: Any, given: Any) -> Any:
+    def _validate(self, value: Any, given: Any) -> Any:
         if isinstance(value, self._model):
             return value
-        with suppress(Exception):  # instances within it are not validated again this way
+        with suppress(Exception):  # this way does not validate nested instances again
             return self.adapter.validate_python(value, strict=self._strict, by_name=True)
         return self.read(given)
 

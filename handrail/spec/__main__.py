@@ -1,4 +1,4 @@
-"""The JSON Schema of a spec. `python -m handrail.spec.editors` prints what is shipped."""
+"""Print the JSON Schema of a spec file. `python -m handrail.spec` gives `schema.json`."""
 
 import json
 

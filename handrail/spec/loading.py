@@ -1,4 +1,4 @@
-"""From a spec to a team and its goal."""
+"""Load a spec file as a team and its goal."""
 
 import os
 import re
@@ -15,112 +15,148 @@ from handrail.errors import InputError
 from handrail.models import Goal, Json, Limits, Task
 from handrail.models.base import MAX_GOAL_BYTES, explain, size_of, too_large
 from handrail.runtime.context import Location
-from handrail.spec.each import expanded
+from handrail.spec.each import expand_tasks
 from handrail.spec.formats import line_of, read
 from handrail.spec.plan import Plan, plan_for
-from handrail.spec.roles import completed, roles_of, without_effect
+from handrail.spec.roles import complete_roles, roles_of, unused_key_notes
 from handrail.spec.schema import SpecFile, TaskSpec
 from handrail.state import Roster
-from handrail.state.roster import role_called
+from handrail.state.roster import find_role_id
 
 
 @dataclass(frozen=True)
 class Spec:
+    """A loaded spec file, as `load_spec` returns it.
+
+    It has the `team` and the `goal`, what it `lacks` in order to run, and a `plan()`.
+
+    Example:
+        >>> from pathlib import Path
+        >>> from handrail.spec import load_spec
+        >>> _ = Path("team.yaml").write_text("{goal_id: notes, roles: {agent_id: writer}}")
+        >>> load_spec("team.yaml", agent="my-agent").lacks
+        ['there are no tasks and no objective: give --objective']
+    """
+
     team: Team
+    """The roles, limits and workspace."""
     goal: Goal
+    """The goal, with every `each` expanded."""
     session_name: str
+    """The name of the tmux session for `handrail run --tmux`."""
     lacks: list[str]
-    """What it needs in order to run. A launch spec plans without."""
+    """What is still missing for a run, such as an agent. `plan` works without it."""
     stored: Json
-    """All that `from_stored` needs, so that a run can be resumed after its files are gone."""
+    """The spec as JSON for `from_stored`, so that a run can resume after its files are gone."""
     unused: list[str] = field(default_factory=list)
-    """What was given, and has no effect."""
+    """A note for each key or argument that has no effect."""
 
     def plan(self) -> Plan:
-        """What a run would do. It starts nothing."""
+        """Return what a run would do, and its worst case. Nothing is started."""
         return plan_for(self.team, self.goal, [*self.lacks, *self.unused])
 
     @staticmethod
     def from_stored(stored: Json) -> "Spec":
-        with _blaming(Path(stored["path"])):
-            return _built(stored)
+        """Rebuild a spec from its `stored` form, without reading the spec file."""
+        with _errors_in(Path(stored["path"])):
+            return _build(stored)
 
 
 def load_spec(
     path: str | os.PathLike[str], agent: str | None = None, objective: str | None = None
 ) -> Spec:
-    """Read a JSON, TOML or YAML spec. Its relative paths start from its folder.
+    """Read a spec file, and return its team and goal. Python modules that it names are imported.
 
-    `agent` is for the roles that have none: `codex`, `claude`, `provider:model`,
-    `module:function`, or a command. `objective` takes the place of the spec's.
+    Args:
+        path: A JSON, TOML or YAML file. Relative paths in the file start from its folder.
+        agent: The agent for each role that has none: `codex`, `claude`, `provider:model`,
+            `module:function`, or a command.
+        objective: An objective to use instead of the spec's.
+
+    Raises:
+        InputError: The file cannot be read, or is not a valid spec.
+
+    Example:
+        >>> from pathlib import Path
+        >>> from handrail.spec import load_spec
+        >>> _ = Path("team.yaml").write_text("{goal_id: notes, roles: {agent_id: writer}}")
+        >>> spec = load_spec("team.yaml", agent="echo Owls", objective="Name a bird")
+        >>> spec.team.run(spec.goal).tasks["writer"].output
+        'Owls'
     """
-    file, spec = Path(path).absolute(), _parsed(Path(path))
-    with _blaming(Path(path)):
+    file, spec = Path(path).absolute(), _parse(Path(path))
+    with _errors_in(Path(path)):
         resolved = {
-            "roles": completed(spec, file.parent, agent),
-            "tasks": expanded(spec.tasks, file.parent, Location(spec.workspace, file.parent).repo),
+            "roles": complete_roles(spec, file.parent, agent),
+            "tasks": expand_tasks(
+                spec.tasks, file.parent, Location(spec.workspace, file.parent).repo
+            ),
             "objective": spec.objective if objective is None else objective,
         }
-        spec_in_full = spec.model_copy(update=resolved)
-        _require_sizes(vars(spec_in_full))
+        full_spec = spec.model_copy(update=resolved)
+        _require_sizes(vars(full_spec))
         if not spec.tasks:  # each worker may get a task, with the objective and the goal's writes
-            a_task = size_of(spec_in_full.objective) + size_of(spec.writes)
-            if a_task * len(spec.listed) > MAX_GOAL_BYTES:
-                raise InputError(f"a task for each role would have over {MAX_GOAL_BYTES:,} bytes")
-        kept = spec_in_full.model_dump(mode="json", exclude_unset=True, exclude={"agents", "lanes"})
+            task_size = size_of(full_spec.objective) + size_of(spec.writes)
+            if task_size * len(spec.listed) > MAX_GOAL_BYTES:
+                raise InputError(
+                    f"one task for each role would have over {MAX_GOAL_BYTES:,} bytes; "
+                    "shorten the objective, or list the tasks"
+                )
+        dumped = full_spec.model_dump(mode="json", exclude_unset=True, exclude={"agents", "lanes"})
         given = {"agent": agent, "objective": objective}
-        built = _built({"path": str(file), "given": given, "spec": kept})
+        built = _build({"path": str(file), "given": given, "spec": dumped})
     return replace(built, unused=list(_unused(spec, agent)))
 
 
 def load_team(path: str | os.PathLike[str], agent: str | None = None) -> Team:
-    """For a worker, which may not have the repository that the tasks are made from."""
-    folder, spec = Path(path).absolute().parent, _parsed(Path(path))
-    with _blaming(Path(path)):
-        return _team(spec.model_copy(update={"roles": completed(spec, folder, agent)}), folder)
+    """Load only the team. A remote worker may lack the repository that the tasks are made from."""
+    folder, spec = Path(path).absolute().parent, _parse(Path(path))
+    with _errors_in(Path(path)):
+        return _team(spec.model_copy(update={"roles": complete_roles(spec, folder, agent)}), folder)
 
 
 def as_it_is_now(stored: Json, path: str | os.PathLike[str] | None = None) -> Spec:
-    """A run's spec file, or another, with what the run was given beside it."""
+    """Load a run's spec file again, or the file at `path`, with the run's agent and objective."""
     return load_spec(path or stored["path"], **stored.get("given", {}))
 
 
-def _parsed(path: Path) -> SpecFile:
+def _parse(path: Path) -> SpecFile:
     data = read(path)
     data.pop("$schema", None)
-    with _blaming(path):
+    with _errors_in(path):
         _require_sizes(data)
         return SpecFile.model_validate(data)
 
 
 def _require_sizes(fields: Json) -> None:
-    """Only as a file is read. What a run has stored is built as it is."""
-    if fault := too_large(fields):
-        raise InputError(fault)
+    """Enforce the size limits. This is for files only, so that a stored spec always loads."""
+    if problem := too_large(fields):
+        raise InputError(problem)
 
 
 @contextmanager
-def _blaming(path: Path) -> Iterator[None]:
+def _errors_in(path: Path) -> Iterator[None]:
+    """Turn errors into an `InputError` that names the file and, where possible, the line."""
     try:
         yield
     except ValidationError as error:
-        key = re.search(r"unknown key '(.*?)'", fault := explain(error))
-        if key and key[1] in Limits.model_fields and not fault.startswith("limits"):
-            fault = f"{fault.partition('; ')[0]}; it belongs in the table `limits`"
+        key = re.search(r"unknown key '(.*?)'", problem := explain(error))
+        if key and key[1] in Limits.model_fields and not problem.startswith("limits"):
+            problem = f"{problem.partition('; ')[0]}; it belongs in the table `limits`"
         names = [key[1]] if key else [part for part in error.errors()[0]["loc"] if part]
         line = line_of(str(names[-1]), path) if names else None
-        raise InputError(f"{path}: {fault}{f' (at line {line})' if line else ''}") from None
+        raise InputError(f"{path}: {problem}{f' (at line {line})' if line else ''}") from None
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
 
 
-def _built(stored: Json) -> Spec:
+def _build(stored: Json) -> Spec:
     spec = SpecFile.model_validate(stored["spec"])
     team = _team(spec, Path(stored["path"]).parent)
-    called = cache(partial(role_called, roles=team.roles))
-    tasks = [_task(task, called) for task in spec.tasks] or _one_for_each_worker(spec, team.roster)
-    terms = spec.model_dump(include={"objective", "constraints", "writes", "check", "rubric"})
-    goal = Goal.model_validate({"id": spec.goal_id, "tasks": tasks, **terms})
+    find_role = cache(partial(find_role_id, roles=team.roles))
+    tasks = [_task(task, find_role) for task in spec.tasks] or _default_tasks(spec, team.roster)
+    fields = spec.model_dump(include={"objective", "constraints", "writes", "check", "rubric"})
+    goal = Goal.model_validate({"id": spec.goal_id, "tasks": tasks, **fields})
     if goal.tasks or goal.objective:
         team.roster.check_goal(goal)
     session_name = spec.session_name or f"handrail-{spec.goal_id}"
@@ -128,26 +164,30 @@ def _built(stored: Json) -> Spec:
 
 
 def _team(spec: SpecFile, folder: Path) -> Team:
-    roles, terms = roles_of(spec, folder), spec.orchestration
-    if terms and terms.coordinator:
-        named = role_called(terms.coordinator, roles) or terms.coordinator
-        terms = terms.model_copy(update={"coordinator": named})
-    if terms and all(role.lane != "orchestrator" for role in roles):
-        terms = terms.elect(spec.goal_id, [role.id for role in roles if role.lane == "worker"])
-    return Team(roles, spec.limits, spec.workspace, folder=folder, orchestration=terms)
+    roles, orchestration = roles_of(spec, folder), spec.orchestration
+    if orchestration and (name := orchestration.coordinator):
+        coordinator = find_role_id(name, roles) or name
+        orchestration = orchestration.model_copy(update={"coordinator": coordinator})
+    if orchestration and all(role.lane != "orchestrator" for role in roles):
+        workers = [role.id for role in roles if role.lane == "worker"]
+        orchestration = orchestration.elect(spec.goal_id, workers)
+    return Team(roles, spec.limits, spec.workspace, folder=folder, orchestration=orchestration)
 
 
-def _task(spec: TaskSpec, called: Callable[[str], str | None]) -> Task:
+def _task(spec: TaskSpec, find_role: Callable[[str], str | None]) -> Task:
     fields = spec.model_dump(exclude_unset=True, exclude={"each"})
     if spec.role:
-        fields["role"] = called(spec.role) or spec.role
+        fields["role"] = find_role(spec.role) or spec.role
     if spec.reviewers:
-        fields["reviewers"] = [called(name) or name for name in spec.reviewers]
+        fields["reviewers"] = [find_role(name) or name for name in spec.reviewers]
     return Task.model_validate(fields)
 
 
-def _one_for_each_worker(spec: SpecFile, roster: Roster) -> list[Task]:
-    """Unless there is a role to plan them. An elected one works too, if it has a scope."""
+def _default_tasks(spec: SpecFile, roster: Roster) -> list[Task]:
+    """Return the default tasks: one for each worker, or none if an orchestrator role plans them.
+
+    A worker that was elected as the coordinator gets a task only if it has a scope.
+    """
     if any(role.lane == "orchestrator" for role in roster.roles.values()):
         return []
     return [
@@ -163,15 +203,15 @@ def _unused(spec: SpecFile, agent: str | None) -> Iterator[str]:
     first, *others = spec.role_keys
     for key in others:
         yield f"`{key}` is not read, as there are `{first}`"
-    yield from without_effect(spec.listed)
-    if agent and all(role.agents for role in spec.listed):
+    yield from unused_key_notes(spec.listed)
+    if agent and all(role.agent_count for role in spec.listed):
         yield "--agent is not used, as every role has an agent"
 
 
 def _lacks(spec: SpecFile) -> Iterator[str]:
-    if idle := [role.agent_id for role in spec.roles if not role.agents]:
+    if without_agent := [role.agent_id for role in spec.roles if not role.agent_count]:
         yield (
-            f"there is no agent for {', '.join(idle)}: give --agent, "
+            f"there is no agent for {', '.join(without_agent)}: give --agent, "
             "or in the role one of command, model, cli, python"
         )
     if not (spec.tasks or spec.objective.strip()):

@@ -1,4 +1,4 @@
-"""What a run would do, and the most that it could cost, worked out with nothing started."""
+"""Work out what a run would do, and the most that it could cost, without starting anything."""
 
 import math
 import shlex
@@ -10,6 +10,7 @@ from handrail.agents import agent_for
 from handrail.engine.team import Team
 from handrail.errors import InputError, plural
 from handrail.models import GOAL, Contract, Goal, Record, Role, Task
+from handrail.models.base import PublicRecord
 from handrail.models.globs import overlapping_pairs
 from handrail.models.goal import MAX_TASKS, in_task_order
 from handrail.models.spend import dollars
@@ -18,20 +19,96 @@ from handrail.rules.caps import steps_a_task
 from handrail.runtime.preflight import from_the_goal
 from handrail.state import StateView
 
+MAX_OVERLAPS = 1_000  # their number can grow with the square of the number of tasks
+
 
 class Bounds(Record):
+    """The worst case of a run: the most that it can use."""
+
     turns: int
     usd: float | None
     tokens: int | None
-    """None where nothing caps it."""
+    """`usd` and `tokens` are None if nothing caps them."""
     seconds: float
     by: dict[str, str]
-    """What sets each of those."""
+    """For each of the fields above, the cap that sets it."""
     fewest_turns: int
-    """If all work passes the first time."""
+    """The number of turns if all work passes the first time."""
 
 
-def bounds_of(team: Team, goal: Goal) -> Bounds:
+class PlannedRole(Record):
+    """A role as a plan shows it, with the key names of a spec file."""
+
+    agent_id: str
+    role_id: str
+    lane_id: str
+    lane: str
+    scope: str
+    hints: list[str]
+    skill: str | None
+    reasoning_effort: str | None
+    agent: str | None
+    max_steps: int | None
+    max_usd: float | None
+
+
+class PlannedTask(Task):
+    wave: int
+    """1 for a task that waits for no other. Otherwise, 1 more than its dependencies' highest."""
+
+
+class Overlap(Record):
+    """Tasks whose `writes` overlap, so that their turns never run at the same time."""
+
+    writes: list[str]
+    tasks: list[str]
+
+
+class Plan(PublicRecord):
+    """What a run of a spec would do, and its worst case. `handrail plan` prints this.
+
+    Example:
+        >>> from pathlib import Path
+        >>> from handrail.spec import load_spec
+        >>> text = "{goal_id: notes, roles: {agent_id: writer}, limits: {max_usd: 2}}"
+        >>> _ = Path("team.yaml").write_text(text)
+        >>> load_spec("team.yaml").plan().bounds.usd
+        2.0
+    """
+
+    goal_id: str
+    """The id of the goal."""
+    objective: str
+    """The goal's objective."""
+    roles: list[PlannedRole]
+    """The roles, each with its agent and its share of the budget."""
+    contract: Contract
+    """How the roles share the lanes."""
+    tasks: list[PlannedTask]
+    """The tasks, each with the `wave` in which it can start."""
+    overlaps: list[Overlap]
+    """The groups of tasks whose `writes` overlap, up to the first 1,000."""
+    bounds: Bounds
+    """The most turns, dollars, tokens and seconds that the run can use."""
+    notes: list[str]
+    """Warnings, such as a missing agent or a key that has no effect."""
+
+
+def plan_for(team: Team, goal: Goal, notes: list[str]) -> Plan:
+    bounds = _bounds(team, goal)
+    return Plan(
+        goal_id=goal.id,
+        objective=goal.objective,
+        roles=[_role(role, team) for role in team.roles],
+        contract=team.roster.contract(team.limits),
+        tasks=_in_waves(goal.tasks),
+        overlaps=list(islice(_overlaps(goal.tasks), MAX_OVERLAPS)),
+        bounds=bounds,
+        notes=[*notes, *_notes(team, goal, bounds)],
+    )
+
+
+def _bounds(team: Team, goal: Goal) -> Bounds:
     roster, limits = team.roster, team.limits
     view = StateView(unopened(goal, roster))
     has_whole = GOAL in view.state["tasks"]
@@ -55,21 +132,23 @@ def bounds_of(team: Team, goal: Goal) -> Bounds:
         ),
         "the roles' shares": all_shares(limits.max_role_usd),
     }
-    most_turns = int(_least(turns)[1] or 0)
-    # Any other agent may wait for its provider, which only `max_seconds` bounds.
+    max_turns = int(_tightest(turns)[1] or 0)
+    # An agent that is not a command may wait for its provider, until `max_seconds` is reached.
     cannot_wait = all(role.is_command for role in team.roles)
-    a_turn = limits.turn_seconds + limits.check_seconds * _commands_a_turn(team, goal)
+    turn_seconds = limits.turn_seconds + limits.check_seconds * _commands_per_turn(team, goal)
     seconds = {
         "max_seconds": limits.max_seconds,
         "turn_seconds and check_seconds, for every turn": (
-            most_turns * a_turn + limits.check_seconds * bool(goal.check) if cannot_wait else None
+            max_turns * turn_seconds + limits.check_seconds * bool(goal.check)
+            if cannot_wait
+            else None
         ),
     }
     measures = {
-        "turns": _least(turns),
-        "usd": _least(usd),
-        "tokens": _least({"max_tokens": limits.max_tokens}),
-        "seconds": _least(seconds),
+        "turns": _tightest(turns),
+        "usd": _tightest(usd),
+        "tokens": _tightest({"max_tokens": limits.max_tokens}),
+        "seconds": _tightest(seconds),
     }
     fewest = sum(1 + len(roster.reviewers_of(task)) for task in goal.tasks)
     if has_whole:
@@ -82,74 +161,20 @@ def bounds_of(team: Team, goal: Goal) -> Bounds:
     )
 
 
-def _least(caps: Mapping[str, float | None]) -> tuple[str, float | None]:
+def _tightest(caps: Mapping[str, float | None]) -> tuple[str, float | None]:
     return min(caps.items(), key=lambda cap: cap[1] or math.inf)
 
 
-def _commands_a_turn(team: Team, goal: Goal) -> int:
-    """The most checks, guards and setups that can follow from one turn."""
+def _commands_per_turn(team: Team, goal: Goal) -> int:
+    """Return the most checks, guards and setups that one turn can cause."""
     checks = sum(bool(each.check) for each in goal.tasks) + bool(goal.check)
     if (workspace := team.workspace) is None:
         return min(checks, 1)
-    # Its check, and then an audit that runs them all and bisects.
+    # The turn's own check, and then an audit that runs every check and bisects the landings.
     auditing = checks and 1 + checks + MAX_TASKS.bit_length()
-    # An undo has the later tasks land again.
+    # After a landing is undone, the later tasks land again.
     landings = 1 + (checks and len(goal.tasks))
     return auditing + landings * (bool(checks) + bool(workspace.guard)) + 3 * bool(workspace.setup)
-
-
-MOST_OVERLAPS = 1_000  # they can grow with the square of the tasks
-
-
-class PlannedRole(Record):
-    agent_id: str
-    role_id: str
-    lane_id: str
-    lane: str
-    scope: str
-    hints: list[str]
-    skill: str | None
-    reasoning_effort: str | None
-    agent: str | None
-    max_steps: int | None
-    max_usd: float | None
-
-
-class PlannedTask(Task):
-    wave: int
-    """1 for those that wait for nothing, and else one more than the latest that they wait for."""
-
-
-class Overlap(Record):
-    """Tasks whose turns will never run together."""
-
-    writes: list[str]
-    tasks: list[str]
-
-
-class Plan(Record):
-    goal_id: str
-    objective: str
-    roles: list[PlannedRole]
-    contract: Contract
-    tasks: list[PlannedTask]
-    overlaps: list[Overlap]
-    bounds: Bounds
-    notes: list[str]
-
-
-def plan_for(team: Team, goal: Goal, notes: list[str]) -> Plan:
-    bounds = bounds_of(team, goal)
-    return Plan(
-        goal_id=goal.id,
-        objective=goal.objective,
-        roles=[_role(role, team) for role in team.roles],
-        contract=team.roster.contract(team.limits),
-        tasks=_in_waves(goal.tasks),
-        overlaps=list(islice(_overlaps(goal.tasks), MOST_OVERLAPS)),
-        bounds=bounds,
-        notes=[*notes, *_notes(team, goal, bounds)],
-    )
 
 
 def _role(role: Role, team: Team) -> PlannedRole:
@@ -190,10 +215,11 @@ def _overlaps(tasks: list[Task]) -> Iterator[Overlap]:
 
 def _notes(team: Team, goal: Goal, bounds: Bounds) -> Iterator[str]:
     roster = team.roster
-    if why := roster.orchestration and roster.orchestration.why_serial:
+    if why := roster.why_serial:
         yield f"under the orchestration table one agent works at a time, as {why}"
     if bounds.turns < bounds.fewest_turns:
-        yield f"it needs at least {plural(bounds.fewest_turns, 'turn')}, so it will stop short"
+        needed = plural(bounds.fewest_turns, "turn")
+        yield f"the goal needs at least {needed}, so the run will stop after {bounds.turns:,}"
     named = Counter(name for task in goal.tasks for name in [task.role, *roster.reviewers_of(task)])
     for name, steps in team.limits.max_role_steps.items():
         if steps < named[name]:

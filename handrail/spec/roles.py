@@ -1,4 +1,4 @@
-"""From a spec's role to a `Role`."""
+"""Turn a spec's roles into `Role`s: read their skills, and import their agents, tools and gates."""
 
 import json
 import os
@@ -16,14 +16,14 @@ from pydantic import ValidationError
 
 from handrail.errors import InputError
 from handrail.models import CodingCli, Json, Role, Skill
-from handrail.models.base import MAX_GOAL_BYTES, explain, normalize_name
+from handrail.models.base import MAX_GOAL_BYTES, SCOPE_KEYS, explain, normalize_name
 from handrail.models.role import CliName, RoleSettings
-from handrail.spec.formats import text_of
-from handrail.spec.schema import RoleSpec, SkillSpec, SpecFile
-from handrail.spec.yaml_reader import HINT_KEYS, SCOPE_KEYS
-from handrail.state.roster import role_called
+from handrail.spec.formats import read_text_file
+from handrail.spec.schema import HINT_KEYS, RoleSpec, SkillSpec, SpecFile
+from handrail.state.roster import find_role_id
 
-_WITHOUT_EFFECT = {
+MAX_SKILL_BYTES = 1_000_000
+_UNUSED_KEYS = {
     ("worker_turn_command", "worker_loop_command"): (
         "handrail starts each turn itself, and runs only a role's `command` or --agent"
     ),
@@ -35,18 +35,18 @@ _WITHOUT_EFFECT = {
 }
 
 
-def completed(spec: SpecFile, folder: Path, agent: str | None) -> list[RoleSpec]:
-    """The spec's roles with their skills read, and with this agent where they have none."""
+def complete_roles(spec: SpecFile, folder: Path, agent: str | None) -> list[RoleSpec]:
+    """Return the spec's roles with their skills read, and with `agent` where they have none."""
     roles, size = [], 0
     for role in spec.listed:
         try:
             named = role.skill or _skill_in(role.role_profile or {})
-            skill = named and read_skill(named, folder)
+            skill = named and _read_skill(named, folder)
             if skill and (size := size + len(skill.text)) > MAX_GOAL_BYTES:
-                raise InputError(f"all skills together may have {MAX_GOAL_BYTES:,} bytes")
+                raise InputError(f"all skills together may have at most {MAX_GOAL_BYTES:,} bytes")
         except InputError as error:
             raise InputError(f"the skill of role {role.agent_id!r}: {error}") from None
-        given = _agent_called(agent, folder) if agent is not None and not role.agents else {}
+        given = _parse_agent(agent, folder) if agent is not None and not role.agent_count else {}
         roles.append(role.model_copy(update={"skill": skill, **given}))
     return roles
 
@@ -58,21 +58,21 @@ def _skill_in(profile: Json) -> SkillSpec | None:
     return SkillSpec.model_validate(keys) if keys else None
 
 
-def without_effect(roles: list[RoleSpec]) -> Iterator[str]:
-    """A note for each key that was given and changes nothing."""
-    for keys, why in _WITHOUT_EFFECT.items():
+def unused_key_notes(roles: list[RoleSpec]) -> Iterator[str]:
+    """Yield a note for each key that was given and has no effect."""
+    for keys, why in _UNUSED_KEYS.items():
         for key in keys:
-            if having := [role.agent_id for role in roles if getattr(role, key)]:
-                yield f"`{key}` of {', '.join(having)} has no effect here: {why}"
+            if ids := [role.agent_id for role in roles if getattr(role, key)]:
+                yield f"`{key}` of {', '.join(ids)} has no effect here: {why}"
     for role, keys in product(roles, (SCOPE_KEYS, HINT_KEYS)):
-        read, *others = _given(role, keys) or [""]
+        used, *others = _keys_given(role, keys) or [""]
         for key in others:
-            if getattr(role, key) != getattr(role, read):
-                yield f"`{key}` of {role.agent_id} has no effect here, as it has `{read}`"
+            if getattr(role, key) != getattr(role, used):
+                yield f"`{key}` of {role.agent_id} has no effect here, as it has `{used}`"
 
 
-def _given(role: RoleSpec, keys: tuple[str, ...]) -> list[str]:
-    """Those of a setting's keys that are not blank. The first counts."""
+def _keys_given(role: RoleSpec, keys: tuple[str, ...]) -> list[str]:
+    """Return which of a setting's alternative keys are not blank. Only the first is used."""
     return [key for key in keys if "".join(getattr(role, key)).strip()]
 
 
@@ -90,15 +90,13 @@ def _instructions(role: RoleSpec) -> str:
 def roles_of(spec: SpecFile, folder: Path) -> list[Role]:
     effort = spec.default_reasoning_effort or spec.reasoning_effort
     roles = [_role(role, folder, effort) for role in spec.roles]
-    return [
-        role.model_copy(
-            update={
-                key: [role_called(name, roles) or name for name in getattr(role, key)]
-                for key in ("transfers_to", "messages_to")
-            }
-        )
-        for role in roles
-    ]
+
+    def with_ids(role: Role) -> Role:
+        names = {"transfers_to": role.transfers_to, "messages_to": role.messages_to}
+        ids = {key: [find_role_id(name, roles) or name for name in names[key]] for key in names}
+        return role.model_copy(update=ids)
+
+    return [with_ids(role) for role in roles]
 
 
 def _role(spec: RoleSpec, folder: Path, effort: str | None) -> Role:
@@ -113,8 +111,8 @@ def _role(spec: RoleSpec, folder: Path, effort: str | None) -> Role:
     settings: Json = {name: getattr(spec, name) for name in RoleSettings.model_fields} | {
         "role_id": role_id,
         "lane_id": lane_id,
-        "scope": next((getattr(spec, key).strip() for key in _given(spec, SCOPE_KEYS)), ""),
-        "hints": next((getattr(spec, key) for key in _given(spec, HINT_KEYS)), []),
+        "scope": next((getattr(spec, key).strip() for key in _keys_given(spec, SCOPE_KEYS)), ""),
+        "hints": next((getattr(spec, key) for key in _keys_given(spec, HINT_KEYS)), []),
         "instructions": _instructions(spec),
         "reasoning_effort": spec.reasoning_effort or effort,
     }
@@ -132,8 +130,8 @@ def _role(spec: RoleSpec, folder: Path, effort: str | None) -> Role:
     return Role.model_validate(settings)
 
 
-def _agent_called(text: str, folder: Path) -> Json:
-    """`codex`, `claude`, `module:function`, `provider:model`, or else a command."""
+def _parse_agent(text: str, folder: Path) -> Json:
+    """Return the role keys for an `--agent` value: a coding CLI, function, model or command."""
     if (text := text.strip()).lower() in get_args(CliName):
         return {"cli": text.lower()}
     if named := re.fullmatch(r"([\w-]+)[\w.]*:\S+", text):
@@ -149,16 +147,17 @@ def _agent_called(text: str, folder: Path) -> Json:
         raise InputError("--agent must not be blank")
     if Path(words[0][:255]).is_file() and not shutil.which(words[0]):
         words[0] = os.path.join(".", words[0])  # noqa: PTH118 (`Path` would drop the dot)
-    return {"command": [_from_here(word, folder) for word in words[:2]] + words[2:]}
+    return {"command": [_absolute_if_path(word, folder) for word in words[:2]] + words[2:]}
 
 
-def _from_here(word: str, folder: Path) -> str:
-    """It was typed in the current folder, and a command's paths start from the spec's."""
+def _absolute_if_path(word: str, folder: Path) -> str:
+    """Make a path absolute: it was typed in the current folder, but runs from the spec's."""
     is_path = re.search(r"[./]", word) and os.path.isfile(word)  # noqa: PTH113 (it may be long)
     return str(Path(word).absolute()) if is_path and Path.cwd() != folder else word
 
 
 def imported(name: str, folder: Path) -> Any:
+    """Import `package.module:name`, with the spec's folder on `sys.path`."""
     if str(folder) not in sys.path:
         sys.path.insert(0, str(folder))
     # The folder is often the user's checkout, which must not gain a __pycache__.
@@ -171,11 +170,8 @@ def imported(name: str, folder: Path) -> Any:
         sys.dont_write_bytecode = writes_bytecode
 
 
-MAX_BYTES = 1_000_000
-
-
-def read_skill(given: SkillSpec | str, folder: Path) -> SkillSpec | None:
-    """As its name and its text, so that the run needs the file no more."""
+def _read_skill(given: SkillSpec | str, folder: Path) -> SkillSpec | None:
+    """Return the skill's name and text, so that a stored run does not need the skill's file."""
     if isinstance(given, str):
         is_path = "/" in given or given.lower().endswith(".md")
         given = SkillSpec(source=given) if is_path else SkillSpec(name=given)
@@ -183,8 +179,8 @@ def read_skill(given: SkillSpec | str, folder: Path) -> SkillSpec | None:
     if source := given.source or given.path or given.worker_skill_source:
         file = folder / Path(source).expanduser()
         file = file / "SKILL.md" if file.is_dir() else file
-        text = text_of(file, "a skill", MAX_BYTES)
+        text = read_text_file(file, "a skill", MAX_SKILL_BYTES)
         name = name or (file.parent.resolve().name if file.stem.upper() == "SKILL" else file.stem)
     if text and not name:
-        raise InputError("a skill needs a name, as required_skill")
+        raise InputError("a skill with a text needs a name; set required_skill")
     return SkillSpec(name=name, text=text) if name else None

@@ -1,4 +1,7 @@
-"""The keys of a spec file. Launch specs have several names for some, and the first given counts."""
+"""The keys of a spec file. Editors show these docstrings, through `schema.json`.
+
+Some settings have several names, to accept LoopX's launch specs. The first one given is used.
+"""
 
 import re
 from typing import Annotated, Any, Literal, Self
@@ -12,79 +15,80 @@ from handrail.models.goal import NotTooMany
 from handrail.models.role import CliName, Effort, RoleSettings
 from handrail.secrets import URL_PASSWORD
 
+HINT_KEYS = ("hints", "handoff", "handoff_hints", "interaction_hints")
 _UnlessBlank = BeforeValidator(lambda given: given if str(given).strip() else None)
 _OneTableOrMany = BeforeValidator(lambda given: [given] if isinstance(given, dict) else given)
 
 
 class SkillSpec(UserRecord):
     required_skill: Name | None = None
-    """Its name. By default, that of the folder which holds its `SKILL.md`."""
+    """The skill's name (also `name` or `skill_name`). By default, the name of its folder."""
     name: Name | None = None
     skill_name: Name | None = None
     source: Text | None = None
-    """The path of its `SKILL.md`."""
+    """The path of the skill's `SKILL.md` (also `path` or `worker_skill_source`)."""
     path: Text | None = None
     worker_skill_source: Text | None = None
     text: str = ""
-    """What its agent is given, where there is no file."""
+    """The skill's instructions, if there is no file."""
 
 
 class RoleSpec(RoleSettings):
     agent_id: Name
     """The role's id, in tasks, transfers and the ledger."""
     role_id: Annotated[Name | None, _UnlessBlank] = None
-    """What its job is called. A `reviewer` is in that lane unless it has a `lane`."""
+    """The name of the role's job. The name `reviewer` makes `reviewer` the default `lane`."""
     lane_id: Annotated[Name | None, _UnlessBlank] = None
-    """What its lane is called."""
+    """The name of the role's lane."""
     agent_scope: str = ""
     responsibility: str = ""
     handoff: Labels = Field(default_factory=list)
-    """Its hints: the signals that it may raise."""
+    """Another name for `hints`, as are `handoff_hints` and `interaction_hints`."""
     handoff_hints: Labels = Field(default_factory=list)
     interaction_hints: Labels = Field(default_factory=list)
     skill: Annotated[SkillSpec | Name | None, _UnlessBlank] = None
     """A name, the path of a `SKILL.md`, or a table with `required_skill`."""
     output_language: Annotated[Name | None, _UnlessBlank] = None
-    """The language that it is told to write in."""
+    """The language in which the agent is told to write."""
     role_profile: Annotated[Json | None, _UnlessBlank] = None
-    """Any table. Its agent is given it, after the `instructions`."""
+    """Any table. The agent gets it as JSON, after the `instructions`."""
     role_profile_ref: str | None = None
     """LoopX's label for the profile. It has no effect here."""
     worker_turn_command: str | None = None
-    """LoopX's, and never run here. A program that takes the turns is the `command`."""
+    """A LoopX command that is never run here. Use `command` for a program that takes the turns."""
     worker_loop_command: str | None = None
-    """LoopX's, and never run here."""
+    """A LoopX command that is never run here."""
     tick_rounds: float | None = None
-    """LoopX's. It has no effect here."""
+    """A LoopX setting that has no effect here."""
     tick_sleep_seconds: float | None = None
-    """LoopX's. It has no effect here."""
+    """A LoopX setting that has no effect here."""
     workspace: str | None = None
     """LoopX's folder for the lane. It has no effect here: all roles share the spec's."""
     project: str | None = None
-    """As `workspace`."""
+    """Another name for the role's `workspace`, which has no effect here."""
     command: Words | None = None
-    """A program and its arguments. No shell reads it."""
+    """The agent as a program and its arguments. It is run directly, without a shell."""
     model: Text | None = None
-    """`provider:name`, or with `cli` the name that the CLI knows."""
+    """The agent as a chat model, `provider:name`. With `cli`, the model that the CLI uses."""
     cli: Annotated[CliName | None, AnyCase] = None
-    """A coding CLI as its agent."""
+    """The agent as a coding CLI. `cli_program` is its path, and `cli_args` are more arguments."""
     cli_program: Text | None = None
     cli_args: Words = Field(default_factory=list)
     python: Name | None = None
-    """`package.module:function`, looked for in the spec's folder first."""
+    """The agent as `package.module:function`, looked for in the spec's folder first."""
     output: Name | None = None
-    """A pydantic model, as `package.module:Class`."""
+    """The pydantic model that finished work must fit, as `package.module:Class`."""
     tools: Names = Field(default_factory=list)
     gates: Names = Field(default_factory=list)
-    """Each as `package.module:function`."""
+    """Functions that may refuse the work, each as `package.module:function`."""
 
     @property
-    def agents(self) -> int:
-        return 3 - [self.command, self.cli or self.model, self.python].count(None)
+    def agent_count(self) -> int:
+        return sum(each is not None for each in (self.command, self.cli or self.model, self.python))
 
     @model_validator(mode="before")
     @classmethod
-    def _not_as_in_python(cls, given: Any) -> Any:
+    def _refuse_python_keys(cls, given: Any) -> Any:
         if isinstance(given, dict) and "id" in given:
             raise ValueError("unknown key 'id'; did you mean 'agent_id'?")
         if isinstance(given, dict) and "agent" in given:
@@ -92,23 +96,25 @@ class RoleSpec(RoleSettings):
         return given
 
     @model_validator(mode="after")
-    def _one_agent(self) -> Self:
-        if self.agents > 1:
+    def _check_agent(self) -> Self:
+        if self.agent_count > 1:
             raise ValueError(
                 f"role {self.agent_id!r} may have only one of command, model, cli, python"
             )
         if URL_PASSWORD.search(self.base_url or ""):
-            raise ValueError("base_url holds a password, and a spec is stored with its run")
+            raise ValueError(
+                "base_url holds a password, which would be stored with the run; remove it"
+            )
         return self
 
 
 class TaskSpec(Task):
     each: Text | list[Text] | None = None
-    """A glob or a list. Gives one task a match, with `{path}`, `{stem}` and `{item}` filled in."""
+    """A glob or a list. Each match gives one task, with `{path}`, `{stem}` and `{item}` filled."""
 
     @model_validator(mode="before")
     @classmethod
-    def _named_after_its_match(cls, given: Any) -> Any:
+    def _check_each(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
         if "each" not in given:
@@ -127,39 +133,39 @@ class SpecFile(UserRecord):
     """A team and its goal, for `handrail run`."""
 
     schema_version: Literal["generic_multi_agent_launch_spec_v0"] | None = None
-    """As LoopX's launch specs have it."""
+    """The version label of a LoopX launch spec. It is optional."""
     goal_id: Name
-    """Names the goal, and by default its runs."""
+    """The goal's name, from which a run's default id is made."""
     session_name: Annotated[str | None, _UnlessBlank] = None
-    """The tmux session of `--tmux`."""
+    """The name of the tmux session for `--tmux`."""
     objective: str = ""
-    """What the team should achieve. Every agent is told."""
+    """What the team should achieve. Every agent is told this."""
     constraints: Lines = Field(default_factory=list)
-    """Given verbatim to every worker and reviewer."""
+    """Rules that every worker and reviewer is given, word for word."""
     writes: Globs = Field(default_factory=list)
-    """The most that a task which is not listed may own."""
+    """Globs of the files that tasks may change if they are not listed under `tasks`."""
     check: Text | None = None
-    """A shell command that the whole must pass."""
+    """A shell command that the combined work must pass, once every task is accepted."""
     rubric: str = ""
-    """What the reviewers hold the whole to."""
+    """The criteria by which the reviewers judge the combined work."""
     limits: Limits = Limits()
     orchestration: Orchestration | None = None
     workspace: Workspace | None = None
     default_reasoning_effort: Effort = None
-    """For the roles that give none."""
+    """The `reasoning_effort` of each role that sets none."""
     reasoning_effort: Effort = None
     roles: Roles = Field(default_factory=list)
-    """Each binds an agent to a kind of lane."""
+    """The members of the team, each with an `agent_id` and an agent."""
     agents: Roles = Field(default_factory=list)
-    """Read if there are no `roles`."""
+    """Another name for `roles`, read if there are no `roles`."""
     lanes: Roles = Field(default_factory=list)
-    """Read if there are no `roles` and no `agents`."""
+    """Another name for `roles`, read if there are no `roles` and no `agents`."""
     tasks: Annotated[list[TaskSpec], NotTooMany, _OneTableOrMany] = Field(default_factory=list)
-    """With none, a role in the orchestrator lane plans them, or else each worker gets one."""
+    """The tasks. If there are none, an orchestrator role plans them, or each worker gets one."""
 
     @property
     def role_keys(self) -> list[str]:
-        """Those that list roles. The first is read."""
+        """The keys under which this spec lists roles. Only the first is read."""
         return [key for key in ("roles", "agents", "lanes") if getattr(self, key)]
 
     @property
@@ -167,12 +173,12 @@ class SpecFile(UserRecord):
         return list(getattr(self, self.role_keys[0]))
 
     @model_validator(mode="after")
-    def _has_roles_of_their_own(self) -> Self:
+    def _require_distinct_roles(self) -> Self:
         if not self.role_keys:
             raise ValueError("roles: give at least one, with an agent_id")
-        key, places = self.role_keys[0], dict[str, int]()
-        for place, role in enumerate(self.listed):
-            if (first := places.setdefault(role.agent_id, place)) != place:
-                said = f"{role.agent_id!r} is that of {key}[{first}] too"
-                raise ValueError(f"{key}[{place}].agent_id: {said}")
+        key, indexes = self.role_keys[0], dict[str, int]()
+        for index, role in enumerate(self.listed):
+            if (first := indexes.setdefault(role.agent_id, index)) != index:
+                problem = f"{role.agent_id!r} is already the id of {key}[{first}]"
+                raise ValueError(f"{key}[{index}].agent_id: {problem}")
         return self

@@ -1,4 +1,4 @@
-"""YAML as people type it. Where YAML would drop or change what was typed, the spec is refused.
+"""Read YAML as it was typed, and refuse it where YAML would silently drop or change a value.
 
 The data is built from the parser's events, which still know how each value was written. Every
 scalar stays text for the schema to read, so the id `1.10` does not become `1.1`, nor `no` false.
@@ -12,16 +12,14 @@ from typing import Any, NamedTuple
 from ruamel.yaml import YAML, events
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
-from handrail.models.base import QUOTED
+from handrail.models.base import QUOTED, SHELL_KEYS, TEXT_KEYS
+from handrail.spec.schema import HINT_KEYS
 
-SHELL_KEYS = {"check", "guard", "setup"}
 COMMAND_KEYS = {*SHELL_KEYS, "command", "wrapper", "cli_args"}
-SCOPE_KEYS = ("scope", "agent_scope", "responsibility")
-HINT_KEYS = ("hints", "handoff", "handoff_hints", "interaction_hints")
-_TEXTS = {"brief", "objective", "rubric", "instructions", "text", *SCOPE_KEYS}
-_PROSE = {*_TEXTS, *HINT_KEYS, "constraints"}
-# Left blank, these turn off no check and no cap. Launch specs often have them so.
-_MAY_BE_BLANK = (_PROSE - {"rubric"}) | {
+_NEVER_LISTS = {*TEXT_KEYS, "text", *SHELL_KEYS}
+_PROSE_KEYS = {*TEXT_KEYS, "text", *HINT_KEYS, "constraints"}
+# Launch specs often leave these keys blank, and that turns off no check and no cap.
+_MAY_BE_BLANK = (_PROSE_KEYS - {"rubric"}) | {
     *("roles", "agents", "lanes", "role_id", "lane_id", "skill", "session_name", "after"),
     *("reasoning_effort", "default_reasoning_effort", "output_language", "project"),
     *("role_profile", "role_profile_ref", "worker_turn_command", "worker_loop_command"),
@@ -42,48 +40,48 @@ _NEEDS_QUOTES = re.compile(
 class _Node(NamedTuple):
     value: Any
     event: Any
-    """Its first."""
+    """The parser's first event for this node."""
     size: int
-    """With its aliases written out."""
+    """The approximate size in bytes, with aliases expanded."""
     height: int = 0
     items: tuple["_Node", ...] = ()
 
 
-def read_yaml(text: str, most_bytes: int, most_nesting: int) -> Any:
-    """Raises `ValueError`, with the line and what to do about it."""
+def read_yaml(text: str, max_bytes: int, max_nesting: int) -> Any:
+    """Return the document as plain data. Raise `ValueError` with the line and how to fix it."""
     try:
-        return _Reader(text, most_bytes, most_nesting).document()
+        return _Reader(text, max_bytes, max_nesting).document()
     except MarkedYAMLError as error:
-        said = ", ".join(filter(None, [error.context, error.problem]))
+        problem = ", ".join(filter(None, [error.context, error.problem]))
         lines = [*text.split("\n"), ""]
         for mark in filter(None, [error.problem_mark, error.context_mark]):
             line = lines[min(mark.line, len(lines) - 1)][:1_000]
             if re.match(r" *\t", line):
-                said = "YAML is indented with spaces, and this line has a tab"
+                problem = "YAML is indented with spaces, and this line has a tab"
             elif _NEEDS_QUOTES.search(line):
-                said += f"; if this is text, {_QUOTE_IT}"
+                problem += f"; if this is text, {_QUOTE_IT}"
             else:
                 continue
-            raise _fault(mark, said) from None
-        raise _fault(error.problem_mark or error.context_mark, said) from None
+            raise _error(mark, problem) from None
+        raise _error(error.problem_mark or error.context_mark, problem) from None
     except YAMLError as error:
         number = text.count("\n", 0, getattr(error, "position", 0)) + 1
         raise ValueError(f"{str(error).splitlines()[0]} (at line {number})") from None
 
 
-def _fault(mark: Any, said: str) -> ValueError:
-    return ValueError(f"{said} (at line {mark.line + 1}, column {mark.column + 1})")
+def _error(mark: Any, problem: str) -> ValueError:
+    return ValueError(f"{problem} (at line {mark.line + 1}, column {mark.column + 1})")
 
 
 class _Reader:
-    def __init__(self, text: str, most_bytes: int, most_nesting: int) -> None:
-        self._text, self._most_bytes, self._most_nesting = text, most_bytes, most_nesting
+    def __init__(self, text: str, max_bytes: int, max_nesting: int) -> None:
+        self._text, self._max_bytes, self._max_nesting = text, max_bytes, max_nesting
         self._events: Iterator[Any] = YAML(typ="safe", pure=True).parse(text)
         self._anchors: dict[str, _Node | None] = {}
         self._unused: dict[int, Any] = {}
-        """The anchors before unquoted text that no alias has named yet."""
-        self._looked_at: dict[tuple[int, str], _Node] = {}
-        self._repeated = 0
+        """The anchors on unquoted text that no alias has used yet, like `&x` in `check: &x y`."""
+        self._checked: dict[tuple[int, str], _Node] = {}
+        self._aliased_bytes = 0
 
     def document(self) -> Any:
         data = None
@@ -91,12 +89,12 @@ class _Reader:
             if isinstance(event, events.NodeEvent):
                 node = self._node(event, 0)
                 if data is not None and node.value is not None:
-                    said = "a second document starts here, and a spec is one; remove the ---"
-                    raise _fault(event.start_mark, said)
+                    problem = "a second document starts here, and a spec is one; remove the ---"
+                    raise _error(event.start_mark, problem)
                 data = node.value if data is None else data
         for event in self._unused.values():
-            said = f"YAML drops &{event.anchor} as an anchor, which no alias uses; {_QUOTE_IT}"
-            raise _fault(event.start_mark, said)
+            problem = f"YAML drops &{event.anchor} as an anchor, which no alias uses; {_QUOTE_IT}"
+            raise _error(event.start_mark, problem)
         return data
 
     def _node(self, event: Any, depth: int) -> _Node:
@@ -104,8 +102,8 @@ class _Reader:
             return self._aliased(event, depth)
         self._require_shallow(depth)
         if event.tag is not None:
-            said = f"YAML drops a word that starts with ! as a tag; {_QUOTE_IT}"
-            raise _fault(event.start_mark, said)
+            problem = f"YAML drops a word that starts with ! as a tag; {_QUOTE_IT}"
+            raise _error(event.start_mark, problem)
         if event.anchor:
             self._anchors[event.anchor] = None
         if isinstance(event, events.ScalarEvent):
@@ -129,23 +127,23 @@ class _Reader:
         return None if isinstance(event, events.CollectionEndEvent) else event
 
     def _aliased(self, event: Any, depth: int) -> _Node:
-        """A few lines of aliases can stand for gigabytes, so each use is counted as it comes."""
+        """Return an alias's node. Each use is counted, as a few aliases can stand for gigabytes."""
         if event.anchor not in self._anchors:
-            said = f"YAML takes *{event.anchor} for an alias, which has no anchor; {_QUOTE_IT}"
-            raise _fault(event.start_mark, said)
+            problem = f"YAML takes *{event.anchor} for an alias, which has no anchor; {_QUOTE_IT}"
+            raise _error(event.start_mark, problem)
         node = self._anchors[event.anchor]
-        self._require_shallow(depth + node.height if node else self._most_nesting + 1)
+        self._require_shallow(depth + node.height if node else self._max_nesting + 1)
         assert node is not None, "an alias within its own anchor is too deep"
-        self._repeated += node.size
-        if len(self._text) + self._repeated > self._most_bytes:
-            said = f"with its aliases written out, it has more than {self._most_bytes:,} bytes"
-            raise _fault(event.start_mark, said)
+        self._aliased_bytes += node.size
+        if len(self._text) + self._aliased_bytes > self._max_bytes:
+            problem = f"with its aliases written out, it has more than {self._max_bytes:,} bytes"
+            raise _error(event.start_mark, problem)
         self._unused.pop(id(node.event), None)
         return node
 
     def _require_shallow(self, depth: int) -> None:
-        if depth > self._most_nesting:
-            raise ValueError(f"it is nested more than {self._most_nesting} deep")
+        if depth > self._max_nesting:
+            raise ValueError(f"it is nested more than {self._max_nesting} deep")
 
     def _table(self, items: tuple[_Node, ...], start: Any) -> dict[str, Any]:
         table: dict[str, Any] = {}
@@ -157,13 +155,13 @@ class _Reader:
                 self._text, key.event.end_mark.index
             )
             if not isinstance(key.event, events.ScalarEvent) or (start.flow_style and has_no_colon):
-                raise _fault(mark, "in YAML, text with a comma or a brace needs quotes here")
+                raise _error(mark, "in YAML, text with a comma or a brace needs quotes here")
             if (name := key.event.value) in table:
-                raise _fault(mark, f"found duplicate key {name!r}")
+                raise _error(mark, f"found duplicate key {name!r}")
             if name == "<<" and not key.event.style:
                 for other in [item.value for item in node.items] or [node.value]:
                     if not isinstance(other, dict):
-                        raise _fault(mark, "<< takes a table, or a list of tables")
+                        raise _error(mark, "<< takes a table, or a list of tables")
                     merged = other | merged
             else:
                 self._require_as_typed(name, node, mark)
@@ -171,45 +169,48 @@ class _Reader:
         return merged | table
 
     def _require_as_typed(self, key: str, node: _Node, mark: Any) -> None:
-        """An aliased list is looked at once for each key that it stands under."""
-        is_known = (id(node.event), key) in self._looked_at
+        """Refuse a value that YAML has changed. An aliased list is checked once for each key."""
+        is_known = (id(node.event), key) in self._checked
         if node.items and node.event.anchor:
-            self._looked_at[id(node.event), key] = node
+            self._checked[id(node.event), key] = node
         for each in () if is_known else node.items or [node]:
             event = each.event
             if isinstance(event, events.ScalarEvent):
-                fault = self._cut(key, event) or self._joined(key, event)
-            elif isinstance(each.value, dict) and key in _PROSE | COMMAND_KEYS:
-                fault = f"YAML takes text with a colon or in braces for a table; {_QUOTE_IT}"
+                problem = self._cut_at_comment(key, event) or self._joined_lines(key, event)
+            elif isinstance(each.value, dict) and key in _PROSE_KEYS | COMMAND_KEYS:
+                problem = f"YAML takes text with a colon or in braces for a table; {_QUOTE_IT}"
             else:
                 continue
-            if fault:
-                raise _fault(event.start_mark if event.end_mark.line != mark.line else mark, fault)
-        if isinstance(node.value, list) and node.event.flow_style and key in _TEXTS | SHELL_KEYS:
-            raise _fault(mark, f"YAML takes text in square brackets for a list; {_QUOTE_IT}")
+            if problem:
+                is_on_keys_line = event.end_mark.line == mark.line
+                raise _error(mark if is_on_keys_line else event.start_mark, problem)
+        if isinstance(node.value, list) and node.event.flow_style and key in _NEVER_LISTS:
+            raise _error(mark, f"YAML takes text in square brackets for a list; {_QUOTE_IT}")
         if node.value is None:
-            self._require_meant(key, node.event, mark)
+            self._check_null(key, node.event, mark)
 
-    def _require_meant(self, key: str, null: Any, mark: Any) -> None:
+    def _check_null(self, key: str, null: Any, mark: Any) -> None:
         if null.value and key in ("id", "goal_id", "agent_id"):
-            raise _fault(mark, f"YAML takes {null.value} for no value; {_QUOTE_IT}")
+            raise _error(mark, f"YAML takes {null.value} for no value; {_QUOTE_IT}")
         if null.value or null.anchor:
             return
-        if key in _PROSE and (comment := re.match(r"[^#\n]*(#\S+)", self._line_from(mark.index))):
-            raise _fault(mark, f"YAML takes {comment[1]!r} for a comment; {_QUOTE_IT}")
+        if key in _PROSE_KEYS and (
+            comment := re.match(r"[^#\n]*(#\S+)", self._line_from(mark.index))
+        ):
+            raise _error(mark, f"YAML takes {comment[1]!r} for a comment; {_QUOTE_IT}")
         if key not in _MAY_BE_BLANK:
-            raise _fault(mark, f"{key} has nothing after it; give it a value, or remove the line")
+            raise _error(mark, f"{key} has nothing after it; give it a value, or remove the line")
 
     def _line_from(self, index: int) -> str:
         return self._text[index : index + 200].partition("\n")[0]
 
-    def _cut(self, key: str, event: Any) -> str | None:
-        """Unquoted text ends at ` #`. That is a fault where the rest does not read as a comment."""
+    def _cut_at_comment(self, key: str, event: Any) -> str | None:
+        """Return a message if unquoted text was cut at a ` #` that does not look like a comment."""
         value, after = event.value, _AFTER_A_VALUE.match(self._text, event.end_mark.index)
         if event.style or not value or not after:
             return None
         gap, comment = after.groups()
-        is_text = key in _PROSE | COMMAND_KEYS or " " in value
+        is_text = key in _PROSE_KEYS | COMMAND_KEYS or " " in value
         is_in_quotes = (
             re.search(r"""['"]""", QUOTED.sub("", value))
             if key in COMMAND_KEYS
@@ -221,32 +222,31 @@ class _Reader:
         if (
             re.match(r"#[^\s#]" if is_text else r"#\d", comment)
             or is_in_quotes
-            or (key in _PROSE and is_in_a_sentence)
+            or (key in _PROSE_KEYS and is_in_a_sentence)
         ):
             cut = f"YAML cuts {key} at {comment[:30]!r}, as at a comment"
             return f"{cut}; {_QUOTE_IT}. A comment may follow the quotes"
         return None
 
-    def _joined(self, key: str, event: Any) -> str | None:
-        """All styles but `|` join lines, which turns a second command into arguments."""
-        if key in _PROSE or event.style == "|" or event.start_mark.line == event.end_mark.line:
+    def _joined_lines(self, key: str, event: Any) -> str | None:
+        """Return a message if YAML joined commands or entries, as all styles but `|` do."""
+        if key in _PROSE_KEYS or event.style == "|" or event.start_mark.line == event.end_mark.line:
             return None
         typed = self._text[event.start_mark.index : event.end_mark.index].split("\n")
         lines = [line.strip() for line in typed[event.style == ">" :]]
         if key not in COMMAND_KEYS:
             if event.style or len(lines) < 2:
                 return None
-            return (
-                f"YAML joins the lines of {key} into one; start each entry with '- ', or quote it"
-            )
+            advice = "start each entry with '- ', or quote it"
+            return f"YAML joins the lines of {key} into one; {advice}"
         for line, following in pairwise(lines):
             is_escaped = line.endswith("\\")  # only double quotes take the backslash out
-            goes_on = re.search(r"[&|;]$", line) or re.match(r"[-&|]", following)
+            continues = re.search(r"[&|;]$", line) or re.match(r"[-&|]", following)
             is_kept = f"{line}\n" in event.value or not (line and following)
-            if is_kept or (event.style == '"' if is_escaped else goes_on and "#" not in line):
+            if is_kept or (event.style == '"' if is_escaped else continues and "#" not in line):
                 continue
             return (
                 f"YAML joins the lines of {key} into one command; write `{key}: |` and put them "
-                "below it, with a backslash at the end of a line that goes on"
+                "below it, with a backslash at the end of a line that continues"
             )
         return None

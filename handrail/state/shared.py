@@ -1,7 +1,8 @@
-"""The user's own keys.
+"""The shared keys: typed values that the user declares, and that all workers read and update.
 
-The state keeps the admitted updates, and a key's value is their fold through its reducer. That is
-what lets parallel appends end in task order, and lets an undone task's updates be taken back.
+The state stores the accepted updates, not the values. A key's value is computed by folding its
+updates through its reducer. So parallel appends end in task order, and the updates of a task that
+is undone can be taken back.
 """
 
 import json
@@ -22,21 +23,20 @@ from handrail.models.base import explain
 from handrail.models.values import Codec, NotJson, to_json_value
 from handrail.reducers import merging as reducers
 from handrail.reducers.hints import annotated, is_channel, without_qualifiers
-from handrail.reducers.merging import fold
 
-# These lose nothing and take any value of the right type, so a write needs no closer look.
+# These reducers never overwrite an earlier write, so two writes cannot conflict.
 _ACCUMULATING = (reducers.append, reducers.union, reducers.add, reducers.maximum, operator.add)
-_BRIEF = 200
+_PREVIEW = 200
 
 
 class SharedWrite(Record):
-    """One turn's admitted updates."""
+    """The updates that one turn made to the shared keys."""
 
     task_id: str
     order: int
-    """The task's place in task order."""
+    """The task's position in task order."""
     admitted: int
-    """The index of the arrival at which it was admitted."""
+    """The index of the event at which the updates were accepted."""
     values: Json
 
 
@@ -52,7 +52,7 @@ class SharedKeys:
         self.names = self._keys.keys()
 
     def read(self, writes: dict[str, Json]) -> dict[str, Any]:
-        """Fresh, typed values. An unwritten key is empty if it has a reducer, or else absent."""
+        """Return fresh, typed values. An unwritten key is empty if it has a reducer, or absent."""
         values = {}
         for name, key in self._keys.items():
             if history := key.history(writes):
@@ -62,11 +62,11 @@ class SharedKeys:
         return values
 
     def described(self) -> str:
-        """Each key with its type, for a model."""
+        """Return each key's name and JSON Schema, to show to a language model."""
         return "; ".join(f"{name}, {key.schema()}" for name, key in self._keys.items())
 
     def stored(self, updates: dict[str, Any]) -> Json:
-        """Updates as they are recorded. Those that do not fit are left for the gate to refuse."""
+        """Return updates as JSON. An update of the wrong type is kept, for the gate to refuse."""
         values: Json = to_json_value(updates)
         for name in updates.keys() & self._keys.keys():
             try:
@@ -78,21 +78,21 @@ class SharedKeys:
         return values
 
     def merged(self, name: str, earlier: Any, later: Any) -> Any:
-        """Two updates of one key, as one."""
+        """Return one update that has the effect of two updates to the same key."""
         key = self._keys[name]
-        return key.codec.stored(key.joined(key.typed(earlier), key.typed(later)))
+        return key.codec.stored(key.combine(key.codec.read(earlier), key.codec.read(later)))
 
     def refusal(self, write: SharedWrite, writes: dict[str, Json], since: int) -> str | None:
-        """The fault or else the conflict, for a caller that treats them alike."""
+        """Return the `fault` or else the `conflict`, for a caller that treats them alike."""
         return self.fault(write, writes) or self.conflict(write, writes, since)
 
     def fault(self, write: SharedWrite, writes: dict[str, Json]) -> str | None:
-        """Why these updates cannot be taken, whoever else is writing."""
+        """Return feedback if an update has an unknown key, or its type or reducer refuses it."""
         for name, value in write.values.items():
             if name not in self._keys:
                 return unknown("shared key", name, self._keys)
             try:
-                self._keys[name].try_out(value, write, writes)
+                self._keys[name].check_write(value, write, writes)
             except ValidationError as error:
                 return f"shared key {name!r} got a value of the wrong type: {explain(error)}"
             except Exception as error:  # a user's reducer may raise anything
@@ -100,12 +100,12 @@ class SharedKeys:
         return None
 
     def conflict(self, write: SharedWrite, writes: dict[str, Json], since: int) -> str | None:
-        """What these updates would overwrite that their turn never saw."""
+        """Return feedback if an update would overwrite one accepted at event `since` or later."""
         for other in _admitted_since(writes, since):
-            for name in write.values:
+            for name, value in write.values.items():
                 key = self._keys[name]
                 if name in other.values and key.overwrites(
-                    key.typed(write.values[name]), key.typed(other.values[name])
+                    key.codec.read(value), key.codec.read(other.values[name])
                 ):
                     return (
                         f"task {other.task_id!r} wrote the shared key {name!r} while this turn "
@@ -115,23 +115,22 @@ class SharedKeys:
 
 
 def summarize_shared(values: dict[str, Any]) -> Json:
-    """Shared values at a size that does not grow: a long one is its start and its digest."""
-    brief = {}
+    """Return the values at a bounded size. A long value is replaced by its start and a hash."""
+    summary = {}
     for name, value in values.items():
         with suppress(NotJson):
             text = _as_json(value)
             digest = blake2b(text.encode(), digest_size=6).hexdigest()
-            brief[name] = (
-                f"{text[:_BRIEF]}... ({digest})" if text[_BRIEF:] else to_json_value(value)
-            )
-    return brief
+            is_long = len(text) > _PREVIEW
+            summary[name] = f"{text[:_PREVIEW]}... ({digest})" if is_long else to_json_value(value)
+    return summary
 
 
 def _as_json(value: Any) -> str:
-    """Each turn that reads a key pays for this, so plain data is not copied first."""
+    """Return JSON text. Plain data is not copied first, as this runs for each turn's read."""
     try:
         return json.dumps(value, ensure_ascii=False, allow_nan=False, default=to_json_value)
-    except (TypeError, ValueError, RecursionError):  # such as a date for a key
+    except (TypeError, ValueError, RecursionError):  # as when a dict has a date as a key
         return json.dumps(to_json_value(value), ensure_ascii=False)
 
 
@@ -143,10 +142,12 @@ def _admitted_since(writes: dict[str, Json], since: int) -> Iterator[SharedWrite
 
 
 class _Key:
+    """One shared key, with its type and its reducer."""
+
     def __init__(self, name: str, hint: Any) -> None:
         hint = without_qualifiers(hint)
-        self._type, note = annotated(hint)
-        declared = getattr(note, "reducer_of_one_write", note)
+        self._type, annotation = annotated(hint)
+        declared = getattr(annotation, "reducer_of_one_write", annotation)
         if is_channel(declared):
             raise InputError(
                 f"shared key {name!r} has a LangGraph channel, where it needs a reducer function"
@@ -154,7 +155,7 @@ class _Key:
         if declared is reducers.sorted_queue:
             raise InputError(f"shared key {name!r} takes values, not a sorted_queue's changes")
         self._name = name
-        self._declared = declared is not None
+        self._has_reducer = declared is not None
         self._reducer: reducers.Reducer = declared or reducers.replace
         try:
             self.codec = Codec(hint, strict=True)
@@ -166,75 +167,86 @@ class _Key:
 
     def empty(self) -> dict[str, Any]:
         kind = get_origin(self._type) or self._type
-        has_empty = self._declared and kind in (list, set, frozenset, tuple, dict, str, int, float)
+        has_empty = self._has_reducer and kind in (
+            list,
+            set,
+            frozenset,
+            tuple,
+            dict,
+            str,
+            int,
+            float,
+        )
         return {self._name: kind()} if has_empty else {}
 
     def history(self, writes: dict[str, Json]) -> list[Any]:
-        """The key's typed writes: in task order where they pile up, and otherwise as admitted."""
+        """Return the key's typed writes: in task order if they accumulate, or else as accepted."""
         ours = [write for write in writes.values() if self._name in write["values"]]
         typed = self.codec.read_each([write["values"][self._name] for write in ours])
-        if self._piles_up(typed):
+        if self._accumulates(typed):
             orders = [write["order"] for write in ours]
-            return [typed[place] for place in sorted(range(len(ours)), key=orders.__getitem__)]
+            return [typed[index] for index in sorted(range(len(ours)), key=orders.__getitem__)]
         return typed
 
     def fold(self, history: list[Any]) -> Any:
         if self._reducer in reducers.BUILT_IN:
-            return fold(self._reducer, None, history)
-        start = [each for each in self.empty().values() if self._builds_on(each, history[0])]
+            return reducers.fold(self._reducer, None, history)
+        start = [
+            each for each in self.empty().values() if self._starts_from_empty(each, history[0])
+        ]
         first, *later = *start, *history
-        return fold(self._reducer, first, later)
+        return reducers.fold(self._reducer, first, later)
 
-    def _builds_on(self, empty: Any, first: Any) -> bool:
-        """Whether a user's reducer needs the empty value, to see the first write as a write.
+    def _starts_from_empty(self, empty: Any, first: Any) -> bool:
+        """Return whether the fold of a user's reducer should start from the type's empty value.
 
-        One that sorts, trims or counts does. To `min`, a product or an intersection, the empty
-        value is a write that nobody made.
+        A reducer that sorts, trims or counts needs that, or it would never process the first write.
+        But `min`, a product or an intersection would treat the empty value as a real write.
         """
 
-        def tried(current: Any, write: Any) -> Any:
+        def reduce(current: Any, write: Any) -> Any:
             return self._reducer(deepcopy(current), deepcopy(write))
 
-        started = tried(empty, first)
+        started = reduce(empty, first)
         with suppress(Exception):  # a reducer may refuse an empty write
             if not isinstance(empty, int | float | str):
-                return bool(started != empty or tried(first, empty) != empty)
-            adds_up, counts = tried(first, empty) == first, tried(empty, empty) == started
+                return bool(started != empty or reduce(first, empty) != empty)
+            adds_up, counts = reduce(first, empty) == first, reduce(empty, empty) == started
             return bool(started != empty and (adds_up or counts))
         return bool(started != empty)
 
-    def joined(self, earlier: Any, later: Any) -> Any:
-        if self._reducer is reducers.merge_by_key:  # a removal is still to be made
+    def combine(self, earlier: Any, later: Any) -> Any:
+        if self._reducer is reducers.merge_by_key:  # keep each None, which removes an entry later
             return (earlier or {}) | (later or {})
         return self.fold([earlier, later])
 
-    def try_out(self, value: Any, write: SharedWrite, writes: dict[str, Json]) -> None:
-        typed = self.typed(value)
+    def check_write(self, value: Any, write: SharedWrite, writes: dict[str, Json]) -> None:
+        """Raise an exception if the key's type or reducer refuses the value."""
+        typed = self.codec.read(value)
         if self._reducer is reducers.write_once:
-            if (held := next(self._written(writes), typed)) != typed:
+            if (held := next(self._latest_first(writes), typed)) != typed:
                 raise ValueError(f"it is written once, and already holds {held!r}")
         elif self._reducer in (*reducers.BUILT_IN, *_ACCUMULATING):
-            # What fits with one earlier value fits with all, so the cost does not grow.
-            earlier = (each for each in self._written(writes) if each is not None)
+            # A value that combines with one earlier value combines with all, so one is enough.
+            earlier = (each for each in self._latest_first(writes) if each is not None)
             self.fold([next(earlier, typed), typed])
         else:
+            # A replay folds the writes again, and must get the same value.
             trial = {**writes, "trial": write.to_json()}
-            folded, again = (self.fold(self.history(trial)) for _ in range(2))
-            if summarize_shared({self._name: folded}) != summarize_shared(
-                {self._name: again}
-            ):  # as in a replay
+            first, second = ({self._name: self.fold(self.history(trial))} for _ in range(2))
+            if summarize_shared(first) != summarize_shared(second):
                 raise ValueError(
                     "its reducer gives a new result each time; give each message an id"
                 )
 
-    def _written(self, writes: dict[str, Json]) -> Iterator[Any]:
-        """The key's typed writes, the latest first."""
+    def _latest_first(self, writes: dict[str, Json]) -> Iterator[Any]:
+        """Yield the key's typed writes, the latest first."""
         for write in reversed(writes.values()):
             if self._name in write["values"]:
-                yield self.typed(write["values"][self._name])
+                yield self.codec.read(write["values"][self._name])
 
     def overwrites(self, ours: Any, theirs: Any) -> bool:
-        """Found by trying the reducer both ways round, so that it works for a user's own too."""
+        """Return whether one write replaces the other. Trying both orders works for any reducer."""
         if self._reducer in (*_ACCUMULATING, reducers.write_once):
             return False
         if self._reducer is reducers.merge_by_id:
@@ -247,10 +259,7 @@ class _Key:
             return False
         return _last_wins(ours, theirs, forwards, backwards)
 
-    def typed(self, value: Any) -> Any:
-        return self.codec.read(value)
-
-    def _piles_up(self, values: list[Any]) -> bool:
+    def _accumulates(self, values: list[Any]) -> bool:
         if self._reducer in _ACCUMULATING:
             return True
         return (
@@ -261,7 +270,7 @@ class _Key:
 
 
 def _last_wins(ours: Any, theirs: Any, forwards: Any, backwards: Any) -> bool:
-    """Whether, at some place that both wrote, the result is simply whichever came last."""
+    """Return whether the later write simply wins, in the whole value or under some dict key."""
     values = (ours, theirs, forwards, backwards)
     if (ours, theirs) != ([], []) and forwards == ours and backwards == theirs:
         return True

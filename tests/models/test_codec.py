@@ -65,7 +65,7 @@ GIVEN = [
 
 
 def rows(hint):
-    return TypedDict("Secrets", {"rows": hint})
+    return TypedDict("Keys", {"rows": hint})
 
 
 def run(agent, *, shared=None, **role):
@@ -91,7 +91,7 @@ def test_so_is_a_shared_value(model, given, fields):
 def test_so_are_a_models_reply_and_its_update():
     price = {"cents": 1}
     model = ScriptedModel([tool_call("update_shared", key="price", value=price), json.dumps(price)])
-    result = run(model, output=Price, shared=TypedDict("Secrets", {"price": Price}))
+    result = run(model, output=Price, shared=TypedDict("Keys", {"price": Price}))
     assert result.tasks["t"].output.cents == result.shared["price"].cents == 100
 
 
@@ -103,7 +103,7 @@ def test_so_is_work_that_is_passed_on():
 
 
 def test_a_default_is_settled_when_the_value_is_stored():
-    given, keys = {"anything": (1, 2)}, TypedDict("Secrets", {"row": Stamped})
+    given, keys = {"anything": (1, 2)}, TypedDict("Keys", {"row": Stamped})
     result = run(lambda turn: Done(given, shared={"row": given}), output=Stamped, shared=keys)
     assert result.tasks["t"].output.anything == result.shared["row"].anything == [1, 2]
 

@@ -25,7 +25,7 @@ class Record:
     held: Any
 
 
-class Secrets(TypedDict):
+class Keys(TypedDict):
     key: Any
 
 
@@ -50,7 +50,7 @@ WAYS = {
 
 
 def feedback(way, value):
-    crew = team(lambda turn: WAYS[way](turn, value), shared=Secrets, max_attempts=1)
+    crew = team(lambda turn: WAYS[way](turn, value), shared=Keys, max_attempts=1)
     task = crew.run(goal()).tasks["t"]
     assert task.status == "failed"
     return task.feedback[0]

@@ -23,7 +23,7 @@ def with_tasks(*tasks, **keys):
 @pytest.mark.parametrize(
     ("name", "text", "message"),
     [
-        ("big.yaml", lambda: "#" * 10_000_001, "a spec may have 10,000,000"),
+        ("big.yaml", lambda: "#" * 10_000_001, "a spec may have at most 10,000,000"),
         ("deep.json", lambda: "[" * 100_000, "nested more than 20 deep"),
         ("deep.toml", lambda: "a = " + "[" * 100_000, "nested more than 20 deep"),
         ("dotted.toml", lambda: "a." * 30 + "a = 1", "nested more than 20 deep"),
@@ -47,7 +47,7 @@ def with_tasks(*tasks, **keys):
         (
             "roles.json",
             with_tasks(objective="x" * 600_000, roles=[{"agent_id": name} for name in MANY]),
-            "a task for each role would have over 50,000,000",
+            "one task for each role would have over 50,000,000",
         ),
         ("id.json", with_tasks({"each": ["x" * 1_001]}), r"tasks\[0\]\.id: it has 1,001 bytes"),
         ("guard.json", with_tasks(workspace={"guard": "x" * 100_001}), r"workspace\.guard: it has"),
@@ -108,7 +108,7 @@ def test_a_run_that_was_stored_before_a_limit_came_still_resumes_and_replays(mon
     roles = [{"agent_id": "a", "command": "true", "instructions": "x" * 8_000_001}]
     keys = {"check": "true", "tasks": [{"id": "t" * 1_001}]}
     with monkeypatch.context() as earlier:
-        earlier.setattr(base, "_MOST", {})
+        earlier.setattr(base, "_MAX_BYTES_BY_KEY", {})
         old = load_spec(launch_spec(*roles, limits={"max_tasks": 1, "max_steps": 1}, **keys))
         old.team.start(old.goal, "db", "r").step()
     spec = Spec.from_stored(old.stored)

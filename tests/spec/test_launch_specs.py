@@ -123,7 +123,7 @@ def test_a_skill_reaches_the_agent_even_once_its_file_is_gone(skill, name, text,
 @pytest.mark.parametrize(
     ("roles", "keys", "message"),
     [
-        (["a", "b", "a"], {}, r"roles\[2\]\.agent_id: 'a' is that of roles\[0\] too"),
+        (["a", "b", "a"], {}, r"roles\[2\]\.agent_id: 'a' is already the id of roles\[0\]"),
         ([{"role_id": "job"}], {}, r"roles\[0\]\.agent_id: Field required"),
         (["a"], {"goal_id": " "}, "goal_id: must not be blank"),
         ([], {}, "roles: give at least one"),

@@ -1,4 +1,5 @@
 import json
+import pydoc
 import subprocess
 from importlib.resources import files
 from itertools import combinations
@@ -8,6 +9,7 @@ import jsonschema
 import pytest
 from hypothesis import given, strategies as st
 
+from handrail import Split, Task
 from handrail.models.globs import overlap, overlapping_pairs
 from handrail.spec import load_spec
 from handrail.spec.__main__ import json_schema
@@ -102,8 +104,15 @@ def test_init_writes_a_spec_that_runs_and_overwrites_nothing(cli):
 
 
 def test_the_shipped_schema_is_current(cli):
-    """To renew it, put what `python -m handrail.spec.editors` prints in its place."""
+    """To update schema.json, replace it with the output of `python -m handrail.spec`."""
     assert json.loads(cli("schema").stdout) == json_schema()
+
+
+def test_help_lists_the_fields_and_the_schema_has_neither_that_list_nor_the_example():
+    shown = pydoc.render_doc(Task)
+    assert "priority: Tasks with a higher priority start first." in shown and ">>>" in shown
+    schemas = json.dumps([json_schema(), Split.model_json_schema()])
+    assert "Fields:" not in schemas and ">>>" not in schemas
 
 
 def test_the_schema_takes_good_specs_and_marks_bad_ones():

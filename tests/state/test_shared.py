@@ -34,7 +34,7 @@ def capped(current, write):
     return current + write
 
 
-class Secrets(TypedDict):
+class Keys(TypedDict):
     notes: Annotated[list[str], append]
     lines: NotRequired[Annotated[list[str], operator.add]]
     days: Annotated[set[date], union]
@@ -55,7 +55,7 @@ def second_finishes_first(update, review=None):
         assert turn.handoff.task_id == "b" or b_is_accepted.wait(PATIENCE)
         return Done("work", shared=update(turn))
 
-    crew = team(work, review, shared=Secrets, max_children=2)
+    crew = team(work, review, shared=Keys, max_children=2)
     return crew.start(goal("a", "b")).finish(when("accepted", "b", b_is_accepted))
 
 
@@ -95,7 +95,7 @@ def test_no_increment_is_lost_and_a_conflict_uses_no_attempt(review):
     def work(turn):
         return Done("work", shared={"title": turn.shared.get("title", "") + "x"})
 
-    result = team(work, review, shared=Secrets, max_children=5, max_attempts=1).run(numbered(5))
+    result = team(work, review, shared=Keys, max_children=5, max_attempts=1).run(numbered(5))
     assert (result.status, result.shared["title"]) == ("done", "xxxxx")
 
 
@@ -103,7 +103,7 @@ def test_a_later_replace_wins_even_from_an_earlier_task():
     def work(turn):
         return Done(shared={"title": turn.handoff.task_id})
 
-    result = team(work, shared=Secrets).run(goal("a", Task(id="b", priority=1)))
+    result = team(work, shared=Keys).run(goal("a", Task(id="b", priority=1)))
     assert result.shared["title"] == "a"
 
 
@@ -123,7 +123,7 @@ def test_a_bad_update_is_refused_whole_and_the_run_stays_usable(update, message,
     work = Spy(
         lambda turn: "ok" if turn.handoff.feedback else Done(shared={"title": "x", **update})
     )
-    result = team(work, shared=Secrets).run(goal(), db)
+    result = team(work, shared=Keys).run(goal(), db)
     assert message in work.handoffs[1].feedback[0]
     assert result.status == "done"
     assert "title" not in result.shared
@@ -133,7 +133,7 @@ def test_a_write_once_key_refuses_a_second_value():
     def work(turn):
         return Done(shared={"name": turn.handoff.task_id})
 
-    result = team(work, shared=Secrets).run(goal("a", "b"))
+    result = team(work, shared=Keys).run(goal("a", "b"))
     assert result.shared["name"] == "a"
     assert "written once" in result.tasks["b"].feedback[0]
 
@@ -142,7 +142,7 @@ def test_values_keep_their_types(db):
     work = Spy(
         lambda turn: Done(shared={"days": {date(2030, 1, 2)}, "total": 2, "lowest_loss": -4})
     )
-    result = team(work, shared=Secrets).run(goal("a", "b"), db)
+    result = team(work, shared=Keys).run(goal("a", "b"), db)
     assert work.turns[0].shared["days"] == set()
     assert work.turns[1].shared["days"] == result.shared["days"] == {date(2030, 1, 2)}
     assert (result.shared["total"], result.shared["lowest_loss"]) == (4, -4)
@@ -152,7 +152,7 @@ def test_updates_of_rejected_work_never_count():
     def work(turn):
         return Done(turn.handoff.attempt, shared={"notes": [f"draft {turn.handoff.attempt}"]})
 
-    result = team(work, lambda turn: Verdict(turn.handoff.output == 2), shared=Secrets).run(goal())
+    result = team(work, lambda turn: Verdict(turn.handoff.output == 2), shared=Keys).run(goal())
     assert result.shared["notes"] == ["draft 2"]
 
 
@@ -161,7 +161,7 @@ def test_the_receiver_of_a_transfer_sees_its_updates():
         Role(id="a", agent=lambda turn: Transfer("b", shared={"notes": ["hi"]}), transfers_to="b"),
         Role(id="b", agent=lambda turn: turn.shared["notes"]),
     ]
-    assert Team(roles, Limits(), shared=Secrets).run(goal()).tasks["t"].output == ["hi"]
+    assert Team(roles, Limits(), shared=Keys).run(goal()).tasks["t"].output == ["hi"]
 
 
 def test_an_agent_cannot_change_the_state_through_what_it_was_given():
@@ -174,7 +174,7 @@ def test_an_agent_cannot_change_the_state_through_what_it_was_given():
             turn.shared["title"] = "smuggled"
         return turn.frontier["a"].status
 
-    result = team(work, shared=Secrets).run(goal("a", Task(id="b", after="a")))
+    result = team(work, shared=Keys).run(goal("a", Task(id="b", after="a")))
     assert result.tasks["b"].output == "accepted"
     assert (result.shared["notes"], result.tasks["a"].output) == (["a"], {"list": [1]})
 
