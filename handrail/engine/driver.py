@@ -1,4 +1,4 @@
-"""The loop that drives a run, to its end or a step at a time."""
+"""Driving a run: take its lock, stream its graph, and report each node that has run."""
 
 import asyncio
 import logging
@@ -39,39 +39,11 @@ from handrail.views.snapshot import Result
 _log = logging.getLogger("handrail")
 
 
-@dataclass(frozen=True)
-class Outage:
-    place: StoreRef
-    run_id: str
-    up_since: object
-    last: StateView
-    is_stopped: Callable[[], bool]
-
-    def is_over(self) -> bool:
-        """Waits. Never if only this driver was cut off, or if another has had the run since."""
-        deadline, was_away = time.monotonic() + SECONDS_TO_COME_BACK, False
-        while self.up_since and time.monotonic() < deadline and not self.is_stopped():
-            with suppress(InputError, StorageError), self.place.open() as store:
-                stored = store.checkpoints.view(store.checkpoints.latest(self.run_id))
-                was_away = was_away or store.connection.up_since != self.up_since
-                return was_away and _openings(stored) == _openings(self.last)
-            if not was_away:
-                patience = f"the run goes on if it is back within {SECONDS_TO_COME_BACK} s"
-                _log.warning("run %s: cannot reach %s; %s", self.run_id, self.place.where, patience)
-            was_away = True
-            time.sleep(0.5)
-        return False
-
-
-def _openings(view: StateView) -> int:
-    return sum(event["kind"] == "opened" for event in view.state["arrivals"])
-
-
 class NodeRun(NamedTuple):
-    """A node has run, and its checkpoint is saved. In a stepped run, the next has not begun."""
+    """A node that has run and whose checkpoint is saved."""
 
     node: str
-    """Empty for the state that an invocation starts from."""
+    """The node's name. It is empty for the state that an invocation of the graph starts from."""
     writes: Update
     decisions: list[Decision]
     view: StateView
@@ -83,18 +55,18 @@ Loop = asyncio.AbstractEventLoop
 
 @dataclass(eq=False)
 class RunDriver:
-    """What it takes to drive one run. Each `go` is one session, but for an outage."""
+    """Everything that is needed to drive one run."""
 
     run_id: str
     roster: Roster
     location: Location
     place: StoreRef
     goal: Goal | None = None
-    """Given until the run has begun."""
+    """The goal of a new run. It is None once the run has begun."""
     spec: Json | None = None
     changes: ResumeOptions = field(default_factory=ResumeOptions)
     has_edits: bool = True
-    """False for a workspace's run that is loaded from a recording, which has only their diffs."""
+    """False for a workspace run that was loaded from a recording, which has no commits."""
     executor: Endpoint | None = None
     screen: Screen | None = None
     session: Session | None = None
@@ -104,46 +76,47 @@ class RunDriver:
     def identity(self) -> Hashable:
         return self.place, self.run_id
 
-    def go(self, visit: NodeListener, loop: Loop | None, *, is_stepped: bool = False) -> Result:
+    def go(self, on_node: NodeListener, loop: Loop | None, *, is_stepped: bool = False) -> Result:
+        """Drive the run as far as it can go, in one session, or in a new one after each outage."""
         self.require_edits()
         try:
-            result, outage = self._go_once(visit, loop, is_stepped)
+            result, outage = self._run_session(on_node, loop, is_stepped)
             with suppress(RunBusy):
-                while outage and outage.is_over():
-                    result, outage = self._go_once(visit, loop, is_stepped)
+                while outage and outage.wait_until_over():
+                    result, outage = self._run_session(on_node, loop, is_stepped)
             return result
         finally:
             self._stops = 0
 
-    def _go_once(
-        self, visit: NodeListener, loop: Loop | None, is_stepped: bool
-    ) -> tuple[Result, Outage | None]:
+    def _run_session(
+        self, on_node: NodeListener, loop: Loop | None, is_stepped: bool
+    ) -> tuple[Result, "Outage | None"]:
         with (
             self.place.open(create=self.goal is not None) as store,
             self.new_session(store) as session,
         ):
-            driving = _Invocation(self.roster, session, store, visit, is_stepped)
+            runner = _GraphRunner(self.roster, session, store, on_node, is_stepped)
             stops, self.session, session.loop = self._stops, session, loop
             session.screen = self.screen
             for _ in range(stops):
                 session.stop()
             try:
                 if self.goal is None:
-                    return driving.resume(self.changes), None
-                return driving.begin(self.goal, self.spec, self.location), None
+                    return runner.resume(self.changes), None
+                return runner.begin(self.goal, self.spec, self.location), None
             except StorageError as error:
-                if driving.latest is None:
+                if runner.latest is None:
                     raise
-                return unsaved_result(driving.latest, self.roster, error), Outage(
+                return unsaved_result(runner.latest, self.roster, error), Outage(
                     self.place,
                     self.run_id,
                     store.connection.up_since,
-                    driving.latest,
+                    runner.latest,
                     is_stopped=lambda: self._stops > 0 or session.is_stopping,
                 )
             finally:
                 self.session = None
-                if driving.latest:  # it has taken the goal, or the changes
+                if runner.latest:  # the goal or the changes are stored
                     self.goal, self.changes = None, ResumeOptions(self.changes.limits)
 
     def require_edits(self) -> None:
@@ -168,14 +141,19 @@ class RunDriver:
         return Session(self.run_id, self.roster, self.location, store)
 
 
-class _Invocation:
-    """One session's invocations of the graph."""
+class _GraphRunner:
+    """Invokes the graph for one session, and keeps the latest saved state in `latest`."""
 
     def __init__(
-        self, roster: Roster, session: Session, store: Store, visit: NodeListener, is_stepped: bool
+        self,
+        roster: Roster,
+        session: Session,
+        store: Store,
+        on_node: NodeListener,
+        is_stepped: bool,
     ) -> None:
         self.latest: StateView | None = None
-        self._roster, self._session, self._store, self._visit = roster, session, store, visit
+        self._roster, self._session, self._store, self._on_node = roster, session, store, on_node
         self._run_id, self._config = session.run_id, config_for(session.run_id)
         saver = Saver(store.checkpoints, batch_turns=not is_stepped)
         self._graph: Pregel[Any, Any, Any, Any] = wire(roster, session).compile(saver)
@@ -193,7 +171,7 @@ class _Invocation:
         except InputError:
             store.remove_run(run_id)
             raise
-        return self._to_the_end(goal.id, {"goal": goal.to_json()})
+        return self._run_to_end(goal.id, {"goal": goal.to_json()})
 
     def resume(self, changes: ResumeOptions) -> Result:
         self._roster.check_limits(Limits.model_validate(changes.limits))
@@ -205,37 +183,37 @@ class _Invocation:
         self._session.changes = {"limits": changes.limits, "retries": changes.retries(view)}
         if saved.has_ended and view.ledger(-1)[0].kind == Kind.DONE:
             self._session.clean_up_dead_drivers()
-            return self._noted(result_of(view, self._roster))
+            return self._mark_if_done(result_of(view, self._roster))
         require_same_roles(view, self._roster)
         limits = view.limits.changed(changes.limits)
         warn_of_ignored_limits(view, self._roster.limits, changes.limits)
         self._session.prepare(view.whole_goal(), limits, view.opened, is_new=False)
         self._session.answer(view, answers)
-        return self._to_the_end(view.goal.id, {} if saved.has_ended else None)
+        return self._run_to_end(view.goal.id, {} if saved.has_ended else None)
 
     def _begin_again(self, changes: ResumeOptions) -> Result:
-        """It was cut short before it had opened, so its checkpoints hold nothing but its goal."""
+        """Start again a run that was interrupted before it opened, and so has only its goal."""
         if changes.answers or changes.retry:
-            raise InputError(f"run {self._run_id!r} has had no turn yet")
+            raise InputError(f"run {self._run_id!r} has had no turn, so nothing to answer or retry")
         goal = Goal.model_validate(self._store.goal_of(self._run_id))
         limits = self._roster.limits.changed(changes.limits)
         self._store.checkpoints.remove(self._run_id)
         self._session.changes = {"limits": changes.limits}
         self._session.prepare(goal, limits, opened=None, is_new=False)
-        return self._to_the_end(goal.id, {"goal": goal.to_json()})
+        return self._run_to_end(goal.id, {"goal": goal.to_json()})
 
-    def _to_the_end(self, goal_id: str, given: Json | None) -> Result:
-        about: tracing.Attributes = {
+    def _run_to_end(self, goal_id: str, graph_input: Json | None) -> Result:
+        attributes: tracing.Attributes = {
             "gen_ai.operation.name": "invoke_workflow",
             "gen_ai.workflow.name": goal_id,
             "gen_ai.agent.name": goal_id,
             "gen_ai.conversation.id": self._run_id,
         }
-        with tracing.span(f"invoke_workflow {goal_id}", about) as note:
-            result = self._stream(given)
-            while self._may_go_on(result):
+        with tracing.span(f"invoke_workflow {goal_id}", attributes) as set_attributes:
+            result = self._stream(graph_input)
+            while self._must_continue(result):
                 result = self._stream({})
-            note(
+            set_attributes(
                 {
                     "handrail.status": result.status.value,
                     "handrail.spend.tokens": result.spend.tokens,
@@ -243,52 +221,53 @@ class _Invocation:
                     "error.type": result.reason and result.reason.value,
                 }
             )
-        return self._noted(result)
+        return self._mark_if_done(result)
 
-    def _may_go_on(self, result: Result) -> bool:
-        """It had only been finishing when it was cut short, or has been answered just now."""
+    def _must_continue(self, result: Result) -> bool:
+        """Return whether the graph must be invoked again.
+
+        It must if it only completed an interrupted `finish`, or if an answer has just arrived.
+        """
         if not self._session.has_opened:
             return result.status != RunStatus.DONE
-        asked = {question.id for question in result.questions}
+        question_ids = {question.id for question in result.questions}
         is_waiting = result.status == RunStatus.WAITING
-        return is_waiting and bool(self._store.journal(self._run_id).answers(asked))
+        return is_waiting and bool(self._store.journal(self._run_id).answers(question_ids))
 
-    def _noted(self, result: Result) -> Result:
+    def _mark_if_done(self, result: Result) -> Result:
         if result.status == RunStatus.DONE:
             with suppress(StorageError):
                 self._store.note_done(self._run_id)
         return result
 
-    def _stream(self, given: Json | None) -> Result:
+    def _stream(self, graph_input: Json | None) -> Result:
         events = self._graph.stream(
-            given,
+            graph_input,
             self._config,
             stream_mode=["updates", "values"],
             durability="sync",
-            control=RunControl(),  # or the drain of a graph around it would skip `finish`
+            control=RunControl(),  # so that draining an outer graph does not skip `finish`
         )
-        checkpoints, untold = self._store.checkpoints, deque[NodeRun]()
-        with listening() as heard, closing(cast(Generator[Any, None, None], events)):
+        checkpoints, unreported = self._store.checkpoints, deque[NodeRun]()
+        with listening() as collected, closing(cast(Generator[Any, None, None], events)):
             for node, writes, view in _nodes_in(events):
-                decisions, heard[:] = heard[:], []
-                untold.append(NodeRun(node, writes, decisions, view))
-                if node == "orchestrator":  # the lap is over, though it may have written nothing
+                decisions, collected[:] = collected[:], []
+                unreported.append(NodeRun(node, writes, decisions, view))
+                if node == "orchestrator":  # save here too, as it may have written nothing
                     checkpoints.save()
-                while untold and checkpoints.are_saved:  # nobody sees what a kill could take back
-                    self._tell(untold.popleft())
+                while unreported and checkpoints.are_saved:  # report only what a kill cannot undo
+                    node_run = unreported.popleft()
+                    if node_run.view.state.get("arrivals"):
+                        self.latest = node_run.view
+                    self._on_node(node_run)
         assert self.latest is not None
-        # A resume that only takes up the saved writes of `finish` gets no result from it.
+        # A resume that only applies the saved writes of `finish` has no result in its state.
         result = self.latest.state.get("result")
         return result if isinstance(result, Result) else result_of(self.latest, self._roster)
 
-    def _tell(self, visit: NodeRun) -> None:
-        if visit.view.state.get("arrivals"):
-            self.latest = visit.view
-        self._visit(visit)
-
 
 def _nodes_in(events: Iterable[Any]) -> Iterator[tuple[str, Update, StateView]]:
-    """LangGraph gives a node's update and then, only if there was any, the state."""
+    """Yield each node, its writes and the state. LangGraph sends a state only after a write."""
     node, view = "", StateView({})
     writes: Update = {}
     for mode, event in events:
@@ -299,3 +278,37 @@ def _nodes_in(events: Iterable[Any]) -> Iterator[tuple[str, Update, StateView]]:
         if mode == "values" or (node and not writes):
             yield node, writes, view
             node, writes = "", {}
+
+
+@dataclass(frozen=True)
+class Outage:
+    """A database failure that stopped a run, which may continue if the server comes back."""
+
+    place: StoreRef
+    run_id: str
+    up_since: object
+    """When the server was started, as the failed connection saw it. None for SQLite."""
+    last_view: StateView
+    is_stopped: Callable[[], bool]
+
+    def wait_until_over(self) -> bool:
+        """Wait for the server to come back, and return whether this driver may continue the run.
+
+        It may not if only its own connection was cut, or if another driver has had the run since.
+        """
+        deadline, was_down = time.monotonic() + SECONDS_TO_COME_BACK, False
+        while self.up_since and time.monotonic() < deadline and not self.is_stopped():
+            with suppress(InputError, StorageError), self.place.open() as store:
+                stored = store.checkpoints.view(store.checkpoints.latest(self.run_id))
+                was_down = was_down or store.connection.up_since != self.up_since
+                return was_down and _times_opened(stored) == _times_opened(self.last_view)
+            if not was_down:
+                message = "run %s: cannot reach %s; the run goes on if it is back within %s s"
+                _log.warning(message, self.run_id, self.place.where, SECONDS_TO_COME_BACK)
+            was_down = True
+            time.sleep(0.5)
+        return False
+
+
+def _times_opened(view: StateView) -> int:
+    return sum(event["kind"] == "opened" for event in view.state["arrivals"])

@@ -1,4 +1,4 @@
-"""The past of a run: its state at any step, from the store or from a recording."""
+"""A run's history: its state after any step, read from the store or replayed from a recording."""
 
 from contextlib import suppress
 from functools import partial
@@ -20,25 +20,26 @@ from handrail.store.store import opened_state, saved_state
 from handrail.views.snapshot import Snapshot, Step
 
 When = int | Step | Snapshot
-"""A step's number, or what has one. -1 is the latest, and -2 the one before."""
+"""A step: its number, or an object that has one. -1 is the latest, and -2 is the one before."""
 
 
-def step_number(when: When, first: int, last: int, whose: str) -> int:
+def step_number(when: When, first: int, last: int, subject: str) -> int:
+    """Return the number of a step. Raise `InputError` unless it is from `first` to `last`."""
     if isinstance(when, Step | Snapshot):
         when = when.number if isinstance(when, Step) else when.step
     if not isinstance(when, Integral):
-        raise InputError(f"a step is given by a whole number, not by {when!r}")
+        raise InputError(f"a step must be a whole number, a Step or a Snapshot, not {when!r}")
     number = when + last + 1 if when < 0 else when
     if not first <= number <= last:
-        raise InputError(f"{whose} has steps {first} to {last}, not {when}")
+        raise InputError(f"{subject} has steps {first} to {last}, not {when}")
     return int(number)
 
 
 def state_at(store: Store, run_id: str, when: When) -> StateView:
-    """The state after that step and all that followed from it, up to what a person did next.
+    """Return the state after a step and all that followed from it, up to a person's next change.
 
-    So an answer, a retry or a new limit belongs to the next step. The latest step has them all, and
-    a `Step` or a `Snapshot` has those that it had when it was taken.
+    So an answer, a retry or a new limit belongs to the next step. There are two exceptions: the
+    latest step has all such changes, and a `Step` or a `Snapshot` has those from when it was taken.
     """
     store.require_run(run_id)
     latest = store.checkpoints.latest(run_id)
@@ -47,50 +48,53 @@ def state_at(store: Store, run_id: str, when: When) -> StateView:
         view = opened_state(store, run_id, latest)
     else:
         view = store.checkpoints.view(store.checkpoints.latest(run_id, step=step))
-    if not view.state["arrivals"]:  # a fork's first state has many steps behind it
-        return _before_the_fork(store, run_id, step, when)
-    taken = when.state if isinstance(when, Step) else when
-    if isinstance(taken, Snapshot) and _leads_to(taken.view, view):
-        return _before_a_person(store, run_id, view, len(taken.view.state["arrivals"]))
-    return view if step == last else _before_a_person(store, run_id, view, 1)
+    if not view.state["arrivals"]:  # a fork stores no checkpoints for the steps that it inherits
+        return _state_in_parent(store, run_id, step, when)
+    snapshot = when.state if isinstance(when, Step) else when
+    if isinstance(snapshot, Snapshot) and _is_ancestor(snapshot.view, view):
+        return _before_human_changes(store, run_id, view, len(snapshot.view.state["arrivals"]))
+    return view if step == last else _before_human_changes(store, run_id, view, 1)
 
 
-def _before_the_fork(store: Store, run_id: str, step: int, when: When) -> StateView:
+def _state_in_parent(store: Store, run_id: str, step: int, when: When) -> StateView:
     fork = saved_state(store, run_id)
     assert fork.opened is not None and fork.opened.origin is not None
     parent = fork.opened.origin.run_id
     with suppress(InputError):
         view = state_at(store, parent, when if isinstance(when, Step | Snapshot) else step)
-        if _leads_to(view, fork):  # or else another run has been given the parent's id since
+        if _is_ancestor(view, fork):  # if not, another run has since taken the parent's id
             return view
     raise InputError(f"step {step} is in run {parent!r}, which is not here")
 
 
-def _leads_to(earlier: StateView, later: StateView) -> bool:
+def _is_ancestor(earlier: StateView, later: StateView) -> bool:
     entries = earlier.state["ledger"]
     return bool(entries == later.state["ledger"][: len(entries)])
 
 
-def _before_a_person(store: Store, run_id: str, view: StateView, kept: int) -> StateView:
-    """Go back within the view's step, to before a person's first change past `kept` arrivals."""
+def _before_human_changes(store: Store, run_id: str, view: StateView, kept: int) -> StateView:
+    """Rewind within the view's step, to before a person's first change after `kept` events."""
     arrivals, origin = view.state["arrivals"], view.opened and view.opened.origin
     own = range(len(arrivals) - 1, max(kept, origin.arrivals if origin else 0) - 1, -1)
     in_step = takewhile(lambda index: not is_turn(arrivals[index]), own)
     changes = [index for index in in_step if is_by_a_person(arrivals[index])]
     if not changes:
         return view
-    for checkpoint_id in store.checkpoints_of_step(run_id, view.state["step"]):
-        then = store.checkpoints.view(store.checkpoints.latest(run_id, checkpoint_id=checkpoint_id))
-        if len(then.state["arrivals"]) > min(changes):
+    for checkpoint_id in store.checkpoints.ids_in_step(run_id, view.state["step"]):
+        candidate = store.checkpoints.view(
+            store.checkpoints.latest(run_id, checkpoint_id=checkpoint_id)
+        )
+        if len(candidate.state["arrivals"]) > min(changes):
             break
-        if then.state["phase"] != "opening":
-            view = then
+        if candidate.state["phase"] != "opening":
+            view = candidate
     return view
 
 
 def load_recording(
     recording: Recording, roster: Roster, location: Location, goal: Goal | None, when: When | None
 ) -> RunDriver:
+    """Replay a recording up to a step into a store in memory, and return a driver for that run."""
     opened = recording.opened
     first = opened.origin.step if opened.origin else 0
     step = step_number(-1 if when is None else when, first, recording.steps, "the recording")

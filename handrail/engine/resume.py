@@ -1,4 +1,4 @@
-"""What a user may change when they resume a run, checked against the run before any is taken."""
+"""What a user may change when resuming a run, and the checks that come before any change."""
 
 import warnings
 from collections.abc import Iterable, Mapping
@@ -14,7 +14,7 @@ from handrail.store import Store
 from handrail.store.store import saved_state
 
 Retry = bool | str | Iterable[str] | Mapping[str, str]
-"""True for every failed task; or their ids; or a note for each by its id."""
+"""The failed tasks to retry: True for all of them, their ids, or a note for each id."""
 
 
 @dataclass(frozen=True)
@@ -23,19 +23,20 @@ class ResumeOptions:
     answers: Mapping[str, Any] = field(default_factory=dict)
     retry: Retry = False
     note: str = ""
-    """For each retried task that has none of its own."""
+    """The note for each retried task that has no note of its own."""
 
     def retries(self, view: StateView) -> dict[str, str]:
+        """Return the note for each task to retry. Raise `InputError` if one has not failed."""
         failed = [name for name in view.state["tasks"] if view.status(name) == TaskStatus.FAILED]
         if self.retry is True and not failed:
             raise InputError("no task has failed, so there is none to retry")
         if isinstance(self.retry, bool):
-            asked: Iterable[str] = failed if self.retry else ()
+            chosen: Iterable[str] = failed if self.retry else ()
         else:
-            asked = [self.retry] if isinstance(self.retry, str) else self.retry
-        notes = dict(asked) if isinstance(asked, Mapping) else dict.fromkeys(asked, "")
+            chosen = [self.retry] if isinstance(self.retry, str) else self.retry
+        notes = dict(chosen) if isinstance(chosen, Mapping) else dict.fromkeys(chosen, "")
         if self.note and not notes:
-            raise InputError("a note goes with tasks to retry")
+            raise InputError("a note goes with tasks to retry, and none was given")
         for name in notes:
             if name not in view.state["tasks"]:
                 raise InputError(unknown("task", name, view.task_ids))
@@ -47,6 +48,7 @@ class ResumeOptions:
 
 
 def answers_to(view: StateView, answers: Mapping[str, Any]) -> dict[str, str]:
+    """Return the answers as text. Raise `InputError` unless each is for an open question."""
     for event in view.state.get("arrivals", ()):
         for question_id in event.get("answers", ()):
             if question_id in answers and question_id not in view.state["questions"]:
@@ -55,30 +57,33 @@ def answers_to(view: StateView, answers: Mapping[str, Any]) -> dict[str, str]:
 
 
 def give_answers(store: Store, run_id: str, answers: Mapping[str, Any]) -> list[Question]:
-    """Store them for the run's driver, or its next one. Gives the questions that they answer."""
+    """Store answers for the run's current or next driver, and return the questions answered."""
     view = saved_state(store, run_id)
     store.journal(run_id).answer(answers_to(view, answers))
     return [question for question in view.questions() if question.id in answers]
 
 
 def require_same_roles(view: StateView, roster: Roster) -> None:
+    """Raise `InputError` if the team lacks a role that the run's tasks need."""
     if GOAL in view.state["tasks"] and view.task(GOAL).role != roster.coordinator:
         raise InputError("a run must go on with the coordinator it began with")
-    for task_id in view.task_ids:  # unparsed, as there may be 100,000
+    for task_id in view.task_ids:  # left unparsed, because there may be 100,000 tasks
         task, progress = view.state["tasks"][task_id]["task"], view.state["frontier"][task_id]
         reviewers = [*progress.get("reviewers", ()), *task.get("reviewers", ())]
         roster.check_roles(task_id, progress.get("role") or task.get("role"), reviewers)
 
 
 def warn_of_ignored_limits(view: StateView, team: Limits, changes: Json) -> None:
+    """Warn about each limit that the team sets but that the run, which has its own, ignores."""
     changed = set(changes).union(*(each.get("limits", {}) for each in view.state["arrivals"]))
     for name, value in team.model_dump(exclude_unset=True).items():
         if name not in changed and value != (kept := getattr(view.limits, name)):
-            said = f"the run keeps its own {name} of {kept}; give `limits=` to change it"
-            warnings.warn(said, stacklevel=6)
+            message = f"the run keeps its own {name} of {kept}; give `limits=` to change it"
+            warnings.warn(message, stacklevel=6)
 
 
 def require_no_key(goal: Goal, spec: Json | None = None) -> None:
+    """Raise `InputError` if the goal or the spec contains a secret, as both will be stored."""
     if name := Secrets().found_in([goal.to_json(), spec]):
         raise InputError(
             f"the goal or its spec holds the value of {name}. Both are stored and keys never "

@@ -1,4 +1,4 @@
-"""One run, as a program in a debugger: go on, look back, fork and save."""
+"""`Run`: step through one run, look at its earlier states, fork it and save it."""
 
 import asyncio
 import os
@@ -14,7 +14,7 @@ from handrail.engine.driver import Loop, NodeListener, NodeRun, RunDriver
 from handrail.engine.fork import fork
 from handrail.engine.history import When, state_at, step_number
 from handrail.engine.resume import give_answers
-from handrail.engine.stepping import Pace, Stepper, take_over
+from handrail.engine.stepping import Distance, Stepper, take_over
 from handrail.errors import InputError, RunBusy, RunStopped
 from handrail.graph.replay import replay_recording
 from handrail.live_output import Screen
@@ -34,7 +34,21 @@ Condition = Callable[[Step], object]
 
 
 class Run:
-    """From `Team.start`, `Team.open` or `Team.load`. Nothing runs until it is told to."""
+    """One run of a team, which you control as you would a program in a debugger.
+
+    You get a `Run` from `Team.start`, `Team.open`, `Team.load` or `Run.fork`. Nothing runs until
+    you call `step`, `until` or `finish`, or iterate over its steps. Between steps the run keeps its
+    lock: `close` releases it, and so does the end of a `with` block.
+
+    Example:
+        >>> from handrail import Goal, Role, Task, Team
+        >>> team = Team([Role(id="writer", agent=lambda turn: f"On {turn.handoff.task_id}.")])
+        >>> run = team.start(Goal(id="birds", tasks=[Task(id="owls"), Task(id="larks")]))
+        >>> run.step().returned.output
+        'On owls.'
+        >>> print(run.finish().status)
+        done
+    """
 
     def __init__(self, driver: RunDriver) -> None:
         self.run_id = driver.run_id
@@ -42,15 +56,23 @@ class Run:
         self._stepper: Stepper | None = None
 
     def step(self, *, node: bool = False) -> Step | None:
-        """Take one turn through the graph or, with `node`, run one node. None once it is over.
+        """Take one turn through the graph, and return the `Step`, or None if the run has ended.
 
-        Until the next call no new turn starts. Those that are running in other lanes go on.
+        No new turn starts until the next call, but turns that are already running continue. If you
+        interrupt the call, the step continues in the background and the next call returns it.
+
+        Args:
+            node: Run one node of the graph instead of a whole turn.
+
+        Raises:
+            RunBusy: If another call or another process is driving the run.
         """
         with self._stepping("node" if node else "turn", None) as stepper:
             stepper.wait()
             return stepper.take()
 
     async def astep(self, *, node: bool = False) -> Step | None:
+        """Do the same as `step`. If stepping begins here, async agents use the caller's loop."""
         with self._stepping("node" if node else "turn", asyncio.get_running_loop()) as stepper:
             await in_thread(stepper.wait)
             return stepper.take()
@@ -64,65 +86,77 @@ class Run:
             yield step
 
     def until(self, condition: Condition) -> Step | None:
-        """Step until the condition holds of a step, and give that. None if the run ends first."""
+        """Step until `condition(step)` is true. Return that step, or None if the run ends first."""
         _require_callable(condition)
         if iscoroutinefunction(condition):
             raise InputError("an async condition needs `await run.auntil(...)`")
         return next(filter(condition, self), None)
 
     async def auntil(self, condition: Condition) -> Step | None:
+        """Do the same as `until`, with `astep`. The condition may be an async function."""
         _require_callable(condition)
         while step := await self.astep():
-            if await holds if isawaitable(holds := condition(step)) else holds:
+            is_met = condition(step)
+            if await is_met if isawaitable(is_met) else is_met:
                 break
         return step
 
     def finish(self, watch: Watcher | None = None) -> Result:
-        """Drive the run as far as it can go. `watch` is called with the state after each node.
+        """Continue until the run is done, stops, or waits for a person, and return the `Result`.
 
         A Ctrl-C or SIGTERM calls `stop`, and has its usual effect once the run has stopped.
+
+        Args:
+            watch: A function that is called with the state after each node.
+
+        Raises:
+            RunBusy: If another call or another process is driving the run.
+            RunStopped: If the run was stopped before its first turn. It can be resumed.
         """
         try:
             with calling_on_signals(self.stop) as caught:
                 try:
-                    result = self._to_the_end(watch, None)
+                    result = self._finish(watch, None)
                 except RunStopped:
                     if not caught:
                         raise
-            for number in caught[:1]:
-                signal.raise_signal(number)
+            if caught:
+                signal.raise_signal(caught[0])
         except KeyboardInterrupt as interrupt:
             interrupt.add_note(f"Run {self.run_id!r} can be resumed.")
             raise
         return result
 
     async def afinish(self, watch: Watcher | None = None) -> Result:
-        """The same, with async agents on the caller's event loop. `watch` runs in a thread."""
+        """Do the same as `finish`, with async agents on the caller's event loop.
+
+        `watch` is called in another thread. Cancelling this call cancels the run.
+        """
         loop = asyncio.get_running_loop()
-        return await in_thread(lambda: self._to_the_end(watch, loop), self.cancel)
+        return await in_thread(lambda: self._finish(watch, loop), self.cancel)
 
     def show_on(self, screen: Screen) -> None:
-        """Before it is driven. `screen(lease_id, text)` gets each turn's output as it comes."""
+        """Send live output to `screen(lease_id, text)`. Call this before the run is driven."""
         self._driver.screen = screen
 
     def answer(self, answers: Mapping[str, Any]) -> None:
-        """By question id. The run takes them up as it goes on."""
-        with self._begun(read_only=False) as store:
+        """Store answers, by question id. The run uses them when it continues."""
+        with self._open_store(read_only=False) as store:
             give_answers(store, self.run_id, answers)
 
     def stop(self) -> None:
-        """Start nothing new, and give running turns `grace_seconds`. A second call ends them.
+        """Start no new turn, and give the running turns `grace_seconds` to finish.
 
-        Safe from a thread or a signal handler.
+        A second call ends them at once. It is safe to call from a thread or a signal handler.
         """
         self._driver.stop()
 
     def cancel(self) -> None:
-        """Stop, with no grace."""
+        """Stop the run and end its running turns at once. It can be resumed."""
         self._driver.cancel()
 
     def close(self) -> None:
-        """Let go of a run that is between steps, once its running turns are recorded."""
+        """Release the lock of a run that is between steps, once its running turns are recorded."""
         if stepper := self._stepper:
             stepper.close()
 
@@ -140,20 +174,27 @@ class Run:
 
     @property
     def state(self) -> Snapshot:
-        """As it stands now, whoever is driving it."""
+        """The latest state of the run, even while another process drives it."""
         return self.at(-1)
 
     def at(self, step: When) -> Snapshot:
-        """The state after this many steps. -1 is the latest, -2 the one before."""
+        """Return the state after a step, which is given as its number, a `Step` or a `Snapshot`.
+
+        0 is the state before any turn, -1 is the latest, and -2 is the one before the latest.
+        """
         driver = self._driver
-        if driver.goal is not None and driver.session is None:
+        if driver.goal is not None and driver.session is None:  # it has not begun
             step_number(step, 0, 0, f"run {self.run_id!r}")
             return Snapshot(StateView(unopened(driver.goal, driver.roster)), driver.roster)
         with driver.place.open(read_only=True) as store:
             return Snapshot(state_at(store, self.run_id, step), driver.roster)
 
     def diff(self, first: When, second: When) -> dict[str, tuple[Any, Any]]:
-        """Each field that differs, with both values. A step or a state may be another run's."""
+        """Return the fields that differ between two steps, as `{name: (first, second)}`.
+
+        Give each step as for `at`. A `Step` or a `Snapshot` may come from another run. The ledger
+        and the clock are not compared.
+        """
         return self._state_of(first).diff(self._state_of(second))
 
     def fork(
@@ -165,24 +206,34 @@ class Run:
         *,
         run_id: str | None = None,
     ) -> "Run":
-        """A new run that keeps the first `step` steps, and pays only for what follows.
+        """Return a new run that keeps the first steps of this one, and pays only for what follows.
 
-        `roles` take the place of those with their ids; if one is new, they are the whole team.
-        The fields that are given in `limits` change. `goal` may change what is not yet accepted.
+        The fork is in the same database, with its own budget and branch. This run does not change.
+
+        Args:
+            step: The last step to keep, given as for `at`.
+            roles: Roles that replace those with the same ids. If any id is new, the list is the
+                whole team.
+            limits: Only the fields that you set change.
+            goal: A goal that adds tasks, or changes tasks that are not yet accepted or split.
+            run_id: The id of the fork. By default it is made from the goal's id and the time.
         """
-        with self._begun() as store:
+        with self._open_store() as store:
             view = state_at(store, self.run_id, step)
         return Run(fork(self._driver, view, roles, limits, goal, run_id))
 
     def save(self, path: str | os.PathLike[str]) -> Path:
-        """Write the run so far as a recording, for `Team.replay` and `Team.load`."""
-        keys = Secrets(role.agent for role in self._driver.roster.roles.values())
+        """Write the run so far to a file for `Team.replay` and `Team.load`, and return its path.
+
+        API keys are left out. Everything else that the agents returned is in the file.
+        """
+        secrets = Secrets(role.agent for role in self._driver.roster.roles.values())
         file = Path(path).expanduser()
-        write_recording(self._recording(), file, keys, self._driver.location.paths())
+        write_recording(self._recording(), file, secrets, self._driver.location.paths())
         return file
 
     def replay(self) -> Result:
-        """As `Team.replay`, with this run's own roles and limits: a fork's are not the team's."""
+        """Do the same as `Team.replay`, with this run's own roles and limits, as a fork needs."""
         return replay_recording(self._recording(), self._driver.roster)
 
     def __repr__(self) -> str:
@@ -191,12 +242,11 @@ class Run:
     def _repr_html_(self) -> str:
         driver = self._driver
         try:
-            with self._begun() as store:
+            with self._open_store() as store:
                 view = state_at(store, self.run_id, -1)
+                is_running = not self._stepper and store.drivers.is_driven(self.run_id)
         except InputError:
             return draw("team", roster=driver.roster, location=driver.location, run_id=self.run_id)
-        with driver.place.open(read_only=True) as store:
-            is_running = not self._stepper and store.drivers.is_driven(self.run_id)
         return draw("run", state=view.state, otherwise="running" if is_running else "paused")
 
     def _state_of(self, when: When) -> Snapshot:
@@ -205,24 +255,24 @@ class Run:
         return when if isinstance(when, Snapshot) else self.at(when)
 
     def _recording(self) -> Recording:
-        with self._begun() as store:
+        with self._open_store() as store:
             return recording_of(store, self.run_id)
 
     @contextmanager
-    def _begun(self, *, read_only: bool = True) -> Iterator[Store]:
+    def _open_store(self, *, read_only: bool = True) -> Iterator[Store]:
         if self._driver.goal is not None and self._driver.session is None:
             raise InputError(f"run {self.run_id!r} has not begun; take a step() first")
         with self._driver.place.open(read_only=read_only) as store:
             yield store
 
     @contextmanager
-    def _stepping(self, pace: Pace, loop: Loop | None) -> Iterator[Stepper]:
-        if (stepper := self._live_stepper()) is None or stepper.is_spent:
+    def _stepping(self, distance: Distance, loop: Loop | None) -> Iterator[Stepper]:
+        if (stepper := self._live_stepper()) is None:
             take_over(self._driver)
-            self._stepper = stepper = Stepper(self._driver, pace, loop)
-            weakref.finalize(self, stepper.leave).atexit = False
+            self._stepper = stepper = Stepper(self._driver, distance, loop)
+            weakref.finalize(self, stepper.close_soon).atexit = False
         else:
-            stepper.ask(pace, loop)
+            stepper.advance(distance, loop)
         stepper.is_in_use = True
         try:
             yield stepper
@@ -230,31 +280,33 @@ class Run:
             stepper.is_in_use = False
 
     def _live_stepper(self) -> Stepper | None:
+        """Return the stepper that can continue this run, or None if a new one is needed."""
         if self._stepper and self._stepper.is_in_use:
             raise RunBusy(f"run {self.run_id!r} is taking a step; wait for that one first")
-        if self._stepper and self._stepper.has_left:
+        if self._stepper and self._stepper.is_closing:
             self._stepper.close()
+            self._stepper = None
+        if self._stepper and self._stepper.needs_restart:
             self._stepper = None
         return self._stepper
 
-    def _to_the_end(self, watch: Watcher | None, loop: Loop | None) -> Result:
-        if (stepper := self._live_stepper()) is None or stepper.is_spent:
-            self._stepper = None
+    def _finish(self, watch: Watcher | None, loop: Loop | None) -> Result:
+        if (stepper := self._live_stepper()) is None:
             take_over(self._driver)
-            return self._driver.go(_visitor(watch), loop)
-        stepper.ask("end", loop, _visitor(watch))
+            return self._driver.go(_listener_for(watch), loop)
+        stepper.advance("end", loop, _listener_for(watch))
         stepper.is_in_use, self._stepper = True, None
         return stepper.outcome.result()
 
 
 def _require_callable(condition: object) -> None:
     if not callable(condition):
-        raise InputError(f"a condition is a function of the step, not {condition!r}")
+        raise InputError(f"the condition must be a function of the step, not {condition!r}")
 
 
-def _visitor(watch: Watcher | None) -> NodeListener:
-    def visit(visited: NodeRun) -> None:
-        if watch and visited.view.state.get("arrivals"):
-            watch(visited.view)
+def _listener_for(watch: Watcher | None) -> NodeListener:
+    def on_node(node_run: NodeRun) -> None:
+        if watch and node_run.view.state.get("arrivals"):
+            watch(node_run.view)
 
-    return visit
+    return on_node

@@ -1,6 +1,6 @@
-"""Stepping through a run. The loop runs in its own thread, which waits between steps.
+"""Stepping through a run: the run is driven in a background thread, which pauses between steps.
 
-So the caller only ever waits, and an interrupt there costs nothing: the step goes on to its end,
+The caller's thread only waits. So an interrupt there loses nothing: the step continues to its end,
 and the next call returns it.
 """
 
@@ -25,45 +25,46 @@ from handrail.state.handoffs import handoff_for
 from handrail.threads import spawn
 from handrail.views.snapshot import Result, Snapshot, Step
 
-Pace = Literal["turn", "node", "end"]
+Distance = Literal["turn", "node", "end"]
+"""How far a run goes before it pauses again."""
 
 _steppers: dict[Hashable, "Stepper"] = {}
-"""Those that are driving, by their run."""
+"""The steppers that are driving a run in this process, by the run's identity."""
 
 
-class _Left(Exception):
-    """Leaves the run between two nodes, as it stands."""
+class _Closed(Exception):
+    """Raised between two nodes, to stop driving the run and leave it as it is stored."""
 
 
 class Stepper:
-    def __init__(self, driver: RunDriver, pace: Pace, loop: Loop | None) -> None:
+    """Drives one run in a background thread, and queues its steps for a `Run`."""
+
+    def __init__(self, driver: RunDriver, distance: Distance, loop: Loop | None) -> None:
         self.is_in_use = True
         self._driver, self._is_async, self._loop = driver, loop is not None, loop
-        self._trail = StepBuilder(driver.roster)
+        self._builder = StepBuilder(driver.roster)
         self._steps: deque[Step] = deque()
         self._changed = threading.Condition()
-        self._pace: Pace | None = pace
-        """How far it has been asked to go. None while it should wait."""
-        self._onlooker: NodeListener = lambda visit: None
-        self._is_leaving = self._has_told_end = False
-        self.outcome: Future[Result] = spawn(partial(copy_context().run, self._go))
-        self.outcome.add_done_callback(lambda _: self._set_pace(None))
+        self._distance: Distance | None = distance
+        """How far the caller has asked the run to go. None while it should pause."""
+        self._listener: NodeListener = lambda _: None
+        self.is_closing = self._has_reported_end = False
+        self.outcome: Future[Result] = spawn(partial(copy_context().run, self._drive))
+        self.outcome.add_done_callback(lambda _: self._set_distance(None))
         _steppers[driver.identity] = self
-        self.outcome.add_done_callback(lambda _: self._forget())
+        self.outcome.add_done_callback(lambda _: self._unregister())
 
     @property
-    def has_left(self) -> bool:
-        return self._is_leaving
-
-    @property
-    def is_spent(self) -> bool:
-        """Whether it has told its caller of an error or a wait, after which a new try may work."""
-        return self._has_told_end and (
+    def needs_restart(self) -> bool:
+        """Whether the caller has seen the run raise or wait for a person, so a retry may work."""
+        return self._has_reported_end and (
             bool(self.outcome.exception()) or self.outcome.result().status == RunStatus.WAITING
         )
 
-    def ask(self, pace: Pace, loop: Loop | None, onlooker: NodeListener | None = None) -> None:
-        """Async agents stay on handrail's own loop, unless the stepping began on the caller's."""
+    def advance(
+        self, distance: Distance, loop: Loop | None, listener: NodeListener | None = None
+    ) -> None:
+        """Let the run continue. Async agents use `loop` only if the stepping began on a loop."""
         if loop is None and self._would_block():
             raise InputError(
                 "turns may be running on this event loop, which waiting for them would block; "
@@ -71,114 +72,119 @@ class Stepper:
             )
         with self._changed:
             self._loop = loop if self._is_async else None
-            self._onlooker = onlooker or self._onlooker
-            if pace == "end" or not (self._steps or self.outcome.done()):
-                self._set_pace(pace)
+            self._listener = listener or self._listener
+            if distance == "end" or not (self._steps or self.outcome.done()):
+                self._set_distance(distance)
 
     def wait(self) -> None:
         with self._changed:
             self._changed.wait_for(lambda: self._steps or self.outcome.done())
 
     def take(self) -> Step | None:
+        """Return the next queued step. If the run has ended, return None or raise its error."""
         if self._steps:
             return self._steps.popleft()
-        self._has_told_end = True
+        self._has_reported_end = True
         self.outcome.result()
         return None
 
-    def leave(self) -> None:
-        """Let go of the run once its running turns are recorded, so that none is paid for twice."""
-        self._is_leaving = True
+    def close_soon(self) -> None:
+        """Release the run once its running turns are recorded, so that none is paid for twice."""
+        self.is_closing = True
 
     def close(self) -> None:
-        self.leave()
+        self.close_soon()
         if self._would_block():
             self._driver.cancel()
-        self._set_pace(None)
+        self._set_distance(None)
         wait([self.outcome])
 
     def _would_block(self) -> bool:
+        """Return whether waiting here would block the event loop that running turns need."""
         session = self._driver.session
-        is_busy = self._pace is not None or (session is not None and session.has_jobs)
+        is_busy = self._distance is not None or (session is not None and session.has_jobs)
         with suppress(RuntimeError):
             return is_busy and asyncio.get_running_loop() is self._loop
         return False
 
-    def _set_pace(self, pace: Pace | None) -> None:
+    def _set_distance(self, distance: Distance | None) -> None:
         with self._changed:
-            self._pace = pace
+            self._distance = distance
             self._changed.notify_all()
 
-    def _forget(self) -> None:
+    def _unregister(self) -> None:
         if _steppers.get(self._driver.identity) is self:
             del _steppers[self._driver.identity]
 
-    def _go(self) -> Result:
-        result = self._driver.go(self._visit, self._loop, is_stepped=True)
-        if not self._is_free() and (self._trail.has_turn or self._pace == "node"):
-            self._steps.extend(self._trail.cut())
+    def _drive(self) -> Result:
+        result = self._driver.go(self._on_node, self._loop, is_stepped=True)
+        if self._distance == "node" or (self._distance != "end" and self._builder.has_turn):
+            self._steps.extend(self._builder.flush())
         return result
 
-    def _visit(self, visit: NodeRun) -> None:
+    def _on_node(self, node_run: NodeRun) -> None:
         session = self._driver.session
         assert session is not None
-        if self._is_free():
-            self._onlooker(visit)
+        if self._distance == "end":
+            self._listener(node_run)
         else:
-            self._note(visit, session)
-        if self._is_leaving:
-            raise _Left
-        session.holds_turns = self._trail.is_in_turn and not self._is_free()
+            self._add_to_step(node_run, session)
+        if self.is_closing:
+            raise _Closed
+        session.holds_turns = self._builder.is_in_turn and self._distance != "end"
         session.loop = self._loop
 
-    def _is_free(self) -> bool:
-        return self._pace == "end"
-
-    def _note(self, visit: NodeRun, session: Session) -> None:
-        trail = self._trail
-        if trail.is_overtaken_by(visit):  # as when a stop gathers what has finished
-            self._steps.extend(trail.cut())
-        trail.add(visit)
-        is_node = self._pace == "node" and visit.node not in ("", "finish")
-        if is_node or trail.is_whole or self._is_leaving:
+    def _add_to_step(self, node_run: NodeRun, session: Session) -> None:
+        builder = self._builder
+        if builder.is_interrupted_by(node_run):  # a stop collects all finished turns
+            self._steps.extend(builder.flush())
+        builder.add(node_run)
+        is_node = self._distance == "node" and node_run.node not in ("", "finish")
+        if is_node or builder.is_complete or self.is_closing:
             with self._changed:
-                self._steps.extend(trail.cut())
-                self._set_pace("end" if self._is_free() else None)
-            session.pause(self._may_go_on)
+                self._steps.extend(builder.flush())
+                self._set_distance("end" if self._distance == "end" else None)
+            session.pause(self._wait_to_continue)
 
-    def _may_go_on(self, seconds: float) -> bool:
+    def _wait_to_continue(self, seconds: float) -> bool:
+        """Wait for up to `seconds`, and return whether the pause is over."""
         session = self._driver.session
         with self._changed:
-            if self._pace is None and not self._is_leaving:
+            if self._distance is None and not self.is_closing:
                 self._changed.wait(seconds)
-            if self._is_leaving and session and session.has_jobs:
+            if self.is_closing and session and session.has_jobs:
                 self._changed.wait(seconds)
                 return False
-            return self._is_leaving or self._pace is not None
+            return self.is_closing or self._distance is not None
 
 
 def take_over(driver: RunDriver) -> None:
-    """A notebook's old `Run` lives on in its outputs, and must not lock a new one out."""
+    """Close this process's paused stepper for the same run, if there is one.
+
+    A notebook keeps old `Run` objects alive in its outputs, and they must not lock a new one out.
+    """
     if (other := _steppers.get(driver.identity)) and not other.is_in_use:
         other.close()
 
 
 @atexit.register
-def _end_all() -> None:
+def _close_all() -> None:
     for stepper in list(_steppers.values()):
-        stepper.leave()
+        stepper.close_soon()
         stepper._driver.cancel()
         stepper.close()
 
 
 class StepBuilder:
+    """Groups the nodes that have run into `Step` objects."""
+
     def __init__(self, roster: Roster) -> None:
-        self.is_whole = False
-        """Whether the latest node ended a step: only a further turn could move the run on."""
+        self.is_complete = False
+        """Whether the latest node ended a step, as only another turn can move the run on."""
         self._roster = roster
-        self._visits: list[NodeRun] = []
+        self._node_runs: list[NodeRun] = []
         self._turn: tuple[Receipt, Handoff] | None = None
-        self._granted_in: dict[str, StateView] = {}
+        self._views_at_grant: dict[str, StateView] = {}
 
     @property
     def has_turn(self) -> bool:
@@ -186,51 +192,53 @@ class StepBuilder:
 
     @property
     def is_in_turn(self) -> bool:
-        return self.has_turn and not self.is_whole
+        return self.has_turn and not self.is_complete
 
-    def is_overtaken_by(self, visit: NodeRun) -> bool:
-        return self.is_in_turn and _brings_turn(visit)
+    def is_interrupted_by(self, node_run: NodeRun) -> bool:
+        """Return whether this node brings a second turn before the current step is complete."""
+        return self.is_in_turn and _brings_turn(node_run)
 
-    def add(self, visit: NodeRun) -> None:
-        view = visit.view
-        if self.is_whole:
+    def add(self, node_run: NodeRun) -> None:
+        view = node_run.view
+        if self.is_complete:
             self._turn = None
-        if _brings_turn(visit):
+        if _brings_turn(node_run):
             receipt = view.receipt()
-            then = self._granted_in.get(receipt.lease_id, view)
-            self._turn = receipt, handoff_for(then, self._roster, view.leases[receipt.lease_id])
-        self._granted_in = {key: self._granted_in.get(key, view) for key in view.state["leases"]}
-        if visit.node:
-            self._visits.append(visit)
-        self.is_whole = (
+            at_grant = self._views_at_grant.get(receipt.lease_id, view)
+            self._turn = receipt, handoff_for(at_grant, self._roster, view.leases[receipt.lease_id])
+        earlier = self._views_at_grant
+        self._views_at_grant = {key: earlier.get(key, view) for key in view.state["leases"]}
+        if node_run.node:
+            self._node_runs.append(node_run)
+        self.is_complete = (
             self.has_turn
-            and visit.node == "orchestrator"
+            and node_run.node == "orchestrator"
             and caps(view.state) == "collect"
             and all(lease.is_turn for lease in view.leases.values())
         )
 
-    def cut(self) -> list[Step]:
-        """No step, if no node has run."""
-        visits, self._visits = self._visits, []
-        if not visits:
+    def flush(self) -> list[Step]:
+        """Return the nodes since the last call as a list of one step, or of none if no node ran."""
+        node_runs, self._node_runs = self._node_runs, []
+        if not node_runs:
             return []
         receipt, handoff = self._turn or (None, None)
-        written = (key for visit in visits for key, write in visit.writes.items() if write)
-        entries = (entry for visit in visits for entry in visit.writes.get("ledger", ()))
+        written = (key for each in node_runs for key, write in each.writes.items() if write)
+        entries = (entry for each in node_runs for entry in each.writes.get("ledger", ()))
         step = Step(
-            number=visits[-1].view.state["step"],
+            number=node_runs[-1].view.state["step"],
             task_id=receipt.task_id if receipt else None,
             role=receipt.role if receipt else None,
             handoff=handoff,
             returned=receipt.returned.model_copy(deep=True) if receipt else None,
-            gates=[decision for visit in visits for decision in visit.decisions],
-            nodes=[visit.node for visit in visits],
+            gates=[decision for each in node_runs for decision in each.decisions],
+            nodes=[each.node for each in node_runs],
             changed=sorted(set(written)),
             entries=list(map(Entry.model_validate, entries)),
-            state=Snapshot(visits[-1].view, self._roster),
+            state=Snapshot(node_runs[-1].view, self._roster),
         )
         return [step]
 
 
-def _brings_turn(visit: NodeRun) -> bool:
-    return any(map(is_turn, visit.writes.get("arrivals", ())))
+def _brings_turn(node_run: NodeRun) -> bool:
+    return any(map(is_turn, node_run.writes.get("arrivals", ())))

@@ -1,4 +1,4 @@
-"""The front door."""
+"""`Team`, the entry point of the library: it starts, resumes and replays runs."""
 
 import os
 import threading
@@ -29,12 +29,29 @@ from handrail.views.snapshot import Result, draw
 
 
 class Team:
-    """Roles under limits, ready to work on goals.
+    """A group of roles that work on goals, inside one set of limits.
 
-    `shared` is a `TypedDict` of the user's own keys and reducers. `folder` is where relative paths
-    start, and where commands and checks run if there is no workspace: by default, the current one.
-    Without `db`, a run lives in memory for as long as the team does. `orchestration` puts the
-    roles under a contract.
+    `run` works on a goal until the run ends, and `start` returns a `Run` that you can step through.
+    A team can have any number of runs, and each run has its own budget.
+
+    Args:
+        roles: The roles, each with its agent.
+        limits: The caps of each run. The default is `Limits()`.
+        workspace: The git repository that the agents edit, if there is one.
+        shared: A `TypedDict` of your own state keys, with their reducers.
+        folder: Where relative paths start, and where commands and checks run if there is no
+            workspace. The default is the current folder.
+        orchestration: The contract of a launch spec, which the roles must then follow.
+
+    Raises:
+        InputError: If the roles cannot work together, such as when two have the same id.
+
+    Example:
+        >>> from handrail import Goal, Role, Task, Team
+        >>> team = Team([Role(id="writer", agent=lambda turn: "Owls hunt at night.")])
+        >>> result = team.run(Goal(id="notes", tasks=[Task(id="intro")]))
+        >>> result.tasks["intro"].output
+        'Owls hunt at night.'
     """
 
     def __init__(
@@ -52,12 +69,8 @@ class Team:
             limits = orchestration.applied_to(Limits.model_validate(limits or {}))
         self.roster = Roster(self.roles, limits, shared, orchestration)
         self._location = Location(workspace, folder)
-        self.limits, self.workspace, self.shared = (
-            self.roster.limits,
-            self._location.workspace,
-            shared,
-        )
-        self.folder = self._location.folder
+        self.limits, self.shared = self.roster.limits, shared
+        self.workspace, self.folder = self._location.workspace, self._location.folder
         self._memory: Store | None = None
         self._memory_lock = threading.Lock()
 
@@ -69,7 +82,20 @@ class Team:
         *,
         executor: str | None = None,
     ) -> Result:
-        """With `executor`, a `temporal://` URL, the turns are taken by this team's workers."""
+        """Work on a goal until the run is done, stops, or waits for a person.
+
+        A reached cap is not an exception: the `Result` has the reason and the work so far.
+
+        Args:
+            goal: The goal, with its tasks.
+            db: The path of a SQLite file, or a Postgres URL. Without it, the run is kept in memory
+                for as long as the team exists.
+            run_id: The id of the new run. By default it is made from the goal's id and the time.
+            executor: A `temporal://` URL, to send the turns to workers (see `worker`). Needs `db`.
+
+        Raises:
+            InputError: If the team cannot work on this goal, or if `run_id` exists already.
+        """
         return self.start(goal, db, run_id, executor=executor).finish()
 
     async def arun(
@@ -80,6 +106,7 @@ class Team:
         *,
         executor: str | None = None,
     ) -> Result:
+        """Do the same as `run`, with async agents on the caller's event loop."""
         return await self.start(goal, db, run_id, executor=executor).afinish()
 
     def resume(
@@ -93,13 +120,25 @@ class Team:
         note: str = "",
         executor: str | None = None,
     ) -> Result:
-        """Go on with a run. The fields that are given in `limits` change, and the rest stay.
+        """Continue a stored run, and return its `Result`. No recorded turn runs again.
 
-        `answers` are by question id. `retry` gives failed tasks fresh attempts, with the `note`.
+        Args:
+            run_id: The id of the run.
+            db: The database that the run was started with.
+            limits: Only the fields that you set change. The run keeps its other limits.
+            answers: Answers to the run's open questions, by question id.
+            retry: The failed tasks that get fresh attempts: `True` for all of them, their ids, or
+                a dict from each id to a note for that task.
+            note: The note for each retried task that has no note of its own.
+            executor: As for `run`. Without it, turns run in this process, even if they began on
+                workers.
+
+        Raises:
+            InputError: If there is no such run, or if the team or an argument does not fit it.
+            RunBusy: If the run is already being driven.
         """
-        return self.open(
-            run_id, db, limits, answers, retry=retry, note=note, executor=executor
-        ).finish()
+        run = self.open(run_id, db, limits, answers, retry=retry, note=note, executor=executor)
+        return run.finish()
 
     async def aresume(
         self,
@@ -112,6 +151,7 @@ class Team:
         note: str = "",
         executor: str | None = None,
     ) -> Result:
+        """Do the same as `resume`, with async agents on the caller's event loop."""
         run = self.open(run_id, db, limits, answers, retry=retry, note=note, executor=executor)
         return await run.afinish()
 
@@ -124,17 +164,19 @@ class Team:
         executor: str | None = None,
         spec: Json | None = None,
     ) -> Run:
-        """A new run, not yet driven. `spec` is stored with it, for `handrail resume`."""
+        """Return a new `Run`. Nothing runs or is stored until you step through it or finish it.
+
+        The arguments are those of `run`. `spec` is stored with the run, for `handrail resume`.
+        """
         goal = Goal.model_validate(goal)
-        if fault := too_large(vars(goal)):  # a dict or a copy has not been measured yet
+        if fault := too_large(vars(goal)):  # a dict or a `model_copy` skips this check in `Goal()`
             raise InputError(fault)
         self.roster.check_goal(goal)
         require_no_key(goal, spec)
         run_id = new_run_id(goal.id) if run_id is None else checked_run_id(run_id)
-        place, endpoint = self._place(db), _endpoint(executor, db)
-        return Run(
-            RunDriver(run_id, self.roster, self._location, place, goal, spec, executor=endpoint)
-        )
+        driver = self._driver(run_id, db, executor)
+        driver.goal, driver.spec = goal, spec
+        return Run(driver)
 
     def open(
         self,
@@ -147,48 +189,61 @@ class Team:
         note: str = "",
         executor: str | None = None,
     ) -> Run:
-        """A stored run, not yet driven. The rest is as for `resume`, and counts once it is."""
-        place, endpoint = self._place(db), _endpoint(executor, db)
-        with place.open(read_only=True) as store:
+        """Return a stored run as a `Run`, to inspect, fork, step through or finish.
+
+        The arguments are those of `resume`. They take effect only when the run continues.
+        """
+        driver = self._driver(run_id, db, executor)
+        with driver.place.open(read_only=True) as store:
             store.require_run(run_id)
         new_limits = Limits.model_validate(limits or {}).model_dump(exclude_unset=True)
-        changes = ResumeOptions(new_limits, answers or {}, retry, note)
-        return Run(
-            RunDriver(
-                run_id, self.roster, self._location, place, changes=changes, executor=endpoint
-            )
-        )
+        driver.changes = ResumeOptions(new_limits, answers or {}, retry, note)
+        return Run(driver)
 
     def worker(
         self, db: Database, executor: str, *, concurrency: int = 1, task_queues: Sequence[str] = ()
     ) -> Worker:
-        """One that takes the turns of runs with this `db` and `executor`, and an equal team.
+        """Return a `Worker` that takes this team's turns for runs that are driven elsewhere.
 
-        By default it serves the task queues of all the roles.
+        Args:
+            db: The database that those runs are stored in.
+            executor: The `temporal://` URL that those runs were given.
+            concurrency: The most turns that the worker takes at once.
+            task_queues: The task queues to serve. By default, the queues of all the roles.
         """
         if (endpoint := _endpoint(executor, db)) is None:
-            raise InputError("a worker needs an executor")
-        return Worker(
-            self.roster, self._location, address_of(db), endpoint, concurrency, task_queues
-        )
+            raise InputError("a worker needs an executor, such as temporal://HOST:PORT/NAMESPACE")
+        address = address_of(db)
+        return Worker(self.roster, self._location, address, endpoint, concurrency, task_queues)
 
     def load(
         self, path: str | os.PathLike[str], step: When | None = None, *, goal: Goal | None = None
     ) -> Run:
-        """Replay a recording, or its first `step` steps, into a run that lives in memory."""
+        """Replay a recording into a `Run` in memory, without calling any agent.
+
+        The run can then continue with real agents, unless it had a workspace.
+
+        Args:
+            path: A file that `Run.save` wrote.
+            step: The step to stop after. By default, the last one.
+            goal: A goal to compare with the recorded one, as for `replay`.
+        """
         return Run(load_recording(self.recording(path), self.roster, self._location, goal, step))
 
     def recording(self, path: str | os.PathLike[str]) -> Recording:
-        """What a file holds, with its paths as they are for this team."""
+        """Read a recording file, and restore its paths for this team's folder and repository."""
         return read_recording(Path(path).expanduser(), self._location.paths())
 
     def questions(self, run_id: str, db: Database | None = None) -> list[Question]:
-        """Those that have no answer yet, even while the run is being driven."""
+        """Return a run's questions that have no answer yet, even while the run is being driven."""
         with self._place(db).open(read_only=True) as store:
             return unanswered(store, run_id)
 
     def answer(self, run_id: str, answers: Mapping[str, Any], db: Database | None = None) -> None:
-        """Answer without driving. The run's driver takes them up, or else the next `resume`."""
+        """Store answers, by question id, without continuing the run.
+
+        A run that is being driven uses them at once. Otherwise the next `resume` does.
+        """
         with self._place(db).open() as store:
             give_answers(store, run_id, answers)
 
@@ -199,10 +254,16 @@ class Team:
         *,
         goal: Goal | None = None,
     ) -> Result:
-        """Re-run the decisions of a stored run, or of a recording at this path.
+        """Make a run's decisions again from its recorded turns. No agent or check is called.
 
-        Raises `Divergence` if one differs, or if a turn would have been another question: the
-        roles' instructions, models and versions are compared, and so is the `goal` if it is given.
+        Args:
+            run_id: The id of a stored run, or the path of a file that `Run.save` wrote.
+            db: The database of a stored run.
+            goal: A goal to compare with the recorded one, so that a changed task is noticed.
+
+        Raises:
+            Divergence: If a decision differs, or if an agent would have been asked something else.
+                The roles' instructions, models and versions are compared too.
         """
         with self._place(db).open(read_only=True) as store:
             if names_a_file(run_id, [run.run_id for run in store.runs()]):
@@ -212,19 +273,23 @@ class Team:
         return replay_recording(recording, self.roster, goal)
 
     def graph(self, db: Database | None = None) -> TeamGraph:
-        """The uncompiled graph: `{"goal": goal}` in, `{"result": Result}` out.
+        """Return the team as an uncompiled LangGraph graph, to use alone or inside your own.
 
-        `db` holds the journal and the lock. The checkpointer is the one that it is compiled with.
+        Its input is `{"goal": goal}` and its output is `{"result": Result}`. `db` holds the run's
+        lock and its journal of charges and finished turns. Checkpoints go to the checkpointer that
+        you compile the graph with.
         """
-        return wire(
-            self.roster, LocalExecutor(self.roster, self.workspace, db, self._location.folder)
-        )
+        return wire(self.roster, LocalExecutor(self.roster, self.workspace, db, self.folder))
 
     def __repr__(self) -> str:
         return f"<Team of {', '.join(self.roster.roles)}>"
 
     def _repr_html_(self) -> str:
         return draw("team", roster=self.roster, location=self._location)
+
+    def _driver(self, run_id: str, db: Database | None, executor: str | None) -> RunDriver:
+        place, endpoint = self._place(db), _endpoint(executor, db)
+        return RunDriver(run_id, self.roster, self._location, place, executor=endpoint)
 
     def _place(self, db: Database | None) -> StoreRef:
         if db is not None and db != ":memory:":

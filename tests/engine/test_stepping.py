@@ -1,4 +1,4 @@
-"""A run as a program in a debugger."""
+"""Stepping through a run, and reading its state at any step."""
 
 import asyncio
 import gc
