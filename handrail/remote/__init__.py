@@ -1,6 +1,6 @@
-"""Turns on other machines. Temporal carries each to a worker; all else goes through the store.
+"""Running turns on other machines. Temporal delivers each turn, and all data goes by the store.
 
-The driver's side is `session` and `dispatch`, and the worker's is `worker`, `handler` and `shift`.
+The driver's side is in `session`. The worker's side is in `worker` and `worker_run`.
 """
 
 from handrail.remote.protocol import Endpoint

@@ -1,4 +1,4 @@
-"""A run's commits on their way from the driver to the workers, and each worker's mirror."""
+"""Sending a run's commits from the driver to the workers, and each worker's mirror of them."""
 
 import os
 import threading
@@ -18,30 +18,28 @@ from handrail.workspace.workspace import GitWorkspace
 
 
 class CommitSender:
-    """It never pushes: what a remote lacks goes through the store."""
+    """Sends commits and Git LFS files to workers through the store. It never pushes to a remote."""
 
     def __init__(self, workspace: GitWorkspace, payloads: Payloads, start: str) -> None:
         self._workspace, self._payloads, self._start = workspace, payloads, start
         self._repo = workspace.repository.path
         labels = [payload.label for payload in payloads.listed("commits")]
         self._sent = [label["commit"] for label in labels if "commit" in label]
-        self._sent_content = {label["lfs"] for label in labels if "lfs" in label}
+        self._sent_lfs = {label["lfs"] for label in labels if "lfs" in label}
         self._filters = workspace.repository.filters_in_use()
         self.lfs = workspace.repository.lfs if "lfs" in self._filters else None
         self._lock = threading.Lock()
 
-    def seed(self, folder: Path) -> StartCommit:
-        """Ships the first commit too, unless there is a remote."""
+    def start_commit(self, folder: Path) -> StartCommit:
+        """Describe the run's first commit for workers, and send it too if there is no remote."""
         workspace, remote = self._workspace, self._workspace.settings.remote
         files = workspace.repository.inheritance(merged_in=self._start)
         if remote:
             remote = line(git(self._repo, "ls-remote", "--get-url", "--", remote))
-            is_relative = ":" not in remote.partition("/")[0]
-            remote = (
-                str(folder / Path(remote).expanduser()) if is_relative else without_login(remote)
-            )
+            is_path = ":" not in remote.partition("/")[0]
+            remote = str(folder / Path(remote).expanduser()) if is_path else without_login(remote)
             files = {name: files[name] for name in files.keys() - {"packed-refs", "shallow"}}
-            self._sent_content.update(lfs.pointed_to(self._repo, self._start) if self.lfs else ())
+            self._sent_lfs.update(lfs.pointed_to(self._repo, self._start) if self.lfs else ())
         elif self._start not in self._sent:
             self._send(self._start, pack(self._repo, self._start, lacking=[]))
         return StartCommit(
@@ -54,32 +52,32 @@ class CommitSender:
             import_roots=list(workspace.shell.launcher.import_roots),
         )
 
-    def ship_for(self, job: Job) -> None:
-        """The head, and the commit that the task's edits so far were made on."""
-        so_far = job.view.change(job.lease.task_id)
-        for commit in filter(None, [job.view.head, so_far.base if so_far else None]):
+    def send_for(self, job: Job) -> None:
+        """Send the branch's head, and the commit that the task's earlier edits are based on."""
+        change = job.view.change(job.lease.task_id)
+        for commit in filter(None, [job.view.head, change.base if change else None]):
             with self._lock:
                 if commit != self._start and commit not in self._sent:
-                    had = [self._start, *self._sent[-1:]]
-                    self._send(commit, pack(self._repo, commit, lacking=had))
+                    known = [self._start, *self._sent[-1:]]
+                    self._send(commit, pack(self._repo, commit, lacking=known))
         if self.lfs:
             with self._lock:
-                self._send_content(self.lfs, lfs.added_in(patch_of(so_far)))
+                self._send_lfs(self.lfs, lfs.added_in(patch_of(change)))
 
-    def _send_content(self, store: lfs.LfsStore, oids: list[str]) -> None:
-        for oid in store.held(oid for oid in oids if oid not in self._sent_content):
+    def _send_lfs(self, store: lfs.LfsStore, oids: list[str]) -> None:
+        for oid in store.held(oid for oid in oids if oid not in self._sent_lfs):
             self._payloads.send("commits", {"lfs": oid}, store.file(oid).read_bytes())
-            self._sent_content.add(oid)
+            self._sent_lfs.add(oid)
 
     def _send(self, commit: str, content: bytes) -> None:
         if self.lfs:
-            self._send_content(self.lfs, lfs.pointed_to(self._repo, commit))
+            self._send_lfs(self.lfs, lfs.pointed_to(self._repo, commit))
         self._payloads.send("commits", {"commit": commit}, content)
         self._sent.append(commit)
 
 
 def start_of(workspace: Workspace, run_id: str, opened: Opened | None) -> str:
-    """The run's first commit. Raises `InputError` if it has no way to the workers."""
+    """Return the run's first commit. Raise `InputError` if it is too large to send to workers."""
     repository = Repository(workspace.repo, run_id)
     start = opened.head if opened and opened.head else repository.start
     if not workspace.remote:
@@ -96,15 +94,17 @@ def start_of(workspace: Workspace, run_id: str, opened: Opened | None) -> str:
 
 
 class Mirror(Repository):
+    """A worker's copy of the run's repository, from which it makes its clones."""
+
     def __init__(self, path: Path, run_id: str, payloads: Payloads, received: int = 0) -> None:
         super().__init__(path, run_id)
         self._payloads, self._received = payloads, received
 
     @classmethod
-    def make(
+    def create(
         cls, home: Path, run_id: str, payloads: Payloads, seed: StartCommit, checkout: Path
     ) -> Self:
-        """The worker's own `checkout`, if there is one, has what never goes through the store."""
+        """Create a mirror. Git filters and other local settings come from `checkout`, if any."""
         (path := home / Path(seed.name).name).mkdir(parents=True)
         init = ("init", "--template=", f"--object-format={seed.hashing}")
         git(path, *init, env={"GIT_DEFAULT_REF_FORMAT": "files"})
@@ -113,9 +113,8 @@ class Mirror(Repository):
         if seed.remote:
             _fetch(path, seed.remote, seed.start, has_lfs="lfs" in seed.filters)
         received = _receive(path, payloads, after=0)
-        settings.inherit(
-            path / ".git", {name: os.fsencode(seed.files[name]) for name in seed.files}
-        )
+        files = {name: os.fsencode(content) for name, content in seed.files.items()}
+        settings.inherit(path / ".git", files)
         git(path, "update-ref", "--no-deref", "HEAD", seed.start)
         mirror = cls(path, run_id, payloads, received)
         mirror.checkout = checkout if (checkout / ".git").exists() else path
@@ -130,27 +129,26 @@ class Mirror(Repository):
     def catch_up(self) -> None:
         self._received = _receive(self.path, self._payloads, after=self._received)
 
-    def send_content(self, patch: bytes) -> None:
-        """What the patch's new pointers stand for, which is nowhere but here."""
+    def send_lfs(self, patch: bytes) -> None:
+        """Send the driver the Git LFS files that the patch adds, which exist only here."""
         if store := self.lfs:
             for oid in store.held(lfs.added_in(patch)):
                 self._payloads.send("news", {"lfs": oid}, store.file(oid).read_bytes())
 
     def keep(self, source: Path, commit: str, lease_id: str, tree: str) -> None:
-        """The driver puts it under a ref."""
+        """Send edits that did not land to the driver, which keeps them under a ref."""
         content = pack(source, commit, lacking=[f"{commit}^"])
         if len(content) <= MAX_PACK_BYTES:
-            self.send_content(git(source, "diff-tree", "-p", commit, env={"GIT_DIR": str(source)}))
+            self.send_lfs(git(source, "diff-tree", "-p", commit, env={"GIT_DIR": str(source)}))
             label = {"commit": commit, "lease_id": lease_id, "tree": tree}
             self._payloads.send("news", {"edits": label}, content)
         else:
-            said = (
-                f"the edits that turn {lease_id} left have {len(content):,} bytes: too many to keep"
-            )
-            self._payloads.tell(Incident(kind=Kind.NOTICE, reason=said))
+            reason = f"the edits of turn {lease_id} are too large to keep: {len(content):,} bytes"
+            self._payloads.report(Incident(kind=Kind.NOTICE, reason=reason))
 
 
 def _receive(path: Path, payloads: Payloads, after: int) -> int:
+    """Unpack the payloads since number `after`, and return the number of the last one."""
     for payload in payloads.listed("commits", after):
         if "lfs" in payload.label:
             lfs.LfsStore(path / ".git/lfs").add(payloads.content(payload))
@@ -161,14 +159,14 @@ def _receive(path: Path, payloads: Payloads, after: int) -> int:
 
 
 def _fetch(path: Path, remote: str, start: str, *, has_lfs: bool) -> None:
-    how = ("--quiet", "--no-write-fetch-head", "--no-auto-gc", "--no-recurse-submodules")
-    unasked = {"GIT_TERMINAL_PROMPT": "0"}
+    options = ("--quiet", "--no-write-fetch-head", "--no-auto-gc", "--no-recurse-submodules")
+    no_prompt = {"GIT_TERMINAL_PROMPT": "0"}
     try:
-        wanted = (start, "+refs/tags/*:refs/tags/*")
-        git(path, "fetch", *how, "--", remote, *wanted, env=unasked)
+        refs = (start, "+refs/tags/*:refs/tags/*")
+        git(path, "fetch", *options, "--", remote, *refs, env=no_prompt)
         if has_lfs:
             settings.configure(path / ".git", {"remote.origin.url": remote})
-            git(path, "lfs", "fetch", "origin", start, env=unasked)
+            git(path, "lfs", "fetch", "origin", start, env=no_prompt)
     except GitError as error:
         raise InputError(
             f"it cannot fetch {start[:12]}, where the run starts, from {remote}. Is that pushed, "

@@ -1,4 +1,4 @@
-"""A session whose turns go to workers. Landings and the audit stay with the driver."""
+"""The driver's side of remote turns: a session that sends each turn to a worker."""
 
 import logging
 import math
@@ -54,13 +54,26 @@ if TYPE_CHECKING:
 
 
 SECONDS_UNSERVED = 3
-"""After this long, a task queue that no worker takes from is remarked on."""
+"""How long a turn waits on a task queue that no worker serves before the user is told."""
+
+MAX_TRIES = 3
+"""How often a turn is tried if its workers fail or die. The turn itself may be the cause."""
+
+SECONDS_BETWEEN_OUTAGES = 25
+"""Failures further apart than this, which is more than one try takes, are separate outages."""
+
+_ID_SUFFIX_MARK = "~"
+"""The prefix of a ticket that is added to its activity's id, because the plain id was taken."""
+_SECONDS_BETWEEN_TRIES = 0.25
+_SECONDS_TO_CANCEL = 6  # a coding CLI gets 3 to report its cost, and a process 1 to end
 
 notices = logging.getLogger("handrail.notices")
-"""Gets those that a program with no view of the ledger must not miss."""
+"""The logger for notices that a program must see even if it does not read the ledger."""
 
 
 class RemoteSession(Session):
+    """A session whose turns run on workers. Landings and the final audit run in the driver."""
+
     def __init__(
         self, run_id: str, roster: Roster, location: Location, store: Store, endpoint: Endpoint
     ) -> None:
@@ -68,10 +81,10 @@ class RemoteSession(Session):
         self._endpoint, self._orders = endpoint, store.orders(run_id)
         self._sender: CommitSender | None = None
         self._inherited: dict[str, Order] = {}
-        """By lease, those that an earlier driver gave and no job has taken up."""
+        """The orders of an earlier driver that no job has taken over yet, by lease id."""
         self._earlier_leases: set[str] = set()
         self._unserved_since: dict[str, float] = {}
-        self._told: set[str] = set()
+        self._warned_queues: set[str] = set()
         self._outage_lock, self._outage_at = threading.Lock(), -math.inf
 
     def _build_context(
@@ -83,7 +96,7 @@ class RemoteSession(Session):
         is_new: bool,
     ) -> RunContext:
         if current_meter():
-            raise InputError("a run inside a turn cannot have an executor: it spends that turn's")
+            raise InputError("a run inside a turn cannot have an executor: they share one budget")
         self._store.note_executor(self.run_id, self._endpoint.url)
         self._temporal = connect(self._endpoint)
         for order in self._orders.all():
@@ -98,14 +111,14 @@ class RemoteSession(Session):
             context = builder.context(goal, limits, opened, is_new=is_new, roles=())
             if context.workspace:
                 self._sender = CommitSender(context.workspace, payloads, start)
-                seed = self._sender.seed(self._location.folder)
+                seed = self._sender.start_commit(self._location.folder)
         team = team_fingerprint(self._roster, self._location.workspace)
         payloads.send("terms", RunSettings(limits=limits, team=team, seed=seed).to_json())
         return context
 
     def _work_for(self, job: Job) -> Callable[[], RunEvent | None]:
         if self._sender and self._sender.lfs:
-            self._take_payloads()  # the content that this job's patch points to
+            self._take_payloads()  # the Git LFS files that this job's patch points to
         if not job.lease.is_turn:
             return super()._work_for(job)
         is_sqlite = isinstance(self._store.address, Path)
@@ -119,17 +132,16 @@ class RemoteSession(Session):
             checkpoint=self._store.checkpoints.last_added[self.run_id],
             trace=tracing.carrier(),
         )
-        return partial(self._on_a_worker, job, request)
+        return partial(self._run_on_worker, job, request)
 
-    def _on_a_worker(self, job: Job, request: TurnRequest) -> RunEvent | None:
+    def _run_on_worker(self, job: Job, request: TurnRequest) -> RunEvent | None:
         try:
             if self._sender:
-                self._sender.ship_for(job)
+                self._sender.send_for(job)
         except (WorkspaceError, OSError) as error:
             return halt_for(job, error)
         order = self._inherited.pop(job.lease.id, None)
-        reach = (self._temporal, self._endpoint)
-        dispatch = Dispatch(job, self._store, *reach, request, order, self._note_outage)
+        dispatch = Dispatch(job, self._store, self._temporal, request, order, self._note_outage)
         return dispatch.outcome(is_new=job.lease.id not in self._earlier_leases)
 
     def _open(self, view: StateView) -> Opened:
@@ -138,7 +150,7 @@ class RemoteSession(Session):
 
     def _next(self, view: StateView, wind_up: bool) -> RunEvent:
         event = super()._next(view, wind_up)
-        # It may be the last, and what workers have told since the last look must reach the ledger.
+        # This may be the last event, and the workers' latest reports must reach the ledger.
         if isinstance(event, Halt) or not self._pool.jobs:
             self._take_payloads()
         return event
@@ -155,20 +167,21 @@ class RemoteSession(Session):
         for order in orders:
             if order.stage == OrderStage.CHECKING:
                 self._checking_since.setdefault(order.lease_id, now)
-        self._tell_of_unserved(orders, now)
+        self._warn_of_unserved_queues(orders, now)
 
-    def _tell_of_unserved(self, orders: list[Order], now: float) -> None:
-        """Once for each task queue, until it has been served again."""
+    def _warn_of_unserved_queues(self, orders: list[Order], now: float) -> None:
+        """Warn about each task queue that has no worker, once until it has been served again."""
         queues = {name: self._endpoint.queue_of(role) for name, role in self._roster.roles.items()}
         orders = [order for order in orders if order.role in queues]  # a resume may drop a role
         served = {queues[order.role] for order in orders if order.worker}
-        self._told -= served
+        self._warned_queues -= served
         waiting = {o.ticket: queues[o.role] for o in orders if queues[o.role] not in served}
         self._unserved_since = {each: self._unserved_since.get(each, now) for each in waiting}
         for ticket, queue in waiting.items():
-            if now - self._unserved_since[ticket] >= SECONDS_UNSERVED and queue not in self._told:
-                self._told.add(queue)
-                self._tell(
+            waited = now - self._unserved_since[ticket]
+            if waited >= SECONDS_UNSERVED and queue not in self._warned_queues:
+                self._warned_queues.add(queue)
+                self._notify(
                     f"waiting for a worker: none takes turns from the task queue {queue!r} of "
                     f"{self._endpoint}. `handrail worker SPEC` starts one, given this --executor "
                     "and --db"
@@ -177,146 +190,136 @@ class RemoteSession(Session):
     def _note_outage(self, cause: str) -> None:
         with self._outage_lock:
             now = self._pool.now()
-            is_news, self._outage_at = now - self._outage_at > SECONDS_BETWEEN_OUTAGES, now
-        if is_news:
-            patience = f"it has {SECONDS_TO_COME_BACK} s to come back"
-            self._tell(f"cannot reach {self._endpoint}, and {patience}: {cause}")
+            is_new, self._outage_at = now - self._outage_at > SECONDS_BETWEEN_OUTAGES, now
+        if is_new:
+            deadline = f"it has {SECONDS_TO_COME_BACK} s to come back"
+            self._notify(f"cannot reach {self._endpoint}, and {deadline}: {cause}")
 
-    def _tell(self, notice: str) -> None:
+    def _notify(self, notice: str) -> None:
         self._context.incidents.append(Incident(kind=Kind.NOTICE, reason=notice))
         notices.warning("run %s: %s", self.run_id, notice)
 
 
-MOST_TRIES = 3
-"""Of a turn whose workers die, which it may be the cause of, or meet trouble."""
-
-SECONDS_BETWEEN_OUTAGES = 25
-"""Failures that are further apart than a try can take belong to two."""
-
-_IN_THE_ID = "~"
-"""Begins a ticket that is part of its activity's id, because the turn's own was taken."""
-_SECONDS_BETWEEN_TRIES = 0.25
-_SECONDS_TO_WIND_UP = 6  # a coding CLI gets 3 to report its cost, and a process 1 to end
-
-
 class Dispatch:
+    """Sends one turn to a worker, and sends it again if that worker dies or fails."""
+
     def __init__(
         self,
         job: Job,
         store: Store,
         temporal: "Temporal",
-        endpoint: Endpoint,
         request: TurnRequest,
         order: Order | None,
         on_outage: Callable[[str], None],
     ) -> None:
-        """`order` is that of an earlier driver, if it stands."""
+        """Prepare to send the turn, or to continue with `order` if an earlier driver left one."""
         self._job, self._orders = job, store.orders(job.context.run_id)
-        self._temporal, self._endpoint = temporal, endpoint
-        self._errand, self._order, self._on_outage = request, order, on_outage
+        self._temporal, self._endpoint = temporal, temporal.endpoint
+        self._request, self._order, self._on_outage = request, order, on_outage
         self._prefix = ""
-        self._deaths = self._troubles = 0
-        self._out_since = self._out_at = -math.inf
+        self._deaths = self._errors = 0
+        self._outage_since = self._outage_at = -math.inf
 
     def outcome(self, *, is_new: bool) -> Finished | Halt | None:
-        """None if it was cut short. A lease that `is_new` to this session has no receipt yet."""
+        """Return the turn's outcome, or None if it was interrupted.
+
+        If the lease `is_new` in this session, the journal cannot have its result yet.
+        """
         outcome: Finished | Halt | None = None if is_new else whole_record(self._job)
         while not (outcome or self._job.cancel_scope.is_stopping):
-            outcome = self._give_out() or whole_record(self._job)
+            outcome = self._try_once() or whole_record(self._job)
         self._end_order()
         return outcome or whole_record(self._job)
 
-    def _give_out(self) -> Finished | Halt | None:
+    def _try_once(self) -> Finished | Halt | None:
         job, lease = self._job, self._job.lease
         if self._order is None:
-            self._order = self._orders.give(lease.id, lease.role, self._prefix)
+            self._order = self._orders.create(lease.id, lease.role, self._prefix)
         else:  # a worker may have claimed it since, or finished it
             self._order = self._orders.find(self._order.ticket)
         if (order := self._order) is None:
             return None
         task_queue = self._endpoint.queue_of(job.context.roster.roles[lease.role])
-        request = self._errand.model_copy(update={"ticket": order.ticket})
-        carried = self._temporal.carry(
+        request = self._request.model_copy(update={"ticket": order.ticket})
+        activity = self._temporal.execute(
             self._activity_id(order), task_queue, request, has_begun=bool(order.worker)
         )
         try:
-            reply = self._wait_for(carried, order)
+            reply = self._wait_for(activity, order)
         except Stopped:
-            self._call_off(carried, order)
+            self._cancel(activity, order)
             return None
         except Unreachable as error:
-            return self._ride_out(str(error))
+            return self._handle_outage(str(error))
         except WorkerDied:
-            return self._after_death(order)
+            return self._handle_death(order)
         except IdTaken:
-            self._prefix = _IN_THE_ID
+            self._prefix = _ID_SUFFIX_MARK
             self._end_order()
             return None
         if reply.ending == "recorded":
             self._order = None
         self._end_order()
-        return self._after(reply)
+        return self._handle_reply(reply)
 
     def _activity_id(self, order: Order) -> str:
         turn_id = f"{self._job.context.run_id}/{as_key(self._job.lease.id)}"
-        return turn_id + order.ticket if order.ticket.startswith(_IN_THE_ID) else turn_id
+        return turn_id + order.ticket if order.ticket.startswith(_ID_SUFFIX_MARK) else turn_id
 
-    def _wait_for(self, carried: Future[Reply], order: Order) -> Reply:
+    def _wait_for(self, activity: Future[Reply], order: Order) -> Reply:
         cancel_scope = self._job.cancel_scope
-        if cancel_scope.is_done_before_a_stop(carried):
-            return carried.result()
+        if cancel_scope.is_done_before_a_stop(activity):
+            return activity.result()
         if self._orders.move(order.ticket, OrderStage.CALLED_OFF, OrderStage.WAITING):
-            raise Stopped  # a stop's grace is for turns that have begun
-        return cancel_scope.wait_for(carried)
+            raise Stopped  # only a turn that has begun gets the grace period
+        return cancel_scope.wait_for(activity)
 
-    def _after(self, reply: Reply) -> Halt | None:
-        said = f"{f'worker {reply.worker}' if reply.worker else 'Temporal'}: {reply.detail}"
-        self._troubles += reply.ending == "trouble"
-        if reply.ending == "halted" or self._troubles >= MOST_TRIES:
-            return Halt(reason=reply.reason, detail=said)
-        if not (
-            reply.ending == "recorded"
-            or self._job.cancel_scope.is_stopping
-            or whole_record(self._job)
-        ):
-            self._job.note(Kind.NOTICE, f"{said}; it is given out again")
+    def _handle_reply(self, reply: Reply) -> Halt | None:
+        sender = f"worker {reply.worker}" if reply.worker else "Temporal"
+        message = f"{sender}: {reply.detail}"
+        self._errors += reply.ending == "trouble"
+        if reply.ending == "halted" or self._errors >= MAX_TRIES:
+            return Halt(reason=reply.reason, detail=message)
+        job = self._job
+        if not (reply.ending == "recorded" or job.cancel_scope.is_stopping or whole_record(job)):
+            job.note(Kind.NOTICE, f"{message}; the turn is given out again")
         return None
 
-    def _after_death(self, order: Order) -> Finished | None:
+    def _handle_death(self, order: Order) -> Finished | None:
         worker = (self._orders.find(order.ticket) or order).worker
         self._end_order()
         if not worker or whole_record(self._job):
             return None
         self._deaths += 1
-        said = f"worker {worker} has sent no heartbeat"
-        if self._deaths < MOST_TRIES:
-            self._job.note(Kind.NOTICE, f"{said}; its turn is given out again")
+        message = f"worker {worker} has sent no heartbeat"
+        if self._deaths < MAX_TRIES:
+            self._job.note(Kind.NOTICE, f"{message}; its turn is given out again")
             return None
-        failed = Failed(f"{said}, and {plural(MOST_TRIES, 'worker')} have now died in this turn")
+        failed = Failed(f"{message}, and {plural(MAX_TRIES, 'worker')} have now died in this turn")
         return self._job.record(self._job.receipt(failed))
 
-    def _ride_out(self, cause: str) -> Halt | None:
-        """The order stands, as its worker needs only the store."""
+    def _handle_outage(self, cause: str) -> Halt | None:
+        """Wait briefly for Temporal. The order stays valid, as its worker needs only the store."""
         now = time.monotonic()
-        if now - self._out_at > SECONDS_BETWEEN_OUTAGES:
-            self._out_since = now
-        self._out_at = now
-        if now - self._out_since > SECONDS_TO_COME_BACK:
+        if now - self._outage_at > SECONDS_BETWEEN_OUTAGES:
+            self._outage_since = now
+        self._outage_at = now
+        if now - self._outage_since > SECONDS_TO_COME_BACK:
             return Halt(reason=RunReason.EXECUTOR, detail=f"cannot reach {self._endpoint}: {cause}")
         self._on_outage(cause)
         time.sleep(_SECONDS_BETWEEN_TRIES)
         return None
 
-    def _call_off(self, carried: Future[Reply], order: Order) -> None:
-        """A driver that has lost its lock fails at the first write, and leaves the turn be."""
+    def _cancel(self, activity: Future[Reply], order: Order) -> None:
+        """Cancel the turn. If the driver has lost its lock, the first write fails instead."""
         try:
             self._orders.move(order.ticket, OrderStage.CALLED_OFF, *IN_FORCE)
             if (self._orders.find(order.ticket) or order).worker:
-                wait([carried], _SECONDS_TO_WIND_UP)
-            if not carried.done():
-                self._temporal.withdraw(self._activity_id(order), order.ticket)
+                wait([activity], _SECONDS_TO_CANCEL)
+            if not activity.done():
+                self._temporal.terminate(self._activity_id(order), order.ticket)
         finally:
-            carried.cancel()
+            activity.cancel()
 
     def _end_order(self) -> None:
         if self._order:
@@ -325,7 +328,7 @@ class Dispatch:
 
 
 def connect(endpoint: Endpoint) -> "Temporal":
-    """Raises `Unavailable` if the server cannot be used."""
+    """Connect to Temporal. Raise `Unavailable` if the server cannot be used."""
     with requiring_extra("temporal"):
         from handrail.remote.temporal import Temporal
     return Temporal(endpoint)

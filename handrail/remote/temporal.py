@@ -1,4 +1,4 @@
-"""All that handrail asks of Temporal: a turn is a standalone activity, whose id is the turn's."""
+"""The Temporal client and worker. Each turn is a standalone activity that has the turn's id."""
 
 import asyncio
 from collections.abc import Callable, Collection, Coroutine
@@ -27,78 +27,78 @@ from handrail.remote.protocol import Endpoint, IdTaken, Reply, TurnRequest, Unre
 from handrail.threads import CancelScope, spawn
 
 T = TypeVar("T")
-Take = Callable[[str, Json, CancelScope], Reply]
+TurnHandler = Callable[[str, Json, CancelScope], Reply]
 
 ACTIVITY = "handrail.turn"
 SERVER_NEEDED = "1.31"
 
 _SECONDS_TO_ANSWER = 4
-_BEATS_A_TIMEOUT = 4
-# The worker keeps a turn's time, as it knows what is excused, and the driver keeps the run's.
+_HEARTBEATS_PER_TIMEOUT = 4
+# Temporal needs no time limit: the worker enforces the turn's, and the driver the run's.
 _NO_LIMIT = timedelta(days=365)
-_ENDED_BY_HAND = (exceptions.CancelledError, exceptions.TerminatedError)
-_POLLERS = 2  # a frozen worker's open polls each take a turn, until its heartbeat is missed
+_ENDED_ON_REQUEST = (exceptions.CancelledError, exceptions.TerminatedError)
+_POLLERS = 2  # few, as each open poll of a frozen worker holds a turn until it times out
 
 
 class Temporal:
     def __init__(self, endpoint: Endpoint) -> None:
-        self._endpoint = endpoint
-        self._client = _soon(self._connect()).result()
+        self.endpoint = endpoint
+        self._client = _submit(self._connect()).result()
 
-    def carry(
+    def execute(
         self, activity_id: str, task_queue: str, request: TurnRequest, *, has_begun: bool
     ) -> Future[Reply]:
-        """Start the errand's activity, or attach to the one that it has, and wait for its end."""
-        return _soon(self._carry(activity_id, task_queue, request, has_begun))
+        """Start the request's activity, or attach to it if it exists. The future has its reply."""
+        return _submit(self._execute(activity_id, task_queue, request, has_begun))
 
-    def withdraw(self, activity_id: str, ticket: str) -> None:
-        """If it can: a worker that gets the activity all the same finds its ticket void."""
+    def terminate(self, activity_id: str, ticket: str) -> None:
+        """Try to end an activity. A worker that still gets it finds that its ticket is invalid."""
         with suppress(RPCError, TimeoutError):
-            _soon(asyncio.wait_for(self._withdraw(activity_id, ticket), 2)).result()
+            _submit(asyncio.wait_for(self._terminate(activity_id, ticket), 2)).result()
 
     def serve(
-        self, task_queues: Collection[str], take: Take, slots: int, name: str, until: Future[None]
+        self, queues: Collection[str], take: TurnHandler, slots: int, name: str, until: Future[None]
     ) -> Future[None]:
-        """Poll until told. It is done once the turns that it has taken are over."""
-        return _soon(self._serve(task_queues, take, slots, name, until))
+        """Take turns until `until` is done. The future is done when those turns have ended."""
+        return _submit(self._serve(queues, take, slots, name, until))
 
     async def _connect(self) -> Client:
-        endpoint, given = self._endpoint, {"target_host": self._endpoint.target}
-        given |= {"namespace": endpoint.namespace} if endpoint.namespace else {}
-        # By default each call is tried for 10 s, which is too long to keep a user in the dark.
+        endpoint, overrides = self.endpoint, {"target_host": self.endpoint.target}
+        overrides |= {"namespace": endpoint.namespace} if endpoint.namespace else {}
+        # By default each call is tried for 10 s, which is too long for a user to wait for an error.
         retries = RetryConfig(max_elapsed_time_millis=2000)
         try:
             async with asyncio.timeout(_SECONDS_TO_ANSWER):
-                settings: Any = {**ClientConfig.load_client_connect_config(), **given}
+                settings: Any = {**ClientConfig.load_client_connect_config(), **overrides}
                 client = await Client.connect(**settings, retry_config=retries)
-                asked = DescribeNamespaceRequest(namespace=client.namespace)
-                about = await client.workflow_service.describe_namespace(asked)
+                query = DescribeNamespaceRequest(namespace=client.namespace)
+                info = await client.workflow_service.describe_namespace(query)
         except TimeoutError:
             raise Unavailable(f"{endpoint} gave no answer in {_SECONDS_TO_ANSWER} s") from None
         except (RPCError, RuntimeError, OSError, ValueError) as error:
             raise Unavailable(f"cannot use {endpoint}: {_cause(error)}") from None
-        if not about.namespace_info.capabilities.standalone_activities:
+        if not info.namespace_info.capabilities.standalone_activities:
             raise Unavailable(
                 f"{endpoint} has no standalone activities: they need server {SERVER_NEEDED} or "
                 "later, with activity.enableStandalone set"
             )
         return client
 
-    async def _carry(
+    async def _execute(
         self, activity_id: str, task_queue: str, request: TurnRequest, has_begun: bool
     ) -> Reply:
         try:
             if not has_begun:
                 handle = await self._start(activity_id, task_queue, request)
-            elif about := await self._find(activity_id, request.ticket):
-                handle = self._handle(about)
+            elif info := await self._find(activity_id, request.ticket):
+                handle = self._handle(info)
             else:
                 raise WorkerDied
             return Reply.model_validate(await handle.result())
         except ActivityFailureError as error:
             if isinstance(error.cause, exceptions.TimeoutError):
                 raise WorkerDied from None
-            ending: Any = "cut" if isinstance(error.cause, _ENDED_BY_HAND) else "trouble"
+            ending: Any = "cut" if isinstance(error.cause, _ENDED_ON_REQUEST) else "trouble"
             return Reply(worker="", ending=ending, detail=str(error.cause))
         except RPCError as error:
             raise Unreachable(_cause(error)) from None
@@ -110,46 +110,46 @@ class Temporal:
     async def _start(
         self, activity_id: str, task_queue: str, request: TurnRequest
     ) -> ActivityHandle[Any]:
-        """An id whose activity is over may be used again: the journal says what is done."""
+        """Start the activity. A finished one's id may be reused: the journal says what is done."""
         with suppress(exceptions.ActivityAlreadyStartedError):
             return await self._client.start_activity(
                 ACTIVITY,
                 request.to_json(),
                 id=activity_id,
                 task_queue=task_queue,
-                # The driver gives a turn out again, once it has voided the ticket.
+                # The driver retries a turn itself, after it has ended the old order.
                 retry_policy=RetryPolicy(maximum_attempts=1),
                 start_to_close_timeout=_NO_LIMIT,
-                heartbeat_timeout=timedelta(seconds=self._endpoint.options.heartbeat_seconds),
+                heartbeat_timeout=timedelta(seconds=self.endpoint.options.heartbeat_seconds),
             )
-        about = await self._find(activity_id, request.ticket)
-        if about and about.task_queue == task_queue:
-            return self._handle(about)
-        await self._withdraw(activity_id, request.ticket)  # nobody may be serving its old queue
+        info = await self._find(activity_id, request.ticket)
+        if info and info.task_queue == task_queue:
+            return self._handle(info)
+        await self._terminate(activity_id, request.ticket)  # nobody may be serving its old queue
         raise IdTaken
 
-    async def _withdraw(self, activity_id: str, ticket: str) -> None:
-        if about := await self._find(activity_id, ticket):
-            await self._handle(about).terminate(reason="its ticket is void")
+    async def _terminate(self, activity_id: str, ticket: str) -> None:
+        if info := await self._find(activity_id, ticket):
+            await self._handle(info).terminate(reason="its ticket is void")
 
     async def _find(self, activity_id: str, ticket: str) -> ActivityExecutionDescription | None:
-        """The latest with this id, if it is for this ticket. Databases may share a namespace."""
+        """Return the latest activity with this id, unless another database's ticket is in it."""
         try:
-            about = await self._client.get_activity_handle(activity_id).describe(include_input=True)
+            info = await self._client.get_activity_handle(activity_id).describe(include_input=True)
         except RPCError as error:
             if error.status == RPCStatusCode.NOT_FOUND:
                 return None
             raise
-        payloads = about.raw_input.payloads if about.raw_input else []
-        given = await self._client.data_converter.decode(payloads)
-        is_ours = any(isinstance(each, dict) and each.get("ticket") == ticket for each in given)
-        return about if is_ours else None
+        payloads = info.raw_input.payloads if info.raw_input else []
+        inputs = await self._client.data_converter.decode(payloads)
+        is_ours = any(isinstance(each, dict) and each.get("ticket") == ticket for each in inputs)
+        return info if is_ours else None
 
-    def _handle(self, about: ActivityExecutionDescription) -> ActivityHandle[Any]:
-        return self._client.get_activity_handle(about.activity_id, run_id=about.activity_run_id)
+    def _handle(self, info: ActivityExecutionDescription) -> ActivityHandle[Any]:
+        return self._client.get_activity_handle(info.activity_id, run_id=info.activity_run_id)
 
     async def _serve(
-        self, task_queues: Collection[str], take: Take, slots: int, name: str, until: Future[None]
+        self, queues: Collection[str], take: TurnHandler, slots: int, name: str, until: Future[None]
     ) -> None:
         @activity.defn(name=ACTIVITY)
         async def turn(request: Json) -> Json:
@@ -165,10 +165,10 @@ class Temporal:
                 build_id=ACTIVITY,  # or it would hash every module that is loaded
                 max_concurrent_activities=slots,
                 activity_task_poller_behavior=PollerBehaviorSimpleMaximum(_POLLERS),
-                max_heartbeat_throttle_interval=timedelta(seconds=1 / _BEATS_A_TIMEOUT),
+                max_heartbeat_throttle_interval=timedelta(seconds=1 / _HEARTBEATS_PER_TIMEOUT),
                 graceful_shutdown_timeout=_NO_LIMIT,
             )
-            for task_queue in task_queues
+            for task_queue in queues
         ]
         running = [asyncio.create_task(worker.run()) for worker in workers]
         await asyncio.wait([*running, asyncio.wrap_future(until)], return_when="FIRST_COMPLETED")
@@ -176,7 +176,7 @@ class Temporal:
         try:
             await asyncio.gather(*running)
         except RuntimeError as error:
-            raise Unavailable(f"{self._endpoint}: {_cause(error.__cause__ or error)}") from None
+            raise Unavailable(f"{self.endpoint}: {_cause(error.__cause__ or error)}") from None
 
 
 async def _with_heartbeats(work: Callable[[CancelScope], T]) -> T:
@@ -184,8 +184,8 @@ async def _with_heartbeats(work: Callable[[CancelScope], T]) -> T:
     working = asyncio.wrap_future(spawn(partial(work, cancel_scope)))
     while True:
         try:
-            await asyncio.wait([working], timeout=timeout.total_seconds() / _BEATS_A_TIMEOUT)
-        except asyncio.CancelledError:  # the server has given the activity up
+            await asyncio.wait([working], timeout=timeout.total_seconds() / _HEARTBEATS_PER_TIMEOUT)
+        except asyncio.CancelledError:  # the server has cancelled the activity
             cancel_scope.cancel()
         if working.done():
             return working.result()
@@ -193,18 +193,18 @@ async def _with_heartbeats(work: Callable[[CancelScope], T]) -> T:
 
 
 def _cause(error: BaseException) -> str:
-    said = " ".join(str(error).split())
+    message = " ".join(str(error).split())
     if isinstance(error, RPCError) and error.status == RPCStatusCode.UNAUTHENTICATED:
-        return f"{said}; see to TEMPORAL_API_KEY, or the profile"
-    return said
+        return f"{message}; check TEMPORAL_API_KEY, or your Temporal profile"
+    return message
 
 
-def _soon(work: Coroutine[Any, Any, T]) -> Future[T]:
+def _submit(work: Coroutine[Any, Any, T]) -> Future[T]:
     return asyncio.run_coroutine_threadsafe(work, _loop())
 
 
 @cache
 def _loop() -> asyncio.AbstractEventLoop:
-    """Not that of the async agents, which could hold up a heartbeat."""
+    """Return the event loop for Temporal. On the agents' loop, an agent could delay heartbeats."""
     spawn((loop := asyncio.new_event_loop()).run_forever)
     return loop

@@ -1,4 +1,4 @@
-"""A worker's part in one run, under one driver: the state, the budget and the clones."""
+"""What a worker keeps for one run: the state, the budget and the clones."""
 
 import json
 import os
@@ -16,7 +16,7 @@ from typing import Self, cast
 from filelock import FileLock, Timeout
 
 from handrail import tracing
-from handrail.agents import Agent, agent_for
+from handrail.agents import agent_for
 from handrail.budget.shared import SharedBudget
 from handrail.calls import install
 from handrail.errors import InputError, StorageError
@@ -47,24 +47,28 @@ from handrail.workspace.git import WorkspaceError, patch_of
 from handrail.workspace.shell import Shell
 from handrail.workspace.workspace import GitWorkspace, keep_unsaved
 
+_SUFFIX = ".worker"
+
 
 @dataclass(frozen=True)
 class WorkerContext:
-    """What a worker has, whatever the run."""
+    """What a worker uses for every run."""
 
     store: Store
     roster: Roster
     location: Location
     roles: list[str]
-    """Those that it serves."""
+    """The ids of the roles that the worker serves."""
 
 
 class WorkerRun:
-    def __init__(self, kit: WorkerContext, run_id: str) -> None:
+    """A worker's part in one run, for as long as that run has the same driver."""
+
+    def __init__(self, worker: WorkerContext, run_id: str) -> None:
         self.run_id, self.idle_since = run_id, time.monotonic()
-        self._kit, self._orders = kit, kit.store.orders(run_id)
-        self._checkpoints = Checkpoints(kit.store.connection)
-        self._read, self._view = 0, StateView({})
+        self._worker, self._orders = worker, worker.store.orders(run_id)
+        self._checkpoints = Checkpoints(worker.store.connection)
+        self._view_number, self._view = 0, StateView({})
         self._context: RunContext | None = None
         self._folders: WorkerFolders | None = None
         self._lock = threading.Lock()
@@ -73,21 +77,24 @@ class WorkerRun:
     def take(
         self, request: TurnRequest, order: Order, cancel_scope: CancelScope
     ) -> Finished | Halt | None:
-        """None if it was cut short. Raises `InputError` if this worker cannot serve the run."""
-        # A worker that was taken for dead may be given its own turn again.
-        with suppress(Stopped), _held(self._turn_locks[order.lease_id], cancel_scope):
-            with _held(self._lock, cancel_scope):
+        """Take a turn, and return its outcome, or None if it was interrupted.
+
+        Raises `InputError` if this worker cannot serve the run.
+        """
+        # A worker that was thought dead may be given a turn that it is still running.
+        with suppress(Stopped), _acquired(self._turn_locks[order.lease_id], cancel_scope):
+            with _acquired(self._lock, cancel_scope):
                 view = self._view_for(request)
-                self._context = context = self._context or self._run_cancellably(view, cancel_scope)
+                self._context = context = self._context or self._build_context(view, cancel_scope)
             if (lease := view.leases.get(order.lease_id)) is None:
                 return None
             if lease.role not in context.agents:
                 raise InputError(f"its spec or team has role {lease.role!r} on another task queue")
-            context = _under(context, cancel_scope)
+            context = _with_cancel_scope(context, cancel_scope)
             on_check = partial(self._note_check, order.ticket)
             trace = tracing.carried(request.trace)
             try:
-                job = _OrderedJob(
+                job = _WorkerJob(
                     context, view, lease, cancel_scope, trace, None, on_check, order.ticket
                 )
                 return outcome_of(job)
@@ -101,62 +108,58 @@ class WorkerRun:
             self._folders.clear()
 
     def _view_for(self, request: TurnRequest) -> StateView:
-        """A later state will do, and costs less to read than an earlier one."""
+        """Return the state at the request's checkpoint, or a later one that is already read."""
         saved = self._checkpoints.latest(self.run_id, checkpoint_id=request.checkpoint)
-        if saved and saved.number > self._read:
+        if saved and saved.number > self._view_number:
             view = self._checkpoints.view(saved, SharedView)
             if self._context and self._context.workspace:
                 cast(Mirror, self._context.workspace.repository).catch_up()
-            self._read, self._view = saved.number, view
+            self._view_number, self._view = saved.number, view
         return self._view
 
-    def _run_cancellably(self, view: StateView, cancel_scope: CancelScope) -> RunContext:
-        store, roster, location = self._kit.store, self._kit.roster, self._kit.location
-        terms = RunSettings.model_validate(store.payloads(self.run_id).listed("terms")[-1].label)
-        require_same_team(team_fingerprint(roster, location.workspace), terms.team)
+    def _build_context(self, view: StateView, cancel_scope: CancelScope) -> RunContext:
+        store, roster, location = self._worker.store, self._worker.roster, self._worker.location
+        stored = RunSettings.model_validate(store.payloads(self.run_id).listed("terms")[-1].label)
+        require_same_team(team_fingerprint(roster, location.workspace), stored.team)
         location.remember_keys()
-        limits, folder, mark = terms.limits, location.folder, new_mark()
-        agents: dict[str, Agent] = {
-            name: agent_for(roster.roles[name], limits, folder) for name in self._kit.roles
-        }
-        shell = Shell(
-            Launcher(mark, preflight.wrapper(location.workspace, location.folder)),
-            cancel_scope,
-            limits.check_seconds,
-        )
-        here = [roster.roles[name] for name in agents]
+        limits, folder, db, mark = stored.limits, location.folder, store.address, new_mark()
+        roles = [roster.roles[name] for name in self._worker.roles]
+        agents = {role.id: agent_for(role, limits, folder) for role in roles}
+        launcher = Launcher(mark, preflight.wrapper(location.workspace, folder))
+        shell = Shell(launcher, cancel_scope, limits.check_seconds)
         runs_checks, workspace = bool(agents.keys() & {*roster.workers}), None
         with as_bad_input():
-            if terms.seed and location.workspace:
+            if stored.seed and location.workspace:
                 self.close()
                 self._folders = folders = WorkerFolders.new(store, self.run_id, mark)
                 mirror = cancel_scope.wait_for(
-                    spawn(partial(folders.mirror, terms.seed, location.workspace.repo))
+                    spawn(partial(folders.mirror, stored.seed, location.workspace.repo))
                 )
                 settings = location.workspace.model_copy(update={"repo": mirror.path})
                 goal = view.whole_goal()
-                workspace = GitWorkspace(
-                    settings, mirror, folders.clones, shell, goal, store.address
-                )
-                workspace.put_first_on_path(terms.seed.import_roots)
+                workspace = GitWorkspace(settings, mirror, folders.clones, shell, goal, db)
+                workspace.put_first_on_path(stored.seed.import_roots)
                 if runs_checks:
-                    preflight.in_workspace(goal, here, folder, workspace, has_begun=True)
+                    preflight.in_workspace(goal, roles, folder, workspace, has_begun=True)
                 shell = workspace.shell
             elif runs_checks:
-                preflight.in_folder(view.whole_goal(), here, folder, shell)
+                preflight.in_folder(view.whole_goal(), roles, folder, shell)
         install()
         budget = SharedBudget(store, self.run_id, limits)
-        keys = Secrets(role.agent for role in roster.roles.values())
-        place = (self.run_id, store.address, roster)
-        return RunContext(*place, agents, budget, folder, shell, workspace, keys, notices=[])
+        secrets = Secrets(role.agent for role in roster.roles.values())
+        return RunContext(
+            self.run_id, db, roster, agents, budget, folder, shell, workspace, secrets, []
+        )
 
     def _note_check(self, ticket: str) -> None:
         self._orders.move(ticket, OrderStage.CHECKING, OrderStage.WORKING)
 
 
-class _OrderedJob(Job):
+class _WorkerJob(Job):
+    """A job that can record its result only while its order exists."""
+
     def record(self, finished: F) -> F:
-        with suppress(StorageError):  # a connection that breaks just now must not cost the turn
+        with suppress(StorageError):  # try twice, so one broken connection does not lose the turn
             return self._record_under_ticket(finished)
         return self._record_under_ticket(finished)
 
@@ -166,7 +169,7 @@ class _OrderedJob(Job):
             budget.require_order(self.ticket, *OrderStage)
             if isinstance(finished, Receipt) and self.context.workspace and not finished.check:
                 mirror = cast(Mirror, self.context.workspace.repository)
-                mirror.send_content(patch_of(finished.change))
+                mirror.send_lfs(patch_of(finished.change))
             finished = super().record(finished)
             if not (isinstance(finished, Receipt) and check_due(self, finished)):
                 budget.orders.end(self.ticket)
@@ -174,18 +177,17 @@ class _OrderedJob(Job):
 
     def _tell(self, incident: Incident) -> None:
         with suppress(StorageError):
-            cast(SharedBudget, self.context.budget).payloads.tell(incident)
+            cast(SharedBudget, self.context.budget).payloads.report(incident)
 
 
-def _under(context: RunContext, cancel_scope: CancelScope) -> RunContext:
+def _with_cancel_scope(context: RunContext, cancel_scope: CancelScope) -> RunContext:
     shell = replace(context.shell, cancel_scope=cancel_scope)
-    return replace(
-        context, shell=shell, workspace=context.workspace and context.workspace.under(shell)
-    )
+    workspace = context.workspace and context.workspace.under(shell)
+    return replace(context, shell=shell, workspace=workspace)
 
 
 @contextmanager
-def _held(lock: threading.Lock, cancel_scope: CancelScope) -> Iterator[None]:
+def _acquired(lock: threading.Lock, cancel_scope: CancelScope) -> Iterator[None]:
     while not lock.acquire(timeout=0.2):
         cancel_scope.check()
     try:
@@ -194,12 +196,11 @@ def _held(lock: threading.Lock, cancel_scope: CancelScope) -> Iterator[None]:
         lock.release()
 
 
-_SUFFIX = ".worker"
-
-
 class WorkerFolders:
+    """The temporary folders of a `WorkerRun`, with its mirror and its clones."""
+
     def __init__(self, store: Store, run_id: str, home: Path) -> None:
-        """Raises `Timeout` while another worker has it."""
+        """Lock the folders. Raise `Timeout` if another worker has them."""
         self._store, self._run_id, self._home = store, run_id, home
         self.clones = home.with_suffix("")
         self._lock = FileLock(home / "lock", thread_local=False)
@@ -215,23 +216,18 @@ class WorkerFolders:
 
     def mirror(self, seed: StartCommit, checkout: Path) -> Mirror:
         payloads = self._store.payloads(self._run_id)
-        return Mirror.make(self._home / "mirror", self._run_id, payloads, seed, checkout)
+        return Mirror.create(self._home / "mirror", self._run_id, payloads, seed, checkout)
 
     def keep_edits(self, lease_id: str | None = None) -> None:
-        """Send the driver what is in no receipt: of this turn, which was cut short, or of all."""
+        """Send the driver the unrecorded edits of one interrupted turn, or of all turns."""
+        store, run_id = self._store, self._run_id
         for clone in Clone.found_in(self.clones):
             with suppress(FileNotFoundError):  # its turn has ended just now
                 turn = clone.unsaved_turn()
-                if (
-                    turn
-                    and lease_id in (None, turn.lease_id)
-                    and self._store.find_run(self._run_id)
-                ):
+                if turn and lease_id in (None, turn.lease_id) and store.find_run(run_id):
                     [path] = (self._home / "mirror").iterdir()
                     clone.remove_stale_locks()
-                    keep_unsaved(
-                        clone, Mirror(path, self._run_id, self._store.payloads(self._run_id))
-                    )
+                    keep_unsaved(clone, Mirror(path, run_id, store.payloads(run_id)))
 
     def clear(self) -> None:
         self.keep_edits()
@@ -241,7 +237,7 @@ class WorkerFolders:
 
 
 def clean_up_dead_workers(store: Store) -> None:
-    """The benches that killed workers of this database have left on this machine."""
+    """Save the edits and remove the folders that this database's killed workers left here."""
     for about in Path(tempfile.gettempdir()).glob(f"handrail-*{_SUFFIX}/about"):
         with suppress(Timeout, OSError, ValueError, InputError, WorkspaceError):
             db, run_id = json.loads(about.read_text())

@@ -1,4 +1,4 @@
-"""Where runs are kept: LangGraph's checkpoints, and beside them the journal and the lock."""
+"""The database of runs: their checkpoints, journals and locks, in SQLite or Postgres."""
 
 from handrail.address import Address, Database, address_of
 from handrail.store.drivers import Driver

@@ -1,6 +1,7 @@
 """A run's checkpoints: one row of JSON for each, with the writes that led to it.
 
-A key that grows is never stored whole. Its value is the fold of its writes.
+A state key that grows, such as the ledger, is never stored whole. Its value is rebuilt by passing
+its writes through its reducer.
 """
 
 import json
@@ -34,42 +35,47 @@ _LATEST = (
     " ORDER BY number DESC LIMIT 1"
 )
 _BETWEEN = "FROM handrail_checkpoints WHERE run_id = ? AND number > ? AND number <= ?"
-_A_WAY_TO = "branch:to:"
+_EDGE_PREFIX = "branch:to:"
+_KEYS = {*blank_state(), "phase", "audit"}
 
 
 class Saved(NamedTuple):
+    """One stored checkpoint."""
+
     run_id: str
     number: int
     id: str
     step: int
     checkpoint: Json
-    """LangGraph's, but for the keys that grow."""
+    """LangGraph's checkpoint, without the keys that grow."""
     metadata: Json
 
     @property
     def has_ended(self) -> bool:
-        """Whether its invocation came to its end, and was not cut short."""
+        """Whether the graph's invocation reached its end here, and was not interrupted."""
         values = self.checkpoint["channel_values"]
         is_starting_or_sent = "__start__" in values or values.get("__pregel_tasks")
-        return ways_on(values) <= {"human"} and not is_starting_or_sent
+        return next_nodes(values) <= {"human"} and not is_starting_or_sent
 
 
-def ways_on(channel_values: Json) -> set[str]:
-    """The nodes that a checkpoint's edges lead to."""
-    return {key.removeprefix(_A_WAY_TO) for key in channel_values if key.startswith(_A_WAY_TO)}
+def next_nodes(channel_values: Json) -> set[str]:
+    """Return the nodes that would run next after a checkpoint."""
+    return {
+        key.removeprefix(_EDGE_PREFIX) for key in channel_values if key.startswith(_EDGE_PREFIX)
+    }
 
 
 class Checkpoints:
     def __init__(self, connection: Connection) -> None:
         self._use, self._mark_format = connection.use, cache(connection.mark_format)
         self.last_added: dict[str, str] = {}
-        """The id of that checkpoint, by run."""
+        """The id of the checkpoint that was added last, by run id."""
         self._unsaved: list[tuple[object, ...]] = []
         self._last_read: tuple[Saved, Json] | None = None
-        """So that reading a run again costs only what has been written since."""
+        """A cache, so that reading a run again costs only what has been written since."""
 
     def add(self, run_id: str, checkpoint: Json, metadata: Json, writes: Json) -> None:
-        """It is stored by the next `save`. `writes` are those to the keys that grow."""
+        """Queue a checkpoint for the next `save`. `writes` are the writes to the keys that grow."""
         step = checkpoint["channel_values"].get("step", 0)
         ledger = _dumped(writes["ledger"]) if writes.get("ledger") else None
         others = _dumped({key: write for key, write in writes.items() if key != "ledger"})
@@ -82,29 +88,34 @@ class Checkpoints:
         return not self._unsaved
 
     def save(self) -> None:
-        """All that were added, in one commit."""
+        """Store all the queued checkpoints in one commit."""
         if rows := self._unsaved:
             self._unsaved = []
             self._mark_format()
             with self._use() as sql:
-                places = ",".join(["(?,?,?,?,?,?)"] * len(rows))
-                sql.execute(_ADD + places, [value for row in rows for value in row])
+                placeholders = ",".join(["(?,?,?,?,?,?)"] * len(rows))
+                sql.execute(_ADD + placeholders, [value for row in rows for value in row])
 
     def latest(
         self, run_id: str, *, checkpoint_id: str | None = None, step: int | None = None
     ) -> Saved | None:
-        """Of all, or the one with this id, or the last before the turn after this step came in."""
+        """Return the run's last checkpoint, or the one with this id, or the last of this step."""
         with self._reading(run_id) as sql:
-            for number, its_id, its_step, body in sql.execute(
-                _LATEST, (run_id, checkpoint_id, step)
-            ):
+            if row := sql.execute(_LATEST, (run_id, checkpoint_id, step)).fetchone():
+                number, found_id, found_step, body = row
                 checkpoint, metadata = from_json(body)
-                _ = checkpoint["channel_values"].items(), metadata["step"]
-                return Saved(run_id, number, its_id, its_step, checkpoint, metadata)
+                _ = checkpoint["channel_values"].items(), metadata["step"]  # raise if damaged
+                return Saved(run_id, number, found_id, found_step, checkpoint, metadata)
         return None
 
+    def ids_in_step(self, run_id: str, step: int) -> list[str]:
+        """Return the ids of a step's checkpoints, oldest first."""
+        with self._use() as sql:
+            query = "SELECT id FROM handrail_checkpoints WHERE run_id = ? AND step = ?"
+            return [each for (each,) in sql.execute(f"{query} ORDER BY number", (run_id, step))]
+
     def view(self, saved: Saved | None, kind: type[StateView] = StateView) -> StateView:
-        """The state at a checkpoint. With none, that of a run which has not begun."""
+        """Return the state at a checkpoint, or a blank state if there is no checkpoint."""
         if saved is None:
             return StateView(blank_state())
         values = saved.checkpoint["channel_values"]
@@ -116,7 +127,7 @@ class Checkpoints:
         return view
 
     def grown(self, saved: Saved) -> Json:
-        """The keys that grow, at a checkpoint."""
+        """Return the values, at a checkpoint, of the keys that grow."""
         after, values = self._head_start(saved)
         with self._reading(saved.run_id) as sql:
             query = f"SELECT ledger, writes {_BETWEEN} ORDER BY number"
@@ -132,14 +143,13 @@ class Checkpoints:
         return values
 
     def ledger(self, run_id: str, after: int = 0) -> tuple[int, list[Json]]:
-        """The entries since a checkpoint's number, and the number to go on from."""
+        """Return the latest checkpoint's number, and the ledger entries since number `after`."""
         if (saved := self.latest(run_id)) is None:
             return after, []
         with self._reading(run_id) as sql:
             query = f"SELECT ledger {_BETWEEN} AND ledger IS NOT NULL ORDER BY number"
-            written = _parsed(
-                [text for (text,) in sql.execute(query, (run_id, after, saved.number))]
-            )
+            rows = sql.execute(query, (run_id, after, saved.number))
+            written = _parsed([text for (text,) in rows])
             return saved.number, [entry for entries in written for entry in entries]
 
     def last_entry(self, run_id: str) -> Json | None:
@@ -156,6 +166,7 @@ class Checkpoints:
             sql.execute("DELETE FROM handrail_checkpoints WHERE run_id = ?", (run_id,))
 
     def _head_start(self, saved: Saved) -> tuple[int, Json]:
+        """Return a checkpoint number and the values at it, from the cache if that is usable."""
         if last_read := self._last_read:
             before, values = last_read
             with self._use() as sql:  # the run may have been removed, and begun anew
@@ -171,9 +182,6 @@ class Checkpoints:
             yield sql
 
 
-_KEYS = {*blank_state(), "phase", "audit"}
-
-
 @contextmanager
 def _or_damaged(run_id: str) -> Iterator[None]:
     try:
@@ -183,7 +191,7 @@ def _or_damaged(run_id: str) -> Iterator[None]:
 
 
 def _dumped(value: object) -> str:
-    """A lone surrogate, as in the name of a file that is not UTF-8, is stored as `?`."""
+    """Return compact JSON. A lone surrogate, as in a file name that is not UTF-8, becomes `?`."""
     text = json.dumps(value, ensure_ascii=False, separators=(",", ":"))
     return text.encode(errors="replace").decode()
 

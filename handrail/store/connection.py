@@ -1,4 +1,4 @@
-"""What the store needs of a database. Its SQL is what SQLite and Postgres have in common."""
+"""The interface between the store and a database. The store's SQL runs on SQLite and Postgres."""
 
 import threading
 from abc import ABC, abstractmethod
@@ -17,10 +17,10 @@ FORMAT = 2
 """Format 1 has the same tables. Its ledger entries are migrated as they are read."""
 LOCKED_SECONDS = 15
 """How long another process may keep the database locked before the run stops."""
-SECONDS_FOR_A_LOOK = 0.2
-"""Another process may hold a run's lock for this long, just to see whether it is free."""
+LOCK_PROBE_SECONDS = 0.2
+"""How long to wait for a run's lock, which another process may take just to see if it is free."""
 SECONDS_TO_COME_BACK = 60
-"""How long a server that has gone away in mid-run is waited for."""
+"""How long to wait for a server that goes down during a run."""
 _LONGEST_KEY = 200
 
 
@@ -37,40 +37,43 @@ class Sql(Protocol):
 
 
 class Connection(ABC):
-    """After one failure all fail, so the database is left just as a kill would leave it.
+    """A connection to one database, which threads share.
 
-    Only a worker's `recovers`. It holds no lock, and a failure costs it just the turn that met it.
+    After one failure every later use fails, so the database is left as a kill would leave it. The
+    exception is a worker's connection, which `recovers`: it holds no lock, and a failure costs only
+    the turn that met it.
     """
 
     address: Address | None
     up_since: object = None
-    """When its server was started, if it has one."""
+    """When the database server was started. None if there is no server."""
 
     def __init__(self, *, recovers: bool) -> None:
         self.failure: str | None = None
         self._recovers, self._must_be_durable = recovers, False
         self._lock = threading.RLock()
-        self._inside: Sql | None = None
+        self._current: Sql | None = None
 
     @contextmanager
     def use(self, *, alone_in: str | None = None) -> Iterator[Sql]:
-        """For one write, or for reading. Inside another `use`, it is part of that one.
+        """Hold the connection for one write, or for reading. A nested `use` joins the outer one.
 
-        With `alone_in`, it is one transaction, and no other such for that run overlaps it.
+        With a run id as `alone_in`, the block is one transaction, which excludes every other such
+        transaction for that run.
         """
         with self._lock:
-            if self._inside:
-                yield self._inside
+            if self._current:
+                yield self._current
                 return
             if self.failure:
                 raise StorageError(self.failure)
             try:
-                with self._use(alone_in) as self._inside:
-                    yield self._inside
+                with self._use(alone_in) as self._current:
+                    yield self._current
             except (JSONDecodeError, UnicodeDecodeError, ValidationError) as error:
                 raise StorageError(f"{self} is damaged: a row cannot be read") from error
             finally:
-                self._inside = None
+                self._current = None
 
     def close(self) -> None:
         with self._lock:
@@ -78,13 +81,13 @@ class Connection(ABC):
             self._close()
 
     def make_durable(self) -> None:
-        """Inside a `use`: have its commit, and all before it, outlast a power cut."""
+        """Make the commit of the current `use`, and all earlier commits, survive a power cut."""
         self._must_be_durable = True
 
-    def is_held(self, run_id: str) -> bool:
-        """Whether anybody has the run's lock."""
-        with self.holding(run_id) as is_ours:
-            return not is_ours
+    def is_run_locked(self, run_id: str) -> bool:
+        """Return whether any process has the run's lock."""
+        with self.run_lock(run_id) as is_acquired:
+            return not is_acquired
 
     def __str__(self) -> str:
         return str(self.address or "in memory")
@@ -95,15 +98,15 @@ class Connection(ABC):
 
     @abstractmethod
     def mark_format(self) -> None:
-        """Raise the database's format to ours, so that an older release refuses what we write."""
+        """Update the database's format number, so that an older release refuses what we write."""
 
     @abstractmethod
     def insert(self, statement: str, values: Sequence[Any]) -> int:
-        """Gives the new row's `number`."""
+        """Run an INSERT, and return the new row's `number`."""
 
     @abstractmethod
-    def holding(self, run_id: str) -> AbstractContextManager[bool]:
-        """Whether the run's lock could be taken. It dies with this process."""
+    def run_lock(self, run_id: str) -> AbstractContextManager[bool]:
+        """Try to take the run's lock, and yield whether that worked. It ends with the process."""
 
     @abstractmethod
     def _use(self, alone_in: str | None) -> AbstractContextManager[Sql]: ...
@@ -121,5 +124,5 @@ def require_known_format(address: Address, version: int) -> None:
 
 
 def as_key(name: str) -> str:
-    """A turn's id can be too long for a row of a Postgres index, or for an id in Temporal."""
+    """Return the name, or its hash if it is too long for a Postgres index or a Temporal id."""
     return name if len(name) <= _LONGEST_KEY else sha256(name.encode()).hexdigest()

@@ -1,4 +1,7 @@
-"""Who drives a run. The lock dies with its process; the row stays until it is tidied up after."""
+"""The lock of each run, and the table of the processes that drive runs.
+
+A lock ends with its process. A row stays until someone has cleaned up after that process.
+"""
 
 import os
 import socket
@@ -21,24 +24,26 @@ CREATE TABLE IF NOT EXISTS handrail_drivers (
 
 
 class Driver(NamedTuple):
+    """A process that drives a run, or that did so and has not been cleaned up after."""
+
     mark: str
-    """What the processes that it starts carry."""
+    """A unique id, which the processes that this driver starts have in their environment."""
     run_id: str
     pid: int
     host: str
     since: str
     temp: str
     db: str
-    """Where a SQLite file was, so that a copy of it does not pass a live driver off as dead."""
+    """The SQLite file's path, so that a live driver does not look dead in a copy of the file."""
 
     @property
     def home(self) -> Path:
-        """Where its clones are."""
+        """The folder that holds the driver's clones."""
         return Path(self.temp, f"handrail-{Path(self.mark).name}")
 
     @property
     def is_elsewhere(self) -> bool:
-        """Whether only a process of another user or on another machine could tidy up after it."""
+        """Whether the driver is another user's or on another machine, so we cannot clean it up."""
         try:
             return self.home.lstat().st_uid != os.geteuid()
         except OSError:
@@ -53,21 +58,20 @@ _COLUMNS = ", ".join(Driver._fields)
 
 class Drivers:
     def __init__(self, connection: Connection) -> None:
-        self._use, self._holding = connection.use, connection.holding
-        self._is_held = connection.is_held
+        self._connection, self._use = connection, connection.use
         self._db = str(connection.address) if isinstance(connection.address, Path) else ""
 
     @contextmanager
     def lock(self, run_id: str) -> Iterator[None]:
-        """Raises `RunBusy`. LangGraph locks no thread itself."""
-        with self._holding(run_id) as is_ours:
-            if not is_ours:
+        """Hold the run's lock, or raise `RunBusy`. LangGraph has no such lock of its own."""
+        with self._connection.run_lock(run_id) as is_acquired:
+            if not is_acquired:
                 holder = "".join(f", by {driver}" for driver in self.of(run_id)[-1:])
                 raise RunBusy(f"run {run_id!r} is already being driven{holder}")
             yield
 
     def is_driven(self, run_id: str) -> bool:
-        return self._is_held(run_id)
+        return self._connection.is_run_locked(run_id)
 
     def add(self, run_id: str, mark: str) -> Driver:
         since = f"{datetime.now().astimezone():%Y-%m-%d %H:%M:%S %Z}"
@@ -84,7 +88,7 @@ class Drivers:
             sql.execute("DELETE FROM handrail_drivers WHERE mark = ?", (driver.mark,))
 
     def of(self, run_id: str | None = None) -> list[Driver]:
-        """Oldest first: those of one run, or of all."""
+        """Return the drivers of one run, or of all runs, oldest first."""
         with self._use() as sql:
             rows = sql.execute(
                 f"SELECT {_COLUMNS} FROM handrail_drivers"
@@ -100,7 +104,7 @@ class Drivers:
             )
 
     def stops(self, driver: Driver) -> int:
-        """How often it has been asked to stop."""
+        """Return how many times the driver has been asked to stop."""
         with self._use() as sql:
             rows = sql.execute("SELECT stops FROM handrail_drivers WHERE mark = ?", (driver.mark,))
             return sum(stops for (stops,) in rows)

@@ -1,4 +1,4 @@
-"""The files that handrail writes: private, written whole or not at all, and locked."""
+"""Helpers for the files that handrail writes: private modes, atomic writes and lock files."""
 
 import errno
 import fcntl
@@ -14,8 +14,9 @@ from filelock import FileLock, Timeout
 from handrail.address import OWN_FOLDER
 
 PRIVATE_FILE, PRIVATE_FOLDER = 0o600, 0o700
-_SQLITE = b"SQLite format 3"
-_SQLITE_SUFFIXES = ("", "-wal", "-shm")
+_SQLITE_HEADER = b"SQLite format 3"
+SQLITE_SUFFIXES = ("", "-wal", "-shm")
+"""The endings of a SQLite database's files: itself, its log and the log's index."""
 
 
 def make_private(path: Path) -> None:
@@ -33,7 +34,7 @@ def make_private_folder(folder: Path) -> None:
 
 
 def make_room_for(path: Path) -> None:
-    """Make the folder that `path` goes in. handrail's own is private, and git ignores it."""
+    """Create the folder that `path` goes in. A `.handrail` folder is private and git-ignored."""
     if path.parent.name != OWN_FOLDER:
         path.parent.mkdir(parents=True, exist_ok=True)
         return
@@ -43,63 +44,66 @@ def make_room_for(path: Path) -> None:
 
 
 def is_part_of_a_database(path: Path) -> bool:
-    """Whether writing to this path would destroy a SQLite database."""
+    """Return whether writing to this path would destroy a SQLite database."""
     path = path.resolve()
-    for main in {Path(str(path).removesuffix(suffix)) for suffix in _SQLITE_SUFFIXES}:
-        # Closing a file drops the locks that SQLite holds on it in this process.
+    for main in {Path(str(path).removesuffix(suffix)) for suffix in SQLITE_SUFFIXES}:
+        # Do not open a database that is in use: closing it would drop SQLite's locks on it.
         if Path(f"{main}-wal").exists():
             return True
         if main.is_file():
             with main.open("rb") as file:
-                if file.read(len(_SQLITE)) == _SQLITE:
+                if file.read(len(_SQLITE_HEADER)) == _SQLITE_HEADER:
                     return True
     return False
 
 
 def write_whole(path: Path, content: bytes, mode: int) -> None:
-    """Make or replace a file. After any failure, what was at `path` is as it was."""
+    """Create or replace a file atomically. After a failure, `path` is unchanged."""
     if path.exists() and not path.is_file():  # a pipe or a terminal must not be replaced
         path.write_bytes(content)
         return
-    with _draft_for(target := path.resolve(), content, mode) as draft:
+    with _temp_file_for(target := path.resolve(), content, mode) as temp:
         if target.exists() and not os.access(target, os.W_OK):
             raise OSError(errno.EACCES, os.strerror(errno.EACCES))
-        draft.replace(target)
+        temp.replace(target)
 
 
 def write_new(path: Path, content: bytes) -> None:
-    """Make a file, whole or not at all. Raises `FileExistsError` if `path` is taken."""
-    with _draft_for(path, content, None) as draft:
+    """Create a file atomically. Raise `FileExistsError` if `path` exists."""
+    with _temp_file_for(path, content, None) as temp:
         try:
-            os.link(draft, path)
-        except OSError:  # it is taken, or this file system has no hard links
+            os.link(temp, path)
+        except OSError:  # the path exists, or this file system has no hard links
             path.touch(exist_ok=False)
-            draft.replace(path)
+            temp.replace(path)
 
 
 @contextmanager
-def _draft_for(path: Path, content: bytes, mode: int | None) -> Iterator[Path]:
-    """A finished file beside `path`. With no mode, it has the usual one. Errors name `path`."""
-    draft = path.with_name(f".handrail-{secrets.token_hex(8)}")
+def _temp_file_for(path: Path, content: bytes, mode: int | None) -> Iterator[Path]:
+    """Yield a temporary file beside `path` that has the content. An `OSError` names `path`.
+
+    If `mode` is None, the file has the default mode.
+    """
+    temp = path.with_name(f".handrail-{secrets.token_hex(8)}")
     try:
-        draft.touch(0o666 if mode is None else PRIVATE_FILE, exist_ok=False)
-        with draft.open("wb") as file:
+        temp.touch(0o666 if mode is None else PRIVATE_FILE, exist_ok=False)
+        with temp.open("wb") as file:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())  # some file systems report a full disk only now
         if mode not in (None, PRIVATE_FILE):
-            draft.chmod(mode)
-        yield draft
+            temp.chmod(mode)
+        yield temp
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from None
     finally:
         with suppress(OSError):
-            draft.unlink()
+            temp.unlink()
 
 
 @contextmanager
 def locking(path: Path, seconds: float, keep: Callable[[], bool] = lambda: False) -> Iterator[bool]:
-    """Gives whether the lock was taken in time. Its file is then removed, unless `keep` says so."""
+    """Yield whether the lock was taken in time. Afterwards, remove its file unless `keep()`."""
     lock = FileLock(path, mode=PRIVATE_FILE, thread_local=False)
     with suppress(Timeout):
         lock.acquire(timeout=seconds)
@@ -109,8 +113,8 @@ def locking(path: Path, seconds: float, keep: Callable[[], bool] = lambda: False
     try:
         yield True
     finally:
-        # Removed while it is held. Whoever then locks the removed file is made by filelock to try
-        # again on a new one, so two can never hold the same name.
+        # Remove the file while holding it. If another process then locks the removed file,
+        # filelock makes it try again on a new one, so two never hold the same name.
         with suppress(OSError):
             if not keep():
                 path.unlink()
@@ -118,10 +122,10 @@ def locking(path: Path, seconds: float, keep: Callable[[], bool] = lambda: False
 
 
 def is_locked(path: Path) -> bool:
-    """It needs no write access, and any number of processes can ask at once."""
+    """Return whether a lock file is held. This needs no write access, and blocks no other check."""
     try:
         file = os.open(path, os.O_RDONLY)
-    except (FileNotFoundError, PermissionError):  # a live driver's database is as private as this
+    except (FileNotFoundError, PermissionError):  # the database is as private as its lock
         return False
     try:
         fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)

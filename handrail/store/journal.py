@@ -1,7 +1,7 @@
-"""The journal stands beside the checkpoints and never rewinds.
+"""The journal: a record of what has really happened in a run, which is never rewound.
 
-It holds what has really happened, written before the graph sees it: open reservations, charges, the
-clock, people's answers, and the receipt of every finished lease.
+It holds open reservations, charges, the clock, people's answers and the result of every finished
+lease. Each is written before the graph sees it, so it survives a crash between checkpoints.
 """
 
 import json
@@ -42,34 +42,35 @@ CREATE TABLE IF NOT EXISTS handrail_answers (
     UNIQUE (run_id, question_id)
 );
 """
-_CLOCK = "SELECT seconds FROM handrail_clocks WHERE run_id = ?"
 _BILLED = "run_id, lease_id, task_id, role, tokens, usd"
 _CHARGE = f"INSERT INTO handrail_charges ({_BILLED}, basis, note)"
 
 
 class Payer(NamedTuple):
+    """The turn that a reservation or a charge belongs to."""
+
     lease_id: str
     task_id: str
     role: str
     ticket: str = ""
-    """Of the order that a worker has the turn under. Empty in the driver's own process."""
+    """On a worker, the ticket of the turn's order. It is empty in the driver's own process."""
 
 
 class Reserved(NamedTuple):
     payer: Payer
     usage: Usage
     is_stuck: bool
-    """Whether it can bring no refund while its turn waits for one."""
+    """Whether its turn is waiting for budget, so that no refund can come from it meanwhile."""
 
 
-@lru_cache(maxsize=4096)  # each reservation reads all the others again
+@lru_cache(maxsize=4096)  # making a reservation reads all the open ones again
 def _reserved(row: tuple[Any, ...]) -> Reserved:
     *payer, tokens, usd, is_stuck = row
     return Reserved(Payer(*payer), Usage(tokens=tokens, usd=usd), bool(is_stuck))
 
 
 class Journal:
-    """One run's part of it."""
+    """The journal of one run."""
 
     def __init__(
         self,
@@ -81,9 +82,9 @@ class Journal:
         self._run_id, self._on_record = run_id, on_record
 
     def alone(self) -> AbstractContextManager[Sql]:
-        """One transaction, during which no other process reserves or charges.
+        """Return a transaction during which no other process reserves or charges for this run.
 
-        So a reservation is atomic, and charges are committed in the order of their numbers.
+        This makes a reservation atomic, and commits charges in the order of their numbers.
         """
         return self._use(alone_in=self._run_id)
 
@@ -108,8 +109,11 @@ class Journal:
             sql.execute(query, (is_stuck, reservation))
 
     def release(self, payer: Payer, reservation: int) -> bool:
-        """Do it `alone`, with its charge. False if it has been charged as abandoned."""
-        with self._use() as sql:  # SQLite may have given its number to another since
+        """Remove a reservation. Return False if it was already charged as abandoned.
+
+        Call this inside `alone`, together with the `charge` that replaces the reservation.
+        """
+        with self._use() as sql:  # match the ticket too, as SQLite reuses row numbers
             query = "DELETE FROM handrail_reservations WHERE number = ? AND ticket = ?"
             return bool(sql.execute(query, (reservation, payer.ticket)).rowcount)
 
@@ -119,14 +123,14 @@ class Journal:
             sql.execute(f"{_CHARGE} VALUES (?,?,?,?,?,?,?,?)", row)
 
     def charge_abandoned(self, ticket: str = "") -> None:
-        """A dead process's open reservations may have been spent, so they count in full."""
-        theirs = "FROM handrail_reservations WHERE run_id = ? AND ticket = ?"
+        """Charge a dead process's open reservations in full, because they may have been spent."""
+        abandoned = "FROM handrail_reservations WHERE run_id = ? AND ticket = ?"
         with self.alone() as sql:
             if sql.execute(
-                f"{_CHARGE} SELECT {_BILLED}, 'uncertain', '' {theirs} ORDER BY number",
+                f"{_CHARGE} SELECT {_BILLED}, 'uncertain', '' {abandoned} ORDER BY number",
                 (self._run_id, ticket),
             ).rowcount:
-                sql.execute(f"DELETE {theirs}", (self._run_id, ticket))
+                sql.execute(f"DELETE {abandoned}", (self._run_id, ticket))
 
     def charges(self, after: int = 0) -> list[Charge]:
         with self._use() as sql:
@@ -148,7 +152,7 @@ class Journal:
         ]
 
     def clock(self, seconds: float) -> float:
-        """Note how long the run has been driven, and return the most that was ever noted."""
+        """Store how long the run has been driven, and return the largest value ever stored."""
         with self._use() as sql:
             sql.execute(
                 "INSERT INTO handrail_clocks VALUES (?,?)"
@@ -158,13 +162,13 @@ class Journal:
         return seconds
 
     def seconds(self) -> float:
-        """As the clock last noted them."""
+        """Return the seconds that `clock` last stored."""
         with self._use() as sql:
-            rows = sql.execute(_CLOCK, (self._run_id,))
-            return float(sum(seconds for (seconds,) in rows))
+            query = "SELECT seconds FROM handrail_clocks WHERE run_id = ?"
+            return float(sum(seconds for (seconds,) in sql.execute(query, (self._run_id,))))
 
     def begin(self, lease_id: str) -> None:
-        """Note that its agent has started."""
+        """Record that the lease's agent has started."""
         with self._use() as sql:
             row = (self._run_id, as_key(lease_id))
             sql.execute("INSERT INTO handrail_starts VALUES (?,?) ON CONFLICT DO NOTHING", row)
@@ -175,6 +179,7 @@ class Journal:
             return sql.execute(query, (self._run_id, as_key(lease_id))).fetchone() is not None
 
     def record(self, finished: Finished) -> None:
+        """Store the result of a finished lease, so that it survives even a power cut."""
         body = json.dumps(finished.to_json(), ensure_ascii=False, separators=(",", ":"))
         with self._use() as sql:
             sql.execute(
@@ -196,31 +201,31 @@ class Journal:
         return found if isinstance(found, Finished) else None
 
     def answer(self, answers: dict[str, str]) -> None:
-        """All or none. A first answer stands, since the driver may have read it already."""
+        """Store all the answers or none. A stored answer is final: the driver may have read it."""
         if not answers:
             return
         with self.alone() as sql:
             self._connection.make_durable()
-            given = self.answers(answers)
+            stored = self.answers(answers)
             for question_id, text in answers.items():
-                if question_id not in given:
+                if question_id not in stored:
                     sql.execute(
                         "INSERT INTO handrail_answers (run_id, question_id, text) VALUES (?,?,?)",
                         (self._run_id, as_key(question_id), json.dumps(text)),  # it may hold a NUL
                     )
-                elif given[question_id] != text:
+                elif stored[question_id] != text:
                     raise InputError(f"question {question_id!r} has an answer already")
 
     def answers(self, question_ids: Collection[str]) -> dict[str, str]:
-        """Those that have been given to these questions, in the order given."""
-        if not (asked := {as_key(name): name for name in question_ids}):
+        """Return the stored answers to these questions, oldest first."""
+        if not (ids_by_key := {as_key(name): name for name in question_ids}):
             return {}
         with self._use() as sql:
             rows = sql.execute(
                 "SELECT question_id, text FROM handrail_answers WHERE run_id = ? ORDER BY number",
                 (self._run_id,),
             )
-            return {asked[key]: json.loads(text) for key, text in rows if key in asked}
+            return {ids_by_key[key]: json.loads(text) for key, text in rows if key in ids_by_key}
 
     def _billed(self, payer: Payer, usage: Usage) -> tuple[object, ...]:
         return self._run_id, payer.lease_id, payer.task_id, payer.role, usage.tokens, usage.usd

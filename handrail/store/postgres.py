@@ -1,7 +1,7 @@
-"""A Postgres database, over one connection.
+"""The store's connection to a Postgres database.
 
-A driver's advisory lock and all of its writes go through that one, and it is never opened again.
-So the server itself sees to it that a driver which has lost its lock writes nothing more.
+A driver's advisory lock and all its writes use one connection, which is never reopened. So the
+server itself ensures that a driver that has lost its lock writes nothing more.
 """
 
 import logging
@@ -22,8 +22,8 @@ from handrail.address import PostgresUrl
 from handrail.errors import InputError, StorageError
 from handrail.store.connection import (
     FORMAT,
+    LOCK_PROBE_SECONDS,
     LOCKED_SECONDS,
-    SECONDS_FOR_A_LOOK,
     SECONDS_TO_COME_BACK,
     Connection,
     Rows,
@@ -31,7 +31,7 @@ from handrail.store.connection import (
     require_known_format,
 )
 
-_UNLESS_GIVEN = {
+_DEFAULT_OPTIONS = {
     "fallback_application_name": "handrail",
     "keepalives_idle": "10",
     "keepalives_interval": "5",
@@ -44,12 +44,14 @@ SET lock_timeout = '{LOCKED_SECONDS}s';
 -- The lock of a driver whose machine has vanished is free in 25 s, and not in two hours.
 SET tcp_keepalives_idle = 10; SET tcp_keepalives_interval = 5; SET tcp_keepalives_count = 3;
 SET tcp_user_timeout = 25000;
--- Each reservation must see those that were made while it waited for its turn.
+-- A reservation must see the reservations that were made while it waited for the lock.
 SET default_transaction_isolation = 'read committed';
 """
-# One that freezes while it reserves must not hold up the others.
-_OF_A_WORKER = "SET idle_in_transaction_session_timeout = '5s'"
-_ABOUT = (
+# A worker that freezes while it reserves must not block the other workers.
+_WORKER_SETTINGS = "SET idle_in_transaction_session_timeout = '5s'"
+_FORMAT_TABLE = "CREATE TABLE IF NOT EXISTS handrail_format (version INTEGER PRIMARY KEY);"
+_MARK_FORMAT = f"INSERT INTO handrail_format VALUES ({FORMAT}) ON CONFLICT DO NOTHING"
+_SERVER_INFO = (
     "SELECT current_schema(), current_setting('server_encoding'), pg_postmaster_start_time(),"
     " to_regclass('handrail_format') IS NOT NULL"
 )
@@ -68,20 +70,21 @@ class Postgres(Connection):
         self._held: set[str] = set()
         self._down_since = math.inf
         secrets.remember("HANDRAIL_DB", url.whole, url.passwords)
-        with ExitStack() as unless_usable:
+        with ExitStack() as on_failure:
             try:
-                self._raw = unless_usable.enter_context(self._connect())
-                self._schema, encoding, self.up_since, has_tables = self._one(_ABOUT)
+                self._raw = on_failure.enter_context(self._connect())
+                self._schema, encoding, self.up_since, has_tables = self._fetch_one(_SERVER_INFO)
                 if encoding not in ("UTF8", "SQL_ASCII"):
                     raise InputError(f"{url} has the encoding {encoding}, and must have UTF8")
                 if not (has_tables or create):
                     raise InputError(f"{url} holds no run")
                 if not has_tables:
-                    self._make(tables)
-                require_known_format(url, self._one("SELECT max(version) FROM handrail_format")[0])
+                    self._create_tables(tables)
+                [version] = self._fetch_one("SELECT max(version) FROM handrail_format")
+                require_known_format(url, version)
             except psycopg.Error as error:
                 raise InputError(f"cannot use {url}: {self._cause(error)}") from None
-            unless_usable.pop_all()
+            on_failure.pop_all()
 
     def execute(self, statement: str, values: Sequence[Any] = (), /) -> Rows:
         if statement not in self._cursors:
@@ -91,48 +94,49 @@ class Postgres(Connection):
 
     def mark_format(self) -> None:
         with self.use() as sql:
-            sql.execute(f"INSERT INTO handrail_format VALUES ({FORMAT}) ON CONFLICT DO NOTHING")
+            sql.execute(_MARK_FORMAT)
 
     def insert(self, statement: str, values: Sequence[Any]) -> int:
         with self.use():
-            return int(self._one(f"{statement} RETURNING number", *values)[0])
+            return int(self._fetch_one(f"{statement} RETURNING number", *values)[0])
 
     @contextmanager
-    def holding(self, run_id: str) -> Iterator[bool]:
-        deadline = time.monotonic() + SECONDS_FOR_A_LOOK
-        while not (is_ours := self._try_lock(run_id)) and time.monotonic() < deadline:
-            time.sleep(SECONDS_FOR_A_LOOK / 10)
+    def run_lock(self, run_id: str) -> Iterator[bool]:
+        deadline = time.monotonic() + LOCK_PROBE_SECONDS
+        while not (is_acquired := self._try_lock(run_id)) and time.monotonic() < deadline:
+            time.sleep(LOCK_PROBE_SECONDS / 10)
         try:
-            yield is_ours
+            yield is_acquired
         finally:
-            if is_ours:
+            if is_acquired:
                 with suppress(StorageError), self.use():
                     self._held.remove(run_id)
-                    self._one("SELECT pg_advisory_unlock(?)", self._key("driver", run_id))
+                    self._fetch_one("SELECT pg_advisory_unlock(?)", self._lock_id("driver", run_id))
 
     def _try_lock(self, run_id: str) -> bool:
         with self.use():
             if run_id in self._held:  # Postgres would grant it to this connection again
                 return False
-            [is_ours] = self._one("SELECT pg_try_advisory_lock(?)", self._key("driver", run_id))
-            if is_ours:
+            key = self._lock_id("driver", run_id)
+            [is_acquired] = self._fetch_one("SELECT pg_try_advisory_lock(?)", key)
+            if is_acquired:
                 self._held.add(run_id)
-            return bool(is_ours)
+            return bool(is_acquired)
 
     @contextmanager
     def _use(self, alone_in: str | None) -> Iterator[Sql]:
         try:
             if self._recovers:
-                self._revive()
-            with nullcontext() if alone_in is None else self._alone("journal", alone_in):
+                self._reconnect()
+            with nullcontext() if alone_in is None else self._exclusive("journal", alone_in):
                 yield self
         except psycopg.Error as error:
             raise self._failed(f"{self}: {self._cause(error)}") from None
 
     @contextmanager
-    def _alone(self, purpose: str, run_id: str) -> Iterator[None]:
+    def _exclusive(self, purpose: str, run_id: str) -> Iterator[None]:
         try:
-            key = self._key(purpose, run_id)
+            key = self._lock_id(purpose, run_id)
             self._raw.execute(f"BEGIN; SELECT pg_advisory_xact_lock({key})", prepare=False)
             yield
         except BaseException:
@@ -141,9 +145,9 @@ class Postgres(Connection):
             raise
         self._raw.commit()
 
-    def _revive(self) -> None:
-        """Before a statement and never after one, as nobody knows whether that was stored."""
-        # An idle connection has nothing to read, unless the server has said goodbye.
+    def _reconnect(self) -> None:
+        """Reconnect if needed, before a statement. Never retry one, as it may have been stored."""
+        # An idle connection has nothing to read, unless the server has closed it.
         while self._raw.closed or ready([self._raw.fileno()], timeout=0):
             self._raw.close()
             try:
@@ -161,33 +165,30 @@ class Postgres(Connection):
 
     def _connect(self) -> psycopg.Connection[Any]:
         timeout = {"connect_timeout": os.environ.get("PGCONNECT_TIMEOUT", _SECONDS_TO_CONNECT)}
-        given: Any = _UNLESS_GIVEN | timeout | conninfo_to_dict(self.address.whole)
-        raw = psycopg.connect(autocommit=True, **given | {"client_encoding": "UTF8"})
+        options: Any = _DEFAULT_OPTIONS | timeout | conninfo_to_dict(self.address.whole)
+        raw = psycopg.connect(autocommit=True, **options | {"client_encoding": "UTF8"})
         self._cursors: dict[str, tuple[psycopg.Cursor[Any], str]] = {}
-        """One that is given the same query again takes a third less CPU than a new one."""
-        raw.execute(_SETTINGS + _OF_A_WORKER * self._recovers)
+        """A cursor for each statement. Reusing one takes a third less CPU than making a new one."""
+        raw.execute(_SETTINGS + _WORKER_SETTINGS if self._recovers else _SETTINGS)
         return raw
 
-    def _make(self, tables: str) -> None:
-        with self._alone("tables", ""):  # two at once would both get past `IF NOT EXISTS`
+    def _create_tables(self, tables: str) -> None:
+        with self._exclusive("tables", ""):  # or two processes could both pass `IF NOT EXISTS`
             number = "number BIGINT GENERATED ALWAYS AS IDENTITY PRIMARY KEY"
             self._raw.execute(tables.format(number=number))
-            self._raw.execute(
-                "CREATE TABLE IF NOT EXISTS handrail_format (version INTEGER PRIMARY KEY);"
-                f"INSERT INTO handrail_format VALUES ({FORMAT}) ON CONFLICT DO NOTHING"
-            )
+            self._raw.execute(_FORMAT_TABLE + _MARK_FORMAT)
 
-    def _one(self, statement: str, *values: object) -> Any:
+    def _fetch_one(self, statement: str, *values: object) -> Any:
         return self.execute(statement, values).fetchone()
 
-    def _key(self, purpose: str, run_id: str) -> int:
-        """Advisory locks are shared by all the schemas of a database."""
+    def _lock_id(self, purpose: str, run_id: str) -> int:
+        """Return an advisory lock's key. It includes the schema, as all schemas share the locks."""
         name = f"handrail {self._schema} {purpose} {run_id}".encode(errors="replace")
         return int.from_bytes(blake2b(name, digest_size=8).digest(), signed=True)
 
     def _cause(self, error: psycopg.Error) -> str:
-        said = error.diag.message_primary or str(error).strip().partition("\n")[0]
+        message = error.diag.message_primary or str(error).strip().partition("\n")[0]
         if isinstance(error, psycopg.ProgrammingError) and not error.sqlstate:
-            # libpq quotes the part of a URL that it cannot read.
-            return said.partition('"')[0].rstrip(": ")
-        return " ".join(said.split())
+            # libpq quotes the part of a URL that it cannot read, which may be a password.
+            return message.partition('"')[0].rstrip(": ")
+        return " ".join(message.split())

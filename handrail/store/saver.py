@@ -1,4 +1,4 @@
-"""The store as the LangGraph checkpointer of a team's graph."""
+"""The LangGraph checkpointer that keeps a team's graph in the store."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, cast
@@ -17,15 +17,15 @@ from langgraph.types import Send
 
 from handrail.models import Json, is_turn
 from handrail.state.stored import GROWING
-from handrail.store.checkpoints import Checkpoints, Saved, ways_on
+from handrail.store.checkpoints import Checkpoints, Saved, next_nodes
 
 
 class Saver(BaseCheckpointSaver[int]):
-    """A node's writes are stored with the checkpoint that they lead to, in one commit.
+    """Stores a node's writes together with the checkpoint that they lead to, in one commit.
 
-    That is enough because one node runs at a time, and any can be run again: all are pure but
-    `collect` and `finish`, whose effects the journal remembers. For the same reason, `batch_turns`
-    can store all that follows from a turn in one commit, just before either of those runs.
+    That is enough because one node runs at a time, and any node can run again: all are pure except
+    `collect` and `finish`, whose effects are in the journal. For the same reason, `batch_turns` can
+    store all that follows from a turn in one commit, just before one of those two nodes runs.
     """
 
     def __init__(self, checkpoints: Checkpoints, *, batch_turns: bool = False) -> None:
@@ -33,7 +33,7 @@ class Saver(BaseCheckpointSaver[int]):
         self._checkpoints, self._batch_turns = checkpoints, batch_turns
         self._is_in_turn = False
         self._written: dict[str, Json] = {}
-        """By run, what its latest node wrote to the keys that grow."""
+        """What the latest node wrote to the keys that grow, by run id."""
 
     def put_writes(
         self,
@@ -51,9 +51,9 @@ class Saver(BaseCheckpointSaver[int]):
         metadata: CheckpointMetadata,
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
-        run_id, given = _run_id(config), checkpoint["channel_values"]
-        # This leaves out LangGraph's snapshots too, which cost more to read than the writes do.
-        values = {key: value for key, value in given.items() if key not in GROWING}
+        run_id, channels = _run_id(config), checkpoint["channel_values"]
+        # This also drops LangGraph's snapshots of those keys, which are slower to read than writes.
+        values = {key: value for key, value in channels.items() if key not in GROWING}
         if values.get(TASKS):
             values[TASKS] = [[send.node, send.arg] for send in values[TASKS]]
         written, source = self._written.pop(run_id, {}), metadata["source"]
@@ -61,10 +61,10 @@ class Saver(BaseCheckpointSaver[int]):
             run_id,
             {**checkpoint, "channel_values": values},
             {"source": source, "step": metadata["step"]},
-            written if source == "loop" else {},  # new input discards a node that was cut short
+            written if source == "loop" else {},  # new input discards an interrupted node
         )
         self._is_in_turn |= any(map(is_turn, written.get("arrivals", ())))
-        self._is_in_turn &= ways_on(values).isdisjoint({"collect", "finish"})
+        self._is_in_turn &= next_nodes(values).isdisjoint({"collect", "finish"})
         if not (self._batch_turns and self._is_in_turn):
             self._checkpoints.save()
         return _config(run_id, checkpoint["id"])

@@ -1,4 +1,4 @@
-"""A SQLite database, in memory or in a file that is ours."""
+"""The store's connections to SQLite: a writable one, in a file or memory, and a read-only one."""
 
 import hashlib
 import os
@@ -14,16 +14,16 @@ from typing import Any, NoReturn
 
 from handrail.address import OWN_FOLDER
 from handrail.errors import InputError, StorageError
+from handrail.store import files
 from handrail.store.connection import (
     FORMAT,
+    LOCK_PROBE_SECONDS,
     LOCKED_SECONDS,
-    SECONDS_FOR_A_LOOK,
     Connection,
     Rows,
     Sql,
     require_known_format,
 )
-from handrail.store.files import PRIVATE_FILE, is_locked, locking, make_private, make_private_folder
 
 APPLICATION_ID = int.from_bytes(b"HRal")
 
@@ -31,8 +31,8 @@ _HEADER = (
     "SELECT application_id, user_version, (SELECT count(*) FROM sqlite_master)"
     " FROM pragma_application_id, pragma_user_version"
 )
-_WRITER_IS_MIDWAY = ("SQLITE_READONLY_RECOVERY", "SQLITE_READONLY_CANTINIT")
-"""What a reader that cannot write is told while a writer updates the log's index."""
+_WRITER_IS_BUSY = ("SQLITE_READONLY_RECOVERY", "SQLITE_READONLY_CANTINIT")
+"""The errors that a read-only reader gets while a writer updates the log's index."""
 
 
 class Sqlite(Connection):
@@ -43,23 +43,23 @@ class Sqlite(Connection):
     ) -> None:
         super().__init__(recovers=recovers)
         self.address = path
-        self._in_memory: dict[str, threading.Lock] = {}
-        with _or_unusable(path), ExitStack() as making:
+        self._memory_locks: dict[str, threading.Lock] = {}
+        with _or_unusable(path), ExitStack() as creation_lock:
             needs_tables = path is None or _is_new(path, create=create)
             if path and needs_tables:
-                make_private_folder(_locks_of(path))
+                files.make_private_folder(_locks_of(path))
                 # SQLite will not wait for its own lock while it switches a file to WAL.
-                making.enter_context(locking(_locks_of(path) / "new", seconds=-1))
+                creation_lock.enter_context(files.locking(_locks_of(path) / "new", seconds=-1))
                 with suppress(FileExistsError):  # SQLite gives its -wal and -shm the same mode
-                    path.touch(PRIVATE_FILE, exist_ok=False)
+                    path.touch(files.PRIVATE_FILE, exist_ok=False)
             if path:
                 _make_all_private(path)
             self.raw = _connect(path or ":memory:")
-            if path is None:  # it lasts as long as its team, which nobody closes
+            if path is None:  # a database in memory lives as long as its team, and is never closed
                 weakref.finalize(self, self.raw.close).atexit = False
             if needs_tables:
-                self._make(tables.format(number="number INTEGER PRIMARY KEY"))
-            # In WAL mode this loses nothing to a kill. What must outlast a power cut says so.
+                self._create_tables(tables.format(number="number INTEGER PRIMARY KEY"))
+            # In WAL mode a kill loses nothing. `make_durable` protects against a power cut.
             self.raw.execute("PRAGMA synchronous=NORMAL")
 
     def mark_format(self) -> None:
@@ -72,24 +72,24 @@ class Sqlite(Connection):
             return self.raw.execute(statement, values).lastrowid or 0
 
     @contextmanager
-    def holding(self, run_id: str) -> Iterator[bool]:
+    def run_lock(self, run_id: str) -> Iterator[bool]:
         with ExitStack() as held:
             if self.address is None:
-                lock = self._in_memory.setdefault(run_id, threading.Lock())
-                if is_ours := lock.acquire(timeout=SECONDS_FOR_A_LOOK):
+                lock = self._memory_locks.setdefault(run_id, threading.Lock())
+                if is_acquired := lock.acquire(timeout=LOCK_PROBE_SECONDS):
                     held.callback(lock.release)
             else:
                 try:
-                    make_private_folder((file := _lock_of(self.address, run_id)).parent)
-                    is_ours = held.enter_context(locking(file, SECONDS_FOR_A_LOOK))
+                    files.make_private_folder((file := _lock_of(self.address, run_id)).parent)
+                    is_acquired = held.enter_context(files.locking(file, LOCK_PROBE_SECONDS))
                 except OSError as error:
                     raise StorageError(f"cannot lock run {run_id!r}: {error}") from None
-            yield is_ours
+            yield is_acquired
 
-    def is_held(self, run_id: str) -> bool:
+    def is_run_locked(self, run_id: str) -> bool:
         if self.address is None:
-            return super().is_held(run_id)
-        return is_locked(_lock_of(self.address, run_id))
+            return super().is_run_locked(run_id)
+        return files.is_locked(_lock_of(self.address, run_id))
 
     @contextmanager
     def _use(self, alone_in: str | None) -> Iterator[Sql]:
@@ -109,14 +109,14 @@ class Sqlite(Connection):
 
     def _sync_log(self, path: Path) -> None:
         try:
-            # SQLite holds no lock on its log, so it loses none when this is closed.
+            # SQLite holds no lock on its log, so closing the file here drops none.
             with suppress(FileNotFoundError), _beside(path, "-wal").open("rb") as log:
                 os.fsync(log.fileno())
         except OSError as error:
             raise self._failed(f"{self}: {error.strerror}") from error
 
-    def _make(self, tables: str) -> None:
-        """The version goes in last, so that a file which a kill left half made is made again."""
+    def _create_tables(self, tables: str) -> None:
+        """Create the tables. The version is set last, so a file half made by a kill is redone."""
         raw = self.raw
         raw.execute("PRAGMA page_size = 8192")  # only two checkpoints would fit in one of 4,096
         raw.execute(f"PRAGMA application_id = {APPLICATION_ID}")
@@ -125,7 +125,7 @@ class Sqlite(Connection):
 
 
 class ReadOnlySqlite(Connection):
-    """Needs no write access to the file or its folder, and sees each commit of a live driver."""
+    """A connection that needs no write access, and still sees each commit of a live driver."""
 
     address: Path
 
@@ -134,20 +134,16 @@ class ReadOnlySqlite(Connection):
         self.address = path
         with _or_unusable(path):
             _is_new(path, create=False)
-        # Where it may, the last one to close folds the log into the file, and that can be this one.
-        self._reader = _Reader(path, may_fold_log=True)
+        # The last connection to close merges the log into the file, and that may be this one.
+        self._reader = _Reader(path, may_merge_log=True)
 
-    def mark_format(self) -> NoReturn:
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise StorageError(f"{self} is open only for reading")
 
-    def insert(self, statement: str, values: Sequence[Any]) -> int:
-        raise StorageError(f"{self} is open only for reading")
+    mark_format = insert = run_lock = _refuse
 
-    def holding(self, run_id: str) -> NoReturn:
-        raise StorageError(f"{self} is open only for reading")
-
-    def is_held(self, run_id: str) -> bool:
-        return is_locked(_lock_of(self.address, run_id))
+    def is_run_locked(self, run_id: str) -> bool:
+        return files.is_locked(_lock_of(self.address, run_id))
 
     @contextmanager
     def _use(self, alone_in: str | None) -> Iterator[Sql]:
@@ -163,12 +159,12 @@ class ReadOnlySqlite(Connection):
 def remove_free_locks(path: Path) -> None:
     """Remove the lock files that killed processes have left beside a database."""
     for file in _locks_of(path).glob("*"):
-        with suppress(OSError), locking(file, seconds=0):
+        with suppress(OSError), files.locking(file, seconds=0):
             pass
 
 
 @dataclass
-class _Fetched:
+class _FetchedRows:
     rows: list[Any]
     rowcount = -1
 
@@ -183,30 +179,30 @@ class _Fetched:
 
 
 class _Reader:
-    """Reads a file in WAL mode without making its -wal or its -shm.
+    """Reads a database in WAL mode without creating its -wal or -shm file.
 
-    SQLite's locks live in the -shm. Where there is none, nobody is writing, so the file is read
-    with no lock. If a writer turns out to have come meanwhile, the query is run again.
+    SQLite keeps its locks in the -shm file. If there is none, nobody is writing, so the database is
+    read with no lock. If a writer turns out to have started meanwhile, the query is run again.
     """
 
-    def __init__(self, path: Path, *, may_fold_log: bool) -> None:
-        self._path, self._mode = path, "rw" if may_fold_log else "ro"
+    def __init__(self, path: Path, *, may_merge_log: bool) -> None:
+        self._path, self._mode = path, "rw" if may_merge_log else "ro"
         self._raw: sqlite3.Connection | None = None
-        self._unlocked_at: object = None
-        """How the files looked when they were opened, if that was with no lock."""
+        self._unlocked_stamps: object = None
+        """The files' stamps when they were opened, if they were opened with no lock."""
 
     def execute(self, statement: str, values: Sequence[Any] = (), /) -> Rows:
         deadline = time.monotonic() + LOCKED_SECONDS
         while True:
-            before = self._look()
+            before = self._stamps()
             try:
                 rows = (self._raw or self._open()).execute(statement, values).fetchall()
                 if not self._is_stale():
-                    return _Fetched(rows)
+                    return _FetchedRows(rows)
             except sqlite3.Error as error:
-                is_midway = getattr(error, "sqlite_errorname", "") in _WRITER_IS_MIDWAY
-                may_pass = is_midway or self._is_stale() or self._look() != before
-                if not may_pass or time.monotonic() > deadline:
+                is_busy = getattr(error, "sqlite_errorname", "") in _WRITER_IS_BUSY
+                is_transient = is_busy or self._is_stale() or self._stamps() != before
+                if not is_transient or time.monotonic() > deadline:
                     raise
                 time.sleep(0.005)
             self.close()
@@ -214,32 +210,32 @@ class _Reader:
     def close(self) -> None:
         if self._raw:
             self._raw.close()
-        self._raw = self._unlocked_at = None
+        self._raw = self._unlocked_stamps = None
 
     def _open(self) -> sqlite3.Connection:
-        uri, (_, log, index) = self._path.as_uri(), (look := self._look())
+        uri, (_, log, index) = self._path.as_uri(), (stamps := self._stamps())
         if log is None:
-            self._raw, self._unlocked_at = _connect(f"{uri}?immutable=1"), look
+            self._raw, self._unlocked_stamps = _connect(f"{uri}?immutable=1"), stamps
             return self._raw
         self._raw = _connect(f"{uri}?mode={self._mode}")
         try:
             self._raw.execute("PRAGMA query_only = ON")
             self._raw.execute("PRAGMA schema_version")  # the first read opens the log
         except sqlite3.OperationalError as error:
-            if index or error.sqlite_errorname != "SQLITE_CANTOPEN" or self._look() != look:
+            if index or error.sqlite_errorname != "SQLITE_CANTOPEN" or self._stamps() != stamps:
                 raise
-            # A log that was copied without its -shm, to where none can be made. In exclusive mode
-            # SQLite keeps that index in memory.
+            # The log was copied without its -shm file, to a place where none can be created.
+            # In exclusive mode SQLite keeps that index in memory.
             self.close()
-            self._raw, self._unlocked_at = _connect(f"{uri}?mode=ro&vfs=unix-none"), look
+            self._raw, self._unlocked_stamps = _connect(f"{uri}?mode=ro&vfs=unix-none"), stamps
             self._raw.execute("PRAGMA locking_mode = EXCLUSIVE")
         return self._raw
 
     def _is_stale(self) -> bool:
-        return self._unlocked_at is not None and self._look() != self._unlocked_at
+        return self._unlocked_stamps is not None and self._stamps() != self._unlocked_stamps
 
-    def _look(self) -> list[tuple[int, ...] | None]:
-        return [_stamp(_beside(self._path, suffix)) for suffix in ("", "-wal", "-shm")]
+    def _stamps(self) -> list[tuple[int, ...] | None]:
+        return [_stamp(_beside(self._path, suffix)) for suffix in files.SQLITE_SUFFIXES]
 
 
 def _stamp(path: Path) -> tuple[int, ...] | None:
@@ -263,16 +259,16 @@ def _locks_of(path: Path) -> Path:
 
 
 def _lock_of(path: Path, run_id: str) -> Path:
-    """Hashed, since some file systems take `Run` and `run` for one name."""
+    """Return a run's lock file. The id is hashed, because some file systems ignore case."""
     return _locks_of(path) / hashlib.sha256(run_id.encode(errors="replace")).hexdigest()[:16]
 
 
 def _make_all_private(path: Path) -> None:
-    """Each time, since the file may have been made or copied with a wider mode."""
-    for suffix in ("", "-wal", "-shm", "-locks", "-lanes"):
-        make_private(_beside(path, suffix))
+    """Make the files private. Each open does so, as a copied file may have a wider mode."""
+    for suffix in (*files.SQLITE_SUFFIXES, "-locks", "-lanes"):
+        files.make_private(_beside(path, suffix))
     if path.parent.name == OWN_FOLDER:
-        make_private(path.parent)
+        files.make_private(path.parent)
 
 
 @contextmanager
@@ -284,12 +280,12 @@ def _or_unusable(path: Path | None) -> Iterator[None]:
 
 
 def _is_new(path: Path, *, create: bool) -> bool:
-    """Raises `InputError` for a file that is not ours to write to, and leaves it as it is."""
+    """Return whether the tables must be created. Raise `InputError` for a file we cannot use."""
     if not path.exists():
         if not create:
             raise InputError(f"there is no database at {path}")
         return True
-    with closing(_Reader(path, may_fold_log=False)) as reader:  # it may be another program's
+    with closing(_Reader(path, may_merge_log=False)) as reader:  # it may be another program's
         application, version, tables = reader.execute(_HEADER).fetchone()
     if application != APPLICATION_ID and (application or version or tables):
         raise InputError(f"cannot use {path} as a database: it belongs to another program")

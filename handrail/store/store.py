@@ -1,35 +1,33 @@
-"""One database that holds any number of runs, and how runs are named and read."""
+"""`Store`, one database that holds any number of runs, with helpers to name and to read runs."""
 
 import json
+import os
 import re
+import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Container, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from datetime import datetime
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from handrail.address import Database, PostgresUrl, address_of
+from handrail.address import Address, Database, PostgresUrl, address_of
 from handrail.errors import InputError, requiring_extra, unknown
-from handrail.models import Finished, Json
-from handrail.store import checkpoints, drivers, journal
+from handrail.models import Finished, Json, Question
+from handrail.state import StateView
+from handrail.state.view import Recording
+from handrail.store import checkpoints, drivers, journal, workers
+from handrail.store.checkpoints import Saved
 from handrail.store.connection import Connection
 from handrail.store.sqlite import ReadOnlySqlite, Sqlite
-from handrail.store.workers import ORDER_TABLES, PAYLOAD_TABLES, Orders, Payloads
+from handrail.store.workers import Orders, Payloads
 
 if TYPE_CHECKING:
     from handrail.store.saver import Saver
-import os
-import secrets
-from collections.abc import Container, Iterator
-from contextlib import closing, contextmanager
-from dataclasses import dataclass
-from datetime import datetime
 
-from handrail.address import Address
-from handrail.models import Question
-from handrail.state import StateView
-from handrail.state.view import Recording
-from handrail.store.checkpoints import Saved
+RUN_ID = re.compile(r"(?!.*(\.\.|\.$|\.lock$))\w[\w.-]{0,99}", re.ASCII)
 
 _RUNS = """
 CREATE TABLE IF NOT EXISTS handrail_runs (
@@ -37,8 +35,8 @@ CREATE TABLE IF NOT EXISTS handrail_runs (
     goal TEXT NOT NULL, spec TEXT NOT NULL
 );
 """
-_OF_A_RUN = _RUNS + checkpoints.TABLES + journal.TABLES + ORDER_TABLES + PAYLOAD_TABLES
-TABLES = _OF_A_RUN + drivers.TABLES
+_PER_RUN_TABLES = _RUNS + checkpoints.TABLES + journal.TABLES + workers.TABLES
+TABLES = _PER_RUN_TABLES + drivers.TABLES
 _READ = "SELECT run_id, repo, done_at, executor FROM handrail_runs"
 
 
@@ -46,12 +44,18 @@ class StoredRun(NamedTuple):
     run_id: str
     repo: str | None
     done_at: float | None
-    """In seconds since 1970. None unless it is done."""
+    """When the run was done, in seconds since 1970. None if it is not done."""
     executor: str | None
-    """Where its turns last ran, if not in its driver's process."""
+    """The URL of the executor that last ran its turns. None if the driver ran them itself."""
 
 
 class Store:
+    """An open database of runs, which is in memory if `db` is None.
+
+    With `read_only`, it needs no write access to a SQLite file or its folder. With `recovers`, the
+    connection can be used again after a failure, as a worker needs.
+    """
+
     def __init__(
         self,
         db: Database | None = None,
@@ -60,10 +64,9 @@ class Store:
         recovers: bool = False,
         read_only: bool = False,
     ) -> None:
-        """With `read_only`, it needs no write access to a SQLite file or its folder."""
         self.address = None if db is None else address_of(db)
         self.on_record: dict[str, Callable[[Finished], None]] = {}
-        """By run, who is told of each receipt, landing and audit that is put in the journal."""
+        """By run id, a function that is called with each result that the journal records."""
         if read_only and isinstance(self.address, Path):
             self.connection: Connection = ReadOnlySqlite(self.address)
         else:
@@ -72,16 +75,16 @@ class Store:
         self.checkpoints = checkpoints.Checkpoints(self.connection)
         self.drivers = drivers.Drivers(self.connection)
 
-    def _connect(self, **how: bool) -> Connection:
+    def _connect(self, **options: bool) -> Connection:
         if not isinstance(self.address, PostgresUrl):
-            return Sqlite(self.address, TABLES, **how)
+            return Sqlite(self.address, TABLES, **options)
         with requiring_extra("postgres"):
             from handrail.store.postgres import Postgres
-        return Postgres(self.address, TABLES, **how)
+        return Postgres(self.address, TABLES, **options)
 
     @cached_property
     def saver(self) -> "Saver":
-        from handrail.store.saver import Saver
+        from handrail.store.saver import Saver  # here, so that reading a run needs no LangGraph
 
         return Saver(self.checkpoints)
 
@@ -98,7 +101,7 @@ class Store:
         return Payloads(self.connection, run_id)
 
     def runs(self) -> list[StoredRun]:
-        """Newest first."""
+        """Return all the runs, newest first."""
         with self._use() as sql:
             return [StoredRun(*row) for row in sql.execute(f"{_READ} ORDER BY number DESC")]
 
@@ -116,14 +119,8 @@ class Store:
     def has_begun(self, run_id: str) -> bool:
         return self.checkpoints.latest(run_id) is not None
 
-    def checkpoints_of_step(self, run_id: str, step: int) -> list[str]:
-        """Their ids, oldest first."""
-        with self._use() as sql:
-            query = "SELECT id FROM handrail_checkpoints WHERE run_id = ? AND step = ?"
-            return [each for (each,) in sql.execute(f"{query} ORDER BY number", (run_id, step))]
-
     def add_run(self, run_id: str, goal: Json, spec: Json | None, repo: Path | None) -> None:
-        """Before its preflight, so that a run which is killed there can be resumed too."""
+        """Store a run's goal. This comes before the preflight, so a kill there can be resumed."""
         with self._use() as sql:
             sql.execute(
                 "INSERT INTO handrail_runs (run_id, repo, goal, spec) VALUES (?,?,?,?)"
@@ -146,28 +143,27 @@ class Store:
             self.payloads(run_id).remove_all("commits")
 
     def goal_of(self, run_id: str) -> Json:
-        return dict(self._given("goal", run_id))
+        return dict(self._json_column("goal", run_id))
 
     def spec_of(self, run_id: str) -> Json | None:
-        """None unless the run was started from a file."""
-        spec: Json | None = self._given("spec", run_id)
+        """Return the run's stored spec, or None if it was not started from a spec file."""
+        spec: Json | None = self._json_column("spec", run_id)
         return spec
 
-    def _given(self, column: Literal["goal", "spec"], run_id: str) -> Any:
+    def _json_column(self, column: Literal["goal", "spec"], run_id: str) -> Any:
         self.require_run(run_id)
         with self._use() as sql:
-            [(text,)] = sql.execute(
-                f"SELECT {column} FROM handrail_runs WHERE run_id = ?", (run_id,)
-            )
+            query = f"SELECT {column} FROM handrail_runs WHERE run_id = ?"
+            [(text,)] = sql.execute(query, (run_id,))
             return json.loads(text)
 
     def remove_run(self, run_id: str) -> None:
         with self._use(alone_in=run_id) as sql:
-            for table in re.findall(r"TABLE IF NOT EXISTS (\w+)", _OF_A_RUN):
+            for table in re.findall(r"TABLE IF NOT EXISTS (\w+)", _PER_RUN_TABLES):
                 sql.execute(f"DELETE FROM {table} WHERE run_id = ?", (run_id,))
 
     def shrink(self) -> None:
-        """Give the room of removed runs back to the disk. Postgres sees to its own."""
+        """Return the space of removed runs to the disk. Postgres does this by itself."""
         if isinstance(self.address, Path):
             with self._use() as sql:
                 sql.execute("VACUUM")  # it locks the file while it works
@@ -175,8 +171,9 @@ class Store:
 
 @dataclass(frozen=True)
 class StoreRef:
+    """A reference to a store: a database that is opened for each use, or a store in memory."""
+
     where: Address | Store
-    """A database, which is open only while it is used, or a store in memory."""
 
     @contextmanager
     def open(self, *, create: bool = False, read_only: bool = False) -> Iterator[Store]:
@@ -185,9 +182,6 @@ class StoreRef:
         else:
             with closing(Store(self.where, create=create, read_only=read_only)) as store:
                 yield store
-
-
-RUN_ID = re.compile(r"(?!.*(\.\.|\.$|\.lock$))\w[\w.-]{0,99}", re.ASCII)
 
 
 def new_run_id(goal_id: str) -> str:
@@ -205,14 +199,14 @@ def checked_run_id(run_id: str) -> str:
 
 
 def names_a_file(given: str | os.PathLike[str], run_ids: Container[str]) -> bool:
-    """Where either a run or a recording may be given."""
+    """Return whether an argument that may be a run id or a recording's path is a path."""
     if not isinstance(given, str) or not RUN_ID.fullmatch(given):
         return True
     return given not in run_ids and (given.endswith(".jsonl") or Path(given).is_file())
 
 
 def saved_state(store: Store, run_id: str) -> StateView:
-    """As of its last checkpoint, even while it is being driven."""
+    """Return the state at the run's last checkpoint, even while the run is being driven."""
     store.require_run(run_id)
     return store.checkpoints.view(store.checkpoints.latest(run_id))
 
@@ -220,9 +214,8 @@ def saved_state(store: Store, run_id: str) -> StateView:
 def recording_of(store: Store, run_id: str) -> Recording:
     store.require_run(run_id)
     saved = store.checkpoints.latest(run_id)
-    return Recording.of(
-        opened_state(store, run_id, saved), has_ended=bool(saved and saved.has_ended)
-    )
+    view = opened_state(store, run_id, saved)
+    return Recording.of(view, has_ended=bool(saved and saved.has_ended))
 
 
 def unanswered(store: Store, run_id: str) -> list[Question]:
@@ -232,6 +225,7 @@ def unanswered(store: Store, run_id: str) -> list[Question]:
 
 
 def opened_state(store: Store, run_id: str, saved: Saved | None) -> StateView:
+    """Return the state at a checkpoint. Raise `InputError` if the run had not opened by then."""
     if not (view := store.checkpoints.view(saved)).state["arrivals"]:
         raise InputError(f"run {run_id!r} has recorded nothing yet")
     return view

@@ -1,7 +1,7 @@
 """The tables that a driver shares with its workers: orders for turns, and large payloads.
 
-Temporal carries an order to a worker, and says when that worker is dead. Whose word counts is
-settled here, in the same transactions as the journal.
+Temporal delivers an order to a worker, and reports when that worker is dead. Which worker's result
+counts is decided here, in the same transactions as the journal.
 """
 
 import json
@@ -13,12 +13,16 @@ from handrail.models import Incident, Json
 from handrail.store.connection import Connection
 from handrail.store.journal import Journal
 
-ORDER_TABLES = """
+TABLES = """
 CREATE TABLE IF NOT EXISTS handrail_orders (
     ticket TEXT PRIMARY KEY, run_id TEXT NOT NULL,
     lease_id TEXT NOT NULL, role TEXT NOT NULL, stage TEXT NOT NULL, worker TEXT NOT NULL
 );
 CREATE INDEX IF NOT EXISTS handrail_orders_by_run ON handrail_orders (run_id);
+CREATE TABLE IF NOT EXISTS handrail_parcels (
+    {number}, run_id TEXT NOT NULL, kind TEXT NOT NULL, label TEXT NOT NULL, content BYTEA NOT NULL
+);
+CREATE INDEX IF NOT EXISTS handrail_parcels_by_run ON handrail_parcels (run_id, kind, number);
 """
 
 
@@ -27,13 +31,15 @@ class OrderStage(StrEnum):
     WORKING = "working"
     CHECKING = "checking"
     CALLED_OFF = "called_off"
-    """Its worker should end the turn."""
+    """The order is cancelled, and its worker should end the turn."""
 
 
 IN_FORCE = (OrderStage.WAITING, OrderStage.WORKING, OrderStage.CHECKING)
 
 
 class Order(NamedTuple):
+    """A request for a worker to take a turn. Each try at the turn has a new order and ticket."""
+
     ticket: str
     lease_id: str
     role: str
@@ -45,7 +51,7 @@ _READ = f"SELECT {', '.join(Order._fields)} FROM handrail_orders"
 
 
 class Orders:
-    """One run's."""
+    """The orders of one run."""
 
     def __init__(self, connection: Connection, run_id: str) -> None:
         self._use, self._run_id = connection.use, run_id
@@ -53,12 +59,11 @@ class Orders:
 
     def all(self) -> list[Order]:
         with self._use() as sql:
-            return [
-                Order(*row) for row in sql.execute(f"{_READ} WHERE run_id = ?", (self._run_id,))
-            ]
+            rows = sql.execute(f"{_READ} WHERE run_id = ?", (self._run_id,))
+            return [Order(*row) for row in rows]
 
-    def in_force_with(self, worker: str) -> set[str]:
-        """Their tickets."""
+    def active_tickets(self, worker: str) -> set[str]:
+        """Return the tickets of the worker's orders that are not cancelled."""
         with self._use() as sql:
             query = "SELECT ticket, stage FROM handrail_orders WHERE run_id = ? AND worker = ?"
             rows = sql.execute(query, (self._run_id, worker)).fetchall()
@@ -69,7 +74,7 @@ class Orders:
             row = sql.execute(f"{_READ} WHERE ticket = ?", (ticket,)).fetchone()
         return row and Order(*row)
 
-    def give(self, lease_id: str, role: str, prefix: str = "") -> Order:
+    def create(self, lease_id: str, role: str, prefix: str = "") -> Order:
         order = Order(prefix + secrets.token_hex(12), lease_id, role)
         with self._use() as sql:
             row = (order.ticket, self._run_id, *order[1:])
@@ -77,41 +82,32 @@ class Orders:
         return order
 
     def claim(self, ticket: str, worker: str) -> Order | None:
-        """Only one worker ever can."""
+        """Assign a waiting order to the worker. Return None if it is no longer waiting."""
+        query = "UPDATE handrail_orders SET stage = ?, worker = ? WHERE ticket = ? AND stage = ?"
         with self._use() as sql:
-            query = (
-                "UPDATE handrail_orders SET stage = ?, worker = ? WHERE ticket = ? AND stage = ?"
-            )
             values = (OrderStage.WORKING, worker, ticket, OrderStage.WAITING)
             return self.find(ticket) if sql.execute(query, values).rowcount else None
 
     def move(self, ticket: str, to: OrderStage, *stages: OrderStage) -> bool:
-        """If it is at one of the stages."""
+        """Move an order to the stage `to` if it is at one of `stages`. Return whether it moved."""
         with self._use() as sql:
-            at = ",".join("?" * len(stages))
-            query = f"UPDATE handrail_orders SET stage = ? WHERE ticket = ? AND stage IN ({at})"
+            marks = ",".join("?" * len(stages))
+            query = f"UPDATE handrail_orders SET stage = ? WHERE ticket = ? AND stage IN ({marks})"
             return bool(sql.execute(query, (to, ticket, *stages)).rowcount)
 
     def call_off(self) -> int:
-        """Gives how many were in force."""
+        """Cancel all active orders, and return how many there were."""
         return sum(self.move(each.ticket, OrderStage.CALLED_OFF, *IN_FORCE) for each in self.all())
 
     def end(self, ticket: str) -> None:
-        """Nothing more is reserved or recorded under it, and what is reserved counts in full."""
+        """Charge an order's open reservations in full, and end its right to reserve or record."""
         with self._journal.alone() as sql:
             sql.execute("DELETE FROM handrail_orders WHERE ticket = ?", (ticket,))
             self._journal.charge_abandoned(ticket)
 
 
-PAYLOAD_TABLES = """
-CREATE TABLE IF NOT EXISTS handrail_parcels (
-    {number}, run_id TEXT NOT NULL, kind TEXT NOT NULL, label TEXT NOT NULL, content BYTEA NOT NULL
-);
-CREATE INDEX IF NOT EXISTS handrail_parcels_by_run ON handrail_parcels (run_id, kind, number);
-"""
-
 PayloadKind = Literal["terms", "commits", "news"]
-"""The driver sends its `terms` and `commits`, and workers send `news`."""
+"""What a payload holds: the run's settings or commits, from the driver, or a worker's report."""
 
 
 class Payload(NamedTuple):
@@ -120,7 +116,7 @@ class Payload(NamedTuple):
 
 
 class Payloads:
-    """One run's."""
+    """The data that one run's driver and workers send each other through the database."""
 
     def __init__(self, connection: Connection, run_id: str) -> None:
         self._use, self._run_id = connection.use, run_id
@@ -132,11 +128,11 @@ class Payloads:
                 (self._run_id, kind, json.dumps(label), content),
             )
 
-    def tell(self, incident: Incident) -> None:
+    def report(self, incident: Incident) -> None:
         self.send("news", {"incident": incident.to_json()})
 
     def listed(self, kind: PayloadKind, after: int = 0) -> list[Payload]:
-        """Oldest first."""
+        """Return the payloads of one kind since number `after`, oldest first, without content."""
         with self._use() as sql:
             rows = sql.execute(
                 "SELECT number, label FROM handrail_parcels"
