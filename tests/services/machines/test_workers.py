@@ -20,6 +20,7 @@ from handrail.budget.shared import SharedBudget
 from handrail.errors import StorageError
 from handrail.models import Usage
 from handrail.remote import Endpoint
+from handrail.remote.session import connect
 from handrail.store import Payer, Store
 from handrail.threads import background_loop, spawn
 from tests.kit import PATIENCE, Spy, goal, is_running, numbered, pids, team, until
@@ -235,7 +236,7 @@ def accounts(request, postgres):
 
     def make(name):
         stores.append(store := Store(db, recovers=True))
-        ticket = store.orders("r").give(f"{name}/1", "w").ticket
+        ticket = store.orders("r").create(f"{name}/1", "w").ticket
         budget = SharedBudget(store, "r", Limits(max_tokens=100))
         account = Account(budget, Payer(f"{name}/1", name, "w", ticket))
         account.give_up = partial(store.orders("r").end, ticket)
@@ -335,7 +336,7 @@ def test_tls_and_the_api_key_come_from_temporals_own_configuration(temporal, mon
     monkeypatch.setenv("TEMPORAL_API_KEY", "a-dummy-key")
     with crew.worker("db", executor):
         assert crew.resume("r", "db", executor=executor).status == "done"
-    assert Endpoint.parse(executor).connect()._client.api_key == "a-dummy-key"
+    assert connect(Endpoint.parse(executor))._client.api_key == "a-dummy-key"
     background_loop().call_soon_threadsafe(front.close)
 
 
