@@ -1,4 +1,4 @@
-"""The command line."""
+"""The `handrail` command line."""
 
 from handrail.cli.main import main
 

@@ -1,4 +1,8 @@
-"""The commands. LangGraph is imported only once a command runs."""
+"""The commands and their arguments. Each docstring here is the command's `--help` text.
+
+A command imports its implementation only when it runs, so that `--help` starts quickly. It returns
+its exit code, or None for 0.
+"""
 
 import re
 from pathlib import Path
@@ -8,27 +12,27 @@ from cyclopts import App, Parameter
 
 from handrail.cli.flags import (
     DEFAULT_DB,
-    DONE,
     Agent,
-    AnyDb,
     AsJson,
     Db,
     Executor,
-    InTmux,
-    JustJson,
     NewLimits,
     Objective,
-    Verbatim,
-    changes_in,
+    OptionalDb,
+    ResultAsJson,
+    RunId,
+    SpecPath,
+    TmuxFlags,
+    limit_changes,
 )
 
-_SPEC = Path("handrail.toml")
+_DEFAULT_SPEC = Path("handrail.toml")
 
 app = App(
     name="handrail",
-    help="Run a team of agents on a goal.\n\n"
+    help="Run a team of agents on a goal. To begin, try `handrail demo` or `handrail init`.\n\n"
     "Exit codes: 0 done, 1 stopped, 2 bad input, 3 waiting for a person.",
-    help_format="plaintext",  # importing a Markdown parser would take a third of `--help`
+    help_format="plaintext",  # importing a Markdown parser would take a third of `--help`'s time
     default_parameter=Parameter(negative=()),
     suppress_keyboard_interrupt=False,
     result_action="return_value",
@@ -36,39 +40,35 @@ app = App(
 
 
 @app.command
-def init(spec: Path = _SPEC, /) -> int:
-    """Write a commented spec to start from.
+def init(spec: Path = _DEFAULT_SPEC, /) -> None:
+    """Write a starter spec: a file that describes a team and its goal.
 
     Args:
-        spec: The new file.
+        spec: The TOML file to create.
     """
     from handrail.cli import specs
 
-    return specs.init(spec)
+    specs.init(spec)
 
 
 @app.command
 def plan(
-    spec: Path = _SPEC,
+    spec: SpecPath = _DEFAULT_SPEC,
     /,
     *,
     agent: Agent = None,
     objective: Objective = None,
-    json: JustJson = False,
-) -> int:
-    """Show a spec's lanes, contract, tasks and worst case. It starts nothing.
-
-    Args:
-        spec: A JSON, TOML or YAML file.
-    """
+    json: AsJson = False,
+) -> None:
+    """Show a spec's roles, tasks and worst-case cost, without running it."""
     from handrail.cli import specs
 
-    return specs.plan(spec, agent, objective, as_json=json)
+    specs.plan(spec, agent, objective, as_json=json)
 
 
 @app.command
 def run(
-    spec: Path = _SPEC,
+    spec: SpecPath = _DEFAULT_SPEC,
     /,
     *,
     agent: Agent = None,
@@ -76,65 +76,60 @@ def run(
     db: Db = DEFAULT_DB,
     executor: Executor = None,
     run_id: str | None = None,
-    json: AsJson = False,
-    in_tmux: InTmux | None = None,
+    json: ResultAsJson = False,
+    tmux_flags: TmuxFlags | None = None,
 ) -> int:
-    """Run a spec.
+    """Start a new run of a spec's team on its goal.
 
     Args:
-        spec: A JSON, TOML or YAML file.
-        run_id: The name of the run and of its branch. By default, one is made up.
+        run_id: A name for the run and its git branch. By default, one is generated.
     """
     from handrail.cli import running
 
-    return running.run(spec, agent, objective, db, executor, run_id, in_tmux, as_json=json)
+    options = running.RunOptions(db, executor, tmux_flags, as_json=json)
+    return running.run(spec, agent, objective, run_id, options)
 
 
 @app.command
 def resume(
-    run: str,
+    run: RunId,
     /,
     *,
     db: Db = DEFAULT_DB,
     executor: Executor = None,
-    json: AsJson = False,
+    json: ResultAsJson = False,
     limits: NewLimits | None = None,
-    in_tmux: InTmux | None = None,
+    tmux_flags: TmuxFlags | None = None,
 ) -> int:
-    """Go on with a run that stopped or was killed.
-
-    Args:
-        run: The run's id.
-    """
+    """Continue a run that stopped or was killed, with new limits if you like."""
     from handrail.cli import running
 
-    return running.resume(run, db, executor, changes_in(limits), in_tmux, as_json=json)
+    options = running.RunOptions(db, executor, tmux_flags, as_json=json)
+    return running.resume(run, limit_changes(limits), options)
 
 
 @app.command
 def retry(
-    run: str,
+    run: RunId,
     /,
     *tasks: str,
-    note: Verbatim = "",
+    note: Annotated[str, Parameter(allow_leading_hyphen=True)] = "",
     db: Db = DEFAULT_DB,
     executor: Executor = None,
-    json: AsJson = False,
+    json: ResultAsJson = False,
     limits: NewLimits | None = None,
-    in_tmux: InTmux | None = None,
+    tmux_flags: TmuxFlags | None = None,
 ) -> int:
-    """Give failed tasks fresh attempts, and go on.
+    """Give failed tasks fresh attempts, and continue the run.
 
     Args:
-        run: The run's id.
-        tasks: By default, all that failed.
-        note: What their workers should know this time.
+        tasks: The ids of the tasks to retry. By default, every task that failed.
+        note: Advice for the agents that work on these tasks.
     """
     from handrail.cli import running
 
-    return running.resume(
-        run, db, executor, changes_in(limits), in_tmux, as_json=json, retry=tasks or True, note=note
-    )
+    options = running.RunOptions(db, executor, tmux_flags, as_json=json)
+    return running.resume(run, limit_changes(limits), options, retry=tasks or True, note=note)
 
 
 @app.command
@@ -147,102 +142,95 @@ def worker(
     agent: Agent = None,
     concurrency: int = 1,
     task_queue: list[str] | None = None,
-) -> int:
-    """Take the turns of a spec's roles, for runs that are driven elsewhere.
+) -> None:
+    """Run agents on this machine, for runs that were started with --executor.
 
-    A Ctrl-C or SIGTERM lets its turns finish. A second one gives them to other workers.
+    A Ctrl-C or SIGTERM lets the running turns finish. A second one gives them to other workers.
 
     Args:
-        spec: A JSON, TOML or YAML file, with the same roles as the runs have.
-        executor: As the runs have it: temporal://HOST:PORT/NAMESPACE.
-        concurrency: Turns at once.
-        task_queue: Serve only the roles on this queue. It may be given more than once.
+        spec: A spec file with the same roles as the runs.
+        executor: The Temporal server that the runs use: temporal://HOST:PORT/NAMESPACE.
+        concurrency: How many turns to run at once.
+        task_queue: Serve only the roles on this queue. Repeat the flag for more queues.
     """
     from handrail.cli import running
 
-    return running.worker(spec, agent, db, executor, concurrency, task_queue or [])
+    running.worker(spec, agent, db, executor, concurrency, task_queue or [])
 
 
 @app.command
 def answer(
-    run: str,
+    run: RunId,
     question: str | None = None,
     text: str | None = None,
     /,
     *,
     db: Db = DEFAULT_DB,
-    json: JustJson = False,
-) -> int:
-    """List a run's questions, or answer one. The run may be under way.
+    json: AsJson = False,
+) -> None:
+    """List a run's questions, or answer one, even while it is running.
 
     Args:
-        run: The run's id.
-        question: The question's id.
-        text: The answer. A plain "yes" approves work. Put `--` before one that starts with `-`.
+        question: The id of the question to answer. Leave it out to list the questions.
+        text: Your answer. A plain "yes" approves work. If it starts with `-`, put `--` before it.
     """
     from handrail.cli import managing
 
     if question is None:
-        return managing.show_questions(run, db, as_json=json)
-    return managing.answer(run, question, text or "", db)
+        managing.show_questions(run, db, as_json=json)
+    else:
+        managing.answer(run, question, text or "", db)
 
 
 @app.command
 def status(
-    run: str | None = None,
-    /,
-    *,
-    watch: bool = False,
-    db: AnyDb = None,
-    json: JustJson = False,
-) -> int:
-    """Show where a run stands, even while it is being driven. With no run, list them.
+    run: str | None = None, /, *, watch: bool = False, db: OptionalDb = None, json: AsJson = False
+) -> None:
+    """Show a run's progress, even while it is running, or list the runs.
 
-    An agent that calls it within its turn gets its own lane's view, as JSON.
+    An agent that calls this during its turn gets a short view for its own task, as JSON.
 
     Args:
-        run: The run's id.
-        watch: Keep it up to date for as long as the run is driven.
+        run: The run's id. Leave it out to list the runs.
+        watch: Keep the screen up to date until the run ends.
         db: The SQLite file or postgresql:// URL that holds the runs. By default .handrail/runs.db.
     """
-    from handrail.cli.reading import status
+    from handrail.cli import reading
 
-    return status(run, db, wants_json=json, watch=watch)
+    reading.status(run, db, as_json=json, watch=watch)
 
 
 @app.command
 def log(
-    run: str,
+    run: RunId,
     /,
     *,
     follow: Annotated[bool, Parameter(alias="-f")] = False,
     task: str | None = None,
     db: Db = DEFAULT_DB,
-    json: JustJson = False,
-) -> int:
-    """Print a run's ledger.
+    json: AsJson = False,
+) -> None:
+    """Print a run's ledger: every decision, with its reason.
 
     Args:
-        run: The run's id.
-        follow: Go on printing for as long as it is being driven.
-        task: Only this task's entries.
+        follow: Keep printing new entries until the run ends.
+        task: Print only the entries of the task with this id.
     """
     from handrail.cli import reading
 
-    return reading.log(run, db, task, follow=follow, wants_json=json)
+    reading.log(run, db, task, follow=follow, as_json=json)
 
 
 @app.command
-def report(run: str, /, *, output: Path | None = None, db: Db = DEFAULT_DB) -> int:
-    """Write one HTML page with all that happened in a run, and print its path.
+def report(run: RunId, /, *, output: Path | None = None, db: Db = DEFAULT_DB) -> None:
+    """Write an HTML report of a run, and print its path.
 
     Args:
-        run: The run's id.
-        output: The page. By default RUN.html, beside a SQLite file or else in .handrail.
+        output: The file to write. By default RUN.html, beside the SQLite file or else in .handrail.
     """
     from handrail.cli import reading
 
-    return reading.report(run, db, output)
+    reading.report(run, db, output)
 
 
 @app.command
@@ -254,79 +242,82 @@ def replay(
     team: str | None = None,
     save: Path | None = None,
     db: Db = DEFAULT_DB,
-    json: AsJson = False,
-) -> int:
-    """Re-run a run's decisions with no agent called. Exits 0 if all agree, and 1 if one differs.
+    json: ResultAsJson = False,
+) -> None:
+    """Check that a run would make the same decisions today. No agent is called.
+
+    The exit code is 0 if every decision is the same, and 1 if one differs.
 
     Args:
         run: The run's id, or the path of a recording.
-        spec: The spec to hold it against. By default its own, as that file is now.
-        team: A Python team to hold it against, as `package.module:name`.
+        spec: Replay with this spec. By default, the current version of the run's own spec file.
+        team: Replay with this Python team, given as `package.module:name`.
         save: Also write the run to this file, as a recording.
     """
     from handrail.cli import running
 
-    return running.replay(run, db, spec, team, save, as_json=json)
+    running.replay(run, db, spec, team, save, as_json=json)
 
 
 @app.command
-def stop(run: str, /, *, now: bool = False, db: Db = DEFAULT_DB) -> int:
-    """Stop a run that another process drives, as a Ctrl-C there would.
+def stop(run: RunId, /, *, now: bool = False, db: Db = DEFAULT_DB) -> None:
+    """Stop a run from another terminal, as Ctrl-C would. It can be resumed.
 
     Args:
-        run: The run's id.
-        now: Give running turns no grace.
+        now: End the running turns at once, with no time to finish.
     """
     from handrail.cli import managing
 
-    return managing.stop(run, db, at_once=now)
+    managing.stop(run, db, at_once=now)
 
 
 @app.command
-def clean(*runs: str, older_than: float = 30, force: bool = False, db: Db = DEFAULT_DB) -> int:
-    """Remove the clones that killed runs left, and old runs. A branch with work on it stays.
+def clean(*runs: str, older_than: float = 30, force: bool = False, db: Db = DEFAULT_DB) -> None:
+    """Remove old runs, and the clones that killed runs left behind.
+
+    A git branch that has work on it is never removed.
 
     Args:
-        runs: Remove just these, unless that would lose work or break a fork.
-        older_than: Days for which a run that is done is kept.
+        runs: Remove only the runs with these ids, whatever their age.
+        older_than: Remove the runs that have been done for this many days.
         force: Remove a run even if it has the only copy of some work, or a fork needs it.
     """
     from handrail.cli import managing
 
-    return managing.clean(list(runs), db, older_than, force=force)
+    managing.clean(list(runs), db, older_than, force=force)
 
 
 @app.command
 def demo(*, folder: Path | None = None) -> int:
-    """Repair a small, buggy git project in parallel. It needs no key and no network.
+    """Watch a team repair a small git project. It needs no API key or network.
 
     Args:
-        folder: A new or empty folder to make it in. By default, a temporary one.
+        folder: A new or empty folder for the project. By default, a temporary folder.
     """
-    from handrail.cli.running import demo
+    from handrail.cli import running
 
-    return demo(folder)
+    return running.demo(folder)
 
 
 @app.command
-def schema() -> int:
-    """Print the JSON Schema of a spec, for your editor."""
+def schema() -> None:
+    """Print the JSON Schema of spec files, for your editor."""
     from handrail.cli import specs
 
-    return specs.schema()
+    specs.schema()
 
 
 @app.command
-def completion(shell: Literal["bash", "zsh", "fish"], /) -> int:
-    """Print a script that completes commands and flags.
+def completion(shell: Literal["bash", "zsh", "fish"], /) -> None:
+    """Print a shell script that adds tab completion for handrail.
 
-    In bash or zsh: `source <(handrail completion bash)`.
+    In bash or zsh: `source <(handrail completion bash)`, with the name of your shell.
     In fish: `handrail completion fish | source`.
 
     Args:
-        shell: The shell that will read it.
+        shell: The shell that you use.
     """
-    print(script := app.generate_completion(shell=shell))
-    if shell == "zsh":  # as it comes, it is for `fpath` and does nothing when sourced
+    script = app.generate_completion(shell=shell)
+    print(script)
+    if shell == "zsh":  # the generated script is meant for `fpath`, and does nothing when sourced
         print("compdef", re.findall(r"^(\w+)\(\) \{", script, re.MULTILINE)[0], "handrail")
-    return DONE

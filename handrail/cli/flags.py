@@ -1,4 +1,4 @@
-"""The flags that several commands take."""
+"""The exit codes, and the arguments that several commands share, with their `--help` text."""
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
@@ -11,7 +11,6 @@ from handrail.address import Address, as_given
 from handrail.errors import InputError
 
 DONE, STOPPED, BAD_INPUT, WAITING = range(4)
-"""The exit codes."""
 DEFAULT_DB = Path(".handrail/runs.db")
 
 
@@ -25,23 +24,25 @@ Db = Annotated[
     _AS_ADDRESS,
     Parameter(help="The SQLite file or postgresql:// URL that holds the runs."),
 ]
-AnyDb = Annotated[Address | None, _AS_ADDRESS]
+OptionalDb = Annotated[Address | None, _AS_ADDRESS]
+RunId = Annotated[str, Parameter(help="The run's id. `handrail status` lists the runs.")]
+SpecPath = Annotated[Path, Parameter(help="The spec file, in TOML, YAML or JSON.")]
 Executor = Annotated[
     str | None,
-    Parameter(help="Have workers take the turns, through temporal://HOST:PORT/NAMESPACE."),
+    Parameter(help="Run the agents on `handrail worker`s, through temporal://HOST:PORT/NAMESPACE."),
 ]
-Verbatim = Annotated[str, Parameter(allow_leading_hyphen=True)]
-JustJson = Annotated[bool, Parameter(help="Print JSON.")]
-AsJson = Annotated[bool, Parameter(help="Print the result as JSON, and progress on stderr.")]
+AsJson = Annotated[bool, Parameter(help="Print JSON.")]
+ResultAsJson = Annotated[bool, Parameter(help="Print the result as JSON, and progress on stderr.")]
 Agent = Annotated[
     str | None,
     Parameter(
-        help="For the roles that have none: codex, claude, provider:model, module:function, "
-        "or a command."
+        help="The agent for each role that has none in the spec: codex, claude, provider:model, "
+        "module:function, or a command."
     ),
 ]
 Objective = Annotated[
-    str | None, Parameter(help="In place of the spec's.", allow_leading_hyphen=True)
+    str | None,
+    Parameter(help="What the team should achieve. Overrides the spec.", allow_leading_hyphen=True),
 ]
 
 
@@ -49,65 +50,65 @@ Objective = Annotated[
 @dataclass(frozen=True, kw_only=True)
 class NewLimits:
     max_children: int | None = None
-    """Turns at once."""
+    """How many turns may run at once. A turn is one call of an agent."""
     max_steps: int | None = None
-    """Turns started, in all."""
+    """Turns for the whole run, including those already taken."""
     max_tokens: int | None = None
-    """Tokens, in all."""
+    """Tokens for the whole run, including those already spent."""
     max_usd: float | None = None
-    """Dollars, in all."""
+    """Dollars for the whole run, including those already spent."""
     max_seconds: float | None = None
-    """Time being driven, in all."""
+    """Running time for the whole run. Time while it is stopped does not count."""
     max_attempts: int | None = None
     """Attempts at each task."""
     max_handoffs: int | None = None
-    """Transfers of each task."""
+    """How often each task may be transferred or split, or wake a role with a message."""
     max_tasks: int | None = None
-    """Tasks that ever exist."""
+    """Tasks in the whole run, including those that agents add."""
     max_depth: int | None = None
-    """Levels of tasks."""
+    """Levels of tasks and subtasks. The goal's own tasks are level 1."""
     max_replans: int | None = None
-    """New plans by the coordinator."""
+    """How often the coordinator may make a new plan."""
     max_task_usd: float | None = None
-    """Dollars on each task."""
+    """Dollars for each task, including its reviews."""
     max_role_steps: list[str] | None = None
-    """One role's share of the turns, as ROLE=NUMBER."""
+    """Turns for one role, as ROLE=NUMBER."""
     max_role_usd: list[str] | None = None
-    """One role's share of the dollars, as ROLE=NUMBER."""
+    """Dollars for one role, as ROLE=NUMBER."""
     turn_seconds: float | None = None
     """Time for each turn."""
     check_seconds: float | None = None
-    """Time for each check."""
+    """Time for each check, guard or setup command."""
     grace_seconds: float | None = None
     """Time that running turns get to finish after a stop."""
 
 
-@Parameter(name="*", group="Visible lanes")
+@Parameter(name="*", group="Watching in tmux")
 @dataclass(frozen=True, kw_only=True)
-class InTmux:
+class TmuxFlags:
     tmux: bool = False
     """Open a tmux session with the status and a pane for each lane. The flags below imply it."""
     attach: bool = False
-    """Attach to it at once. The run goes on when you detach."""
+    """Attach to the session at once. The run continues when you detach."""
     replace: bool = False
-    """Take over the session of an earlier run that has its name."""
+    """Take over an earlier run's session that has the same name."""
     session_name: str | None = None
-    """In place of the spec's."""
+    """The name of the session. Overrides the spec."""
     tmux_socket: Path | None = None
     """The tmux server's socket, as for `tmux -S`."""
 
 
-def changes_in(limits: NewLimits | None) -> dict[str, Any]:
-    given = asdict(limits or NewLimits())
+def limit_changes(limits: NewLimits | None) -> dict[str, Any]:
+    """Return the limits that were given on the command line, as arguments for `Limits`."""
     return {
-        name: dict(map(_share, value)) if isinstance(value, list) else value
-        for name, value in given.items()
+        name: dict(map(_parse_share, value)) if isinstance(value, list) else value
+        for name, value in asdict(limits or NewLimits()).items()
         if value is not None
     }
 
 
-def _share(text: str) -> tuple[str, str]:
+def _parse_share(text: str) -> tuple[str, str]:
     role, _, share = text.rpartition("=")
     if not role:
-        raise InputError(f"a role's share is given as ROLE=NUMBER, not as {text!r}")
+        raise InputError(f"give a role's limit as ROLE=NUMBER, such as writer=5, not {text!r}")
     return role, share

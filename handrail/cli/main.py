@@ -1,4 +1,4 @@
-"""The entry point: each error that a user can mend is one line and an exit code."""
+"""The entry point. An error that the user can fix becomes a short message and an exit code."""
 
 import io
 import sys
@@ -13,19 +13,20 @@ from handrail.secrets import without_passwords
 
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # whatever the locale, a run goes on
+        sys.stdout.reconfigure(errors="backslashreplace")  # no locale can then crash a run
     try:
         code = app(exit_on_error=False, print_error=False)
     except (InputError, CycloptsError) as error:
-        code = _complain(error, BAD_INPUT)
+        code = _print_error(error, BAD_INPUT)
     except (Divergence, RunStopped, StorageError, OSError) as error:
-        code = _complain(error, STOPPED)
+        code = _print_error(error, STOPPED)
     except KeyboardInterrupt as interrupt:
-        code = _complain(" ".join(["Interrupted.", *getattr(interrupt, "__notes__", ())]), STOPPED)
+        notes = getattr(interrupt, "__notes__", ())
+        code = _print_error(" ".join(["Interrupted.", *notes]), STOPPED)
     sys.exit(code)
 
 
-def _complain(error: object, code: int) -> int:
-    said = without_passwords(str(error))
-    print("handrail:", "\n".join(map(printable, said.splitlines())), file=sys.stderr)
+def _print_error(error: object, code: int) -> int:
+    message = without_passwords(str(error))
+    print("handrail:", "\n".join(map(printable, message.splitlines())), file=sys.stderr)
     return code

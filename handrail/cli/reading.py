@@ -1,4 +1,7 @@
-"""The commands that read a run: status, log and report. They import none of the user's code."""
+"""The commands that read a run: status, log and report.
+
+They import neither the user's code nor LangGraph, so they are safe and start quickly.
+"""
 
 import errno
 import json
@@ -11,12 +14,11 @@ from pathlib import Path
 from tempfile import mkdtemp
 from typing import cast
 
-from rich.console import Console
 from rich.text import Text
 
 from handrail.address import Address, PostgresUrl, address_of, beside
 from handrail.cli.flags import DEFAULT_DB
-from handrail.cli.terminal import plain_console, ways_on
+from handrail.cli.terminal import next_commands, plain_console
 from handrail.collector import collector_paused
 from handrail.errors import InputError, unknown
 from handrail.models import Entry, Json, RunReason
@@ -26,104 +28,165 @@ from handrail.state.roster import EMPTY_ROSTER
 from handrail.store import Store
 from handrail.store.files import PRIVATE_FILE, is_part_of_a_database, make_room_for, write_whole
 from handrail.store.store import opened_state, saved_state
-from handrail.views.report import report as page
+from handrail.views.report import render_report
 from handrail.views.snapshot import Snapshot
-from handrail.views.status import HandoffStatus, as_json, for_a_lane, handoffs, status_lines
+from handrail.views.status import HandoffStatus, handoffs, status_json, status_lines, turn_json
 from handrail.views.summary import Outcome
 from handrail.views.text import entry_line
 
-_SECONDS_BETWEEN_LOOKS = 0.5
+_WATCH_SECONDS, _FOLLOW_SECONDS = 0.5, 0.25
+_NO_WRITE_ACCESS = (errno.EACCES, errno.EPERM, errno.EROFS)
 
 
-@dataclass(frozen=True)
-class Reading:
-    state: Snapshot
-    outcome: Outcome
-    handoffs: list[HandoffStatus]
-    ways_on: list[str]
-
-    def lines(self) -> list[Text]:
-        return [*status_lines(self.state, self.outcome, self.handoffs), *map(Text, self.ways_on)]
-
-
-def status(run_id: str | None, db: Address | None, *, wants_json: bool, watch: bool) -> int:
-    own_db = address_of(named) if (named := os.environ.get("HANDRAIL_DB")) else None
-    if db and address_of(db) == own_db:
-        db = own_db if isinstance(own_db, PostgresUrl) else db  # which has the password
-    if turn := _turn_around(run_id, db, own_db):
-        return _for_a_lane(*turn)
-    if watch and (wants_json or run_id is None):
-        raise InputError("--watch takes a run, and no --json")
+def status(run_id: str | None, db: Address | None, *, as_json: bool, watch: bool) -> None:
+    # An agent's environment names its turn and its database.
+    env_run, _, lease_id = os.environ.get("HANDRAIL_TURN_ID", "").partition("/")
+    env_db = address_of(named) if (named := os.environ.get("HANDRAIL_DB")) else None
+    names_other_db = db is not None and address_of(db) != env_db
+    if lease_id and run_id in (None, env_run) and not names_other_db:
+        _print_turn_status(env_db, env_run, lease_id)
+        return
+    if watch and (as_json or run_id is None):
+        raise InputError("--watch needs a run's id, and cannot be used with --json")
+    if db and not names_other_db and isinstance(env_db, PostgresUrl):
+        db = env_db  # the same database, but with its password
     with closing(Store(db := db or DEFAULT_DB, read_only=True)) as store:
         if run_id is None:
-            return _list_runs(store, wants_json=wants_json)
-        if watch:
-            return _watch(store, run_id, db, plain_console())
-        read = standing_of(store, run_id, db)
-    if wants_json:
-        print(json.dumps(as_json(read.state, read.outcome, read.handoffs)))
-    else:
-        plain_console().print(Text("\n").join(read.lines()))
-    return 0
+            _list_runs(store, as_json=as_json)
+        elif watch:
+            _watch(store, run_id, db)
+        elif as_json:
+            run = _read_run(store, run_id, db)
+            print(json.dumps(status_json(run.state, run.outcome, run.handoffs)))
+        else:
+            plain_console().print(Text("\n").join(_read_run(store, run_id, db).lines()))
 
 
-def _turn_around(
-    run_id: str | None, db: Address | None, own_db: Address | None
-) -> tuple[Address, str, str] | None:
-    """The database, the run and the lease of the turn that asks, unless it names another run."""
-    own_run, _, lease_id = os.environ.get("HANDRAIL_TURN_ID", "").partition("/")
-    if not lease_id or run_id not in (None, own_run) or (db and address_of(db) != own_db):
-        return None
-    if not own_db:
-        raise InputError(f"run {own_run!r} has no database; its envelope has the frontier")
-    return own_db, own_run, lease_id
-
-
-def _for_a_lane(db: Address, run_id: str, lease_id: str) -> int:
+def _print_turn_status(db: Address | None, run_id: str, lease_id: str) -> None:
+    if db is None:
+        raise InputError(f"run {run_id!r} has no database; read `frontier` in the turn's input")
     with closing(Store(db, read_only=True)) as store:
-        view = _with_whole_bill(store, run_id, _latest_state(store, run_id))
+        view = _current_state(store, run_id)
     if (lease := view.leases.get(lease_id)) is None:
         raise InputError(f"the turn {lease_id!r} of run {run_id!r} is over")
     outcome = Outcome.of(view, "running")
-    print(json.dumps(for_a_lane(view, outcome, lease, handoffs(view, [lease_id]))))
-    return 0
+    print(json.dumps(turn_json(view, outcome, lease, handoffs(view, [lease_id]))))
 
 
-def _watch(store: Store, run_id: str, db: Address, console: Console) -> int:
-    """Until it is driven no more."""
+def _list_runs(store: Store, *, as_json: bool) -> None:
+    runs: list[Json] = []
+    for run in store.runs():
+        kind = (store.checkpoints.last_entry(run.run_id) or {}).get("kind")
+        ended = kind if kind in ("done", "stopped", "waiting") else "interrupted"
+        is_driven = store.drivers.is_driven(run.run_id)
+        runs.append({"run_id": run.run_id, "status": "running" if is_driven else ended})
+    lines = [f"{run['status']:<12}{run['run_id']}" for run in runs] or ["There are no runs."]
+    plain_console().print(json.dumps(runs) if as_json else "\n".join(lines))
+
+
+def _watch(store: Store, run_id: str, db: Address) -> None:
+    """Redraw the status until the run is not running, or the output is closed."""
+    console = plain_console()
     while not console.quiet:
-        began, read = time.monotonic(), standing_of(store, run_id, db)
-        lines = [part for line in read.lines() for part in line.wrap(console, console.width)]
+        began, run = time.monotonic(), _read_run(store, run_id, db)
+        lines = [part for line in run.lines() for part in line.wrap(console, console.width)]
         if console.is_terminal and len(lines) >= console.height:
             lines[max(console.height - 1, 1) :] = [Text("...", "dim")]
-        with console:  # in one write, so that it does not flicker
+        with console:  # one write, so that the screen does not flicker
             console.clear()
             console.print(Text("\n").join(lines), end="")
-        if read.outcome.status != "running":
+        if run.outcome.status != "running":
             console.print(end="\n" * (len(lines) < console.height))
             break
-        took = time.monotonic() - began  # a large run is slow to load
-        time.sleep(max(_SECONDS_BETWEEN_LOOKS, 3 * took))
-    return 0
+        took = time.monotonic() - began  # a large run is slow to load, so redraw it less often
+        time.sleep(max(_WATCH_SECONDS, 3 * took))
+
+
+def log(run_id: str, db: Address, task_id: str | None, *, follow: bool, as_json: bool) -> None:
+    console, comma = plain_console(), ""
+    with closing(Store(db, read_only=True)) as store:
+        store.require_run(run_id)
+        if task_id and not follow:  # a run that is followed may yet add the task
+            known = saved_state(store, run_id).state.get("tasks", {})
+            if task_id not in known:
+                raise InputError(unknown("task", task_id, known))
+        if as_json:
+            console.print("[", end="")
+        for entry in _entries(store, run_id, follow=follow):
+            if task_id in (None, entry.task_id):
+                line = entry.model_dump_json(ensure_ascii=True) if as_json else None
+                console.print(f"{comma}{line}" if line else entry_line(entry))
+                comma = ","
+            if console.quiet:
+                break
+    if as_json:
+        console.print("]")
+
+
+def _entries(store: Store, run_id: str, *, follow: bool) -> Iterator[Entry]:
+    after = 0
+    while True:
+        # Ask before reading, so that the last entries of a driver that exits are not missed.
+        expects_more = follow and store.drivers.is_driven(run_id)
+        after, entries = store.checkpoints.ledger(run_id, after)
+        yield from map(Entry.model_validate, entries)
+        if not expects_more:
+            return
+        time.sleep(_FOLLOW_SECONDS)
+
+
+def report(run_id: str, db: Address, output: Path | None) -> None:
+    """Write the report. If its default folder is read-only, use a temporary folder."""
+    with closing(Store(db, read_only=True)) as store:
+        run = _read_run(store, run_id, db)
+    path = output or beside(db, f"{run_id}.html")
+    if path.is_dir() or is_part_of_a_database(path):
+        raise InputError(f"{path} is a folder or part of a database; give another --output")
+    content = render_report(run.state, run.outcome, run.commands).encode(errors="replace")
+    try:
+        make_room_for(path)
+        write_whole(path, content, PRIVATE_FILE)
+    except OSError as error:
+        if output or error.errno not in _NO_WRITE_ACCESS:
+            raise
+        path = Path(mkdtemp(prefix="handrail-report-"), path.name)
+        write_whole(path, content, PRIVATE_FILE)
+    plain_console().print(str(path))
+
+
+@dataclass(frozen=True)
+class _RunView:
+    """What `status` and `report` show about a run."""
+
+    state: Snapshot
+    outcome: Outcome
+    handoffs: list[HandoffStatus]
+    commands: list[tuple[str, str]]
+
+    def lines(self) -> list[Text]:
+        hints = (Text(f"{label}: {command}") for label, command in self.commands)
+        return [*status_lines(self.state, self.outcome, self.handoffs), *hints]
 
 
 @collector_paused()
-def standing_of(store: Store, run_id: str, db: Address) -> Reading:
+def _read_run(store: Store, run_id: str, db: Address) -> _RunView:
     is_driven = store.drivers.is_driven(run_id)
-    view = _with_whole_bill(store, run_id, _latest_state(store, run_id))
+    view = _current_state(store, run_id)
     state = Snapshot(view, EMPTY_ROSTER)
     outcome = Outcome.of(view, "running" if is_driven else "interrupted")
     reason = RunReason.CANCELLED if outcome.status == "interrupted" else outcome.reason
     failed, executor = map(state.result_of, view.failures()), store.require_run(run_id).executor
-    ways = list(ways_on(run_id, reason, state.questions, failed, db, executor))
-    if is_driven or store.spec_of(run_id) is None:  # only a spec's run resumes from the shell
-        ways = ways[: bool(state.questions)]
+    commands = list(next_commands(run_id, reason, state.questions, failed, db, executor))
+    if is_driven or store.spec_of(run_id) is None:  # the shell can answer it, but not resume it
+        commands = commands[:1] if state.questions else []
     begun = {*filter(store.journal(run_id).has_begun, view.leases)}
-    return Reading(state, outcome, handoffs(view, begun), ways)
+    return _RunView(state, outcome, handoffs(view, begun), commands)
 
 
-def _with_whole_bill(store: Store, run_id: str, view: StateView) -> StateView:
-    """The journal is ahead of the graph by what running turns have been charged, and by time."""
+def _current_state(store: Store, run_id: str) -> StateView:
+    """Return the latest saved state, plus the charges and time that only the journal has yet."""
+    store.require_run(run_id)
+    view = opened_state(store, run_id, store.checkpoints.latest(run_id))
     draft, journal = Draft(view.state), store.journal(run_id)
     draft.book(journal.charges(after=view.state["last_charge"]))
     if view.state["phase"] != "over":
@@ -134,77 +197,3 @@ def _with_whole_bill(store: Store, run_id: str, view: StateView) -> StateView:
         for key in ("spend", "frontier", "tallies")
     }
     return StateView({**view.state, **billed})
-
-
-def _list_runs(store: Store, *, wants_json: bool) -> int:
-    listed: list[Json] = []
-    for run in store.runs():
-        kind = (store.checkpoints.last_entry(run.run_id) or {}).get("kind")
-        ended = kind if kind in ("done", "stopped", "waiting") else "interrupted"
-        is_driven = store.drivers.is_driven(run.run_id)
-        listed.append({"run_id": run.run_id, "status": "running" if is_driven else ended})
-    lines = [f"{each['status']:<12}{each['run_id']}" for each in listed] or ["There is no run."]
-    plain_console().print(json.dumps(listed) if wants_json else "\n".join(lines))
-    return 0
-
-
-_SECONDS_BETWEEN_POLLS = 0.25
-_NO_WRITE_ACCESS = (errno.EACCES, errno.EPERM, errno.EROFS)
-
-
-def log(run_id: str, db: Address, task_id: str | None, *, follow: bool, wants_json: bool) -> int:
-    console, comma = plain_console(), ""
-    with closing(Store(db, read_only=True)) as store:
-        store.require_run(run_id)
-        if task_id and not follow:
-            known = saved_state(store, run_id).state.get("tasks", {})
-            if task_id not in known:
-                raise InputError(unknown("task", task_id, known))
-        if wants_json:
-            console.print("[", end="")
-        for entry in _entries(store, run_id, follow=follow):
-            if task_id in (None, entry.task_id):
-                line = entry.model_dump_json(ensure_ascii=True) if wants_json else None
-                console.print(f"{comma}{line}" if line else entry_line(entry))
-                comma = ","
-            if console.quiet:
-                break
-    if wants_json:
-        console.print("]")
-    return 0
-
-
-def report(run_id: str, db: Address, output: Path | None) -> int:
-    with closing(Store(db, read_only=True)) as store:
-        read = standing_of(store, run_id, db)
-    path = output or beside(db, f"{run_id}.html")
-    if path.is_dir() or is_part_of_a_database(path):
-        raise InputError(f"--output must name a file for the page, and {path} is not one")
-    content = page(read.state, read.outcome, read.ways_on).encode(errors="replace")
-    try:
-        make_room_for(path)
-        write_whole(path, content, PRIVATE_FILE)
-    except OSError as error:
-        if output or error.errno not in _NO_WRITE_ACCESS:
-            raise
-        path = Path(mkdtemp(prefix="handrail-report-"), path.name)
-        write_whole(path, content, PRIVATE_FILE)
-    plain_console().print(str(path))
-    return 0
-
-
-def _entries(store: Store, run_id: str, *, follow: bool) -> Iterator[Entry]:
-    after = 0
-    while True:
-        # Asked first, so that what a driver writes as it lets go is still read.
-        goes_on = follow and store.drivers.is_driven(run_id)
-        after, entries = store.checkpoints.ledger(run_id, after)
-        yield from map(Entry.model_validate, entries)
-        if not goes_on:
-            return
-        time.sleep(_SECONDS_BETWEEN_POLLS)
-
-
-def _latest_state(store: Store, run_id: str) -> StateView:
-    store.require_run(run_id)
-    return opened_state(store, run_id, store.checkpoints.latest(run_id))

@@ -6,6 +6,7 @@ import shlex
 import signal
 import tempfile
 from contextlib import closing, nullcontext, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TextIO
 
@@ -13,19 +14,20 @@ from pydantic import ValidationError
 from rich.console import Console
 
 from handrail.address import Address
-from handrail.cli.flags import DONE, STOPPED, WAITING, InTmux
-from handrail.cli.terminal import OutputFilter, json_output, plain_console, ways_on
+from handrail.cli.flags import DONE, STOPPED, WAITING, TmuxFlags
+from handrail.cli.terminal import OutputFilter, json_output, next_commands, plain_console
 from handrail.cli.tmux import TmuxRun
 from handrail.demo.project import make_project
 from handrail.engine.resume import Retry
 from handrail.engine.run import Run
 from handrail.engine.team import Team
 from handrail.errors import InputError, plural, printable
-from handrail.models import Goal, Json, Limits, RunStatus, TaskStatus
+from handrail.models import Goal, Halt, Json, Limits, RunStatus, TaskStatus
 from handrail.models.base import explain
 from handrail.remote.session import notices
 from handrail.remote.worker import log
 from handrail.runtime.playback import ENDS_HERE
+from handrail.secrets import Secrets
 from handrail.spec import Spec, load_spec
 from handrail.spec.loading import as_it_is_now, load_team
 from handrail.spec.roles import imported
@@ -33,66 +35,65 @@ from handrail.state import StateView
 from handrail.store import Store
 from handrail.store.store import names_a_file
 from handrail.threads import calling_on_signals
-from handrail.views.progress import watching
-from handrail.views.snapshot import Result
-from handrail.views.summary import summary
+from handrail.views.progress import showing_progress
+from handrail.views.snapshot import Result, last_event
+from handrail.views.summary import summary_lines
 from handrail.workspace.git import WorkspaceError, git, line
 from handrail.workspace.repository import Repository
 
 _EXIT_CODES = {RunStatus.DONE: DONE, RunStatus.STOPPED: STOPPED, RunStatus.WAITING: WAITING}
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    """The flags that `run`, `resume` and `retry` share."""
+
+    db: Address
+    executor: str | None
+    tmux: TmuxFlags | None
+    as_json: bool
 
 
 def run(
-    path: Path,
-    agent: str | None,
-    objective: str | None,
-    db: Address,
-    executor: str | None,
-    run_id: str | None,
-    in_tmux: InTmux | None,
-    *,
-    as_json: bool,
+    path: Path, agent: str | None, objective: str | None, run_id: str | None, options: RunOptions
 ) -> int:
-    with json_output(as_json) as document:
-        guard = OutputFilter()
+    with json_output(options.as_json) as document:
+        output = OutputFilter()
         spec = load_spec(path, agent, objective)
         if spec.lacks:
             raise InputError(f"{path}: {'; and '.join(spec.lacks)}")
         for remark in spec.unused:
             print(f"{path}: {remark}.")
-        started = spec.team.start(spec.goal, db, run_id, executor=executor, spec=spec.stored)
-        return _report(started, spec, db, executor, guard, document, in_tmux, None)
+        started = spec.team.start(
+            spec.goal, options.db, run_id, executor=options.executor, spec=spec.stored
+        )
+        return _finish(started, spec, options, output, document)
 
 
 def resume(
-    run_id: str,
-    db: Address,
-    executor: str | None,
-    changes: Json,
-    in_tmux: InTmux | None,
-    *,
-    as_json: bool,
-    retry: Retry = False,
-    note: str = "",
+    run_id: str, changes: Json, options: RunOptions, *, retry: Retry = False, note: str = ""
 ) -> int:
     try:
         limits = Limits(**changes)
     except ValidationError as error:
         raise InputError(explain(error)) from None
-    # Under the lock, so that a second driver is told so before it imports anything.
-    with closing(Store(db, create=False)) as store, store.drivers.lock(run_id):
+    # Take the lock, so that a busy run is reported before any of the user's code is imported.
+    with closing(Store(options.db, create=False)) as store, store.drivers.lock(run_id):
         stored = store.spec_of(run_id)
     if stored is None:
         raise InputError(f"run {run_id!r} was started from Python; resume it with Team.resume")
-    with json_output(as_json) as document:
-        guard = OutputFilter()
-        spec = _spec_it_began_with(stored)
-        opened = spec.team.open(run_id, db, limits, retry=retry, note=note, executor=executor)
-        lanes = changes.get("max_children")
-        return _report(opened, spec, db, executor, guard, document, in_tmux, lanes)
+    with json_output(options.as_json) as document:
+        output = OutputFilter()
+        spec = _original_spec(stored)
+        opened = spec.team.open(
+            run_id, options.db, limits, retry=retry, note=note, executor=options.executor
+        )
+        return _finish(opened, spec, options, output, document, changes.get("max_children"))
 
 
-def _spec_it_began_with(stored: Json) -> Spec:
+def _original_spec(stored: Json) -> Spec:
+    """Return the spec that a run began with, and tell the user if its file has changed."""
     with suppress(InputError):  # the file may be gone
         if (spec := as_it_is_now(stored)).stored == stored:
             return spec
@@ -100,88 +101,93 @@ def _spec_it_began_with(stored: Json) -> Spec:
     return Spec.from_stored(stored)
 
 
-def drive(
-    run: Run, console: Console, guard: OutputFilter | None = None, visible: TmuxRun | None = None
-) -> Result:
-    """To the end, in view. A signal stops the run so that it can be resumed."""
-
-    def stop() -> None:
-        run.stop()
-        with suppress(OSError):  # the terminal may be gone; and a handler must take no lock
-            os.write(2, b"" if caught[1:] else b"\nStopping. Another Ctrl-C ends the turns now.\n")
-
-    notices.addHandler(logging.NullHandler())  # the ledger has them too, and is shown
-    insisted_on = (signal.SIGINT, signal.SIGTERM)
-    with (
-        visible.showing(run, console) if visible else nullcontext() as in_panes,
-        calling_on_signals(stop, insisted_on) as caught,
-        watching(console, live=not (visible and visible.attaches)) as show,
-        guard.under_view() if guard else nullcontext(),
-    ):
-
-        def watch(view: StateView) -> None:
-            if in_panes:
-                in_panes(view)
-            show(view)
-
-        result = run.finish(watch)
-    console.print()
-    for hint in summary(result):
-        console.print(hint)
-    return result
-
-
-def _report(
+def _finish(
     run: Run,
     spec: Spec,
-    db: Address,
-    executor: str | None,
-    guard: OutputFilter,
+    options: RunOptions,
+    output: OutputFilter,
     document: TextIO | None,
-    in_tmux: InTmux | None,
-    max_children: int | None,
+    max_children: int | None = None,
 ) -> int:
-    guard.hide_keys_of(role.agent for role in spec.team.roles)
-    console = plain_console(guard.terminal)
-    visible = None
-    if in_tmux and in_tmux != InTmux():
-        visible = TmuxRun(in_tmux, spec, run.run_id, db, max_children, guard)
-    result = drive(run, console, guard, visible)
+    """Drive a spec's run, print what the user can do next, and return the exit code."""
+    _remember_keys(spec.team)
+    console, tmux = plain_console(output.terminal), None
+    if options.tmux and options.tmux != TmuxFlags():
+        tmux = TmuxRun(options.tmux, spec, run.run_id, options.db, max_children, output)
+    result = _drive(run, console, output, tmux)
     if spec.team.workspace:
         with suppress(InputError, WorkspaceError, OSError):
             repository = Repository(spec.team.workspace.repo, run.run_id)
             if repository.kept():
                 console.print(f"Edits that did not land: git for-each-ref {repository.kept_under}")
     tasks = result.tasks.values()
-    for hint in ways_on(result.run_id, result.reason, result.questions, tasks, db, executor):
-        console.print(hint)
+    for label, command in next_commands(
+        run.run_id, result.reason, result.questions, tasks, options.db, options.executor
+    ):
+        console.print(f"{label}: {command}")
     if document:
         print(result.model_dump_json(ensure_ascii=True), file=document)
     return _EXIT_CODES[result.status]
 
 
-class _Lines(logging.Formatter):
+def _drive(
+    run: Run, console: Console, output: OutputFilter | None = None, tmux: TmuxRun | None = None
+) -> Result:
+    """Drive a run, showing its progress and then a summary. A signal stops it, ready to resume."""
+
+    def stop() -> None:
+        run.stop()
+        with suppress(OSError):  # the terminal may be gone
+            # A signal handler must take no lock, so it cannot use `print`.
+            os.write(2, b"" if caught[1:] else b"\nStopping. Another Ctrl-C ends the turns now.\n")
+
+    notices.addHandler(logging.NullHandler())  # the ledger has the same notices, and is shown
+    with (
+        tmux.showing(run, console) if tmux else nullcontext() as show_in_tmux,
+        calling_on_signals(stop, _STOP_SIGNALS) as caught,
+        showing_progress(console, live=not (tmux and tmux.attaches)) as show,
+        output.above_live_view() if output else nullcontext(),
+    ):
+
+        def watch(view: StateView) -> None:
+            if show_in_tmux:
+                show_in_tmux(view)
+            show(view)
+
+        result = run.finish(watch)
+    console.print()
+    for text in summary_lines(result):
+        console.print(text)
+    return result
+
+
+def _remember_keys(team: Team) -> None:
+    """Hide the API keys of the team's models in all output, even before the first turn."""
+    Secrets(role.agent for role in team.roles)  # it remembers them for the whole process
+
+
+class _LogFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         return f"{self.formatTime(record, '%H:%M:%S')} {printable(record.getMessage())}"
 
 
 def worker(
     spec: Path, agent: str | None, db: Address, executor: str, concurrency: int, queues: list[str]
-) -> int:
-    guard = OutputFilter()
+) -> None:
+    OutputFilter()  # it stays in place until the process exits
     team = load_team(spec, agent)
-    guard.hide_keys_of(role.agent for role in team.roles)
-    serving = team.worker(db, executor, concurrency=concurrency, task_queues=queues)
-    (handler := logging.StreamHandler()).setFormatter(_Lines())
+    _remember_keys(team)
+    server = team.worker(db, executor, concurrency=concurrency, task_queues=queues)
+    handler = logging.StreamHandler()
+    handler.setFormatter(_LogFormatter())
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     log.propagate = False
-    with calling_on_signals(serving.stop, insist_on=(signal.SIGINT, signal.SIGTERM)):
-        serving.run()
-    return 0
+    with calling_on_signals(server.stop, _STOP_SIGNALS):
+        server.run()
 
 
-_INTRODUCTION = """\
+_DEMO_INTRODUCTION = """\
 A small git project with five bugs is in {repo}.
 Four lanes will repair it. The searcher tries small edits to the syntax tree against the tests.
 Watch for two troublemakers: the cheat, who first deletes an assertion, and two roles that only
@@ -192,15 +198,15 @@ pass a task back and forth.
 def demo(folder: Path | None) -> int:
     home = (folder or Path(tempfile.mkdtemp(prefix="handrail-demo-"))).absolute()
     if home.exists() and (not home.is_dir() or any(home.iterdir())):
-        raise InputError(f"{home} is not an empty folder")
+        raise InputError(f"{home} is not an empty folder; give a new or empty --folder")
     path = make_project(home)
     spec = load_spec(path)
     assert spec.team.workspace is not None
     repo = spec.team.workspace.repo
     console = plain_console()
-    console.print(_INTRODUCTION.format(repo=repo))
+    console.print(_DEMO_INTRODUCTION.format(repo=repo))
     run = spec.team.start(spec.goal, home / ".handrail/runs.db", "demo", spec=spec.stored)
-    result = drive(run, console)
+    result = _drive(run, console)
 
     arguments = ["log", "--reverse", "--oneline", "--patch", "--unified=0", f"..{result.branch}"]
     console.print(f"\n$ {shlex.join(['git', '-C', str(repo), *arguments])}", style="dim")
@@ -209,37 +215,43 @@ def demo(folder: Path | None) -> int:
             console.print(text, style={"+": "green", "-": "red"}.get(text[:1], "bold"))
     console.print(f"\nThe loop was stopped, so the run is not `done`. Its spec is {path}.")
     repairs = [result.tasks[task.id] for task in spec.goal.tasks if task.check]
-    return 0 if all(task.status == TaskStatus.ACCEPTED for task in repairs) else 1
+    return DONE if all(task.status == TaskStatus.ACCEPTED for task in repairs) else STOPPED
 
 
 def replay(
-    run: str, db: Address, spec: Path | None, team: str | None, save: Path | None, *, as_json: bool
-) -> int:
-    if spec and team:
+    run: str,
+    db: Address,
+    spec: Path | None,
+    team_name: str | None,
+    save: Path | None,
+    *,
+    as_json: bool,
+) -> None:
+    if spec and team_name:
         raise InputError("give --spec or --team, not both")
-    is_file, stored = _find(run, db)
+    is_file, stored = _find_run(run, db)
     if is_file and save:
-        raise InputError(f"--save makes a recording of a stored run, and {run} is one already")
+        raise InputError(f"{run} is a recording already, so leave out --save")
     if is_file and not Path(run).expanduser().is_file():
         raise InputError(f"there is no recording at {run}")
     with json_output(as_json) as document:
-        console, (crew, goal) = plain_console(), _today(spec, team, stored)
+        console = plain_console()
+        team, goal = _team_for_replay(spec, team_name, stored)
         if save:
-            console.print(f"Saved {crew.open(run, db).save(save)}.")
-        result = crew.replay(Path(run), goal=goal) if is_file else crew.replay(run, db, goal=goal)
-        if result.ledger[-1].reason.endswith(ENDS_HERE):
-            so_far = plural(len(result.ledger) - 1, "decision")
-            console.print(f"The replay agrees on all {so_far} so far. The run had not ended.")
+            console.print(f"Saved {team.open(run, db).save(save)}.")
+        result = team.replay(Path(run), goal=goal) if is_file else team.replay(run, db, goal=goal)
+        if isinstance(event := last_event(result), Halt) and event.detail == ENDS_HERE:
+            decisions = plural(len(result.ledger) - 1, "decision")
+            console.print(f"The replay agrees on all {decisions} so far. The run had not ended.")
         else:
-            entries = plural(len(result.ledger), "decision")
-            console.print(f"The replay agrees on all {entries}. {result}")
+            decisions = plural(len(result.ledger), "decision")
+            console.print(f"The replay agrees on all {decisions}. {result}")
         if document:
             print(result.model_dump_json(ensure_ascii=True), file=document)
-    return 0
 
 
-def _find(run: str, db: Address) -> tuple[bool, Json | None]:
-    """Whether it is a recording, and otherwise its spec."""
+def _find_run(run: str, db: Address) -> tuple[bool, Json | None]:
+    """Return whether `run` names a recording, and if not, the spec that is stored with the run."""
     if isinstance(db, Path) and not db.exists() and names_a_file(run, ()):
         return True, None
     with closing(Store(db, read_only=True)) as store:
@@ -248,19 +260,21 @@ def _find(run: str, db: Address) -> tuple[bool, Json | None]:
         return False, store.spec_of(run)
 
 
-def _today(path: Path | None, team: str | None, stored: Json | None) -> tuple[Team, Goal | None]:
-    """The run is held against its spec as that is now, unless the file is gone."""
-    if team:
-        if not isinstance(found := imported(team, Path.cwd()), Team):
-            raise InputError(f"--team must name a Team, and {team} is a {type(found).__name__}")
-        return found, None
+def _team_for_replay(
+    path: Path | None, name: str | None, stored: Json | None
+) -> tuple[Team, Goal | None]:
+    """Load `--team` or `--spec`, or else the run's own spec file, or else its stored copy."""
+    if name:
+        if not isinstance(team := imported(name, Path.cwd()), Team):
+            raise InputError(f"--team must name a Team, but {name} is a {type(team).__name__}")
+        return team, None
     if stored and (path or Path(stored["path"]).exists()):
         spec = as_it_is_now(stored, path)
     elif path:
         spec = load_spec(path)
     elif stored:
-        plain_console().print(f"{stored['path']} is gone, so the run's own copy stands in for it.")
+        plain_console().print(f"{stored['path']} is gone, so the run's stored copy is used.")
         spec = Spec.from_stored(stored)
     else:
-        raise InputError("this run has no spec with it; give --spec FILE or --team module:name")
+        raise InputError("this run has no stored spec; give --spec FILE or --team module:name")
     return spec.team, spec.goal

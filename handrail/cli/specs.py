@@ -1,77 +1,79 @@
-"""The commands about spec files: init, schema and plan."""
+"""The commands about spec files: init, schema and plan.
+
+Only `plan` imports `handrail.spec`, which imports LangGraph and so is slow to load.
+"""
 
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from rich.text import Text
 
 from handrail.cli.terminal import json_output, plain_console
 from handrail.errors import InputError, printable
 from handrail.models import Contract
-from handrail.spec import Plan, load_spec
-from handrail.spec.plan import Bounds, PlannedRole, PlannedTask
 from handrail.store.files import write_new
 from handrail.views.summary import money
 from handrail.views.text import duration, one_line
 
-_SHIPPED = Path(__file__).parents[1] / "spec"
+if TYPE_CHECKING:
+    from handrail.spec.plan import Bounds, Plan, PlannedRole, PlannedTask
+
+_SPEC_PACKAGE = Path(__file__).parents[1] / "spec"
+_MAX_LINES = 60
+_MAX_NAMES = 8
 
 
-def init(path: Path) -> int:
+def init(path: Path) -> None:
     path = path / "handrail.toml" if path.is_dir() else path
     if path.suffix.lower() != ".toml":
-        raise InputError(f"the starter is TOML, so its name must end in .toml, and {path} does not")
+        raise InputError(f"{path} must end in .toml, because the starter spec is TOML")
     try:
-        write_new(path, (_SHIPPED / "starter.toml").read_bytes())
+        write_new(path, (_SPEC_PACKAGE / "starter.toml").read_bytes())
     except FileExistsError:
-        raise InputError(f"{path} exists already, and is left as it is") from None
+        raise InputError(f"{path} exists already; give another name, or remove it first") from None
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from None
     print(f"Wrote {path}. To see what it would do: handrail plan {shlex.quote(str(path))}")
-    return 0
 
 
-def schema() -> int:
-    print((_SHIPPED / "schema.json").read_text(encoding="utf-8"), end="")
-    return 0
+def schema() -> None:
+    print((_SPEC_PACKAGE / "schema.json").read_text(encoding="utf-8"), end="")
 
 
-_MOST_LINES = 60
-_MOST_NAMES = 8
+def plan(path: Path, agent: str | None, objective: str | None, *, as_json: bool) -> None:
+    from handrail.spec import load_spec
 
-
-def plan(path: Path, agent: str | None, objective: str | None, *, as_json: bool) -> int:
     with json_output(as_json) as document:
-        made = load_spec(path, agent, objective).plan()
+        spec_plan = load_spec(path, agent, objective).plan()
         if document:
-            print(made.model_dump_json(ensure_ascii=True), file=document)
+            print(spec_plan.model_dump_json(ensure_ascii=True), file=document)
         else:
-            plain_console().print(Text("\n").join(_lines(made)))
-    return 0
+            plain_console().print(Text("\n").join(_plan_lines(spec_plan)))
 
 
-def _lines(plan: Plan) -> Iterator[Text]:
+def _plan_lines(plan: "Plan") -> Iterator[Text]:
     yield Text.assemble(
         (f"Goal {plan.goal_id}", "bold"), f": {one_line(plan.objective)}".rstrip(": ")
     )
-    yield from _part("Lanes", _aligned([_role(role, plan.contract) for role in plan.roles]))
-    yield from _part("Contract", [str(plan.contract)])
+    yield from _section("Lanes", _aligned([_role_row(role, plan.contract) for role in plan.roles]))
+    yield from _section("Contract", [str(plan.contract)])
     in_waves = sorted(plan.tasks, key=lambda task: task.wave)
-    rows = _aligned([_task(task) for task in in_waves[: _MOST_LINES + 1]])
-    yield from _part(f"Tasks ({len(plan.tasks):,})", rows or ["the coordinator will plan them"])
-    in_turn = [f"{_some(o.tasks)}: {' and '.join(o.writes)}" for o in plan.overlaps]
-    yield from _part("Will run in turn, as their writes overlap", in_turn)
-    yield from _part("Worst case", _aligned(list(_bounds(plan.bounds))))
-    yield from _part("Notes", plan.notes)
+    rows = _aligned([_task_row(task) for task in in_waves[: _MAX_LINES + 1]])
+    yield from _section(f"Tasks ({len(plan.tasks):,})", rows or ["the coordinator will plan them"])
+    overlaps = [f"{_first_names(o.tasks)}: {' and '.join(o.writes)}" for o in plan.overlaps]
+    yield from _section("Will run in turn, as their writes overlap", overlaps)
+    yield from _section("Worst case", _aligned(list(_bound_rows(plan.bounds))))
+    yield from _section("Notes", plan.notes)
 
 
-def _part(title: str, lines: Sequence[str]) -> Iterator[Text]:
+def _section(title: str, lines: Sequence[str]) -> Iterator[Text]:
     if lines:
         yield Text(f"\n{title}", "bold")
-    for line in lines[:_MOST_LINES]:
+    for line in lines[:_MAX_LINES]:
         yield Text(f"  {printable(line)}".rstrip())
-    if lines[_MOST_LINES:]:
+    if lines[_MAX_LINES:]:
         yield Text("  and more; --json lists them all", "dim")
 
 
@@ -80,14 +82,14 @@ def _aligned(rows: list[list[str]]) -> list[str]:
     return ["  ".join(map(str.ljust, row, widths)) for row in rows]
 
 
-def _role(role: PlannedRole, contract: Contract) -> list[str]:
+def _role_row(role: "PlannedRole", contract: Contract) -> list[str]:
     places = {
         "coordinator": [contract.coordinator],
         "peer": contract.peer_lanes,
         "deferred": contract.deferred,
     }
     place = [name for name, roles in places.items() if role.agent_id in roles]
-    about = {
+    details = {
         "role": role.role_id != role.agent_id and role.role_id,
         "lane": role.lane_id != role.role_id and role.lane_id,
         "agent": one_line(role.agent or "none"),
@@ -98,20 +100,20 @@ def _role(role: PlannedRole, contract: Contract) -> list[str]:
         "share of turns": role.max_steps and f"{role.max_steps:,}",
         "share of dollars": role.max_usd and money(role.max_usd),
     }
-    return [role.agent_id, ", ".join([role.lane, *place]), _those_given(about)]
+    return [role.agent_id, ", ".join([role.lane, *place]), _join_details(details)]
 
 
-def _task(task: PlannedTask) -> list[str]:
-    about = {
+def _task_row(task: "PlannedTask") -> list[str]:
+    details = {
         "by": task.role,
-        "after": _some(task.after),
-        "writes": _some(task.writes),
+        "after": _first_names(task.after),
+        "writes": _first_names(task.writes),
         "check": one_line(task.check or ""),
     }
-    return [f"wave {task.wave}", task.id, _those_given(about)]
+    return [f"wave {task.wave}", task.id, _join_details(details)]
 
 
-def _bounds(bounds: Bounds) -> Iterator[list[str]]:
+def _bound_rows(bounds: "Bounds") -> Iterator[list[str]]:
     worst = {
         "turns": ("turns", f"{bounds.turns:,}"),
         "usd": ("dollars", money(bounds.usd or 0)),
@@ -126,10 +128,10 @@ def _bounds(bounds: Bounds) -> Iterator[list[str]]:
             yield [name, figure, f"by {bounds.by[key]}{fewest}"]
 
 
-def _those_given(about: Mapping[str, object]) -> str:
-    return "; ".join(f"{name}: {text}" for name, text in about.items() if text)
+def _join_details(details: Mapping[str, object]) -> str:
+    return "; ".join(f"{name}: {text}" for name, text in details.items() if text)
 
 
-def _some(names: Sequence[str]) -> str:
-    more = f" and {len(names) - _MOST_NAMES:,} more" if names[_MOST_NAMES:] else ""
-    return ", ".join(names[:_MOST_NAMES]) + more
+def _first_names(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _MAX_NAMES:,} more" if names[_MAX_NAMES:] else ""
+    return ", ".join(names[:_MAX_NAMES]) + more

@@ -1,8 +1,8 @@
 """Printing to the terminal, with secrets hidden and escape sequences made harmless.
 
-A Python agent shares this process's standard streams. Its writes to `sys.stdout` and `sys.stderr`
-are filtered turn by turn. What goes round those, as a child process's output does, meets a pipe in
-place of the terminal, and is filtered as it is read from there.
+A Python agent shares this process's standard streams. What it writes to `sys.stdout` and
+`sys.stderr` is filtered separately for each turn. Other output, such as a child process's, goes
+straight to file descriptors 1 and 2. Those are replaced by pipes, which are read and filtered too.
 """
 
 import atexit
@@ -24,23 +24,25 @@ from handrail.cli.flags import DEFAULT_DB
 from handrail.models import Limits, Question, RunReason, TaskReason, TaskResult, TaskStatus
 from handrail.secrets import Secrets
 from handrail.threads import spawn
-from handrail.views.text import inert, safe_so_far
+from handrail.views.text import escape_controls, split_safe
 
-_PASSING = (
+_TEMPORARY_REASONS = (
     *(RunReason.CANCELLED, RunReason.WORKSPACE, RunReason.STORAGE),
     *(RunReason.EXECUTOR, RunReason.PROVIDER),
 )
+"""A run that stopped for one of these reasons can be resumed with no new limit."""
+_PIPE_BYTES = 1 << 20
 
 
 class _Console(Console):
     def on_broken_pipe(self) -> None:
-        """The reader has gone, as `head` does. Rich would exit; a run goes on unseen."""
+        """Stop printing when a reader such as `head` exits. Rich would end the run instead."""
         self.quiet = True
         os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
 
     @property
     def size(self) -> ConsoleDimensions:
-        """Rich asks only the standard streams, which are pipes while a run is driven."""
+        """Measure our own file. Rich measures the standard streams, which may be our pipes."""
         with suppress(OSError, ValueError):
             if all(real := os.get_terminal_size(self.file.fileno())):
                 return ConsoleDimensions(self._width or real.columns, self._height or real.lines)
@@ -52,39 +54,41 @@ class _Console(Console):
 
 
 def plain_console(file: TextIO | None = None) -> Console:
+    """Return a console that prints text as it is, with no markup, highlighting or wrapping."""
     return _Console(file=file, highlight=False, markup=False, emoji=False, soft_wrap=True)
 
 
 def command_for(verb: str, run_id: str, db: Address, executor: str | None = None) -> str:
+    """Return the `handrail` command that applies `verb` to a run, quoted for a shell."""
     flags = ["--db", str(db)] if db != DEFAULT_DB else []
     flags += ["--executor", executor] if executor else []
     return shlex.join(["handrail", verb, run_id, *flags])
 
 
-def ways_on(
+def next_commands(
     run_id: str,
     reason: RunReason | None,
     questions: list[Question],
     tasks: Iterable[TaskResult],
     db: Address,
     executor: str | None,
-) -> Iterator[str]:
-    """The commands that would get further. Of the tasks, only the failed ones count."""
+) -> Iterator[tuple[str, str]]:
+    """Yield a label and a command for each way to continue the run. `answer` comes first."""
     if questions:
-        yield f"To answer: {command_for('answer', run_id, db)} QUESTION ANSWER"
+        yield "To answer", f"{command_for('answer', run_id, db)} QUESTION ANSWER"
     failed = {task.reason for task in tasks if task.status == TaskStatus.FAILED}
     if failed - {TaskReason.MAX_TASK_USD}:
-        yield f"For fresh attempts: {command_for('retry', run_id, db, executor)} --note TEXT"
+        yield "For fresh attempts", f"{command_for('retry', run_id, db, executor)} --note TEXT"
     reasons = {reason, *(failed & {TaskReason.MAX_TASK_USD})}
     caps = sorted(each for each in reasons if each and each in Limits.model_fields)
-    if caps or questions or reason in _PASSING:
+    if caps or questions or reason in _TEMPORARY_REASONS:
         more = (f"--{cap.replace('_', '-')} {'ROLE=' * ('role' in cap)}MORE" for cap in caps)
-        yield " ".join(["To go on:", command_for("resume", run_id, db, executor), *more])
+        yield "To go on", " ".join([command_for("resume", run_id, db, executor), *more])
 
 
 @contextmanager
 def json_output(wanted: bool) -> Iterator[TextIO | None]:
-    """Keep standard output for one document. All else, agents' prints too, goes to stderr."""
+    """If `wanted`, yield the real stdout for one JSON document, and send all else to stderr."""
     if not wanted:
         yield None
         return
@@ -93,32 +97,27 @@ def json_output(wanted: bool) -> Iterator[TextIO | None]:
         yield document
 
 
-_PIPE_BYTES = 1 << 20
-
-
 class OutputFilter:
-    """Takes the standard streams for good, as an abandoned turn may print after the run.
+    """Filters stdout and stderr until the process exits, as a turn's thread can outlive its run.
 
-    Make it before the user's code is imported, since a log handler keeps the stream that it finds.
+    Create it before importing the user's code, because a log handler keeps the stream it finds.
     """
 
     def __init__(self) -> None:
         self._out, self._err = _Stream(1, sys.__stdout__), _Stream(2, sys.__stderr__)
         self.terminal = self._out.real
         """The real standard output, for handrail's own view of the run."""
-        self._for_good = ExitStack()
-        self._for_good.enter_context(live_output.routing_prints(self._out.write, self._err.write))
+        self._redirection = ExitStack()
+        self._redirection.enter_context(
+            live_output.routing_prints(self._out.write, self._err.write)
+        )
         atexit.register(self.finish)
 
-    def hide_keys_of(self, agents: Iterable[object]) -> None:
-        """As well as those in the environment."""
-        self._out.agents = self._err.agents = list(agents)
-
     @contextmanager
-    def under_view(self) -> Iterator[None]:
-        """Enter it after a live view, which takes the streams so as to print lines above itself."""
-        for stream, taken in ((self._out, sys.stdout), (self._err, sys.stderr)):
-            stream.above_view = taken if hasattr(taken, "rich_proxied_file") else None
+    def above_live_view(self) -> Iterator[None]:
+        """Print above Rich's live view. Enter this after the view, which replaces the streams."""
+        for stream, proxy in ((self._out, sys.stdout), (self._err, sys.stderr)):
+            stream.live_proxy = proxy if hasattr(proxy, "rich_proxied_file") else None
         try:
             with live_output.routing_prints(self._out.write, self._err.write):
                 yield
@@ -126,47 +125,47 @@ class OutputFilter:
             self.finish()
 
     def finish(self) -> None:
-        """Show all that has been printed so far."""
+        """Show all the output so far, including any that was held back."""
         self._out.finish()
         self._err.finish()
 
-    def go_on_unseen(self, *_: object) -> None:
-        """From now on print to nowhere. Safe in a signal handler."""
-        nowhere = os.open(os.devnull, os.O_WRONLY)
+    def discard(self, *_: object) -> None:
+        """Discard all further output. This is safe to use as a signal handler."""
+        devnull = os.open(os.devnull, os.O_WRONLY)
         for stream in (self._out, self._err):
-            os.dup2(nowhere, stream.real.fileno(), inheritable=False)
+            os.dup2(devnull, stream.real.fileno(), inheritable=False)
 
 
 class _Stream:
-    def __init__(self, number: int, original: TextIO | None) -> None:
-        self._number, self._original, self._pid = number, original, os.getpid()
+    """One standard stream. Its file descriptor becomes a pipe, and `real` is the original."""
+
+    def __init__(self, fd: int, original: TextIO | None) -> None:
+        self._fd, self._original, self._pid = fd, original, os.getpid()
         self._flush_original()
         encoding = original.encoding if original else "utf-8"
-        self.real = os.fdopen(os.dup(number), "w", encoding=encoding, errors="backslashreplace")
-        self.above_view: TextIO | None = None
-        self.agents: list[object] = []
+        self.real = os.fdopen(os.dup(fd), "w", encoding=encoding, errors="backslashreplace")
+        self.live_proxy: TextIO | None = None
         self._lock = threading.RLock()
-        self._unsure: dict[live_output.Source, str] = {}
-        """The end of a source's text, while it may be the start of a key or of a colour."""
-        self._keys = Secrets()
-        self._keys_for: object = None
+        self._pending: dict[live_output.Source, str] = {}
+        """For each source, text that is held back because it may begin a key or a colour code."""
         self._piped, self._decoder = live_output.Source(), live_output.text_decoder()
-        self._pipe, inlet = os.pipe()
-        with suppress(AttributeError, OSError):  # a C library may write while it holds the GIL
-            fcntl.fcntl(inlet, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+        self._pipe, write_end = os.pipe()
+        # A C library may write while it holds the GIL, and would hang if the pipe filled up.
+        with suppress(AttributeError, OSError):
+            fcntl.fcntl(write_end, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
         os.set_blocking(self._pipe, False)
-        os.dup2(inlet, number)
-        os.close(inlet)
+        os.dup2(write_end, fd)
+        os.close(write_end)
         spawn(self._follow_pipe)
 
     def write(self, text: str) -> None:
-        if os.getpid() != self._pid:  # a forked child, in which the lock may be held for good
-            os.write(self._number, text.encode())
+        if os.getpid() != self._pid:  # in a forked child, the lock may never be released
+            os.write(self._fd, text.encode())
             return
         with self._lock:
-            if ready([self._pipe], timeout=0):  # so that the order is kept
+            if ready([self._pipe], timeout=0):  # earlier output comes first
                 self._read_pipe()
-            self._take(live_output.source(), text)
+            self._filter(live_output.source(), text)
 
     def finish(self) -> None:
         if os.getpid() != self._pid:
@@ -174,11 +173,11 @@ class _Stream:
         self._flush_original()
         with self._lock:
             self._read_pipe()
-            for source in list(self._unsure):
-                self._show(self._unsure.pop(source))
-            if self.above_view:
-                self.above_view.flush()
-            self.above_view = None
+            for source in list(self._pending):
+                self._show(self._pending.pop(source))
+            if self.live_proxy:
+                self.live_proxy.flush()
+            self.live_proxy = None
 
     def _flush_original(self) -> None:
         with suppress(OSError, ValueError):
@@ -193,28 +192,22 @@ class _Stream:
                 is_open = self._read_pipe()
 
     def _read_pipe(self) -> bool:
-        """Gives whether more can come."""
+        """Filter what is in the pipe, and return whether the pipe is still open."""
         try:
             more = os.read(self._pipe, _PIPE_BYTES)
         except BlockingIOError:
             return True
-        self._keys_for = None  # any turn may have written it
-        self._take(self._piped, self._decoder.decode(more))
+        self._filter(self._piped, self._decoder.decode(more))
         return bool(more)
 
-    def _take(self, source: live_output.Source, text: str) -> None:
-        sure, unsure = safe_so_far(self._unsure.pop(source, "") + text, self._keys_now(source))
-        if unsure:
-            self._unsure[source] = unsure
-        self._show(sure)
-
-    def _keys_now(self, source: live_output.Source) -> Secrets:
-        """The user's code may load a key into the environment at any time."""
-        if (now := (source, len(self.agents), dict(os.environ))) != self._keys_for:
-            self._keys, self._keys_for = Secrets(self.agents), now
-        return self._keys
+    def _filter(self, source: live_output.Source, text: str) -> None:
+        # Find the secrets each time, because the user's code may load a key at any moment.
+        safe, pending = split_safe(self._pending.pop(source, "") + text, Secrets())
+        if pending:
+            self._pending[source] = pending
+        self._show(safe)
 
     def _show(self, text: str) -> None:
-        with suppress(OSError):  # a reader that has gone must not fail the turn
-            (self.above_view or self.real).write(inert(text))
+        with suppress(OSError):  # a closed output must not fail the turn
+            (self.live_proxy or self.real).write(escape_controls(text))
             self.real.flush()

@@ -1,1 +1,1 @@
-"""Showing a run in a terminal, a notebook or a page."""
+"""Views of a run, for a terminal, a notebook or an HTML report."""

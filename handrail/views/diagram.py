@@ -1,4 +1,4 @@
-"""Where the graph's nodes, gates and edges go in a drawing, and how often each was taken."""
+"""The layout of the graph's drawing, and how often the run took each node, gate and edge."""
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
@@ -12,18 +12,19 @@ from handrail.views.timeline import job_records
 
 Route = tuple[str, str]
 
-_OUTCOMES = {"extend": 1, "park": 2, "send_back": 3}
-"""The nodes behind the gates, each with its row."""
-WAYS_OUT = {
-    "worker": ("orchestrator", *_OUTCOMES),
-    "coordinator": ("orchestrator", *_OUTCOMES),
+_OUTCOME_ROWS = {"extend": 1, "park": 2, "send_back": 3}
+"""The row of each node that comes after a gate."""
+LANE_TARGETS = {
+    "worker": ("orchestrator", *_OUTCOME_ROWS),
+    "coordinator": ("orchestrator", *_OUTCOME_ROWS),
     "reviewer": ("send_back", "orchestrator"),
     "lander": ("send_back", "orchestrator"),
     "auditor": ("send_back", "orchestrator"),
     "recipient": ("orchestrator",),
 }
-_PASSING = {"worker": 0, "coordinator": 0, "reviewer": 4, "lander": 4}
-"""The row in which a lane's admitted work passes those nodes. The other lanes lie below them."""
+"""The nodes that can follow each node that handles a finished job."""
+_BYPASS_ROWS = {"worker": 0, "coordinator": 0, "reviewer": 4, "lander": 4}
+"""The row in which admitted work passes the nodes after the gates. Others are drawn below."""
 
 _ROW, _TOP, _WIDTH = 36, 30, 96
 # The columns, from left to right.
@@ -44,12 +45,16 @@ class Line:
     path: str
     times: int
     tip: str = ""
-    """The path of its arrowhead."""
+    """The SVG path of the arrowhead."""
     is_refusal: bool = False
 
 
 class Diagram:
-    """`lanes` are the lane nodes that the team can reach. With no `taken`, nothing is dimmed."""
+    """The shapes and lines of the drawing.
+
+    `lanes` has the keys of `LANE_TARGETS` that the team can reach. `taken` counts the edges that a
+    run took, and the rest are dimmed. Without it, nothing is dimmed.
+    """
 
     def __init__(self, lanes: Collection[str], taken: Counter[Route] | None = None) -> None:
         self.has_path, self._taken = taken is not None, taken or Counter()
@@ -59,8 +64,8 @@ class Diagram:
             self._visits[target] += times
             self._departures[source] += times
         self._visits["intake"] = self._departures["intake"]
-        shown = [lane for lane in WAYS_OUT if lane in lanes or self._visits[lane]]
-        beside = [lane for lane in shown if lane in _PASSING]
+        shown = [lane for lane in LANE_TARGETS if lane in lanes or self._visits[lane]]
+        beside = [lane for lane in shown if lane in _BYPASS_ROWS]
         rows = {lane: 4 * place / max(len(beside) - 1, 1) for place, lane in enumerate(beside)}
         rows |= {lane: 5 + place for place, lane in enumerate(shown[len(beside) :])}
         self._lanes = {lane: _y(row) for lane, row in rows.items()}
@@ -75,7 +80,7 @@ class Diagram:
             "finish": (_COLLECT, _y(2.5)),
             "human": (_COLLECT, _y(4)),
             **{lane: (_LANES, y) for lane, y in self._lanes.items()},
-            **{name: (_AFTER, _y(row)) for name, row in _OUTCOMES.items()},
+            **{name: (_AFTER, _y(row)) for name, row in _OUTCOME_ROWS.items()},
         }
         return (Shape(name, x, y, self._visits[name]) for name, (x, y) in places.items())
 
@@ -101,27 +106,30 @@ class Diagram:
         for lane, y in self._lanes.items():
             yield _curve(_LANE, top, _LANES, y, taken["collect", lane])
             yield Line(f"M{_LANES + _WIDTH} {y}H{_GATE}", self._departures[lane])
-            for target in WAYS_OUT[lane]:
+            for target in LANE_TARGETS[lane]:
                 if target == "orchestrator":
-                    passing = _y(_PASSING[lane]) if lane in _PASSING else y
-                    yield self._back(f"{_curve(_GATE, y, _AFTER, passing, 0).path}H{_BACK}", lane)
+                    bypass = _y(_BYPASS_ROWS[lane]) if lane in _BYPASS_ROWS else y
+                    yield self._back(f"{_curve(_GATE, y, _AFTER, bypass, 0).path}H{_BACK}", lane)
                 else:
-                    line = _curve(_GATE, y, _AFTER, _y(_OUTCOMES[target]), taken[lane, target])
+                    line = _curve(_GATE, y, _AFTER, _y(_OUTCOME_ROWS[target]), taken[lane, target])
                     yield replace(line, is_refusal=target == "send_back")
-        for name, row in _OUTCOMES.items():
+        for name, row in _OUTCOME_ROWS.items():
             yield self._back(f"M{_AFTER + _WIDTH} {_y(row)}H{_BACK}", name)
 
     def _back(self, start: str, source: str) -> Line:
+        """Continue the path `start` along the bottom, and back up to the orchestrator."""
         x, y = _ORCHESTRATOR + _WIDTH / 2, _y(1) + 12
         path = f"{start}V{self._floor}H{x}V{y + 2}"
         return Line(path, self._taken[source, "orchestrator"], f"M{x} {y}l-3 6h6z")
 
 
 def routes_of(nodes: Sequence[str]) -> Counter[Route]:
+    """Count the edges that one step took."""
     return Counter(pairwise(["orchestrator" if nodes[0] == "collect" else "", *nodes]))
 
 
 def routes_in(view: StateView) -> Counter[Route]:
+    """Count the edges that the whole run has taken."""
     taken: Counter[Route] = Counter()
     for event in view.state["arrivals"]:
         source = "intake" if event["kind"] == "opened" else "orchestrator"
@@ -129,12 +137,12 @@ def routes_in(view: StateView) -> Counter[Route]:
     for job in job_records(view):
         if job.outcome:
             taken[job.lane, job.outcome] += 1
-        if job.outcome in _OUTCOMES:
+        if job.outcome in _OUTCOME_ROWS:
             taken[job.outcome, "orchestrator"] += 1
     for entry in view.state["ledger"]:
         taken["orchestrator", "finish"] += entry["kind"] in (Kind.DONE, Kind.STOPPED, Kind.WAITING)
         taken["finish", "human"] += entry["kind"] == Kind.WAITING
-    return +taken
+    return +taken  # without the zero counts
 
 
 def _y(row: float) -> float:

@@ -1,14 +1,15 @@
-"""HTML for notebooks and the report. All text is escaped, so what agents wrote stays text."""
+"""HTML for notebooks and the report. All text is escaped, so an agent cannot add markup."""
 
 import json
 import re
 from functools import cache
-from typing import Any
+from typing import Any, assert_never
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from handrail.errors import plural
+from handrail.models import Ask, Done, Failed, Return, Split, Starved, Transfer, Verdict
 from handrail.models.values import to_json_value
 from handrail.state import Roster, StateView
 from handrail.views.diagram import Diagram, routes_in, routes_of
@@ -16,22 +17,22 @@ from handrail.views.summary import Outcome, by_urgency, counts, detail, gauges, 
 from handrail.views.text import duration, one_line
 from handrail.views.timeline import Timeline
 
-# Controls, and the marks that would have a browser show text in another order than it has.
-_UNSEEN = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+# Control characters, and the marks that make a browser reorder text.
+_INVISIBLE = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _NODES = {"worker": "worker", "reviewer": "reviewer", "orchestrator": "coordinator"}
 
 
-def render(template: str, /, **given: Any) -> str:
-    return _environment().get_template(template).render(given)
+def render(template: str, /, **context: Any) -> str:
+    return _environment().get_template(template).render(context)
 
 
-def source(name: str) -> str:
+def template_source(name: str) -> str:
     environment = _environment()
     assert environment.loader is not None
     return environment.loader.get_source(environment, name)[0]
 
 
-def _lanes(team: StateView | Roster, has_workspace: bool) -> set[str]:
+def _reachable_nodes(team: StateView | Roster, has_workspace: bool) -> set[str]:
     roles = team.roles
     lanes = {"worker", *(_NODES[role.lane] for role in roles.values())}
     if any(getattr(role, "messages_to", None) for role in roles.values()):
@@ -39,18 +40,40 @@ def _lanes(team: StateView | Roster, has_workspace: bool) -> set[str]:
     return lanes | ({"lander", "auditor"} if has_workspace else set())
 
 
-def _shown(value: Any, most: int) -> str:
-    """Its start and its end, where a test runner sums up."""
+def _excerpt(value: Any, limit: int) -> str:
+    """Shorten a value to its start and its end, because a test runner prints its summary last."""
     is_text = isinstance(value, str)
     text: str = value if is_text else json.dumps(to_json_value(value), ensure_ascii=False, indent=2)
-    if len(text) <= most:
+    if len(text) <= limit:
         return text
-    return f"{text[: most // 2]}\n[{len(text) - most:,} characters left out]\n{text[-most // 2 :]}"
+    return (
+        f"{text[: limit // 2]}\n[{len(text) - limit:,} characters left out]\n{text[-limit // 2 :]}"
+    )
 
 
-def _spelt_out(value: object) -> object:
+def _verb(returned: Return | Starved) -> str:
+    match returned:
+        case Done():
+            return "hands in"
+        case Transfer():
+            return "transfers"
+        case Failed():
+            return "fails"
+        case Split():
+            return "splits"
+        case Ask():
+            return "asks"
+        case Verdict():
+            return "approves" if returned.approved else "rejects"
+        case Starved():
+            return "runs out of budget"
+        case _:
+            assert_never(returned)
+
+
+def _escape_invisible(value: object) -> object:
     if isinstance(value, str) and not isinstance(value, Markup):
-        return _UNSEEN.sub(lambda found: repr(found[0])[1:-1], value)
+        return _INVISIBLE.sub(lambda found: repr(found[0])[1:-1], value)
     return "" if value is None else value
 
 
@@ -59,14 +82,15 @@ def _environment() -> Environment:
     environment = Environment(
         loader=PackageLoader("handrail.views"),
         autoescape=True,
-        finalize=_spelt_out,
+        finalize=_escape_invisible,
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )
     filters = (by_urgency, detail, duration, gauges, money, one_line, plural)
-    environment.filters |= {each.__name__: each for each in filters} | {"shown": _shown}
+    environment.filters |= {each.__name__: each for each in filters}
+    environment.filters |= {"excerpt": _excerpt, "verb": _verb}
     environment.filters["counts"] = lambda tasks: counts(task.status for task in tasks.values())
-    makers = (Diagram, Outcome, Timeline, routes_in, routes_of)
-    environment.globals |= {each.__name__: each for each in makers} | {"lanes": _lanes}
+    helpers = (Diagram, Outcome, Timeline, routes_in, routes_of)
+    environment.globals |= {each.__name__: each for each in helpers} | {"lanes": _reachable_nodes}
     return environment

@@ -1,9 +1,9 @@
-"""A run as it goes: a live view on a terminal, and one line a ledger entry anywhere else."""
+"""A run's progress: a live view on a terminal, or else one line for each ledger entry."""
 
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
@@ -15,32 +15,30 @@ from handrail.models import Kind, Lease, Stage, TaskStatus
 from handrail.state import StateView
 from handrail.views.text import COLOURS, entry_line
 
-# The lanes and the spend already show these.
+# A terminal leaves out these entries, because its live view shows the same.
 _ROUTINE = (
     *(Kind.ASSIGNED, Kind.CHARGED, Kind.CHECKING, Kind.RETURNED, Kind.READY),
     *(Kind.HANDED_OFF, Kind.APPROVED, Kind.LANDED),
 )
-_DOING = {
+_STAGE_LABELS = {
     Stage.WORK: "working",
     Stage.REVIEW: "reviewing",
     Stage.MESSAGE: "reading",
     Stage.LAND: "landing",
 }
-_MOST_ROWS = 12
+_MAX_ROWS = 12
 
 
 @contextmanager
-def watching(console: Console, *, live: bool = True) -> Iterator[Callable[[StateView], None]]:
-    """Gives the `watch` for `Run.finish`."""
-    board = _Board(console)
-    if not (live and console.is_interactive):
-        yield board.watch
-        return
-    with Live(board, console=console, transient=True, refresh_per_second=5):
-        yield board.watch
+def showing_progress(console: Console, *, live: bool) -> Iterator[Callable[[StateView], None]]:
+    """Yield a `watch` for `Run.finish` that shows the run's progress."""
+    progress = _ProgressView(console)
+    live_view = Live(progress, console=console, transient=True, refresh_per_second=5)
+    with live_view if live and console.is_interactive else nullcontext():
+        yield progress.watch
 
 
-class _Board:
+class _ProgressView:
     def __init__(self, console: Console) -> None:
         self._console = console
         self._printed: int | None = None
@@ -49,7 +47,7 @@ class _Board:
         self._granted_at: dict[str, float] = {}
 
     def watch(self, view: StateView) -> None:
-        if self._printed is None:  # a resumed run's past is not news
+        if self._printed is None:  # a resumed run does not print its earlier entries
             self._printed = len(view.state["ledger"]) if view.now else 0
         for entry in view.ledger(self._printed):
             self._printed += 1
@@ -71,19 +69,19 @@ class _Board:
         table = Table(box=None, header_style="dim", pad_edge=False)
         for title in (f"lanes: {len(turns)} of {lanes} busy", "role", "task", "attempt", "time"):
             table.add_column(title, no_wrap=True)
-        for lease in (others + turns)[:_MOST_ROWS]:
-            table.add_row(*map(Text, self._lane(view, lease)))
-        for _ in range(min(lanes, _MOST_ROWS) - len(turns)):
+        for lease in (others + turns)[:_MAX_ROWS]:
+            table.add_row(*map(Text, self._lane_row(view, lease)))
+        for _ in range(min(lanes, _MAX_ROWS) - len(turns)):
             table.add_row(Text("idle", "dim"))
         return table
 
-    def _lane(self, view: StateView, lease: Lease) -> list[str]:
+    def _lane_row(self, view: StateView, lease: Lease) -> list[str]:
         now = time.monotonic()
         took = f"{now - self._granted_at.get(lease.id, now):.0f} s"
         if lease.stage == Stage.AUDIT:
-            return ["checking it all", "", "", "", took]
+            return ["final check", "", "", "", took]
         attempt = f"{view.progress(lease.task_id).attempt} of {view.limits.max_attempts}"
-        doing = "checking" if lease.is_checking else _DOING[lease.stage]
+        doing = "checking" if lease.is_checking else _STAGE_LABELS[lease.stage]
         return [doing, lease.role, lease.task_id, attempt, took]
 
     def _spend(self, view: StateView) -> Text:

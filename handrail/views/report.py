@@ -1,4 +1,4 @@
-"""One page for the morning after. It needs no other file, and can fetch none."""
+"""The HTML report of a run. It is one page that needs no other file and can fetch none."""
 
 from base64 import b64encode
 from collections import Counter, defaultdict
@@ -7,33 +7,34 @@ from hashlib import sha256
 from markupsafe import Markup
 
 from handrail.models import GOAL
-from handrail.views.html import render, source
+from handrail.views.html import render, template_source
 from handrail.views.snapshot import Snapshot
 from handrail.views.summary import Outcome
 from handrail.views.timeline import JobRecord, job_records
 
-# Outputs, diffs and checks share this many characters, so that a large run's page still opens.
-_ROOM, _LEAST, _MOST = 40_000_000, 2_000, 400_000
+# Outputs, diffs and checks share the total, so that a large run's page still opens.
+_TOTAL_CHARACTERS, _MIN_CHARACTERS, _MAX_CHARACTERS = 40_000_000, 2_000, 400_000
 
 
-def report(state: Snapshot, outcome: Outcome, ways_on: list[str]) -> str:
-    view, script = state.view, source("report.js")
+def render_report(state: Snapshot, outcome: Outcome, commands: list[tuple[str, str]]) -> str:
+    view, script = state.view, template_source("report.js")
     by_task: dict[str, list[JobRecord]] = defaultdict(list)
     for job in job_records(view):
         by_task[job.task_id].append(job)
     whole = {GOAL: state.result_of(GOAL)} if GOAL in view.state["tasks"] else {}
+    share = _TOTAL_CHARACTERS // (3 * len(view.state["arrivals"]))
     return render(
         "report.html",
         state=state,
         view=view,
         outcome=outcome,
-        ways_on=ways_on,
+        commands=commands,
         tasks=(tasks := {**state.tasks, **whole}),
         anchors={task_id: f"task-{place}" for place, task_id in enumerate(tasks)},
         job_records=by_task,
         roles=view.roles,
         turns=Counter(each.get("role") for each in view.state["arrivals"]),
-        most=min(max(_ROOM // (3 * len(view.state["arrivals"])), _LEAST), _MOST),
+        limit=min(max(share, _MIN_CHARACTERS), _MAX_CHARACTERS),
         script=Markup(script),
         script_hash=b64encode(sha256(script.encode()).digest()).decode(),
     )

@@ -1,4 +1,4 @@
-"""A run's state at one moment, and what happened in one step, for people and tests to read."""
+"""What users read about a run: `Snapshot`, `Step` and `Result`. Notebooks draw each as HTML."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -13,6 +13,7 @@ from handrail.models import (
     Json,
     Question,
     Return,
+    RunEvent,
     RunResult,
     Spend,
     Stage,
@@ -27,17 +28,32 @@ from handrail.state.roster import EMPTY_ROSTER
 
 
 class TaskState(TaskResult):
+    """A task in a `Snapshot`: its result so far, and who is working on it."""
+
     brief: str
     stage: Stage
     role: str | None
-    """The worker that has it."""
+    """The worker role that has the task."""
     attempt: int
     lease: str | None
-    """The id of the turn or landing that it has been granted, if any."""
+    """The id of the task's current turn or landing, if it has one."""
 
 
 class Snapshot:
-    """Each part is parsed when it is first read. `view` has the keys as the nodes see them."""
+    """A run's state at one moment, from `run.state`, `run.at(n)` or `step.state`.
+
+    Attributes:
+        step: How many turns had finished.
+        limits: The run's limits at that moment.
+        head: The latest commit on the run's branch, or None without a workspace.
+
+    Example:
+        >>> from handrail import Goal, Role, Task, Team
+        >>> team = Team([Role(id="writer", agent=lambda turn: "Owls hunt.")])
+        >>> with team.start(Goal(id="notes", tasks=[Task(id="intro")])) as run:
+        ...     run.step().state.tasks["intro"].output
+        'Owls hunt.'
+    """
 
     def __init__(self, view: StateView, roster: Roster) -> None:
         self.view, self._roster = view, roster
@@ -47,6 +63,7 @@ class Snapshot:
 
     @cached_property
     def tasks(self) -> dict[str, TaskState]:
+        """Each task by id, with its result's fields and `brief`, `stage`, `role` and `attempt`."""
         view = self.view
         leases = {lease.task_id: lease.id for lease in view.leases.values()}
         return {
@@ -63,6 +80,7 @@ class Snapshot:
 
     @cached_property
     def spend(self) -> Spend:
+        """What the run has spent so far, in total and by role."""
         by_role: dict[str, Usage] = {}
         uncertain = Usage()
         for event in self.view.state["arrivals"]:
@@ -74,14 +92,17 @@ class Snapshot:
 
     @cached_property
     def shared(self) -> dict[str, Any]:
+        """The values of the team's shared keys."""
         return self._roster.shared.read(self.view.state["shared"])
 
     @cached_property
     def questions(self) -> list[Question]:
+        """The questions that wait for a person, oldest first."""
         return self.view.questions()
 
     @cached_property
     def ledger(self) -> list[Entry]:
+        """Every decision so far, oldest first."""
         return self.view.ledger()
 
     def result_of(self, task_id: str) -> TaskResult:
@@ -96,7 +117,11 @@ class Snapshot:
         )
 
     def diff(self, later: "Snapshot") -> dict[str, tuple[Any, Any]]:
-        """Each field that differs, such as `tasks.intro.status`, with this value and the other."""
+        """Return each field that differs, such as `tasks.intro.status`, with both its values.
+
+        Args:
+            later: The snapshot to compare with. Its value is the second of each pair.
+        """
         ours, theirs = self._fields(), later._fields()
         pairs = {name: (ours.get(name), theirs.get(name)) for name in ours | theirs}
         return {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
@@ -129,21 +154,37 @@ class Snapshot:
 
 @dataclass(frozen=True, repr=False)
 class Step:
-    """One turn through the graph, with the landing that follows from it. Or else one node."""
+    """What happened in one `run.step()`: a turn and its landing, or one node with `node=True`.
+
+    Attributes:
+        number: How many turns have finished. `run.at(number)` is the state after this step.
+        task_id: The task of the turn. This and the next three are None if there was no turn.
+        role: The role that took the turn.
+        handoff: What the agent was given.
+        returned: What the agent returned, or `Starved` if the budget ended the turn.
+        gates: The decision of each gate, with `gate`, `admitted` and `reason`.
+        nodes: The names of the nodes that ran, in order.
+        changed: The keys of the state that were written.
+        entries: The entries that were added to the ledger.
+        state: The state after this step.
+
+    Example:
+        >>> from handrail import Goal, Role, Task, Team
+        >>> team = Team([Role(id="writer", agent=lambda turn: "Owls hunt.")])
+        >>> for step in team.start(Goal(id="notes", tasks=[Task(id="intro")])):
+        ...     print(step.number, step.role, step.returned.output)
+        1 writer Owls hunt.
+    """
 
     number: int
-    """How many turns have been collected. `run.at(number)` is the state after the step."""
     task_id: str | None
     role: str | None
     handoff: Handoff | None
-    """What the agent was given. These four are None at a node that no turn is passing."""
     returned: Return | Starved | None
     gates: list[Decision]
     nodes: list[str]
     changed: list[str]
-    """The keys of the state that were written."""
     entries: list[Entry]
-    """What was added to the ledger."""
     state: Snapshot
 
     @property
@@ -161,24 +202,52 @@ class Step:
 
 @dataclass(frozen=True)
 class Source:
-    """The state that a result is drawn from. It has no part in the result's value."""
+    """The final state behind a result, for drawing it. It is ignored when results are compared."""
 
     state: Mapping[str, Any] | None = field(default=None, compare=False)
 
 
 class Result(RunResult):
+    """How a run ended, and what it produced. A run that reaches a cap also gives a result.
+
+    Attributes:
+        run_id: The id with which to resume or replay the run.
+        status: "done", "stopped", or "waiting" for a person to answer.
+        reason: Why it stopped, such as "max_usd", or None.
+        output: The coordinator's last output, if the team has a coordinator.
+        tasks: By id, each task's `status`, `reason`, `output`, `feedback`, `commit` and `spend`.
+        spend: The tokens, dollars, turns and seconds that were used.
+        questions: The questions that wait for a person.
+        shared: The values of the team's shared keys.
+        branch: The git branch with the accepted work, or None without a workspace.
+        ledger: Every decision, with its reason.
+
+    Example:
+        >>> from handrail import Goal, Role, Task, Team
+        >>> team = Team([Role(id="writer", agent=lambda turn: "Owls hunt.")])
+        >>> result = team.run(Goal(id="notes", tasks=[Task(id="intro")]))
+        >>> print(result.status, result.tasks["intro"].output)
+        done Owls hunt.
+    """
+
     _source: Source = Source()
 
     def _repr_html_(self) -> str:
         return draw("result", result=self, state=self._source.state)
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
-        """IPython keeps this beside the drawing, where the whole ledger would be too much."""
+        """Give IPython one line to store beside the HTML, and not the whole ledger."""
         printer.text(str(self))
 
 
+def last_event(result: Result) -> RunEvent | None:
+    """Return the last event of the run, or None for a result that was loaded from JSON."""
+    return StateView(state).event if (state := result._source.state) else None
+
+
 def draw(what: str, /, state: Mapping[str, Any] | None = None, **given: Any) -> str:
-    from handrail.views.html import render
+    """Return the HTML for a notebook. `what` is team, run, step, snapshot or result."""
+    from handrail.views.html import render  # only drawing needs Jinja
 
     view = StateView(state) if state else None
     return render(

@@ -1,4 +1,4 @@
-"""Where a run stands, and a result in a few lines."""
+"""The parts that every view of a run shares: its outcome, its spend, and a line for each task."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -20,11 +20,11 @@ from handrail.models import (
 from handrail.models.values import as_text
 from handrail.rules.caps import stop_reason
 from handrail.state import StateView
-from handrail.views.text import COLOURS, duration, lines, one_line
+from handrail.views.text import COLOURS, duration, one_line, printable_lines
 
 T = TypeVar("T", bound=TaskResult)
 
-URGENCY = [
+_URGENCY = [
     TaskStatus.WAITING,
     TaskStatus.FAILED,
     TaskStatus.BLOCKED,
@@ -33,41 +33,46 @@ URGENCY = [
     TaskStatus.ACCEPTED,
     TaskStatus.REPLACED,
 ]
-"""What needs the user comes first, so that a long list never hides it."""
+"""Tasks that need the user are listed first, so that a long list never hides them."""
+_MAX_TASKS = 40
 
 
 @dataclass(frozen=True)
 class Outcome:
+    """How a run ended, or where it is if it has not ended."""
+
     status: str
-    """A result's; or else `running`, `paused` between steps, or `interrupted` by a kill."""
+    """A `RunStatus`, or `running`, `paused` (between steps) or `interrupted` (by a kill)."""
     reason: RunReason | None
     detail: str
 
     @classmethod
     def of(cls, view: StateView, otherwise: str) -> "Outcome":
-        last = view.state["ledger"][-1:]
+        """Read the outcome from the state. `otherwise` is the status of a run that is not over."""
         if view.state["phase"] != "over":
             return cls(otherwise, None, f"at step {view.state['step']:,}")
-        if last[0]["kind"] == Kind.OPENED:
-            return cls("paused", None, last[0]["reason"])
+        [last] = view.ledger(-1)
+        if last.kind == Kind.OPENED:
+            return cls("paused", None, last.reason)
         stopped = stop_reason(view)
         if stopped:
             return cls(RunStatus.STOPPED, stopped.reason, stopped.detail)
-        return cls(last[0]["kind"], None, last[0]["reason"])
+        return cls(last.kind.value, None, last.reason)
 
     @classmethod
     def of_result(cls, result: RunResult) -> "Outcome":
-        said = result.ledger[-1].reason.removeprefix(f"{result.reason}: ")
-        return cls(result.status, result.reason, said)
+        detail = result.ledger[-1].reason.removeprefix(f"{result.reason}: ")
+        return cls(result.status, result.reason, detail)
 
 
 @dataclass(frozen=True)
 class Gauge:
+    """How much of one cap is used, formatted for display."""
+
     name: str
     used: str
     cap: str | None
-    share: float
-    """Of the cap, in percent."""
+    percent: float
 
 
 def gauges(view: StateView) -> list[Gauge]:
@@ -80,51 +85,54 @@ def gauges(view: StateView) -> list[Gauge]:
         ("time", spend.seconds, limits.max_seconds, duration),
     ]
     return [
-        Gauge(name, say(used), say(cap) if cap else None, min(100 * used / cap, 100) if cap else 0)
-        for name, used, cap, say in measures
+        Gauge(name, fmt(used), fmt(cap) if cap else None, min(100 * used / cap, 100) if cap else 0)
+        for name, used, cap, fmt in measures
     ]
 
 
 def money(usd: float) -> str:
+    """Format dollars. An amount under $1 keeps up to six decimals."""
     return f"${usd:,.2f}" if usd >= 1 else str(Usage(usd=usd)).rpartition(" ")[2]
 
 
 def by_urgency(tasks: Mapping[str, T]) -> list[tuple[str, T]]:
-    return sorted(tasks.items(), key=lambda item: URGENCY.index(item[1].status))
+    return sorted(tasks.items(), key=lambda item: _URGENCY.index(item[1].status))
 
 
 def counts(statuses: Iterable[TaskStatus]) -> dict[str, int]:
     counted = Counter(statuses)
-    return {status.value: counted[status] for status in reversed(URGENCY) if counted[status]}
+    return {status.value: counted[status] for status in reversed(_URGENCY) if counted[status]}
 
 
-_MOST_TASKS = 40
-
-
-def summary(result: RunResult) -> Iterator[Text]:
+def summary_lines(result: RunResult) -> Iterator[Text]:
     accepted = sum(task.status == TaskStatus.ACCEPTED for task in result.tasks.values())
-    outcome = f"{result.status} ({result.reason})" if result.reason else result.status
-    yield Text.assemble(
-        f"Run {result.run_id}: ",
-        (outcome, f"bold {COLOURS[result.status]}"),
-        f". {accepted} of {len(result.tasks)} tasks accepted; {result.spend}.",
-    )
+    totals = f". {accepted} of {len(result.tasks)} tasks accepted; {result.spend}."
+    yield headline(result.run_id, result.status, result.reason) + totals
     statuses = {task_id: task.status for task_id, task in result.tasks.items()}
     yield from task_lines(statuses, result.tasks.__getitem__)
     if result.output is not None:
-        yield Text.assemble(("Output: ", "bold"), lines(as_text(result.output)))
-    for question in result.questions[:_MOST_TASKS]:
-        yield Text.assemble((f"Question {question.id}: ", "bold"), one_line(question.text))
+        yield labelled("Output", printable_lines(as_text(result.output)))
+    for question in result.questions[:_MAX_TASKS]:
+        yield labelled(f"Question {question.id}", one_line(question.text))
     if result.spend.uncertain != Usage():
         yield Text(f"Of the spend, {result.spend.uncertain} was only reserved when a process died.")
     if any(task.commit for task in result.tasks.values()):
         yield Text(f"Accepted work is on the branch {result.branch}.")
 
 
+def headline(run_id: str, status: str, reason: RunReason | None) -> Text:
+    outcome = f"{status} ({reason})" if reason else status
+    return Text.assemble(f"Run {run_id}: ", (outcome, f"bold {COLOURS.get(status, '')}"))
+
+
+def labelled(label: str, text: str) -> Text:
+    return Text.assemble((f"{label}: ", "bold"), text)
+
+
 def task_lines(
     statuses: Mapping[str, TaskStatus], result_of: Callable[[str], TaskResult]
 ) -> Iterator[Text]:
-    shown = sorted(statuses, key=lambda task_id: URGENCY.index(statuses[task_id]))[:_MOST_TASKS]
+    shown = sorted(statuses, key=lambda task_id: _URGENCY.index(statuses[task_id]))[:_MAX_TASKS]
     width = max(map(len, shown), default=0)
     for task_id in shown:
         task = result_of(task_id)
@@ -135,13 +143,16 @@ def task_lines(
 
 
 def question_in_full(question: Question) -> Text:
-    work = f"\n{lines(question.work)}" if question.work else ""
-    return Text.assemble((f"Question {question.id}\n", "bold"), lines(question.text), work)
+    work = f"\n{printable_lines(question.work)}" if question.work else ""
+    return Text.assemble(
+        (f"Question {question.id}\n", "bold"), printable_lines(question.text), work
+    )
 
 
 def detail(task: TaskResult) -> str:
+    """Return one line about a task: its commit or output, or why it is not accepted."""
     if task.status == TaskStatus.UNCHANGED:
-        return "it changed no file, and its check was green before the run"
+        return "it changed no file, and its check already passed before the run"
     if task.status != TaskStatus.ACCEPTED:
         return ": ".join(filter(None, [task.reason, *map(one_line, task.feedback[:1])]))
     if task.commit:

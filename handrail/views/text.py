@@ -1,4 +1,4 @@
-"""Agents' and users' words as inert text: no markup, and nothing that a terminal would obey."""
+"""Formatting text for a terminal. Control characters are escaped, so agents cannot control it."""
 
 import re
 
@@ -29,35 +29,32 @@ COLOURS = {
     "failed": "red",
     "stopped": "red",
 }
-_CHARACTERS_A_LINE = 300
+_MAX_LINE_LENGTH = 300
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
-_UNFINISHED = re.compile(r"(?:\x1b(?:\[[0-9;]{0,64})?|\r)\Z")
+_UNFINISHED_CONTROL = re.compile(r"(?:\x1b(?:\[[0-9;]{0,64})?|\r)\Z")
 _NOT_PLAIN = re.compile(r"[^\n\t -~]+")
 
 
-def lines(text: str) -> str:
+def printable_lines(text: str) -> str:
     return "\n".join(map(printable, text.expandtabs(4).splitlines()))
 
 
 def one_line(text: str) -> str:
-    """The first line and the last, where a failed command says what it was and how it ended."""
-    said = [line.strip() for line in text.splitlines() if line.strip()]
-    joined = " ... ".join([said[0], said[-1]]) if len(said) > 2 else " ".join(said)
-    shortened = joined[: _CHARACTERS_A_LINE - 3] + "..." if joined[_CHARACTERS_A_LINE:] else joined
+    """Shorten text to its first and last lines, which tell most about a command that failed."""
+    parts = [line.strip() for line in text.splitlines() if line.strip()]
+    joined = " ... ".join([parts[0], parts[-1]]) if len(parts) > 2 else " ".join(parts)
+    shortened = joined[: _MAX_LINE_LENGTH - 3] + "..." if joined[_MAX_LINE_LENGTH:] else joined
     return printable(shortened)
 
 
 def entry_line(entry: Entry) -> Text:
-    reason = (
-        entry.reason
-        if entry.kind == Kind.STOPPED and "\n" not in entry.reason
-        else one_line(entry.reason)
-    )
+    """Format a ledger entry as one line. A stop's reason is not cut short if it is one line."""
+    in_full = entry.kind == Kind.STOPPED and "\n" not in entry.reason
     return Text.assemble(
         (f"{entry.step:>4} ", "dim"),
         (f"{entry.kind:<11}", COLOURS.get(entry.kind, "")),
         (f"{entry.subject}: " if entry.subject else "", "bold"),
-        printable(reason),
+        printable(entry.reason) if in_full else one_line(entry.reason),
     )
 
 
@@ -71,13 +68,14 @@ def duration(seconds: float) -> str:
     return " ".join(f"{count} {unit}" for count, unit in parts if count)
 
 
-def safe_so_far(text: str, keys: Secrets) -> tuple[str, str]:
-    """Of output that is still coming: what can be shown, and an end that must wait for more."""
-    text = _COLOUR.sub("", text)  # first, or one inside a key would keep that from being found
-    cut = found.start() if (found := _UNFINISHED.search(text)) else len(text)
-    sure, unsure = keys.hidden_so_far(text[:cut])
-    return sure, unsure + text[cut:]
+def split_safe(text: str, secrets: Secrets) -> tuple[str, str]:
+    """Split streamed output into a part that is safe to show, and an end that must wait."""
+    text = _COLOUR.sub("", text)  # first, because a colour code inside a key would disguise it
+    cut = found.start() if (found := _UNFINISHED_CONTROL.search(text)) else len(text)
+    safe, pending = secrets.hidden_so_far(text[:cut])
+    return safe, pending + text[cut:]
 
 
-def inert(output: str) -> str:
+def escape_controls(output: str) -> str:
+    """Escape every control character except tabs and line ends, which become newlines."""
     return _NOT_PLAIN.sub(lambda found: printable(found[0]), re.sub(r"\r\n?", "\n", output))

@@ -1,4 +1,4 @@
-"""Each turn, landing and audit of a run, and who was busy when."""
+"""A run's jobs (its turns, landings and audits), and the timeline that shows when each ran."""
 
 import math
 from collections.abc import Iterator
@@ -7,11 +7,13 @@ from dataclasses import dataclass, replace
 from handrail.models import (
     GOAL,
     Audit,
+    Failed,
     Finished,
     Kind,
     Landing,
     Receipt,
     Stage,
+    Verdict,
     is_turn,
     read_event,
 )
@@ -19,23 +21,43 @@ from handrail.rules.routes import GATES, lane_of, next_node
 from handrail.state import StateView
 from handrail.views.text import duration
 
+_STAGES = {"lander": Stage.LAND, "auditor": Stage.AUDIT}
+_CHECK = "check"
+_TICK_SECONDS = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 14400, 43200)
+
 
 @dataclass(frozen=True)
 class JobRecord:
+    """A finished job, with what the ledger says about it."""
+
     step: int
     task_id: str
     event: Finished
     lane: str
     outcome: str | None
-    """The node after the lane's gate. None while it has not got there."""
+    """The node after the job's gate, or None if the job has not reached its gate."""
     assignment: str
     refusal: str | None
     is_inherited: bool
-    """Whether it is from before a fork, and so on another run's clock."""
+    """Whether the job is from before a fork, so that its times are on another run's clock."""
+
+    @property
+    def refusal_adds_nothing(self) -> bool:
+        """Whether the refusal only quotes the turn's own failure, findings or failed check."""
+        if not isinstance(self.event, Receipt) or self.refusal is None:
+            return False
+        returned, check = self.event.returned, self.event.check
+        if isinstance(returned, Failed):
+            return self.refusal == returned.reason
+        if isinstance(returned, Verdict):
+            return self.refusal == "\n".join(returned.findings)
+        # Each further objection would be on a line of its own.
+        before, quoted, after = self.refusal.partition(str(check))
+        return bool(check and quoted) and "\n" not in before + after
 
 
 def job_records(view: StateView) -> Iterator[JobRecord]:
-    assignments, refusals = _from_the_ledger(view)
+    assignments, refusals = _assignments_and_refusals(view)
     origin, step = view.opened.origin if view.opened else None, 0
     for index, stored in enumerate(view.state["arrivals"]):
         step += is_turn(stored)
@@ -47,30 +69,30 @@ def job_records(view: StateView) -> Iterator[JobRecord]:
         refusal = refusals.get((step, task_id, GATES.get(lane)))
         if isinstance(event, Landing):
             refusal = event.refusal
-        is_through = index < view.now or event.lease_id not in view.leases
+        is_past_gate = index < view.now or event.lease_id not in view.leases
         yield JobRecord(
             step=step,
             task_id=task_id,
             event=event,
             lane=lane,
-            outcome=_outcome(lane, event, refusal) if is_through else None,
+            outcome=_node_after_gate(lane, event, refusal) if is_past_gate else None,
             assignment=assignments.get(step, "") if is_turn(stored) else "",
             refusal=refusal,
             is_inherited=origin is not None and index < origin.arrivals,
         )
 
 
-def _outcome(lane: str, event: Finished, refusal: str | None) -> str:
+def _node_after_gate(lane: str, event: Finished, refusal: str | None) -> str:
     if refusal is not None:
         return "send_back"
     is_work = lane in ("worker", "coordinator")
     return next_node(getattr(event, "returned", None)) if is_work else "orchestrator"
 
 
-def _from_the_ledger(
+def _assignments_and_refusals(
     view: StateView,
 ) -> tuple[dict[int, str], dict[tuple[int, str, str | None], str]]:
-    """Why each step's turn had been assigned, and what each gate refused."""
+    """Return why each step's turn was assigned, and each refusal by step, task and gate."""
     latest: dict[str, str] = {}
     assignments, refusals = {}, {}
     for entry in view.state["ledger"]:
@@ -83,13 +105,10 @@ def _from_the_ledger(
     return assignments, refusals
 
 
-_STAGES = {"lander": Stage.LAND, "auditor": Stage.AUDIT}
-_CHECK = "check"
-_NICE_SECONDS = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 14400, 43200)
-
-
 @dataclass(frozen=True)
 class Bar:
+    """One job on the timeline. Its times are in seconds on the run's clock."""
+
     task_id: str
     role: str
     stage: str
@@ -100,6 +119,8 @@ class Bar:
 
 
 class Timeline:
+    """The bars of a run, in named rows."""
+
     def __init__(self, view: StateView) -> None:
         self.seconds = max(view.spend.seconds, 0.001)
         lanes: list[list[Bar]] = []
@@ -109,7 +130,7 @@ class Timeline:
             if bar.stage in _STAGES.values():
                 others.setdefault("landings", []).append(bar)
             elif bar.task_id == GOAL and bar.stage == Stage.WORK:
-                others.setdefault("the whole", []).append(bar)
+                others.setdefault("whole goal", []).append(bar)
             else:
                 _place(bar, checks if bar.stage == _CHECK else lanes)
         self.rows = {
@@ -124,16 +145,17 @@ class Timeline:
         return round(100 * seconds / self.seconds, 3)
 
     def ticks(self) -> list[tuple[float, str]]:
+        """Return up to seven marks for the time axis, each as a percentage and a label."""
         least = self.seconds / 7
         scale = 10 ** math.floor(math.log10(least))
-        nice = (scale, 2 * scale, 5 * scale, 10 * scale) if least < 1 else _NICE_SECONDS
+        nice = (scale, 2 * scale, 5 * scale, 10 * scale) if least < 1 else _TICK_SECONDS
         gap = next((each for each in nice if each >= least), least)
         marks = (gap * number for number in range(math.ceil(0.93 * self.seconds / gap)))
         return [(self.percent(mark), duration(mark)) for mark in marks]
 
 
 def _place(bar: Bar, rows: list[list[Bar]]) -> None:
-    """A turn has no lane of its own: it is drawn in the first that is free."""
+    """Put the bar in the first free row, since a run does not record which lane a turn used."""
     for row in rows:
         if row[-1].ended <= bar.began and row[-1].ending != "running":
             row.append(bar)
@@ -142,10 +164,10 @@ def _place(bar: Bar, rows: list[list[Bar]]) -> None:
 
 
 def _bars(view: StateView) -> Iterator[Bar]:
-    """A turn that left its lane for a slow check is two."""
+    """Yield a bar for each job, or two for a turn that left its lane during a slow check."""
     slow = (each for each in view.state["arrivals"] if each["kind"] == "checking")
     left_at = {each["lease_id"]: each.get("seconds", 0) for each in slow}
-    for lease_id, bar in _of_leases(view):
+    for lease_id, bar in _bars_by_lease(view):
         if bar.began < (left := left_at.get(lease_id, 0)) <= bar.ended:
             yield replace(bar, ended=left, ending="")
             yield replace(bar, stage=_CHECK, began=left)
@@ -153,7 +175,7 @@ def _bars(view: StateView) -> Iterator[Bar]:
             yield bar
 
 
-def _of_leases(view: StateView) -> Iterator[tuple[str, Bar]]:
+def _bars_by_lease(view: StateView) -> Iterator[tuple[str, Bar]]:
     for job in job_records(view):
         if not job.is_inherited:
             event, ending = job.event, "" if job.refusal is None else "refused"
