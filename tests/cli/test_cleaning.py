@@ -57,7 +57,7 @@ def sleeper(driver):
 
 @contextmanager
 def stuck_with_no_db(project, stage):
-    """Gives the stuck command. At the end the driver is killed, and its warden before it."""
+    """Yield the stuck command. On exit, kill the watchdog and then the driver."""
     argv = [sys.executable, "-c", WITH_NO_DB, project.path, stage, "sleep 600"]
     with subprocess.Popen(argv) as driver:
         try:

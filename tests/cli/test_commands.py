@@ -25,10 +25,7 @@ def test_piped_output_is_one_plain_line_an_entry_and_agents_text_stays_text(cli)
 
 def test_json_is_one_document_whatever_agents_print(cli):
     module = "import os\nprint(1)\ndef work(t):\n print(2); os.system('echo 3'); return 'é'"
-    write(
-        ".",
-        {"noisy.py": module},
-    )
+    write(".", {"noisy.py": module})
     ran = cli("run", spec("noisy:work"), "--json")
     result = json.loads(ran.stdout)
     assert (ran.returncode, result["status"], result["reason"]) == (0, "done", None)
@@ -85,7 +82,7 @@ def test_a_terminal_shows_the_lanes_the_tasks_and_the_spend():
         (lambda: ["run", spec(["true"], workspace={})], "is not a git repository"),
         (lambda: ["run", spec(["true"]), "--jsn"], "--json"),
         (lambda: ["resume", "r"], "there is no database"),
-        (lambda: ["clean", "--older-than=-1"], "must be 0 or more"),
+        (lambda: ["clean", "--older-than=-1"], "must be 0 or more days, not -1"),
         (lambda: ["stop", "r", "--db", spec(["true"])], "file is not a database"),
         (lambda: ["resume", "r", "--max-usd", "0"], "max_usd: must be greater than 0"),
         (lambda: ["resume", team(["true"]).run(goal(), "db").run_id, "--db", "db"], "from Python"),
@@ -100,6 +97,13 @@ def test_bad_input_is_one_line_and_exit_2(arguments, message, cli):
 def test_help_does_not_wait_for_langgraph():
     probe = "import sys, handrail.cli; sys.exit('langgraph' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", probe]).returncode == 0
+
+
+@pytest.mark.parametrize("command", ["init", "schema"])
+def test_init_and_schema_do_not_wait_for_langgraph(command):
+    argv = [sys.executable, "-X", "importtime", "-m", "handrail", command]
+    ran = subprocess.run(argv, capture_output=True, text=True, check=True)
+    assert "cyclopts" in ran.stderr and "langgraph" not in ran.stderr
 
 
 @pytest.mark.slow

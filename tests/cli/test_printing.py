@@ -67,6 +67,19 @@ def test_a_worker_hides_them_from_the_first_import_on(printer, cli):
     assert (ran.returncode, ran.stdout) == (2, "import [OUR_API_KEY]\nexit [OUR_API_KEY]\n")
 
 
+def test_a_key_that_only_a_model_holds_is_hidden_before_any_turn(cli):
+    module = f"""
+import atexit, pydantic
+def work(turn): ...
+work.api_key = pydantic.SecretStr("{KEY}")
+print("import")
+atexit.register(print, "exit", "{KEY}")
+"""
+    write(".", {"model.py": module})
+    ran = cli("worker", spec("model:work"), "--executor", "no URL")
+    assert (ran.returncode, ran.stdout) == (2, "import\nexit [api_key]\n")
+
+
 def test_a_retry_hides_them_too(printer, cli, monkeypatch):
     monkeypatch.setenv("FAILS", "1")
     assert cli("run", printer, "--run-id", "r").returncode == 1

@@ -38,8 +38,8 @@ def test_a_run_is_read_while_another_process_drives_it(cli):
         ledger = driver.result()["ledger"]
     assert [line.split()[1] for line in lines] == [entry["kind"] for entry in ledger]
     assert json.loads(cli("log", "r", "--json").stdout) == ledger
-    said = cli("status", "r").stdout
-    assert "Run r: done" in said and "\\x1b[2J[bold]work" in said
+    shown = cli("status", "r").stdout
+    assert "Run r: done" in shown and "\\x1b[2J[bold]work" in shown
 
 
 @pytest.mark.slow
@@ -47,11 +47,18 @@ def test_a_killed_run_is_shown_as_interrupted(cli):
     write(".", {"agent.py": AGENT})
     with driving("run", spec("agent:work"), "--run-id", "r"):
         until(Path("waiting").exists)
-    said = cli("status", "r").stdout
-    assert "Run r: interrupted" in said and "To go on: handrail resume r" in said
+    shown = cli("status", "r").stdout
+    assert "Run r: interrupted" in shown and "To go on: handrail resume r" in shown
     assert cli("status").stdout == "interrupted r\n"
     assert "handrail resume r" in Path(cli("report", "r").stdout.strip()).read_text()
     assert cli("report", "r", "--output", ".handrail/runs.db").returncode == 2
+
+
+@pytest.mark.parametrize(("agent", "check"), [("false", "true"), ("true", "echo red; false")])
+def test_the_report_does_not_repeat_a_failure_as_the_reason_for_its_refusal(cli, agent, check):
+    cli("run", spec([agent], [{"id": "a", "check": check}]), "--run-id", "r")
+    page = Path(cli("report", "r").stdout.strip()).read_text()
+    assert "sent back" in page and "<div>why</div>" not in page
 
 
 def test_replay_holds_a_run_against_its_spec_as_that_is_now(cli):

@@ -51,7 +51,6 @@ def test_the_first_signal_starts_nothing_new_and_lets_running_turns_finish(numbe
 
 @pytest.mark.parametrize("how", ["two signals", "the grace ends", "stop --now", "stop, twice"])
 def test_a_stop_ends_every_process_and_keeps_the_edits(how, repo, cli, tmp_path):
-    """R4 and F8."""
     project = repo({"a": "old", "mine": "old"})
     write(project.path, {"mine": "stashed"})
     project.git("stash")
@@ -76,9 +75,9 @@ def test_a_stop_ends_every_process_and_keeps_the_edits(how, repo, cli, tmp_path)
     assert "git for-each-ref refs/handrail/r/" in Path("progress").read_text()
 
 
-@pytest.mark.parametrize("warden", ["lives", "is killed too"])
+@pytest.mark.parametrize("watchdog", ["lives", "is killed too"])
 def test_what_a_killed_driver_left_is_ended_and_kept_before_its_turn_restarts(
-    warden, repo, tmp_path
+    watchdog, repo, tmp_path
 ):
     project = repo({"a": "old"})
     has_strays = 'for p in $(cat "$0/pids"); do ps -o stat= -p $p | grep -v Z && exit 1; done'
@@ -92,9 +91,9 @@ def test_what_a_killed_driver_left_is_ended_and_kept_before_its_turn_restarts(
     ) as driver:
         started = pids()
         home = Path(psutil.Process(int(started[0])).cwd()).parents[2]
-        for child in psutil.Process(driver.pid).children() if warden != "lives" else ():
+        for child in psutil.Process(driver.pid).children() if watchdog != "lives" else ():
             "handrail" in child.cmdline() and child.kill()
-    if warden == "lives":
+    if watchdog == "lives":
         until(lambda: not any(map(is_running, started)))
     else:
         assert all(map(is_running, started))
@@ -104,7 +103,6 @@ def test_what_a_killed_driver_left_is_ended_and_kept_before_its_turn_restarts(
 
 
 def test_a_kill_refunds_nothing_and_a_second_driver_is_told_who_holds_the_run(cli):
-    """B2 and R6."""
     agent = """
 import os, subprocess, time
 def work(turn):
@@ -153,7 +151,7 @@ def test_a_run_that_is_cut_short_in_its_setup_resumes(number, repo, tmp_path):
 def test_a_kill_at_a_landing_leaves_the_patch_on_the_branch_once(
     moment, repo, monkeypatch, tmp_path
 ):
-    """F6. A script in front of git holds the driver there, and leaves a lock as a kill can."""
+    """A script in front of git holds the driver there, and leaves a lock as a kill can."""
     project, real = repo({"b": ""}), subprocess.getoutput("command -v git")
     stall = f'touch "{project.path}/.git/refs/heads/handrail/r.lock"; echo $$ > pids; sleep 600'
     first = f'{real} "$@"; ' if moment == "after" else ""

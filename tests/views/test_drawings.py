@@ -6,15 +6,15 @@ from collections import Counter
 from itertools import pairwise
 
 from handrail import Ask, Failed, Limits, Result, Role, Split, Task, Team, Verdict
-from handrail.views.diagram import WAYS_OUT, Diagram, routes_in
+from handrail.views.diagram import LANE_TARGETS, Diagram, routes_in
 from handrail.views.timeline import Timeline
 from tests.kit import PATIENCE, goal, numbered, team, write
 
 
 def test_the_drawing_has_the_graphs_nodes_and_each_gates_ways_out():
     graph = team(lambda turn: "work").graph()
-    assert {node.name for node in Diagram(WAYS_OUT).nodes()} == set(graph.nodes)
-    for lane, drawn in WAYS_OUT.items():
+    assert {node.name for node in Diagram(LANE_TARGETS).nodes()} == set(graph.nodes)
+    for lane, drawn in LANE_TARGETS.items():
         gated = {end for branch in graph.branches[lane].values() for end in branch.ends}
         assert set(drawn) == gated | {end for start, end in graph.edges if start == lane}
 

@@ -65,6 +65,6 @@ def test_a_models_replies_and_tool_calls_are_shown_and_the_coordinator_has_its_o
 
 
 def test_a_flood_is_cut_off_for_that_turn_alone(monkeypatch):
-    monkeypatch.setattr(lanes, "CHARACTERS_A_TURN", 10)
+    monkeypatch.setattr(lanes, "CHARACTERS_PER_TURN", 10)
     shown = watched(team(["seq", "1000"]), numbered(2))["lane-1"]
     assert shown.count("1\n2\n3\n4\n5\n\n[the rest of this turn's output is not shown]") == 2

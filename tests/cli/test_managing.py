@@ -1,4 +1,4 @@
-"""`answer`, `retry` and `clean`."""
+"""The `answer`, `retry` and `clean` commands."""
 
 import json
 import shutil
@@ -27,7 +27,7 @@ def work(turn):
     returns = {"q": Ask("Which \\x1b[2J[bold]one?"), "bad": Failed("No")}
     return told or returns.get(turn.handoff.task_id)
 """
-# The soak's kill of seed 38, at its worst: of all that was to go, only `origin` has gone.
+# Kills the run at the worst moment of its cleanup, when only `origin` has been removed.
 DYING = """
 import os, pathlib, sys
 def die(event, arguments):
@@ -69,7 +69,9 @@ def test_an_answer_from_another_terminal_reaches_a_run_that_is_being_driven(cli)
     given = spec("asker:work", [{"id": "q"}, {"id": "slow"}], limits={"max_children": 2})
     with driving("run", given, "--run-id", "r") as driver:
         until(lambda: "asked" in Path("progress").read_text())
-        assert cli("answer", "r", "q/1", "null").stdout == "Answered. The run takes it up.\n"
+        assert (
+            cli("answer", "r", "q/1", "null").stdout == "Answered. The run will use your answer.\n"
+        )
         assert driver.result()["tasks"]["q"]["output"] == ["null"]
 
 
