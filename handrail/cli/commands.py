@@ -30,7 +30,8 @@ _DEFAULT_SPEC = Path("handrail.toml")
 
 app = App(
     name="handrail",
-    help="Run a team of agents on a goal. To begin, try `handrail demo` or `handrail init`.\n\n"
+    help="Run a team of agents on a goal.\n\n"
+    "To begin, try `handrail demo` or `handrail init`.\n\n"
     "Exit codes: 0 done, 1 stopped, 2 bad input, 3 waiting for a person.",
     help_format="plaintext",  # importing a Markdown parser would take a third of `--help`'s time
     default_parameter=Parameter(negative=()),

@@ -29,7 +29,7 @@ RunId = Annotated[str, Parameter(help="The run's id. `handrail status` lists the
 SpecPath = Annotated[Path, Parameter(help="The spec file, in TOML, YAML or JSON.")]
 Executor = Annotated[
     str | None,
-    Parameter(help="Run the agents on `handrail worker`s, through temporal://HOST:PORT/NAMESPACE."),
+    Parameter(help="Run the agents on remote workers, through temporal://HOST:PORT/NAMESPACE."),
 ]
 AsJson = Annotated[bool, Parameter(help="Print JSON.")]
 ResultAsJson = Annotated[bool, Parameter(help="Print the result as JSON, and progress on stderr.")]

@@ -107,10 +107,8 @@ class OutputFilter:
         self._out, self._err = _Stream(1, sys.__stdout__), _Stream(2, sys.__stderr__)
         self.terminal = self._out.real
         """The real standard output, for handrail's own view of the run."""
-        self._redirection = ExitStack()
-        self._redirection.enter_context(
-            live_output.routing_prints(self._out.write, self._err.write)
-        )
+        self._routing = ExitStack()
+        self._routing.enter_context(live_output.routing_prints(self._out.write, self._err.write))
         atexit.register(self.finish)
 
     @contextmanager
