@@ -1,8 +1,10 @@
-"""Make checks import the clone's code, not an installed copy of the project.
+"""Make checks test the clone's code, and not the user's checkout or an installed copy of it.
 
-So the checks' interpreters are asked where they find the project's modules. If that is elsewhere,
-the clone's own folders go first on `PYTHONPATH`, and a check that undoes this is refused. Where a
-check does not show its interpreter, as `make test` does not, all likely ones are asked.
+The Pythons that a check is likely to run are asked where they find the project's modules. If that
+is outside the clone, the clone's own folders go first on `PYTHONPATH`. Then they are asked again,
+and a check that would still import the other copy is refused.
+
+Checks are searched with patterns, and are neither parsed nor run.
 """
 
 import json
@@ -10,244 +12,205 @@ import os
 import posixpath
 import re
 import shlex
-from collections.abc import Iterator
-from itertools import pairwise
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
-from shlex import quote
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from handrail.errors import InputError
-from handrail.models import CheckRun, Goal
+from handrail.models import CheckRun, Workspace
 from handrail.workspace.repository import Repository
 
-PYTHON = re.compile(r"(python|pypy)[\d.]*")
+Probe = Callable[[str, str], CheckRun]
+"""Runs a shell command, with this standard input, in the place where the checks will run."""
 
-_TOKEN = re.compile(
-    r"""&&|\|\||[;|\n&()]|(?:[<>]&|[^\s'"\\;|&()]|\\.|'[^']*'|"(?:[^"\\]|\\.)*")+""", re.DOTALL
+PYTHON = r"(?:python|pypy)[\d.]*"
+
+_COMMAND = re.compile(r"[^;&|\s][^;&|\n]*")
+_NOT_PYTHON = re.compile(r"(test|\[|true|echo|printf|grep|cd|export|set)(\s|$)")
+_PYTHON_CALL = re.compile(
+    r"""(?<![^\s'"=(])(?P<folder>(?<=['"])/[\w ./-]*/|(?:~|\$HOME|\$PWD)?[\w./-]*/)?"""
+    rf"""(?:(?P<python>{PYTHON})|(?P<tool>pytest|py\.test|coverage))(?![^\s'")])['"]?"""
+    r"(?P<flags>(?: +-[BEIOPbqsu]+)*)(?P<rest>.*)"
 )
-_ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
-_PROGRAM = re.compile(r"[\w./~\[][\w./+ -]*")
-_KEYWORDS = {
-    *("if", "for", "while", "until", "case", "function", "[[", "time"),
-    *("eval", "exec", "exit", "alias", "declare", "pushd"),
-}
-SETTINGS = {"cd", ".", "export", "set", "unset"}
-INERT = {"test", "[", "true", "echo", "printf", "grep"}
-_JUDGES = {"pytest", "ruff", "mypy", "pyright", "flake8", "pylint", "black", "isort", "eslint"}
-
-
-class Probe(Protocol):
-    """Runs a command where the checks will run."""
-
-    def __call__(self, command: str, *, stdin: str = "") -> CheckRun: ...
-
-
-class Step(NamedTuple):
-    setting: str
-    """Shell text that gives what follows it the step's folder and environment."""
-    folder: str
-    words: list[str]
-    is_first: bool
-    """Whether nothing before it could have made a file that it needs."""
-
-    @property
-    def program(self) -> str:
-        return self.words[0]
-
-
-def checks_of(goal: Goal, guard: str | None = None) -> dict[str, str]:
-    """Each distinct check, with whose it is."""
-    owners = [(task.check, f"the check of task {task.id!r}") for task in goal.tasks]
-    found: dict[str, str] = {}
-    for check, owner in [*owners, (goal.check, "the check of the goal")]:
-        if check:
-            found.setdefault(check, owner)
-    if guard:
-        found[guard] = "the guard"
-    return found
-
-
-def steps(check: str, setting: str = "", folder: str = ".") -> Iterator[Step]:
-    is_first = True
-    for raw, ending in _simple_commands(check):
-        exports, raw = _unwrapped(raw)
-        if not raw:
-            setting += exports
-            continue
-        words = shlex.split(" ".join(raw))
-        if not words or words[0] in _KEYWORDS or not _PROGRAM.fullmatch(words[0]):
-            return
-        words[0] = "." if words[0] == "source" else words[0]
-        yield Step(setting + exports, folder, words, is_first)
-        if words[0] in ("sh", "bash") and words[2:] and re.fullmatch("-[eux]*c", words[1]):
-            for step in steps(words[2], setting + exports, folder):
-                yield step._replace(is_first=is_first and step.is_first)
-        if words[0] in SETTINGS:
-            if not is_first:
-                return
-            setting += f"{' '.join(raw)} && "
-            folder = posixpath.join(folder, words[-1]) if words[0] == "cd" else folder
-        elif {"install", "sync", "ci"}.intersection(words):
-            return
-        elif ending != "|" and (_may_make_files(words) or ">" in "".join(raw)):
-            is_first = False
-
-
-def _may_make_files(words: list[str]) -> bool:
-    name = words[2] if words[1:2] == ["-m"] and words[2:] else posixpath.basename(words[0])
-    return words[0] not in INERT and name not in _JUDGES
-
-
-def _unwrapped(raw: list[str]) -> tuple[str, list[str]]:
-    """Shell text for what is put in a command's environment, and the command past `timeout`."""
-    exports = ""
-    while True:
-        match raw:
-            case [word, *_] if _ASSIGNMENT.match(word):
-                exports, raw = f"{exports}export {word} && ", raw[1:]
-            case ["env", "-i", *raw]:
-                exports += "unset PYTHONPATH && "
-            case ["timeout", seconds, _, *_] if seconds[0].isdigit():
-                raw = raw[2:]
-            case ["env" | "nice" | "nohup", word, *_] if word[0] != "-":
-                raw = raw[1:]
-            case _:
-                return exports, raw
-
-
-def _simple_commands(check: str) -> Iterator[tuple[list[str], str]]:
-    """Each as its words, still quoted, and the operator that ends it."""
-    raw: list[str] = []
-    for token in [*_TOKEN.findall(check.replace("\\\n", "")), ";"]:
-        if token in ("&&", ";", "|", "\n"):
-            if raw:
-                yield raw, token
-            raw = []
-        elif token in ("||", "&", "(", ")"):  # it may fail, or is no command at all
-            return
-        elif token.startswith("#") or re.search(r"`|\$\(|\$$|^\d*<<", token):
-            if raw and not _ASSIGNMENT.match(raw[-1]):
-                yield raw, ";"
-            return
-        else:
-            raw.append(token)
-
-
+# A word whose value is known, and which runs nothing when bash expands it.
+_LITERAL = r"[\w./:~+@-]|\$\{?(?:PWD|HOME|PATH|PYTHONPATH)\b\}?"
+_WORD = rf"""(?:{_LITERAL}|'[^'\n]*'|"(?:{_LITERAL}| )*")*(?![^\s;&|)])"""
+_CLEARS_PATH = re.compile(r"\benv +(?:-i|-u +PYTHONPATH)\b")
+_SETTING = re.compile(
+    rf"(?<![\w./-])(?:(?:cd +|PATH=|PYTHONPATH=){_WORD}|unset +PYTHONPATH"
+    r"|(?:source|\.) +[\w./~-]+/activate\b)"
+)
+_FOLDER = re.compile(r"""(?:\bcd|\bmake\b[^;&|\n]*? -C) +('[^']+'|"[^"]+"|[^\s;&|)'"]+)""")
+_UV_RUN = re.compile(r"\buv run\b(?!.*--(active|no-))")
+_EDITABLE_INSTALL = re.compile(
+    rf"""(^|[;&|(\n'"])\s*(\w+=\S* |env |timeout \S+ )*(pip[\d.]*|{PYTHON} -m pip) ([^;&|\n]* )?"""
+    r"""install ([^;&|\n]* )?(-[a-zA-Z]*e|--editable)[ =](?!['"]?([/~]|git\+))"""
+)
+_OTHER_ENVIRONMENT = re.compile(
+    r"activate|\bPATH=|\bsource |(^|[;&\n])\s*\. |\bcd ['\"]?[/~]|--(python|prefix|target)\b"
+)
 _DEEPEST_ROOT = 3  # as in `packages/api/src`
-_LAUNCHERS = ("pytest", "py.test", "coverage")
 
-# It runs in the user's Python, whatever its version. Looking for a top-level name imports nothing.
-_WHERE_FOUND = """
+# This runs in the user's Python, whatever its version. Finding a top-level name imports nothing.
+_FIND_MODULES = """
 import importlib.util, json, os, sys
-checkout, modules, has_cwd = json.load(sys.stdin)
-sys.path[:] = [entry for entry in sys.path if entry or has_cwd]
-strays = {}
+checkout, modules, first = json.load(sys.stdin)
+sys.path[:] = [entry or first for entry in sys.path if entry or first]
+outside = {}
 for root, name, is_package in modules:
     try:
         spec = importlib.util.find_spec(name)
         found = os.path.realpath((list(spec.submodule_search_locations or []) or [spec.origin])[0])
     except Exception:
         continue
-    theirs = os.path.normpath(os.path.join(checkout, root, name))
+    users = os.path.normpath(os.path.join(checkout, root, name))
     is_copy = is_package and os.path.basename(root) == "src" and "-packages" in found
-    if found in (theirs, theirs + ".py") or is_copy:
-        strays.setdefault(root, [name, found])
-print("\\nstrays " + json.dumps(strays))
+    if found in (users, users + ".py") or is_copy:
+        outside.setdefault(root, [name, found])
+print("\\noutside " + json.dumps(outside))
 """
 
 
-def import_roots(checks: dict[str, str], repository: Repository, probe: Probe) -> list[str]:
-    """The folders, from the repository's root, whose modules a check would take from elsewhere."""
-    roots = {root for _, root, _ in _strays(checks, repository, probe)}
-    if not all(_interpreter(step) for check in checks for step in _commands(check)):
-        # The project may be installed for an interpreter that is nowhere in sight.
-        files = repository.files()
-        is_installable = not {"pyproject.toml", "setup.py"}.isdisjoint(files)
-        for root, _, is_package in _modules(files):
-            if (is_package and root == "src") or (is_installable and not root):
-                roots.add(root)
-    return sorted(roots)
+class _Python(NamedTuple):
+    command: str
+    """Shell text that starts it in the folder and the environment that the check gives it."""
+    first_on_path: str | None = None
+    """The folder that Python itself puts first: the script's, or the current one for `-m`."""
 
 
-def require_own_code(
-    checks: dict[str, str], repository: Repository, probe: Probe, *, has_roots: bool
-) -> None:
+class ImportGuard:
+    """Finds out where the checks, which are given with their owners, would import code from."""
+
+    def __init__(
+        self, checks: dict[str, str], repository: Repository, clone: Path, probe: Probe
+    ) -> None:
+        self._checks, self._checkout, self._probe = checks, repository.path, probe
+        self._files = repository.files() if checks else []
+        self._modules = _modules(self._files)
+        self._pythons: dict[_Python, str] = {}
+        for check, owner in checks.items() if self._modules else ():
+            for python in _likely_pythons(check, clone):
+                self._pythons.setdefault(python, owner)
+
+    def import_roots(self) -> list[str]:
+        """Return the folders of the project that must go first on `PYTHONPATH`."""
+        commands, roots = {python.command for python in self._pythons}, set()
+        if self._modules and any(map(_may_hide_python, self._checks)):
+            homes = [f for f in self._checkout.iterdir() if os.access(f / "pyvenv.cfg", os.R_OK)]
+            commands |= {"python3", *(shlex.quote(f"{home}/bin/python") for home in homes)}
+            # The project may also be installed for a Python that cannot be found from here.
+            is_installable = not {"pyproject.toml", "setup.py"}.isdisjoint(self._files)
+            for root, _, is_package in self._modules:
+                if (is_package and root == "src") or (is_installable and not root):
+                    roots.add(root)
+        return sorted(roots.union(*(self._found_outside(_Python(each)) for each in commands)))
+
+    def require_clones_code(self) -> None:
+        """Raise `InputError` if a check would import another copy, in spite of `PYTHONPATH`."""
+        for python, owner in self._pythons.items():
+            for root, (name, found) in self._found_outside(python).items():
+                raise InputError(
+                    f"{owner} would import {name!r} from {found}, and not from the work in its "
+                    f"clone. Put {root or '.'!r} first on the PYTHONPATH that it sets, and give "
+                    "Python no -I or -E"
+                )
+
+    def _found_outside(self, python: _Python) -> dict[str, list[str]]:
+        """Return, by root, a module that this Python finds outside the clone, and its path."""
+        question = json.dumps([str(self._checkout), self._modules, python.first_on_path])
+        ran = self._probe(f"{python.command} -c {shlex.quote(_FIND_MODULES)}", question)
+        _, has_answered, answer = ran.output.rpartition("\noutside ")
+        return dict(json.loads(answer.splitlines()[0])) if has_answered else {}
+
+
+def require_outside_checkout(checks: dict[str, str], checkout: Path) -> None:
+    """Raise `InputError` if a check goes to the user's checkout with `cd` or `make -C`."""
     for check, owner in checks.items():
-        for step in steps(check):
-            flag = "-C" if step.program == "make" else "cd"
-            folders = [path for word, path in pairwise(step.words) if word == flag]
-            if any(_is_in(path, repository.path) for path in folders):
-                raise InputError(f"{owner} changes to your checkout, where the work is not")
-    for owner, root, (name, found) in _strays(checks, repository, probe) if has_roots else ():
+        for folder in _folders(check):
+            if folder.is_absolute() and folder.resolve().is_relative_to(checkout):
+                raise InputError(
+                    f"{owner} changes to your checkout, {folder}, but the work is in a clone. "
+                    "A check starts in the clone's top folder, so give it a relative path"
+                )
+
+
+def require_private_setup(settings: Workspace) -> None:
+    """Raise `InputError` if the setup makes an editable install with the user's own pip."""
+    install = None if settings.wrapper else _EDITABLE_INSTALL.search(settings.setup or "")
+    if install and not _OTHER_ENVIRONMENT.search(install.string[: install.end()]):
         raise InputError(
-            f"{owner} would import {name!r} from {found}, and not from the work in its clone. "
-            f"Put {root or '.'!r} first on the PYTHONPATH that it sets, and give Python no -I or -E"
+            "the workspace's setup would point your own Python environment at each clone in turn, "
+            "and leave it broken. Leave the editable install out, as checks import their clone's "
+            "code without it; or make a venv in the clone"
         )
 
 
-def _is_in(path: str, checkout: Path) -> bool:
-    return path.startswith("/") and Path(path).resolve().is_relative_to(checkout)
+def _likely_pythons(check: str, clone: Path) -> Iterator[_Python]:
+    """Yield each Python that the check or its scripts name, after the settings that precede it."""
+    text = _CLEARS_PATH.sub("env unset PYTHONPATH", _with_scripts(check, clone))
+    if _may_hide_python(check) and not _PYTHON_CALL.search(text):
+        text += "\npython3"
+    for command in _COMMAND.finditer(text):
+        call = _PYTHON_CALL.search(command[0])
+        if not call and re.search(r"PYTHONPATH\S* +[^\s=:?+]", command[0]):
+            call = _PYTHON_CALL.search("python3")  # a program that is given a path may be Python
+        has_own_venv = _UV_RUN.search(command[0]) and (clone / "pyproject.toml").exists()
+        if call and not (has_own_venv or _NOT_PYTHON.match(command[0])):
+            # Each recipe line of a Makefile has a shell of its own.
+            before = re.sub(r"(?m)^\t.*\n", "", text[: command.end()])
+            settings = "".join(f"{setting}; " for setting in _SETTING.findall(before))
+            yield _Python(f"set -a +e; {settings}{_interpreter(call)}", _first_on_path(call))
 
 
-def _strays(
-    checks: dict[str, str], repository: Repository, probe: Probe
-) -> Iterator[tuple[str, str, list[str]]]:
-    if not checks or not (modules := _modules(repository.files())):
-        return
-    owners: dict[tuple[str, bool], str] = {}
-    for check, owner in checks.items():
-        for step in _commands(check):
-            known = _interpreter(step)
-            for each in [known] if known else _likely_interpreters(step, repository.path):
-                owners.setdefault(each, owner)
-    for (python, has_cwd), owner in owners.items():
-        asked = json.dumps([str(repository.path), modules, has_cwd])
-        _, is_said, said = probe(
-            f"{python} -c {quote(_WHERE_FOUND)}", stdin=asked
-        ).output.rpartition("\nstrays ")
-        for root, where in json.loads(said.splitlines()[0]).items() if is_said else ():
-            yield owner, root, where
+def _interpreter(call: re.Match[str]) -> str:
+    folder = (call["folder"] or "").replace(" ", "\\ ")
+    if call["python"]:
+        return f"{folder}{call['python']}{call['flags']}"
+    beside = f'"$(dirname "$(command -v {folder}{call["tool"]})")/python3"'
+    return f'"$(command -v {beside} || echo python3)"'
 
 
-def _commands(check: str) -> list[Step]:
-    found = [step for step in steps(check) if step.program not in SETTINGS]
-    return [s for s in found or [Step("", ".", [check], is_first=True)] if s.program not in INERT]
+def _first_on_path(call: re.Match[str]) -> str | None:
+    if call["tool"] in ("pytest", "py.test"):
+        return None
+    target = re.search(r"(?:^| -)[mc]\b| ([\w./-]+\.py)\b", call["rest"])
+    return (posixpath.dirname(target[1] or "") or ".") if target else None
 
 
-def _interpreter(step: Step) -> tuple[str, bool] | None:
-    """The Python that the step names, and whether that looks in the current folder."""
-    name = posixpath.basename(step.program)
-    if PYTHON.fullmatch(name):
-        flags = [word for word in step.words[1:3] if word in ("-I", "-E")]
-        has_cwd = bool({"-m", "-c"}.intersection(step.words[1:4]))
-        return step.setting + " ".join([quote(step.program), *flags]), has_cwd
-    if name in _LAUNCHERS:
-        beside = f'"$(dirname "$(command -v {quote(step.program)})")/python3"'
-        return f'{step.setting}"$(command -v {beside} || echo python3)"', False
-    return None
+def _may_hide_python(check: str) -> bool:
+    """Return whether the check runs a program, such as `make`, that may start some Python."""
+    commands = _COMMAND.findall(check)
+    return not all(_PYTHON_CALL.match(each) or _NOT_PYTHON.match(each) for each in commands)
 
 
-def _likely_interpreters(step: Step, checkout: Path) -> Iterator[tuple[str, bool]]:
-    """That on the PATH, those in the checkout, and those that the step's script names."""
-    names = ["Makefile"] if step.program == "make" else step.words[:2]
-    scripts = (checkout / step.folder / name for name in names if re.fullmatch(r"[\w./-]+", name))
-    text = " ".join(step.words) + "".join(
-        script.read_text(errors="replace")
-        for script in scripts
-        if script.is_relative_to(checkout) and script.is_file()
-    )
-    homes = {*checkout.iterdir(), *map(Path, re.findall(r"(/[\w./-]+)/bin\b", text))}
-    pythons = [
-        str(home / "bin/python") for home in homes if os.access(home / "pyvenv.cfg", os.R_OK)
-    ]
-    paths = re.findall(r"\bPYTHONPATH=([\w./:-]+)\s", text)
-    for export in ["", *(f"export PYTHONPATH={path} && " for path in paths)]:
-        for python in ["python3", *sorted(pythons)]:
-            yield f"{step.setting}{export}{quote(python)}", bool(export)
+def _with_scripts(check: str, clone: Path) -> str:
+    """Return the check with the text of each script or Makefile after the command that names it."""
+
+    def with_text(command: re.Match[str]) -> str:
+        words = [] if _NOT_PYTHON.match(command[0]) else re.findall(r"[\w./-]+", command[0])
+        names = ["Makefile" if word == "make" else word for word in words]
+        files = [clone / folder / name for folder in (".", *_folders(check)) for name in names]
+        scripts = [f for f in files if f.suffix in ("", ".sh") and f.is_relative_to(clone)]
+        return "\n".join([command[0], *map(_text_of, scripts)])
+
+    text = _COMMAND.sub(with_text, check.replace("\\\n", " "))
+    return re.sub(r"(?m)(^|[ \t])#.*", "", text).replace("\\\n", " ")
+
+
+def _text_of(file: Path) -> str:
+    with suppress(OSError):
+        return file.read_text(errors="replace")
+    return ""
+
+
+def _folders(check: str) -> list[Path]:
+    words = (word.strip("'\"") for word in _FOLDER.findall(check))
+    return [Path(word).expanduser() if word.startswith("~/") else Path(word) for word in words]
 
 
 def _modules(files: list[str]) -> list[tuple[str, str, bool]]:
-    """Each name that could be imported from some folder, and whether it is a plain package."""
+    """Return each importable name as its root folder, the name, and whether it is a package."""
     sources = {path for path in files if path.endswith(".py")}
     found = set()
     for path in sources:

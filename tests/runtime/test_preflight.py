@@ -18,20 +18,10 @@ FILES = {".gitignore": "tools\n", "run.sh": "", "tests/test_a.py": ""}
     [
         ("no-such-tool --all", "runs 'no-such-tool', which was not found"),
         ("CI=1 no-such-tool", "runs 'no-such-tool'"),
-        ("cd tests && cat test_a.py 2>&1 | no-such-tool", "runs 'no-such-tool'"),
-        ("python -V && no-such-tool", "runs 'no-such-tool'"),
+        ("no-such-tool 2>&1 | tail && true", "runs 'no-such-tool'"),
         ("./tools/check", "runs './tools/check', which was not found"),
-        ("./run.sh", "which is not executable"),
-        ("sh tools/check", "needs 'tools/check'"),
-        (". tools/env && true", "needs 'tools/env'"),
-        ("cd nowhere; true", "needs 'nowhere'"),
-        ("python -m no_such_module", "the module 'no_such_module', which python does not have"),
-        ("python -m pytest -q tests/test_b.py::test_one", "needs 'tests/test_b.py'"),
-        ("python -m mypy a.py && pytest tests/test_b.py", "needs 'tests/test_b.py'"),
+        ("./run.sh", "runs './run.sh', which .* is not executable"),
         ("echo 'unclosed", "has a syntax error"),
-        ("timeout 60 env CI=1 no-such-tool", "runs 'no-such-tool'"),
-        ("bash -c 'cd tests && no-such-tool'", "runs 'no-such-tool'"),
-        ("set -o no-such-option; true", "uses 'set -o no-such-option', which bash lacks"),
         ("# pytest\n", "is only a comment"),
     ],
 )
@@ -44,6 +34,20 @@ def test_a_check_that_cannot_start(check, message, repo):
     assert (work.turns, project.git("branch", "--list", "handrail/*")) == ([], "")
     with pytest.raises(InputError, match="unknown run"):
         crew.resume("run")
+
+
+@pytest.mark.parametrize(
+    ("check", "feedback"),
+    [
+        ("true && no-such-tool", "no-such-tool: command not found"),
+        ("sh tools/check", "tools/check"),
+        ("python -m no_such_module", "No module named no_such_module"),
+    ],
+)
+def test_anything_else_that_is_missing_fails_the_check(check, feedback, repo):
+    crew = team(["true"], workspace=repo(FILES).workspace(), max_attempts=1)
+    task = crew.run(goal(Task(id="t", check=check))).tasks["t"]
+    assert task.status == "failed" and feedback in task.feedback[0].partition("exited")[2]
 
 
 @pytest.mark.parametrize(
@@ -64,9 +68,13 @@ def test_a_git_that_is_missing_or_too_old(files, message, repo, monkeypatch):
 def test_checks_that_can_start_are_let_through_and_none_is_run(repo, tmp_path):
     checks = [
         "./tools/check",
+        "CI=1 PATH=tools from-setup",
+        "CI='a b' true",
+        "name=value",
+        "no-such-tool & true",
+        "helper () { true; }; helper",
         ". tools/env && from-setup",
         "PATH=tools:$PATH from-setup",
-        "./new/script && python -m pytest new/test_it.py",
         "cd new && ./script",
         "python -m new.module",
         "no-such-tool || true",
@@ -89,8 +97,19 @@ def test_checks_that_can_start_are_let_through_and_none_is_run(repo, tmp_path):
     tasks = [Task(id=f"t{n}", check=check, after="first") for n, check in enumerate(checks)]
     workspace = repo(FILES).workspace(setup=setup, writable="log")
     crew = team(["false"], workspace=workspace, max_attempts=1)
-    assert crew.run(goal(Task(id="first", writes="new"), *tasks)).spend.steps == 1
+    assert crew.run(goal(Task(id="first"), *tasks)).spend.steps == 1
     assert not (tmp_path / "log/ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("check", "setup"),
+    [("./new/tool", None), ("tool", None), ("tools/tool", "test ! -e new || cp -r new tools")],
+)
+def test_a_checks_program_may_come_from_a_tasks_work(check, setup, repo, monkeypatch):
+    monkeypatch.setenv("PATH", f"{os.environ['PATH']}:new")
+    agent = ["sh", "-c", "mkdir new; echo true > new/tool; chmod +x new/tool"]
+    crew = team(agent, workspace=repo(FILES).workspace(setup=setup))
+    assert crew.run(goal(Task(id="t", writes="new", check=check))).status == "done"
 
 
 def test_with_setup_a_check_has_its_ignored_file(repo):
@@ -190,12 +209,41 @@ def test_so_does_it_in_a_project_with_no_src_folder(repo, tmp_path):
     assert crew.run(goal(task)).tasks["t"].status == "failed"
 
 
-@pytest.mark.parametrize("check", ["make test", "env -i {env}/bin/python check.py"])
+@pytest.mark.parametrize(
+    "check",
+    [
+        "make test",
+        "env -i {env}/bin/python check.py",
+        "PYTHONPATH=. sh named.sh",
+        "export PYTHONPATH=.; . {env}/bin/activate && python check.py",
+        "cd src && PYTHONPATH=src {env}/bin/python ../check.py",
+        "bash -c 'unset PYTHONPATH; {env}/bin/python check.py'",
+        "PATH={env}/bin:$PATH PYTHONPATH=. nice $RUNNER check.py",
+    ],
+)
 def test_a_hidden_change_of_the_import_path_is_refused(check, in_another_environment):
     """F5."""
     project, env = in_another_environment
     with pytest.raises(InputError, match="would import 'shop' from"):
         team(reprice, workspace=project.workspace()).run(goal(check=check.format(env=env)))
+
+
+@pytest.mark.parametrize(
+    "check",
+    [
+        "PYTHONPATH=src {env}/bin/python check.py",
+        'PYTHONPATH=".:$PYTHONPATH" {env}/bin/python check.py',
+        "PYTHONPATH=$(pwd)/src {env}/bin/python check.py",
+        "env -i PYTHONPATH=src {env}/bin/python check.py",
+        "cd src && PYTHONPATH=. {env}/bin/python ../check.py",
+        "cd src && {env}/bin/python -E -c 'import shop; exit(shop.price != 2)'",
+        "python -I -c pass && sh named.sh # PYTHONPATH=. {env}/bin/python",
+    ],
+)
+def test_a_change_of_the_import_path_that_keeps_the_clone_is_allowed(check, in_another_environment):
+    project, env = in_another_environment
+    task = Task(id="t", writes="src", check=check.format(env=env))
+    assert team(reprice, workspace=project.workspace()).run(goal(task)).status == "done"
 
 
 @pytest.mark.parametrize("check", ["PYTHONPATH=. python check.py", "python -I check.py"])
@@ -218,7 +266,10 @@ def test_a_check_that_goes_to_the_users_checkout_is_refused(check, repo):
         ("pip install -e .", True),
         ("python -m venv .venv && pip3 install -qe '.[dev]'", True),
         ("python -m pip -q install --no-deps --editable src", True),
+        ("pip install wheel && cd tests && CI=1 pip install -e ..", True),
         (".venv/bin/pip install -e .", False),
+        (".venv/bin/python -m pip install -e .", False),
+        ("pip install wheel && grep -e x run.sh", False),
         ("python -m venv .venv && . .venv/bin/activate && pip install -e .", False),
         ("uv sync && uv pip install -e .", False),
         ("pipenv run pip install -e .", False),
