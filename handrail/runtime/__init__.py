@@ -1,4 +1,4 @@
-"""The effects: turns in threads, checks, and the git workspace."""
+"""The executor, which carries out what the graph decides: turns, checks and landings."""
 
 from handrail.runtime.executor import LocalExecutor
 

@@ -1,4 +1,7 @@
-"""Cleaning up after a driver that has finished or was killed, and removing whole runs."""
+"""Clean up after a driver that has finished or was killed, and remove whole runs.
+
+A driver is the process that drives a run. Its clones are in its home, a temporary folder.
+"""
 
 import json
 import os
@@ -25,12 +28,22 @@ from handrail.workspace.git import Trees, WorkspaceError
 from handrail.workspace.repository import Repository
 from handrail.workspace.workspace import ORIGIN, keep_receipt, keep_unsaved
 
-_NOTE = ".driver"
-_NOTED = {"kind", "lease_id", "task_id", "role", "change", "base", "head", "refusal", "culprit"}
+_NOTE_SUFFIX = ".driver"
+_NOTED_FIELDS = {
+    "kind",
+    "lease_id",
+    "task_id",
+    "role",
+    "change",
+    "base",
+    "head",
+    "refusal",
+    "culprit",
+}
 
 
 class CleanedUp(NamedTuple):
-    """What became of a killed driver that had no database."""
+    """The result of cleaning up after a killed driver that had no database."""
 
     run_id: str
     repo: str | None
@@ -43,7 +56,10 @@ class CleanedUp(NamedTuple):
 
 
 def clean_up_dead_drivers(store: Store, run_id: str, but: Driver | None = None) -> list[str]:
-    """Hold the run's lock: that is how the others are known to be dead. Gives what went wrong."""
+    """Clean up after the run's drivers on this host, except `but`, and return any errors.
+
+    The caller must hold the run's lock, which proves that the other drivers are dead.
+    """
     faults = []
     for driver in store.drivers.of(run_id):
         if driver != but and not driver.is_elsewhere:
@@ -55,24 +71,26 @@ def clean_up_dead_drivers(store: Store, run_id: str, but: Driver | None = None) 
 def clean_up(
     store: Store, driver: Driver, *, is_dead: bool, has_closed: bool = False
 ) -> str | None:
-    """Remove its clones once their edits are under refs. Otherwise they stay, and this says why.
+    """Save a driver's edits under refs and remove its clones, or return why the clones stay.
 
-    A driver that `has_closed` its run has put what turns handed in under refs already.
+    `has_closed` says that the driver closed its run, which saved the edits in its receipts.
     """
-    noted = [] if has_closed or store.address else _lines_of(driver.home.with_suffix(_NOTE))[1:]
-    if not (fault := _keep_and_remove(driver, _unlanded(noted), is_dead=is_dead)):
+    note = driver.home.with_suffix(_NOTE_SUFFIX)
+    noted = [] if has_closed or store.address else _lines_of(note)[1:]
+    if not (fault := _keep_and_remove(driver, _unlanded_in_note(noted), is_dead=is_dead)):
         store.drivers.remove(driver)
     return fault
 
 
 @contextmanager
 def leaving_a_note(store: Store, driver: Driver, repo: Path | None) -> Iterator[None]:
-    """For a driver with no database, write beside its home what is needed to tidy up after it.
+    """Keep a note file from which to clean up if a driver that has no database is killed.
 
-    The note's lock shows that the driver is alive. Its first line says whose it is. The others hold
-    the edits that turns have handed in, which a kill would otherwise take along with the memory.
+    The lock on the note shows that the driver is alive. The first line names the run and the
+    repository. The other lines hold the edits that turns have returned, which are otherwise only in
+    memory.
     """
-    note = driver.home.with_suffix(_NOTE)
+    note = driver.home.with_suffix(_NOTE_SUFFIX)
 
     def add(line: object) -> None:
         with note.open("a", encoding="utf-8") as file:
@@ -80,9 +98,12 @@ def leaving_a_note(store: Store, driver: Driver, repo: Path | None) -> Iterator[
 
     def add_record(finished: Finished) -> None:
         if not isinstance(finished, Receipt):
-            add(finished.model_dump(mode="json", include=_NOTED))
+            add(finished.model_dump(mode="json", include=_NOTED_FIELDS))
         elif finished.change and finished.change.files and not finished.check:
-            add(finished.model_dump(mode="json", include=_NOTED) | {"returned": {"kind": "done"}})
+            add(
+                finished.model_dump(mode="json", include=_NOTED_FIELDS)
+                | {"returned": {"kind": "done"}}
+            )
 
     with ExitStack() as held:
         with suppress(OSError):  # a run that makes no clone needs no temporary folder
@@ -94,16 +115,17 @@ def leaving_a_note(store: Store, driver: Driver, repo: Path | None) -> Iterator[
 
 
 def clean_up_by_notes(repo: Path | None = None) -> list[CleanedUp]:
-    """Tidy up after this user's dead drivers that had no database, in one repository or in all."""
+    """Clean up after this user's dead drivers that had no database, in `repo` or everywhere."""
     cleaned = []
-    for note in Path(tempfile.gettempdir()).resolve().glob(f"handrail-*{_NOTE}"):
+    for note in Path(tempfile.gettempdir()).resolve().glob(f"handrail-*{_NOTE_SUFFIX}"):
         with suppress(OSError, ValueError):
             cleaned += _clean_up_by_note(note, repo)
     return cleaned
 
 
 def discard(driver: Driver) -> None:
-    # Renamed first, or what a kill left half removed would be searched for edits to keep.
+    """Remove the driver's home, and keep none of its edits."""
+    # Rename it first, so that a half-removed home is never searched for edits after a kill.
     discarded = driver.home.with_name(f"{driver.home.name}.discarded")
     with suppress(OSError):
         driver.home.rename(discarded)
@@ -112,6 +134,7 @@ def discard(driver: Driver) -> None:
 
 
 def remove_tree(root: Path) -> None:
+    """Remove a folder with all that is in it, even if some folders are read-only."""
     # Go's module cache, for one, is made of folders that cannot be written to.
     for folder, _, _ in os.walk(root):
         with suppress(OSError):
@@ -134,33 +157,33 @@ def _clean_up_by_note(note: Path, only: Path | None) -> list[CleanedUp]:
         if driver.is_elsewhere or (only and repo != str(only)):
             return []
         end_marked(mark)
-        fault = _keep_and_remove(driver, _unlanded(lines[1:]), is_dead=True)
+        fault = _keep_and_remove(driver, _unlanded_in_note(lines[1:]), is_dead=True)
         is_needed = bool(fault)
     return [CleanedUp(run_id, repo, fault)]
 
 
 def _lines_of(note: Path) -> list[bytes]:
-    """What follows the last line break was cut short by a kill."""
+    """Return the note's complete lines. A kill may have cut the last line short."""
     try:
         return note.read_bytes().split(b"\n")[:-1]
     except FileNotFoundError:
         return []
 
 
-def _unlanded(lines: list[bytes]) -> list[Receipt]:
-    """The noted receipts, but for those whose edits are on the run's branch."""
+def _unlanded_in_note(lines: list[bytes]) -> list[Receipt]:
+    """Return the receipts in a note whose edits are not on the run's branch."""
     receipts: list[Receipt] = []
     landed: dict[str, str] = {}  # by task, in the order of the branch
     for line in lines:
         try:
             noted = read_event(json.loads(line))
-        except ValueError:  # a full disk cut it short, which also stopped its turn
+        except ValueError:  # a full disk cut the line short, and also stopped its turn
             continue
         if isinstance(noted, Receipt):
             receipts.append(noted)
         elif isinstance(noted, Landing) and not noted.refusal:
-            its_own = [each.lease_id for each in receipts if each.task_id == noted.task_id]
-            landed.update((noted.task_id, lease_id) for lease_id in its_own[-1:])
+            lease_ids = [each.lease_id for each in receipts if each.task_id == noted.task_id]
+            landed.update((noted.task_id, lease_id) for lease_id in lease_ids[-1:])
         elif isinstance(noted, Audit):
             while noted.culprit in landed:
                 landed.popitem()
@@ -196,14 +219,14 @@ def _keep_edits(driver: Driver, receipts: list[Receipt], *, is_dead: bool) -> No
 def remove_runs(
     store: Store, runs: Sequence[StoredRun], *, force: bool
 ) -> Iterator[tuple[StoredRun, str | None]]:
-    """Remove each run that is safe to remove, and give it with None, or with why it stays.
+    """Remove each run that is safe to remove. Yield each run with None, or with why it stays.
 
     `force` also removes a run that holds the only copy of some work, or that a fork needs. A run
     that is being driven always stays.
     """
     wanted = {run.run_id for run in runs}
-    parents: dict[str, str] = {}  # of the forks that stay
-    # Newest first, so a fork is settled before the run that it came from.
+    parents: dict[str, str] = {}  # the parent of each fork that stays
+    # Newest first, so that a fork is removed or kept before its parent is.
     for run in takewhile(lambda _: wanted, store.runs()):
         refusal = None
         if is_wanted := run.run_id in wanted:
@@ -260,6 +283,7 @@ def _reasons_to_keep(
 
 
 def _unfinished_work(store: Store, run_id: str, view: StateView) -> Iterator[str]:
+    """Yield a reason for each open question or unsaved result that a removal would lose."""
     for question in view.questions():
         what = "approval" if question.is_approval else "an answer"
         yield f"its task {question.task_id!r} is waiting for {what}"
@@ -272,9 +296,9 @@ def _unfinished_work(store: Store, run_id: str, view: StateView) -> Iterator[str
         task_id, returned = receipt.task_id, receipt.returned
         if receipt.change and receipt.change.files and view.status(task_id) not in PASSED:
             yield f"its task {task_id!r} has edits that did not land"
-        # In a workspace, what a writing task returns is only its account of its edits.
-        is_account = view.head and view.task(task_id).writes
-        if isinstance(returned, Work) and returned.output not in (None, "") and not is_account:
+        # In a workspace, what a writing task returns is only a summary of its edits.
+        is_summary = view.head and view.task(task_id).writes
+        if isinstance(returned, Work) and returned.output not in (None, "") and not is_summary:
             yield f"it is not done, and has the only copy of the output of task {task_id!r}"
 
 

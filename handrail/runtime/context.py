@@ -1,4 +1,4 @@
-"""Build what a run's jobs work with. Refuse what cannot work, before anything is spent."""
+"""Build the context that a run's jobs share, or refuse a run that cannot work."""
 
 import os
 from collections import deque
@@ -29,7 +29,7 @@ from handrail.workspace.workspace import GitWorkspace
 
 
 class Location:
-    """Paths are fixed when it is made, so that a later `chdir` moves nothing."""
+    """A team's folder and workspace, as absolute paths, so that a later `chdir` has no effect."""
 
     def __init__(
         self, workspace: Workspace | None = None, folder: str | os.PathLike[str] | None = None
@@ -41,10 +41,13 @@ class Location:
             repo = (self.folder / given.repo.expanduser()).resolve()
             writable = [(self.folder / path.expanduser()).resolve() for path in given.writable]
             self.workspace = given.model_copy(update={"repo": repo, "writable": writable})
-        self.remember_keys()
+        self.remember_keys()  # a goal is searched for keys before its session starts
 
     def remember_keys(self) -> None:
-        """Those in `.env` files, which a check may load and print."""
+        """Register the keys in `.env` files as secrets, since a check may load and print them.
+
+        Each session calls this again, because the files may have changed.
+        """
         if self.repo:
             remember_files(_env_files(self.repo))
         if any(self.folder.glob(".env*")) and self.folder != self.repo:
@@ -59,7 +62,7 @@ class Location:
 
 
 def _env_files(folder: Path) -> list[Path]:
-    """Not a sample, and not one that is committed: their values are made up, or known to all."""
+    """Return the `.env` files, except samples and committed files, which hold no real secret."""
     try:
         untracked = items(git(folder, "ls-files", "-z", "--others", "--directory"))
         files = [folder / os.fsdecode(path) for path in untracked]
@@ -72,6 +75,8 @@ def _env_files(folder: Path) -> list[Path]:
 
 @dataclass(frozen=True)
 class RunContext:
+    """Everything that the jobs of one run share."""
+
     run_id: str
     db: Address | None
     roster: Roster
@@ -87,6 +92,8 @@ class RunContext:
 
 @dataclass(frozen=True)
 class ContextBuilder:
+    """Builds the `RunContext` of one session."""
+
     driver: Driver
     roster: Roster
     location: Location
@@ -102,7 +109,10 @@ class ContextBuilder:
         is_new: bool,
         roles: Iterable[str],
     ) -> RunContext:
-        """Raises `InputError` for what cannot work. `roles` are those whose agents run here."""
+        """Run the preflight, and return the context for the `roles` that run in this process.
+
+        Raises `InputError` if the team or the workspace cannot work.
+        """
         run_id, roster, folder = self.driver.run_id, self.roster, self.location.folder
         self.location.remember_keys()
         notices = cleanup.clean_up_dead_drivers(self.store, run_id, but=self.driver)
@@ -141,7 +151,7 @@ class ContextBuilder:
             raise InputError(f"run {driver.run_id!r} began {began}, and must go on that way")
         if settings is None:
             return None
-        require_lock = partial(self.store.drivers.stops, driver)  # any query shows it
+        require_lock = partial(self.store.drivers.stops, driver)  # raises if the lock is lost
         repository = Repository(settings.repo, driver.run_id, driver.mark, require_lock)
         repository.require_writable()
         if opened is None:
@@ -153,6 +163,7 @@ class ContextBuilder:
 
 @contextmanager
 def as_bad_input() -> Iterator[None]:
+    """Raise an error from git or the file system as an `InputError`."""
     try:
         yield
     except (WorkspaceError, OSError) as error:
@@ -160,16 +171,17 @@ def as_bad_input() -> Iterator[None]:
 
 
 def _outer_account() -> Account | None:
-    """That of the turn which this run is nested in, if it is."""
+    """Return the account of the turn that this run is nested in, if there is one."""
     if (meter := current_meter()) is None:
         return None
     levels = meter.account.levels
-    if len(levels) >= (most := levels[-1].budget.limits.max_depth):
-        raise InputError(f"teams are nested in each other's turns past max_depth, {most}")
+    if len(levels) >= (max_depth := levels[-1].budget.limits.max_depth):
+        raise InputError(f"teams are nested in each other's turns past max_depth, {max_depth}")
     return meter.account
 
 
 def take_worker_reports(payloads: Payloads, workspace: GitWorkspace | None) -> Iterator[Incident]:
+    """Store the edits and LFS content that remote workers have sent, and yield their incidents."""
     for payload in payloads.listed("news"):
         if "incident" in payload.label:
             yield Incident.model_validate(payload.label["incident"])
@@ -181,6 +193,6 @@ def take_worker_reports(payloads: Payloads, workspace: GitWorkspace | None) -> I
                 unpack(workspace.trees.gitdir, payloads.content(payload))
                 workspace.repository.keep(workspace.trees.gitdir, **payload.label["edits"])
             except (WorkspaceError, OSError) as error:
-                said = f"a worker's edits could not be put under a ref: {error}"
-                yield Incident(kind=Kind.NOTICE, reason=said)
+                reason = f"a worker's edits could not be put under a ref: {error}"
+                yield Incident(kind=Kind.NOTICE, reason=reason)
         payloads.remove(payload)

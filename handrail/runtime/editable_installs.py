@@ -27,7 +27,7 @@ Probe = Callable[[str, str], CheckRun]
 PYTHON = r"(?:python|pypy)[\d.]*"
 
 _COMMAND = re.compile(r"[^;&|\s][^;&|\n]*")
-_NOT_PYTHON = re.compile(r"(test|\[|true|echo|printf|grep|cd|export|set)(\s|$)")
+_NOT_PYTHON = re.compile(r"(test|\[|true|echo|printf|grep|cd|export|set)(\s|$)(?!.*(\$\(|`))")
 _PYTHON_CALL = re.compile(
     r"""(?<![^\s'"=(])(?P<folder>(?<=['"])/[\w ./-]*/|(?:~|\$HOME|\$PWD)?[\w./-]*/)?"""
     rf"""(?:(?P<python>{PYTHON})|(?P<tool>pytest|py\.test|coverage))(?![^\s'")])['"]?"""
@@ -37,12 +37,13 @@ _PYTHON_CALL = re.compile(
 _LITERAL = r"[\w./:~+@-]|\$\{?(?:PWD|HOME|PATH|PYTHONPATH)\b\}?"
 _WORD = rf"""(?:{_LITERAL}|'[^'\n]*'|"(?:{_LITERAL}| )*")*(?![^\s;&|)])"""
 _CLEARS_PATH = re.compile(r"\benv +(?:-i|-u +PYTHONPATH)\b")
+# What changes which Python starts, or where it looks. These are run again before it is asked.
 _SETTING = re.compile(
     rf"(?<![\w./-])(?:(?:cd +|PATH=|PYTHONPATH=){_WORD}|unset +PYTHONPATH"
     r"|(?:source|\.) +[\w./~-]+/activate\b)"
 )
 _FOLDER = re.compile(r"""(?:\bcd|\bmake\b[^;&|\n]*? -C) +('[^']+'|"[^"]+"|[^\s;&|)'"]+)""")
-_UV_RUN = re.compile(r"\buv run\b(?!.*--(active|no-))")
+_UV_RUN = re.compile(r"\buv run\b(?!.*--(active|no-))")  # it installs the clone in a new venv
 _EDITABLE_INSTALL = re.compile(
     rf"""(^|[;&|(\n'"])\s*(\w+=\S* |env |timeout \S+ )*(pip[\d.]*|{PYTHON} -m pip) ([^;&|\n]* )?"""
     r"""install ([^;&|\n]* )?(-[a-zA-Z]*e|--editable)[ =](?!['"]?([/~]|git\+))"""
@@ -80,7 +81,7 @@ class _Python(NamedTuple):
 
 
 class ImportGuard:
-    """Finds out where the checks, which are given with their owners, would import code from."""
+    """Finds where checks would import the project from. `checks` maps each to its owner."""
 
     def __init__(
         self, checks: dict[str, str], repository: Repository, clone: Path, probe: Probe
@@ -192,15 +193,16 @@ def _with_scripts(check: str, clone: Path) -> str:
         names = ["Makefile" if word == "make" else word for word in words]
         files = [clone / folder / name for folder in (".", *_folders(check)) for name in names]
         scripts = [f for f in files if f.suffix in ("", ".sh") and f.is_relative_to(clone)]
-        return "\n".join([command[0], *map(_text_of, scripts)])
+        return "\n".join([command[0], *map(_script_text, scripts)])
 
     text = _COMMAND.sub(with_text, check.replace("\\\n", " "))
     return re.sub(r"(?m)(^|[ \t])#.*", "", text).replace("\\\n", " ")
 
 
-def _text_of(file: Path) -> str:
+def _script_text(file: Path) -> str:
     with suppress(OSError):
-        return file.read_text(errors="replace")
+        if file.is_file() and not _PYTHON_CALL.match(file.name):
+            return "" if "\0" in (text := file.read_text(errors="replace")) else text
     return ""
 
 

@@ -16,9 +16,25 @@ from handrail.threads import in_thread
 
 
 class LocalExecutor:
-    """Runs turns in this process, for any number of invocations at once.
+    """Runs the turns, checks and landings of a graph that you wire yourself, in this process.
 
-    `db` holds the journal and the lock. Without it they last only as long as this object.
+    Give it to `nodes.collect`. One executor can serve many invocations at once.
+
+    Args:
+        roster: The team's roles.
+        workspace: The git repository to work on, if there is one.
+        db: The database for each run's lock and its journal of finished turns. Without one, they
+            last only as long as this object.
+        folder: The folder that relative paths start from, and in which agents work if there is no
+            workspace. By default it is the current folder.
+
+    Example:
+        >>> from langgraph.graph import StateGraph
+        >>> from handrail import Role, nodes
+        >>> from handrail.runtime import LocalExecutor
+        >>> from handrail.state import Roster, TeamState
+        >>> executor = LocalExecutor(Roster([Role(id="writer", agent=lambda turn: "Owls hunt.")]))
+        >>> graph = StateGraph(TeamState).add_node("collect", nodes.collect(executor))
     """
 
     def __init__(
@@ -37,35 +53,43 @@ class LocalExecutor:
         weakref.finalize(self, _close_all, self._sessions)
 
     def collect(self, view: StateView, *, wind_up: bool) -> RunEvent:
+        """Start a job for each lease that has none, and return the next event of the run.
+
+        With `wind_up`, start nothing, wait for the running jobs, and return a `Halt`. The first
+        call for a run raises `InputError` if the team or the workspace cannot work.
+        """
         session = self._session(view)
         try:
             return session.collect(view, wind_up=wind_up)
         except BaseException:
-            self._let_go(session.run_id)
+            self._release(session.run_id)
             raise
 
     async def acollect(self, view: StateView, *, wind_up: bool) -> RunEvent:
+        """Do what `collect` does, without blocking the event loop."""
         session = self._running(view) or await in_thread(lambda: self._session(view), lambda: None)
         try:
             return await session.acollect(view, wind_up=wind_up)
         except BaseException:
-            await asyncio.to_thread(self._let_go, session.run_id)
+            await asyncio.to_thread(self._release, session.run_id)
             raise
 
     def answer(self, view: StateView, answers: dict[str, str]) -> None:
+        """Store answers to the run's questions, for a later `collect` to return."""
         session = self._session(view)
         try:
             session.answer(view, answers)
         except BaseException:
-            self._let_go(session.run_id)
+            self._release(session.run_id)
             raise
 
     def close(self, view: StateView) -> None:
+        """End the run's jobs, remove its clones, and release its lock."""
         if session := self._running(view):
             session.close(view)
-            self._let_go(session.run_id)
+            self._release(session.run_id)
 
-    def _let_go(self, run_id: str) -> None:
+    def _release(self, run_id: str) -> None:
         if run_id in self._sessions:
             self._sessions.pop(run_id)[1].close()
 

@@ -1,4 +1,4 @@
-"""Jobs. Each does what one lease is for, in a thread of its own."""
+"""Run jobs. A job does the work of one lease in its own thread: a turn, a landing or an audit."""
 
 from collections.abc import Callable
 from concurrent.futures import Future, wait
@@ -13,14 +13,16 @@ from handrail.workspace import landing
 from handrail.workspace.git import WorkspaceError
 from handrail.workspace.shell import FULL
 
-SECONDS_BETWEEN_LOOKS = 0.2
-"""How soon a driver sees a stop or an answer that another process has stored."""
+POLL_SECONDS = 0.2
+"""How often a driver polls for a stop or an answer that another process has stored."""
 
 
 class Pool:
+    """The threads of a session's jobs. A simulation replaces it to control time and order."""
+
     def __init__(self) -> None:
         self.jobs: dict[str, Future[RunEvent | None]] = {}
-        """By lease. One that was cut short gives None."""
+        """The jobs by lease id. The result of a cancelled job is None."""
         self._finished: SimpleQueue[str | None] = SimpleQueue()
 
     def now(self) -> float:
@@ -31,13 +33,13 @@ class Pool:
         self.jobs[lease_id].add_done_callback(lambda _: self._finished.put(lease_id))
 
     def next_finished(self, seconds: float) -> str | None:
-        """The lease of the next job to finish. It may give up sooner than it is asked to."""
+        """Return the lease id of the next job to finish, or None after at most `seconds`."""
         with suppress(Empty):
-            return self._finished.get(timeout=max(min(seconds, SECONDS_BETWEEN_LOOKS), 0))
+            return self._finished.get(timeout=max(min(seconds, POLL_SECONDS), 0))
         return None
 
     def wake(self) -> None:
-        """Safe from any thread, and from a signal handler."""
+        """Make `next_finished` return. This is safe from any thread, and from a signal handler."""
         self._finished.put(None)
 
     def join(self) -> None:
@@ -45,7 +47,7 @@ class Pool:
 
 
 def outcome_of(job: Job) -> Finished | Halt | None:
-    """None if it was cut short. What the journal has is not done again, be it only the turn."""
+    """Do what the journal does not have of the job. Return the record, or None if cancelled."""
     try:
         finished = job.context.budget.journal.recorded(job.lease.id) or _do(job)
         if isinstance(finished, Receipt) and (command := check_due(job, finished)):
@@ -60,12 +62,13 @@ def outcome_of(job: Job) -> Finished | Halt | None:
 
 
 def whole_record(job: Job) -> Finished | None:
-    """What the journal has, if that leaves nothing to do."""
+    """Return the job's record from the journal, unless it is missing or still needs its check."""
     found = job.context.budget.journal.recorded(job.lease.id)
     return None if isinstance(found, Receipt) and check_due(job, found) else found
 
 
 def halt_for(job: Job, error: WorkspaceError | OSError) -> Halt:
+    """Return the `Halt` that stops the run for an error from git or the file system."""
     is_full = isinstance(error, OSError) and error.errno in FULL
     reason = RunReason.STORAGE if is_full else RunReason.WORKSPACE
     return Halt(reason=reason, detail=job.context.secrets.hidden_in(str(error)))
@@ -84,12 +87,12 @@ def _do(job: Job) -> Finished:
 
 
 def check_due(job: Job, receipt: Receipt) -> str | None:
-    """The task's check, unless it has run, or the gate will refuse the work without it."""
+    """Return the task's check, unless it has run or the gate will refuse the work anyway."""
     lease, change = job.lease, receipt.change
     if receipt.check or lease.stage != Stage.WORK or (change and change.forbidden):
         return None
-    is_handed_in = job.context.roster.is_submission(lease.role, receipt.returned)
-    return job.view.task(lease.task_id).check if is_handed_in else None
+    is_submission = job.context.roster.is_submission(lease.role, receipt.returned)
+    return job.view.task(lease.task_id).check if is_submission else None
 
 
 def _check(job: Job, receipt: Receipt, command: str) -> CheckRun:

@@ -159,6 +159,7 @@ def _requirements_of_roles(
 def notices(
     goal: Goal, roster: Roster, limits: Limits, workspace: GitWorkspace | None
 ) -> Iterator[str]:
+    """Yield the notices that a new run begins with."""
     yield from from_the_goal(goal, roster, limits, workspace.settings if workspace else None)
     if workspace is None:
         return
@@ -185,7 +186,7 @@ def notices(
 def from_the_goal(
     goal: Goal, roster: Roster, limits: Limits, workspace: Workspace | None
 ) -> Iterator[str]:
-    """Those that need no look at a repository."""
+    """Yield the notices that can be found without reading a repository."""
     yield from _overshoots(roster, limits)
     if unjudged := [t.id for t in goal.tasks if t.rubric and not roster.reviewers_of(t)]:
         yield f"no reviewer will hold task {unjudged[0]!r} to its rubric"
@@ -200,7 +201,7 @@ def from_the_goal(
 
 
 def _overshoots(roster: Roster, limits: Limits) -> Iterator[str]:
-    """By how much a cap can be passed, where an agent cannot be metered call by call."""
+    """Yield by how much a cap can be passed by agents that are not metered call by call."""
     capped = [r for r in roster.roles.values() if limits.max_tokens or limits.caps_dollars_of(r.id)]
 
     def lanes(roles: list[str]) -> int:
@@ -219,12 +220,13 @@ def _overshoots(roster: Roster, limits: Limits) -> Iterator[str]:
 
 
 def _is_within(glob: str, protected: list[str]) -> bool:
-    """`**` could be taken for one name."""
+    """Return whether all that the glob matches is protected."""
+    # As a path, `**` would be taken for one name.
     return covers(protected, glob.replace("**", "*/*").rstrip("/"))
 
 
 def _never_called(goal: Goal, roster: Roster) -> list[str]:
-    """As a reviewer is, whose lane was left out."""
+    """Return the workers that can get no task, such as a reviewer whose lane was left out."""
     roles, named = roster.roles.values(), {task.role for task in goal.tasks}
     if None in named or roster.coordinator or any(role.splits for role in roles):
         return []

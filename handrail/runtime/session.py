@@ -1,4 +1,4 @@
-"""One stretch of driving one run: from taking its lock to letting it go."""
+"""A session drives one run, from taking the run's lock to releasing it."""
 
 import asyncio
 import logging
@@ -33,20 +33,20 @@ from handrail.models.limits import EXECUTOR_CAPS
 from handrail.process import new_mark
 from handrail.runtime import cleanup
 from handrail.runtime.context import ContextBuilder, Location, RunContext, take_worker_reports
-from handrail.runtime.jobs import SECONDS_BETWEEN_LOOKS, Pool, outcome_of
+from handrail.runtime.jobs import POLL_SECONDS, Pool, outcome_of
 from handrail.runtime.turns import Job
 from handrail.state import Roster, StateView
 from handrail.store import Store
 from handrail.threads import CancelScope, Stopped, in_thread, spawn
 from handrail.workspace.git import WorkspaceError
 
-_HEARTBEAT_SECONDS = 5  # the most driven time that a kill can lose
+_HEARTBEAT_SECONDS = 5  # a kill loses at most this much of the run's clock
 
 _log = logging.getLogger("handrail")
 
 
 class Session:
-    """The executor of one run, with a job for each lease. Enter it, then `prepare` it."""
+    """The executor of one run, which has a job for each lease. Enter it, then call `prepare`."""
 
     def __init__(
         self,
@@ -58,14 +58,14 @@ class Session:
     ) -> None:
         self.run_id = run_id
         self.loop: asyncio.AbstractEventLoop | None = None
-        """Where async agents run. By default, a loop of handrail's own."""
+        """The event loop for async agents. By default they run on a loop of handrail's own."""
         self.screen: Screen | None = None
         self.has_opened = False
-        """Whether the graph has been told of this session."""
+        """Whether the graph has received this session's `Opened` event."""
         self.changes: Json = {}
-        """The `limits` and `retries` that it will be told of."""
+        """The new `limits` and `retries` of a resume, which go into the `Opened` event."""
         self.holds_turns = False
-        """While it is set, no turn is started or handed over: landings have the graph alone."""
+        """While this is set, no turn starts or is collected, so only landings go on."""
         self._held_back: deque[str] = deque()
         self._began: dict[str, float] = {}
         self._checking_since: dict[str, float] = {}
@@ -73,12 +73,12 @@ class Session:
         self._journal = store.journal(run_id)
         self._pool = pool or Pool()
         self._cancel_scope = CancelScope()
-        self._stops = Stops(
+        self._stops = _StopRequests(
             self._cancel_scope, self._pool.now, lambda: store.drivers.stops(self._driver)
         )
         self._seconds_before = 0.0
         self._has_closed = False
-        self._since = self._looked_at = self._beat_at = self._pool.now()
+        self._since = self._polled_at = self._heartbeat_at = self._pool.now()
 
     def __enter__(self) -> Self:
         with ExitStack() as held:
@@ -100,11 +100,13 @@ class Session:
                 self._journal.clock(self._seconds())
 
     def prepare(self, goal: Goal, limits: Limits, opened: Opened | None, *, is_new: bool) -> None:
-        """Raises `InputError` for what cannot work. `opened` is given for a run that has begun."""
-        for cleaned in (
-            cleanup.clean_up_by_notes(self._location.repo) if self._location.repo else ()
-        ):
-            _log.warning("%s", cleaned)
+        """Build the run's context. `opened` is given if the run has begun before.
+
+        Raises `InputError` if the team or the workspace cannot work.
+        """
+        if repo := self._location.repo:
+            for cleaned in cleanup.clean_up_by_notes(repo):
+                _log.warning("%s", cleaned)
         builder = ContextBuilder(
             self._driver, self._roster, self._location, self._store, self._cancel_scope
         )
@@ -117,12 +119,12 @@ class Session:
                 self.cancel()
 
     def clean_up_dead_drivers(self) -> None:
-        """`prepare` does this too."""
+        """Clean up after the run's killed drivers, for a caller that does not call `prepare`."""
         for fault in cleanup.clean_up_dead_drivers(self._store, self.run_id, but=self._driver):
             warnings.warn(fault, stacklevel=1)
 
     def stop(self) -> None:
-        """Start nothing new. A second call ends what runs. Safe from a thread or a signal."""
+        """Start no new job. A second call cancels the running jobs. Safe in a signal handler."""
         self._stops.add()
         self._pool.wake()
 
@@ -139,13 +141,14 @@ class Session:
         return not all(job.done() for job in list(self._pool.jobs.values()))
 
     def pause(self, wait: Callable[[float], bool]) -> None:
-        """Until `wait` gives True within its seconds, or a stop comes. The run's clock stands."""
+        """Block until `wait(seconds)` returns True or a stop comes. The run's clock is stopped."""
         since = self._pool.now()
-        while not (self.is_stopping or wait(SECONDS_BETWEEN_LOOKS)):
-            self._stops.look()
+        while not (self.is_stopping or wait(POLL_SECONDS)):
+            self._stops.poll()
         self._since += self._pool.now() - since
 
     def collect(self, view: StateView, *, wind_up: bool) -> RunEvent:
+        """Return the run's next event, with the time, charges and incidents up to now."""
         if not self.has_opened or view.state["phase"] == "opening":
             event: RunEvent = self._open(view)
         else:
@@ -154,12 +157,12 @@ class Session:
             self._end_jobs()
         lease_id = event.lease_id if isinstance(event, Finished) else ""
         self._checking_since.pop(lease_id, None)
-        noted = self._context.incidents
+        incidents = self._context.incidents
         stamp = {
             "seconds": self._seconds(),
             "began": self._began.pop(lease_id, 0.0),
             "charges": self._journal.charges(after=view.state["last_charge"]),
-            "incidents": [noted.popleft() for _ in range(len(noted))],
+            "incidents": [incidents.popleft() for _ in range(len(incidents))],
             "is_stopping": self.is_stopping,
         }
         return event.model_copy(update=stamp)
@@ -172,6 +175,7 @@ class Session:
         self._journal.answer(answers)
 
     def close(self, view: StateView) -> None:
+        """End the jobs, and save the edits that did not land under refs."""
         if self._pool.jobs:
             self._end_jobs()
         self._take_payloads()
@@ -200,19 +204,19 @@ class Session:
         return partial(outcome_of, job)
 
     def _look(self) -> None:
-        """At what other processes have stored."""
-        self._stops.look()
+        """Read what other processes have stored for this run."""
+        self._stops.poll()
 
     def _take_payloads(self) -> None:
         payloads = self._store.payloads(self.run_id)
         self._context.incidents.extend(take_worker_reports(payloads, self._context.workspace))
 
     def _run_cancellably(self, work: Callable[[], RunContext]) -> RunContext:
-        """In a thread, so that a stop can end a slow setup."""
+        """Do the work in a thread, so that a stop can end a slow setup."""
         building = spawn(partial(copy_context().run, work))
         try:
-            while not wait([building], SECONDS_BETWEEN_LOOKS).done:
-                self._stops.look()
+            while not wait([building], POLL_SECONDS).done:
+                self._stops.poll()
                 if self.is_stopping:
                     break
         finally:
@@ -243,17 +247,18 @@ class Session:
         return opened
 
     def _next(self, view: StateView, wind_up: bool) -> RunEvent:
+        """Start the jobs that are due, and wait for the next event."""
         jobs = self._pool.jobs
         while not (halt := self._halt(view.limits, wind_up)):
             if not (wind_up or self.is_stopping):
                 self._start(view)
-            if (news := self._news(view)) and not wind_up:
-                return news
+            if (polled := self._poll(view)) and not wind_up:
+                return polled
             lease_id = self._next_finished(view)
             if lease_id and not wind_up and (event := jobs.pop(lease_id).result()):
                 return event
         self._end_jobs()
-        # What did finish, a landing above all, belongs in the result.
+        # Jobs that did finish belong in the result, above all a landing.
         for lease_id in [] if wind_up else list(jobs):
             if event := jobs.pop(lease_id).result():
                 return event
@@ -281,31 +286,31 @@ class Session:
             return Halt(reason=RunReason.RECURSION_LIMIT, detail=detail)
         return None
 
-    def _news(self, view: StateView) -> Answered | Billed | Checking | None:
-        """What other processes have stored, now and then the clock and the bill, a slow check."""
+    def _poll(self, view: StateView) -> Answered | Billed | Checking | None:
+        """Return any event other than a job's end: an answer, new charges or a slow check."""
         now = self._pool.now()
-        if now - self._looked_at >= SECONDS_BETWEEN_LOOKS:
-            self._looked_at = now
+        if now - self._polled_at >= POLL_SECONDS:
+            self._polled_at = now
             self._look()
             if answers := self._journal.answers(view.state["questions"]):
                 return Answered(answers=answers)
             if self._context.incidents:
                 return Billed()
-        if now - self._beat_at >= _HEARTBEAT_SECONDS:
-            self._beat_at = now
+        if now - self._heartbeat_at >= _HEARTBEAT_SECONDS:
+            self._heartbeat_at = now
             self._journal.clock(self._seconds())
             if self._journal.charges(after=view.state["last_charge"]):
                 return Billed()
         if self.holds_turns or self.is_stopping:
             return None
         ages = {key: now - since for key, since in self._checking_since.copy().items()}
-        return slow_check(view, self._roster, ages)
+        return _slow_check(view, self._roster, ages)
 
     def _start(self, view: StateView) -> None:
-        """A first start and a recovery are the same: a lease that has no job gets one."""
+        """Start a job for each lease that has none. This also recovers a run after a kill."""
         lanes = view.limits.max_children
         for lease in view.leases.values():
-            # There are more turns than lanes only when a resume has narrowed the run.
+            # There are more turns than lanes only when a resume has lowered `max_children`.
             lanes -= lease.takes_lane
             must_wait = (lanes < 0 and lease.takes_lane) or (self.holds_turns and lease.is_turn)
             if lease.id not in self._pool.jobs and not must_wait:
@@ -322,7 +327,7 @@ class Session:
         self._checking_since[lease_id] = self._pool.now()
 
     def _end_jobs(self) -> None:
-        """What is cut short runs again on a resume."""
+        """Cancel the jobs and wait for them. A cancelled job runs again on a resume."""
         self._cancel_scope.cancel()
         self._pool.join()
 
@@ -330,58 +335,62 @@ class Session:
         return round(self._seconds_before + self._pool.now() - self._since, 3)
 
     def _seconds_left(self, limits: Limits) -> float:
-        return min(limits.max_seconds - self._seconds(), self._stops.left_of(limits.grace_seconds))
+        return min(
+            limits.max_seconds - self._seconds(), self._stops.grace_left(limits.grace_seconds)
+        )
 
 
-class Stops:
+class _StopRequests:
+    """Counts the requests to stop a run. `stored` returns how many other processes have made."""
+
     def __init__(
         self, cancel_scope: CancelScope, now: Callable[[], float], stored: Callable[[], int]
     ) -> None:
-        """`stored` counts those that other processes have asked for."""
         self._cancel_scope, self._now, self._stored = cancel_scope, now, stored
-        self._own = self._from_afar = 0
+        self._own = self._from_store = 0
         self._since = math.inf
 
     def add(self) -> None:
-        """It takes no lock, so a signal handler may call it."""
+        """Count a request. This takes no lock, so a signal handler may call it."""
         self._own += 1
 
-    def look(self) -> None:
-        self._from_afar = self._stored()
+    def poll(self) -> None:
+        self._from_store = self._stored()
 
     @property
     def once(self) -> bool:
-        """The grace begins when this is first seen to be true."""
-        is_told = bool(self._own or self._from_afar)
-        if is_told and not self._cancel_scope.is_stopping:
+        """Whether a stop was requested. The grace period begins when this is first true."""
+        is_requested = bool(self._own or self._from_store)
+        if is_requested and not self._cancel_scope.is_stopping:
             self._since = self._now()
             self._cancel_scope.begin_stop()
-        return is_told
+        return is_requested
 
     @property
     def twice(self) -> bool:
-        return self._own + self._from_afar > 1
+        return self._own + self._from_store > 1
 
-    def left_of(self, grace_seconds: float) -> float:
+    def grace_left(self, grace_seconds: float) -> float:
         return self._since + grace_seconds - self._now()
 
 
-SLOW_SECONDS = 0.2
-"""A quicker check is not worth a lap of the graph, and leaves a run's order as it would be."""
+_SLOW_CHECK_SECONDS = 0.2
+"""A quicker check keeps its lane. That saves a pass through the graph, and keeps the order."""
 
 
-def slow_check(view: StateView, roster: Roster, ages: dict[str, float]) -> Checking | None:
-    """`ages` has the seconds that each running check has taken, by its lease.
+def _slow_check(view: StateView, roster: Roster, ages: dict[str, float]) -> Checking | None:
+    """Return an event that frees the lane of a turn whose check is slow, if work is waiting.
 
-    As many turns may be out of their lanes as there are lanes, so checks cannot swamp a machine.
+    `ages` has the seconds that each running check has taken, by lease id. At most `max_children`
+    checks run outside the lanes, so that checks cannot overload the machine.
     """
-    slow = [lease_id for lease_id, age in ages.items() if age >= SLOW_SECONDS]
+    slow = [lease_id for lease_id, age in ages.items() if age >= _SLOW_CHECK_SECONDS]
     lanes = view.limits.max_children
     if not (slow and view.state["queue"] and lanes > 1):
         return None
     in_lanes = {lease.id for lease in view.leases.values() if lease.takes_lane}
-    out_of_them = sum(lease.is_checking for lease in view.leases.values())
+    outside_lanes = sum(lease.is_checking for lease in view.leases.values())
     # Under a contract, work may be waiting for this very role while other lanes are free.
-    if out_of_them >= lanes or not (len(in_lanes) >= lanes or roster.orchestration):
+    if outside_lanes >= lanes or not (len(in_lanes) >= lanes or roster.orchestration):
         return None
     return next((Checking(lease_id=lease_id) for lease_id in slow if lease_id in in_lanes), None)

@@ -1,4 +1,4 @@
-"""One turn: a place to work, the call of the agent, and what is read back from both."""
+"""Take one turn: prepare a folder, call the agent, and record what it returned and changed."""
 
 import os
 import shutil
@@ -53,23 +53,25 @@ from handrail.workspace.workspace import GitWorkspace, keep_unsaved
 
 F = TypeVar("F", Receipt, Landing, Audit)
 
-_OURS = {"lease_id", "task_id", "role", "base", "head", "digest", "patch"}
-"""Fields that hold no agent's text."""
+_OWN_FIELDS = {"lease_id", "task_id", "role", "base", "head", "digest", "patch"}
+"""The fields that hold no text from an agent. Hiding a key in them would only damage them."""
 
 
 @dataclass(frozen=True)
 class Job:
+    """Everything that is needed to do the work of one lease."""
+
     context: RunContext
     view: StateView
     lease: Lease
     cancel_scope: CancelScope
     trace: object = None
-    """The trace that its span belongs to."""
+    """The trace that the turn's span belongs to."""
     show: Show | None = None
     on_check: Callable[[], None] = lambda: None
-    """Called as the check of its work begins."""
+    """Called when the task's check begins."""
     ticket: str = ""
-    """On a worker, that of its order."""
+    """On a remote worker, the ticket of the order for this turn."""
 
     def receipt(self, returned: Return | Starved) -> Receipt:
         lease = self.lease
@@ -82,6 +84,7 @@ class Job:
         )
 
     def note(self, kind: Kind, reason: str) -> None:
+        """Add an incident about this job to the ledger."""
         lease = self.lease
         self._tell(Incident(kind=kind, reason=reason, task_id=lease.task_id, role=lease.role))
 
@@ -89,30 +92,31 @@ class Job:
         self.context.incidents.append(incident)
 
     def record(self, finished: F) -> F:
-        """Put it in the journal, with any key that an agent or a check has printed hidden."""
-        keys, stored = self.context.secrets, finished.to_json()
-        if keys.found_in(stored):
-            hidden: Json = keys.hidden_in(stored)
-            hidden |= {name: stored[name] for name in stored.keys() & _OURS}
+        """Write a record to the journal and return it, with each secret in it hidden."""
+        secrets, stored = self.context.secrets, finished.to_json()
+        if secrets.found_in(stored):
+            hidden: Json = secrets.hidden_in(stored)
+            hidden |= {name: stored[name] for name in stored.keys() & _OWN_FIELDS}
             if change := stored.get("change"):
-                hidden["change"] |= {name: change[name] for name in change.keys() & _OURS}
+                hidden["change"] |= {name: change[name] for name in change.keys() & _OWN_FIELDS}
             is_work = isinstance(finished, Receipt) and not isinstance(finished.returned, Failed)
-            if is_work and (name := keys.found_in([stored["returned"], stored.get("messages")])):
-                said = f"it returned the value of {name}, and [{name}] stands in its place"
-                hidden["notices"] = [*hidden.get("notices", ()), said]
+            if is_work and (name := secrets.found_in([stored["returned"], stored.get("messages")])):
+                reason = f"it returned the value of {name}, and [{name}] stands in its place"
+                hidden["notices"] = [*hidden.get("notices", ()), reason]
             finished = type(finished).model_validate(hidden)
         self.context.budget.journal.record(finished)
         return finished
 
 
 class Halted(Exception):
-    """The turn met something that stops the run. It records nothing, and runs again on a resume."""
+    """Raised when a turn must stop the run. The turn is not recorded, and runs again on resume."""
 
     def __init__(self, halt: Halt) -> None:
         self.halt = halt
 
 
 def take_turn(job: Job) -> Receipt:
+    """Call the lease's agent, in a clone if there is a workspace, and record the receipt."""
     if job.context.workspace is None:
         return job.record(_call_in_time(job, job.context.folder, Event()))
     return _call_agent_in_clone(job, job.context.workspace)
@@ -121,12 +125,12 @@ def take_turn(job: Job) -> Receipt:
 def _call_in_time(job: Job, workdir: Path, ran_out: Event) -> Receipt:
     try:
         return _call_agent(job, workdir, ran_out)
-    except OutOfTime as given_up:
+    except OutOfTime as timeout:
         ran_out.set()
-        if given_up.work:
-            given_up.work.add_done_callback(partial(_note_late, job))
-        said = f"turn_seconds: it took over {job.view.limits.turn_seconds:g} s"
-        return job.receipt(Failed(said))
+        if timeout.work:
+            timeout.work.add_done_callback(partial(_note_late, job))
+        reason = f"turn_seconds: it took over {job.view.limits.turn_seconds:g} s"
+        return job.receipt(Failed(reason))
 
 
 def _note_late(job: Job, work: Future[Any]) -> None:
@@ -144,7 +148,7 @@ def _call_agent_in_clone(job: Job, workspace: GitWorkspace) -> Receipt:
             clone.begin_turn(lease.id, lease.role, base, view.task(lease.task_id).writes)
         receipt = _call_in_time(job, clone.path, ran_out := Event())
         clone.is_abandoned = ran_out.is_set()  # its thread may still be writing there
-        # The edits of a turn that a limit ended were paid for, so the next one starts on them.
+        # If a limit ended the turn, its edits were paid for, so the next turn starts from them.
         is_carried = ran_out.is_set() or isinstance(receipt.returned, Work | Ask | Starved)
         if lease.stage == Stage.WORK and is_carried:
             receipt = _with_edits(job, workspace, clone, base, receipt)
@@ -158,6 +162,7 @@ def _call_agent_in_clone(job: Job, workspace: GitWorkspace) -> Receipt:
 def _with_edits(
     job: Job, workspace: GitWorkspace, clone: Clone, base: str, receipt: Receipt
 ) -> Receipt:
+    """Add the clone's edits to the receipt. Fail the turn if they are unreadable or hold a key."""
     scopes, protected = job.view.scopes(job.lease.task_id), workspace.settings.protected
 
     def is_forbidden(path: str) -> bool:
@@ -167,20 +172,24 @@ def _with_edits(
         change = clone.change(base, job.view.task(job.lease.task_id).writes, is_forbidden)
     except (GitError, TooLarge, FileNotFoundError) as error:
         return job.receipt(Failed(f"its work cannot be read: {error}"))
-    if job.lease.task_id == GOAL and change.forbidden:  # as a reviewer's, they never land
-        said = f"the coordinator changes no file, so its edits of {change.forbidden[0]} are dropped"
-        receipt = receipt.model_copy(update={"refusals": [*receipt.refusals, said]})
+    if job.lease.task_id == GOAL and change.forbidden:  # like a reviewer's, they never land
+        reason = (
+            f"the coordinator changes no file, so its edits of {change.forbidden[0]} are dropped"
+        )
+        receipt = receipt.model_copy(update={"refusals": [*receipt.refusals, reason]})
         change = change.model_copy(update={"files": [], "forbidden": []})
     for key, name in job.context.secrets.all_in("\n".join(_added_text(clone, change))).items():
-        if not clone.holds(base, key):  # what is committed already is no secret from the branch
-            said = f"its edits hold the value of {name}; read a key from the environment instead"
-            return job.receipt(Failed(said))
+        if not clone.holds(base, key):  # a key that is already committed may be written again
+            reason = f"its edits hold the value of {name}; read a key from the environment instead"
+            return job.receipt(Failed(reason))
     return receipt.model_copy(update={"change": _for_review(job, clone, change)})
 
 
 def _added_text(clone: Clone, change: Change) -> Iterator[str]:
-    yield "\n".join(text[1:] for text in change.diff.split("\n") if text.startswith("+"))
-    binary = "".join(text for text in change.diff.split("\n") if text.startswith(BINARY))
+    """Yield the text that the change adds, with the names and the content of binary files."""
+    lines = change.diff.split("\n")
+    yield "\n".join(line[1:] for line in lines if line.startswith("+"))
+    binary = "".join(line for line in lines if line.startswith(BINARY))
     yield binary
     for path in change.files if binary else ():
         if f"{BINARY}{path!r}" in binary and (file := clone.path / path).is_file():
@@ -188,7 +197,7 @@ def _added_text(clone: Clone, change: Change) -> Iterator[str]:
 
 
 def _for_review(job: Job, clone: Clone, change: Change) -> Change:
-    """The goal's rubric is about everything that has landed."""
+    """Give the goal's reviewer the diff of all that has landed, which its rubric is about."""
     opened = job.view.opened
     if job.lease.task_id != GOAL or not job.view.goal.rubric or not (opened and opened.head):
         return change
@@ -198,13 +207,13 @@ def _for_review(job: Job, clone: Clone, change: Change) -> Change:
 def _call_agent(job: Job, workdir: Path, ran_out: Event) -> Receipt:
     context, view, lease = job.context, job.view, job.lease
     job.cancel_scope.check()
-    if not lease.role:  # a goal with no coordinator: the whole is simply its parts
+    if not lease.role:  # with no coordinator, the goal's output is that of its tasks
         return job.receipt(Done(outputs_of_parts(view, GOAL)))
     if lease.stage == Stage.REVIEW or view.progress(lease.task_id).transfer is not None:
-        context.budget.journal.begin(lease.id)  # which is when a handoff is taken up
+        context.budget.journal.begin(lease.id)  # records when the handoff was taken up
     account = Account(context.budget, Payer(lease.id, lease.task_id, lease.role, job.ticket))
     protected = tuple(context.workspace.settings.protected) if context.workspace else None
-    env = turn_env(context.run_id, context.db, lease, job.show)
+    env = _turn_env(context.run_id, context.db, lease, job.show)
     denials: list[str] = []
     launcher = replace(context.shell.launcher, env=env, show=job.show, on_denied=denials.append)
     writes = view.task(lease.task_id).writes
@@ -213,13 +222,13 @@ def _call_agent(job: Job, workdir: Path, ran_out: Event) -> Receipt:
     turn = Turn(context.run_id, workdir, protected, *given)
     returned: Return
     try:
-        # The scheduler has seen to this, unless others have spent since, or it could not know.
+        # The scheduler checked the budget, but not what other workers or an outer run spent since.
         if turn.role.is_command and (job.ticket or context.budget.outer):
             account.require_room()
         cancel_scope = job.cancel_scope.within(
             view.limits.turn_seconds, excused=account.excused.seconds
         )
-        with turn_span(turn, job.trace) as note:
+        with _turn_span(turn, job.trace) as note:
             returned = as_recorded(turn, context.agents[lease.role](turn, cancel_scope))
             note(returned)
     except (OutOfTime, Stopped):
@@ -240,14 +249,15 @@ def _call_agent(job: Job, workdir: Path, ran_out: Event) -> Receipt:
     needed = {"needed": dict(account.needed)}
     if account.ending:
         return job.receipt(account.ending).model_copy(update=needed)
-    glimpse = SharedRead(at=view.now, shared=turn.glimpsed) if turn.glimpsed else None
-    sent = {"messages": list(turn.outbox), "refusals": list(turn.refusals), "glimpse": glimpse}
+    shared_read = SharedRead(at=view.now, shared=turn.glimpsed) if turn.glimpsed else None
+    sent = {"messages": list(turn.outbox), "refusals": list(turn.refusals), "glimpse": shared_read}
     notices = {"notices": denials[:1]}
     return job.receipt(returned).model_copy(update=sent | needed | notices)
 
 
 @contextmanager
-def turn_span(turn: Turn, trace: object) -> Iterator[Callable[[Return], None]]:
+def _turn_span(turn: Turn, trace: object) -> Iterator[Callable[[Return], None]]:
+    """Trace the turn, and yield a function that notes the turn's return on its span."""
     if trace is None:
         yield lambda returned: None
         return
@@ -282,21 +292,22 @@ def turn_span(turn: Turn, trace: object) -> Iterator[Callable[[Return], None]]:
             note({"handrail.spend.tokens": spent.tokens, "handrail.spend.usd": spent.usd})
 
 
-def turn_env(run_id: str, db: Address | None, lease: Lease, show: Show | None) -> dict[str, str]:
+def _turn_env(run_id: str, db: Address | None, lease: Lease, show: Show | None) -> dict[str, str]:
+    """Return the environment variables for the processes that a turn starts."""
     env = {
         "HANDRAIL_RUN_ID": run_id,
-        "HANDRAIL_DB": in_full(db) if db else "",  # and not that of a run around this one
+        "HANDRAIL_DB": in_full(db) if db else "",  # never inherit an outer run's database
         "HANDRAIL_TURN_ID": f"{run_id}/{lease.id}",
     }
-    if wider := _reaching_handrail(os.environ.get("PATH", os.defpath)):
+    if wider := _path_with_handrail(os.environ.get("PATH", os.defpath)):
         env["PATH"] = wider
-    if show:  # or a Python command would print nothing until it ends
+    if show:  # otherwise a Python command would print nothing until it ends
         env["PYTHONUNBUFFERED"] = "1"
     return env
 
 
 @lru_cache(maxsize=1)
-def _reaching_handrail(path: str) -> str | None:
-    """A wider `PATH`, if handrail is not on it, as when it was started by its own path."""
-    is_on_it = shutil.which("handrail", path=path)
-    return None if is_on_it else os.pathsep.join([path, sysconfig.get_path("scripts")])
+def _path_with_handrail(path: str) -> str | None:
+    """Return `path` with handrail's folder added, or None if `handrail` is found on it."""
+    found = shutil.which("handrail", path=path)
+    return None if found else os.pathsep.join([path, sysconfig.get_path("scripts")])

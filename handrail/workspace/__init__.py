@@ -1,1 +1,1 @@
-"""The git workspace: private clones, what a turn changed there, and landing it on the branch."""
+"""The git workspace: private clones, the changes that turns make, and landing those changes."""

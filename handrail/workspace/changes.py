@@ -1,7 +1,7 @@
-"""Reading what a turn has changed in its clone: as a patch, as a diff, and as a tree to keep.
+"""Read what a turn changed in its clone: as a patch to land, a diff to review, or a tree to save.
 
-Git would show a pointer for a file in LFS, noise for an encrypted one, and nothing at all for one
-with a NUL byte or a `-diff` attribute.
+The diff for review shows the real text of files. Git's own diff shows a pointer for a file in LFS,
+noise for an encrypted file, and nothing for a file with a NUL byte or a `-diff` attribute.
 """
 
 import codecs
@@ -37,13 +37,20 @@ from handrail.workspace.settings import for_storing
 
 MAX_CHANGE_BYTES = 100_000_000
 
+BINARY = "Binary file "
+"""The start of the line that stands for a binary file in a diff."""
+
+_NOT_TEXT = re.compile(r"[\x00-\x08\x0e-\x1a\x1c-\x1f\ufffd]")
+_MAX_NOT_TEXT_SHARE = 0.3
+_SAMPLE_BYTES = 1_000_000
+
 
 class TooLarge(Exception):
-    """Its message is the feedback for the agent."""
+    """Raised when a change is over `MAX_CHANGE_BYTES`. The message is feedback for the agent."""
 
 
-class Reading:
-    """Of one change. The checkout's own index stays as it is, ready for the next turn."""
+class ChangeReader:
+    """Reads one change into its own index, so the checkout's index can serve the next turn."""
 
     def __init__(self, checkout: Checkout, base: str, *, has_filters: bool) -> None:
         self._checkout, self._base, self._has_filters = checkout, base, has_filters
@@ -51,10 +58,10 @@ class Reading:
         self._git = partial(checkout.git, *for_storing(checkout.gitdir), index=self._index)
         self._filtered: set[bytes] = set()
         self._before = ""
-        """A tree of the files in question, as they are in the base."""
+        """A tree that has only the changed files, as they are in the base commit."""
 
-    def take_in(self, touched: list[Edit], new: list[bytes], setup_patches: list[bytes]) -> None:
-        """The files as they are now, but for what setup did to them."""
+    def stage(self, touched: list[Edit], new: list[bytes], setup_patches: list[bytes]) -> None:
+        """Stage the changed files as they are now, without the setup's edits to them."""
         self._require_small(new)
         carried = self._checkout.between(self._base, self._checkout.tree)
         in_base = {entry.path: entry for entry in self._behind_links(new)}
@@ -65,29 +72,30 @@ class Reading:
         self._put(edit.new for edit in carried)
         if in_base:
             self._git("add", "--update")
-        if new:  # `add` would skip those in a folder where the agent has run `git init`
+        if new:  # `git add` would skip files in a folder where the agent has run `git init`
             listed = b"".join(path.removesuffix(b"/") + b"\0" for path in new)
             self._git("update-index", "--add", "--replace", "-z", "--stdin", stdin=listed)
         for setup_patch in setup_patches:
-            with suppress(GitError):  # it gives way where a task has edited the same lines
+            with suppress(GitError):  # where a task has edited the same lines, its edit stays
                 self._git("apply", "--cached", "--reverse", stdin=setup_patch)
 
-    def change(self, is_forbidden: Callable[[str], bool], strays: list[bytes]) -> Change:
-        """`strays` were changed where nothing can land: in a submodule."""
+    def change(self, is_forbidden: Callable[[str], bool], in_submodules: list[bytes]) -> Change:
+        """Return the staged change. The changed paths `in_submodules` can never land."""
         found = edits_in(self._diff("-z"))
         self._require_small([edit.path for edit in found])
-        self._filtered = filtered(self._checkout, found) if self._has_filters and found else set()
+        if self._has_filters and found:
+            self._filtered = filtered_paths(self._checkout, found)
         edits = [edit for edit in found if not self._is_only_normalised(edit)]
         refused = [e for e in edits if is_forbidden(os.fsdecode(e.path)) or self._leads_out(e)]
         if self._has_filters and any(edit.path.endswith(b".gitattributes") for edit in refused):
             refused = edits  # they may have been read without their filter, as plain text
         self._put(edit.old for edit in {*found}.difference(edits).union(refused))
         patch = self._diff("--patch", "--binary") if found else b""
-        outcome = b"\0".join([*(b"".join(edit.new) for edit in edits), *strays])
+        outcome = b"\0".join([*(b"".join(edit.new) for edit in edits), *in_submodules])
         return Change(
             base=self._base,
-            files=_names([*(edit.path for edit in edits), *strays]),
-            forbidden=_names([*(edit.path for edit in refused), *strays]),
+            files=_names([*(edit.path for edit in edits), *in_submodules]),
+            forbidden=_names([*(edit.path for edit in refused), *in_submodules]),
             digest=blake2b(outcome, digest_size=12).hexdigest(),
             diff=self._readable(patch, sorted({*edits} - {*refused}, key=lambda edit: edit.path)),
             patch=b64encode(zlib.compress(patch)).decode(),
@@ -96,25 +104,22 @@ class Reading:
     def _readable(self, patch: bytes, edits: list[Edit]) -> str:
         is_binary = b"\nGIT binary patch\n" in patch or b"\0" in patch
         if is_binary or self._filtered:
-            return readable_diff(self._checkout, edits)
+            return readable_diff(self._checkout, edits, self._filtered)
         return patch.decode(errors="replace")
 
     def _behind_links(self, new: list[bytes]) -> list[TreeEntry]:
-        """The files of a folder that is a link now. If it loops, git does not see them as gone."""
+        """Return the files of folders that became links, which git misses if a link loops."""
         folder = self._checkout.path
         links = tuple(path + b"/" for path in new if (folder / os.fsdecode(path)).is_symlink())
-        return (
-            [each for each in self._checkout.files() if each.path.startswith(links)]
-            if links
-            else []
-        )
+        files = self._checkout.files() if links else []
+        return [entry for entry in files if entry.path.startswith(links)]
 
     def _put(self, entries: Iterable[TreeEntry]) -> None:
         if info := index_info(entries):
             self._git("update-index", "-z", "--index-info", stdin=info)
 
     def _diff(self, *how: str) -> bytes:
-        """With no work tree, a `.gitattributes` cannot hide a file's diff from the reviewer."""
+        """Diff with no work tree, so that a `.gitattributes` cannot hide a file from review."""
         arguments = ("diff-index", "--cached", "--no-renames", "--ignore-submodules=none", *how)
         return self._checkout.bare_git(*arguments, self._before, index=self._index)
 
@@ -127,7 +132,10 @@ class Reading:
             )
 
     def _is_only_normalised(self, edit: Edit) -> bool:
-        """Git reports an untouched file whose stored line endings predate its `.gitattributes`."""
+        """Return whether the file is untouched, and git only wants to change how it is stored.
+
+        That happens when its line endings were committed before its `.gitattributes` rule.
+        """
         file = self._checkout.path / os.fsdecode(edit.path)
         if edit.old.mode != edit.new.mode or edit.new.mode not in FILES:
             return False
@@ -138,6 +146,7 @@ class Reading:
         return file.read_bytes() == self._git("cat-file", "--filters", name, edit.old.blob.decode())
 
     def _leads_out(self, edit: Edit) -> bool:
+        """Return whether the edit is a submodule, or a link that is absolute or leads outside."""
         if edit.new.mode != SYMLINK:
             return edit.new.mode == SUBMODULE
         link = self._checkout.path / os.fsdecode(edit.path)
@@ -149,23 +158,16 @@ def _names(paths: list[bytes]) -> list[str]:
     return [path.decode(errors="replace") for path in paths]
 
 
-BINARY = "Binary file "
-"""Begins the line that stands for one."""
-
-_NOT_TEXT = re.compile(r"[\x00-\x08\x0e-\x1a\x1c-\x1f\ufffd]")
-_MOST_NOT_TEXT = 0.3
-_SAMPLE = 1_000_000
-
-
-def readable_diff(checkout: Checkout, edits: list[Edit]) -> str:
-    unreadable, shown, binary = _unreadable(checkout, edits), list[Edit](), list[str]()
+def readable_diff(checkout: Checkout, edits: list[Edit], filtered: set[bytes]) -> str:
+    """Return a diff for a reviewer. `filtered` has the paths that go through a git filter."""
+    unreadable, shown, binary = filtered | _binary_paths(checkout, edits), list[Edit](), list[str]()
     for edit in edits:
         if edit.path not in unreadable:
             shown.append(edit)
             continue
         old, new = (_content(checkout, entry) for entry in edit)
         # Padding a file of text with noise must not hide it.
-        if _is_text(new) or (_is_text(old) and len(new) <= _SAMPLE) or not (old or new):
+        if _is_text(new) or (_is_text(old) and len(new) <= _SAMPLE_BYTES) or not (old or new):
             shown.append(Edit(_as_text(checkout, edit.old, old), _as_text(checkout, edit.new, new)))
         else:
             sizes = f"{_size(edit.old, old)} before, and {_size(edit.new, new)} now"
@@ -174,18 +176,18 @@ def readable_diff(checkout: Checkout, edits: list[Edit]) -> str:
     return text.replace("\0", "\\x00") + "".join(binary)
 
 
-def filtered(checkout: Checkout, edits: list[Edit]) -> set[bytes]:
-    """The paths that go through a filter."""
+def filtered_paths(checkout: Checkout, edits: list[Edit]) -> set[bytes]:
+    """Return the edited paths that go through a git filter."""
     paths = b"".join(edit.path + b"\0" for edit in edits)
-    said = items(checkout.git("check-attr", "-z", "--stdin", "filter", stdin=paths))
-    named = zip(said[::3], said[2::3], strict=True)
+    fields = items(checkout.git("check-attr", "-z", "--stdin", "filter", stdin=paths))
+    named = zip(fields[::3], fields[2::3], strict=True)
     return {path for path, name in named if name not in (b"unspecified", b"unset")}
 
 
-def _unreadable(checkout: Checkout, edits: list[Edit]) -> set[bytes]:
+def _binary_paths(checkout: Checkout, edits: list[Edit]) -> set[bytes]:
+    """Return the edited paths that git takes for binary files."""
     counted = items(_diff(checkout, edits, "--numstat", "-z"))
-    binary = {item.removeprefix(b"-\t-\t") for item in counted if item.startswith(b"-")}
-    return binary | filtered(checkout, edits)
+    return {item.removeprefix(b"-\t-\t") for item in counted if item.startswith(b"-")}
 
 
 def _diff(checkout: Checkout, edits: list[Edit], *how: str) -> bytes:
@@ -211,8 +213,8 @@ def _decoded(content: bytes) -> str:
 
 
 def _is_text(content: bytes) -> bool:
-    text = _decoded(content[:_SAMPLE])
-    return len(_NOT_TEXT.findall(text)) < _MOST_NOT_TEXT * len(text)
+    text = _decoded(content[:_SAMPLE_BYTES])
+    return len(_NOT_TEXT.findall(text)) < _MAX_NOT_TEXT_SHARE * len(text)
 
 
 def _as_text(checkout: Checkout, entry: TreeEntry, content: bytes) -> TreeEntry:
@@ -228,15 +230,16 @@ def _size(entry: TreeEntry, content: bytes) -> str:
 
 
 def snapshot(checkout: Checkout, setup: SetupOutput, writes: Sequence[str]) -> str:
+    """Return a tree of the clone's files, with secrets hidden and without the setup's output."""
     for path in setup.new_files():
-        if path.endswith(b"/"):  # a repository within it, whose files git would pass over
+        if path.endswith(b"/"):  # a nested repository, whose files git would skip
             shutil.rmtree(checkout.path / os.fsdecode(path) / ".git", ignore_errors=True)
-    # A huge file, or one that cannot be read, must not cost the rest.
+    # A huge file, or one that cannot be read, must not stop the others from being saved.
     found = {*setup.new_files(), *named_files(checkout, setup, writes)}
     new = [path for path in found if not path.endswith(b"/")]
     small = [path for path in new if checkout.size_of(path) <= MAX_CHANGE_BYTES]
     touched = checkout.touched()
-    _hide_keys(checkout, [*small, *(edit.path for edit in touched)])
+    _hide_secrets(checkout, [*small, *(edit.path for edit in touched)])
     with _old_attributes_too(checkout, touched):
         with suppress(GitError):
             checkout.stage(*for_storing(checkout.gitdir), "add", "--update", "--ignore-errors")
@@ -246,31 +249,31 @@ def snapshot(checkout: Checkout, setup: SetupOutput, writes: Sequence[str]) -> s
     return line(checkout.stage("write-tree", "--missing-ok"))
 
 
-def _hide_keys(checkout: Checkout, paths: list[bytes]) -> None:
-    keys = Secrets()
+def _hide_secrets(checkout: Checkout, paths: list[bytes]) -> None:
+    secrets = Secrets()
     for file in (checkout.path / os.fsdecode(path) for path in paths):
         with suppress(OSError):
             is_plain = file.is_file() and os.path.realpath(file) == str(file)
-            if is_plain and keys.found_in(text := os.fsdecode(file.read_bytes())):
+            if is_plain and secrets.found_in(text := os.fsdecode(file.read_bytes())):
                 file.unlink()  # it may be a hard link
-                file.write_bytes(os.fsencode(keys.hidden_in(text)))
+                file.write_bytes(os.fsencode(secrets.hidden_in(text)))
 
 
 @contextmanager
 def _old_attributes_too(checkout: Checkout, touched: list[Edit]) -> Iterator[None]:
-    """A turn that has taken a filter away must not have its files kept as plain text."""
+    """Apply the old `.gitattributes` too, so that removing a filter cannot expose plain text."""
     edits = [edit for edit in touched if edit.path.rpartition(b"/")[2] == b".gitattributes"]
     files = {checkout.path / os.fsdecode(edit.path): edit.old.blob.decode() for edit in edits}
-    theirs = {file: file.read_bytes() for file in files if file.is_file()}
+    edited = {file: file.read_bytes() for file in files if file.is_file()}
     for file, blob in files.items():
         with suppress(OSError):
             file.unlink(missing_ok=True)
-            file.write_bytes(theirs.get(file, b"") + b"\n" + checkout.git("cat-file", "blob", blob))
+            file.write_bytes(edited.get(file, b"") + b"\n" + checkout.git("cat-file", "blob", blob))
     yield
     for file in files:
         with suppress(OSError):
             file.unlink()
-            if file in theirs:
-                file.write_bytes(theirs[file])
+            if file in edited:
+                file.write_bytes(edited[file])
     with suppress(GitError):
         checkout.add([edit.path for edit in edits])

@@ -1,7 +1,7 @@
-"""A clone's files: the runtime's index of them, what git ignores, and what the setup has left.
+"""Track a clone's files: the runtime's index, the files that git ignores, and the setup's output.
 
-In a large repository the time goes into looking at every file, listing every folder, and writing
-the index. So a checkout does the first two side by side, and each of the three once.
+In a large repository most time goes into checking every file, listing every folder and writing the
+index. So a checkout does the first two in parallel, and each of the three only once.
 """
 
 import os
@@ -23,27 +23,51 @@ from handrail.workspace.git import (
     TreeEntry,
     edits_in,
     git,
+    in_parallel,
     items,
     pathspecs,
-    side_by_side,
 )
 from handrail.workspace.settings import for_storing
 
 MAX_NAMED_PATHS = 100
-"""Git tries each path that it is given on every file. Past this many, it is quicker given none."""
+"""Git tries every path argument on every file. Above this many paths, it is quicker with none."""
+
+CACHES = (
+    "__pycache__/",
+    "*.py[co]",
+    "*.egg-info/",
+    ".coverage",
+    ".coverage.*",
+    ".hypothesis/",
+    ".ipynb_checkpoints/",
+    ".mypy_cache/",
+    ".nox/",
+    ".pytest_cache/",
+    ".ruff_cache/",
+    ".tox/",
+    ".venv/",
+    ".eslintcache",
+    "node_modules/",
+    ".DS_Store",
+)
+"""Files that tools leave behind. They are no part of a change, unless tracked or in `writes`."""
 
 
 class Sparse(NamedTuple):
+    """The patterns of a sparse checkout."""
+
     patterns: bytes
     start: str
-    """What differs from this commit is checked out too, wherever it is."""
+    """Files that differ from this commit are checked out too, even outside the patterns."""
 
 
 class Checkout:
+    """A clone's work tree, seen through the runtime's own git folder."""
+
     def __init__(self, path: Path, gitdir: Path, sparse: Sparse | None = None) -> None:
         self.path, self.gitdir, self._sparse = path, gitdir, sparse
         self.tree = ""
-        """What was last checked out."""
+        """The tree or commit that was last checked out."""
         self.written_at = 0
         """No file that was checked out has a later `st_ctime_ns`."""
         self.hidden: set[str] = set()
@@ -51,16 +75,16 @@ class Checkout:
         self._is_index_of_tree = False
 
     def move_to(self, tree: str, spared: Sequence[bytes]) -> None:
-        """Leave exactly the files of `tree`, and the untracked paths that are `spared`."""
-        is_mended = False
+        """Check out `tree`, and remove every untracked path that is not `spared`."""
+        is_updated = False
         if self._sparse:
             changed = (_pattern(edit.path) for edit in self.between(self._sparse.start, tree))
             patterns = [self._sparse.patterns, *map(os.fsencode, changed), b""]
             (self.gitdir / "info/sparse-checkout").write_bytes(b"\n".join(patterns))
         elif self._is_index_of_tree:
             with suppress(GitError):
-                is_mended = self._mend(tree, spared)
-        if not is_mended:
+                is_updated = self._update_in_place(tree, spared)
+        if not is_updated:
             is_new = not self.tree
             self.git("read-tree", "--reset", "-u", tree)
             if not is_new:
@@ -72,14 +96,17 @@ class Checkout:
         self.written_at = (self.gitdir / "index").stat().st_mtime_ns
 
     def touched(self, *, is_strict: bool = False) -> list[Edit]:
-        """The tracked files that may differ from the index. Their new blobs are not yet known."""
+        """Return the tracked files that may differ from the index, without their new blob ids."""
         arguments = ("diff-files", "-z", "--no-renames", "--ignore-submodules=dirty")
         return edits_in(git(self.path, *arguments, env=self._env, is_strict=is_strict))
 
     def untracked(
         self, within: Sequence[bytes] = (), but: Sequence[str] | None = None
     ) -> list[bytes]:
-        """`but` those that are ignored, or that these patterns match. It may look further."""
+        """List untracked files, except those that the patterns in `but` match, or else git ignores.
+
+        `within` only saves time: the result may also have files outside those paths.
+        """
         named = [f":(literal){os.fsdecode(path)}" for path in within]
         named = named if len(named) <= MAX_NAMED_PATHS else []
         excluded = ["--exclude-standard"] if but is None else [f"--exclude={each}" for each in but]
@@ -89,20 +116,20 @@ class Checkout:
         return ignored(self.path, paths, self._env)
 
     def files(self, *within: str) -> list[TreeEntry]:
-        """Those that were checked out."""
+        """Return the entries of the index, or only those that match the pathspecs."""
         staged = items(self.git("ls-files", "-z", "--stage", "--", *within))
         listed = (item.split(b"\t", 1) for item in staged)
-        return [TreeEntry(about.split()[0], about.split()[1], path) for about, path in listed]
+        return [TreeEntry(info.split()[0], info.split()[1], path) for info, path in listed]
 
     def between(self, old: str, new: str) -> list[Edit]:
         if old == new:
             return []
-        # It would read the index, and has no use for it.
+        # Name an index that does not exist, or git would waste time reading the real one.
         arguments = ("diff-tree", "-r", "-z", "--no-renames", "--ignore-submodules=none", old, new)
         return edits_in(self.bare_git(*arguments, index=self.gitdir / "no-index"))
 
     def stage(self, *arguments: str, stdin: bytes = b"") -> bytes:
-        """A git command that puts something in the index other than what was checked out."""
+        """Run a git command that makes the index differ from the tree that was checked out."""
         self._is_index_of_tree = False
         return self.git(*arguments, stdin=stdin)
 
@@ -116,7 +143,7 @@ class Checkout:
         return git(self.path, *arguments, stdin=stdin, env=env)
 
     def bare_git(self, *arguments: str, index: Path, stdin: bytes = b"") -> bytes:
-        """With no work tree, and so with none of its `.gitattributes`."""
+        """Run git with no work tree, and so with none of its `.gitattributes`."""
         env = {"GIT_DIR": str(self.gitdir), "GIT_INDEX_FILE": str(index)}
         return git(self.gitdir, *arguments, stdin=stdin, env=env)
 
@@ -125,10 +152,10 @@ class Checkout:
             return (self.path / os.fsdecode(path)).lstat().st_size
         return 0
 
-    def _mend(self, tree: str, spared: Sequence[bytes]) -> bool:
-        """Write only the files that are not right. False if it takes a whole checkout."""
-        # `diff-files` only warns of a file that it cannot look at.
-        touched, moved = side_by_side(
+    def _update_in_place(self, tree: str, spared: Sequence[bytes]) -> bool:
+        """Rewrite only the files that differ. Return False if a full checkout is needed."""
+        # `diff-files` only warns about a file that it cannot read.
+        touched, moved = in_parallel(
             lambda: self.touched(is_strict=True), lambda: self._clean_and_compare(tree, spared)
         )
         wrong = {edit.path for edit in [*touched, *moved]}
@@ -149,7 +176,7 @@ class Checkout:
         return self.between(self.tree, tree)
 
     def _can_be_restored(self, path: bytes) -> bool:
-        """`restore` takes attributes from the files it finds, and is not meant for folders."""
+        """Return False for a folder or a `.gitattributes`, which `git restore` handles wrongly."""
         file = self.path / os.fsdecode(path)
         if file.name == ".gitattributes":
             return False
@@ -167,10 +194,10 @@ class Checkout:
 
 
 def ignored(folder: Path, paths: Sequence[bytes], env: dict[str, str] | None = None) -> list[bytes]:
-    """Those of the paths that a pattern ignores, be they tracked or not."""
+    """Return the paths that an ignore pattern matches, whether they are tracked or not."""
     if not paths:
         return []
-    listed = b"".join(b"./%s\0" % path for path in paths)  # or a colon would begin a pathspec
+    listed = b"".join(b"./%s\0" % path for path in paths)  # a leading colon would be pathspec magic
     arguments = ("check-ignore", "--no-index", "-z", "--stdin")
     found = git(folder, *arguments, stdin=listed, env=env, is_question=True)
     return [path.removeprefix(b"./") for path in items(found)]
@@ -180,39 +207,20 @@ def _pattern(path: bytes) -> str:
     return "/" + re.sub(r"([\\*?\[ ])", r"\\\1", os.fsdecode(path))
 
 
-CACHES = (
-    "__pycache__/",
-    "*.py[co]",
-    "*.egg-info/",
-    ".coverage",
-    ".coverage.*",
-    ".hypothesis/",
-    ".ipynb_checkpoints/",
-    ".mypy_cache/",
-    ".nox/",
-    ".pytest_cache/",
-    ".ruff_cache/",
-    ".tox/",
-    ".venv/",
-    ".eslintcache",
-    "node_modules/",
-    ".DS_Store",
-)
-"""What tools leave behind. Unless it is tracked or named, it neither lands nor trips the gate."""
-
-
 class _Named(NamedTuple):
+    """A place that a glob in `writes` points to."""
+
     glob: str
     name: bytes
-    """If git ignores this, the glob is meant for ignored files."""
+    """If git ignores this path, the glob is meant to match ignored files."""
     place: bytes
-    """The file, or the folder that its files are in."""
+    """The file that the glob names, or the folder that holds its files."""
 
 
 def named_files(
     checkout: Checkout, setup: "SetupOutput", writes: Sequence[str], seen: Container[bytes] = ()
 ) -> list[bytes]:
-    """The turn's files that are ignored or were the setup's, but that `writes` asks for."""
+    """Return the files that the turn wrote and `writes` asks for, though ignored or the setup's."""
     named = [each for glob in writes for each in _named(checkout.path, glob)]
     names = {each.name for each in named if each.name not in seen}
     hidden = {*checkout.ignored([*names]), *(names & setup.paths)}
@@ -230,13 +238,12 @@ def named_files(
 
 
 def _named(root: Path, glob: str) -> Iterator[_Named]:
-    """The glob as a path, as `app/[id].js` is; its folder, as of `dist/**`; and as `*.min.js`."""
+    """Read the glob as a plain path (`app/[id].js`), a folder (`dist/**`) and a name (`*.js`)."""
     path = os.path.normpath(glob)
     folder = re.sub(r"(^|/)[^/]*[*?\[].*", "", path) or "."
     for start in {path, folder}:
-        if os.path.lexists(file := root / start) and os.path.realpath(file.parent) == str(
-            file.parent
-        ):
+        file = root / start
+        if os.path.lexists(file) and os.path.realpath(file.parent) == str(file.parent):
             place = os.fsencode(start) + b"/" * (file.is_dir() and not file.is_symlink())
             if start != ".":
                 yield _Named(glob, place, place)
@@ -245,34 +252,34 @@ def _named(root: Path, glob: str) -> Iterator[_Named]:
 
 
 Stamps = dict[bytes, tuple[int, ...]]
-"""By path, what changes with a file. A folder has an empty one."""
+"""The mode, size and modification time of each path. A folder has an empty tuple."""
 
 
 class SetupOutput:
-    """Its two lists are in files too, for whoever tidies up after a kill."""
+    """What the setup left in a clone. `paths` and `copied` are on disk too, to survive a kill."""
 
     def __init__(self, checkout: Checkout, home: Path) -> None:
         self._checkout, self._home = checkout, home
         self.paths = self._read("left-by-setup")
         self.copied = self._read("copied")
-        """Those from the user's checkout, which never land and are never kept."""
+        """The files copied from the user's checkout. They never land and are never saved."""
         self.tops: list[bytes] = []
-        """The untracked files and folders that hold all the paths."""
+        """The topmost untracked files and folders, which hold all of `paths`."""
         self.loose: list[bytes] = []
-        """Those of them that are files and are not ignored, such as a new lock file."""
+        """The `tops` that are files and are not ignored, such as a new lock file."""
         self.stamps = Stamps()
         self.patches: dict[bytes, bytes] = {}
-        """By path, its edits to tracked files."""
+        """The setup's edits to tracked files, by path."""
         self._patched = Stamps()
 
     def note_copied(self, paths: Iterable[str]) -> None:
         self.copied = self._write("copied", map(os.fsencode, paths))
 
-    def take_stock(self, submodules: list[bytes]) -> None:
-        """`submodules` are those that were left for it to fetch."""
+    def record(self, submodules: list[bytes]) -> None:
+        """Record what the setup left. `submodules` are the folders that it was left to fetch."""
         git = self._checkout.git
         left = items(git("ls-files", "-z", "--others", "--directory"))
-        # Old bytecode would pass for an edit of the same size that is made in the same second.
+        # Keep no bytecode: Python would use it after an edit of equal size in the same second.
         self.tops = [path for path in left if not re.search(rb"(__pycache__/|\.py[co])$", path)]
         self.tops += submodules
         self.stamps, untracked = stamps(self._checkout.path, self.tops), self._checkout.untracked()
@@ -285,26 +292,26 @@ class SetupOutput:
                 self.patches[edit.path] = patch
 
     def new_files(self, within: Sequence[bytes] = ()) -> list[bytes]:
-        """Those that are untracked, not ignored, and not the setup's."""
+        """Return the untracked files that are not ignored and do not come from the setup."""
         return [path for path in self._checkout.untracked(within) if path not in self.paths]
 
     def apply_patches(self, *how: str) -> None:
-        """Each gives way where a task has edited the same lines."""
+        """Apply the setup's edits, except where a task has edited the same lines."""
         for patch in self.patches.values():
             with suppress(GitError):
                 self._checkout.git("apply", *how, stdin=patch)
         self._patched = stamps(self._checkout.path, self.patches)
 
     def patches_to_undo(self, writes: Sequence[str]) -> list[bytes]:
-        """Not of a file that `writes` names and the turn has written: that lands as it stands."""
+        """Return the setup's edits, except to files that `writes` names and the turn wrote."""
         named = stamps(self._checkout.path, {*map(os.fsencode, writes)} & self._patched.keys())
         written = {path for path in named if named[path] != self._patched[path]}
         return [patch for path, patch in self.patches.items() if path not in written]
 
-    def put_back(self, is_thorough: bool) -> bool:
-        """Remove what was added to it. False if something else has changed.
+    def restore(self, is_thorough: bool) -> bool:
+        """Remove files added to the setup's output. Return False if anything else has changed.
 
-        Only if it `is_thorough` does it look inside folders.
+        It looks inside folders only if `is_thorough` is set.
         """
         tops = [path for path in self.tops if is_thorough or not path.endswith(b"/")]
         now = stamps(self._checkout.path, tops)
@@ -329,15 +336,15 @@ class SetupOutput:
 
 
 def stamps(root: Path, paths: Iterable[bytes]) -> Stamps:
-    """Of these and all that is below them, but for bytecode."""
+    """Return the stamps of these paths and of everything below them, except `__pycache__`."""
     found, pending, top = Stamps(), [path.removesuffix(b"/") for path in paths], bytes(root) + b"/"
     while pending:
         with suppress(OSError):
-            about = os.lstat(top + (path := pending.pop()))
-            if stat.S_ISDIR(about.st_mode):
+            info = os.lstat(top + (path := pending.pop()))
+            if stat.S_ISDIR(info.st_mode):
                 found[path] = ()
                 names = os.listdir(top + path)  # noqa: PTH208
                 pending += [path + b"/" + name for name in names if name != b"__pycache__"]
             else:
-                found[path] = about.st_mode, about.st_size, about.st_mtime_ns
+                found[path] = info.st_mode, info.st_size, info.st_mtime_ns
     return found

@@ -1,7 +1,7 @@
 """Private clones of the repository, and the pool that reuses them.
 
-Each has two git folders. The `.git` inside is the agent's to use or to wreck, and is made anew for
-every turn. The runtime reads the tree through its own, which lies outside.
+A clone has two git folders. The agent may use or break the `.git` inside it, which is made again
+for every turn. The runtime reads the files through its own git folder, outside the clone.
 """
 
 import os
@@ -15,27 +15,29 @@ from tempfile import mkdtemp
 from typing import Self
 
 from handrail.models import Change, CheckRun, Record
-from handrail.workspace.changes import Reading, readable_diff, snapshot
+from handrail.workspace.changes import ChangeReader, filtered_paths, readable_diff, snapshot
 from handrail.workspace.checkout import CACHES, Checkout, SetupOutput, named_files, stamps
-from handrail.workspace.git import SUBMODULE, GitError, Trees, WorkspaceError, line, side_by_side
+from handrail.workspace.git import SUBMODULE, GitError, Trees, WorkspaceError, in_parallel, line
 from handrail.workspace.setup import SetupInputs, SetupWatch
 from handrail.workspace.template import Template, submodules_in
 
 _GIT_AS_SET_UP = "git-as-set-up"
 
 
-class TurnAtWork(Record):
-    """Kept in a file while a clone may hold edits that are nowhere else."""
+class UnsavedTurn(Record):
+    """A note on disk that says that a turn's edits may exist only in this clone."""
 
     lease_id: str
     role: str
     base: str
     tree: str
-    """What it started from."""
+    """The tree that the turn started from."""
     writes: tuple[str, ...] = ()
 
 
 class Clone:
+    """One private clone. Its files are in `path`, and the runtime's data about it is in `home`."""
+
     def __init__(self, path: Path, home: Path, template: Template) -> None:
         self.path, self.home, self._template = path, home, template
         self.gitdir = home / "git"
@@ -43,8 +45,8 @@ class Clone:
         self._submodules: dict[str, Clone] = {}
         self.setup = SetupOutput(self._checkout, home)
         self._setup_inputs: SetupInputs | None = None
-        self.is_spoilt = False
-        """Whether a turn has left it so that only a new one will do."""
+        self.is_damaged = False
+        """Whether a turn has changed it in a way that a reset cannot undo."""
         self.is_abandoned = False
         """Whether a turn's thread may still be writing to it."""
 
@@ -61,28 +63,30 @@ class Clone:
 
     @classmethod
     def found_in(cls, root: Path) -> list[Self]:
+        """Return the clones in a driver's home."""
         paths = (path for path in root.glob("*/work/*") if path.is_dir())
         return [cls(path, path.parents[1], Template(root / "template")) for path in paths]
 
     def borrow_from(self, gitdir: Path) -> None:
+        """Let the clone read the objects of another git folder."""
         with (self.gitdir / "objects/info/alternates").open("a") as alternates:
             alternates.write(f"{gitdir / 'objects'}\n")
 
     def begin_turn(self, lease_id: str, role: str, base: str, writes: Sequence[str]) -> None:
         tree = self._checkout.tree
-        turn = TurnAtWork(lease_id=lease_id, role=role, base=base, tree=tree, writes=tuple(writes))
+        turn = UnsavedTurn(lease_id=lease_id, role=role, base=base, tree=tree, writes=tuple(writes))
         (draft := self.home / "turn.new").write_text(turn.model_dump_json(), encoding="utf-8")
         draft.replace(self.home / "turn")
 
     def end_turn(self) -> None:
         (self.home / "turn").unlink(missing_ok=True)
 
-    def unsaved_turn(self) -> TurnAtWork | None:
+    def unsaved_turn(self) -> UnsavedTurn | None:
         note = self.home / "turn"
-        return TurnAtWork.model_validate_json(note.read_bytes()) if note.exists() else None
+        return UnsavedTurn.model_validate_json(note.read_bytes()) if note.exists() else None
 
     def snapshot(self) -> str | None:
-        """The tree as it is, forbidden edits and all. None if its turn has changed nothing."""
+        """Return a tree of the clone's files, even forbidden ones, or None if nothing changed."""
         if not ((turn := self.unsaved_turn()) and self.path.is_dir()):
             return None
         tree = snapshot(self._checkout, self.setup, turn.writes)
@@ -94,7 +98,7 @@ class Clone:
             lock.unlink()
 
     def reset(self, commit: str, tree: str | None = None) -> None:
-        """Check out `commit`, or `tree` as edits on top of it. Only what setup made survives."""
+        """Check out `commit`, or `tree` as edits on top of it. Only the setup's output stays."""
         kept = self.setup.tops
         self._checkout.move_to(tree or commit, spared=kept)
         for path in self.setup.new_files(within=kept) if kept else ():
@@ -105,13 +109,14 @@ class Clone:
 
     @contextmanager
     def being_set_up(self, command: str | None) -> Iterator[None]:
+        """Record what the setup reads and what it leaves, while it runs inside this block."""
         watch = SetupWatch(self._checkout, command) if command else None
         yield
         self._setup_inputs = watch.inputs() if watch else None
-        self._take_stock()
+        self._record_setup()
 
     def is_set_up_for(self, tree: str, is_exact: bool) -> bool:
-        """Whether a new setup there would do what this clone's did, or has the very same files."""
+        """Return whether this clone's setup is valid for `tree`. `is_exact` allows no edit."""
         if (inputs := self._setup_inputs) is None:
             return True
         edits = self._checkout.between(inputs.tree, tree)
@@ -120,30 +125,32 @@ class Clone:
         written = (e.path in self.setup.stamps or e.path in self.setup.patches for e in edits)
         return not (any(written) or inputs.are_changed_by(edits))
 
-    def put_back_setup(self, is_thorough: bool) -> bool:
-        inner = (each.put_back_setup(is_thorough) for each in self._submodules.values())
-        return self.setup.put_back(is_thorough) and all(inner)
+    def restore_setup(self, is_thorough: bool) -> bool:
+        inner = (each.restore_setup(is_thorough) for each in self._submodules.values())
+        return self.setup.restore(is_thorough) and all(inner)
 
     def change(
         self, base: str, writes: Sequence[str], is_forbidden: Callable[[str], bool]
     ) -> Change:
-        """What differs from `base` now, whether or not the agent committed it."""
+        """Return what differs from `base`, whether or not the agent committed it."""
         checkout = self._checkout
-        touched, untracked = side_by_side(checkout.touched, self.setup.new_files)
+        touched, untracked = in_parallel(checkout.touched, self.setup.new_files)
         seen = {*untracked, *(edit.path for edit in touched)}
         new = sorted({*untracked, *(named := named_files(checkout, self.setup, writes, seen))})
-        reading = Reading(checkout, base, has_filters=self._template.has_filters)
-        reading.take_in(touched, new, self.setup.patches_to_undo(writes))
-        # Cleaning spares setup's folders, so it is left to the index to take these away again.
+        reader = ChangeReader(checkout, base, has_filters=self._template.has_filters)
+        reader.stage(touched, new, self.setup.patches_to_undo(writes))
+        # `git clean` spares the setup's folders. Once staged, new files there go at the next reset.
         kept = tuple(self.setup.tops)
         checkout.add([path for path in new if path.startswith(kept)])
-        strays = list(self._edits_in_submodules())
-        self.is_spoilt = bool(strays) or not self.setup.paths.isdisjoint(named)
+        in_submodules = list(self._edits_in_submodules())
+        self.is_damaged = bool(in_submodules) or not self.setup.paths.isdisjoint(named)
         # A write to a file outside a sparse checkout would replace what the agent could not read.
-        return reading.change(lambda path: is_forbidden(path) or path in checkout.hidden, strays)
+        return reader.change(
+            lambda path: is_forbidden(path) or path in checkout.hidden, in_submodules
+        )
 
     def holds(self, commit: str, text: str) -> bool:
-        """Whether a file of the commit has this one line of text."""
+        """Return whether the text is a single line that some file of the commit contains."""
         with suppress(GitError):
             search = ("grep", "--quiet", "--fixed-strings", "-f", "-", commit)
             self._checkout.git(*search, stdin=os.fsencode(text))
@@ -151,15 +158,16 @@ class Clone:
         return False
 
     def diff(self, old: str, new: str) -> str:
-        return readable_diff(self._checkout, self._checkout.between(old, new))
+        edits = self._checkout.between(old, new)
+        return readable_diff(self._checkout, edits, filtered_paths(self._checkout, edits))
 
-    def _take_stock(self) -> None:
-        self.setup.take_stock(self._submodules_left_to_setup())
-        if (theirs := self.path / ".git").is_dir():
+    def _record_setup(self) -> None:
+        self.setup.record(self._submodules_left_to_setup())
+        if (agents_git := self.path / ".git").is_dir():
             but = shutil.ignore_patterns("modules", "index", "lfs")
-            shutil.copytree(theirs, self.home / _GIT_AS_SET_UP, symlinks=True, ignore=but)
+            shutil.copytree(agents_git, self.home / _GIT_AS_SET_UP, symlinks=True, ignore=but)
         for inner in self._submodules.values():
-            inner._take_stock()
+            inner._record_setup()
 
     def _reset_submodules(self) -> None:
         templates = {path: each for path, each in self._template.submodules.items() if each}
@@ -195,7 +203,7 @@ class Clone:
                 yield from (os.fsencode(f"{path}/{name}") for name in inside)
         if there := {path for path in self._template.submodules if (self.path / path).is_dir()}:
             listed = submodules_in(Path("/"), f"--file={self.path / '.gitmodules'}")
-            for path in there - {path for _, path, _ in listed}:  # it would land with no address
+            for path in there - {path for _, path, _ in listed}:  # it would land with no URL
                 links = self._checkout.files(f":(literal){path}")
                 yield from (link.path for link in links if link.mode == SUBMODULE)
         for file, stamp in stamps(self.path, self._submodules_left_to_setup()).items():
@@ -207,62 +215,68 @@ Setup = Callable[[Clone], None]
 
 
 class SetupFailed(WorkspaceError):
+    """Raised when the workspace's setup command fails."""
+
     def __init__(self, ran: CheckRun) -> None:
         super().__init__(f"the workspace's setup {ran}")
         self.ran = ran
-        self.is_due_to_the_work = False
-        """Whether it has passed before, and something that it reads has changed since."""
+        self.is_caused_by_edits = False
+        """Whether the setup passed before, and a file that it reads has changed since."""
 
 
 class Clones:
+    """A pool of clones that are set up and ready for reuse."""
+
     def __init__(self, template: Template, trees: Trees, name: str, setup: Setup | None) -> None:
         self._template, self._trees, self._name, self._setup = template, trees, name, setup
         self._idle: list[Clone] = []
         self._lock = threading.Lock()
-        self._first: list[Clone] = []
+        self._first: list[Clone] = []  # the first to be set up; copies of the pool share the list
         self._is_for_checks = False
 
     def for_checks(self) -> Self:
-        """Another pool. No agent sees its clones, and no check what an earlier one left."""
-        twin = copy(self)
-        twin._idle, twin._is_for_checks = [], True
-        return twin
+        """Return a separate pool, so that a check sees nothing left by an agent or a check."""
+        pool = copy(self)
+        pool._idle, pool._is_for_checks = [], True
+        return pool
 
     def set_up_by(self, setup: Setup) -> Self:
-        """The same pool."""
-        twin = copy(self)
-        twin._setup = self._setup and setup
-        return twin
+        """Return a pool that shares these clones, and sets up new ones with `setup`."""
+        pool = copy(self)
+        pool._setup = self._setup and setup
+        return pool
 
     @contextmanager
     def at(
         self, commit: str, change: Change | None = None, is_exact: bool = False
     ) -> Iterator[Clone]:
-        """A clean clone at `commit`, with the change applied if it still applies.
+        """Lend a clean clone at `commit`, with the change applied if it still applies.
 
-        If it `is_exact`, its setup has run on those very files.
-        After an exception it is not used again: an abandoned thread may still be writing to it.
+        With `is_exact`, the setup has run on exactly those files. After an exception the clone is
+        not used again, because an abandoned thread may still be writing to it.
         """
         tree = self._trees.tree(commit, change) or commit
         try:
             clone = self._reused(commit, tree, is_exact) or self._new(commit, tree, is_exact)
         except SetupFailed as failed:
-            if self._is_for_checks or not failed.is_due_to_the_work or tree == commit:
+            if self._is_for_checks or not failed.is_caused_by_edits or tree == commit:
                 raise
             clone = self._reused(commit, commit) or self._new(commit, commit)
-            clone.reset(commit, tree)  # so that the agent can mend it
+            clone.reset(commit, tree)  # so that the agent can repair the setup
         yield clone
-        with self._lock:
-            self._idle += [] if clone.is_abandoned else [clone]
+        if not clone.is_abandoned:
+            with self._lock:
+                self._idle.append(clone)
 
     def _reused(self, commit: str, tree: str, is_exact: bool = False) -> Clone | None:
         with self._lock:
             if not self._idle:
                 return None
             fitting = (each for each in reversed(self._idle) if each.is_set_up_for(tree, is_exact))
-            self._idle.remove(clone := (fits := next(fitting, None)) or self._idle[0])
+            fits = next(fitting, None)
+            self._idle.remove(clone := fits or self._idle[0])
         with suppress(GitError, OSError):  # its last agent may have left it beyond repair
-            if fits and not clone.is_spoilt and clone.put_back_setup(self._is_for_checks):
+            if fits and not clone.is_damaged and clone.restore_setup(self._is_for_checks):
                 clone.reset(commit, tree)
                 return clone
         shutil.rmtree(clone.path, ignore_errors=True)
@@ -278,10 +292,10 @@ class Clones:
                 self._setup(clone)
             except SetupFailed as failed:
                 shutil.rmtree(clone.path, ignore_errors=True)
-                failed.is_due_to_the_work = not all(
+                failed.is_caused_by_edits = not all(
                     one.is_set_up_for(tree, is_exact) for one in self._first
                 )
                 raise
             self._first[:] = self._first or [clone]
-            clone.reset(commit, tree)
+            clone.reset(commit, tree)  # after a setup, a new clone must equal a reused one
         return clone

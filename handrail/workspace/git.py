@@ -1,4 +1,4 @@
-"""Calling git, whatever the user's own configuration: listings, trees, commits and packs."""
+"""Call git with fixed settings, and work with its listings, trees, commits and packs."""
 
 import errno
 import os
@@ -26,7 +26,7 @@ from handrail.workspace.shell import FULL, require_space
 A = TypeVar("A")
 B = TypeVar("B")
 
-_OLDEST = [2, 31]  # the first with `rev-list --disk-usage`
+_OLDEST_VERSION = [2, 31]  # the first with `rev-list --disk-usage`
 _SETTINGS = (
     "core.hooksPath=/dev/null",
     "core.fsmonitor=false",
@@ -37,25 +37,25 @@ _SETTINGS = (
     "apply.whitespace=nowarn",
     "submodule.recurse=false",
     "protocol.file.allow=always",
-    "protocol.version=2",  # in which a commit can be fetched that no ref names
+    "protocol.version=2",  # it can fetch a commit that no ref names
 )
 
 
 class WorkspaceError(Exception):
-    """The repository or a clone is in a state that no agent's attempt can mend."""
+    """Raised when the repository or a clone is in a state that no agent can repair."""
 
 
 class GitError(WorkspaceError):
-    pass
+    """Raised when a git command fails."""
 
 
 def require_git() -> None:
-    needed = f"a workspace needs git {'.'.join(map(str, _OLDEST))} or later"
+    needed = f"a workspace needs git {'.'.join(map(str, _OLDEST_VERSION))} or later"
     if (program := shutil.which("git")) is None:
         raise InputError(f"{needed}, and none is on the PATH")
-    said = _version(program)
-    if [int(number) for number in re.findall(r"\d+", said)] < _OLDEST:
-        raise InputError(f"{needed}, and {program} is {said}")
+    version = _version(program)
+    if [int(number) for number in re.findall(r"\d+", version)] < _OLDEST_VERSION:
+        raise InputError(f"{needed}, and {program} is {version}")
 
 
 @cache
@@ -71,9 +71,12 @@ def git(
     is_strict: bool = False,
     is_question: bool = False,
 ) -> bytes:
-    """If it `is_strict`, a warning is an error too. If it `is_question`, exit code 1 is none."""
+    """Run git and return its output. Raise `GitError` if it fails, or `OSError` for a full disk.
+
+    With `is_strict`, a warning is an error too. With `is_question`, exit code 1 is not an error.
+    """
     settings = [part for setting in _SETTINGS for part in ("-c", setting)]
-    # In no turn's context: a team that is nested in one must tidy up once that turn is over.
+    # Use an empty context: a nested team must still clean up after the outer turn has ended.
     ran = Context().run(
         subprocess.run,
         ["git", "--no-optional-locks", *settings, "-C", cwd, *arguments],
@@ -82,23 +85,23 @@ def git(
         env=environment() | marked() | {"LC_ALL": "C"} | (env or {}),
         start_new_session=True,  # a Ctrl-C is for the driver, which lets git finish
     )
-    # A Ctrl-C caught it before it had left our session, or a shutdown signalled every process.
+    # Try again if a Ctrl-C came before git had its own session, or a shutdown signalled it.
     if -ran.returncode in (signal.SIGINT, signal.SIGTERM):
         how = {"is_strict": is_strict, "is_question": is_question}
         return git(cwd, *arguments, stdin=stdin, env=env, **how)
     if ran.returncode not in (0, int(is_question)) or (is_strict and ran.stderr):
-        said = ran.stderr.decode(errors="replace").strip()
+        error = ran.stderr.decode(errors="replace").strip()
         for code in FULL:
-            if os.strerror(code) in said or (code == errno.ENOSPC and "Out of diskspace" in said):
+            if os.strerror(code) in error or (code == errno.ENOSPC and "Out of diskspace" in error):
                 raise OSError(code, os.strerror(code), str(cwd))
         require_space(cwd)
         command = next(word for word in arguments[::2] if word != "-c")
-        raise GitError(f"git {command}: {said}")
+        raise GitError(f"git {command}: {error}")
     return ran.stdout
 
 
-def side_by_side(first: Callable[[], A], second: Callable[[], B]) -> tuple[A, B]:
-    """Both have ended before it returns or raises."""
+def in_parallel(first: Callable[[], A], second: Callable[[], B]) -> tuple[A, B]:
+    """Call two functions in parallel. Both have ended when this returns or raises."""
     other = spawn(second)
     try:
         return first(), other.result()
@@ -132,11 +135,12 @@ class Edit(NamedTuple):
 
 
 def items(listing: bytes) -> list[bytes]:
+    """Split the output of a git command that was given `-z`."""
     return listing.split(b"\0")[:-1]
 
 
 def pathspecs(paths: Iterable[bytes]) -> bytes:
-    """For a command that is given `LISTED`."""
+    """Return the paths as standard input for a command that has the `LISTED` options."""
     return b"".join(b":(literal)%s\0" % path for path in paths)
 
 
@@ -149,7 +153,7 @@ def edits_in(raw_diff: bytes) -> list[Edit]:
 
 
 def index_info(entries: Iterable[TreeEntry]) -> bytes:
-    """For `update-index --index-info`, which removes those that are `ABSENT`."""
+    """Return the input for `update-index --index-info`, which removes `ABSENT` entries."""
     return b"".join(b"%s %s\t%s\0" % entry for entry in entries)
 
 
@@ -158,17 +162,17 @@ def patch_of(change: Change | None) -> bytes:
 
 
 class Trees:
-    """It writes no ref and shares no index, so any number of threads may use it with no lock."""
+    """Makes trees and commits. It writes no ref and shares no index, so threads need no lock."""
 
     def __init__(self, gitdir: Path) -> None:
         self.gitdir = gitdir
         self._made: dict[tuple[str, bytes], str] = {}
 
     def tree(self, commit: str, change: Change | None) -> str | None:
-        """The tree of `commit` with the change applied. None if it no longer applies."""
+        """Return the tree of `commit` with the change applied, or None if it does not apply."""
         if not (patch := patch_of(change)):
             return commit
-        # A check, its reviews and often the landing all ask for the same one.
+        # A check, its reviews and often the landing all ask for the same tree.
         key = commit, blake2b(patch).digest()
         if key not in self._made and (tree := self._patched(commit, patch)):
             self._made[key] = tree
@@ -197,17 +201,17 @@ _LOOSE_BYTES = 1_000_000  # a pack for each landing would slow every later comma
 
 
 def pack(repo: Path, commit: str, lacking: Sequence[str]) -> bytes:
-    """The commit, its history and their tags, `lacking` what these commits have."""
+    """Pack the commit with its history and tags, without the objects of the `lacking` commits."""
     wanted = "".join(f"{name}\n" for name in [commit, *(f"^{each}" for each in lacking)])
     how = ("--quiet", "--revs", "--stdout", "--include-tag", "--delta-base-offset")
-    return git(repo, "pack-objects", *how, stdin=wanted.encode(), env=_naming(repo))
+    return git(repo, "pack-objects", *how, stdin=wanted.encode(), env=_git_dir_env(repo))
 
 
 def unpack(repo: Path, content: bytes) -> None:
     how = ("unpack-objects", "-q") if len(content) < _LOOSE_BYTES else ("index-pack", "--stdin")
-    git(repo, *how, stdin=content, env=_naming(repo))
+    git(repo, *how, stdin=content, env=_git_dir_env(repo))
 
 
-def _naming(repo: Path) -> dict[str, str]:
-    """With `safe.bareRepository`, git will not take a bare one for granted."""
+def _git_dir_env(repo: Path) -> dict[str, str]:
+    """Return an environment that names a bare repository, as `safe.bareRepository` requires."""
     return {} if (repo / ".git").exists() else {"GIT_DIR": str(repo)}

@@ -1,4 +1,4 @@
-"""Putting approved work on the run's branch, and checking the branch as a whole."""
+"""Put approved work on the run's branch, and check the branch as a whole."""
 
 from bisect import bisect_left
 from textwrap import shorten
@@ -11,7 +11,7 @@ from handrail.workspace.workspace import GitWorkspace
 
 
 def land(workspace: GitWorkspace | None, view: StateView, lease: Lease, roster: Roster) -> Landing:
-    """One commit on the head, if the task's check and the guard pass there."""
+    """Commit the task's work on the head of the branch, if its check and the guard pass there."""
     task, head, work = view.task(lease.task_id), view.head or "", view.progress(lease.task_id).work
     assert work is not None
     change = view.receipt(work).change
@@ -25,11 +25,11 @@ def land(workspace: GitWorkspace | None, view: StateView, lease: Lease, roster: 
     trailer = f"Handrail-Lease: {lease.id}"
     if workspace and (commit := workspace.repository.landed(head, trailer)):
         return outcome(commit)
-    # The gate could not refuse this afterwards: the commit would be on the branch.
+    # Check the write to shared state now: afterwards the commit would be on the branch.
     if write := view.shared_write(task.id):
         since = view.progress(task.id).since
-        if said := roster.shared.refusal(write, view.state["shared"], since):
-            return conflict(said)
+        if refusal := roster.shared.refusal(write, view.state["shared"], since):
+            return conflict(refusal)
     if workspace is None:
         return outcome()
     trees = workspace.trees
@@ -39,7 +39,7 @@ def land(workspace: GitWorkspace | None, view: StateView, lease: Lease, roster: 
     is_empty = tree == head
     commit = head if is_empty else trees.commit(tree, head, _message(task, trailer), lease.role)
     guard = None if is_empty else workspace.settings.guard
-    # A check would show a broken setup too. Once that had landed, no clone could be made.
+    # If a broken setup landed, no clone could be made. Any command shows whether it works.
     setup = None if is_empty or task.check or guard else workspace.settings.setup and "true"
     for name, command in (("check", task.check), ("guard", guard), ("setup", setup)):
         if command and not (ran := workspace.check(command, commit)).passed:
@@ -51,7 +51,10 @@ def land(workspace: GitWorkspace | None, view: StateView, lease: Lease, roster: 
 
 
 def _was_idle(workspace: GitWorkspace, view: StateView, task: Task) -> bool:
-    """Of a task with no edits. A check that another task has turned green does show something."""
+    """Return whether a task that made no edits has nothing to show for its turn.
+
+    It does have something if its check was red at the start and is green now.
+    """
     assert view.opened and view.opened.head
     if task.id == GOAL or not task.writes or _have_parts_landed(view, task.id):
         return False
@@ -68,7 +71,7 @@ def audit(workspace: GitWorkspace, view: StateView, lease: Lease) -> Audit:
     """Run every accepted task's check on the head, and undo the landing that broke one."""
     head, landings = view.head, view.landings()
     assert head is not None
-    # A check that passed when the head landed needs no second run, unless on an older setup.
+    # A check that passed when the head landed needs no second run, unless its setup was stale.
     last = [] if workspace.settings.setup else [each for each in landings if each.head == head]
     green = {view.task(landing.task_id).check for landing in last}
     for place, landing in enumerate(landings):
@@ -87,7 +90,7 @@ def audit(workspace: GitWorkspace, view: StateView, lease: Lease) -> Audit:
 
 
 def _first_red(workspace: GitWorkspace, check: str, landings: list[Landing]) -> Landing:
-    """By bisection. The last of these is the head, where the check is known to be red."""
+    """Find by bisection the first landing at which the check fails. It fails at the last one."""
 
     def is_red(landing: Landing) -> bool:
         return not workspace.check(check, landing.head, is_exact=True).passed

@@ -1,13 +1,13 @@
-"""Git LFS. A commit holds only pointers, and the content is in a store beside the repository."""
+"""Support for Git LFS, where a commit holds pointers and a separate store holds the content."""
 
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from hashlib import sha256
 from pathlib import Path
-from tempfile import NamedTemporaryFile
 from typing import Self
 
+from handrail.store.files import PRIVATE_FILE, write_whole
 from handrail.workspace.git import git, line
 from handrail.workspace.settings import Config, filter_names
 
@@ -16,17 +16,20 @@ FILTER = {
     "filter.lfs.smudge": "git-lfs smudge -- %f",
     "filter.lfs.process": "git-lfs filter-process",
     "filter.lfs.required": "true",
-    "lfs.skipdownloaderrors": "true",  # what the user never fetched is a pointer for them too
+    "lfs.skipdownloaderrors": "true",  # unfetched files stay pointers, as in the checkout
 }
 _ADDED_POINTER = re.compile(rb"^\+oid sha256:([0-9a-f]{64})$", re.MULTILINE)
 
 
 @dataclass(frozen=True)
 class LfsStore:
+    """The folder in which Git LFS keeps content, by object id."""
+
     folder: Path
 
     @classmethod
     def of(cls, checkout: Path, config: Config) -> Self | None:
+        """Return the checkout's store, or None if Git LFS is not set up there."""
         if "lfs" not in filter_names(config):
             return None
         common = checkout / line(git(checkout, "rev-parse", "--git-common-dir"))
@@ -36,21 +39,21 @@ class LfsStore:
         return self.folder / "objects" / oid[:2] / oid[2:4] / oid
 
     def held(self, oids: Iterable[str]) -> list[str]:
+        """Return the ids whose content is in the store."""
         return [oid for oid in dict.fromkeys(oids) if self.file(oid).is_file()]
 
     def add(self, content: bytes) -> None:
-        (file := self.file(sha256(content).hexdigest())).parent.mkdir(parents=True, exist_ok=True)
-        with NamedTemporaryFile(dir=self.folder, delete=False) as draft:
-            draft.write(content)
-        Path(draft.name).replace(file)
+        if not (file := self.file(sha256(content).hexdigest())).is_file():
+            file.parent.mkdir(parents=True, exist_ok=True)
+            write_whole(file, content, PRIVATE_FILE)
 
 
 def pointed_to(repo: Path, commit: str) -> list[str]:
-    """The ids of the content of all that commit's files."""
+    """Return the object ids of all the LFS files in the commit."""
     listed = git(repo, "lfs", "ls-files", "--long", commit).splitlines()
     return [entry.partition(b" ")[0].decode() for entry in listed]
 
 
 def added_in(patch: bytes) -> list[str]:
-    """The ids of the content that the patch's new pointers stand for."""
+    """Return the object ids of the pointers that the patch adds."""
     return [oid.decode() for oid in _ADDED_POINTER.findall(patch)]

@@ -1,4 +1,4 @@
-"""The user's repository. All that handrail writes there is objects and the run's own refs."""
+"""The user's repository. handrail writes only objects and the run's own refs there."""
 
 import os
 import re
@@ -17,6 +17,8 @@ from handrail.workspace.lfs import LfsStore
 
 
 class Repository:
+    """The user's repository, as one run uses it."""
+
     def __init__(
         self,
         path: Path,
@@ -24,13 +26,13 @@ class Repository:
         mark: str | None = None,
         require_lock: Callable[[], object] = lambda: None,
     ) -> None:
-        """`require_lock` precedes each move of the branch. It raises if the run is not ours."""
+        """`require_lock` is called before the branch moves, and raises if the lock is lost."""
         self.path, self._require_lock = path, require_lock
         self.branch, self.kept_under = f"handrail/{run_id}", f"refs/handrail/{run_id}/"
         self._marks = [mark] if mark else []
         require_git()
         try:
-            top = Path(self._ask("rev-parse", "--show-toplevel"))
+            top = Path(self._git("rev-parse", "--show-toplevel"))
         except GitError as error:
             raise InputError(f"the workspace {path} is not a git repository ({error})") from None
         if not top.samefile(path):
@@ -38,9 +40,9 @@ class Repository:
         if (start := self._commit("HEAD")) is None:
             raise InputError(f"the repository {path} has no commit to start from")
         self.start = start
-        """Where the user's checkout is."""
+        """The commit that the user has checked out."""
         self.checkout = path
-        """Has what is not in the commits: the filters, the submodules and the files to copy."""
+        """The folder that has what commits lack: filters, submodules and the files to copy."""
 
     @cached_property
     def config(self) -> settings.Config:
@@ -54,19 +56,19 @@ class Repository:
         return self._commit(f"refs/heads/{self.branch}")
 
     def files(self) -> list[str]:
-        return self._ask("ls-tree", "-rz", "--name-only", self.start).split("\0")[:-1]
+        return self._git("ls-tree", "-rz", "--name-only", self.start).split("\0")[:-1]
 
     def filters_in_use(self) -> set[str]:
         if not (names := settings.filter_names(self.config)):
             return names
         paths = git(self.path, "ls-files", "-z")
-        said = self._ask("check-attr", "-z", "--stdin", "filter", stdin=paths).split("\0")
+        fields = self._git("check-attr", "-z", "--stdin", "filter", stdin=paths).split("\0")
         # A pattern may be there for files that a task is yet to make.
         rules = git(self.path, "grep", "-ho", r"filter=\S*", "*.gitattributes", is_question=True)
-        return names & {*said[2::3], *os.fsdecode(rules).replace("filter=", "").split()}
+        return names & {*fields[2::3], *os.fsdecode(rules).replace("filter=", "").split()}
 
     def is_users(self, file: Path, writes: Sequence[str]) -> bool:
-        """Whether it is a tracked file of the checkout, or was meant for a clone's `writes`."""
+        """Return whether the file is in the checkout, and is tracked or is covered by `writes`."""
         if not file.is_relative_to(self.checkout):
             return False
         if {".git", "__pycache__"} & {*(name := file.relative_to(self.checkout)).parts}:
@@ -76,26 +78,29 @@ class Repository:
         return covers(writes, str(name)) and not ignored(self.checkout, [bytes(name)])
 
     def sparse(self, writes: Sequence[str]) -> Sparse | None:
-        """What of the tree the user has checked out, and what these globs name beyond that."""
+        """Return the user's sparse checkout patterns, widened by `writes`, if there are any."""
         file = self.own("info/sparse-checkout")
         if not (settings.is_on(self.config, "core.sparsecheckout") and file.exists()):
             return None
         named = sorted({os.path.normpath(glob) for glob in writes if glob[0] not in "*?"} - {"."})
-        if named:  # a partial clone fetches what a diff needs, all at once
-            nothing = self._ask("hash-object", "-t", "tree", "--stdin")
-            self._ask("diff-tree", "-r", "--shortstat", nothing, self.start, "--", *named)
+        if named:  # this diff makes a partial clone fetch those files, all at once
+            nothing = self._git("hash-object", "-t", "tree", "--stdin")
+            self._git("diff-tree", "-r", "--shortstat", nothing, self.start, "--", *named)
         patterns = [file.read_bytes(), *(os.fsencode(f"/{glob}") for glob in named)]
         return Sparse(b"\n".join(patterns), self.start)
 
     def is_dirty(self) -> bool:
-        return bool(self._ask("status", "--porcelain", "--untracked-files=normal"))
+        return bool(self._git("status", "--porcelain", "--untracked-files=normal"))
 
     def require_writable(self) -> None:
         if not os.access(objects := self.own("objects"), os.W_OK):
             raise InputError(f"nothing could land, as {objects} cannot be written to")
 
     def require_free_name(self, *, may_be_ours: bool) -> None:
-        """A driver that died before the first turn may have made the branch, with no commit."""
+        """Raise `InputError` if the run's branch cannot be made.
+
+        `may_be_ours` allows a branch with no new commit, as a driver that was killed early leaves.
+        """
         if (tip := self.tip()) and not (may_be_ours and self._is_merged(tip)):
             raise InputError(f"the branch {self.branch} exists; give another run id")
         if self._commit("refs/heads/handrail"):
@@ -104,25 +109,26 @@ class Repository:
             )
 
     def create_branch(self, at: str | None = None) -> None:
-        self._ask("branch", "--force", "--no-track", self.branch, at or self.start)
+        self._git("branch", "--force", "--no-track", self.branch, at or self.start)
 
     def drop_branch_if_at(self, commit: str) -> None:
         if self.tip() == commit:
             with suppress(GitError):  # it is checked out, or its commit is not in HEAD
-                self._ask("branch", "--delete", self.branch)
+                self._git("branch", "--delete", self.branch)
 
     def landed(self, head: str, trailer: str) -> str | None:
-        """The commit of a landing that was made but never recorded, if there is one."""
+        """Return the commit of a landing that was made but never recorded, if there is one."""
         if (tip := self.tip()) == head:
             return None
         if tip is not None:
-            header, _, message = self._ask("cat-file", "commit", tip).partition("\n\n")
+            header, _, message = self._git("cat-file", "commit", tip).partition("\n\n")
             if f"parent {head}" in header.splitlines() and trailer in message.splitlines():
                 return tip
         self.require_at(head)
         return None
 
     def require_at(self, *commits: str) -> None:
+        """Raise `WorkspaceError` unless the run's branch is at one of these commits."""
         if self.tip() not in commits:
             raise WorkspaceError(
                 f"the branch {self.branch} was moved or deleted. Keep your own commits on another "
@@ -132,8 +138,8 @@ class Repository:
     def advance(self, source: Path, commit: str) -> None:
         """Fast-forward the branch, unless the user has it checked out."""
         ref = f"refs/heads/{self.branch}"
-        # Before 2.35, git's own refusal looks at no other worktree.
-        if where := self._ask("for-each-ref", "--format=%(worktreepath)", ref):
+        # Before 2.35, git itself does not refuse a branch that another worktree has checked out.
+        if where := self._git("for-each-ref", "--format=%(worktreepath)", ref):
             raise WorkspaceError(
                 f"the branch {self.branch} is checked out in {where}; switch to another, and resume"
             )
@@ -141,21 +147,21 @@ class Repository:
         self._fetch(source, f"{commit}:{ref}")
 
     def keep(self, source: Path, commit: str, lease_id: str, tree: str) -> None:
-        """A turn that is cut short twice leaves two refs, told apart by their trees."""
+        """Save a commit under a ref. The name includes the tree, as a turn may be cut off twice."""
         self._fetch(source, f"+{commit}:{self._kept_name(lease_id)}{tree[:7]}")
 
     def kept(self) -> dict[str, str]:
-        """The refs of the run's edits that did not land, each with its commit's subject."""
-        listed = self._ask("for-each-ref", "--format=%(refname) %(subject)", self.kept_under)
+        """Return the refs of the run's edits that did not land, each with its commit's subject."""
+        listed = self._git("for-each-ref", "--format=%(refname) %(subject)", self.kept_under)
         return dict(entry.partition(" ")[::2] for entry in listed.splitlines())
 
     def drop_kept(self) -> None:
         if refs := self.kept():
-            orders = "".join(f"delete {ref}\n" for ref in refs)
-            self._ask("update-ref", "--stdin", stdin=orders.encode())
+            commands = "".join(f"delete {ref}\n" for ref in refs)
+            self._git("update-ref", "--stdin", stdin=commands.encode())
 
     def remove_stale_locks(self) -> None:
-        """Of the run's own refs, which a git that was killed along with its driver leaves."""
+        """Remove the locks on the run's own refs that a killed git has left."""
         branch = self.own(f"refs/heads/{self.branch}.lock")
         for lock in [branch, *self.own(self.kept_under).glob("*.lock")]:
             lock.unlink(missing_ok=True)
@@ -163,34 +169,33 @@ class Repository:
     def rewind(self, head: str, to: str) -> None:
         self.require_at(head, to)
         self._require_lock()
-        self._ask("branch", "--force", "--no-track", self.branch, to)
+        self._git("branch", "--force", "--no-track", self.branch, to)
 
     def hashing(self) -> str:
-        return self._ask("rev-parse", "--show-object-format")
+        return self._git("rev-parse", "--show-object-format")
 
     def inheritance(self, merged_in: str | None = None) -> dict[str, bytes]:
-        """The files that a clone's git folder takes from this one's."""
+        """Return the files that a clone's git folder takes from this repository."""
         # Build tools take a project's version from its tags.
-        listing = (
-            "--format=%(objectname) %(refname)",
-            *([f"--merged={merged_in}"] * bool(merged_in)),
-        )
+        merged = [f"--merged={merged_in}"] if merged_in else []
+        listing = ("--format=%(objectname) %(refname)", *merged, "refs/tags")
         files = {name: self.own(name) for name in settings.COPIED}
         copied = {name: file.read_bytes() for name, file in files.items() if file.exists()}
         copied |= settings.plain_settings(self.path, self.config)
-        return copied | {"packed-refs": git(self.path, "for-each-ref", *listing, "refs/tags")}
+        return copied | {"packed-refs": git(self.path, "for-each-ref", *listing)}
 
     def own(self, name: str) -> Path:
-        return self.path / self._ask("rev-parse", "--git-path", name)
+        """Return the path of a file in the repository's git folder."""
+        return self.path / self._git("rev-parse", "--git-path", name)
 
     def _commit(self, name: str) -> str | None:
         try:
-            return self._ask("rev-parse", "--verify", f"{name}^{{commit}}")
+            return self._git("rev-parse", "--verify", f"{name}^{{commit}}")
         except GitError:
             return None
 
     def _is_merged(self, commit: str) -> bool:
-        return not self._ask("rev-list", "--max-count=1", commit, f"^{self.start}")
+        return not self._git("rev-list", "--max-count=1", commit, f"^{self.start}")
 
     def _kept_name(self, lease_id: str) -> str:
         task_id, _, number = lease_id.rpartition("/")
@@ -200,9 +205,9 @@ class Repository:
     def _fetch(self, source: Path, refs: str) -> None:
         quiet = ("--no-tags", "--no-write-fetch-head", "--no-auto-gc", "--no-recurse-submodules")
         # The record of a landing outlasts a power cut, so its commit must too.
-        self._ask(
+        self._git(
             "-c", "core.fsync=committed,reference", "fetch", *quiet, "--no-prune", source, refs
         )
 
-    def _ask(self, *arguments: str | Path, stdin: bytes = b"") -> str:
+    def _git(self, *arguments: str | Path, stdin: bytes = b"") -> str:
         return line(git(self.path, *arguments, stdin=stdin, env=marked(*self._marks)))

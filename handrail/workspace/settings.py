@@ -1,4 +1,4 @@
-"""The settings of a checkout that decide what its files hold, and which of them git sees."""
+"""Carry over to clones the git settings that decide what files hold and which files git sees."""
 
 import os
 import re
@@ -19,10 +19,10 @@ COPIED = ("shallow", "info/exclude", "info/attributes")
 _INHERITED = {*COPIED, *_FILES.values(), _SETTINGS, "packed-refs"}
 
 
-def config_of(checkout: Path) -> Config:
-    """From every scope, as git reads it there."""
-    listed = (os.fsdecode(item) for item in items(git(checkout, "config", "--list", "-z")))
-    entries = (entry.partition("\n") for entry in listed)
+def config_of(checkout: Path, *source: str) -> Config:
+    """Return the settings that git reads in the checkout, or those of a `--file=` or `--blob=`."""
+    listed = items(git(checkout, "config", "--list", "-z", *source))
+    entries = (os.fsdecode(item).partition("\n") for item in listed)
     return {name: value if has_value else "true" for name, has_value, value in entries}
 
 
@@ -31,7 +31,7 @@ def is_on(config: Config, name: str) -> bool:
 
 
 def plain_settings(checkout: Path, config: Config) -> dict[str, bytes]:
-    """As files for `inherit`. They hold no command or path, so they fit any machine."""
+    """Return, as files for `inherit`, the settings that hold no command and fit any machine."""
     files = {_SETTINGS: as_text(each for each in config.items() if _PLAIN.fullmatch(each[0]))}
     for name in _FILES.keys() & config.keys():
         file = checkout / Path(config[name]).expanduser()
@@ -40,6 +40,7 @@ def plain_settings(checkout: Path, config: Config) -> dict[str, bytes]:
 
 
 def inherit(gitdir: Path, files: Mapping[str, bytes]) -> None:
+    """Write the files from `Repository.inheritance` into a git folder."""
     (gitdir / "info").mkdir(exist_ok=True)
     for name in files.keys() & _INHERITED:
         (gitdir / name).write_bytes(files[name])
@@ -57,7 +58,7 @@ def filter_names(config: Config) -> set[str]:
 
 
 def filters(checkout: Path, config: Config) -> Iterator[tuple[str, str]]:
-    """The checkout's filters, for a clone."""
+    """Yield the settings that make a clone use the checkout's filters."""
     # A filter may keep its key or its script in the checkout, so that is where it runs.
     there = f"cd {shlex.quote(str(checkout))} || exit; unset GIT_DIR GIT_WORK_TREE GIT_INDEX_FILE; "
     for name in filter_names(config) - {"lfs"}:
@@ -70,17 +71,19 @@ def filters(checkout: Path, config: Config) -> Iterator[tuple[str, str]]:
 
 
 def require_filters(gitdir: Path, config: Config) -> None:
-    """See `for_storing`."""
+    """Write the settings that `for_storing` includes, which make every filter required."""
     required = ((f"filter.{name}.required", "true") for name in filter_names(config))
     (gitdir / _REQUIRED).write_bytes(as_text(required))
 
 
 def for_storing(gitdir: Path) -> tuple[str, ...]:
-    """Options for git when it stores a turn's files: a filter that fails must stop it."""
+    """Return git's options for storing a turn's files, with which a failed filter is an error."""
     return "-c", f"include.path={gitdir / _REQUIRED}", "-c", "core.sparseCheckout=false"
 
 
 def as_text(settings: Iterable[tuple[str, str]]) -> bytes:
+    """Return the settings in the format of a git config file."""
+
     def quoted(text: str) -> str:
         return '"{}"'.format(re.sub(r'(["\\])', r"\\\1", text).replace("\n", "\\n"))
 

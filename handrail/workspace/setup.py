@@ -1,4 +1,4 @@
-"""What prepares a clone: the files that are copied in, and what the setup has read."""
+"""Prepare a clone: copy files into it, and find out which files the setup command reads."""
 
 import os
 import re
@@ -14,11 +14,11 @@ from handrail.secrets import remember_files
 from handrail.workspace.checkout import Checkout
 from handrail.workspace.git import ABSENT, FILES, Edit, git, items
 
-_MOST_READ_FOR_KEYS = 100
+_MAX_FILES_SEARCHED_FOR_KEYS = 100
 
 
 def files_to_copy(checkout: Path, globs: Sequence[str]) -> dict[str, Path]:
-    """By their paths in a clone. The keys that they hold are hidden from now on."""
+    """Return the files to copy, by their paths in a clone, and register the secrets in them."""
     if not globs:
         return {}
     untracked = [os.fsdecode(path) for path in items(git(checkout, "ls-files", "-z", "--others"))]
@@ -31,7 +31,7 @@ def files_to_copy(checkout: Path, globs: Sequence[str]) -> dict[str, Path]:
             )
         files |= {path: checkout / path for path in found}
         # A large folder holds code or packages, whose `token = ...` is no key.
-        if len(found) > _MOST_READ_FOR_KEYS:
+        if len(found) > _MAX_FILES_SEARCHED_FOR_KEYS:
             found = [path for path in found if Path(path).name.startswith(".env")]
         remember_files(checkout / path for path in found)
     return files
@@ -51,33 +51,35 @@ def copy_into(clone: Path, files: Mapping[str, Path]) -> None:
             target.symlink_to(source.resolve())
 
 
-# Tools look for these by name, which leaves no trace when there is none.
-_OF_SETTINGS = re.compile(r"\..*|.*\.(toml|cfg|ini|json|ya?ml|lock|mod|work)|setup\.py|build\.rs")
-_MOST_SCRIPT_BYTES = 100_000
+# Tools look for these by name, which leaves no trace when the file is missing.
+_CONFIG_FILE = re.compile(r"\..*|.*\.(toml|cfg|ini|json|ya?ml|lock|mod|work)|setup\.py|build\.rs")
+_MAX_SCRIPT_BYTES = 100_000
 
 
 @dataclass(frozen=True)
 class SetupInputs:
+    """What a setup depended on, which tells whether it must run again after some edits."""
+
     tree: str
-    """What the setup ran on."""
+    """The tree that the setup ran on."""
     files: frozenset[PurePosixPath] | None
-    """Those that it read. None if the file system does not say."""
+    """The files that the setup read, or None if the file system does not record reads."""
     is_listed: dict[PurePosixPath, bool]
     """For each folder of the tree, whether the setup listed it."""
     words: frozenset[str]
-    """Those of its command and its files, any of which may name a file that it looks for."""
+    """The words in the command and in those files. Any may name a file that it looks for."""
 
     def are_changed_by(self, edits: list[Edit]) -> bool:
         if self.files is None:
             return bool(edits)
-        homes = {PurePosixPath(), *(file.parent for file in self.files)}
+        folders = {PurePosixPath(), *(file.parent for file in self.files)}
         for edit in edits:
             path = PurePosixPath(os.fsdecode(edit.path))
             if path in self.files or not {edit.old.mode, edit.new.mode} <= {*FILES, ABSENT}:
                 return True
             if edit.old.mode != edit.new.mode and (
                 path.name in self.words
-                or (path.parent in homes and _OF_SETTINGS.fullmatch(path.name))
+                or (path.parent in folders and _CONFIG_FILE.fullmatch(path.name))
                 or next(self.is_listed[each] for each in path.parents if each in self.is_listed)
             ):
                 return True
@@ -85,7 +87,7 @@ class SetupInputs:
 
 
 class SetupWatch:
-    """Sees what a setup reads, by the times of access that it changes."""
+    """Finds what a setup reads, from the access times of files and folders."""
 
     def __init__(self, checkout: Checkout, command: str) -> None:
         self._root, self._tree, self._command = checkout.path, checkout.tree, command
@@ -94,22 +96,24 @@ class SetupWatch:
         self._folders = {PurePosixPath(), *(each for file in self._files for each in file.parents)}
         for path in [*self._files, *self._folders]:
             _mark_unread(self._root / path)
-        # Or a setup's `git describe --dirty` would read each file that is as new as the index.
+        # Make the index newer, or `git describe --dirty` would read every file of the same age.
         later = (index := self._root / ".git/index").stat().st_mtime + 2
         os.utime(index, (later, later))
-        self._is_kept = _are_access_times_kept(checkout.gitdir / "info/exclude")
+        self._has_access_times = _are_access_times_kept(checkout.gitdir / "info/exclude")
 
     def inputs(self) -> SetupInputs:
-        """Ask before anything else reads the clone."""
+        """Return what the setup read. Call this before anything else reads the clone."""
         read = [file for file in self._files if _was_read(self._root / file)]
         is_listed = {folder: _was_read(self._root / folder) for folder in self._folders}
         texts = [self._command, *_small_texts(self._root / file for file in read)]
         words = frozenset(word for text in texts for word in re.findall(r"[\w.+-]+", text))
         # A file may be linked to, or found to be empty, with no read.
-        for file, about in _stats(self._root, self._files):
+        for file, info in _stats(self._root, self._files):
             is_seen = is_listed[file.parent] or file.name in words
-            read += [file] * (about.st_nlink > 1 or (is_seen and not about.st_size))
-        return SetupInputs(self._tree, frozenset(read) if self._is_kept else None, is_listed, words)
+            read += [file] * (info.st_nlink > 1 or (is_seen and not info.st_size))
+        return SetupInputs(
+            self._tree, frozenset(read) if self._has_access_times else None, is_listed, words
+        )
 
 
 def _stats(
@@ -132,7 +136,7 @@ def _was_read(path: Path) -> bool:
 
 
 def _are_access_times_kept(file: Path) -> bool:
-    """Not on a disk that is mounted with `noatime` or `nodiratime`."""
+    """Return False on a disk that is mounted with `noatime` or `nodiratime`."""
     _mark_unread(file)
     _mark_unread(file.parent)
     file.read_bytes()
@@ -143,4 +147,4 @@ def _are_access_times_kept(file: Path) -> bool:
 def _small_texts(files: Iterable[Path]) -> Iterator[str]:
     for file in files:
         with suppress(OSError), file.open("rb") as opened:
-            yield opened.read(_MOST_SCRIPT_BYTES).decode(errors="replace")
+            yield opened.read(_MAX_SCRIPT_BYTES).decode(errors="replace")

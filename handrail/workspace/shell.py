@@ -1,4 +1,4 @@
-"""Running the user's shell commands: checks, the guard and the setup."""
+"""Run the user's shell commands: checks, the guard and the setup."""
 
 import errno
 import os
@@ -15,9 +15,14 @@ from handrail.threads import CancelScope, Stopped
 
 KEPT_BYTES = 8_000
 
+_LEAST_FREE_BYTES = 256 * 1024
+FULL = (errno.ENOSPC, errno.EDQUOT)
+
 
 @dataclass(frozen=True)
 class Shell:
+    """Runs a command in bash for at most `seconds`. It fails if any part of the command fails."""
+
     launcher: Launcher
     cancel_scope: CancelScope
     seconds: float
@@ -37,12 +42,8 @@ class Shell:
         return CheckRun(command=command, exit_code=ran.exit_code, output=output)
 
 
-_LEAST_FREE_BYTES = 256 * 1024
-FULL = (errno.ENOSPC, errno.EDQUOT)
-
-
 def require_space(folder: Path) -> None:
-    """For after something has failed in `folder`, with its output in the temporary one."""
+    """Raise `OSError` if `folder` or the temporary folder is full, which may explain a failure."""
     for each in (folder, Path(tempfile.gettempdir())):
         with suppress(FileNotFoundError):
             usage = shutil.disk_usage(each)

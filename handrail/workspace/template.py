@@ -1,7 +1,7 @@
 """The git folder that each clone starts from, so that it behaves as the user's checkout does.
 
-It reads the repository's objects and has no way back to it. A worktree would share its refs and its
-stash with the checkout.
+It reads the repository's objects, and cannot write to the repository. A git worktree would not do,
+as it shares its refs and its stash with the checkout.
 """
 
 import os
@@ -14,7 +14,7 @@ from typing import Self
 
 from handrail.workspace import lfs, settings
 from handrail.workspace.checkout import Checkout, Sparse
-from handrail.workspace.git import SUBMODULE, GitError, git, items
+from handrail.workspace.git import SUBMODULE, GitError, git
 from handrail.workspace.repository import Repository
 from handrail.workspace.settings import Config
 
@@ -33,17 +33,19 @@ _FOR_AGENTS = {
 
 @dataclass(frozen=True)
 class Template:
+    """A git folder to copy for each clone, with the templates of its submodules."""
+
     gitdir: Path
     for_agents: Config = field(default_factory=dict)
-    """What the `.git` within a clone has beside."""
+    """Extra settings for the `.git` inside a clone, which is the one that agents use."""
     sparse: Sparse | None = None
     has_filters: bool = False
     submodules: dict[str, "Template | None"] = field(default_factory=dict)
-    """By path. None for one that the user has not checked out."""
+    """The templates by path. The value is None if the user has not checked the submodule out."""
 
     @classmethod
     def make(cls, gitdir: Path, repository: Repository, writes: Sequence[str] = ()) -> Self:
-        """A sparse checkout is widened by the `writes`."""
+        """Make the template in `gitdir`. A sparse checkout is widened to cover `writes`."""
         init = ("init", "--bare", "--template=", f"--object-format={repository.hashing()}", gitdir)
         git(gitdir.parent, *init, env={"GIT_DEFAULT_REF_FORMAT": "files"})
         (gitdir / "objects/info/alternates").write_text(f"{repository.own('objects')}\n")
@@ -75,35 +77,34 @@ class Template:
         return cls(gitdir, for_agents, sparse, bool(filters), submodules)
 
     def renew_agents_git(self, checkout: Checkout, commit: str, as_set_up: Path) -> None:
-        """From `as_set_up`, if that exists. Of the old one, only fetched submodules stay."""
-        theirs = checkout.path / ".git"
-        if theirs.is_symlink() or theirs.is_file():
-            theirs.unlink()
-        for entry in theirs.iterdir() if theirs.is_dir() else ():
+        """Replace the clone's `.git`, from `as_set_up` if that exists. Fetched submodules stay."""
+        dot_git = checkout.path / ".git"
+        if dot_git.is_symlink() or dot_git.is_file():
+            dot_git.unlink()
+        for entry in dot_git.iterdir() if dot_git.is_dir() else ():
             if entry.is_symlink() or not entry.is_dir():
                 entry.unlink()
             elif entry.name != "modules":
                 shutil.rmtree(entry)
         if as_set_up.exists():
-            shutil.copytree(as_set_up, theirs, symlinks=True, dirs_exist_ok=True)
+            shutil.copytree(as_set_up, dot_git, symlinks=True, dirs_exist_ok=True)
         else:
-            shutil.copytree(self.gitdir, theirs, dirs_exist_ok=True)
-            settings.configure(theirs, self.for_agents)
+            shutil.copytree(self.gitdir, dot_git, dirs_exist_ok=True)
+            settings.configure(dot_git, self.for_agents)
             # Git LFS finds the user's content only beside objects that are named here directly.
-            with (theirs / "objects/info/alternates").open("a") as alternates:
+            with (dot_git / "objects/info/alternates").open("a") as alternates:
                 alternates.write(f"{checkout.gitdir / 'objects'}\n")
-        (theirs / "HEAD").write_text(f"{commit}\n")
+        (dot_git / "HEAD").write_text(f"{commit}\n")
         for name in ("index", "info/exclude", *["info/sparse-checkout"] * bool(self.sparse)):
-            shutil.copy2(checkout.gitdir / name, theirs / name)
+            shutil.copy2(checkout.gitdir / name, dot_git / name)
 
 
 def submodules_in(folder: Path, source: str) -> Iterator[tuple[str, str, str]]:
-    """The name, path and URL of each, from a `--blob=` or a `--file=`."""
+    """Yield the name, path and URL of each submodule in a `--blob=` or a `--file=`."""
     try:
-        listed = git(folder, "config", "--list", "-z", source)
+        config = settings.config_of(folder, source)
     except GitError:
         return
-    config = dict(os.fsdecode(item).partition("\n")[::2] for item in items(listed))
     for key, path in config.items():
         if key.startswith("submodule.") and key.endswith(".path"):
             name = key.removeprefix("submodule.").removesuffix(".path")
@@ -111,7 +112,7 @@ def submodules_in(folder: Path, source: str) -> Iterator[tuple[str, str, str]]:
 
 
 def _resolved(url: str, config: Config) -> str:
-    """A clone has no remote for a relative URL to start from."""
+    """Resolve a relative URL against the user's origin, since a clone has no remote."""
     if not (url.startswith(("./", "../")) and (origin := config.get("remote.origin.url"))):
         return url
     start, slashes, rest = origin.rpartition("//" if "://" in origin else ":")
@@ -119,7 +120,7 @@ def _resolved(url: str, config: Config) -> str:
 
 
 def _promisors(config: Config) -> Iterator[tuple[str, str]]:
-    """In a partial clone, an agent's git fetches what is missing as the user's does."""
+    """Yield the settings with which an agent's git fetches what a partial clone lacks."""
     for name in config:
         if name.endswith(".promisor") and settings.is_on(config, name):
             remote = name.removesuffix(".promisor")

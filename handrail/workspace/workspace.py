@@ -1,4 +1,4 @@
-"""A run's git workspace while it is being driven."""
+"""The git workspace of a running session, and the saving of edits that did not land."""
 
 import shutil
 from collections.abc import Iterator, Sequence
@@ -20,11 +20,14 @@ from handrail.workspace.shell import Shell
 from handrail.workspace.template import Template
 
 ORIGIN = "origin"
-"""In a driver's home: a file that holds the path of the repository."""
+"""The name of the file in a driver's home that holds the path of the repository."""
+
+_UNSAVED = "Edits that turn {} left in its clone"
+_UNLANDED = "Work of turn {} that did not land"
 
 
 class GitWorkspace:
-    """Its clones are disposable: the store and the branch hold all that a resume needs."""
+    """A run's repository and clones. A resume needs no clone: only the store and the branch."""
 
     def __init__(
         self,
@@ -52,35 +55,41 @@ class GitWorkspace:
     def check(
         self, command: str, commit: str, change: Change | None = None, is_exact: bool = False
     ) -> CheckRun:
+        """Run a command in a clean clone. If the work broke the setup, return that failure."""
         try:
             with self.for_checks.at(commit, change, is_exact) as clone:
                 return self.shell.run(command, clone.path)
         except SetupFailed as failed:
-            if not failed.is_due_to_the_work:
+            if not failed.is_caused_by_edits:
                 raise
             output = f"[this is the workspace's setup, in a new clone]\n{failed.ran.output}"
             return failed.ran.model_copy(update={"output": output})
 
     def is_users(self, file: Path, writes: Sequence[str]) -> bool:
-        """Whether a write to it is one that was meant for a clone."""
+        """Return whether the file is the user's, so that a write to it was meant for a clone."""
         return not file.is_relative_to(self._home) and self.repository.is_users(file, writes)
 
     def put_first_on_path(self, roots: Sequence[str]) -> None:
-        """These folders of a clone, for Python."""
+        """Put these folders of each clone first on `PYTHONPATH`."""
         launcher = self.shell.launcher
         both = sorted({*launcher.import_roots, *roots})
         self.shell = replace(self.shell, launcher=replace(launcher, import_roots=both))
 
     def under(self, shell: Shell) -> Self:
-        """The same clones, with their setup and checks run by this shell."""
-        twin = copy(self)
-        twin.shell = shell
-        twin.for_agents = self.for_agents.set_up_by(twin._set_up)
-        twin.for_checks = self.for_checks.set_up_by(twin._set_up)
-        return twin
+        """Return a workspace that shares these clones, and runs setups and checks in `shell`."""
+        other = copy(self)
+        other.shell = shell
+        other.for_agents = self.for_agents.set_up_by(other._set_up)
+        other.for_checks = self.for_checks.set_up_by(other._set_up)
+        return other
 
     def keep_unlanded(self, view: StateView) -> None:
-        keep_unlanded(view, self.trees, self.repository)
+        """Save under refs the recorded edits that did not land. Call it when the session ends."""
+        unlanded = {_UNLANDED.format(each.lease_id): each for each in _unlanded_receipts(view)}
+        for subject in self.repository.kept().values() if unlanded else ():
+            unlanded.pop(subject, None)
+        for receipt in unlanded.values():
+            keep_receipt(receipt, self.trees, self.repository)
 
     def _set_up(self, clone: Clone) -> None:
         copy_into(clone.path, self._to_copy)
@@ -91,32 +100,28 @@ class GitWorkspace:
 
     def _sandbox(self, db: Address | None) -> Sandbox:
         repository = self.repository
-        spared = {
+        read_only = {
             self._home: "the run's clones",
             repository.checkout.resolve(): "your checkout",
             repository.own("objects").parent.resolve(): "your repository",
         }
         if isinstance(db, Path):
             beside = (db.with_name(db.name + end) for end in ("", "-wal", "-shm", "-journal"))
-            spared |= dict.fromkeys(beside, "the run's database")
+            read_only |= dict.fromkeys(beside, "the run's database")
         for path in self.settings.writable:
-            for place, name in spared.items():
+            for place, name in read_only.items():
                 if path.is_relative_to(place) or place.is_relative_to(path):
                     raise InputError(
                         f"the workspace's writable path {path} overlaps {name}, {place}, which "
-                        "no agent may write to; name a path beside that"
+                        "no agent may write to; name a path outside it"
                     )
             if not path.exists():
                 path.mkdir(parents=True)
-        return Sandbox.with_caches(self._home, [*spared], self.settings.writable)
-
-
-_UNSAVED = "Edits that turn {} left in its clone"
-_UNLANDED = "Work of turn {} that did not land"
+        return Sandbox.with_caches(self._home, [*read_only], self.settings.writable)
 
 
 def keep_unsaved(clone: Clone, repository: Repository) -> None:
-    """What is in the clone and in no receipt: its turn failed, strayed or was cut short."""
+    """Save under a ref the edits of a turn that failed, left its `writes` or was cancelled."""
     if turn := clone.unsaved_turn():
         if tree := clone.snapshot():
             subject = _UNSAVED.format(turn.lease_id)
@@ -125,23 +130,15 @@ def keep_unsaved(clone: Clone, repository: Repository) -> None:
         clone.end_turn()
 
 
-def keep_unlanded(view: StateView, trees: Trees, repository: Repository) -> None:
-    """What is in a receipt. Only once the driving ends is it known what has not landed."""
-    unlanded = {_UNLANDED.format(each.lease_id): each for each in _unlanded(view)}
-    for subject in repository.kept().values() if unlanded else ():
-        unlanded.pop(subject, None)
-    for receipt in unlanded.values():
-        keep_receipt(receipt, trees, repository)
-
-
 def keep_receipt(receipt: Receipt, trees: Trees, repository: Repository) -> None:
+    """Save the receipt's edits as a commit under a ref."""
     change = receipt.change
     if change and (tree := trees.tree(change.base, change)) and tree != change.base:
         commit = trees.commit(tree, change.base, _UNLANDED.format(receipt.lease_id), receipt.role)
         repository.keep(trees.gitdir, commit, receipt.lease_id, tree)
 
 
-def _unlanded(view: StateView) -> Iterator[Receipt]:
+def _unlanded_receipts(view: StateView) -> Iterator[Receipt]:
     for index, stored in enumerate(view.state["arrivals"]):
         if not stored.get("change", {}).get("files"):
             continue
@@ -149,7 +146,7 @@ def _unlanded(view: StateView) -> Iterator[Receipt]:
         progress = view.progress(receipt.task_id)
         if index == progress.edits:
             is_unlanded = progress.status not in PASSED
-        else:  # the edits of any other return were carried on, unless they no longer applied
+        else:  # earlier edits went into the next turn, unless they did not apply there
             latest = view.edits(receipt.task_id)
             is_carried = latest and {*stored["change"]["files"]} <= {*latest.files}
             is_unlanded = isinstance(receipt.returned, Done) or not is_carried

@@ -103,13 +103,13 @@ def test_checks_that_can_start_are_let_through_and_none_is_run(repo, tmp_path):
 
 @pytest.mark.parametrize(
     ("check", "setup"),
-    [("./new/tool", None), ("tool", None), ("tools/tool", "test ! -e new || cp -r new tools")],
+    [("./new/tool", None), ("tool", None), ("tools/tool", "sh run.sh")],
 )
 def test_a_checks_program_may_come_from_a_tasks_work(check, setup, repo, monkeypatch):
     monkeypatch.setenv("PATH", f"{os.environ['PATH']}:new")
-    agent = ["sh", "-c", "mkdir new; echo true > new/tool; chmod +x new/tool"]
-    crew = team(agent, workspace=repo(FILES).workspace(setup=setup))
-    assert crew.run(goal(Task(id="t", writes="new", check=check))).status == "done"
+    work = "mkdir new; echo true > new/tool; chmod +x new/tool; echo cp -r new tools > run.sh"
+    crew = team(["sh", "-c", work], workspace=repo(FILES).workspace(setup=setup))
+    assert crew.run(goal(Task(id="t", writes=["new", "run.sh"], check=check))).status == "done"
 
 
 def test_with_setup_a_check_has_its_ignored_file(repo):
@@ -162,7 +162,7 @@ def reprice(turn):
     write(turn.workdir, {"src/shop/__init__.py": "price = 2"})
 
 
-def test_a_check_tests_the_lanes_code_and_not_what_is_installed(installed):
+def test_a_check_tests_the_clones_code_and_not_what_is_installed(installed):
     """F5."""
     crew = team(reprice, workspace=installed.workspace())
     result = crew.run(goal(Task(id="t", writes="src", check="python check.py")))
@@ -189,16 +189,24 @@ def in_another_environment(repo, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "check", ["timeout 60 {env}/bin/python check.py", "sh named.sh", "sh hidden.sh"]
+    "check",
+    [
+        "timeout 60 {env}/bin/python check.py",
+        "sh named.sh",
+        "sh hidden.sh",
+        'test "$(sh hidden.sh > /dev/null && echo ok)" = ok',
+    ],
 )
-def test_a_check_that_hides_its_interpreter_tests_the_lanes_code_too(check, in_another_environment):
+def test_a_check_that_hides_its_interpreter_tests_the_clones_code_too(
+    check, in_another_environment
+):
     """F5."""
     project, env = in_another_environment
     task = Task(id="t", writes="src", check=check.format(env=env))
     assert team(reprice, workspace=project.workspace()).run(goal(task)).status == "done"
 
 
-def test_so_does_it_in_a_project_with_no_src_folder(repo, tmp_path):
+def test_a_hidden_interpreter_tests_the_clones_code_with_no_src_folder(repo, tmp_path):
     venv.create(env := tmp_path / "env", symlinks=True)
     hidden = f"python=$(echo {tmp_path}/env/b?n/python); $python tests/check.py"
     files = {"shop.py": "price = 1", "tests/check.py": "import shop; exit(shop.price != 1)"}
