@@ -29,17 +29,7 @@ from handrail.workspace.repository import Repository
 from handrail.workspace.workspace import ORIGIN, keep_receipt, keep_unsaved
 
 _NOTE_SUFFIX = ".driver"
-_NOTED_FIELDS = {
-    "kind",
-    "lease_id",
-    "task_id",
-    "role",
-    "change",
-    "base",
-    "head",
-    "refusal",
-    "culprit",
-}
+_FIELDS = {"kind", "lease_id", "task_id", "role", "change", "base", "head", "refusal", "culprit"}
 
 
 class CleanedUp(NamedTuple):
@@ -98,12 +88,9 @@ def leaving_a_note(store: Store, driver: Driver, repo: Path | None) -> Iterator[
 
     def add_record(finished: Finished) -> None:
         if not isinstance(finished, Receipt):
-            add(finished.model_dump(mode="json", include=_NOTED_FIELDS))
+            add(finished.model_dump(mode="json", include=_FIELDS))
         elif finished.change and finished.change.files and not finished.check:
-            add(
-                finished.model_dump(mode="json", include=_NOTED_FIELDS)
-                | {"returned": {"kind": "done"}}
-            )
+            add(finished.model_dump(mode="json", include=_FIELDS) | {"returned": {"kind": "done"}})
 
     with ExitStack() as held:
         with suppress(OSError):  # a run that makes no clone needs no temporary folder

@@ -44,10 +44,7 @@ class Location:
         self.remember_keys()  # a goal is searched for keys before its session starts
 
     def remember_keys(self) -> None:
-        """Register the keys in `.env` files as secrets, since a check may load and print them.
-
-        Each session calls this again, because the files may have changed.
-        """
+        """Read the `.env` files afresh for keys to hide, since a check may print them."""
         if self.repo:
             remember_files(_env_files(self.repo))
         if any(self.folder.glob(".env*")) and self.folder != self.repo:
@@ -109,10 +106,7 @@ class ContextBuilder:
         is_new: bool,
         roles: Iterable[str],
     ) -> RunContext:
-        """Run the preflight, and return the context for the `roles` that run in this process.
-
-        Raises `InputError` if the team or the workspace cannot work.
-        """
+        """Return the context for the `roles` that run here, or raise `InputError`."""
         run_id, roster, folder = self.driver.run_id, self.roster, self.location.folder
         self.location.remember_keys()
         notices = cleanup.clean_up_dead_drivers(self.store, run_id, but=self.driver)

@@ -191,7 +191,7 @@ def _with_scripts(check: str, clone: Path) -> str:
     def with_text(command: re.Match[str]) -> str:
         words = [] if _NOT_PYTHON.match(command[0]) else re.findall(r"[\w./-]+", command[0])
         names = ["Makefile" if word == "make" else word for word in words]
-        files = [clone / folder / name for folder in (".", *_folders(check)) for name in names]
+        files = [clone / folder / name for folder in [Path(), *_folders(check)] for name in names]
         scripts = [f for f in files if f.suffix in ("", ".sh") and f.is_relative_to(clone)]
         return "\n".join([command[0], *map(_script_text, scripts)])
 

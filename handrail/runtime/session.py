@@ -100,10 +100,7 @@ class Session:
                 self._journal.clock(self._seconds())
 
     def prepare(self, goal: Goal, limits: Limits, opened: Opened | None, *, is_new: bool) -> None:
-        """Build the run's context. `opened` is given if the run has begun before.
-
-        Raises `InputError` if the team or the workspace cannot work.
-        """
+        """Build the context, or raise `InputError`. `opened` is given if the run has begun."""
         if repo := self._location.repo:
             for cleaned in cleanup.clean_up_by_notes(repo):
                 _log.warning("%s", cleaned)
@@ -335,9 +332,8 @@ class Session:
         return round(self._seconds_before + self._pool.now() - self._since, 3)
 
     def _seconds_left(self, limits: Limits) -> float:
-        return min(
-            limits.max_seconds - self._seconds(), self._stops.grace_left(limits.grace_seconds)
-        )
+        grace_left = self._stops.grace_left(limits.grace_seconds)
+        return min(limits.max_seconds - self._seconds(), grace_left)
 
 
 class _StopRequests:

@@ -173,10 +173,8 @@ def _with_edits(
     except (GitError, TooLarge, FileNotFoundError) as error:
         return job.receipt(Failed(f"its work cannot be read: {error}"))
     if job.lease.task_id == GOAL and change.forbidden:  # like a reviewer's, they never land
-        reason = (
-            f"the coordinator changes no file, so its edits of {change.forbidden[0]} are dropped"
-        )
-        receipt = receipt.model_copy(update={"refusals": [*receipt.refusals, reason]})
+        text = f"the coordinator changes no file, so its edits of {change.forbidden[0]} are dropped"
+        receipt = receipt.model_copy(update={"refusals": [*receipt.refusals, text]})
         change = change.model_copy(update={"files": [], "forbidden": []})
     for key, name in job.context.secrets.all_in("\n".join(_added_text(clone, change))).items():
         if not clone.holds(base, key):  # a key that is already committed may be written again

@@ -185,7 +185,6 @@ def filtered_paths(checkout: Checkout, edits: list[Edit]) -> set[bytes]:
 
 
 def _binary_paths(checkout: Checkout, edits: list[Edit]) -> set[bytes]:
-    """Return the edited paths that git takes for binary files."""
     counted = items(_diff(checkout, edits, "--numstat", "-z"))
     return {item.removeprefix(b"-\t-\t") for item in counted if item.startswith(b"-")}
 

@@ -309,10 +309,7 @@ class SetupOutput:
         return [patch for path, patch in self.patches.items() if path not in written]
 
     def restore(self, is_thorough: bool) -> bool:
-        """Remove files added to the setup's output. Return False if anything else has changed.
-
-        It looks inside folders only if `is_thorough` is set.
-        """
+        """Undo additions, also in folders if `is_thorough`. Return False after other changes."""
         tops = [path for path in self.tops if is_thorough or not path.endswith(b"/")]
         now = stamps(self._checkout.path, tops)
         before = self.stamps if is_thorough else {path: self.stamps.get(path, ()) for path in tops}

@@ -51,10 +51,7 @@ def land(workspace: GitWorkspace | None, view: StateView, lease: Lease, roster: 
 
 
 def _was_idle(workspace: GitWorkspace, view: StateView, task: Task) -> bool:
-    """Return whether a task that made no edits has nothing to show for its turn.
-
-    It does have something if its check was red at the start and is green now.
-    """
+    """Return whether a task with no edits shows nothing, not even a check that has turned green."""
     assert view.opened and view.opened.head
     if task.id == GOAL or not task.writes or _have_parts_landed(view, task.id):
         return False
