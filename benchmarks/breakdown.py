@@ -11,6 +11,7 @@ from unittest import mock
 from benchmarks.work import new_db, tasks_run
 from handrail.engine import driver
 from handrail.graph import wiring
+from handrail.graph.replay import wire_for_long_runs
 from handrail.runtime import session
 from handrail.store.saver import Saver
 
@@ -31,7 +32,7 @@ def breakdown() -> dict[str, float]:
         return call
 
     def timed_wire(*arguments: Any) -> wiring.TeamGraph:
-        graph = wiring.wire(*arguments)
+        graph = wire_for_long_runs(*arguments)
         for name, node in graph.nodes.items():
             if hasattr(node.runnable, "func"):
                 node.runnable.func = timed("nodes", node.runnable.func)
@@ -43,7 +44,7 @@ def breakdown() -> dict[str, float]:
         return graph
 
     with ExitStack() as patches, new_db() as db:
-        patches.enter_context(mock.patch.object(driver, "wire", timed_wire))
+        patches.enter_context(mock.patch.object(driver, "wire_for_long_runs", timed_wire))
         for part, owner, name in (
             ("jobs", session, "outcome_of"),
             ("checkpoints", Saver, "put"),

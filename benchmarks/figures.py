@@ -46,8 +46,8 @@ def targets(figures: Figures) -> Iterator[Target]:
     for many, few in (("10,000 tasks", "100 tasks"), ("1,000 handoffs", "100 handoffs")):
         ratios = over(*(growth[f"{size.replace(',', '')} ms"] for size in (many, few)))
         yield Target(f"CPU a turn at {many} over that at 100", ratios, 1.5)
-    dearest = max((growth[name] for name in growth if name.endswith("kb")), key=median)
-    yield Target("KB stored a turn, in the run where it is most", dearest, 10, 1)
+    largest_charge = max((growth[name] for name in growth if name.endswith("kb")), key=median)
+    yield Target("KB stored a turn, in the run where it is most", largest_charge, 10, 1)
     yield Target("Peak MB at 10,000 tasks", growth["10000 tasks peak mb"], 400, 0)
     for kind, samples in figures["width"].items():
         yield Target(f"Percent busy, 256 lanes, {kind}", samples, 90, 1, is_floor=True)

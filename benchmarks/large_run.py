@@ -60,7 +60,7 @@ def _round(folder: Path) -> dict[str, float]:
         "import langgraph": _seconds_of(folder, "-c", "import langgraph.graph"),
         "status": _seconds_of(folder, "-m", "handrail", "status", _RUN),
         "import for status": _seconds_of(folder, "-c", "import handrail.cli.reading"),
-        "import for resume": _seconds_of(folder, "-c", "import handrail.cli.driving"),
+        "import for resume": _seconds_of(folder, "-c", "import handrail.cli.running"),
         "state": apart(_to_read, folder / _DB, -1),
         "jump": apart(_to_read, folder / _DB, TASKS),
         "spec": apart(_to_load, folder / "spec.json"),

@@ -146,5 +146,5 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
-def plural(count: int, noun: str) -> str:
+def plural(count: float, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -106,19 +106,19 @@ class Secrets:
         """Return the keys that are in the text, each with its name."""
         return {key: name for key, name in self._names.items() if key in text}
 
-    def hidden_in(self, value: Any) -> Any:
+    def redact(self, value: Any) -> Any:
         """Return the JSON value, with `[NAME]` in place of each key."""
         if isinstance(value, dict):
-            return {self.hidden_in(name): self.hidden_in(item) for name, item in value.items()}
+            return {self.redact(name): self.redact(item) for name, item in value.items()}
         if isinstance(value, list):
-            return [self.hidden_in(item) for item in value]
+            return [self.redact(item) for item in value]
         for key, name in self._names.items() if isinstance(value, str) else ():
             value = value.replace(key, f"[{name}]")
         return value
 
     def hidden_so_far(self, text: str) -> tuple[str, str]:
         """Split unfinished text into a safe part to show, and a tail that may begin a key."""
-        text = self.hidden_in(text)
+        text = self.redact(text)
         starts = (key[:end] for key in self._names for end in range(1, len(key)))
         safe = len(text) - max(map(len, filter(text.endswith, starts)), default=0)
         return text[:safe], text[safe:]

@@ -42,11 +42,11 @@ def span(name: str, attributes: Attributes) -> Iterator[Callable[[Attributes], N
 
 
 def current() -> object:
-    """Return the trace context, to pass to `carry_on` in another thread."""
+    """Return the trace context, to pass to `attach` in another thread."""
     return sys.modules["opentelemetry.context"].get_current() if is_on() else None
 
 
-def carry_on(context: object) -> None:
+def attach(context: object) -> None:
     """Make `context` the parent of all later spans in this thread or task."""
     if context is not None:
         sys.modules["opentelemetry.context"].attach(context)

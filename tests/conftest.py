@@ -42,7 +42,7 @@ def replayed(request, monkeypatch):
 
     def go_and_replay(drive, visit, loop, **settings):
         result = go(drive, visit, loop, **settings)
-        with drive.place.open() as store:
+        with drive.store_ref.open() as store:
             playback = Playback(recording_of(store, drive.run_id))
         assert to_the_end(playback, partial(wire, drive.roster)) == result
         return result

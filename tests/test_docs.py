@@ -11,6 +11,7 @@ import pytest
 
 from handrail import Failed, Task, Workspace
 from handrail.cli.commands import app
+from handrail.models import RunReason
 from handrail.spec import load_spec
 from handrail.testing import Recorded
 from tests.kit import goal, team, write
@@ -46,7 +47,7 @@ def shell(script):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_no_example_is_left_out(page):
-    kinds = {kind for kind, code in blocks(page) if "─►" not in code}
+    kinds = {kind for kind, code in blocks(page) if "─►" not in code and kind != "mermaid"}
     assert kinds - RUN_HERE == ({"sh"} if page.stem in SHELL_RUN_BY else set())
 
 
@@ -121,9 +122,27 @@ def test_links_lead_somewhere(page):
         target = page.parent / (file or page.name)
         assert target.exists()
         headings = re.findall(r"^#+ (.*)", target.read_text(), re.M) if anchor else []
-        assert anchor in ["", *(heading.lower().replace(" ", "-") for heading in headings)]
+        assert anchor in [
+            "",
+            *(heading.lower().replace(" ", "-").replace("'", "") for heading in headings),
+        ]
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.stem)
 def test_example_programs(path):
     assert runpy.run_path(path)["result"].status == "done"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_source_files_that_are_named_exist(page):
+    packages = "|".join(path.parent.name for path in ROOT.glob("handrail/*/__init__.py"))
+    for name in re.findall(rf"`(?:handrail/)?((?:{packages})/[\w/]*(?:\.py)?)`", page.read_text()):
+        assert (ROOT / "handrail" / name).exists()
+
+
+def test_every_ledger_code_is_listed():
+    source = "".join(path.read_text() for path in ROOT.glob("handrail/**/*.py"))
+    codes = set(re.findall(r'\b(?:Reason|_always)\(\s*"(\w+)"', source)) - {*RunReason}
+    listed = (ROOT / "docs/replay.md").read_text().partition("## Ledger codes")[2]
+    assert len(codes) > 50
+    assert codes - set(re.findall(r"`(\w+)`", listed.partition("\n## ")[0])) == set()

@@ -21,7 +21,7 @@ from langchain_core.tools import BaseTool, tool
 from handrail.agents import prompts
 from handrail.agents.file_tools import FileAction, file_actions, file_tool
 from handrail.agents.graphs import RepairLoop, repair_loop, run_graph
-from handrail.agents.replies import MAX_REPAIRS, BadReply, clipped
+from handrail.agents.replies import MAX_REPAIRS, BadReply, truncated
 from handrail.agents.team_tools import (
     TURN_CONTEXT,
     TeamTools,
@@ -30,7 +30,7 @@ from handrail.agents.team_tools import (
     current_turn_context,
 )
 from handrail.agents.turn import Turn
-from handrail.calls import NO_PRICE, mending_cuts, tariff_for, was_cut_off
+from handrail.calls import NO_PRICE, handling_cut_off, tariff_for, was_cut_off
 from handrail.errors import InputError
 from handrail.models import Done, Limits, Return, Role
 from handrail.models.values import as_text
@@ -92,13 +92,13 @@ class TurnMiddleware(AgentMiddleware):
     def wrap_model_call(
         self, request: ModelRequest, handler: Callable[[ModelRequest], ModelResponse]
     ) -> ModelResponse:
-        with mending_cuts():
+        with handling_cut_off():
             return handler(self._add_turn(request))
 
     async def awrap_model_call(
         self, request: ModelRequest, handler: Callable[[ModelRequest], Awaitable[ModelResponse]]
     ) -> ModelResponse:
-        with mending_cuts():
+        with handling_cut_off():
             return await handler(self._add_turn(request))
 
     @hook_config(can_jump_to=["model", "end"])
@@ -133,7 +133,7 @@ class TurnMiddleware(AgentMiddleware):
             if call["name"] in self._own_tools
         ]
         context = current_turn_context()
-        context.final_return = context.team_tools.final_return([*map(clipped, evidence)])
+        context.final_return = context.team_tools.final_return([*map(truncated, evidence)])
         return {"jump_to": "end"} if context.final_return else None
 
     def _add_turn(self, request: ModelRequest) -> ModelRequest:

@@ -117,7 +117,7 @@ def _envelope(turn: Turn) -> Json:
     }
 
 
-def _parse_streams(ran: process.Ran) -> ParsedOutput:
+def _parse_streams(ran: process.CommandResult) -> ParsedOutput:
     """Parse stdout. If it states no return, a failure or a rejection on stderr counts too."""
     if (parsed := parse_output(ran.stdout)).stated:
         return parsed
@@ -126,7 +126,7 @@ def _parse_streams(ran: process.Ran) -> ParsedOutput:
     return ParsedOutput([*filter(is_negative, logged.stated)], parsed.quoted, has_rejection)
 
 
-def _stated_return(parsed: ParsedOutput, ran: process.Ran, turn: Turn) -> Return | None:
+def _stated_return(parsed: ParsedOutput, ran: process.CommandResult, turn: Turn) -> Return | None:
     """Choose among the stated returns: a failure or a rejection wins, and otherwise the last."""
     if not parsed.stated:
         return None
@@ -172,7 +172,7 @@ def _validate(stated: Json) -> Return:
         return Failed(str(BadReply(f"the command's return is not valid: {explain(error)}", stated)))
 
 
-def _implied_return(parsed: ParsedOutput, ran: process.Ran, role: Role) -> Return:
+def _implied_return(parsed: ParsedOutput, ran: process.CommandResult, role: Role) -> Return:
     """Make a return from the exit code and the output of a command that stated none."""
     if ran.is_cut:
         return Failed(f"the command printed more than {MAX_OUTPUT_BYTES:,} bytes")
@@ -198,7 +198,7 @@ def _implied_return(parsed: ParsedOutput, ran: process.Ran, role: Role) -> Retur
 
 def _tail(text: str) -> str:
     """Return the end of `text`. Secrets are hidden first, as half of one would be missed."""
-    return str(Secrets().hidden_in(text.strip()))[-_ERROR_CHARACTERS:]
+    return str(Secrets().redact(text.strip()))[-_ERROR_CHARACTERS:]
 
 
 def _require_known_placeholders(role_id: str, arguments: list[str]) -> None:

@@ -16,8 +16,7 @@ from handrail.agents.replies import INTERRUPTED, BadReply, is_interrupted
 from handrail.agents.turn import Turn
 from handrail.calls import Meter, TurnFailed
 from handrail.models import Done, Failed, Return
-from handrail.process import ProcessTracker
-from handrail.process.stray_writes import WriteGuard
+from handrail.process import ProcessTracker, WriteGuard
 from handrail.secrets import Secrets
 from handrail.threads import CancelScope, OutOfTime, Stopped, background_loop, spawn
 
@@ -58,7 +57,7 @@ class FunctionAgent:
     def __call__(self, turn: Turn, cancel_scope: CancelScope) -> Return:
         meter = Meter(turn.account, turn.role.model_copy(update=self._role_defaults))
         tracker = ProcessTracker(turn.launcher.mark, turn.launcher.sandbox, turn.workdir)
-        guard, trace = WriteGuard(turn.is_users), tracing.current()
+        guard, trace = WriteGuard(turn.is_user_file), tracing.current()
 
         def enter_turn() -> None:
             _turn.set(turn)
@@ -66,7 +65,7 @@ class FunctionAgent:
             tracker.switch_on()
             guard.switch_on()
             live_output.switch_on(turn.launcher.show)
-            tracing.carry_on(trace)
+            tracing.attach(trace)
 
         try:
             value = cancel_scope.wait_for(spawn(lambda: self._call(turn, enter_turn)))
@@ -83,7 +82,7 @@ class FunctionAgent:
             raise
         guard.is_over = tracker.is_over = True
         if meter.failure:  # the agent may have caught it, and returned an apology
-            turn.ran_out.set()
+            turn.hit_limit.set()
             return failure(meter.failure, turn)
         if is_interrupted(value):
             return Failed(INTERRUPTED)
@@ -109,7 +108,7 @@ def failure(error: BaseException, turn: Turn) -> Failed:
     """Return a `Failed` that says where the user's code raised, and log the whole traceback."""
     if _log.isEnabledFor(logging.INFO):
         trace = "".join(traceback.format_exception(error))
-        _log.info("an agent raised:\n%s", Secrets([turn.role.agent]).hidden_in(trace))
+        _log.info("an agent raised:\n%s", Secrets([turn.role.agent]).redact(trace))
     if isinstance(error, TurnFailed | BadReply):
         return Failed(str(error))
     if isinstance(error, ContextOverflowError) and turn.role.lane == "reviewer":

@@ -17,11 +17,11 @@ from handrail.agents.replies import (
     MAX_REPAIRS,
     PLAN_FORMAT,
     BadReply,
-    conforming,
     is_interrupted,
     parse_plan,
     parse_verdict,
     text_of,
+    validate_output,
 )
 from handrail.agents.turn import Turn
 from handrail.calls import TurnFailed
@@ -159,7 +159,7 @@ def _parse_return(turn: Turn, inputs: Any, output: Any) -> Return:
         problem = f"there are no tasks yet. Delegate some, or reply with JSON: {PLAN_FORMAT}"
         raise BadReply(problem, answer)
     if turn.lease.stage == Stage.WORK:
-        conforming(turn.role, answer)  # checked here, where the graph can still repair it
+        validate_output(turn.role, answer)  # checked here, where the graph can still repair it
     updates = output.get("shared") if isinstance(output, dict) else None
     return Done(answer, shared=updates or {})
 

@@ -33,10 +33,10 @@ def describe_error(error: ValueError) -> str:
     return explain(error) if isinstance(error, ValidationError) else str(error)
 
 
-def clipped(text: str) -> str:
+def truncated(text: str) -> str:
     if len(text) <= MAX_KEPT_CHARACTERS:
         return text
-    text = Secrets().hidden_in(text)  # first, because half of a secret would not be recognized
+    text = Secrets().redact(text)  # first, because half of a secret would not be recognized
     left_out = max(len(text) - MAX_KEPT_CHARACTERS, 0)
     return f"{text[:MAX_KEPT_CHARACTERS]}\n[{left_out:,} characters left out]"
 
@@ -62,7 +62,7 @@ def text_of(reply: BaseMessage) -> str:
     return str(reply.text)
 
 
-def conforming(role: Role, output: Any) -> Any:
+def validate_output(role: Role, output: Any) -> Any:
     """Validate a value or JSON text against `role.output`, and return the form to store."""
     if role.output is None:
         return output

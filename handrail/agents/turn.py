@@ -12,8 +12,7 @@ from handrail.budget import Account, Reservation, Want
 from handrail.models import Contract, Handoff, Json, Lease, Message, Role, Stage, Usage
 from handrail.models.handoff import INBOX_SIZE, MAX_MESSAGE_BYTES
 from handrail.models.values import TooLarge, as_text, to_json_value
-from handrail.process import Launcher
-from handrail.process.stray_writes import IsUsers
+from handrail.process import IsUserFile, Launcher
 from handrail.state import Roster, StateView
 from handrail.state.frontier import Frontier
 from handrail.state.handoffs import handoff_for
@@ -47,12 +46,12 @@ class Turn:
     roster: Roster
     lease: Lease
     launcher: Launcher
-    is_users: IsUsers | None = None
-    ran_out: threading.Event = field(default_factory=threading.Event)
+    is_user_file: IsUserFile | None = None
+    hit_limit: threading.Event = field(default_factory=threading.Event)
     """Set if the limit on time or on model calls ended the turn."""
     outbox: list[Message] = field(default_factory=list)
     refusals: list[str] = field(default_factory=list)
-    glimpsed: Json = field(default_factory=dict)
+    shared_read: Json = field(default_factory=dict)
     """A summary of the shared keys that the agent read, for a replay to compare."""
     was_accessed: threading.Event = field(default_factory=threading.Event)
     """Set when the agent calls `current_turn`."""
@@ -69,7 +68,7 @@ class Turn:
     @cached_property
     def role(self) -> Role:
         """The role that is taking this turn."""
-        return self.roster.acting(self.lease.role, self.lease.task_id)
+        return self.roster.role_for(self.lease.role, self.lease.task_id)
 
     @property
     def contract(self) -> Contract:
@@ -91,7 +90,7 @@ class Turn:
         """The team's shared keys when the turn began. Update them with `Done(shared=...)`."""
         is_review = self.lease.stage == Stage.REVIEW
         values = {} if is_review else self.roster.shared.read(self.view.state["shared"])
-        self.glimpsed.update(summarize_shared(values))
+        self.shared_read.update(summarize_shared(values))
         return MappingProxyType(values)
 
     @cached_property

@@ -66,7 +66,7 @@ class Budget:
         self.spent = Usage()
         self.spent_on: defaultdict[str, Usage] = defaultdict(Usage)
         self.spent_by: defaultdict[str, Usage] = defaultdict(Usage)
-        self.dearest: defaultdict[str, Usage] = defaultdict(Usage)
+        self.largest_charge: defaultdict[str, Usage] = defaultdict(Usage)
         """Each role's largest charge."""
         self.held_elsewhere: list[Reserved] = []
         """What the turns of other processes hold."""
@@ -90,7 +90,7 @@ class Budget:
         self, payer: Payer, usage: Usage, basis: str, note: str, closes: tuple[int, Usage] | None
     ) -> None:
         """Record a charge. `closes` is the id and amount of the reservation that it settles."""
-        with self.journal.alone():
+        with self.journal.transaction():
             if closes and not self.journal.release(payer, closes[0]):
                 # It was already charged in full as abandoned, so only an overrun is left.
                 usage, note = usage.beyond(closes[1]), LATE_NOTE
@@ -153,8 +153,8 @@ class Budget:
         self._count(payer.task_id, payer.role, usage)
 
     def _count(self, task_id: str, role: str, usage: Usage) -> None:
-        self.dearest[role] = max(
-            self.dearest[role], usage, key=lambda each: (each.usd, each.tokens)
+        self.largest_charge[role] = max(
+            self.largest_charge[role], usage, key=lambda each: (each.usd, each.tokens)
         )
         self.spent += usage
         self.spent_on[task_id] += usage

@@ -7,7 +7,7 @@ from handrail.budget.budget import Budget
 from handrail.errors import StorageError
 from handrail.models import Limits, Usage
 from handrail.store import Payer, Store
-from handrail.store.workers import IN_FORCE, OrderStage
+from handrail.store.workers import ACTIVE_STAGES, OrderStage
 
 _POLL_SECONDS = 0.25
 
@@ -22,7 +22,7 @@ class SharedBudget(Budget):
 
     @contextmanager
     def up_to_date(self) -> Iterator[None]:
-        with self.changed, self.journal.alone():
+        with self.changed, self.journal.transaction():
             self._catch_up()
             ours = {payer.ticket for payer in self.accounts.values()}
             self.held_elsewhere = [
@@ -38,7 +38,7 @@ class SharedBudget(Budget):
             self.changed.wait(_POLL_SECONDS)
 
     def reserve(self, payer: Payer, usage: Usage) -> int:
-        self.require_order(payer.ticket, *IN_FORCE)
+        self.require_order(payer.ticket, *ACTIVE_STAGES)
         return super().reserve(payer, usage)
 
     def set_stuck(self, reservation: int, *, is_stuck: bool) -> None:

@@ -39,7 +39,7 @@ def current_meter() -> "Meter | None":
 
 
 @contextmanager
-def mending_cuts() -> Iterator[None]:
+def handling_cut_off() -> Iterator[None]:
     """Declare that the caller handles a reply that was cut off, so the turn need not fail."""
     token = _caller_handles_cut_off.set(True)
     try:

@@ -11,7 +11,7 @@ from pydantic import TypeAdapter
 from handrail.address import Address
 from handrail.cli.flags import DEFAULT_DB
 from handrail.cli.terminal import command_for, plain_console
-from handrail.engine.resume import give_answers
+from handrail.engine.resume import store_answers
 from handrail.errors import InputError, RunBusy, plural, printable
 from handrail.models import Question
 from handrail.models.handoff import approves
@@ -40,7 +40,7 @@ def show_questions(run_id: str, db: Address, *, as_json: bool) -> None:
 
 def answer(run_id: str, question_id: str, text: str, db: Address) -> None:
     with closing(Store(db, create=False)) as store:
-        [question] = give_answers(store, run_id, {question_id: text})
+        [question] = store_answers(store, run_id, {question_id: text})
         is_driven = store.drivers.is_driven(run_id)
         is_taken = is_driven or question_id not in saved_state(store, run_id).state["questions"]
         resume = command_for("resume", run_id, db, store.require_run(run_id).executor)
@@ -69,7 +69,7 @@ def stop(run_id: str, db: Address, *, at_once: bool) -> None:
             while store.drivers.is_driven(run_id) and store.drivers.of(run_id)[-1:] in (driver, []):
                 time.sleep(0.05)
         with suppress(RunBusy), store.drivers.lock(run_id):
-            if count := store.orders(run_id).call_off():
+            if count := store.orders(run_id).cancel_all():
                 console.print(f"Called off {plural(count, 'turn')} that workers still had.")
             for fault in clean_up_dead_drivers(store, run_id):
                 console.print(fault)

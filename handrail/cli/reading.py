@@ -19,14 +19,18 @@ from rich.text import Text
 from handrail.address import Address, PostgresUrl, address_of, beside
 from handrail.cli.flags import DEFAULT_DB
 from handrail.cli.terminal import next_commands, plain_console
-from handrail.collector import collector_paused
 from handrail.errors import InputError, unknown
 from handrail.models import Entry, Json, RunReason
 from handrail.reducers.merging import deep_merge
 from handrail.state import Draft, StateView
 from handrail.state.roster import EMPTY_ROSTER
 from handrail.store import Store
-from handrail.store.files import PRIVATE_FILE, is_part_of_a_database, make_room_for, write_whole
+from handrail.store.files import (
+    PRIVATE_FILE,
+    is_part_of_a_database,
+    make_parent_folder,
+    write_atomically,
+)
 from handrail.store.store import opened_state, saved_state
 from handrail.views.report import render_report
 from handrail.views.snapshot import Snapshot
@@ -144,13 +148,13 @@ def report(run_id: str, db: Address, output: Path | None) -> None:
         raise InputError(f"{path} is a folder or part of a database; give another --output")
     content = render_report(run.state, run.outcome, run.commands).encode(errors="replace")
     try:
-        make_room_for(path)
-        write_whole(path, content, PRIVATE_FILE)
+        make_parent_folder(path)
+        write_atomically(path, content, PRIVATE_FILE)
     except OSError as error:
         if output or error.errno not in _NO_WRITE_ACCESS:
             raise
         path = Path(mkdtemp(prefix="handrail-report-"), path.name)
-        write_whole(path, content, PRIVATE_FILE)
+        write_atomically(path, content, PRIVATE_FILE)
     plain_console().print(str(path))
 
 
@@ -168,7 +172,6 @@ class _RunView:
         return [*status_lines(self.state, self.outcome, self.handoffs), *hints]
 
 
-@collector_paused()
 def _read_run(store: Store, run_id: str, db: Address) -> _RunView:
     is_driven = store.drivers.is_driven(run_id)
     view = _current_state(store, run_id)

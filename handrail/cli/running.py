@@ -29,8 +29,8 @@ from handrail.remote.worker import log
 from handrail.runtime.playback import ENDS_HERE
 from handrail.secrets import Secrets
 from handrail.spec import Spec, load_spec
-from handrail.spec.loading import as_it_is_now, load_team
-from handrail.spec.roles import imported
+from handrail.spec.loading import load_team, reload_spec
+from handrail.spec.roles import import_object
 from handrail.state import StateView
 from handrail.store import Store
 from handrail.store.store import names_a_file
@@ -95,7 +95,7 @@ def resume(
 def _original_spec(stored: Json) -> Spec:
     """Return the spec that a run began with, and tell the user if its file has changed."""
     with suppress(InputError):  # the file may be gone
-        if (spec := as_it_is_now(stored)).stored == stored:
+        if (spec := reload_spec(stored)).stored == stored:
             return spec
         print(f"{stored['path']} has changed; the run keeps the spec it began with.")
     return Spec.from_stored(stored)
@@ -265,11 +265,11 @@ def _team_for_replay(
 ) -> tuple[Team, Goal | None]:
     """Load `--team` or `--spec`, or else the run's own spec file, or else its stored copy."""
     if name:
-        if not isinstance(team := imported(name, Path.cwd()), Team):
+        if not isinstance(team := import_object(name, Path.cwd()), Team):
             raise InputError(f"--team must name a Team, but {name} is a {type(team).__name__}")
         return team, None
     if stored and (path or Path(stored["path"]).exists()):
-        spec = as_it_is_now(stored, path)
+        spec = reload_spec(stored, path)
     elif path:
         spec = load_spec(path)
     elif stored:

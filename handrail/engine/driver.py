@@ -20,19 +20,17 @@ from handrail.engine.resume import (
     warn_of_ignored_limits,
 )
 from handrail.errors import InputError, RunBusy, StorageError, Unavailable
-from handrail.graph import wire
-from handrail.graph.replay import config_for
+from handrail.graph.gates import collecting_decisions
+from handrail.graph.replay import config_for, wire_for_long_runs
 from handrail.live_output import Screen
 from handrail.models import Decision, Goal, Json, Kind, Limits, RunStatus, Update
-from handrail.nodes import result_of
-from handrail.nodes.finish import unsaved_result
+from handrail.nodes.finish import result_of, unsaved_result
 from handrail.remote import Endpoint, RemoteSession
-from handrail.rules.gates import listening
 from handrail.runtime.context import Location
 from handrail.runtime.session import Session
 from handrail.state import Roster, StateView
 from handrail.store import Store, StoreRef
-from handrail.store.connection import SECONDS_TO_COME_BACK
+from handrail.store.connection import RECONNECT_SECONDS
 from handrail.store.saver import Saver
 from handrail.views.snapshot import Result
 
@@ -60,12 +58,12 @@ class RunDriver:
     run_id: str
     roster: Roster
     location: Location
-    place: StoreRef
+    store_ref: StoreRef
     goal: Goal | None = None
     """The goal of a new run. It is None once the run has begun."""
     spec: Json | None = None
     changes: ResumeOptions = field(default_factory=ResumeOptions)
-    has_edits: bool = True
+    has_commits: bool = True
     """False for a workspace run that was loaded from a recording, which has no commits."""
     executor: Endpoint | None = None
     screen: Screen | None = None
@@ -74,11 +72,11 @@ class RunDriver:
 
     @property
     def identity(self) -> Hashable:
-        return self.place, self.run_id
+        return self.store_ref, self.run_id
 
     def go(self, on_node: NodeListener, loop: Loop | None, *, is_stepped: bool = False) -> Result:
         """Drive the run as far as it can go, in one session, or in a new one after each outage."""
-        self.require_edits()
+        self.require_commits()
         try:
             result, outage = self._run_session(on_node, loop, is_stepped)
             with suppress(RunBusy):
@@ -92,7 +90,7 @@ class RunDriver:
         self, on_node: NodeListener, loop: Loop | None, is_stepped: bool
     ) -> tuple[Result, "Outage | None"]:
         with (
-            self.place.open(create=self.goal is not None) as store,
+            self.store_ref.open(create=self.goal is not None) as store,
             self.new_session(store) as session,
         ):
             runner = _GraphRunner(self.roster, session, store, on_node, is_stepped)
@@ -108,7 +106,7 @@ class RunDriver:
                 if runner.latest is None:
                     raise
                 return unsaved_result(runner.latest, self.roster, error), Outage(
-                    self.place,
+                    self.store_ref,
                     self.run_id,
                     store.connection.up_since,
                     runner.latest,
@@ -119,8 +117,8 @@ class RunDriver:
                 if runner.latest:  # the goal or the changes are stored
                     self.goal, self.changes = None, ResumeOptions(self.changes.limits)
 
-    def require_edits(self) -> None:
-        if not self.has_edits:
+    def require_commits(self) -> None:
+        if not self.has_commits:
             raise InputError(
                 "a recording holds no commits, so a run in a workspace cannot go on from one; "
                 "open it from its database"
@@ -156,7 +154,7 @@ class _GraphRunner:
         self._roster, self._session, self._store, self._on_node = roster, session, store, on_node
         self._run_id, self._config = session.run_id, config_for(session.run_id)
         saver = Saver(store.checkpoints, batch_turns=not is_stepped)
-        self._graph: Pregel[Any, Any, Any, Any] = wire(roster, session).compile(saver)
+        self._graph: Pregel[Any, Any, Any, Any] = wire_for_long_runs(roster, session).compile(saver)
 
     def begin(self, goal: Goal, spec: Json | None, location: Location) -> Result:
         store, run_id = self._store, self._run_id
@@ -249,7 +247,7 @@ class _GraphRunner:
             control=RunControl(),  # so that draining an outer graph does not skip `finish`
         )
         checkpoints, unreported = self._store.checkpoints, deque[NodeRun]()
-        with listening() as collected, closing(cast(Generator[Any, None, None], events)):
+        with collecting_decisions() as collected, closing(cast(Generator[Any, None, None], events)):
             for node, writes, view in _nodes_in(events):
                 decisions, collected[:] = collected[:], []
                 unreported.append(NodeRun(node, writes, decisions, view))
@@ -284,7 +282,7 @@ def _nodes_in(events: Iterable[Any]) -> Iterator[tuple[str, Update, StateView]]:
 class Outage:
     """A database failure that stopped a run, which may continue if the server comes back."""
 
-    place: StoreRef
+    store_ref: StoreRef
     run_id: str
     up_since: object
     """When the server was started, as the failed connection saw it. None for SQLite."""
@@ -296,15 +294,15 @@ class Outage:
 
         It may not if only its own connection was cut, or if another driver has had the run since.
         """
-        deadline, was_down = time.monotonic() + SECONDS_TO_COME_BACK, False
+        deadline, was_down = time.monotonic() + RECONNECT_SECONDS, False
         while self.up_since and time.monotonic() < deadline and not self.is_stopped():
-            with suppress(InputError, StorageError), self.place.open() as store:
+            with suppress(InputError, StorageError), self.store_ref.open() as store:
                 stored = store.checkpoints.view(store.checkpoints.latest(self.run_id))
                 was_down = was_down or store.connection.up_since != self.up_since
                 return was_down and _times_opened(stored) == _times_opened(self.last_view)
             if not was_down:
                 message = "run %s: cannot reach %s; the run goes on if it is back within %s s"
-                _log.warning(message, self.run_id, self.place.where, SECONDS_TO_COME_BACK)
+                _log.warning(message, self.run_id, self.store_ref.where, RECONNECT_SECONDS)
             was_down = True
             time.sleep(0.5)
         return False

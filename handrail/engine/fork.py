@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from handrail.engine.driver import RunDriver
-from handrail.engine.resume import require_no_key, require_same_roles
+from handrail.engine.resume import require_no_secret, require_same_roles
 from handrail.errors import InputError
 from handrail.graph.replay import seed_thread
 from handrail.models import (
@@ -26,8 +26,9 @@ from handrail.models.events import ForkOrigin
 from handrail.nodes.intake import plan
 from handrail.nodes.people import withdraw_question
 from handrail.reducers import deep_merge, merge_by_key
+from handrail.rules.lifecycle import TaskEvent, transition
 from handrail.state import Draft, Roster, StateView
-from handrail.state.roster import shares_of
+from handrail.state.roster import role_limits
 from handrail.store.store import checked_run_id, new_run_id, saved_state
 from handrail.workspace.git import WorkspaceError
 from handrail.workspace.repository import Repository
@@ -41,10 +42,10 @@ def fork(
     goal: Goal | None,
     run_id: str | None,
 ) -> RunDriver:
-    old.require_edits()
+    old.require_commits()
     terms = view
     if view.opened and view.opened.run_id != old.run_id:  # a step that `old` had kept as a fork
-        with old.place.open() as store:
+        with old.store_ref.open() as store:
             terms = saved_state(store, old.run_id)
     changed = Limits.model_validate(limits or {}).model_dump(exclude_unset=True)
     team = _team(old.roster, roles or ())
@@ -52,11 +53,11 @@ def fork(
     roster = Roster(team, limits, old.roster.shared.schema, old.roster.orchestration)
     goal = terms.whole_goal() if goal is None else Goal.model_validate(goal)
     roster.check_goal(goal)
-    require_no_key(goal)
+    require_no_secret(goal)
     run_id = new_run_id(goal.id) if run_id is None else checked_run_id(run_id)
-    start = restart(view, roster, goal, old.run_id)
+    start = _first_state(view, roster, goal, old.run_id)
     require_same_roles(StateView(start), roster)
-    with old.place.open() as store, store.drivers.lock(run_id):
+    with old.store_ref.open() as store, store.drivers.lock(run_id):
         if store.has_begun(run_id):
             raise InputError(f"run {run_id!r} exists already; give another id")
         branch = _branch(old, run_id, view.head) if view.head else None
@@ -64,30 +65,32 @@ def fork(
         start["arrivals"][0] |= {"run_id": run_id, "branch": branch, "origin": origin}
         store.add_run(run_id, goal.to_json(), None, old.location.repo)
         seed_thread(start, store.saver, run_id)
-    return RunDriver(run_id, roster, old.location, old.place)
+    return RunDriver(run_id, roster, old.location, old.store_ref)
 
 
 def _team(old: Roster, roles: Sequence[Role]) -> list[Role]:
     if isinstance(roles, Role):
-        raise InputError("`roles` is a list, even of one")
+        raise InputError("`roles` must be a list, even for one role: write roles=[role]")
     given = [Role.model_validate(role) for role in roles]
     by_id = {role.id: role for role in given}
     if len(by_id) == len(given) and by_id.keys() <= old.roles.keys():
         return list((old.roles | by_id).values())
     if all(role.lane != "worker" for role in given):
-        raise InputError("with a new id, `roles` is the whole team, so list its workers too")
+        raise InputError(
+            "one of `roles` has a new id, so they replace the whole team; list its workers too"
+        )
     return given
 
 
 def _inherited(limits: Limits, old: Roster, team: list[Role]) -> Limits:
-    """A role that has gone takes its share along, and a new one brings its own."""
+    """Give the old run's limits, without the shares of roles that are gone, and with new ones."""
     kept = {role.id for role in team if role.id in old.roles}
     shares = {
         name: {role: share for role, share in getattr(limits, name).items() if role in kept}
         for name in ("max_role_steps", "max_role_usd")
     }
-    before = shares_of(list(old.roles.values()))
-    for name, own in shares_of(team).items():
+    before = role_limits(list(old.roles.values()))
+    for name, own in role_limits(team).items():
         shares[name] |= {
             role: own[role] for role in own if own[role] != before.get(name, {}).get(role)
         }
@@ -109,7 +112,9 @@ def _origin(old: RunDriver, start: Json, limits: Limits) -> ForkOrigin:
 
 def _branch(old: RunDriver, run_id: str, head: str) -> str:
     if old.location.repo is None:
-        raise InputError(f"run {old.run_id!r} began in a workspace, and a fork needs that too")
+        raise InputError(
+            f"run {old.run_id!r} began in a workspace, so its fork needs a team with that workspace"
+        )
     try:
         repository = Repository(old.location.repo, run_id)
         repository.require_free_name(may_be_ours=False)
@@ -119,29 +124,32 @@ def _branch(old: RunDriver, run_id: str, head: str) -> str:
     return repository.branch
 
 
-_THE_OLD_RUNS = ("charges", "seconds", "began", "glimpse", "needed")
-_TERMS = {"brief", "after", "writes", "check", "rubric", "reviewers", "approval", "role"}
+_NOT_INHERITED = ("charges", "seconds", "began", "glimpse", "needed")
+_TASK_DEFINITION = {"brief", "after", "writes", "check", "rubric", "reviewers", "approval", "role"}
 
 
-def restart(view: StateView, roster: Roster, goal: Goal, old_id: str) -> Json:
-    """The queue is left empty, since opening a run places every task afresh."""
+def _first_state(view: StateView, roster: Roster, goal: Goal, old_id: str) -> Json:
+    """Build the fork's first state. Its queue is empty, since opening a run builds it again."""
     state, draft = view.state, Draft(view.state)
     for lease in view.leases.values():
         _give_back(draft, lease)
     tasks = _replanned(draft, roster, goal)
     for task_id, planned in tasks.items():
         if task_id in state["tasks"]:
-            _recast(draft, roster, planned, has_more_work=bool(tasks.keys() - state["tasks"]))
-    said = f"forked from {old_id} after step {state['step']}; the charges above are that run's"
-    draft.log(Kind.OPENED, Reason("forked", said))
+            _apply_changes(
+                draft, roster, planned, has_more_work=bool(tasks.keys() - state["tasks"])
+            )
+    text = f"forked from {old_id} after step {state['step']}; the charges above are that run's"
+    draft.log(Kind.OPENED, Reason("forked", text))
     writes = draft.update()
     frontier = deep_merge(state["frontier"], writes.get("frontier", {}))
     return {
         **{
             key: state.get(key)
-            for key in ("seen", "shared", "step", "head", "audit", "contract_phase")
+            for key in ("shared", "step", "head", "audit", "contract_phase")
             if key in state
         },
+        "seen": dict(state["seen"]),
         "mail": merge_by_key(state["mail"], writes.get("mail", {})),
         "questions": merge_by_key(state["questions"], writes.get("questions", {})),
         "surface": goal.model_copy(update={"tasks": []}).to_json(),
@@ -152,7 +160,7 @@ def restart(view: StateView, roster: Roster, goal: Goal, old_id: str) -> Json:
         "leases": {},
         "tallies": {},
         "arrivals": [
-            {name: value for name, value in event.items() if name not in _THE_OLD_RUNS}
+            {name: value for name, value in event.items() if name not in _NOT_INHERITED}
             for event in state["arrivals"]
         ],
         "ledger": [*state["ledger"], *writes["ledger"]],
@@ -160,6 +168,7 @@ def restart(view: StateView, roster: Roster, goal: Goal, old_id: str) -> Json:
 
 
 def _give_back(draft: Draft, lease: Lease) -> None:
+    """Undo the grant of a lease that was still open, as the fork will not get its result."""
     if lease.stage == Stage.AUDIT:
         return
     task_id, progress = lease.task_id, draft.progress(lease.task_id)
@@ -172,7 +181,7 @@ def _give_back(draft: Draft, lease: Lease) -> None:
 
 
 def _replanned(draft: Draft, roster: Roster, goal: Goal) -> dict[str, Planned]:
-    """The goal's tasks as they are given now, and then those that agents have planned."""
+    """Give the goal's tasks as they are given now, and then those that agents have planned."""
     old = {task_id: draft.planned(task_id) for task_id in draft.state["tasks"]}
     added = {task_id: planned for task_id, planned in old.items() if not planned.is_listed}
     listed = {planned.task.id: planned for planned in plan(goal, roster)}
@@ -188,33 +197,34 @@ def _replanned(draft: Draft, roster: Roster, goal: Goal) -> dict[str, Planned]:
     return listed | added
 
 
-def _recast(draft: Draft, roster: Roster, planned: Planned, *, has_more_work: bool) -> None:
-    """Work that was done on other terms, or waits for a reviewer who has gone, is done again."""
+def _apply_changes(draft: Draft, roster: Roster, planned: Planned, *, has_more_work: bool) -> None:
+    """Have work done again if its task has changed, or if it waits for a reviewer who is gone."""
     task_id, old = planned.task.id, draft.task(planned.task.id)
     progress = draft.progress(task_id)
-    terms = _TERMS - {"role", "brief"} if task_id == GOAL else _TERMS
+    terms = _TASK_DEFINITION - {"role", "brief"} if task_id == GOAL else _TASK_DEFINITION
     changed = sorted(name for name in terms if getattr(planned.task, name) != getattr(old, name))
     draft.patch(task_id, spent=Usage(), starved=None)
     if progress.role not in roster.roles:
         draft.patch(task_id, role=None)
     if task_id == GOAL and (changed or has_more_work):
-        _start_afresh(draft, task_id, "replans", "answers")  # the whole is checked once more
+        _restart_task(draft, task_id, "replans", "answers")  # the whole goal is checked again
     elif changed and (progress.status in CLOSED or planned.parts):
         raise InputError(
             f"task {task_id!r} is {progress.status if progress.status in CLOSED else 'split'} "
             f"by then, so its {changed[0]} cannot change; fork before its turns"
         )
     elif changed:
-        _start_afresh(draft, task_id)
+        _restart_task(draft, task_id)
     elif progress.status not in CLOSED and not roster.roles.keys() >= {*progress.reviewers}:
-        draft.patch(task_id, stage=Stage.WORK, reviewers=[], retries=progress.retries + 1)
+        transition(draft, task_id, TaskEvent.INVALIDATE, reviewers=[], retries=progress.retries + 1)
 
 
-def _start_afresh(draft: Draft, task_id: str, *kept: str) -> None:
+def _restart_task(draft: Draft, task_id: str, *kept: str) -> None:
     withdraw_question(draft, task_id)
     draft.set_mail(task_id, [])
     old = draft.progress(task_id)
-    if old.status == TaskStatus.BLOCKED and task_id != GOAL:
-        kept += ("status", "reason")
+    stays_blocked = old.status == TaskStatus.BLOCKED and task_id != GOAL
+    transition(draft, task_id, TaskEvent.INVALIDATE if stays_blocked else TaskEvent.RESTART)
+    kept += ("status", "stage", "reason") if stays_blocked else ("status", "stage")
     fresh = Progress(leases=old.leases, retries=old.retries + 1)
     draft.patch(task_id, **{name: value for name, value in fresh if name not in kept})

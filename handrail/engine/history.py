@@ -7,10 +7,9 @@ from numbers import Integral
 
 from handrail.engine.driver import RunDriver
 from handrail.errors import InputError
-from handrail.graph import wire
-from handrail.graph.replay import replayed_states
+from handrail.graph.replay import replayed_states, wire_for_long_runs
 from handrail.models import Charge, Goal, is_turn
-from handrail.models.events import is_by_a_person
+from handrail.models.events import has_user_input
 from handrail.runtime.context import Location
 from handrail.runtime.playback import Playback, ReachedLastStep
 from handrail.state import Roster, StateView
@@ -19,11 +18,11 @@ from handrail.store import Payer, Store, StoreRef
 from handrail.store.store import opened_state, saved_state
 from handrail.views.snapshot import Snapshot, Step
 
-When = int | Step | Snapshot
+StepRef = int | Step | Snapshot
 """A step: its number, or an object that has one. -1 is the latest, and -2 is the one before."""
 
 
-def step_number(when: When, first: int, last: int, subject: str) -> int:
+def step_number(when: StepRef, first: int, last: int, subject: str) -> int:
     """Return the number of a step. Raise `InputError` unless it is from `first` to `last`."""
     if isinstance(when, Step | Snapshot):
         when = when.number if isinstance(when, Step) else when.step
@@ -35,7 +34,7 @@ def step_number(when: When, first: int, last: int, subject: str) -> int:
     return int(number)
 
 
-def state_at(store: Store, run_id: str, when: When) -> StateView:
+def state_at(store: Store, run_id: str, when: StepRef) -> StateView:
     """Return the state after a step and all that followed from it, up to a person's next change.
 
     So an answer, a retry or a new limit belongs to the next step. There are two exceptions: the
@@ -56,7 +55,7 @@ def state_at(store: Store, run_id: str, when: When) -> StateView:
     return view if step == last else _before_human_changes(store, run_id, view, 1)
 
 
-def _state_in_parent(store: Store, run_id: str, step: int, when: When) -> StateView:
+def _state_in_parent(store: Store, run_id: str, step: int, when: StepRef) -> StateView:
     fork = saved_state(store, run_id)
     assert fork.opened is not None and fork.opened.origin is not None
     parent = fork.opened.origin.run_id
@@ -77,7 +76,7 @@ def _before_human_changes(store: Store, run_id: str, view: StateView, kept: int)
     arrivals, origin = view.state["arrivals"], view.opened and view.opened.origin
     own = range(len(arrivals) - 1, max(kept, origin.arrivals if origin else 0) - 1, -1)
     in_step = takewhile(lambda index: not is_turn(arrivals[index]), own)
-    changes = [index for index in in_step if is_by_a_person(arrivals[index])]
+    changes = [index for index in in_step if has_user_input(arrivals[index])]
     if not changes:
         return view
     for checkpoint_id in store.checkpoints.ids_in_step(run_id, view.state["step"]):
@@ -92,7 +91,11 @@ def _before_human_changes(store: Store, run_id: str, view: StateView, kept: int)
 
 
 def load_recording(
-    recording: Recording, roster: Roster, location: Location, goal: Goal | None, when: When | None
+    recording: Recording,
+    roster: Roster,
+    location: Location,
+    goal: Goal | None,
+    when: StepRef | None,
 ) -> RunDriver:
     """Replay a recording up to a step into a store in memory, and return a driver for that run."""
     opened = recording.opened
@@ -101,7 +104,7 @@ def load_recording(
     store, playback = Store(), Playback(recording, roster, goal, step)
     store.add_run(opened.run_id, playback.goal.to_json(), None, None)
     with suppress(ReachedLastStep):
-        for _ in replayed_states(playback, partial(wire, roster), store.saver, "sync"):
+        for _ in replayed_states(playback, partial(wire_for_long_runs, roster), store.saver):
             pass
     journal = store.journal(opened.run_id)
     for event in playback.handed_out:
@@ -109,5 +112,5 @@ def load_recording(
             payer = Payer("", charge.task_id, charge.role)
             journal.charge(payer, charge.usage, charge.basis, charge.note)
     return RunDriver(
-        opened.run_id, roster, location, StoreRef(store), has_edits=opened.branch is None
+        opened.run_id, roster, location, StoreRef(store), has_commits=opened.branch is None
     )

@@ -56,7 +56,7 @@ def answers_to(view: StateView, answers: Mapping[str, Any]) -> dict[str, str]:
     return checked_answers(answers, view.state["questions"])
 
 
-def give_answers(store: Store, run_id: str, answers: Mapping[str, Any]) -> list[Question]:
+def store_answers(store: Store, run_id: str, answers: Mapping[str, Any]) -> list[Question]:
     """Store answers for the run's current or next driver, and return the questions answered."""
     view = saved_state(store, run_id)
     store.journal(run_id).answer(answers_to(view, answers))
@@ -82,7 +82,7 @@ def warn_of_ignored_limits(view: StateView, team: Limits, changes: Json) -> None
             warnings.warn(message, stacklevel=6)
 
 
-def require_no_key(goal: Goal, spec: Json | None = None) -> None:
+def require_no_secret(goal: Goal, spec: Json | None = None) -> None:
     """Raise `InputError` if the goal or the spec contains a secret, as both will be stored."""
     if name := Secrets().found_in([goal.to_json(), spec]):
         raise InputError(

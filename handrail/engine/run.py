@@ -12,8 +12,8 @@ from typing import Any, Self
 
 from handrail.engine.driver import Loop, NodeListener, NodeRun, RunDriver
 from handrail.engine.fork import fork
-from handrail.engine.history import When, state_at, step_number
-from handrail.engine.resume import give_answers
+from handrail.engine.history import StepRef, state_at, step_number
+from handrail.engine.resume import store_answers
 from handrail.engine.stepping import Distance, Stepper, take_over
 from handrail.errors import InputError, RunBusy, RunStopped
 from handrail.graph.replay import replay_recording
@@ -142,7 +142,7 @@ class Run:
     def answer(self, answers: Mapping[str, Any]) -> None:
         """Store answers, by question id. The run uses them when it continues."""
         with self._open_store(read_only=False) as store:
-            give_answers(store, self.run_id, answers)
+            store_answers(store, self.run_id, answers)
 
     def stop(self) -> None:
         """Start no new turn, and give the running turns `grace_seconds` to finish.
@@ -177,7 +177,7 @@ class Run:
         """The latest state of the run, even while another process drives it."""
         return self.at(-1)
 
-    def at(self, step: When) -> Snapshot:
+    def at(self, step: StepRef) -> Snapshot:
         """Return the state after a step, which is given as its number, a `Step` or a `Snapshot`.
 
         0 is the state before any turn, -1 is the latest, and -2 is the one before the latest.
@@ -186,10 +186,10 @@ class Run:
         if driver.goal is not None and driver.session is None:  # it has not begun
             step_number(step, 0, 0, f"run {self.run_id!r}")
             return Snapshot(StateView(unopened(driver.goal, driver.roster)), driver.roster)
-        with driver.place.open(read_only=True) as store:
+        with driver.store_ref.open(read_only=True) as store:
             return Snapshot(state_at(store, self.run_id, step), driver.roster)
 
-    def diff(self, first: When, second: When) -> dict[str, tuple[Any, Any]]:
+    def diff(self, first: StepRef, second: StepRef) -> dict[str, tuple[Any, Any]]:
         """Return the fields that differ between two steps, as `{name: (first, second)}`.
 
         Give each step as for `at`. A `Step` or a `Snapshot` may come from another run. The ledger
@@ -199,7 +199,7 @@ class Run:
 
     def fork(
         self,
-        step: When,
+        step: StepRef,
         roles: Sequence[Role] | None = None,
         limits: Limits | None = None,
         goal: Goal | None = None,
@@ -249,7 +249,7 @@ class Run:
             return draw("team", roster=driver.roster, location=driver.location, run_id=self.run_id)
         return draw("run", state=view.state, otherwise="running" if is_running else "paused")
 
-    def _state_of(self, when: When) -> Snapshot:
+    def _state_of(self, when: StepRef) -> Snapshot:
         if isinstance(when, Step):
             return when.state
         return when if isinstance(when, Snapshot) else self.at(when)
@@ -262,7 +262,7 @@ class Run:
     def _open_store(self, *, read_only: bool = True) -> Iterator[Store]:
         if self._driver.goal is not None and self._driver.session is None:
             raise InputError(f"run {self.run_id!r} has not begun; take a step() first")
-        with self._driver.place.open(read_only=read_only) as store:
+        with self._driver.store_ref.open(read_only=read_only) as store:
             yield store
 
     @contextmanager

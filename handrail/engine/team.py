@@ -8,8 +8,8 @@ from typing import Any
 
 from handrail.address import Database, address_of
 from handrail.engine.driver import RunDriver
-from handrail.engine.history import When, load_recording
-from handrail.engine.resume import ResumeOptions, Retry, give_answers, require_no_key
+from handrail.engine.history import StepRef, load_recording
+from handrail.engine.resume import ResumeOptions, Retry, require_no_secret, store_answers
 from handrail.engine.run import Run
 from handrail.errors import InputError
 from handrail.graph import wire
@@ -172,7 +172,7 @@ class Team:
         if fault := too_large(vars(goal)):  # a dict or a `model_copy` skips this check in `Goal()`
             raise InputError(fault)
         self.roster.check_goal(goal)
-        require_no_key(goal, spec)
+        require_no_secret(goal, spec)
         run_id = new_run_id(goal.id) if run_id is None else checked_run_id(run_id)
         driver = self._driver(run_id, db, executor)
         driver.goal, driver.spec = goal, spec
@@ -194,7 +194,7 @@ class Team:
         The arguments are those of `resume`. They take effect only when the run continues.
         """
         driver = self._driver(run_id, db, executor)
-        with driver.place.open(read_only=True) as store:
+        with driver.store_ref.open(read_only=True) as store:
             store.require_run(run_id)
         new_limits = Limits.model_validate(limits or {}).model_dump(exclude_unset=True)
         driver.changes = ResumeOptions(new_limits, answers or {}, retry, note)
@@ -217,7 +217,7 @@ class Team:
         return Worker(self.roster, self._location, address, endpoint, concurrency, task_queues)
 
     def load(
-        self, path: str | os.PathLike[str], step: When | None = None, *, goal: Goal | None = None
+        self, path: str | os.PathLike[str], step: StepRef | None = None, *, goal: Goal | None = None
     ) -> Run:
         """Replay a recording into a `Run` in memory, without calling any agent.
 
@@ -245,7 +245,7 @@ class Team:
         A run that is being driven uses them at once. Otherwise the next `resume` does.
         """
         with self._place(db).open() as store:
-            give_answers(store, run_id, answers)
+            store_answers(store, run_id, answers)
 
     def replay(
         self,

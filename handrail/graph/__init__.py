@@ -1,10 +1,13 @@
-"""The graph: its wiring, and its gates and caps as conditional edges."""
+"""The graph: its wiring, and its gates and caps as conditional edges.
+
+Start with `wiring.py`. See docs/graph.md for how to wire the same parts in your own way.
+"""
 
 from handrail.graph.edges import caps, lane, waiting
 from handrail.graph.gates import audit_gate, handoff_gate, landing_gate, scope_gate, verdict_gate
 from handrail.graph.replay import replay
 from handrail.graph.wiring import wire
-from handrail.nodes import refuse
+from handrail.nodes.send_back import refuse
 from handrail.rules.gates import Fault
 
 __all__ = [

@@ -1,47 +1,65 @@
-"""The edges that decide whether the run goes on, and which lane an arrival belongs to."""
+"""The edges that decide whether the run goes on, and which node gets each event."""
 
-from typing import Literal, cast
+from typing import Literal
 
-from handrail.models import Halt, Opened
-from handrail.rules.caps import stop_reason
-from handrail.rules.routes import lane_of, require_run
+from handrail.models import Halt
+from handrail.rules.caps import exceeded, stop_reason
+from handrail.rules.routes import LaneNode, lane_of, require_run
 from handrail.state import StateView, TeamState
-from handrail.state.view import SharedView
-
-LaneNode = Literal[
-    "worker", "reviewer", "coordinator", "recipient", "lander", "auditor", "orchestrator"
-]
 
 
 def caps(state: TeamState) -> Literal["collect", "finish"]:
-    """The hard caps.
+    """The edge after `orchestrator`. It ends the run at a cap, or when nothing is left to do.
 
-    The orchestrator grants no lease past a cap, and turns that already run may finish. So a run
-    ends when no lease is left, when its driver halts, or when it is resumed beyond a cap.
+    handrail's orchestrator grants no turn past a cap, so its runs end when no lease is left. This
+    edge does not rely on that. It counts the turns itself, and ends the run before any turn starts
+    that would pass a cap in `rules.caps.CAPS`.
+
+    Args:
+        state: The state, with the leases that the orchestrator has just granted.
+
+    Example:
+        >>> from handrail.graph import caps
+        >>> from handrail.state import TeamState
+        >>> from langgraph.graph import StateGraph
+        >>> graph = StateGraph(TeamState).add_conditional_edges("orchestrator", caps)
     """
     require_run(state)
     if state["phase"] == "opening":
         return "collect"
-    view = SharedView(state)
-    match view.event:
-        case Halt():
-            return "finish"
-        case Opened() if _beyond_a_cap(view):
-            return "finish"
-    return "collect" if state["leases"] else "finish"
-
-
-def _beyond_a_cap(view: StateView) -> bool:
-    return view.spend.seconds >= view.limits.max_seconds or view.spend.steps > view.max_steps
-
-
-def waiting(state: TeamState) -> Literal["human", "__end__"]:
-    """After `finish`, which has let go of the run and given out its result."""
-    require_run(state)
-    return "human" if state["questions"] and not stop_reason(SharedView(state)) else "__end__"
+    view = StateView(state)
+    if isinstance(view.event, Halt) or not state["leases"] or exceeded(view):
+        return "finish"
+    return "collect"
 
 
 def lane(state: TeamState) -> LaneNode:
-    """After `collect`: the node for what has arrived."""
+    """The edge after `collect`. It sends each event to the node that handles its kind.
+
+    Args:
+        state: The state, with the event that `collect` has just added.
+
+    Example:
+        >>> from handrail.graph import lane
+        >>> from handrail.state import TeamState
+        >>> from langgraph.graph import StateGraph
+        >>> graph = StateGraph(TeamState).add_conditional_edges("collect", lane)
+    """
     require_run(state)
-    return cast(LaneNode, lane_of(state["arrivals"][-1]))
+    return lane_of(StateView(state).event)
+
+
+def waiting(state: TeamState) -> Literal["human", "__end__"]:
+    """The edge after `finish`. It goes to `human` if only a person's answer can move the run on.
+
+    Args:
+        state: The state of a run that has given out its result.
+
+    Example:
+        >>> from handrail.graph import waiting
+        >>> from handrail.state import TeamState
+        >>> from langgraph.graph import StateGraph
+        >>> graph = StateGraph(TeamState).add_conditional_edges("finish", waiting)
+    """
+    require_run(state)
+    return "human" if state["questions"] and not stop_reason(StateView(state)) else "__end__"

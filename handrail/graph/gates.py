@@ -1,139 +1,135 @@
-"""The gates: conditional edges that name the next node, or refuse with a reason."""
+"""The gates: conditional edges that name the next node, or send the work back with a reason.
 
-from collections.abc import Callable
-from functools import wraps
+What each gate refuses is the table `RULES`, in `rules/gates.py`.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 from langgraph.types import Send
 
 from handrail import tracing
-from handrail.models import Audit, Done, Failed, Gate, Reason, Split, Starved, Transfer, Verdict
-from handrail.models.returns import why_not_ready
-from handrail.nodes import refuse
-from handrail.rules.caps import may_replan
-from handrail.rules.gates import Fault, objections_to_shared, objections_to_turn, shortfall, tell
+from handrail.models import Decision, Gate
+from handrail.nodes.send_back import refuse
+from handrail.rules.gates import Case, judge
 from handrail.rules.routes import next_node, require_run
-from handrail.state import Roster, TeamState
-from handrail.state.view import SharedView
+from handrail.state import Roster, StateView, TeamState
+from handrail.state.roster import EMPTY_ROSTER
 
 Edge = Callable[[TeamState], str | Send]
 
-
-def telling(gate: str, admission: str) -> Callable[[Edge], Edge]:
-    def decorate(edge: Edge) -> Edge:
-        @wraps(edge)
-        def judge(state: TeamState) -> str | Send:
-            require_run(state)
-            task_id = state["arrivals"][-1].get("task_id")
-            about: tracing.Attributes = {"handrail.gate": gate, "handrail.task.id": task_id}
-            with tracing.span(f"gate {gate}", about) as note:
-                way = edge(state)
-                note({"handrail.gate.admitted": not isinstance(way, Send)})
-            tell(gate, way.arg["entry"]["reason"] if isinstance(way, Send) else None, admission)
-            return way
-
-        return judge
-
-    return decorate
+_decisions: ContextVar[list[Decision] | None] = ContextVar("handrail_decisions", default=None)
 
 
 def handoff_gate(roster: Roster, *gates: Gate) -> Edge:
-    """After `worker`: to `orchestrator`, `extend`, `park` or `send_back`. `gates` bind all."""
+    """Make the edge after `worker`. It goes to `orchestrator`, `extend`, `park` or `send_back`.
 
-    @telling("handoff", "nothing stands against it")
+    Args:
+        roster: The team's roles and limits.
+        *gates: Functions that judge the work of every role. Each takes the `Handoff`, and returns
+            None to admit it or a string to refuse it.
+
+    Example:
+        >>> from handrail import Role
+        >>> from handrail.graph import handoff_gate
+        >>> from handrail.state import Roster
+        >>> def is_short(handoff):
+        ...     return "Use fewer words." if len(handoff.output) > 80 else None
+        >>> edge = handoff_gate(Roster([Role(id="writer", agent=print)]), is_short)
+    """
+
     def judge_handoff(state: TeamState) -> str | Send:
-        return _judge_turn(state, roster, gates)
+        return _judge("handoff", "nothing stands against it", state, roster, gates)
 
     return judge_handoff
 
 
 def scope_gate(roster: Roster) -> Edge:
-    """After `coordinator`: a plan goes to `extend`, and the whole to `orchestrator`."""
+    """Make the edge after `coordinator`. It is `handoff_gate` with more rules, for plans.
 
-    @telling("scope", "it is within the goal's scope")
+    Args:
+        roster: The team's roles and limits.
+
+    Example:
+        >>> def add_to(graph, roster):
+        ...     graph.add_conditional_edges("coordinator", scope_gate(roster))
+    """
+
     def judge_scope(state: TeamState) -> str | Send:
-        view = SharedView(state)
-        match view.receipt().returned:
-            case Done() if not view.task_ids:
-                return refuse(
-                    state,
-                    Reason("no_plan", "there are no tasks yet: plan them first"),
-                    fault=Fault.TURN,
-                )
-            case Transfer():
-                feedback = "the coordinator cannot transfer the goal: it plans, or combines"
-                return refuse(state, Reason("wrong_return", feedback), fault=Fault.TURN)
-            case Split() if view.task_ids and not may_replan(view):
-                feedback = f"max_replans: it has had its {view.limits.max_replans}"
-                return refuse(state, Reason("max_replans", feedback), fault=Fault.TURN)
-        return _judge_turn(state, roster, ())
+        return _judge("scope", "it is within the goal's scope", state, roster)
 
     return judge_scope
 
 
-def _judge_turn(state: TeamState, roster: Roster, gates: tuple[Gate, ...]) -> str | Send:
-    view = SharedView(state)
-    for fault, feedback in objections_to_turn(view, roster, gates):
-        return refuse(state, feedback, fault=fault)
-    return next_node(view.receipt().returned)
-
-
 def verdict_gate(roster: Roster) -> Edge:
-    """After `reviewer`: to `orchestrator` or `send_back`. Only a `Verdict` can approve."""
+    """Make the edge after `reviewer`. An approval goes to `orchestrator`, all else to `send_back`.
 
-    @telling("verdict", "the reviewer approves")
+    Args:
+        roster: The team's roles and limits.
+
+    Example:
+        >>> def add_to(graph, roster):
+        ...     graph.add_conditional_edges("reviewer", verdict_gate(roster))
+    """
+
     def judge_verdict(state: TeamState) -> str | Send:
-        view = SharedView(state)
-        receipt = view.receipt()
-        match returned := receipt.returned:
-            case Verdict(approved=True):
-                if said := why_not_ready(roster.roles[receipt.role].hints, returned):
-                    return refuse(state, Reason("not_ready", said), fault=Fault.REVIEW)
-                for fault, feedback in objections_to_shared(view, roster, receipt.task_id):
-                    return refuse(state, feedback, fault=fault)
-                return "orchestrator"
-            case Verdict():
-                findings = returned.findings or [f"{receipt.role} rejected it, with no findings"]
-                return refuse(
-                    state, *(Reason("rejected", each) for each in findings), fault=Fault.REJECTED
-                )
-            case Starved():
-                return refuse(state, shortfall(returned), fault=Fault.BUDGET)
-            case Failed():
-                fault = Fault.REVIEW if returned.retry else Fault.FINAL
-                return refuse(
-                    state, Reason("no_verdict", f"no verdict: {returned.reason}"), fault=fault
-                )
-            case _:
-                feedback = Reason(
-                    "no_verdict", "no verdict: a reviewer must return Verdict(approved, findings)"
-                )
-                return refuse(state, feedback, fault=Fault.REVIEW)
+        return _judge("verdict", "the reviewer approves", state, roster)
 
     return judge_verdict
 
 
-@telling("landing", "nothing stands against it on the head of the branch")
 def landing_gate(state: TeamState) -> str | Send:
-    """After `lander`: to `orchestrator` or `send_back`."""
-    landing = SharedView(state).landing()
-    if landing.refusal is None:
-        return "orchestrator"
-    return refuse(
-        state,
-        Reason("conflict" if landing.is_conflict else "landing_failed", landing.refusal),
-        fault=Fault.CONFLICT if landing.is_conflict else Fault.WORK,
-    )
+    """The edge after `lander`. Work that did not land goes to `send_back`.
+
+    Args:
+        state: The state, whose latest event is a landing.
+
+    Example:
+        >>> def add_to(graph):
+        ...     graph.add_conditional_edges("lander", landing_gate)
+    """
+    return _judge("landing", "it applies and passes on the head of the branch", state)
 
 
-@telling("audit", "the checks pass together")
 def audit_gate(state: TeamState) -> str | Send:
-    """After `auditor`: to `orchestrator`, or to `send_back` with the landing that broke a check."""
-    audit = Audit.model_validate(state["arrivals"][-1])
-    if audit.culprit is None:
-        return "orchestrator"
-    return refuse(
-        state,
-        Reason(
-            "broke_check", f"with this work on the branch, task {audit.broken!r} fails: {audit.red}"
-        ),
-    )
+    """The edge after `auditor`. A task whose landing broke another's check goes to `send_back`.
+
+    Args:
+        state: The state, whose latest event is an audit.
+
+    Example:
+        >>> def add_to(graph):
+        ...     graph.add_conditional_edges("auditor", audit_gate)
+    """
+    return _judge("audit", "the checks pass together", state)
+
+
+@contextmanager
+def collecting_decisions() -> Iterator[list[Decision]]:
+    """Give a list that the gates add their decisions to, as an edge cannot write to the state."""
+    decisions: list[Decision] = []
+    before = _decisions.set(decisions)
+    try:
+        yield decisions
+    finally:
+        _decisions.reset(before)
+
+
+def _judge(
+    gate: str,
+    admission: str,
+    state: TeamState,
+    roster: Roster = EMPTY_ROSTER,
+    gates: Sequence[Gate] = (),
+) -> str | Send:
+    require_run(state)
+    case = Case(view := StateView(state), roster, gates)
+    task_id = getattr(view.event, "task_id", None)
+    with tracing.span(f"gate {gate}", {"handrail.gate": gate, "handrail.task.id": task_id}) as note:
+        fault, reasons = judge(gate, case) or (None, [])
+        note({"handrail.gate.admitted": fault is None})
+    case.note(gate, fault and "\n".join(map(str, reasons)), admission)
+    if (decisions := _decisions.get()) is not None:
+        decisions += case.decisions
+    return refuse(state, *reasons, fault=fault) if fault else next_node(view.event)

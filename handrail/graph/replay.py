@@ -8,6 +8,7 @@ from typing import Any
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import BaseCheckpointSaver
 from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.graph import START, StateGraph
 from langgraph.pregel import Pregel
 from langgraph.types import Durability, StateSnapshot
@@ -16,6 +17,8 @@ from handrail.errors import Divergence, InputError, StorageError
 from handrail.graph.wiring import TeamGraph, wire
 from handrail.models import Goal, Json
 from handrail.nodes import Executor
+from handrail.reducers.channels import WritesChannel
+from handrail.reducers.persistent import append_to_log, merge_into_layers
 from handrail.runtime.playback import Playback
 from handrail.state import Roster, StateView, TeamState
 from handrail.state.view import Recording
@@ -25,25 +28,50 @@ Wiring = Callable[[Executor], TeamGraph]
 
 
 def replay(wiring: Wiring, saver: BaseCheckpointSaver[Any], thread_id: str) -> Result:
-    """Replay a thread through the graph that `wiring` builds around an executor."""
+    """Run a thread of your own graph again on its recorded events, and give the result.
+
+    Args:
+        wiring: A function that takes an executor and returns your uncompiled graph.
+        saver: The checkpointer that has the thread.
+        thread_id: The thread to replay.
+
+    Raises:
+        Divergence: If a node or an edge now decides something else.
+
+    Example:
+        >>> from functools import partial
+        >>> from handrail import Goal, Role, Task, Team
+        >>> from handrail.graph import replay, wire
+        >>> from langgraph.checkpoint.memory import InMemorySaver
+        >>> team, saver = Team([Role(id="writer", agent=lambda turn: "Hoot.")]), InMemorySaver()
+        >>> given = {"goal": Goal(id="birds", tasks=[Task(id="owls")]).to_json()}
+        >>> graph = team.graph().compile(saver)
+        >>> ran = graph.invoke(given, {"configurable": {"thread_id": "1"}})
+        >>> replay(partial(wire, team.roster), saver, "1") == ran["result"]
+        True
+    """
     unused: Any = None
-    saved = load(wiring(unused).compile(saver), config_for(thread_id))
+    saved = _load(wiring(unused).compile(saver), config_for(thread_id))
     if not saved.values.get("arrivals"):
         raise InputError(f"run {thread_id!r} has recorded nothing yet")
-    recording = Recording.of(StateView(saved.values), has_ended=has_ended(saved))
+    has_ended = all(task.name == "human" for task in saved.tasks)
+    recording = Recording.of(StateView(saved.values), has_ended=has_ended)
     return to_the_end(Playback(recording), wiring)
 
 
 def replay_recording(recording: Recording, roster: Roster, goal: Goal | None = None) -> Result:
-    """Through a team's graph, holding its roles and the `goal` against the recorded ones."""
-    return to_the_end(Playback(recording, roster, goal), partial(wire, roster))
+    """Replay through a team's graph. Its roles and the `goal` must match the recorded ones."""
+    return to_the_end(Playback(recording, roster, goal), partial(wire_for_long_runs, roster))
 
 
 def replayed_states(
-    playback: Playback, wiring: Wiring, saver: BaseCheckpointSaver[Any], durability: Durability
+    playback: Playback, wiring: Wiring, saver: BaseCheckpointSaver[Any] | None = None
 ) -> Iterator[Json]:
-    """The state after each node. Raises `Divergence` once one differs from the recording."""
+    """Give the state after each node. Raises `Divergence` once one differs from the recording."""
     run_id = playback.recording.opened.run_id
+    durability: Durability = "sync" if saver else "exit"
+    # This saver reads only what it has written itself, so pickle is safe.
+    saver = saver or InMemorySaver(serde=JsonPlusSerializer(pickle_fallback=True))
     given: Any = {"goal": playback.goal.to_json()}
     graph, config = wiring(playback).compile(saver), config_for(run_id)
     if start := playback.start():
@@ -56,21 +84,21 @@ def replayed_states(
                 yield state
         except Divergence as found:  # LangGraph's frames and notes would bury it
             raise Divergence(*found.args) from None
-        playback.compare(StateView(state), is_last=playback.is_spent)
-        if playback.is_spent:
+        playback.compare(StateView(state), is_last=playback.is_exhausted)
+        if playback.is_exhausted:
             return
         given = {}
 
 
 def to_the_end(playback: Playback, wiring: Wiring) -> Result:
-    for state in replayed_states(playback, wiring, InMemorySaver(), "exit"):
+    for state in replayed_states(playback, wiring):
         result: Result = state.get("result")  # type: ignore[assignment]
     return result
 
 
-def config_for(run_id: str, **more: str) -> RunnableConfig:
+def config_for(run_id: str) -> RunnableConfig:
     return {
-        "configurable": {"thread_id": run_id, **more},
+        "configurable": {"thread_id": run_id},
         # The caps that end a run are in its state, where a restart cannot reset them.
         "recursion_limit": sys.maxsize,
         # One node runs at a time anyway. This makes the checkpointer's writes go in order too.
@@ -78,13 +106,8 @@ def config_for(run_id: str, **more: str) -> RunnableConfig:
     }
 
 
-def has_ended(saved: StateSnapshot) -> bool:
-    """Whether the last invocation came to its end, and was not cut short."""
-    return all(task.name == "human" for task in saved.tasks)
-
-
-def load(graph: Pregel[Any, Any, Any, Any], config: RunnableConfig) -> StateSnapshot:
-    """LangGraph's `get_state`, with one error for every way in which a thread can be damaged."""
+def _load(graph: Pregel[Any, Any, Any, Any], config: RunnableConfig) -> StateSnapshot:
+    """Call `get_state`, and raise `StorageError` in whatever way the thread is damaged."""
     try:
         saved = graph.get_state(config)
         if saved.values.get("arrivals"):
@@ -97,7 +120,24 @@ def load(graph: Pregel[Any, Any, Any, Any], config: RunnableConfig) -> StateSnap
 
 
 def seed_thread(start: Json, saver: BaseCheckpointSaver[Any], run_id: str) -> None:
-    """Make this the first state of a thread, at rest."""
+    """Store a state as the first checkpoint of a thread, as if an invocation had ended in it."""
     writes = {**start, "queue": {"add": start["queue"]}, "phase": "over"}
     graph = StateGraph(TeamState).add_node("fork", lambda state: writes).add_edge(START, "fork")
     graph.compile(saver).invoke({}, config_for(run_id), durability="sync")
+
+
+def wire_for_long_runs(roster: Roster, executor: Executor) -> TeamGraph:
+    """Build a team's graph so that a write does not copy the whole ledger, events or frontier.
+
+    Compile it only with a saver of ours, since these keys are then not plain JSON in memory.
+    """
+    graph = wire(roster, executor)
+    for key, empty, reducer in (
+        ("ledger", list, append_to_log),
+        ("arrivals", list, append_to_log),
+        ("frontier", dict, merge_into_layers),
+        ("seen", dict, merge_into_layers),
+    ):
+        graph.channels[key] = channel = WritesChannel(reducer, empty)
+        channel.key = key
+    return graph

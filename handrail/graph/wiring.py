@@ -11,6 +11,20 @@ TeamGraph = StateGraph[TeamState, None, TeamInput, TeamOutput]
 
 
 def wire(roster: Roster, executor: nodes.Executor) -> TeamGraph:
+    """Build the graph that `Team` runs, uncompiled.
+
+    Args:
+        roster: The team's roles and limits.
+        executor: What runs the turns, landings and audits.
+
+    Example:
+        >>> from handrail import Role
+        >>> from handrail.graph import wire
+        >>> from handrail.runtime import LocalExecutor
+        >>> from handrail.state import Roster
+        >>> roster = Roster([Role(id="writer", agent=lambda turn: "Hoot.")])
+        >>> graph = wire(roster, LocalExecutor(roster)).compile()
+    """
     graph = StateGraph(TeamState, input_schema=TeamInput, output_schema=TeamOutput)
     graph.add_node("intake", nodes.intake(roster))
     graph.add_node("orchestrator", nodes.orchestrator(roster))

@@ -4,7 +4,8 @@ The `collect` node appends each event to the state key `arrivals`. A run's decis
 function of the goal, the team and these events, so a replay needs nothing else.
 """
 
-from typing import Annotated, Literal
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, TypeAdapter
 
@@ -211,15 +212,15 @@ RunEvent = Opened | Finished | Checking | Answered | Billed | Halt
 _ADAPTER: TypeAdapter[RunEvent] = TypeAdapter(Annotated[RunEvent, Field(discriminator="kind")])
 
 
-def read_event(stored: Json) -> RunEvent:
+def read_event(stored: Mapping[str, Any]) -> RunEvent:
     return _ADAPTER.validate_python(stored)
 
 
-def is_turn(stored: Json) -> bool:
+def is_turn(stored: Mapping[str, Any]) -> bool:
     """Return whether a stored event is the end of an agent's turn, which begins a step."""
     return stored["kind"] == "receipt" and bool(stored["role"])
 
 
-def is_by_a_person(stored: Json) -> bool:
+def has_user_input(stored: Mapping[str, Any]) -> bool:
     """Return whether an event has answers, retries or new limits. They belong to the next step."""
     return any(map(stored.get, ("answers", "retries", "limits")))

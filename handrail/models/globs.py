@@ -46,11 +46,11 @@ def covers(globs: Iterable[str], path: str) -> bool:
     """Whether any of the globs covers this path, given from the repository root."""
     if not isinstance(globs, list) or len(globs) <= _FEW:
         return any(_covers(glob, path) for glob in globs)
-    return any(_index_of(globs).covering(path))
+    return any(_index_of(tuple(globs)).covering(path))
 
 
 def forbidden(paths: Iterable[str], writes: Sequence[str], protected: Sequence[str]) -> list[str]:
-    """The paths that a task with these `writes` may not change."""
+    """Give the paths that a task with these `writes` may not change."""
     return [path for path in paths if not covers(writes, path) or covers(protected, path)]
 
 
@@ -58,11 +58,11 @@ def overlap(first: Iterable[str], second: list[str]) -> bool:
     """Whether some path could fall in both scopes. Where it cannot tell, it says yes."""
     if len(second) <= _FEW:
         return any(_overlap(one, other) for one in first for other in second)
-    return bool(_index_of(second).overlapping(first))
+    return bool(_index_of(tuple(second)).overlapping(first))
 
 
 def overlapping_pairs(scopes: Iterable[Iterable[str]]) -> Iterator[tuple[str, str]]:
-    """Each two different globs that overlap, unless one scope alone has them."""
+    """Give each pair of different globs that overlap, unless only one scope has them."""
     listed = [dict.fromkeys(scope) for scope in scopes]
     uses = Counter(glob for scope in listed for glob in scope)
     groups = [[glob] for glob in uses if uses[glob] > 1]
@@ -75,7 +75,7 @@ def overlapping_pairs(scopes: Iterable[Iterable[str]]) -> Iterator[tuple[str, st
 
 
 class GlobIndex:
-    """Finds among thousands of globs without comparing each.
+    """Searches thousands of globs without comparing each one.
 
     Two globs can overlap only if, name by name, their plain starts agree and so do their plain
     ends. A set of globs is an int with a bit for each, which makes large sets cheap to intersect.
@@ -86,7 +86,7 @@ class GlobIndex:
         self._all = (1 << len(self._globs)) - 1
 
     def overlapping(self, globs: Iterable[str], among_first: int | None = None) -> list[str]:
-        """Those that overlap any of the globs. Where very many might, all of them are taken to."""
+        """Give the globs that overlap any of these. If very many might, give all of those."""
         found, among = 0, self._all if among_first is None else (1 << among_first) - 1
         for glob in globs:
             near = self._near(_parts(glob))
@@ -97,7 +97,7 @@ class GlobIndex:
         return list(map(self._globs.__getitem__, _numbers(found)))
 
     def covering(self, path: str) -> Iterator[str]:
-        """Those that cover the path."""
+        """Give the globs that cover the path."""
         names = path.split("/")
         near = self._near(names, is_path=True)
         if near.bit_count() > _FEW:  # such as `**/name/**`, which any path may begin and end like
@@ -135,7 +135,7 @@ class GlobIndex:
 
 
 class _Texts:
-    """A text for some of an index's globs. The others are in every answer."""
+    """Sorted texts, each from one glob of an index. A glob with no text is in every answer."""
 
     def __init__(self, numbered: list[tuple[str, int]], everything: int) -> None:
         numbered.sort()
@@ -147,7 +147,7 @@ class _Texts:
         self._others = everything & ~_bits(self._numbers)
 
     def agreeing(self, text: str) -> int:
-        """Those that start with the text, or that it starts with."""
+        """Give the globs whose text starts with this text, or is the start of it."""
         starts = (text[:length] for length in self._lengths if length < len(text))
         return self._between(text, text + _LAST) | self._any_of(starts)
 
@@ -195,7 +195,7 @@ def _numbers(bits: int) -> Iterable[int]:
 
 
 def _edges(parts: Sequence[str], *, is_path: bool = False) -> Iterator[tuple[_Slot, str]]:
-    """The plain start and end of each name that has a fixed place. A slash ends a whole name."""
+    """Give the literal start and end of each name at a fixed place. A slash marks a whole name."""
     for names, first, step in ((parts, 0, 1), (parts[::-1], -1, -1)):
         for count, name in enumerate([*names, ""]):  # the last says that there are no more
             if name == "**" and not is_path:
@@ -208,16 +208,10 @@ def _edges(parts: Sequence[str], *, is_path: bool = False) -> Iterator[tuple[_Sl
                 yield (place, True), backwards
 
 
-_indexes: dict[int, tuple[list[str], GlobIndex]] = {}
-
-
-def _index_of(globs: list[str]) -> GlobIndex:
-    """Callers ask about one list for path after path."""
-    if (known := _indexes.get(id(globs))) is None or known[0] != globs:
-        if len(_indexes) >= _MOST_COMPARED:
-            _indexes.clear()
-        known = _indexes[id(globs)] = globs.copy(), GlobIndex(globs)
-    return known[1]
+@lru_cache(maxsize=_MOST_COMPARED)
+def _index_of(globs: tuple[str, ...]) -> GlobIndex:
+    """Callers ask about the same globs for one path after another."""
+    return GlobIndex(globs)
 
 
 def _covers(glob: str, path: str) -> bool:

@@ -13,6 +13,14 @@ from handrail.models.spend import Usage
 
 
 class Kind(StrEnum):
+    """What a ledger entry records. Each member equals its name in lower case.
+
+    Example:
+        >>> from handrail.state import Kind
+        >>> Kind.REFUSED == "refused"
+        True
+    """
+
     OPENED = "opened"
     NOTICE = "notice"
     CONTRACT = "contract"
@@ -143,7 +151,9 @@ class Entry(Record):
 
 
 class Decision(Record):
+    """What one gate decided in a step."""
+
     gate: str
-    """An edge of the graph, such as `handoff`; or within that `check`, or a gate of your own."""
+    """A gate of the graph such as `handoff`, or `check`, `readiness` or the name of your own."""
     admitted: bool
     reason: str

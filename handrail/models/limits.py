@@ -96,7 +96,7 @@ class Limits(UserRecord):
     """The least fraction of new words in a reply. Two replies below it end the task. 0 is off."""
 
     @property
-    def with_shares(self) -> list[str]:
+    def roles_with_shares(self) -> list[str]:
         """The ids of the roles that have their own cap on turns or dollars."""
         return list(self.max_role_steps | self.max_role_usd)
 

@@ -1,4 +1,4 @@
-"""Where each task stands, and who holds it."""
+"""How far each task has got, and the leases under which it is worked on."""
 
 from enum import StrEnum
 
@@ -20,15 +20,16 @@ class TaskStatus(StrEnum):
     FAILED = "failed"
     BLOCKED = "blocked"
     WAITING = "waiting"
-    """For a person's answer or approval."""
+    """It waits for a person's answer or approval."""
     REPLACED = "replaced"
     """The coordinator planned it, it failed, and a later plan does without it."""
 
 
 PASSED = (TaskStatus.ACCEPTED, TaskStatus.UNCHANGED)
-"""These have passed every gate, so what comes after them can start."""
+"""A task with one of these has passed every gate, so the tasks after it can start."""
 CLOSED = (*PASSED, TaskStatus.REPLACED)
-"""Nothing more is owed for these."""
+"""A task with one of these needs no more work."""
+UNCHANGED_TEXT = "it changed no file, and its check already passed before the run"
 
 
 class Stage(StrEnum):
@@ -36,9 +37,9 @@ class Stage(StrEnum):
     REVIEW = "review"
     LAND = "land"
     MESSAGE = "message"
-    """Of a lease only: a role is woken to read its inbox."""
+    """Only a lease has this stage. A role is woken to read its messages."""
     AUDIT = "audit"
-    """Of a lease only: every accepted task's check runs again."""
+    """Only a lease has this stage. Every accepted task's check runs again."""
 
 
 class Planned(Record):
@@ -48,60 +49,60 @@ class Planned(Record):
     order: int
     """Its place in task order: as listed, but after those it depends on."""
     path: float
-    """The longest path from its start to the end of the goal, with the waits for its files."""
+    """The expected seconds from its start to the end of the goal, including waits for files."""
     dependants: list[str] = Field(default_factory=list)
     name: str | None = None
-    """What the agent that planned it called it. None if the user did."""
+    """The id that the agent which planned it asked for. None if the user listed it."""
     depth: int = 1
     parent: str | None = None
     """The task that was split into it."""
     parts: list[str] = Field(default_factory=list)
-    """What it was split into."""
+    """The tasks that it was split into."""
 
     @property
     def is_listed(self) -> bool:
+        """Whether the user gave it, and not an agent."""
         return self.name is None
 
 
 class Progress(Record):
-    """One task's standing. Large values stay in `arrivals`, and are referred to by index."""
+    """How far one task has got. Large values stay in the events, and this holds their indexes."""
 
     status: TaskStatus = TaskStatus.OPEN
     reason: TaskReason | None = None
     stage: Stage = Stage.WORK
     waits: int = 0
-    """Dependencies that are not accepted yet."""
+    """How many of the tasks that it needs have not passed yet."""
     owns: bool = False
     """Whether it holds its `writes`, which it does from its first turn until it closes."""
     leases: int = 0
-    """Leases granted so far, which numbers the next."""
+    """How many leases it has had, which numbers the next."""
     role: str | None = None
     """The worker that has it."""
     reviewers: list[str] = Field(default_factory=list)
-    """Those yet to approve the work."""
+    """The reviewers that have not approved the work yet."""
 
     attempt: int = 1
     handoffs: int = 0
     replans: int = 0
     retries: int = 0
-    """Times that a person has given it fresh attempts."""
+    """How often a person has given it fresh attempts."""
     stale: int = 0
-    """Replies that brought almost no new words."""
+    """How many replies brought almost no new words."""
     failed_reviews: int = 0
-    """Reviews of this work that ended without a verdict."""
+    """How many reviews of this work ended without a verdict."""
     spent: Usage = Usage()
     starved: Starved | None = None
 
     work: int | None = None
-    """The receipt of the latest work."""
+    """The index of the receipt with the latest work. The indexes below are alike."""
     since: int = 0
     """The `Lease.since` of that work."""
     output: int | None = None
-    """The receipt of the latest output."""
     edits: int | None = None
-    """The receipt of the latest edits, which the next turn starts from."""
+    """The latest edits, which the next turn starts from."""
     transfer: int | None = None
-    """The receipt of the transfer that gave it to `role`."""
+    """The transfer that gave the task to `role`."""
     landing: int | None = None
     has_attempted: bool = False
     """Whether `role` had worked on it by the time that it asked for a transfer."""
@@ -123,26 +124,26 @@ class Progress(Record):
 
     @property
     def objections(self) -> list[str]:
-        """All that stands against the task. A crash does not hide the findings before it."""
+        """The feedback and the failure together, so that a crash hides no earlier finding."""
         return [*self.feedback, self.failure] if self.failure else self.feedback
 
 
 class Lease(Record):
-    """The right to do one thing: a turn, a landing or the audit."""
+    """Permission to do one job: a turn, a landing or an audit."""
 
     id: str
-    """Stable across restarts."""
+    """It stays the same when the run is resumed."""
     stage: Stage
     task_id: str = ""
     role: str = ""
-    """Empty where the runtime does the work."""
+    """Empty if no agent does the job."""
     takes_lane: bool = False
     """Whether it counts towards `max_children`, as all turns do but the coordinator's."""
     is_checking: bool = False
     """Whether its agent has returned, and it has left its lane while its check runs."""
     inbox: list[MessageRef] = Field(default_factory=list)
     since: int
-    """How many arrivals there were when it was granted: all that its holder can know of."""
+    """How many events there were when it was granted. Its holder has seen no later one."""
 
     @property
     def is_turn(self) -> bool:

@@ -195,7 +195,7 @@ class Role(RoleSettings):
             "model": _model_name(self.agent),
             "skill": self.skill and f"{self.skill.name}\n{self.skill.text}".strip(),
         }
-        redacted = Secrets([self.agent]).hidden_in(settings)
+        redacted = Secrets([self.agent]).redact(settings)
         return RoleSignature(lane=self.lane, version=self.version, **redacted)
 
 

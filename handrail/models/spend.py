@@ -16,6 +16,8 @@ def dollars(amount: float) -> float:
 
 
 class Usage(Record):
+    """An amount of tokens and dollars."""
+
     tokens: int = Field(default=0, ge=0)
     usd: float = Field(default=0.0, ge=0)
 
@@ -23,6 +25,7 @@ class Usage(Record):
         return Usage(tokens=self.tokens + other.tokens, usd=dollars(self.usd + other.usd))
 
     def beyond(self, other: "Usage") -> "Usage":
+        """Give how much more this is than `other`, and zero where it is less."""
         tokens, usd = self.tokens - other.tokens, dollars(self.usd - other.usd)
         return Usage(tokens=max(tokens, 0), usd=max(usd, 0))
 
@@ -37,30 +40,31 @@ class Spend(Usage):
     steps: int = 0
     """Turns started."""
     seconds: float = 0.0
-    """Time spent being driven."""
+    """Time during which the run was being driven."""
     uncertain: Usage = Usage()
     """In a result, the part of the total that was only reserved when a driver or a worker died."""
     by_role: dict[str, Usage] = Field(default_factory=dict)
-    """In a result, each role's share, with what was nested in its turns."""
+    """In a result, what each role spent, including teams that ran inside its turns."""
 
     def __str__(self) -> str:
         return f"{plural(self.steps, 'turn')}, {super().__str__()}, {self.seconds:.1f} s"
 
 
 class RoleUsage(Record):
-    """One role's part in the run."""
+    """What one role has used of the run."""
 
     steps: int = 0
     spent: Usage = Usage()
+    collected: int = 0
+    """Its turns that have finished. It is counted only while the role has `max_steps`."""
     charges: int = 0
     starved: int = 0
-    """Turns that have found its share of the dollars too small."""
+    """How many turns have found the role's share of the dollars too small."""
     needs: float = 0.0
-    """The least that one of those needed."""
+    """The fewest dollars that any of those turns needed."""
 
     @property
-    def usual(self) -> Usage:
-        """Its mean charge."""
+    def mean_charge(self) -> Usage:
         charges = self.charges or 1
         return Usage(tokens=self.spent.tokens // charges, usd=dollars(self.spent.usd / charges))
 
@@ -69,7 +73,7 @@ class Charge(Record):
     """One line of the bill."""
 
     number: int
-    """Its place in the journal."""
+    """Its number in the journal."""
     task_id: str
     role: str
     usage: Usage

@@ -1,20 +1,28 @@
-"""Factories for the graph's nodes. Only `collect` and `finish` touch the executor."""
+"""The graph's nodes. Each function here makes the node that has its name.
+
+All nodes are pure functions of the state, except `collect`, `human` and `finish`, which call the
+executor. `handrail.graph.wire` puts them together, and you can wire them in your own way.
+
+Example:
+    >>> from handrail import nodes
+    >>> from handrail.state import TeamState
+    >>> from langgraph.graph import StateGraph
+    >>> graph = StateGraph(TeamState).add_node("worker", nodes.worker())
+"""
 
 from handrail.nodes.collect import Executor, collect
 from handrail.nodes.extend import extend
-from handrail.nodes.finish import finish, result_of as result_of
+from handrail.nodes.finish import finish
 from handrail.nodes.intake import intake
 from handrail.nodes.lanes import auditor, coordinator, lander, recipient, reviewer, worker
 from handrail.nodes.orchestrator import orchestrator
 from handrail.nodes.people import human, park
-from handrail.nodes.send_back import refuse, send_back
-from handrail.rules.gates import Fault
+from handrail.nodes.send_back import send_back
 from handrail.state import Draft
 
 __all__ = [
     "Draft",
     "Executor",
-    "Fault",
     "auditor",
     "collect",
     "coordinator",
@@ -26,7 +34,6 @@ __all__ = [
     "orchestrator",
     "park",
     "recipient",
-    "refuse",
     "reviewer",
     "send_back",
     "worker",

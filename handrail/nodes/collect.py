@@ -1,42 +1,62 @@
-"""The rim of the graph: the one node through which the outside world gets in."""
+"""The `collect` node, which is the only way for the outside world to get into the state."""
 
 from typing import Any, Protocol
 
 from langchain_core.runnables import Runnable, RunnableConfig
 
-from handrail.models import Opened, Reason, RunEvent, Update, is_turn
+from handrail.models import Opened, Reason, Receipt, RunEvent, Update
 from handrail.state import Draft, StateView, TeamState
-from handrail.state.view import SharedView
 
-# One more lap and an orderly stop take five supersteps. The rest is for the user's own nodes.
+# One more turn and an orderly stop take five supersteps. The rest is for the user's own nodes.
 _SUPERSTEPS_TO_STOP = 10
 
 
+class Node(Protocol):
+    def __call__(self, state: TeamState) -> Update: ...
+
+
 class Executor(Protocol):
-    """Runs the leases, outside the graph's supersteps. A replay swaps it for a recording."""
+    """Runs the leases outside the graph's supersteps. A replay puts a recording in its place.
+
+    `handrail.runtime.LocalExecutor` is the one to use in your own wiring.
+
+    Example:
+        >>> from handrail import Role, Team
+        >>> from handrail.runtime import LocalExecutor
+        >>> executor: Executor = LocalExecutor(Team([Role(id="writer", agent=print)]).roster)
+    """
 
     def collect(self, view: StateView, *, wind_up: bool) -> RunEvent:
-        """Start each lease that is not running yet, and return the first thing to happen.
+        """Start each lease that is not running yet, and return the first event that happens.
 
         With `wind_up`, start nothing, let the running turns finish, and return a `Halt`.
         """
 
     async def acollect(self, view: StateView, *, wind_up: bool) -> RunEvent:
-        """The same, without blocking the event loop."""
+        """Do the same as `collect`, without blocking the event loop."""
 
     def answer(self, view: StateView, answers: dict[str, str]) -> None:
-        """Keep these answers, and bring them in when the run is next opened."""
+        """Store these answers, and bring them in when the run is next opened."""
 
     def close(self, view: StateView) -> None:
-        """End whatever still runs, and let go of the run."""
+        """End whatever still runs, and release the run's lock."""
 
 
 def collect(executor: Executor) -> Runnable[TeamState, Update]:
+    """Make the node that starts the leases, waits for the next event, and adds it to the state.
+
+    Args:
+        executor: What runs the turns, landings and audits.
+
+    Example:
+        >>> def add_to(graph, executor):
+        ...     graph.add_node("collect", collect(executor))
+    """
     return _Collect(executor)
 
 
 class _Collect(Runnable[TeamState, Update]):
-    """With no async twin, concurrent `ainvoke` calls would queue for the loop's few threads."""
+    """It has an async side too, or concurrent `ainvoke` calls would queue for a few threads."""
 
     name = "collect"
 
@@ -44,35 +64,30 @@ class _Collect(Runnable[TeamState, Update]):
         self._executor = executor
 
     def invoke(self, input: TeamState, config: RunnableConfig | None = None, **_: Any) -> Update:
-        event = self._executor.collect(SharedView(input), wind_up=_must_wind_up(input))
-        return _book(input, event)
+        event = self._executor.collect(StateView(input), wind_up=_must_wind_up(input))
+        return _add(Draft(input), event)
 
     async def ainvoke(
         self, input: TeamState, config: RunnableConfig | None = None, **_: Any
     ) -> Update:
-        event = await self._executor.acollect(SharedView(input), wind_up=_must_wind_up(input))
-        return _book(input, event)
+        event = await self._executor.acollect(StateView(input), wind_up=_must_wind_up(input))
+        return _add(Draft(input), event)
 
 
 def _must_wind_up(state: TeamState) -> bool:
     return state["supersteps_left"] < _SUPERSTEPS_TO_STOP
 
 
-def _book(state: TeamState, event: RunEvent) -> Update:
-    draft = Draft(state)
-    draft.writes["arrivals"] = [stored := event.to_json()]
-    if is_turn(stored):
+def _add(draft: Draft, event: RunEvent) -> Update:
+    draft.writes["arrivals"] = [event.to_json()]
+    if isinstance(event, Receipt) and event.role:
         draft.count("step")
+        if event.role in draft.state["limits"].get("max_role_steps", ()):
+            draft.set_role_usage(event.role, collected=draft.role_usage(event.role).collected + 1)
     if isinstance(event, Opened):
         draft.writes |= {"phase": "running", "limits": event.limits, "head": event.head or ""}
     draft.book(event.charges)
-    for incident in event.incidents:
-        draft.log(
-            incident.kind, Reason(incident.code, incident.reason), incident.task_id, incident.role
-        )
+    for each in event.incidents:
+        draft.log(each.kind, Reason(each.code, each.reason), each.task_id, each.role)
     draft.merge("spend", {"seconds": event.seconds})
     return draft.update()
-
-
-class Node(Protocol):
-    def __call__(self, state: TeamState) -> Update: ...

@@ -1,86 +1,86 @@
-"""The node behind the scope gate: a split's tasks join the frontier."""
+"""The `extend` node: a split's tasks join the run."""
 
-from handrail.models import GOAL, Kind, Planned, Reason, Split, Stage, Task, TaskStatus, Update
+from handrail.models import GOAL, Kind, Planned, Reason, Split, Task, TaskStatus, Update
 from handrail.nodes.collect import Node
 from handrail.nodes.intake import longest_paths
-from handrail.nodes.queue import reset_attempts
-from handrail.rules.splits import SplitPlan, extension
+from handrail.nodes.queue import retry
+from handrail.rules.lifecycle import TaskEvent, transition
+from handrail.rules.splits import SplitPlan, plan_split
 from handrail.state import Draft, Roster, TeamState
 
 
 def extend(roster: Roster) -> Node:
-    """The task that split waits for its parts, and then gets a turn to combine them."""
+    """Make the node that adds the tasks of a `Split` which a gate has admitted.
+
+    The task that split waits for its parts, and then gets a turn to combine them.
+
+    Args:
+        roster: The team's roles and limits.
+
+    Example:
+        >>> def add_to(graph, roster):
+        ...     graph.add_node("extend", extend(roster))
+    """
 
     def add_tasks(state: TeamState) -> Update:
         draft = Draft(state)
         receipt = draft.receipt()
-        parent_id, split = receipt.task_id, receipt.returned
+        parent_id, role, split = receipt.task_id, receipt.role, receipt.returned
         assert isinstance(split, Split), "the gate before extend admitted something else"
-        made = extension(draft, roster, parent_id, split)
-        progress = draft.progress(parent_id)
-        draft.merge("leases", {receipt.lease_id: None})
+        plan, progress = plan_split(draft, parent_id, split), draft.progress(parent_id)
+        draft.end_lease(receipt.lease_id)
         draft.patch(parent_id, owns=False, failure=None, feedback=[])
         if parent_id != GOAL:
             draft.patch(parent_id, handoffs=progress.handoffs + 1)
         elif draft.task_ids:
             draft.patch(parent_id, replans=progress.replans + 1)
-        for task_id in made.finished:
-            draft.log(
-                Kind.REFUSED,
-                Reason("already_finished", "it is finished, and will not run again"),
-                task_id,
-                receipt.role,
-            )
-        if made.finished and not (made.new or made.retried):
-            said = f"{', '.join(made.finished)}: already finished; give new work a new id"
-            draft.patch(parent_id, failure=said)
-        for task_id, asked in made.retried.items():
-            _retry(draft, asked.model_copy(update={"id": task_id}), receipt.role)
-        if write := draft.shared_write(parent_id, draft.now):
-            draft.merge("shared", {str(draft.now): write.to_json()})
-        if made.new and parent_id == GOAL:
+        for task_id in plan.finished:
+            reason = Reason("already_finished", "it is finished, and will not run again")
+            draft.log(Kind.REFUSED, reason, task_id, role)
+        if plan.finished and not (plan.new or plan.retried):
+            failure = f"{', '.join(plan.finished)}: already finished; give new work a new id"
+            draft.patch(parent_id, failure=failure)
+        for task_id, asked in plan.retried.items():
+            _retry(draft, task_id, asked, role)
+        draft.admit_shared(parent_id, draft.now)
+        if plan.new and parent_id == GOAL:
             _replace_failures(draft)
-        _add(draft, parent_id, made, receipt.role)
+        _add(draft, parent_id, plan, role)
         return draft.update()
 
     return add_tasks
 
 
-def _retry(draft: Draft, asked: Task, coordinator: str) -> None:
-    """The task keeps its own terms, the user's check among them. New words come as feedback."""
-    is_new = asked.brief not in ("", draft.task(asked.id).brief)
-    reset_attempts(draft, asked.id, Reason("new_plan", "it is in the new plan"), coordinator)
-    draft.patch(
-        asked.id,
-        stage=Stage.WORK,
-        role=asked.role or draft.progress(asked.id).role,
-        failure=f"{coordinator} asks: {asked.brief}" if is_new else None,
-    )
+def _retry(draft: Draft, task_id: str, asked: Task, author: str) -> None:
+    """The task keeps its own brief and check. A new brief reaches its worker as feedback."""
+    is_new = asked.brief not in ("", draft.task(task_id).brief)
+    retry(draft, task_id, Reason("new_plan", "it is in the new plan"), author)
+    role, failure = asked.role or draft.progress(task_id).role, f"{author} asks: {asked.brief}"
+    transition(draft, task_id, TaskEvent.SEND_BACK, role=role, failure=failure if is_new else None)
 
 
 def _replace_failures(draft: Draft) -> None:
-    """A new plan stands in for the coordinator's own failed tasks, and never for the user's."""
+    """A new plan replaces the coordinator's own failed tasks, and never the user's."""
     for failed in draft.failures():
         if not draft.ancestry(failed)[-1].is_listed:
             for task_id in (failed, *draft.downstream(failed)):
                 if draft.status(task_id) != TaskStatus.REPLACED:
-                    draft.patch(task_id, status=TaskStatus.REPLACED)
-                    draft.log(
-                        Kind.REPLACED, Reason("new_plan", "the new plan does without it"), task_id
-                    )
+                    transition(draft, task_id, TaskEvent.REPLACE)
+                    reason = Reason("new_plan", "the new plan does not need it")
+                    draft.log(Kind.REPLACED, reason, task_id)
 
 
-def _add(draft: Draft, parent_id: str, made: SplitPlan, author: str) -> None:
+def _add(draft: Draft, parent_id: str, plan: SplitPlan, author: str) -> None:
     parent, is_plan = draft.planned(parent_id), parent_id == GOAL
     changed: dict[str, Planned] = {}
-    paths = longest_paths(list(made.new.values()))
-    for order, (name, asked) in enumerate(made.new.items(), start=len(draft.state["tasks"])):
+    paths = longest_paths(list(plan.new.values()))
+    for order, (name, asked) in enumerate(plan.new.items(), start=len(draft.state["tasks"])):
         task = asked.model_copy(
             update={
                 "role": asked.role or (None if is_plan else parent.task.role),
                 "after": list(dict.fromkeys([*parent.task.after, *asked.after])),
                 "reviewers": None if is_plan else parent.task.reviewers,
-                "approval": parent.task.approval,  # or a split would be a way round it
+                "approval": parent.task.approval,  # or a split would escape it
                 "priority": asked.priority if is_plan else parent.task.priority,
             }
         )
@@ -99,6 +99,6 @@ def _add(draft: Draft, parent_id: str, made: SplitPlan, author: str) -> None:
         draft.add_task(task.id)
         draft.log(Kind.PLANNED, Reason("new_task", task.brief or "no brief"), task.id, author)
     if not is_plan:
-        parts = [*parent.parts, *(task.id for task in made.new.values())]
+        parts = [*parent.parts, *(task.id for task in plan.new.values())]
         changed[parent_id] = parent.model_copy(update={"parts": parts})
     draft.merge("tasks", {task_id: planned.to_json() for task_id, planned in changed.items()})

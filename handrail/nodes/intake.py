@@ -10,11 +10,20 @@ from handrail.models import GOAL, Goal, Json, Planned, Task, Update
 from handrail.models.globs import overlapping_pairs
 from handrail.models.goal import in_task_order
 from handrail.nodes.collect import Node
+from handrail.rules.caps import default_steps
 from handrail.state import Roster, StateView, TeamState
 
 
 def intake(roster: Roster) -> Node:
-    """Start from the goal that was given, or go on with the one that the state holds."""
+    """Make the first node. It starts from the given goal, or goes on with the thread's run.
+
+    Args:
+        roster: The team's roles and limits. A goal that they cannot work on raises `InputError`.
+
+    Example:
+        >>> def add_to(graph, roster):
+        ...     graph.add_node("intake", intake(roster))
+    """
 
     def take_in(state: TeamState) -> Update:
         goal = Goal.model_validate(state["goal"]) if state.get("goal") else None
@@ -31,7 +40,7 @@ def intake(roster: Roster) -> Node:
 
 
 def unopened(goal: Goal, roster: Roster) -> Json:
-    """The state of a run that has not begun."""
+    """Give the state of a run that has not begun."""
     return _first_writes(goal, roster) | {"queue": [], "spend": {}, "step": 0, "default_steps": 0}
 
 
@@ -41,6 +50,7 @@ def _first_writes(goal: Goal, roster: Roster) -> Update:
         "phase": "opening",
         "surface": goal.model_copy(update={"tasks": []}).to_json(),
         "limits": roster.limits.model_dump(),
+        "default_steps": default_steps(roster.limits, roster, len(planned)),
         "tasks": {each.task.id: each.to_json() for each in planned},
         "frontier": {each.task.id: {} for each in planned},
         # LangGraph searches the whole history for a delta key that was never written.
@@ -52,26 +62,26 @@ def _first_writes(goal: Goal, roster: Roster) -> Update:
 
 def plan(goal: Goal, roster: Roster) -> list[Planned]:
     by_id = _placed(goal)
-    return [*(by_id[task.id] for task in goal.tasks), *_whole(goal, roster)]
+    return [*(by_id[task.id] for task in goal.tasks), *_goal_task(goal, roster)]
 
 
-def _whole(goal: Goal, roster: Roster) -> list[Planned]:
-    """One more task stands for the goal, so that its check and rubric meet the same gates."""
+def _goal_task(goal: Goal, roster: Roster) -> list[Planned]:
+    """Add a task for the whole goal, so that the same gates judge its check and rubric."""
     if not (roster.coordinator or goal.check or goal.rubric):
         return []
-    terms: Json = goal.model_dump(include={"check", "rubric"}) | {
+    fields: Json = goal.model_dump(include={"check", "rubric"}) | {
         "id": GOAL,
         "brief": goal.objective,
         "role": roster.coordinator,
         "reviewers": None if goal.rubric else [],
     }
-    task = Task.model_validate(terms)  # not `Task(...)`: a stored goal may be past today's sizes
+    task = Task.model_validate(fields)  # not `Task(...)`: a stored goal may be past today's sizes
     return [Planned(task=task, order=len(goal.tasks), path=0, depth=0)]
 
 
 def _placed(goal: Goal) -> dict[str, Planned]:
     ordered = in_task_order(goal.tasks)
-    paths, dependants = longest_paths(ordered), dependants_of(ordered)
+    paths, dependants = longest_paths(ordered), _dependants_of(ordered)
     return {
         task.id: Planned(
             task=task, order=order, path=paths[task.id], dependants=dependants[task.id]
@@ -80,11 +90,11 @@ def _placed(goal: Goal) -> dict[str, Planned]:
     }
 
 
-# Past this, only equal globs count as overlapping. That can cost time, and never safety.
+# Past this many pairs, only equal globs count as overlapping. That affects only the order.
 _MOST_PAIRS = 50_000
 
 
-def dependants_of(ordered: Sequence[Task]) -> dict[str, list[str]]:
+def _dependants_of(ordered: Sequence[Task]) -> dict[str, list[str]]:
     dependants: dict[str, list[str]] = {task.id: [] for task in ordered}
     for task in ordered:
         for needed in dict.fromkeys(task.after):
@@ -94,14 +104,15 @@ def dependants_of(ordered: Sequence[Task]) -> dict[str, list[str]]:
 
 
 def longest_paths(ordered: Sequence[Task]) -> dict[str, float]:
-    """Of tasks in task order. One with no estimate takes the mean of the others', or else 1.
+    """Give, for each task, how long the run must still take once it starts. The longest goes first.
 
+    `ordered` is in task order. A task with no estimate takes the mean of the others, or else 1.
     Tasks whose `writes` overlap wait for each other as if they depended on each other, in the
     order that their dependencies alone would give them.
     """
-    usual = fmean([task.estimate for task in ordered if task.estimate is not None] or [1])
-    seconds = {task.id: usual if task.estimate is None else task.estimate for task in ordered}
-    dependants = dependants_of(ordered)
+    mean = fmean([task.estimate for task in ordered if task.estimate is not None] or [1])
+    seconds = {task.id: mean if task.estimate is None else task.estimate for task in ordered}
+    dependants = _dependants_of(ordered)
     paths: dict[str, float] = {}
 
     def after_it(task: Task) -> float:
@@ -110,18 +121,18 @@ def longest_paths(ordered: Sequence[Task]) -> dict[str, float]:
     last_first = ordered[::-1]
     for task in last_first:
         paths[task.id] = seconds[task.id] + after_it(task)
-    rivals = _Rivals(ordered)
+    overlaps = _Overlaps(ordered)
     for task in sorted(last_first, key=lambda task: paths[task.id]):
-        paths[task.id] = seconds[task.id] + max(after_it(task), rivals.longest(task.writes))
-        rivals.add(task.writes, paths[task.id])
+        paths[task.id] = seconds[task.id] + max(after_it(task), overlaps.longest(task.writes))
+        overlaps.add(task.writes, paths[task.id])
     return paths
 
 
-class _Rivals:
+class _Overlaps:
     """The longest path so far among the tasks that could write the same file as a given one.
 
-    Of two globs that overlap, the rarer keeps both up to date. So a thousand tasks that share
-    `src/**` do not each look at a thousand files under it.
+    When two globs overlap, the one that fewer tasks use keeps both up to date. So a thousand
+    tasks that share `src/**` do not each look at a thousand files under it.
     """
 
     def __init__(self, tasks: Sequence[Task]) -> None:

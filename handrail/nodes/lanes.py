@@ -1,4 +1,6 @@
-"""The lane nodes. Each notes what its lane brought back; the gate that follows judges it."""
+"""The nodes after `collect`. Each records what its job brought back, and a gate then judges it."""
+
+from typing import assert_never
 
 from handrail.errors import plural
 from handrail.models import (
@@ -9,8 +11,8 @@ from handrail.models import (
     Kind,
     Reason,
     Receipt,
+    Return,
     Split,
-    Stage,
     Starved,
     TaskStatus,
     Transfer,
@@ -23,131 +25,170 @@ from handrail.models.values import as_text
 from handrail.nodes.collect import Node
 from handrail.nodes.people import withdraw_question
 from handrail.reducers import union
-from handrail.rules.gates import has_submitted
+from handrail.rules.gates import Case, bad_shared_value, has_submitted, shared_conflict
+from handrail.rules.lifecycle import TaskEvent, transition
 from handrail.rules.repeats import note_novelty
 from handrail.state import Draft, Roster, TeamState
 
 MAX_NOTES = 100
-"""How many of a task's `tried`, and of its `decided`, travel with it: the latest."""
-_NOTHING = ("", "null", "[]", "{}")
+"""How many of a task's latest `tried` notes, and of its `decided` notes, are kept."""
+_EMPTY_OUTPUTS = ("", "null", "[]", "{}")
 
 
 def worker() -> Node:
-    return _note_work
+    """Make the node that records a worker's return, output, edits and messages.
+
+    Example:
+        >>> from langgraph.graph import StateGraph
+        >>> graph = StateGraph(TeamState).add_node("worker", worker())
+    """
+    return _record_work
 
 
 def coordinator() -> Node:
-    """It works on the task that stands for the whole goal, as a worker does on any other."""
-    return _note_work
+    """Make the node that does the same as `worker`, for the task that stands for the whole goal.
 
-
-def recipient(roster: Roster) -> Node:
-    """A role that a message woke. It can answer and update shared keys, and no more."""
-
-    def note_answer(state: TeamState) -> Update:
-        draft = Draft(state)
-        receipt = _note_return(draft)
-        task_id, returned, fault = receipt.task_id, receipt.returned, None
-        draft.merge("leases", {receipt.lease_id: None})
-        if isinstance(returned, Starved):
-            handoffs = draft.progress(task_id).handoffs - 1
-            draft.patch(task_id, starved=returned, handoffs=handoffs)
-        elif isinstance(returned, Failed):
-            fault = Reason("failed", returned.reason) if returned.reason else None
-        elif not isinstance(returned, Done):
-            fault = Reason("wrong_return", f"a woken role cannot return a {returned.kind}")
-        elif write := draft.shared_write(task_id, draft.now):
-            since = draft.leases[receipt.lease_id].since
-            if said := roster.shared.fault(write, draft.admitted()):
-                fault = Reason("bad_shared_value", said)
-            elif said := roster.shared.conflict(write, draft.admitted(), since):
-                fault = Reason("shared_conflict", said)
-            else:
-                draft.merge("shared", {str(draft.now): write.to_json()})
-        if fault:
-            draft.log(Kind.REFUSED, fault, task_id, receipt.role)
-        return draft.update()
-
-    return note_answer
+    Example:
+        >>> from langgraph.graph import StateGraph
+        >>> graph = StateGraph(TeamState).add_node("coordinator", coordinator())
+    """
+    return _record_work
 
 
 def reviewer() -> Node:
-    def note_verdict(state: TeamState) -> Update:
-        draft = Draft(state)
-        _note_return(draft)
+    """Make the node that records a reviewer's return.
+
+    Example:
+        >>> from langgraph.graph import StateGraph
+        >>> graph = StateGraph(TeamState).add_node("reviewer", reviewer())
+    """
+
+    def record_verdict(state: TeamState) -> Update:
+        _record_return(draft := Draft(state))
         return draft.update()
 
-    return note_verdict
+    return record_verdict
+
+
+def recipient(roster: Roster) -> Node:
+    """Make the node for a role that a message woke. It can only reply and update shared keys.
+
+    Args:
+        roster: The team's roles and shared keys.
+
+    Example:
+        >>> def add_to(graph, roster):
+        ...     graph.add_node("recipient", recipient(roster))
+    """
+
+    def record_reply(state: TeamState) -> Update:
+        draft = Draft(state)
+        receipt = _record_return(draft)
+        task_id, refusal = receipt.task_id, None
+        draft.end_lease(receipt.lease_id)
+        match returned := receipt.returned:
+            case Done():
+                case = Case(draft, roster)
+                if not (refusal := bad_shared_value(case) or shared_conflict(case)):
+                    draft.admit_shared(task_id, draft.now)
+            case Starved():
+                draft.patch(
+                    task_id, starved=returned, handoffs=draft.progress(task_id).handoffs - 1
+                )
+            case Failed():
+                refusal = Reason("failed", returned.reason) if returned.reason else None
+            case Transfer() | Split() | Ask() | Verdict():
+                text = f"a role that a message woke cannot return a {returned.kind}; return Done"
+                refusal = Reason("wrong_return", text)
+            case _:
+                assert_never(returned)
+        if refusal:
+            draft.log(Kind.REFUSED, refusal, task_id, receipt.role)
+        return draft.update()
+
+    return record_reply
 
 
 def lander() -> Node:
-    def note_landing(state: TeamState) -> Update:
+    """Make the node that records a landing, and the new head of the run's branch.
+
+    Example:
+        >>> from langgraph.graph import StateGraph
+        >>> graph = StateGraph(TeamState).add_node("lander", lander())
+    """
+
+    def record_landing(state: TeamState) -> Update:
         draft = Draft(state)
         landing = draft.landing()
         if landing.head != landing.base:
             draft.writes["head"] = landing.head
-            role = draft.progress(landing.task_id).role
-            draft.log(
-                Kind.LANDED, Reason("commit", f"commit {landing.head}"), landing.task_id, role
-            )
+            reason = Reason("commit", f"commit {landing.head}")
+            draft.log(Kind.LANDED, reason, landing.task_id, draft.progress(landing.task_id).role)
         return draft.update()
 
-    return note_landing
+    return record_landing
 
 
 def auditor() -> Node:
-    def note_audit(state: TeamState) -> Update:
+    """Make the node that records an audit, and reopens the tasks whose landings it took back.
+
+    Example:
+        >>> from langgraph.graph import StateGraph
+        >>> graph = StateGraph(TeamState).add_node("auditor", auditor())
+    """
+
+    def record_audit(state: TeamState) -> Update:
         draft = Draft(state)
-        audit = Audit.model_validate(state["arrivals"][-1])
-        draft.merge("leases", {audit.lease_id: None})
-        # After an undo, what remains may still hold a red check of another task's.
+        audit = draft.event
+        assert isinstance(audit, Audit)
+        draft.end_lease(audit.lease_id)
+        # After an undo, what remains on the branch may still break another task's check.
         draft.writes["audit"] = "due" if audit.red else "passed"
-        said = f"on everything together, {audit.red}" if audit.red else "the checks pass together"
-        draft.log(
-            Kind.AUDITED, Reason("check_failed" if audit.red else "passed", said), audit.broken
-        )
+        passed = Reason("passed", "the checks pass together")
+        failed = Reason("check_failed", f"with all work on the branch, {audit.red}")
+        draft.log(Kind.AUDITED, failed if audit.red else passed, audit.broken)
         if audit.culprit:
             _undo(draft, audit.culprit)
         return draft.update()
 
-    return note_audit
+    return record_audit
 
 
 def _undo(draft: Draft, culprit: str) -> None:
-    """The branch is back before the culprit. Later work that did not need it keeps its approval."""
+    """Go back to before the culprit landed. Later work that did not need it keeps its approvals."""
     landings = draft.landings()
     first = [landing.task_id for landing in landings].index(culprit)
     draft.writes["head"] = landings[first].base
-    for landing in landings[first:]:
-        draft.patch(landing.task_id, status=TaskStatus.OPEN, landing=None)
-        draft.merge("shared", {str(draft.progress(landing.task_id).work): None})
-        draft.count("closed", -1)
-        reason = (
-            Reason("broke_check", "it broke a check")
-            if landing.task_id == culprit
-            else Reason("landed_later", f"it landed after {culprit}")
-        )
-        draft.log(Kind.UNDONE, reason, landing.task_id)
-    stale = f"task {culprit!r}, which this work was built on, was undone; see its new output"
+    for task_id in (landing.task_id for landing in landings[first:]):
+        transition(draft, task_id, TaskEvent.UNDO, landing=None)
+        draft.merge("shared", {str(draft.progress(task_id).work): None})
+        if task_id == culprit:
+            draft.log(Kind.UNDONE, Reason("broke_check", "it broke a check"), task_id)
+        else:
+            draft.log(Kind.UNDONE, Reason("landed_later", f"it landed after {culprit}"), task_id)
+    failure = f"task {culprit!r}, which this work was built on, was undone; see its new output"
     for later in draft.downstream(culprit):
         if draft.progress(later).leases and draft.status(later) != TaskStatus.REPLACED:
             withdraw_question(draft, later)
-            draft.patch(later, stage=Stage.WORK, reviewers=[], owns=False, failure=stale)
+            transition(
+                draft, later, TaskEvent.INVALIDATE, reviewers=[], owns=False, failure=failure
+            )
 
 
-def _note_work(state: TeamState) -> Update:
+def _record_work(state: TeamState) -> Update:
     draft = Draft(state)
-    receipt = _note_return(draft)
+    receipt = _record_return(draft)
+    task_id = receipt.task_id
     if isinstance(transfer := receipt.returned, Transfer) and _is_attempt(draft, receipt, transfer):
-        draft.patch(receipt.task_id, has_attempted=True)
+        draft.patch(task_id, has_attempted=True)
     if receipt.change:
-        draft.patch(receipt.task_id, edits=draft.now)
+        draft.patch(task_id, edits=draft.now)
     if isinstance(work := receipt.returned, Work):
-        progress = draft.progress(receipt.task_id)
+        progress = draft.progress(task_id)
         draft.patch(
-            receipt.task_id,
+            task_id,
             work=draft.now,
-            since=draft.leases[receipt.lease_id].since,
+            since=draft.lease(receipt.lease_id).since,
             output=progress.output if work.keeps_output else draft.now,
             tried=union(progress.tried, work.tried)[-MAX_NOTES:],
             decided=union(progress.decided, work.decided)[-MAX_NOTES:],
@@ -157,13 +198,10 @@ def _note_work(state: TeamState) -> Update:
 
 def _is_attempt(draft: Draft, receipt: Receipt, transfer: Transfer) -> bool:
     """Whether the role brings something of its own, or has handed work in before."""
-    task_id, change = receipt.task_id, receipt.change
-    edits = draft.edits(task_id)
+    change, edits = receipt.change, draft.edits(receipt.task_id)
+    has_output = as_text(transfer.output).strip() not in _EMPTY_OUTPUTS
     return bool(
-        (
-            as_text(transfer.output).strip() not in _NOTHING
-            and transfer.output != draft.output(task_id)
-        )
+        (has_output and transfer.output != draft.output(receipt.task_id))
         or (change and change.files and not (edits and edits.digest == change.digest))
         or any(map(str.strip, transfer.tried))
         or transfer.shared
@@ -171,50 +209,55 @@ def _is_attempt(draft: Draft, receipt: Receipt, transfer: Transfer) -> bool:
     )
 
 
-def _note_return(draft: Draft) -> Receipt:
+def _record_return(draft: Draft) -> Receipt:
     receipt = draft.receipt()
-    match returned := receipt.returned:
-        case Done():
-            account = "done"
-        case Transfer():
-            account = f"transfer to {returned.to}"
-        case Split():
-            account = f"split into {plural(len(returned.tasks), 'task')}"
-        case Ask():
-            account = "a question"
-        case Verdict():
-            account = "approved" if returned.approved else "not approved"
-        case Failed():
-            account = "failed"
-        case Starved():
-            account = f"ended by {returned.cap}"
-            if returned.cap == "max_role_usd":
-                role_usage, needs = draft.role_usage(receipt.role), returned.needs.usd
-                least = min(role_usage.needs or needs, needs)
-                draft.set_role_usage(receipt.role, starved=role_usage.starved + 1, needs=least)
+    task_id, role, returned = receipt.task_id, receipt.role, receipt.returned
+    text = _describe(returned)
     if isinstance(returned, Work | Verdict) and returned.signals:
-        account += f", signalling {', '.join(returned.signals)}"
-    draft.log(Kind.RETURNED, Reason(returned.kind, account), receipt.task_id, receipt.role or None)
+        text += f", signalling {', '.join(returned.signals)}"
+    draft.log(Kind.RETURNED, Reason(returned.kind, text), task_id, role or None)
     for refusal in receipt.refusals:
-        draft.log(Kind.REFUSED, Reason("in_turn", refusal), receipt.task_id, receipt.role)
+        draft.log(Kind.REFUSED, Reason("in_turn", refusal), task_id, role)
     for notice in receipt.notices:
-        draft.log(Kind.NOTICE, Reason("notice", notice), receipt.task_id, receipt.role)
-    post(draft, receipt)
+        draft.log(Kind.NOTICE, Reason("notice", notice), task_id, role)
+    if isinstance(returned, Starved) and returned.cap == "max_role_usd":
+        usage, needs = draft.role_usage(role), returned.needs.usd
+        draft.set_role_usage(
+            role, starved=usage.starved + 1, needs=min(usage.needs or needs, needs)
+        )
+    _deliver_messages(draft, receipt)
     note_novelty(draft, receipt)
     return receipt
 
 
-def post(draft: Draft, receipt: Receipt) -> None:
-    """Deliver what the turn sent. A turn that will run again sends nothing, and reads again."""
+def _describe(returned: Return | Starved) -> str:
+    match returned:
+        case Done() | Failed():
+            return returned.kind
+        case Transfer():
+            return f"transfer to {returned.to}"
+        case Split():
+            return f"split into {plural(len(returned.tasks), 'task')}"
+        case Ask():
+            return "a question"
+        case Verdict():
+            return "approved" if returned.approved else "not approved"
+        case Starved():
+            return f"ended by {returned.cap}"
+        case _:
+            assert_never(returned)
+
+
+def _deliver_messages(draft: Draft, receipt: Receipt) -> None:
+    """A message stays with its task, so that an answer finds the work that asked.
+
+    A turn that will run again sends nothing, and gets its inbox back.
+    """
     task_id, returned = receipt.task_id, receipt.returned
     if isinstance(returned, Starved) or (isinstance(returned, Failed) and returned.retry):
-        draft.set_mail(task_id, [*draft.leases[receipt.lease_id].inbox, *draft.mail(task_id)])
+        draft.set_mail(task_id, [*draft.lease(receipt.lease_id).inbox, *draft.mail(task_id)])
         return
-    sent = [
-        MessageRef(draft.now, place, message.to) for place, message in enumerate(receipt.messages)
-    ]
+    sent = [MessageRef(draft.now, place, each.to) for place, each in enumerate(receipt.messages)]
     draft.set_mail(task_id, [*draft.mail(task_id), *sent])
-    for posted in sent:
-        draft.log(
-            Kind.SENT, Reason("message", f"to {posted.to}", to=posted.to), task_id, receipt.role
-        )
+    for each in sent:
+        draft.log(Kind.SENT, Reason("message", f"to {each.to}", to=each.to), task_id, receipt.role)

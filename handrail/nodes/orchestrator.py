@@ -1,4 +1,6 @@
-"""The one decider: it moves admitted work on, places what came back, and grants the leases."""
+"""The `orchestrator` node: it moves admitted work on, queues what is ready, and grants leases."""
+
+from typing import assert_never
 
 from handrail.errors import plural
 from handrail.models import (
@@ -7,10 +9,13 @@ from handrail.models import (
     Audit,
     Billed,
     Checking,
+    Entry,
     Halt,
     Kind,
+    Landing,
     Lease,
     Opened,
+    Phase,
     Reason,
     Receipt,
     Split,
@@ -21,13 +26,24 @@ from handrail.nodes.advance import advance
 from handrail.nodes.collect import Node
 from handrail.nodes.people import take_answers, take_retries
 from handrail.nodes.queue import queue_goal_task, requeue, requeue_all
-from handrail.nodes.scheduler import Scheduler, open_contract
+from handrail.nodes.scheduler import Scheduler, WritesIndex, enter_phase
 from handrail.rules.caps import budget_cap, default_steps
 from handrail.state import Draft, Roster, TeamState
 
 
 def orchestrator(roster: Roster) -> Node:
-    """Work that reaches it with its lease still held is admitted: `send_back` ends a lease."""
+    """Make the node that decides what runs next. Follow it with the `caps` edge.
+
+    Work that reaches it with its lease still open has been admitted, as `send_back` ends a lease.
+
+    Args:
+        roster: The team's roles and limits.
+
+    Example:
+        >>> def add_to(graph, roster):
+        ...     graph.add_node("orchestrator", orchestrator(roster))
+    """
+    writes_index = WritesIndex()
 
     def decide(state: TeamState) -> Update:
         if state["phase"] == "over":  # a person has answered
@@ -38,22 +54,26 @@ def orchestrator(roster: Roster) -> Node:
                 return {}
             case Opened():
                 _open(draft, roster, event)
-                _take_stock(draft, roster)
+                _review_all_tasks(draft, roster)
             case Checking():
-                _set_checking(draft, lease := draft.leases[event.lease_id], is_checking=True)
-                said = "its check is slow, so its lane is free for other work"
-                draft.log(Kind.CHECKING, Reason("slow_check", said), lease.task_id, lease.role)
+                _set_checking(draft, lease := draft.lease(event.lease_id), is_checking=True)
+                reason = Reason(
+                    "slow_check", "its check is slow, so its lane is free for other work"
+                )
+                draft.log(Kind.CHECKING, reason, lease.task_id, lease.role)
             case Answered():
                 for task_id in take_answers(draft, event.answers):
                     requeue(draft, roster, task_id)
             case Audit() | Receipt(returned=Split()):
-                _take_stock(draft, roster)
-            case _:
+                _review_all_tasks(draft, roster)
+            case Receipt() | Landing():
                 if event.lease_id in state["leases"]:
                     advance(draft, roster, event)
                 requeue(draft, roster, event.task_id)
+            case _:
+                assert_never(event)
         queue_goal_task(draft, roster)
-        Scheduler(draft, roster).assign()
+        Scheduler(draft, roster, writes_index).assign()
         return draft.update()
 
     return decide
@@ -64,50 +84,48 @@ def _set_checking(draft: Draft, lease: Lease, *, is_checking: bool) -> None:
     draft.merge("leases", {lease.id: changed.to_json()})
 
 
-def _take_stock(draft: Draft, roster: Roster) -> None:
-    draft.writes["default_steps"] = default_steps(draft, roster)
-    draft.max_steps = draft.limits.max_steps or draft.writes["default_steps"]
+def _review_all_tasks(draft: Draft, roster: Roster) -> None:
+    retries = sum(len(event.get("retries", ())) for event in draft.state["arrivals"])
+    steps = default_steps(draft.limits, roster, len(draft.state["tasks"]) + retries)
+    draft.writes["default_steps"], draft.max_steps = steps, draft.limits.max_steps or steps
     requeue_all(draft, roster)
 
 
 def _open(draft: Draft, roster: Roster, opened: Opened) -> None:
     if draft.now == 0:
+        goal_id, tasks = draft.goal.id, len(draft.task_ids)
         where = f", on {opened.branch} from {opened.head}" if opened.branch else ""
-        tasks = plural(len(draft.task_ids), "task")
-        draft.log(
-            Kind.OPENED,
-            Reason(
-                "started",
-                f"goal {draft.goal.id}, {tasks}{where}",
-                goal=draft.goal.id,
-                tasks=len(draft.task_ids),
-            ),
-        )
+        text = f"goal {goal_id}, {plural(tasks, 'task')}{where}"
+        draft.log(Kind.OPENED, Reason("started", text, goal=goal_id, tasks=tasks))
     elif opened.limits or draft.leases:
         changes = [f"{name} is now {value}" for name, value in opened.limits.items()]
-        taken_up = [f"taking up {lease_id}" for lease_id in draft.leases]
-        draft.log(
-            Kind.OPENED,
-            Reason(
-                "resumed", "resumed: " + ", ".join(changes + taken_up), leases=list(draft.leases)
-            ),
-        )
+        text = ", ".join(changes + [f"taking up {lease_id}" for lease_id in draft.leases])
+        draft.log(Kind.OPENED, Reason("resumed", f"resumed: {text}", leases=list(draft.leases)))
     for lease in draft.leases.values():
-        if lease.is_checking:  # with a journal that did not last, its agent will run again
+        if lease.is_checking:  # if the journal was in memory, its agent must run again
             _set_checking(draft, lease, is_checking=False)
-    open_contract(draft, roster)
+    if roster.orchestration:
+        _log_contract(draft, roster)
     take_answers(draft, opened.answers)
     take_retries(draft, opened.retries)
-    if (
-        GOAL in draft.state["tasks"]
-        and not roster.coordinator
-        and draft.status(GOAL) == TaskStatus.FAILED
-    ):
+    has_goal_task = GOAL in draft.state["tasks"]
+    if has_goal_task and not roster.coordinator and draft.status(GOAL) == TaskStatus.FAILED:
         draft.patch(GOAL, attempt=1, reason=None)  # the goal's check may pass by now
     for notice in opened.notices:
         draft.log(Kind.NOTICE, Reason("notice", notice))
-    for *_, task_id in draft.state["queue"]:
+    for task_id in draft.queued():
         starved = draft.progress(task_id).starved
         is_by_the_run = starved and starved.cap in ("max_tokens", "max_usd")
         if starved and is_by_the_run and not budget_cap(draft, starved.needs):
             draft.patch(task_id, starved=None)
+
+
+def _log_contract(draft: Draft, roster: Roster) -> None:
+    """Log the contract, unless it is the one that was logged last."""
+    contract = roster.contract(draft.limits)
+    reason = Reason("contract", str(contract), **contract.model_dump(mode="json"))
+    logged = (entry for entry in reversed(draft.state["ledger"]) if entry["kind"] == Kind.CONTRACT)
+    last = next(map(Entry.model_validate, logged), None)
+    if last is None or not last.data.items() <= reason.data.items():
+        draft.log(Kind.CONTRACT, reason)
+    enter_phase(draft, draft.contract_phase or Phase.ORCHESTRATION)

@@ -1,38 +1,56 @@
-"""Where a person comes in: questions, approvals and fresh attempts."""
+"""Where a person comes in: questions, approvals and retries."""
 
 from langgraph.types import interrupt
 
 from handrail.errors import InputError
-from handrail.models import Answer, Ask, Json, Kind, Question, Reason, Stage, TaskStatus, Update
+from handrail.models import Answer, Ask, Json, Kind, Question, Reason, TaskStatus, Update
 from handrail.models.handoff import approves, checked_answers
 from handrail.nodes.collect import Executor, Node
-from handrail.nodes.queue import reset_attempts
+from handrail.nodes.queue import retry
+from handrail.rules.lifecycle import TaskEvent, transition
 from handrail.state import Draft, StateView, TeamState
 
-_MAY_IT_LAND = 'Task {task_id!r} needs your approval. Answer "yes", or say what must change.'
-_HOW_TO_GO_ON = "The task failed ({reason}). How should it go on?"
+_APPROVAL = 'Task {task_id!r} needs your approval. Answer "yes", or say what must change.'
+_AFTER_FAILURE = "The task failed ({reason}). How should it go on?"
 
 
 def park() -> Node:
-    """One task waits for its answer, and the others go on."""
+    """Make the node that follows an `Ask`. That task waits for its answer, and the others go on.
+
+    Example:
+        >>> from langgraph.graph import StateGraph
+        >>> graph = StateGraph(TeamState).add_node("park", park())
+    """
 
     def put_question(state: TeamState) -> Update:
         draft = Draft(state)
         receipt = draft.receipt()
         task_id, asked = receipt.task_id, receipt.returned
         assert isinstance(asked, Ask), "the gate before park admitted something else"
-        draft.merge("leases", {receipt.lease_id: None})
-        # Until it has edits to protect, its files need not wait for the person too.
-        draft.patch(task_id, failure=None, owns=not draft.head or bool(draft.edits(task_id)))
-        question = Question(id=receipt.lease_id, task_id=task_id, text=asked.question)
-        _ask(draft, question, receipt.role)
+        draft.end_lease(receipt.lease_id)
+        # Until it has edits to protect, other tasks may have its files while it waits.
+        owns = not draft.head or bool(draft.edits(task_id))
+        transition(draft, task_id, TaskEvent.ASK, failure=None, owns=owns)
+        _ask(
+            draft, Question(id=receipt.lease_id, task_id=task_id, text=asked.question), receipt.role
+        )
         return draft.update()
 
     return put_question
 
 
 def human(executor: Executor) -> Node:
-    """Nothing else can run, so the graph interrupts. Resume it with `{question id: answer}`."""
+    """Make the node that interrupts the graph when only a person's answer can move the run on.
+
+    Go on with `Command(resume={question id: answer})`.
+
+    Args:
+        executor: The executor that `collect` has. It stores the answers.
+
+    Example:
+        >>> def add_to(graph, executor):
+        ...     graph.add_node("human", human(executor))
+    """
 
     def wait_for_answers(state: TeamState) -> Update:
         view = StateView(state)
@@ -40,7 +58,7 @@ def human(executor: Executor) -> Node:
         while True:
             try:
                 executor.answer(view, checked_answers(interrupt(shown), state["questions"]))
-            except InputError as error:  # LangGraph keeps a resume value, so a raise would stick
+            except InputError as error:  # LangGraph keeps a resume value, so a raise would repeat
                 shown = {**shown, "error": str(error)}
             else:
                 return {}
@@ -49,36 +67,35 @@ def human(executor: Executor) -> Node:
 
 
 def ask_for_approval(draft: Draft, task_id: str) -> None:
-    draft.patch(task_id, stage=Stage.LAND)
+    transition(draft, task_id, TaskEvent.REQUEST_APPROVAL)
     question_id = f"{task_id}/{draft.progress(task_id).leases}"
-    text = _MAY_IT_LAND.format(task_id=task_id)
+    text = _APPROVAL.format(task_id=task_id)
     _ask(draft, Question(id=question_id, task_id=task_id, text=text, is_approval=True))
 
 
 def withdraw_question(draft: Draft, task_id: str) -> None:
     for question in draft.questions() if draft.status(task_id) == TaskStatus.WAITING else ():
         if question.task_id == task_id:
-            _close(draft, question)
-            draft.log(
-                Kind.REOPENED,
-                Reason("question_withdrawn", f"question {question.id} no longer needs an answer"),
-                task_id,
-            )
+            draft.merge("questions", {question.id: None})
+            transition(draft, task_id, TaskEvent.WITHDRAW)
+            text = f"question {question.id} no longer needs an answer"
+            draft.log(Kind.REOPENED, Reason("question_withdrawn", text), task_id)
 
 
 def take_answers(draft: Draft, answers: dict[str, str]) -> list[str]:
-    """Gives the tasks that may go on. No answer uses an attempt."""
+    """Reopen the tasks that were answered, and give their ids. No answer uses an attempt."""
     asked = [Question.model_validate(draft.state["questions"][name]) for name in answers]
     for question in asked:
         task_id, text = question.task_id, answers[question.id]
-        _close(draft, question)
+        draft.merge("questions", {question.id: None})
         draft.log(Kind.ANSWERED, Reason("answer", text), task_id)
         if question.is_approval and approves(text):
+            transition(draft, task_id, TaskEvent.APPROVE)
             draft.log(Kind.APPROVED, Reason("by_person", "by a person"), task_id)
             continue
         if question.is_approval:
             draft.log(Kind.REFUSED, Reason("by_person", "a person wants a change"), task_id)
-        _tell(draft, task_id, Answer(question=question.text, text=text))
+        _tell_worker(draft, task_id, TaskEvent.ANSWER, Answer(question=question.text, text=text))
     return [question.task_id for question in asked]
 
 
@@ -87,44 +104,22 @@ def take_retries(draft: Draft, notes: dict[str, str]) -> None:
         progress = draft.progress(task_id)
         if progress.status != TaskStatus.FAILED:
             continue
-        reset_attempts(
-            draft,
-            task_id,
-            Reason("retried", f"a person gives it fresh attempts: {note}".strip(": ")),
-        )
+        text = f"a person gives it fresh attempts: {note}".strip(": ")
+        retry(draft, task_id, Reason("retried", text))
         draft.patch(task_id, retries=progress.retries + 1, replans=0)
         if note:
-            question = _HOW_TO_GO_ON.format(reason=progress.reason)
-            _tell(draft, task_id, Answer(question=question, text=note))
+            answer = Answer(question=_AFTER_FAILURE.format(reason=progress.reason), text=note)
+            _tell_worker(draft, task_id, TaskEvent.SEND_BACK, answer)
 
 
 def _ask(draft: Draft, question: Question, role: str | None = None) -> None:
     draft.merge("questions", {question.id: question.to_json()})
-    draft.patch(question.task_id, status=TaskStatus.WAITING)
-    draft.log(
-        Kind.ASKED,
-        Reason(
-            "approval" if question.is_approval else "question",
-            f"[{question.id}] {question.text}",
-            id=question.id,
-        ),
-        question.task_id,
-        role,
-    )
+    code = "approval" if question.is_approval else "question"
+    reason = Reason(code, f"[{question.id}] {question.text}", id=question.id)
+    draft.log(Kind.ASKED, reason, question.task_id, role)
 
 
-def _close(draft: Draft, question: Question) -> None:
-    draft.merge("questions", {question.id: None})
-    draft.patch(question.task_id, status=TaskStatus.OPEN)
-
-
-def _tell(draft: Draft, task_id: str, answer: Answer) -> None:
+def _tell_worker(draft: Draft, task_id: str, event: TaskEvent, answer: Answer) -> None:
     progress = draft.progress(task_id)
-    draft.patch(
-        task_id,
-        stage=Stage.WORK,
-        reviewers=[],
-        answers=[*progress.answers, answer],
-        feedback=[*progress.objections, answer.text],
-        failure=None,
-    )
+    transition(draft, task_id, event, reviewers=[], answers=[*progress.answers, answer])
+    draft.patch(task_id, feedback=[*progress.objections, answer.text], failure=None)

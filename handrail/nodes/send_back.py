@@ -1,4 +1,7 @@
-"""The node behind every gate that refuses."""
+"""How a gate refuses work: `refuse`, and the `send_back` node that it leads to."""
+
+from functools import partial
+from typing import assert_never
 
 from langgraph.types import Send
 
@@ -11,20 +14,19 @@ from handrail.models import (
     Reason,
     Receipt,
     Record,
-    Stage,
     TaskReason,
     Update,
 )
 from handrail.nodes.collect import Node
 from handrail.rules.gates import Fault
+from handrail.rules.lifecycle import TaskEvent, transition
 from handrail.rules.repeats import can_compare_work, fingerprint
 from handrail.rules.routes import GATES, lane_of, require_run
-from handrail.state import StateView, TeamState
-from handrail.state.view import SharedView
+from handrail.state import Draft, TeamState
 
 
 class Refusal(Record):
-    """What a gate sends to `send_back`: the entry for the ledger, and what follows from it."""
+    """What a gate sends to `send_back`: the entry for the ledger, and the changes to the task."""
 
     task_id: str
     lease_id: str
@@ -33,64 +35,85 @@ class Refusal(Record):
     seen: dict[str, int]
 
 
-def refuse(state: TeamState, *reasons: Reason | str, fault: Fault = Fault.WORK) -> Send:
-    """For a gate to return. An edge cannot write to the state, so the reason travels with it."""
+def refuse(state: TeamState, *feedback: Reason | str, fault: Fault = Fault.WORK) -> Send:
+    """Give the value that a gate returns to refuse the latest work.
+
+    An edge cannot write to the state, so the refusal travels to the `send_back` node in a `Send`.
+
+    Args:
+        state: The state that the gate was given.
+        *feedback: What is wrong. It goes into the ledger, and to the worker's next turn.
+        fault: What the refusal costs the task. By default, one attempt.
+
+    Example:
+        >>> from handrail.graph import refuse
+        >>> from handrail.state import StateView
+        >>> def length_gate(state):
+        ...     words = StateView(state).receipt().returned.output.split()
+        ...     return refuse(state, "At most five words.") if len(words) > 5 else "orchestrator"
+    """
     require_run(state)
-    view = SharedView(state)
-    event = view.event
+    draft = Draft(state)
+    event, texts = draft.event, list(map(str, feedback))
     assert isinstance(event, Receipt | Landing | Audit), "only finished work can be refused"
     task_id = event.culprit if isinstance(event, Audit) else event.task_id
     assert task_id is not None, "an audit with no culprit has nothing to send back"
-    progress = view.progress(task_id)
-    feedback = list(map(str, reasons))
-    changes = _consequences(view, task_id, feedback, fault)
+    _charge(draft, task_id, texts, fault)
     seen = {}
-    if fault in (Fault.WORK, Fault.REJECTED) and can_compare_work(view, task_id):
-        seen[mark := fingerprint(view, task_id, fault)] = view.now
+    if fault in (Fault.WORK, Fault.REJECTED) and can_compare_work(draft, task_id):
+        seen[mark := fingerprint(draft, task_id, fault)] = draft.now
         if mark in state["seen"]:
-            changes |= {"reason": TaskReason.REPEAT, "failure": "the same work was refused twice"}
-    first = Reason.of(next(iter(reasons), ""))
+            draft.patch(
+                task_id, reason=TaskReason.REPEAT, failure="the same work was refused twice"
+            )
+    first = Reason.of(next(iter(feedback), ""))
     entry = Entry.of(
         state["step"],
         Kind.REFUSED,
-        Reason(first.code, "\n".join(feedback), **first.data),
+        Reason(first.code, "\n".join(texts), **first.data),
         task_id=task_id,
-        role=event.role or None if isinstance(event, Receipt) else progress.role,
-        gate=GATES.get(lane_of(state["arrivals"][-1])),
+        role=event.role or None if isinstance(event, Receipt) else draft.progress(task_id).role,
+        gate=GATES.get(lane_of(event)),
     )
+    progress = draft.update().get("frontier", {}).get(task_id, {})
     refusal = Refusal(
-        task_id=task_id,
-        lease_id=event.lease_id,
-        entry=entry,
-        progress=changes,
-        seen=seen,
+        task_id=task_id, lease_id=event.lease_id, entry=entry, progress=progress, seen=seen
     )
     return Send("send_back", refusal.to_json())
 
 
-def _consequences(view: StateView, task_id: str, feedback: list[str], fault: Fault) -> Json:
-    progress = view.progress(task_id)
-    failure = "\n".join(feedback)
-    rework: Json = {"stage": Stage.WORK, "reviewers": [], "failed_reviews": 0}
+def _charge(draft: Draft, task_id: str, feedback: list[str], fault: Fault) -> None:
+    """Make the task pay what this fault costs."""
+    progress, failure = draft.progress(task_id), "\n".join(feedback)
+    rework = partial(
+        transition, draft, task_id, TaskEvent.SEND_BACK, reviewers=[], failed_reviews=0
+    )
     match fault:
         case Fault.WORK | Fault.REJECTED:
-            return rework | {"attempt": progress.attempt + 1, "feedback": feedback, "failure": None}
+            rework(attempt=progress.attempt + 1, feedback=feedback, failure=None)
         case Fault.TURN:
-            return rework | {"attempt": progress.attempt + 1, "failure": failure}
-        case Fault.REVIEW:
-            return {"failed_reviews": progress.failed_reviews + 1, "failure": failure}
+            rework(attempt=progress.attempt + 1, failure=failure)
         case Fault.CONFLICT:
-            return rework | {"failure": failure}
+            rework(failure=failure)
+        case Fault.REVIEW:
+            draft.patch(task_id, failed_reviews=progress.failed_reviews + 1, failure=failure)
         case Fault.BUDGET:
-            return {"starved": view.receipt().returned}
+            draft.patch(task_id, starved=draft.receipt().returned)
         case Fault.REPEAT:
-            return {"reason": TaskReason.REPEAT, "failure": failure}
+            draft.patch(task_id, reason=TaskReason.REPEAT, failure=failure)
         case Fault.FINAL:
-            return {"reason": TaskReason.GAVE_UP, "failure": failure}
+            draft.patch(task_id, reason=TaskReason.GAVE_UP, failure=failure)
+        case _:
+            assert_never(fault)
 
 
 def send_back() -> Node:
-    """Its input is not the state, but the `Refusal` that a gate sent."""
+    """Make the node that records a refusal. Its input is what `refuse` sent, not the state.
+
+    Example:
+        >>> from langgraph.graph import StateGraph
+        >>> graph = StateGraph(TeamState).add_node("send_back", send_back())
+    """
 
     def record_refusal(state: object) -> Update:
         refusal = Refusal.model_validate(state)

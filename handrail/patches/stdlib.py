@@ -36,6 +36,8 @@ _WRITE_EVENTS: dict[str, list[tuple[int, int | None]]] = {
     "os.chmod": [(0, 2)],
     "os.remove": [(0, 1)],
     "os.rename": [(0, 2), (1, 3)],
+    "os.symlink": [(1, 2)],
+    "os.link": [(1, 3)],
     "shutil.rmtree": [(0, 1)],
 }
 _FOLLOW_LINKS = ("open", "os.truncate", "os.chmod")

@@ -1,17 +1,17 @@
 """Run commands in a sandbox, and end every process that they leave behind."""
 
-from handrail.process.confinement import IsUsers, ProcessTracker, WriteGuard
-from handrail.process.launcher import MAX_PRINTED_BYTES, Launcher, Ran, Watch, environment
+from handrail.process.confinement import IsUserFile, ProcessTracker, WriteGuard
+from handrail.process.launcher import MAX_PRINTED_BYTES, CommandResult, Launcher, Watch, environment
 from handrail.process.sandbox import Sandbox
 from handrail.process.trees import end_marked
 from handrail.process.watchdog import marked, new_mark
 
 __all__ = [
     "MAX_PRINTED_BYTES",
-    "IsUsers",
+    "CommandResult",
+    "IsUserFile",
     "Launcher",
     "ProcessTracker",
-    "Ran",
     "Sandbox",
     "Watch",
     "WriteGuard",

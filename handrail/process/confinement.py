@@ -18,7 +18,7 @@ from handrail.process.sandbox import Sandbox, temp_settings
 from handrail.process.trees import MARKS, end_marked
 from handrail.process.watchdog import marked, new_mark
 
-IsUsers = Callable[[Path], bool]
+IsUserFile = Callable[[Path], bool]
 """Returns whether a file belongs to the user, so that an agent may not write to it."""
 
 _active: ContextVar[dict[type, Any] | None] = ContextVar("handrail_confinements", default=None)
@@ -100,15 +100,15 @@ class ProcessTracker(_Confinement):
 class WriteGuard(_Confinement):
     """Refuses one turn's writes to the user's files, as when an agent forgets `turn.workdir`."""
 
-    def __init__(self, is_users: IsUsers | None) -> None:
-        self._is_users = is_users
+    def __init__(self, is_user_file: IsUserFile | None) -> None:
+        self._is_user_file = is_user_file
 
     def switch_on(self) -> None:
-        if self._is_users:
+        if self._is_user_file:
             stdlib.hook_writes(WriteGuard.current)
             super().switch_on()
 
     def on_write(self, file: Path) -> None:
-        if self._is_users and self._is_users(file):
+        if self._is_user_file and self._is_user_file(file):
             message = "an agent may not write to your checkout; start the path from turn.workdir"
             raise PermissionError(errno.EACCES, message, str(file))

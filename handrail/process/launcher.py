@@ -43,7 +43,7 @@ _GIT_LOCATIONS = {
 
 
 @dataclass(frozen=True)
-class Ran:
+class CommandResult:
     """The result of a command."""
 
     exit_code: int | None
@@ -103,7 +103,7 @@ class Launcher:
         merged: bool = False,
         env: dict[str, str] | None = None,
         watch: Watch | None = None,
-    ) -> Ran:
+    ) -> CommandResult:
         """Run the command until it exits or the scope ends. Keep `keep` bytes of each stream."""
         cancel_scope.check()
         own_mark, older = new_mark(), psutil.pids()
@@ -170,7 +170,7 @@ class Launcher:
             if advice := self.sandbox and advice_on(errors):
                 self.on_denied(advice)
                 stderr += f"\n[{advice}]"
-            return Ran(exit_code, stdout, stderr, is_cut, flooded, was_interrupted)
+            return CommandResult(exit_code, stdout, stderr, is_cut, flooded, was_interrupted)
 
     @contextmanager
     def _temp_folder(self) -> Iterator[Path | None]:

@@ -175,7 +175,7 @@ def advice_on(output: str) -> str | None:
     if not (found := _DENIED.search(output)):
         return None
     line = output[output.rfind("\n", 0, found.start()) + 1 :].partition("\n")[0]
-    quoted = Secrets().hidden_in(line).strip()[-_MAX_QUOTED_CHARACTERS:]
+    quoted = Secrets().redact(line).strip()[-_MAX_QUOTED_CHARACTERS:]
     return f"{quoted}. If the sandbox denied that, add the path to the workspace's `writable`"
 
 

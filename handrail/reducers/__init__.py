@@ -1,4 +1,14 @@
-"""Pure merge functions for any LangGraph state: `notes: Annotated[list[str], append]`."""
+"""Pure merge functions for any LangGraph state.
+
+Each reducer takes `current`, the key's value so far, and `write`, what a node returned for the key.
+It returns the next value, and changes neither argument.
+
+Example:
+    >>> from typing import Annotated, TypedDict
+    >>> from handrail.reducers import append
+    >>> class State(TypedDict):
+    ...     notes: Annotated[list[str], append]
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING
@@ -42,7 +52,7 @@ __all__ = [
 def __getattr__(name: str) -> object:
     """Taking a name from here imports LangGraph, and gives it the channels for these reducers.
 
-    Code that only reads a run takes the same functions from `merging`, and saves that second.
+    Code that only reads a run imports the same functions from `merging`, which is a second faster.
     """
     if name in __all__:
         for module in ("channels", "merging"):

@@ -1,11 +1,12 @@
 """The LangGraph channels that hold a key with one of our reducers.
 
-It equals the type's empty value, but can be told from it. A subgraph, or a node that returns the
-whole state, writes back what it has read, and that must not count as the first write.
-
 LangGraph's own channel starts a key at its type's empty value, such as 0, which is wrong for a
 maximum. For a type with no such value it stores the first write without calling the reducer.
 Importing this module makes LangGraph use these channels, for our reducers only.
+
+Before its first write, a `maximum` or `write_once` key reads as a placeholder. That equals the
+type's empty value, but can be told from it. A subgraph, or a node that returns the whole state,
+writes back what it has read, and that must not count as the first write.
 """
 
 from collections.abc import Callable, Sequence
@@ -18,11 +19,10 @@ from langgraph.channels import BinaryOperatorAggregate, DeltaChannel
 from langgraph.channels.binop import _get_overwrite
 from langgraph.checkpoint.serde.types import _DeltaSnapshot
 from langgraph.errors import EmptyChannelError, InvalidUpdateError
-from langgraph.graph import state as graph_state
-from langgraph.pregel import _messages
 from pydantic import GetCoreSchemaHandler
 from pydantic_core import core_schema
 
+from handrail.patches.langgraph import patch_channels
 from handrail.reducers.hints import annotated, without_none, without_qualifiers
 from handrail.reducers.merging import (
     BUILT_IN,
@@ -66,7 +66,7 @@ _MAKERS: dict[type, Callable[[], Any]] = {
 
 
 def placeholder(empty: object) -> Any:
-    """The placeholder that equals this empty value, or `None` if its type has none."""
+    """Give the placeholder that equals this empty value, or `None` if its type has none."""
     make = _MAKERS.get(type(empty))
     return make() if make else None
 
@@ -87,7 +87,7 @@ def keeping_placeholders(make: Callable[[dict[str, Any]], T], values: dict[str, 
 
 
 def field_schema(source: Any, handler: GetCoreSchemaHandler) -> core_schema.CoreSchema:
-    """A pydantic field's own schema, which also dumps the placeholder for `False`."""
+    """Give a pydantic field its usual schema, but able to dump the placeholder for `False`."""
     schema = handler(source)
     if schema["type"] == "bool":
         dumping = core_schema.plain_serializer_function_ser_schema(_as_bool, return_schema=schema)
@@ -107,7 +107,17 @@ _FOR_PYDANTIC = {"__get_pydantic_core_schema__": field_schema}
 def delta(reducer: Reducer) -> DeltaChannel[Any]:
     """Store a key's writes at each checkpoint, and not its whole value.
 
-    For a key that grows with the run: `log: Annotated[list[str], delta(append)]`.
+    Use it for a key that grows with the run. The key is rebuilt from its history, so do not delete
+    a thread's old checkpoints.
+
+    Args:
+        reducer: The key's reducer, ours or your own.
+
+    Example:
+        >>> from typing import Annotated, TypedDict
+        >>> from handrail.reducers import append, delta
+        >>> class State(TypedDict):
+        ...     log: Annotated[list[str], delta(append)]
     """
     return WritesChannel(reducer)
 
@@ -125,7 +135,7 @@ class _Reducing:
     def _start(self, stored: Any) -> None:
         self._empty = BinaryOperatorAggregate(self._value_type, replace).value
         self._now = Folded(stored.value if isinstance(stored, _DeltaSnapshot) else stored)
-        self._rehearsal: list[Any] = []
+        self._last_update: list[Any] = []
         """The value before, the one write, and the value after. Its copies share the list."""
 
     def __eq__(self, other: object) -> bool:
@@ -137,13 +147,13 @@ class _Reducing:
     def copy(self) -> Self:
         """A conditional edge copies every channel, and applies its node's writes ahead of time.
 
-        So a copy shares the value, and what it works out is not worked out again.
+        So a copy shares the value, and its result is reused when the write is really applied.
         """
-        twin = object.__new__(type(self))
-        vars(twin).update(vars(self))
+        other = object.__new__(type(self))
+        vars(other).update(vars(self))
         for slot in self._SLOTS:
-            setattr(twin, slot, getattr(self, slot))
-        return twin
+            setattr(other, slot, getattr(self, slot))
+        return other
 
     def from_checkpoint(self, checkpoint: Any) -> Self:
         live = self.copy()
@@ -153,13 +163,13 @@ class _Reducing:
     def update(self, values: Sequence[Any]) -> bool:
         if not values:
             return False
-        match self._rehearsal, values:
-            case [before, rehearsed, after], [write] if before is self._now and rehearsed is write:
+        match self._last_update, values:
+            case [before, applied, after], [write] if before is self._now and applied is write:
                 self._now = after
-                self._rehearsal.clear()
+                self._last_update.clear()
             case _:
                 before, self._now = self._now, self._after(values)
-                self._rehearsal[:] = [] if values[1:] else [before, values[0], self._now]
+                self._last_update[:] = [] if values[1:] else [before, values[0], self._now]
         return True
 
     def _after(self, writes: Sequence[Any]) -> Folded:
@@ -170,15 +180,12 @@ class _Reducing:
         if self._reducer in NO_EMPTY_VALUE:
             writes = [None if is_placeholder(write) else write for write in writes]
         if self._now.value is not MISSING:
-            return self._fold(self._now, writes)
+            return fold_on(self._reducer, self._now, writes)
         first, *later = *self._start_values(), *writes
-        return self._fold(Folded(first), later)
-
-    def _fold(self, before: Folded, writes: Sequence[Any]) -> Folded:
-        return fold_on(self._reducer, before, writes)
+        return fold_on(self._reducer, Folded(first), later)
 
     def _start_values(self) -> list[Any]:
-        """What the first write is merged into. A user's own reducer starts as in LangGraph."""
+        """Give what the first write is merged into. A user's own reducer starts as in LangGraph."""
         empty = [] if self._empty is MISSING else [self._empty]
         if self._reducer not in BUILT_IN:
             return empty
@@ -238,7 +245,7 @@ class WritesChannel(_Reducing, DeltaChannel[Any]):
         return live
 
     def get(self) -> Any:
-        """Never missing, as LangGraph stores what it gets here when a thread is forked."""
+        """Always give a value, since LangGraph stores what it gets here when a thread is forked."""
         if self._now.value is not MISSING:
             return self._now.value
         return None if self._empty is MISSING else self._empty
@@ -258,7 +265,7 @@ class WritesChannel(_Reducing, DeltaChannel[Any]):
 
 
 def _is_same(ours: Reducer, theirs: Reducer) -> bool:
-    """As LangGraph has it: a lambda is made anew each time that its annotation is read."""
+    """Compare as LangGraph does: a lambda is made anew each time that its annotation is read."""
     return ours == theirs or "<lambda>" in (
         getattr(each, "__name__", "") for each in (ours, theirs)
     )
@@ -271,34 +278,15 @@ def _channel_for(hint: Any) -> ValueChannel | WritesChannel | None:
     reducer, value_type = note.reducer_of_one_write, without_none(value_type)
     if reducer in NO_EMPTY_VALUE:  # it does not grow, and a fork would store its placeholder
         return ValueChannel(reducer, value_type, hint)
-    return type(note)(reducer, value_type)
+    return WritesChannel(reducer, value_type)
 
 
-def _install() -> None:
-    """LangGraph has no setting for any of these."""
-    their_channel, their_write = graph_state._get_channel, _messages._channel_value_with_message_ids
-    their_state = graph_state._coerce_state
-
-    def get_channel(name: str, annotation: Any, **named: Any) -> Any:
-        if (channel := _channel_for(annotation)) is None:
-            return their_channel(name, annotation, **named)
-        channel.key = name
-        return channel
-
-    def write_to_store(spec: object, value: object, *more: Any, **named: Any) -> object:
-        # LangGraph takes a dict in any delta channel for a chat message if its `role` is "user" or
-        # the like, and converts it or raises.
-        if not isinstance(spec, _Reducing):
-            return their_write(spec, value, *more, **named)
-        return None if spec._reducer in NO_EMPTY_VALUE and is_placeholder(value) else value
-
-    def make_state(schema: type[Any], input: dict[str, Any]) -> Any:
-        return keeping_placeholders(partial(their_state, schema), input)
-
-    graph_state._get_channel, graph_state._coerce_state = get_channel, make_state
-    _messages._channel_value_with_message_ids = write_to_store
-    for reducer in NO_EMPTY_VALUE:
-        vars(reducer).update(_FOR_PYDANTIC)
+def _write_to_store(channel: object, write: object) -> object:
+    if not isinstance(channel, _Reducing):
+        return NotImplemented
+    return None if channel._reducer in NO_EMPTY_VALUE and is_placeholder(write) else write
 
 
-_install()
+patch_channels(_channel_for, _write_to_store, keeping_placeholders)
+for _reducer in NO_EMPTY_VALUE:
+    vars(_reducer).update(_FOR_PYDANTIC)

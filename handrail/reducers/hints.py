@@ -1,4 +1,4 @@
-"""What a key's annotation says, in each of the ways that people write one."""
+"""Reading a state key's type and reducer from its annotation, however that is written."""
 
 from contextlib import suppress
 from types import NoneType, UnionType
@@ -8,7 +8,7 @@ from typing_extensions import ReadOnly
 
 
 def without_qualifiers(hint: Any) -> Any:
-    """Less `NotRequired` and its kin, which are about the key and not its value."""
+    """Remove `Required`, `NotRequired` and `ReadOnly`, which describe the key, not its value."""
     origin, parts = get_origin(hint), get_args(hint)
     if origin in (Required, NotRequired, ReadOnly):
         return without_qualifiers(parts[0])
@@ -16,13 +16,13 @@ def without_qualifiers(hint: Any) -> Any:
 
 
 def without_none(hint: Any) -> Any:
-    """`X`, of `X | None`. Any other type is left as it is."""
+    """Turn `X | None` into `X`. Leave any other type as it is."""
     others = [part for part in get_args(hint) if part is not NoneType]
     return others[0] if get_origin(hint) in (Union, UnionType) and len(others) == 1 else hint
 
 
 def annotated(hint: Any) -> tuple[Any, Any]:
-    """The type of a key's value, and the last reducer, `delta` or channel noted on it, if any."""
+    """Give the type of a key's value, and the last reducer, `delta` or channel on it, if any."""
     hint = without_qualifiers(hint)
     if (inner := without_none(hint)) is not hint:
         value_type, note = annotated(inner)

@@ -18,7 +18,7 @@ from typing_extensions import TypedDict
 
 
 def hashable(item: Any) -> Hashable:
-    """A key that equals another item's key exactly when the items are equal."""
+    """Give a dict key for any item, so that `union` needs no search. Equal items get equal keys."""
     try:
         hash(item)
     except TypeError:
@@ -43,7 +43,7 @@ class _ByValue:
 
 
 def _hash(item: Any) -> int:
-    """The same for equal items. Those whose class has its own idea of equality all get 0."""
+    """Give equal items the same hash. All items whose class defines its own equality get 0."""
     if isinstance(item, Mapping):
         return hash(frozenset((key, _hash(value)) for key, value in item.items()))
     if isinstance(item, list | tuple):
@@ -98,7 +98,12 @@ def _no_items(items: object) -> Any:
 
 @_starts(_no_items)
 def append(current: list[T], write: list[T]) -> list[T]:
-    """Add the written items at the end."""
+    """Add the written items at the end.
+
+    Example:
+        >>> append(["owl"], ["lark"])
+        ['owl', 'lark']
+    """
     # `+` refuses a bare string, which unpacking would split into letters.
     return current + write
 
@@ -114,7 +119,12 @@ def union(current: set[T], write: set[T]) -> set[T]: ...
 def union(current: list[T], write: list[T]) -> list[T]: ...
 @_starts(_no_items)
 def union(current: Any, write: Any) -> Any:
-    """Add the items that are not there yet. A list keeps them in the order first seen."""
+    """Add the items that are not there yet. A list keeps them in the order first seen.
+
+    Example:
+        >>> union(["owl"], ["owl", "lark"])
+        ['owl', 'lark']
+    """
     if not isinstance(current, list | tuple):
         return current | write
     return _placed(_place_distinct, current, write)
@@ -134,7 +144,12 @@ def _placed(place: Callable[[list[Any], Places, Any], None], current: Any, write
 
 @_starts(lambda _: {})
 def deep_merge(current: Mapping[K, Any], write: Mapping[K, Any]) -> dict[K, Any]:
-    """Merge nested mappings key by key. Any other value replaces what was there."""
+    """Merge nested mappings key by key. Any other value replaces what was there.
+
+    Example:
+        >>> deep_merge({"owl": {"legs": 2}}, {"owl": {"wings": 2}})
+        {'owl': {'legs': 2, 'wings': 2}}
+    """
     _deep_merge_into(merged := dict(current), [write])
     return merged
 
@@ -159,7 +174,12 @@ def _nests(value: object) -> bool:
 
 @_starts(_no_items)
 def merge_by_id(current: list[T], write: list[T]) -> list[T]:
-    """Replace the records whose `id` is written, in place, and append the new ones."""
+    """Replace the records whose `id` is written, in place, and append the new ones.
+
+    Example:
+        >>> merge_by_id([{"id": 1, "done": False}], [{"id": 1, "done": True}])
+        [{'id': 1, 'done': True}]
+    """
     return cast(list[T], _placed(_place_by_id, current, write))
 
 
@@ -172,14 +192,19 @@ def _place_by_id(records: list[T], places: Places, new: Iterable[T]) -> None:
 
 
 def record_id(record: Any) -> Hashable:
-    """The `id` of a record, be it a mapping or an object."""
+    """Give the `id` of a mapping or an object."""
     found: Hashable = record["id"] if _nests(record) else record.id
     return found
 
 
 @_starts(lambda _: {})
 def merge_by_key(current: Mapping[K, T], write: Mapping[K, T | None]) -> dict[K, T]:
-    """Replace the written entries whole. Writing `None` removes an entry."""
+    """Replace the written entries whole. Writing `None` removes an entry.
+
+    Example:
+        >>> merge_by_key({"a": 1, "b": 2}, {"a": None, "c": 3})
+        {'b': 2, 'c': 3}
+    """
     _merge_by_key_into(merged := dict(current), [write])
     return merged
 
@@ -195,36 +220,65 @@ def _merge_by_key_into(merged: dict[K, T], writes: Sequence[Mapping[K, T | None]
 
 @_starts(None)
 def add(current: Number, write: Number) -> Number:
-    """Keep the sum."""
+    """Keep the sum.
+
+    Example:
+        >>> add(2, 3)
+        5
+    """
     return current + write
 
 
 @_starts(None)
 def maximum(current: Number, write: Number) -> Number:
-    """Keep the greatest."""
+    """Keep the greatest.
+
+    Example:
+        >>> maximum(-2, -3)
+        -2
+    """
     return max(current, write)
 
 
 @_starts(None)
 def write_once(current: T, write: T) -> T:
-    """Keep the first value, even if it is `False`, `0` or empty."""
+    """Keep the first value, even if it is `False`, `0` or empty.
+
+    Example:
+        >>> write_once(0, 5)
+        0
+    """
     return current
 
 
 def replace(current: T, write: T) -> T:
-    """Keep the last value."""
+    """Keep the last value.
+
+    Example:
+        >>> replace("old", "new")
+        'new'
+    """
     return write
 
 
 class QueueChange(TypedDict, total=False):
-    """A write to a `sorted_queue`. Items are dropped first, then added."""
+    """A write to a `sorted_queue`. Items are dropped first, then added.
+
+    Example:
+        >>> change = QueueChange(add=[3], drop=[2])
+    """
 
     drop: list[Any]
     add: list[Any]
 
 
 def sorted_queue(current: list[T], write: QueueChange | list[T] | None) -> list[T]:
-    """Keep distinct items in ascending order, so that the next to serve is always first."""
+    """Keep distinct items in ascending order, so that the next to serve is always first.
+
+    Example:
+        >>> sorted_queue([2, 5], {"add": [3], "drop": [2]})
+        [3, 5]
+    """
     if write is None:
         return current
     if current is None and isinstance(write, list):  # the items that it starts with
@@ -261,10 +315,10 @@ BY_PLACE: dict[object, Callable[[list[Any], Places, Any], None]] = {
     union: _place_distinct,
     merge_by_id: _place_by_id,
 }
-"""The same for a list whose items must be looked up."""
+"""How these reducers apply more writes to a list whose items must be looked up."""
 
 NO_EMPTY_VALUE: tuple[Reducer, ...] = (maximum, write_once)
-"""To these, `0` or `False` is a value like any other, so a key cannot start from it."""
+"""To these reducers, `0` or `False` is a value like any other, so a key cannot start from it."""
 
 BUILT_IN: tuple[Reducer, ...] = (
     *(append, union, deep_merge, merge_by_id, merge_by_key, sorted_queue),
@@ -282,12 +336,22 @@ class Folded(NamedTuple):
 
 
 def fold(reducer: Reducer, current: Any, writes: Sequence[Any]) -> Any:
-    """Apply `writes` to `current` as if one by one, but copy the value only once."""
+    """Apply many writes as if one by one, but copy the value only once.
+
+    Args:
+        reducer: Any reducer. Only ours can save the copies.
+        current: The value so far, or None if there is none yet.
+        writes: The writes, in order.
+
+    Example:
+        >>> fold(append, None, [["owl"], ["lark"]])
+        ['owl', 'lark']
+    """
     return fold_on(reducer, Folded(current), writes).value
 
 
 def fold_on(reducer: Reducer, before: Folded, writes: Sequence[Any]) -> Folded:
-    """`fold`, for a caller that keeps the places until the next writes. `before` is not changed."""
+    """Do `fold`, and keep the index of the items for the next writes. `before` is not changed."""
     if reducer not in IN_PLACE and reducer not in BY_PLACE:
         return Folded(reduce(reducer, writes, before.value))
     value, writes = before.value, [write for write in writes if write is not None]

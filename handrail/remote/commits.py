@@ -33,7 +33,7 @@ class CommitSender:
     def start_commit(self, folder: Path) -> StartCommit:
         """Describe the run's first commit for workers, and send it too if there is no remote."""
         workspace, remote = self._workspace, self._workspace.settings.remote
-        files = workspace.repository.inheritance(merged_in=self._start)
+        files = workspace.repository.inherited_files(merged_in=self._start)
         if remote:
             remote = line(git(self._repo, "ls-remote", "--get-url", "--", remote))
             is_path = ":" not in remote.partition("/")[0]

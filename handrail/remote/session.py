@@ -39,13 +39,13 @@ from handrail.remote.protocol import (
     team_fingerprint,
 )
 from handrail.runtime.context import ContextBuilder, Location, RunContext, as_bad_input
-from handrail.runtime.jobs import halt_for, whole_record
+from handrail.runtime.jobs import complete_record, halt_for
 from handrail.runtime.session import Session
 from handrail.runtime.turns import Job
 from handrail.state import Roster, StateView
 from handrail.store import Store
-from handrail.store.connection import SECONDS_TO_COME_BACK, as_key
-from handrail.store.workers import IN_FORCE, Order, OrderStage
+from handrail.store.connection import RECONNECT_SECONDS, as_key
+from handrail.store.workers import ACTIVE_STAGES, Order, OrderStage
 from handrail.threads import Stopped
 from handrail.workspace.git import WorkspaceError
 
@@ -100,7 +100,7 @@ class RemoteSession(Session):
         self._store.note_executor(self.run_id, self._endpoint.url)
         self._temporal = connect(self._endpoint)
         for order in self._orders.all():
-            if order.stage in IN_FORCE:
+            if order.stage in ACTIVE_STAGES:
                 self._inherited[order.lease_id] = order
             else:
                 self._orders.end(order.ticket)
@@ -160,8 +160,8 @@ class RemoteSession(Session):
         while self._inherited and self.has_opened:
             self._orders.end(self._inherited.popitem()[1].ticket)
 
-    def _look(self) -> None:
-        super()._look()
+    def _poll_store(self) -> None:
+        super()._poll_store()
         self._take_payloads()
         orders, now = self._orders.all(), self._pool.now()
         for order in orders:
@@ -192,7 +192,7 @@ class RemoteSession(Session):
             now = self._pool.now()
             is_new, self._outage_at = now - self._outage_at > SECONDS_BETWEEN_OUTAGES, now
         if is_new:
-            deadline = f"it has {SECONDS_TO_COME_BACK} s to come back"
+            deadline = f"it has {RECONNECT_SECONDS} s to come back"
             self._notify(f"cannot reach {self._endpoint}, and {deadline}: {cause}")
 
     def _notify(self, notice: str) -> None:
@@ -225,11 +225,11 @@ class Dispatch:
 
         If the lease `is_new` in this session, the journal cannot have its result yet.
         """
-        outcome: Finished | Halt | None = None if is_new else whole_record(self._job)
+        outcome: Finished | Halt | None = None if is_new else complete_record(self._job)
         while not (outcome or self._job.cancel_scope.is_stopping):
-            outcome = self._try_once() or whole_record(self._job)
+            outcome = self._try_once() or complete_record(self._job)
         self._end_order()
-        return outcome or whole_record(self._job)
+        return outcome or complete_record(self._job)
 
     def _try_once(self) -> Finished | Halt | None:
         job, lease = self._job, self._job.lease
@@ -281,14 +281,14 @@ class Dispatch:
         if reply.ending == "halted" or self._errors >= MAX_TRIES:
             return Halt(reason=reply.reason, detail=message)
         job = self._job
-        if not (reply.ending == "recorded" or job.cancel_scope.is_stopping or whole_record(job)):
+        if not (reply.ending == "recorded" or job.cancel_scope.is_stopping or complete_record(job)):
             job.note(Kind.NOTICE, f"{message}; the turn is given out again")
         return None
 
     def _handle_death(self, order: Order) -> Finished | None:
         worker = (self._orders.find(order.ticket) or order).worker
         self._end_order()
-        if not worker or whole_record(self._job):
+        if not worker or complete_record(self._job):
             return None
         self._deaths += 1
         message = f"worker {worker} has sent no heartbeat"
@@ -304,7 +304,7 @@ class Dispatch:
         if now - self._outage_at > SECONDS_BETWEEN_OUTAGES:
             self._outage_since = now
         self._outage_at = now
-        if now - self._outage_since > SECONDS_TO_COME_BACK:
+        if now - self._outage_since > RECONNECT_SECONDS:
             return Halt(reason=RunReason.EXECUTOR, detail=f"cannot reach {self._endpoint}: {cause}")
         self._on_outage(cause)
         time.sleep(_SECONDS_BETWEEN_TRIES)
@@ -313,7 +313,7 @@ class Dispatch:
     def _cancel(self, activity: Future[Reply], order: Order) -> None:
         """Cancel the turn. If the driver has lost its lock, the first write fails instead."""
         try:
-            self._orders.move(order.ticket, OrderStage.CALLED_OFF, *IN_FORCE)
+            self._orders.move(order.ticket, OrderStage.CALLED_OFF, *ACTIVE_STAGES)
             if (self._orders.find(order.ticket) or order).worker:
                 wait([activity], _SECONDS_TO_CANCEL)
             if not activity.done():

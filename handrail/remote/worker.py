@@ -236,7 +236,7 @@ class RequestHandler:
     def _reply(self, ending: Ending, detail: str, reason: RunReason = RunReason.EXECUTOR) -> Reply:
         if detail:
             secrets = Secrets(role.agent for role in self._worker.roster.roles.values())
-            detail = secrets.hidden_in(detail)[:_MAX_DETAIL_LENGTH]
+            detail = secrets.redact(detail)[:_MAX_DETAIL_LENGTH]
         return Reply(worker=self.name, ending=ending, detail=detail, reason=reason)
 
     def _has_run(self, request: TurnRequest) -> bool:

@@ -37,7 +37,6 @@ from handrail.runtime.jobs import check_due, outcome_of
 from handrail.runtime.turns import F, Job
 from handrail.secrets import Secrets
 from handrail.state import Roster, StateView
-from handrail.state.view import SharedView
 from handrail.store import Store
 from handrail.store.checkpoints import Checkpoints
 from handrail.store.workers import Order, OrderStage
@@ -111,7 +110,7 @@ class WorkerRun:
         """Return the state at the request's checkpoint, or a later one that is already read."""
         saved = self._checkpoints.latest(self.run_id, checkpoint_id=request.checkpoint)
         if saved and saved.number > self._view_number:
-            view = self._checkpoints.view(saved, SharedView)
+            view = self._checkpoints.view(saved)
             if self._context and self._context.workspace:
                 cast(Mirror, self._context.workspace.repository).catch_up()
             self._view_number, self._view = saved.number, view
@@ -165,7 +164,7 @@ class _WorkerJob(Job):
 
     def _record_under_ticket(self, finished: F) -> F:
         budget = cast(SharedBudget, self.context.budget)
-        with budget.journal.alone():
+        with budget.journal.transaction():
             budget.require_order(self.ticket, *OrderStage)
             if isinstance(finished, Receipt) and self.context.workspace and not finished.check:
                 mirror = cast(Mirror, self.context.workspace.repository)
@@ -175,7 +174,7 @@ class _WorkerJob(Job):
                 budget.orders.end(self.ticket)
             return finished
 
-    def _tell(self, incident: Incident) -> None:
+    def _report(self, incident: Incident) -> None:
         with suppress(StorageError):
             cast(SharedBudget, self.context.budget).payloads.report(incident)
 

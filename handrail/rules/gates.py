@@ -1,20 +1,25 @@
-"""What each gate refuses."""
+"""What each gate refuses, and what a refusal costs the task. The table, `RULES`, is at the end."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
-from enum import StrEnum
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from enum import Flag, StrEnum, auto
+from functools import cached_property
+from typing import NamedTuple, TypeVar, assert_never
 
+from handrail.errors import plural
 from handrail.models import (
     GOAL,
     Ask,
+    Audit,
     Decision,
     Done,
     Failed,
     Gate,
     Handoff,
+    Landing,
     Reason,
     Receipt,
+    Role,
     Split,
     Starved,
     Transfer,
@@ -24,244 +29,394 @@ from handrail.models import (
 from handrail.models.globs import covers
 from handrail.models.returns import raised_signals, why_not_ready
 from handrail.models.values import to_json_value
-from handrail.rules.caps import STALE_REPLIES
+from handrail.rules.caps import STALE_REPLIES, may_replan
 from handrail.rules.repeats import cycle, fingerprint
-from handrail.rules.splits import OutOfScope, extension
+from handrail.rules.splits import check_split
 from handrail.secrets import Secrets
 from handrail.state import Roster, StateView
 from handrail.state.handoffs import proposed_handoff
 from handrail.state.shared import SharedWrite
 
+R = TypeVar("R")
+
 
 class Fault(StrEnum):
-    """What was wrong, which decides what it costs the task."""
+    """What was wrong, which decides what a refusal costs the task. Pass one to `refuse`.
+
+    Example:
+        >>> from handrail.graph import Fault
+        >>> print(Fault.CONFLICT)
+        conflict
+    """
 
     WORK = "work"
-    """The work did not pass. It uses an attempt, and the same work again is a repeat."""
+    """The work did not pass. This uses an attempt, and the same work again is a repeat."""
     REJECTED = "rejected"
-    """A reviewer said no. The same, and that work will not be reviewed again."""
+    """A reviewer said no. As `WORK`, and that work will not be reviewed again."""
     TURN = "turn"
-    """The turn brought nothing to judge. It uses an attempt."""
+    """The turn brought nothing to judge. This uses an attempt."""
     REVIEW = "review"
     """The review brought no verdict. It is asked for again, at no cost to the worker."""
     CONFLICT = "conflict"
     """Another task got there first. No attempt is used."""
     BUDGET = "budget"
-    """The turn could not reserve. No attempt is used."""
+    """The budget ended the turn. No attempt is used."""
     REPEAT = "repeat"
-    """The task is going round in circles, and ends."""
+    """The task is going round in circles, and fails."""
     FINAL = "final"
-    """The agent says that no further try could do better, and the task ends."""
+    """The agent says that no other attempt could do better, and the task fails."""
 
 
-_heard: ContextVar[list[Decision] | None] = ContextVar("handrail_decisions", default=None)
+class Input(Flag):
+    """What has come to a gate. Each rule names the inputs that it applies to."""
+
+    DONE = auto()
+    TO_REVIEWER = auto()
+    TO_WORKER = auto()
+    """A transfer to a worker, or to a role that the sender cannot reach."""
+    SPLIT = auto()
+    ASK = auto()
+    APPROVAL = auto()
+    REJECTION = auto()
+    FAILED = auto()
+    GAVE_UP = auto()
+    STARVED = auto()
+    LANDING = auto()
+    AUDIT = auto()
+
+    SUBMISSION = DONE | TO_REVIEWER
+    TRANSFER = TO_REVIEWER | TO_WORKER
+    WORK = DONE | TO_REVIEWER | TO_WORKER
+    VERDICT = APPROVAL | REJECTION
 
 
-@contextmanager
-def listening() -> Iterator[list[Decision]]:
-    heard: list[Decision] = []
-    before = _heard.set(heard)
-    try:
-        yield heard
-    finally:
-        _heard.reset(before)
+@dataclass
+class Case:
+    """The latest event, with all that the rules need to judge it."""
+
+    view: StateView
+    roster: Roster
+    gates: Sequence[Gate] = ()
+    """The user's gates that bind every role."""
+    decisions: list[Decision] = field(default_factory=list)
+    """What the check, the signals and the user's gates decided, for `Step.gates`."""
+
+    @cached_property
+    def receipt(self) -> Receipt:
+        return self.view.receipt()
+
+    @property
+    def task_id(self) -> str:
+        return self.receipt.task_id
+
+    @cached_property
+    def input(self) -> Input:
+        if isinstance(self.view.event, Landing | Audit):
+            return Input.LANDING if isinstance(self.view.event, Landing) else Input.AUDIT
+        match returned := self.receipt.returned:
+            case Done():
+                return Input.DONE
+            case Transfer():
+                is_submission = self.roster.is_submission(self.receipt.role, returned)
+                return Input.TO_REVIEWER if is_submission else Input.TO_WORKER
+            case Split():
+                return Input.SPLIT
+            case Ask():
+                return Input.ASK
+            case Verdict():
+                return Input.APPROVAL if returned.approved else Input.REJECTION
+            case Failed():
+                return Input.FAILED if returned.retry else Input.GAVE_UP
+            case Starved():
+                return Input.STARVED
+            case _:
+                assert_never(returned)
+
+    def returned(self, kind: type[R]) -> R:
+        """Give what the agent returned, which the rule's row has made sure is of this type."""
+        assert isinstance(self.receipt.returned, kind)
+        return self.receipt.returned
+
+    @cached_property
+    def receiver(self) -> Role | None:
+        """The role that a transfer names, if the sender may reach it."""
+        return self.roster.receiver(self.receipt.role, self.returned(Transfer).to)
+
+    @cached_property
+    def shared_write(self) -> tuple[SharedWrite | None, int]:
+        """The updates to shared keys that are being judged, and when their turn began."""
+        view, task_id = self.view, self.task_id
+        if self.input == Input.APPROVAL:
+            return view.shared_write(task_id), view.progress(task_id).since
+        return view.shared_write(task_id, view.now), view.lease(self.receipt.lease_id).since
+
+    def note(self, gate: str, refusal: object, admission: str = "it has no objection") -> None:
+        reason = admission if refusal is None else str(refusal)
+        self.decisions.append(Decision(gate=gate, admitted=refusal is None, reason=reason))
 
 
-def tell(gate: str, refusal: str | None, admission: str = "it has no objection") -> None:
-    if (heard := _heard.get()) is not None:
-        heard.append(Decision(gate=gate, admitted=refusal is None, reason=refusal or admission))
+class Rule(NamedTuple):
+    applies_to: Input
+    fault: Fault
+    find: Callable[[Case], Reason | list[Reason] | None]
+
+
+def judge(gate: str, case: Case) -> tuple[Fault, list[Reason]] | None:
+    """Give the first refusal among the gate's rules, or None if the gate admits the event."""
+    for rule in RULES[gate]:
+        if case.input in rule.applies_to and (found := rule.find(case)):
+            return rule.fault, found if isinstance(found, list) else [found]
+    return None
 
 
 def has_submitted(view: StateView, receipt: Receipt) -> bool:
-    """Whether the task's latest work was that role's own, and was offered as finished."""
+    """Whether the task's latest work came from the receipt's role, and was offered as finished."""
     index = view.progress(receipt.task_id).work
     earlier = None if index is None else view.receipt(index)
     return bool(earlier and earlier.role == receipt.role and isinstance(earlier.returned, Done))
 
 
-Objections = Iterator[tuple[Fault, Reason]]
+def _always(code: str, text: str) -> Callable[[Case], Reason]:
+    return lambda case: Reason(code, text)
 
 
-def objections_to_turn(view: StateView, roster: Roster, gates: tuple[Gate, ...]) -> Objections:
-    """Only the first is asked for, so the rest are never worked out."""
-    receipt = view.receipt()
-    match returned := receipt.returned:
-        case Starved():
-            yield Fault.BUDGET, shortfall(returned)
-        case Failed():
-            fault = Fault.TURN if returned.retry else Fault.FINAL
-            yield fault, Reason("failed", returned.reason or "no reason given")
-        case Split():
-            yield from _objections_to_split(view, roster, returned)
-        case Verdict():
-            yield (
-                Fault.TURN,
-                Reason("wrong_return", 'only a role with lane="reviewer" can give a verdict'),
-            )
-        case Ask():
-            for _, said in _objections_to_files(view, receipt):
-                yield Fault.TURN, said
-        case _:
-            yield from _objections_to_files(view, receipt)
-            yield from objections_to_shared(view, roster, receipt.task_id)
-            if roster.is_submission(receipt.role, returned):
-                yield from _objections_to_result(view, roster, returned, gates)
-            elif isinstance(returned, Transfer):
-                yield from _objections_to_transfer(view, roster, returned, gates)
+def _starved(case: Case) -> Reason:
+    starved = case.returned(Starved)
+    text = f"{starved.cap}: the turn needs {starved.needs}, and could not reserve that"
+    return Reason("starved", text, cap=starved.cap)
 
 
-def _objections_to_split(view: StateView, roster: Roster, split: Split) -> Objections:
-    receipt = view.receipt()
-    try:
-        extension(view, roster, receipt.task_id, split)
-    except OutOfScope as refusal:
-        yield Fault.TURN, Reason(refusal.code, str(refusal))
-    is_all_for_others = all(task.role not in (None, receipt.role) for task in split.tasks)
-    if is_all_for_others and receipt.task_id != GOAL and not has_submitted(view, receipt):
-        yield from _objections_to_passing_on(view, roster)
-    write = view.shared_write(receipt.task_id, view.now)
-    for fault, said in _against(view, roster, write, view.leases[receipt.lease_id].since):
-        yield Fault.TURN if fault == Fault.WORK else fault, said
+def _failed(case: Case) -> Reason:
+    return Reason("failed", case.returned(Failed).reason or "no reason given")
 
 
-def _objections_to_files(view: StateView, receipt: Receipt) -> Objections:
-    if receipt.change and (paths := receipt.change.forbidden):
-        named = ", ".join(paths[:50]) + (f" and {len(paths) - 50} more" if paths[50:] else "")
-        writes = view.task(receipt.task_id).writes
-        rules = {
-            "They are protected, or lead out of the repository"
-            if covers(writes, path)
-            else f"Its writes are {', '.join(writes) or 'empty, so it is read-only'}"
-            for path in paths
-        }
-        said = [f"it changed files that this task may not change: {named}", *sorted(rules)]
-        yield Fault.WORK, Reason("forbidden_files", ". ".join([*said, "Those edits are dropped"]))
+def _failed_review(case: Case) -> Reason:
+    return Reason("no_verdict", f"no verdict: {case.returned(Failed).reason}")
 
 
-def objections_to_shared(view: StateView, roster: Roster, task_id: str) -> Objections:
-    return _against(view, roster, view.shared_write(task_id), view.progress(task_id).since)
+def _findings(case: Case) -> list[Reason]:
+    nothing = f"{case.receipt.role} rejected it, with no findings"
+    return [Reason("rejected", each) for each in case.returned(Verdict).findings or [nothing]]
 
 
-def _against(view: StateView, roster: Roster, write: SharedWrite | None, since: int) -> Objections:
-    if write:
-        admitted = view.admitted()
-        if fault := roster.shared.fault(write, admitted):
-            yield Fault.WORK, Reason("bad_shared_value", fault)
-        elif conflict := roster.shared.conflict(write, admitted, since):
-            yield Fault.CONFLICT, Reason("shared_conflict", conflict)
+def _no_plan(case: Case) -> Reason | None:
+    return (
+        None if case.view.task_ids else Reason("no_plan", "there are no tasks yet: plan them first")
+    )
 
 
-def _objections_to_result(
-    view: StateView, roster: Roster, work: Work, gates: tuple[Gate, ...]
-) -> Objections:
-    receipt = view.receipt()
-    task = view.task(receipt.task_id)
-    if check := receipt.check:
-        tell("check", None if check.passed else str(check), f"`{check.command}` exited 0")
-        if not check.passed:
-            yield Fault.WORK, Reason("check_failed", f"the check {check}")
+def _too_many_plans(case: Case) -> Reason | None:
+    if not case.view.task_ids or may_replan(case.view):
+        return None
+    limit = case.view.limits.max_replans
+    text = f"max_replans: the coordinator has made its {plural(limit, 'new plan')}; finish the goal"
+    return Reason("max_replans", text, limit=limit)
+
+
+def _bad_split(case: Case) -> Reason | None:
+    return check_split(case.view, case.roster, case.task_id, case.returned(Split))
+
+
+def _forbidden_files(case: Case) -> Reason | None:
+    if not (case.receipt.change and (paths := case.receipt.change.forbidden)):
+        return None
+    named = ", ".join(paths[:50]) + (f" and {len(paths) - 50} more" if paths[50:] else "")
+    writes = case.view.task(case.task_id).writes
+    causes = {
+        "They are protected, or lead out of the repository"
+        if covers(writes, path)
+        else f"Its writes are {', '.join(writes) or 'empty, so it is read-only'}"
+        for path in paths
+    }
+    first = f"it changed files that this task may not change: {named}"
+    return Reason("forbidden_files", ". ".join([first, *sorted(causes), "Those edits are dropped"]))
+
+
+def bad_shared_value(case: Case) -> Reason | None:
+    write, _ = case.shared_write
+    fault = write and case.roster.shared.fault(write, case.view.shared_writes())
+    return Reason("bad_shared_value", fault) if fault else None
+
+
+def shared_conflict(case: Case) -> Reason | None:
+    write, since = case.shared_write
+    conflict = write and case.roster.shared.conflict(write, case.view.shared_writes(), since)
+    return Reason("shared_conflict", conflict) if conflict else None
+
+
+def _failed_check(case: Case) -> Reason | None:
+    if not (check := case.receipt.check):
+        return None
+    case.note("check", None if check.passed else check, f"`{check.command}` exited 0")
+    return None if check.passed else Reason("check_failed", f"the check {check}")
+
+
+def _no_change(case: Case) -> Reason | None:
+    receipt, planned = case.receipt, case.view.state["tasks"][case.task_id]
     has_evidence = not receipt.change or receipt.change.files or receipt.check
-    if task.writes and not has_evidence and not view.planned(task.id).parts:
-        yield (
-            Fault.WORK,
-            Reason(
-                "no_change",
-                "it changed no file, and has no check to show that none needed changing",
-            ),
-        )
-    if isinstance(work, Transfer):
-        yield from _objections_to_passing_on(view, roster)
-    yield from _objections_to_signals(view, roster, work)
-    judges = [receipt.role, *roster.reviewers_for(task, receipt.role, work)]
-    own = [gate for role in judges if role for gate in roster.acting(role, task.id).gates]
-    yield from _objections_of_gates(view, roster, [*gates, *own], receiver=None)
-    if fingerprint(view, task.id, Fault.REJECTED) in view.state["seen"]:
-        yield (
-            Fault.REPEAT,
-            Reason("rejected_before", "it handed in the very work that a reviewer had rejected"),
-        )
+    if has_evidence or not planned["task"].get("writes") or planned.get("parts"):
+        return None
+    text = "it changed no file, and has no check to show that none needed changing"
+    return Reason("no_change", text)
 
 
-def _objections_to_transfer(
-    view: StateView, roster: Roster, transfer: Transfer, gates: tuple[Gate, ...]
-) -> Objections:
-    sender = roster.roles[view.receipt().role]
-    receiver = roster.receiver(sender.id, transfer.to)
-    if receiver is None:
-        allowed = ", ".join(sender.transfers_to)
-        why = f"only to {allowed}" if allowed else "as its transfers_to is empty"
-        yield (
-            Fault.TURN,
-            Reason("bad_receiver", f"{sender.id} cannot transfer to {transfer.to!r}, {why}"),
-        )
-        return
-    yield from _objections_to_passing_on(view, roster)
-    yield from _objections_to_signals(view, roster, transfer)
-    yield from _objections_of_gates(view, roster, [*gates, *sender.gates], receiver.id)
-    if roles := cycle(view, receiver.id):
-        yield (
-            Fault.REPEAT,
-            Reason("cycle", f"the task went round {' → '.join(roles)} with no new work"),
-        )
-    if view.progress(view.receipt().task_id).stale >= STALE_REPLIES:
-        yield Fault.REPEAT, Reason("stale", "its replies have twice brought almost nothing new")
+def _bad_receiver(case: Case) -> Reason | None:
+    if case.receiver:
+        return None
+    sender, to = case.roster.roles[case.receipt.role], case.returned(Transfer).to
+    allowed = ", ".join(sender.transfers_to)
+    why = f"only to {allowed}" if allowed else "as its transfers_to is empty"
+    return Reason("bad_receiver", f"{sender.id} cannot transfer to {to!r}, {why}", to=to)
 
 
-def _objections_to_passing_on(view: StateView, roster: Roster) -> Objections:
-    if roster.orchestration and not view.progress(view.receipt().task_id).has_attempted:
-        said = "bring an output, edits, or what it `tried`"
-        yield (
-            Fault.TURN,
-            Reason(
-                "not_attempted", f"a lane must attempt its work before it may pass it on: {said}"
-            ),
-        )
+def _not_attempted(case: Case) -> Reason | None:
+    """With `orchestration`, a role may not pass on a task that it has not tried."""
+    if not case.roster.orchestration or case.view.progress(case.task_id).has_attempted:
+        return None
+    if isinstance(split := (receipt := case.receipt).returned, Split):
+        keeps_a_part = any(task.role in (None, receipt.role) for task in split.tasks)
+        if keeps_a_part or case.task_id == GOAL or has_submitted(case.view, receipt):
+            return None
+    text = "a role must attempt its task before it may pass it on"
+    return Reason("not_attempted", f"{text}: bring an output, edits, or what it `tried`")
 
 
-def _objections_to_signals(view: StateView, roster: Roster, work: Work) -> Objections:
-    if (role := view.receipt().role) and (hints := roster.roles[role].hints):
-        feedback = why_not_ready(hints, work)
-        tell("readiness", feedback, f"it raised {', '.join(raised_signals(hints, work))}")
-        if feedback:
-            yield Fault.TURN, Reason("not_ready", feedback)
+def _not_ready(case: Case) -> Reason | None:
+    """A role that has `hints` must raise one of them as a signal."""
+    role, returned = case.roster.roles.get(case.receipt.role), case.receipt.returned
+    if not (role and role.hints and isinstance(returned, Work | Verdict)):
+        return None
+    text = why_not_ready(role.hints, returned)
+    if isinstance(returned, Work):
+        case.note("readiness", text, f"it raised {', '.join(raised_signals(role.hints, returned))}")
+    return Reason("not_ready", text) if text else None
 
 
-def _objections_of_gates(
-    view: StateView, roster: Roster, gates: list[Gate], receiver: str | None
-) -> Objections:
-    for gate in gates:
+def _users_gates(case: Case) -> Reason | None:
+    """Run the team's gates, the sender's gates and, for finished work, its reviewers' gates."""
+    roster, sender, receiver = case.roster, case.receipt.role, None
+    if case.input in Input.SUBMISSION:
+        task, work = case.view.task(case.task_id), case.returned(Work)
+        judges = filter(None, [sender, *roster.reviewers_for(task, sender, work)])
+        own = [gate for role in judges for gate in roster.role_for(role, task.id).gates]
+    else:
+        own, receiver = roster.roles[sender].gates, case.receiver.id if case.receiver else None
+    for gate in [*case.gates, *own]:
         name = getattr(gate, "__name__", type(gate).__name__)
-        feedback = _ask(gate, name, proposed_handoff(view, roster, receiver))
-        tell(name, str(feedback) if feedback else None)
-        if feedback is not None:
-            yield Fault.WORK, feedback
+        case.note(name, reason := _call(gate, name, proposed_handoff(case.view, roster, receiver)))
+        if reason:
+            return reason
+    return None
 
 
-def _ask(gate: Gate, name: str, handoff: Handoff) -> Reason | None:
-    """A gate that breaks admits nothing."""
+def _call(gate: Gate, name: str, handoff: Handoff) -> Reason | None:
+    """Call one of the user's gates. A gate that is broken admits nothing."""
     try:
         answer: object = gate(handoff)
     except Exception as error:
-        return Reason(
-            "broken_gate",
-            to_json_value(
-                Secrets().hidden_in(f"the gate {name} raised {type(error).__name__}: {error}")
-            ),
-        )
-    if answer is None:
+        problem = Secrets().redact(f"raised {type(error).__name__}: {error}")
+    else:
+        if answer is None:
+            return None
+        if isinstance(answer, str) and answer:
+            return Reason("gate", to_json_value(answer))
+        wrong_type = f"returned a {type(answer).__name__}, not a string or None"
+        problem = "refused it" if isinstance(answer, str) else wrong_type
+    return Reason("broken_gate", to_json_value(f"the gate {name} {problem}"))
+
+
+def _rejected_before(case: Case) -> Reason | None:
+    if fingerprint(case.view, case.task_id, Fault.REJECTED) not in case.view.state["seen"]:
         return None
-    if isinstance(answer, str):
-        return (
-            Reason("gate", to_json_value(answer))
-            if answer
-            else Reason("broken_gate", f"the gate {name} refused it")
-        )
-    return Reason(
-        "broken_gate", f"the gate {name} returned a {type(answer).__name__}, not a string or None"
-    )
+    return Reason("rejected_before", "it handed in the same work that a reviewer had rejected")
 
 
-def shortfall(starved: Starved) -> Reason:
-    return Reason(
-        "starved", f"{starved.cap}: the turn needs {starved.needs}, and could not reserve that"
-    )
+def _cycle(case: Case) -> Reason | None:
+    if not (case.receiver and (roles := cycle(case.view, case.receiver.id))):
+        return None
+    return Reason("cycle", f"the task went round {' → '.join(roles)} with no new work", roles=roles)
+
+
+def _stale(case: Case) -> Reason | None:
+    if case.view.progress(case.task_id).stale < STALE_REPLIES:
+        return None
+    return Reason("stale", "its replies have twice brought almost nothing new")
+
+
+def _landing_conflict(case: Case) -> Reason | None:
+    landing = case.view.landing()
+    return Reason("conflict", landing.refusal) if landing.refusal and landing.is_conflict else None
+
+
+def _failed_landing(case: Case) -> Reason | None:
+    refusal = case.view.landing().refusal
+    return None if refusal is None else Reason("landing_failed", refusal)
+
+
+def _broke_check(case: Case) -> Reason | None:
+    if not (isinstance(audit := case.view.event, Audit) and audit.culprit):
+        return None
+    text = f"with this work on the branch, task {audit.broken!r} fails: {audit.red}"
+    return Reason("broke_check", text)
+
+
+_not_a_reviewer = _always("wrong_return", 'only a role with lane="reviewer" can give a verdict')
+_goal_transfer = _always(
+    "wrong_return", "the coordinator cannot transfer the goal: plan it, or finish it"
+)
+_no_verdict = _always(
+    "no_verdict", "no verdict: a reviewer must return Verdict(approved, findings)"
+)
+
+# fmt: off
+_HANDOFF = (
+    Rule(Input.STARVED,                  Fault.BUDGET,   _starved),
+    Rule(Input.FAILED,                   Fault.TURN,     _failed),
+    Rule(Input.GAVE_UP,                  Fault.FINAL,    _failed),
+    Rule(Input.VERDICT,                  Fault.TURN,     _not_a_reviewer),
+    Rule(Input.ASK,                      Fault.TURN,     _forbidden_files),
+    Rule(Input.SPLIT,                    Fault.TURN,     _bad_split),
+    Rule(Input.SPLIT,                    Fault.TURN,     _not_attempted),
+    Rule(Input.SPLIT,                    Fault.TURN,     bad_shared_value),
+    Rule(Input.WORK,                     Fault.WORK,     _forbidden_files),
+    Rule(Input.WORK,                     Fault.WORK,     bad_shared_value),
+    Rule(Input.WORK | Input.SPLIT,       Fault.CONFLICT, shared_conflict),
+    Rule(Input.SUBMISSION,               Fault.WORK,     _failed_check),
+    Rule(Input.SUBMISSION,               Fault.WORK,     _no_change),
+    Rule(Input.TO_WORKER,                Fault.TURN,     _bad_receiver),
+    Rule(Input.TRANSFER,                 Fault.TURN,     _not_attempted),
+    Rule(Input.WORK,                     Fault.TURN,     _not_ready),
+    Rule(Input.WORK,                     Fault.WORK,     _users_gates),
+    Rule(Input.SUBMISSION,               Fault.REPEAT,   _rejected_before),
+    Rule(Input.TO_WORKER,                Fault.REPEAT,   _cycle),
+    Rule(Input.TO_WORKER,                Fault.REPEAT,   _stale),
+)
+
+RULES: dict[str, tuple[Rule, ...]] = {
+    "handoff": _HANDOFF,
+    "scope": (
+        Rule(Input.DONE,                 Fault.TURN,     _no_plan),
+        Rule(Input.TRANSFER,             Fault.TURN,     _goal_transfer),
+        Rule(Input.SPLIT,                Fault.TURN,     _too_many_plans),
+        *_HANDOFF,
+    ),
+    "verdict": (
+        Rule(Input.STARVED,              Fault.BUDGET,   _starved),
+        Rule(Input.FAILED,               Fault.REVIEW,   _failed_review),
+        Rule(Input.GAVE_UP,              Fault.FINAL,    _failed_review),
+        Rule(~Input.VERDICT,             Fault.REVIEW,   _no_verdict),
+        Rule(Input.REJECTION,            Fault.REJECTED, _findings),
+        Rule(Input.APPROVAL,             Fault.REVIEW,   _not_ready),
+        Rule(Input.APPROVAL,             Fault.WORK,     bad_shared_value),
+        Rule(Input.APPROVAL,             Fault.CONFLICT, shared_conflict),
+    ),
+    "landing": (
+        Rule(Input.LANDING,              Fault.CONFLICT, _landing_conflict),
+        Rule(Input.LANDING,              Fault.WORK,     _failed_landing),
+    ),
+    "audit": (
+        Rule(Input.AUDIT,                Fault.WORK,     _broke_check),
+    ),
+}
+"""Each gate's rules, in order. The first that finds something refuses, and the rest do not run."""
+# fmt: on

@@ -1,7 +1,8 @@
 """The repeat guard, which ends a task that goes round in circles.
 
-Some work needs no new words, and is never stale: a diff, structured output, revised code, and an
-edit of a draft.
+It has two parts. A fingerprint notices the same work again, whatever words came with it. A test of
+novelty notices text that goes from role to role and brings almost no new words. Some work needs no
+new words, and is never stale: a diff, structured output, revised code, and an edit of a draft.
 """
 
 import json
@@ -17,16 +18,16 @@ from handrail.state import Draft, StateView
 
 
 def can_compare_work(view: StateView, task_id: str) -> bool:
-    """With no workspace, a task that writes files does work which the runtime cannot compare."""
+    """Whether we can see the task's work. With no workspace, we cannot see the files it writes."""
     return view.head is not None or not view.task(task_id).writes
 
 
 def fingerprint(view: StateView, task_id: str, *event: str, with_output: bool = False) -> str:
-    """Names an event, such as being refused, together with the task's latest work."""
+    """Hash the task's latest work together with what happened to it, such as being refused."""
     index = view.progress(task_id).work
     change = None if index is None else view.receipt(index).change
     work = view.work(index)
-    # Where the work is files, the output is only the agent's account of it.
+    # Where the work is files, the output is only the agent's description of it.
     is_files = change is not None and bool(view.task(task_id).writes)
     substance = [
         change and change.digest,
@@ -38,15 +39,15 @@ def fingerprint(view: StateView, task_id: str, *event: str, with_output: bool = 
     return blake2b(text.encode(), digest_size=12).hexdigest()
 
 
-def move(view: StateView, receiver: str) -> str:
-    """The fingerprint of the transfer in the latest receipt."""
+def transfer_fingerprint(view: StateView, receiver: str) -> str:
+    """Give the fingerprint of the transfer in the latest receipt."""
     receipt = view.receipt()
     return fingerprint(view, receipt.task_id, "moved", receipt.role, receiver, with_output=True)
 
 
 def cycle(view: StateView, receiver: str) -> list[str] | None:
-    """The roles that the task went round, if it has made this very move before."""
-    first = view.state["seen"].get(move(view, receiver))
+    """Give the roles that the task went round, if it has made the same transfer before."""
+    first = view.state["seen"].get(transfer_fingerprint(view, receiver))
     task_id = view.receipt().task_id
     if first is None or not can_compare_work(view, task_id):
         return None
@@ -81,24 +82,24 @@ _LETTERS = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff"
 _RUN = re.compile(f"([{_IDEOGRAPHS}]+)|([{_LETTERS}]+)|[^ {_IDEOGRAPHS}{_LETTERS}]+")
 
 Word = tuple[str, ...]
-"""The forms by which a word may be known. It is new if none has been seen."""
+"""The forms of one word. The word is new if none of its forms has been seen."""
 
 
 class _Memory:
-    """What one task has passed on, as marks in the state's `seen`."""
+    """The words and texts that one task has passed on, kept as hashes in the state's `seen`."""
 
     def __init__(self, draft: Draft, task_id: str) -> None:
         self._draft, self._task_id = draft, task_id
 
     def last(self, text: str) -> int:
-        """The arrival at which it was last noted, or -1. This turn's notes do not count."""
+        """Give the index of the event at which the text was last noted before this turn, or -1."""
         return self._draft.state["seen"].get(self._mark(text), -1)
 
     def note(self, text: str) -> None:
         self._draft.merge("seen", {self._mark(text): self._draft.now})
 
     def learn(self, text: str) -> bool:
-        """Note it if it is new, and say whether it was."""
+        """Note the text if it is new, and give whether it was."""
         if is_new := self.last(text) < 0:
             self.note(text)
         return is_new
@@ -108,16 +109,16 @@ class _Memory:
 
 
 def note_novelty(draft: Draft, receipt: Receipt) -> None:
-    """Count the turn's text as stale if it is, and remember it. Call before noting its work."""
+    """Remember the turn's text, and count it if it is stale. Call this before its work is noted."""
     task_id, least = receipt.task_id, draft.limits.min_novelty
     transfer = receipt.returned if isinstance(receipt.returned, Transfer) else None
     if not least or not (transfer or receipt.messages):
         return
     memory = _Memory(draft, task_id)
     output = transfer.output if transfer and isinstance(transfer.output, str) else ""
-    said = [message.payload for message in receipt.messages]
-    said += [transfer.brief, transfer.output, transfer.shared or None] if transfer else []
-    text = "\n".join(part for part in said if isinstance(part, str))
+    texts = [message.payload for message in receipt.messages]
+    texts += [transfer.brief, transfer.output, transfer.shared or None] if transfer else []
+    text = "\n".join(part for part in texts if isinstance(part, str))
     words = _words(text)
     new = _new_words(memory, words, f"{draft.goal.objective} {draft.task(task_id).brief}")
     different = len(set(words))
@@ -126,7 +127,7 @@ def note_novelty(draft: Draft, receipt: Receipt) -> None:
     earlier = _earlier_versions(draft, memory, receipt, output)
     signs_of_work = [
         receipt.change and receipt.change.files,
-        any(not isinstance(part, str | None) for part in said),
+        any(not isinstance(part, str | None) for part in texts),
         new_code and sum(map(len, code)) >= _SHARE_OF_CODE * len(text),
         any(_is_edit_of_snippet(old, output) for old in earlier),
     ]
@@ -162,7 +163,7 @@ def note_novelty(draft: Draft, receipt: Receipt) -> None:
 
 
 def _new_words(memory: _Memory, words: list[Word], given: str) -> list[str]:
-    """Those that neither the user nor an earlier turn has used. They are remembered."""
+    """Give the words that neither the user nor an earlier turn has used, and remember them."""
     forms = dict.fromkeys(form for word in words for form in word)
     known = {form for word in _words(given) for form in word}
     unseen = {form for form in forms if form not in known and memory.learn(form)}
@@ -178,7 +179,7 @@ def _goes_back(memory: _Memory, receipt: Receipt) -> bool:
 
 
 def _earlier_versions(draft: Draft, memory: _Memory, receipt: Receipt, output: str) -> set[str]:
-    """The task's last output and this role's, unless the task has had this very output before."""
+    """Give the last outputs of the task and of this role, unless this output is an old one."""
     if not output:
         return set()
     at = memory.last(key := f"output of {receipt.role}")
@@ -200,13 +201,16 @@ def _is_edit_of_snippet(old: str, new: str) -> bool:
 
 
 def _kept(old: str, new: str) -> float:
-    """The share of neighbouring words that both texts have. Rewording keeps few, an edit most."""
+    """Give the share of word pairs that both texts have. An edit keeps most, a rewording few."""
     before, after = (Counter(pairwise(_words(text))) for text in (old, new))
     return (before & after).total() / max((before | after).total(), 1)
 
 
 def _words(text: str) -> list[Word]:
-    """Where a script has no spaces, each character is a word, known by the pieces that hold it."""
+    """Split text into words. In a script with no spaces, each character counts as a word.
+
+    Its forms are then the short runs of characters that contain it.
+    """
     text = text.casefold()
     # Not `\W`, which would cut a Hindi word at each vowel sign.
     gaps = {ord(char): " " for char in set(text) if unicodedata.category(char)[0] not in "LMN"}

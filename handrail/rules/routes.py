@@ -1,9 +1,33 @@
-"""The way that each arrival takes through the graph."""
+"""The route that each event takes through the graph. The edges follow it, and the views draw it."""
 
 from collections.abc import Mapping
+from typing import Literal, assert_never
 
 from handrail.errors import InputError
-from handrail.models import GOAL, Ask, Json, Split, Stage
+from handrail.models import (
+    GOAL,
+    Answered,
+    Ask,
+    Audit,
+    Billed,
+    Checking,
+    Done,
+    Failed,
+    Halt,
+    Landing,
+    Opened,
+    Receipt,
+    RunEvent,
+    Split,
+    Stage,
+    Starved,
+    Transfer,
+    Verdict,
+)
+
+LaneNode = Literal[
+    "worker", "reviewer", "coordinator", "recipient", "lander", "auditor", "orchestrator"
+]
 
 GATES = {
     "worker": "handoff",
@@ -12,29 +36,46 @@ GATES = {
     "lander": "landing",
     "auditor": "audit",
 }
-"""The gate that follows each lane node."""
+"""The gate that follows each node."""
+
+
+def lane_of(event: RunEvent) -> LaneNode:
+    """Give the node that an event goes to from `collect`."""
+    match event:
+        case Receipt(stage=Stage.WORK):
+            return "coordinator" if event.task_id == GOAL else "worker"
+        case Receipt():
+            return "reviewer" if event.stage == Stage.REVIEW else "recipient"
+        case Landing():
+            return "lander"
+        case Audit():
+            return "auditor"
+        case Opened() | Checking() | Answered() | Billed() | Halt():
+            return "orchestrator"
+        case _:
+            assert_never(event)
+
+
+def next_node(event: RunEvent) -> str:
+    """Give the node that an event goes to once its gate has admitted it."""
+    if not isinstance(event, Receipt) or event.stage != Stage.WORK:
+        return "orchestrator"
+    match returned := event.returned:
+        case Split():
+            return "extend"
+        case Ask():
+            return "park"
+        case Done() | Transfer() | Verdict() | Failed() | Starved():
+            return "orchestrator"
+        case _:
+            assert_never(returned)
 
 
 def require_run(state: Mapping[str, object]) -> None:
-    """LangGraph lets an edge into any graph, where ours would fail on a missing key."""
+    """Explain the mistake of using one of our edges in a graph that has another state."""
     if not state.get("surface"):
         raise InputError(
             "handrail's gates and caps need a graph on TeamState that begins with nodes.intake. "
             "For a graph with its own state, make its node the agent of a Role with `gates`, in a "
             "Team with `Limits`: see docs/moving.md"
         )
-
-
-def lane_of(event: Json) -> str:
-    """The node that an arrival goes to from `collect`."""
-    if event["kind"] != "receipt":
-        return {"landing": "lander", "audit": "auditor"}.get(event["kind"], "orchestrator")
-    if (stage := event.get("stage", Stage.WORK)) == Stage.WORK:
-        return "coordinator" if event["task_id"] == GOAL else "worker"
-    return "reviewer" if stage == Stage.REVIEW else "recipient"
-
-
-def next_node(returned: object) -> str:
-    """The node that a worker's return goes to, once its gate has admitted it."""
-    nodes: dict[type, str] = {Split: "extend", Ask: "park"}
-    return nodes.get(type(returned), "orchestrator")

@@ -61,7 +61,7 @@ def outcome_of(job: Job) -> Finished | Halt | None:
     return finished
 
 
-def whole_record(job: Job) -> Finished | None:
+def complete_record(job: Job) -> Finished | None:
     """Return the job's record from the journal, unless it is missing or still needs its check."""
     found = job.context.budget.journal.recorded(job.lease.id)
     return None if isinstance(found, Receipt) and check_due(job, found) else found
@@ -71,7 +71,7 @@ def halt_for(job: Job, error: WorkspaceError | OSError) -> Halt:
     """Return the `Halt` that stops the run for an error from git or the file system."""
     is_full = isinstance(error, OSError) and error.errno in FULL
     reason = RunReason.STORAGE if is_full else RunReason.WORKSPACE
-    return Halt(reason=reason, detail=job.context.secrets.hidden_in(str(error)))
+    return Halt(reason=reason, detail=job.context.secrets.redact(str(error)))
 
 
 def _do(job: Job) -> Finished:

@@ -26,13 +26,13 @@ from handrail.models import (
     is_turn,
     read_event,
 )
-from handrail.models.events import is_by_a_person
+from handrail.models.events import has_user_input
 from handrail.models.role import RoleSignature
 from handrail.state import Roster, StateView
 from handrail.state.shared import summarize_shared
 from handrail.state.view import Recording
 
-# What a turn is told, or its work is checked by. All else shows in the ledger, if it matters.
+# The fields that a turn is told or judged by. A change to any other shows in the ledger.
 _OF_A_TASK = ("brief", "rubric", "check", "writes", "after")
 _OF_THE_GOAL = ("objective", "constraints")
 _OF_THE_WHOLE = ("rubric", "check", "writes")
@@ -43,11 +43,14 @@ ENDS_HERE = "the recording ends here"
 
 
 class ReachedLastStep(Exception):
-    """The playback has come to the end of its `last_step`."""
+    """Raised when a playback comes to the end of its `last_step`."""
 
 
 class Playback:
-    """With no `roster`, only the decisions are compared. `goal` stands in for the recorded one."""
+    """Replays a recording, and raises `Divergence` at the first difference.
+
+    With no `roster`, only the decisions are compared. A `goal` takes the place of the recorded one.
+    """
 
     def __init__(
         self,
@@ -64,13 +67,13 @@ class Playback:
         self._opened = recording.opened
         origin = recording.opened.origin
         self._handed_out, self._compared = (origin.arrivals, origin.entries) if origin else (0, 0)
-        self._glimpsed_at = {
+        self._shared_read_at = {
             each["glimpse"]["at"] for each in recording.arrivals if "glimpse" in each
         }
-        self._glimpses: dict[int, Json] = defaultdict(dict)
+        self._shared_values: dict[int, Json] = defaultdict(dict)
 
     @property
-    def is_spent(self) -> bool:
+    def is_exhausted(self) -> bool:
         return self._handed_out == len(self.recording.arrivals)
 
     @property
@@ -81,10 +84,10 @@ class Playback:
     def _is_at_a_new_step(self) -> bool:
         coming, place = self.recording.arrivals[self._handed_out], self._handed_out
         is_earlier = (self._last_step or 0) < self.recording.steps
-        return is_turn(coming) or bool(place and is_earlier and is_by_a_person(coming))
+        return is_turn(coming) or bool(place and is_earlier and has_user_input(coming))
 
     def start(self) -> Json | None:
-        """A fork's first state. Its goal is part of that, so no other can be tried."""
+        """Give the first state, if the run is a fork. Its goal cannot be changed."""
         if (origin := self.recording.opened.origin) is None:
             return None
         recorded, given = self._tasks
@@ -102,15 +105,15 @@ class Playback:
 
     def collect(self, view: StateView, *, wind_up: bool) -> RunEvent:
         self.compare(view)
-        if self._roster and view.now in self._glimpsed_at:
-            self._glimpses[view.now] = summarize_shared(
+        if self._roster and view.now in self._shared_read_at:
+            self._shared_values[view.now] = summarize_shared(
                 self._roster.shared.read(view.state["shared"])
             )
-        if view.state["step"] == self._last_step and (self.is_spent or self._is_at_a_new_step):
+        if view.state["step"] == self._last_step and (self.is_exhausted or self._is_at_a_new_step):
             raise ReachedLastStep
-        if self.is_spent and view.state["phase"] == "opening":
+        if self.is_exhausted and view.state["phase"] == "opening":
             raise InputError("this fork has taken no step of its own, so there is none to replay")
-        if self.is_spent:
+        if self.is_exhausted:
             if self.recording.concluded is not None:
                 self._compare_goal(view.state["step"], _OF_THE_WHOLE)
             return Halt(reason=RunReason.CANCELLED, detail=ENDS_HERE, seconds=view.spend.seconds)
@@ -126,14 +129,14 @@ class Playback:
             step += bool(event.role)
             self._compare_turn(step, event)
         if not isinstance(event, Opened):
-            require_same_effect(step, event, self._opened.caps, view.limits)
+            _require_same_effect(step, event, self._opened.caps, view.limits)
         return event
 
     async def acollect(self, view: StateView, *, wind_up: bool) -> RunEvent:
         return self.collect(view, wind_up=wind_up)
 
     def answer(self, view: StateView, answers: dict[str, str]) -> None:
-        """The recorded arrivals hold them."""
+        """The recorded events have the answers already."""
 
     def close(self, view: StateView) -> None:
         """Nothing is running."""
@@ -152,7 +155,7 @@ class Playback:
         self._compare_shared(view.state["step"], concluded or {}, view.state.get("concluded", {}))
 
     def _compare_turn(self, step: int, receipt: Receipt) -> None:
-        """A recorded return stands only for the question that it answered."""
+        """Check that the agent would be asked the same, or its recorded return proves nothing."""
         task_id = receipt.task_id
         self._compare_goal(step, _OF_THE_GOAL + (_OF_THE_WHOLE if task_id == GOAL else ()))
         both = (tasks.get(task_id) for tasks in self._tasks)
@@ -160,7 +163,7 @@ class Playback:
         roles = self._opened.roles.get(receipt.role), self._roles.get(receipt.role)
         self._require_alike(step, f"roles.{receipt.role}", OF_A_ROLE, *roles)
         if self._roster and (glimpse := receipt.glimpse):
-            self._compare_shared(step, glimpse.shared, self._glimpses[glimpse.at])
+            self._compare_shared(step, glimpse.shared, self._shared_values[glimpse.at])
 
     def _compare_goal(self, step: int, fields: Iterable[str]) -> None:
         self._require_alike(step, "goal", fields, self._recorded_goal, self.goal)
@@ -186,8 +189,8 @@ class Playback:
             raise Divergence(step, f"ledger.{field}", next(values), next(values), about)
 
 
-def require_same_effect(step: int, event: RunEvent, recorded: Json, limits: Limits) -> None:
-    """Raise if a cap that has changed would have ended this job, or would have let it go on."""
+def _require_same_effect(step: int, event: RunEvent, recorded: Json, limits: Limits) -> None:
+    """Raise if one of the executor's caps has changed so that this job would end differently."""
     for name, old in recorded.items():
         new = getattr(limits, name)
         if isinstance(old, dict):  # by role

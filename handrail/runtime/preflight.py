@@ -160,7 +160,7 @@ def notices(
     goal: Goal, roster: Roster, limits: Limits, workspace: GitWorkspace | None
 ) -> Iterator[str]:
     """Yield the notices that a new run begins with."""
-    yield from from_the_goal(goal, roster, limits, workspace.settings if workspace else None)
+    yield from goal_notices(goal, roster, limits, workspace.settings if workspace else None)
     if workspace is None:
         return
     if roots := workspace.shell.launcher.import_roots:
@@ -183,7 +183,7 @@ def notices(
             yield f"the protected glob {glob!r} matches no file yet"
 
 
-def from_the_goal(
+def goal_notices(
     goal: Goal, roster: Roster, limits: Limits, workspace: Workspace | None
 ) -> Iterator[str]:
     """Yield the notices that can be found without reading a repository."""

@@ -1,22 +1,21 @@
-"""What an agent gave back, in the form that is recorded: JSON, within its limits, and valid."""
+"""Turning what an agent returned into the form that is recorded: valid JSON, within the limits."""
 
 import json
-from contextlib import suppress
 from typing import Any
 
 from langchain_core.messages import AIMessage
 
 from handrail.agents import Turn
-from handrail.agents.replies import BadReply, clipped, conforming, text_of
-from handrail.models import CLOSED, PASSED, Ask, Done, Failed, Return, Split, Stage, Work
+from handrail.agents.replies import BadReply, text_of, truncated, validate_output
+from handrail.models import PASSED, Done, Failed, Return, Split, Stage, Verdict, Work
 from handrail.models.values import MAX_OUTPUT_BYTES, NotJson, TooLarge, to_json_value
-from handrail.rules.splits import OutOfScope, extension
+from handrail.rules.splits import asks_only_for_finished_parts
 from handrail.state import StateView
 
 
 def as_recorded(turn: Turn, returned: Return) -> Return:
     if isinstance(returned, Failed):
-        return Failed(to_json_value(clipped(returned.reason)), retry=returned.retry)
+        return Failed(to_json_value(truncated(returned.reason)), retry=returned.retry)
     try:
         fields = to_json_value(dict(returned := _as_meant(turn, returned)), MAX_OUTPUT_BYTES)
         if (size := len(json.dumps(fields, ensure_ascii=False).encode())) > MAX_OUTPUT_BYTES:
@@ -27,18 +26,18 @@ def as_recorded(turn: Turn, returned: Return) -> Return:
             output = (
                 turn.view.output(turn.lease.task_id) if returned.keeps_output else returned.output
             )
-            fields["output"] = conforming(turn.role, output)
+            fields["output"] = validate_output(turn.role, output)
         if isinstance(returned, Work | Split):
             fields["shared"] = turn.roster.shared.stored(returned.shared)
         return type(returned).model_validate(fields)
     except TooLarge as error:
         return Failed(f"it returned {error.size:,} bytes, and the limit is {MAX_OUTPUT_BYTES:,}")
     except (NotJson, BadReply) as error:
-        return Failed(clipped(str(error)))
+        return Failed(truncated(str(error)))
 
 
 def outputs_of_parts(view: StateView, task_id: str) -> dict[str, Any]:
-    """In a workspace, what a writing task returned is only its account, and is left out."""
+    """Give the outputs of a task's finished parts, except those that only describe edits."""
     return {
         part: view.output(part)
         for part in view.parts(task_id)
@@ -52,28 +51,21 @@ def _as_meant(turn: Turn, returned: Return) -> Return:
         returned = returned.model_copy(update={"output": text_of(returned.output)})
     if turn.lease.stage != Stage.WORK:
         return returned
-    # A worker that was woken, and has nothing to add, stands by its work.
+    # A worker that was woken, and has nothing to add, keeps its output.
     if isinstance(returned, Done) and returned.output is None and turn.inbox:
         return returned.model_copy(update={"output": view.output(task_id)})
     # Asking again for parts that are all finished hands them in as they are.
-    if isinstance(returned, Split):
-        with suppress(OutOfScope):
-            finished = extension(view, turn.roster, task_id, returned).finished
-            parts_stand = all(view.status(part) in CLOSED for part in view.parts(task_id))
-            same = [
-                name
-                for name, asked in finished.items()
-                if asked.brief in ("", view.task(name).brief)
-            ]
-            if len(same) == len(returned.tasks) and parts_stand:
-                return Done(outputs_of_parts(view, task_id), shared=returned.shared)
+    if isinstance(returned, Split) and asks_only_for_finished_parts(view, task_id, returned):
+        return Done(outputs_of_parts(view, task_id), shared=returned.shared)
     return returned
 
 
 def _return_within(output: Any) -> object:
-    """As a stray comma makes it. A failure or a question must not pass for finished work."""
+    """Find a return inside an output, as a stray comma makes. It must not pass as work."""
     parts = output if isinstance(output, list | tuple) else [output]
-    return next((part for part in parts if isinstance(part, Work | Failed | Split | Ask)), None)
+    return next(
+        (part for part in parts if isinstance(part, Return) and not isinstance(part, Verdict)), None
+    )
 
 
 def _must_conform(turn: Turn, work: Work) -> bool:

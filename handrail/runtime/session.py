@@ -200,7 +200,7 @@ class Session:
     def _work_for(self, job: Job) -> Callable[[], RunEvent | None]:
         return partial(outcome_of, job)
 
-    def _look(self) -> None:
+    def _poll_store(self) -> None:
         """Read what other processes have stored for this run."""
         self._stops.poll()
 
@@ -276,7 +276,7 @@ class Session:
         if self.is_stopping and (self._stops.twice or is_out_of_time or not jobs):
             return Halt(reason=RunReason.CANCELLED, detail="the run was told to stop")
         if is_out_of_time:
-            detail = f"the run has had its {limits.max_seconds:g} s"
+            detail = f"the run has used its {limits.max_seconds:g} s. Raise max_seconds and resume"
             return Halt(reason=RunReason.MAX_SECONDS, detail=detail)
         if wind_up and all(job.done() for job in jobs.values()):
             detail = "the caller's recursion_limit is near; raise it, or use Team.run"
@@ -288,7 +288,7 @@ class Session:
         now = self._pool.now()
         if now - self._polled_at >= POLL_SECONDS:
             self._polled_at = now
-            self._look()
+            self._poll_store()
             if answers := self._journal.answers(view.state["questions"]):
                 return Answered(answers=answers)
             if self._context.incidents:

@@ -86,16 +86,16 @@ class Job:
     def note(self, kind: Kind, reason: str) -> None:
         """Add an incident about this job to the ledger."""
         lease = self.lease
-        self._tell(Incident(kind=kind, reason=reason, task_id=lease.task_id, role=lease.role))
+        self._report(Incident(kind=kind, reason=reason, task_id=lease.task_id, role=lease.role))
 
-    def _tell(self, incident: Incident) -> None:
+    def _report(self, incident: Incident) -> None:
         self.context.incidents.append(incident)
 
     def record(self, finished: F) -> F:
         """Write a record to the journal and return it, with each secret in it hidden."""
         secrets, stored = self.context.secrets, finished.to_json()
         if secrets.found_in(stored):
-            hidden: Json = secrets.hidden_in(stored)
+            hidden: Json = secrets.redact(stored)
             hidden |= {name: stored[name] for name in stored.keys() & _OWN_FIELDS}
             if change := stored.get("change"):
                 hidden["change"] |= {name: change[name] for name in change.keys() & _OWN_FIELDS}
@@ -122,11 +122,11 @@ def take_turn(job: Job) -> Receipt:
     return _call_agent_in_clone(job, job.context.workspace)
 
 
-def _call_in_time(job: Job, workdir: Path, ran_out: Event) -> Receipt:
+def _call_in_time(job: Job, workdir: Path, hit_limit: Event) -> Receipt:
     try:
-        return _call_agent(job, workdir, ran_out)
+        return _call_agent(job, workdir, hit_limit)
     except OutOfTime as timeout:
-        ran_out.set()
+        hit_limit.set()
         if timeout.work:
             timeout.work.add_done_callback(partial(_note_late, job))
         reason = f"turn_seconds: it took over {job.view.limits.turn_seconds:g} s"
@@ -146,14 +146,14 @@ def _call_agent_in_clone(job: Job, workspace: GitWorkspace) -> Receipt:
     with workspace.for_agents.at(base, so_far) as clone:
         if lease.stage == Stage.WORK:
             clone.begin_turn(lease.id, lease.role, base, view.task(lease.task_id).writes)
-        receipt = _call_in_time(job, clone.path, ran_out := Event())
-        clone.is_abandoned = ran_out.is_set()  # its thread may still be writing there
+        receipt = _call_in_time(job, clone.path, hit_limit := Event())
+        clone.is_abandoned = hit_limit.is_set()  # its thread may still be writing there
         # If a limit ended the turn, its edits were paid for, so the next turn starts from them.
-        is_carried = ran_out.is_set() or isinstance(receipt.returned, Work | Ask | Starved)
+        is_carried = hit_limit.is_set() or isinstance(receipt.returned, Work | Ask | Starved)
         if lease.stage == Stage.WORK and is_carried:
             receipt = _with_edits(job, workspace, clone, base, receipt)
         receipt = job.record(receipt)
-        if ran_out.is_set() or not receipt.change or receipt.change.forbidden:
+        if hit_limit.is_set() or not receipt.change or receipt.change.forbidden:
             keep_unsaved(clone, workspace.repository)
         clone.end_turn()
     return receipt
@@ -202,7 +202,7 @@ def _for_review(job: Job, clone: Clone, change: Change) -> Change:
     return change.model_copy(update={"diff": clone.diff(opened.head, change.base)})
 
 
-def _call_agent(job: Job, workdir: Path, ran_out: Event) -> Receipt:
+def _call_agent(job: Job, workdir: Path, hit_limit: Event) -> Receipt:
     context, view, lease = job.context, job.view, job.lease
     job.cancel_scope.check()
     if not lease.role:  # with no coordinator, the goal's output is that of its tasks
@@ -215,8 +215,10 @@ def _call_agent(job: Job, workdir: Path, ran_out: Event) -> Receipt:
     denials: list[str] = []
     launcher = replace(context.shell.launcher, env=env, show=job.show, on_denied=denials.append)
     writes = view.task(lease.task_id).writes
-    is_users = partial(context.workspace.is_users, writes=writes) if context.workspace else None
-    given = (account, view, context.roster, lease, launcher, is_users, ran_out)
+    is_user_file = (
+        partial(context.workspace.is_user_file, writes=writes) if context.workspace else None
+    )
+    given = (account, view, context.roster, lease, launcher, is_user_file, hit_limit)
     turn = Turn(context.run_id, workdir, protected, *given)
     returned: Return
     try:
@@ -247,7 +249,7 @@ def _call_agent(job: Job, workdir: Path, ran_out: Event) -> Receipt:
     needed = {"needed": dict(account.needed)}
     if account.ending:
         return job.receipt(account.ending).model_copy(update=needed)
-    shared_read = SharedRead(at=view.now, shared=turn.glimpsed) if turn.glimpsed else None
+    shared_read = SharedRead(at=view.now, shared=turn.shared_read) if turn.shared_read else None
     sent = {"messages": list(turn.outbox), "refusals": list(turn.refusals), "glimpse": shared_read}
     notices = {"notices": denials[:1]}
     return job.receipt(returned).model_copy(update=sent | needed | notices)
@@ -259,7 +261,7 @@ def _turn_span(turn: Turn, trace: object) -> Iterator[Callable[[Return], None]]:
     if trace is None:
         yield lambda returned: None
         return
-    tracing.carry_on(trace)
+    tracing.attach(trace)
     role, handoff = turn.role, turn.handoff
     where: tracing.Attributes = {
         "gen_ai.conversation.id": turn.run_id,

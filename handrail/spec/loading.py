@@ -115,7 +115,7 @@ def load_team(path: str | os.PathLike[str], agent: str | None = None) -> Team:
         return _team(spec.model_copy(update={"roles": complete_roles(spec, folder, agent)}), folder)
 
 
-def as_it_is_now(stored: Json, path: str | os.PathLike[str] | None = None) -> Spec:
+def reload_spec(stored: Json, path: str | os.PathLike[str] | None = None) -> Spec:
     """Load a run's spec file again, or the file at `path`, with the run's agent and objective."""
     return load_spec(path or stored["path"], **stored.get("given", {}))
 

@@ -15,8 +15,8 @@ from handrail.models.globs import overlapping_pairs
 from handrail.models.goal import MAX_TASKS, in_task_order
 from handrail.models.spend import dollars
 from handrail.nodes.intake import unopened
-from handrail.rules.caps import steps_a_task
-from handrail.runtime.preflight import from_the_goal
+from handrail.rules.caps import steps_per_task
+from handrail.runtime.preflight import goal_notices
 from handrail.state import StateView
 
 MAX_OVERLAPS = 1_000  # their number can grow with the square of the number of tasks
@@ -113,7 +113,7 @@ def _bounds(team: Team, goal: Goal) -> Bounds:
     view = StateView(unopened(goal, roster))
     has_whole = GOAL in view.state["tasks"]
     tasks = view.max_tasks + has_whole  # any worker may split its task
-    unsplit = steps_a_task(limits, roster) * len(view.state["tasks"])
+    unsplit = steps_per_task(limits, roster) * len(view.state["tasks"])
 
     def all_shares(shares: Mapping[str, float]) -> float | None:
         return sum(shares.values()) if shares.keys() == roster.roles.keys() else None
@@ -121,7 +121,7 @@ def _bounds(team: Team, goal: Goal) -> Bounds:
     turns = {
         "max_steps": limits.max_steps,
         f"the default max_steps, which is {unsplit:,} until agents add tasks": (
-            None if limits.max_steps else steps_a_task(limits, roster) * tasks
+            None if limits.max_steps else steps_per_task(limits, roster) * tasks
         ),
         "the roles' shares": all_shares(limits.max_role_steps),
     }
@@ -232,4 +232,4 @@ def _notes(team: Team, goal: Goal, bounds: Bounds) -> Iterator[str]:
             yield f"a run would be refused: {error}"
     if team.workspace and not (goal.writes or any(task.writes for task in goal.tasks)):
         yield "no task has `writes`, so none may change a file"
-    yield from from_the_goal(goal, roster, team.limits, team.workspace)
+    yield from goal_notices(goal, roster, team.limits, team.workspace)

@@ -121,11 +121,11 @@ def _role(spec: RoleSpec, folder: Path, effort: str | None) -> Role:
     skill: Any = spec.skill
     settings |= {
         "id": spec.agent_id,
-        "agent": imported(spec.python, folder) if spec.python else agent,
+        "agent": import_object(spec.python, folder) if spec.python else agent,
         "skill": skill and Skill(name=skill.name, text=skill.text),
-        "output": imported(spec.output, folder) if spec.output else None,
-        "tools": [imported(name, folder) for name in spec.tools],
-        "gates": [imported(name, folder) for name in spec.gates],
+        "output": import_object(spec.output, folder) if spec.output else None,
+        "tools": [import_object(name, folder) for name in spec.tools],
+        "gates": [import_object(name, folder) for name in spec.gates],
     }
     return Role.model_validate(settings)
 
@@ -156,7 +156,7 @@ def _absolute_if_path(word: str, folder: Path) -> str:
     return str(Path(word).absolute()) if is_path and Path.cwd() != folder else word
 
 
-def imported(name: str, folder: Path) -> Any:
+def import_object(name: str, folder: Path) -> Any:
     """Import `package.module:name`, with the spec's folder on `sys.path`."""
     if str(folder) not in sys.path:
         sys.path.insert(0, str(folder))

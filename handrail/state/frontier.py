@@ -1,4 +1,4 @@
-"""What a lane sees of the frontier. It is read-only, and holds no agent's work or reasoning."""
+"""What a turn can see of the other tasks. It is read-only, and has no agent's work or notes."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
@@ -9,13 +9,13 @@ from handrail.state.handoffs import remaining
 from handrail.state.view import StateView
 
 MOST = 20
-"""The length of any list in a projection. Its `counts` cover all."""
+"""The most tasks in any list that is given here. `counts` covers all tasks."""
 
 _HELD_UP = (TaskStatus.BLOCKED, TaskStatus.WAITING, TaskStatus.FAILED)
 
 
 class TaskSummary(Record):
-    """A task as other lanes see it."""
+    """A task as the turns of other tasks see it."""
 
     id: str
     status: TaskStatus
@@ -26,7 +26,7 @@ class TaskSummary(Record):
 
 
 class Frontier(Mapping[str, TaskSummary]):
-    """Every task by id, for the holder of a lease."""
+    """Every task by id, as `turn.frontier` gives it."""
 
     def __init__(self, view: StateView, lease: Lease) -> None:
         self._view, self._lease = view, lease
@@ -63,12 +63,12 @@ class Frontier(Mapping[str, TaskSummary]):
 
     @property
     def ready(self) -> list[str]:
-        """Those that wait only for their turn, the next first."""
+        """The tasks that are queued for a turn, the next one first."""
         return _first(item[-1] for item in self._view.state["queue"])
 
     @property
     def blocked(self) -> list[str]:
-        """Those that wait for another task or for a person, or have failed."""
+        """The tasks that wait for another task or for a person, or have failed."""
         return _first(
             name
             for name, progress in self._view.state["frontier"].items()
@@ -103,7 +103,7 @@ class Frontier(Mapping[str, TaskSummary]):
         return [self[name] for name in _first(dict.fromkeys(near))]
 
     def projection(self) -> Json:
-        """At a size that does not grow with the run."""
+        """Give all this as JSON, at a size that does not grow with the run."""
         return {
             "counts": self.counts,
             "owns": self.owns,

@@ -1,4 +1,7 @@
-"""What each reader of a task is told. A reviewer's handoff is built up, never filtered down."""
+"""Building the `Handoff` that an agent or a gate is given.
+
+A reviewer's handoff is built field by field, so that a worker's notes can never leak into it.
+"""
 
 from typing import Any
 
@@ -9,11 +12,11 @@ from handrail.models.spend import dollars
 from handrail.state.roster import Roster
 from handrail.state.view import StateView
 
-_END_OF_A_CHECK = 500
+_CHECK_OUTPUT_KEPT = 500
 
 
 def handoff_for(view: StateView, roster: Roster, lease: Lease) -> Handoff:
-    """What the holder of a lease is given."""
+    """Build the handoff for the turn that has this lease."""
     if lease.stage == Stage.REVIEW:
         return _for_reviewer(view, roster, lease.task_id, lease.role)
     transfer = view.progress(lease.task_id).transfer
@@ -26,7 +29,7 @@ def handoff_for(view: StateView, roster: Roster, lease: Lease) -> Handoff:
 
 
 def proposed_handoff(view: StateView, roster: Roster, receiver: str | None = None) -> Handoff:
-    """The handoff that the latest receipt asks for, as a gate sees it."""
+    """Build the handoff that the latest receipt asks for, for a gate to judge."""
     receipt = view.receipt()
     transfer = view.now if isinstance(receipt.returned, Transfer) else None
     handoff = _for_worker(view, roster, receipt.task_id, receiver, transfer)
@@ -62,8 +65,10 @@ def _for_worker(
         brief, expects = transfer.brief or brief, transfer.expects or expects
     work = view.work(progress.work)
     accepted = [name for name in view.needs(task_id) if view.status(name) in PASSED]
-    setbacks = [_setback(view, name) for name in view.failures()] if task_id == GOAL else []
-    weighed = accepted if task_id == GOAL and roster.orchestration else []
+    failures = (
+        [_describe_failure(view, name) for name in view.failures()] if task_id == GOAL else []
+    )
+    with_evidence = accepted if task_id == GOAL and roster.orchestration else []
     return Handoff(
         **_terms(view, task_id, receiver),
         **_evidence(view, roster, task_id),
@@ -72,12 +77,12 @@ def _for_worker(
         brief=brief,
         expects=expects,
         inputs={name: typed_output(view, roster, name) for name in accepted},
-        evidence={name: _behind(view, roster, name) for name in weighed},
+        evidence={name: _evidence_of_input(view, roster, name) for name in with_evidence},
         output=typed_output(view, roster, task_id),
         tried=progress.tried,
         decided=progress.decided,
         open_questions=work.open_questions if work else [],
-        feedback=[*setbacks, *progress.objections],
+        feedback=[*failures, *progress.objections],
         answers=[
             answer
             for above in reversed(view.ancestry(task_id))
@@ -102,15 +107,15 @@ def _expected(view: StateView, roster: Roster, task_id: str) -> str:
     return "Edits to the files in `writes`." if is_of_files else "The work that the brief asks for."
 
 
-def _setback(view: StateView, task_id: str) -> str:
+def _describe_failure(view: StateView, task_id: str) -> str:
     progress = view.progress(task_id)
     blocked = ", ".join(view.downstream(task_id))
-    said = f"task {task_id!r} failed ({progress.reason}){blocked and ', blocking '}{blocked}"
-    return ": ".join([said, *progress.objections[:1]])
+    text = f"task {task_id!r} failed ({progress.reason}){blocked and ', blocking '}{blocked}"
+    return ": ".join([text, *progress.objections[:1]])
 
 
 def _terms(view: StateView, task_id: str, role: str | None) -> dict[str, Any]:
-    """The fields that come from the user and the runtime alone."""
+    """Give the fields that no agent can influence."""
     task = view.task(task_id)
     return {
         "task_id": task_id,
@@ -126,7 +131,7 @@ def _terms(view: StateView, task_id: str, role: str | None) -> dict[str, Any]:
 
 
 def _evidence(view: StateView, roster: Roster, task_id: str) -> dict[str, Any]:
-    """What the runtime itself saw of the latest work."""
+    """Give what handrail itself saw of the task's latest work."""
     index = view.progress(task_id).work
     if index is None:
         return {}
@@ -140,13 +145,13 @@ def _evidence(view: StateView, roster: Roster, task_id: str) -> dict[str, Any]:
     }
 
 
-def _behind(view: StateView, roster: Roster, task_id: str) -> Evidence:
+def _evidence_of_input(view: StateView, roster: Roster, task_id: str) -> Evidence:
     seen = _evidence(view, roster, task_id)
     return Evidence(
         role=view.progress(task_id).role,
         signals=seen["signals"],
         check=view.task(task_id).check,
-        check_output=seen["check_output"] and seen["check_output"][-_END_OF_A_CHECK:],
+        check_output=seen["check_output"] and seen["check_output"][-_CHECK_OUTPUT_KEPT:],
         files_touched=seen["files_touched"],
     )
 

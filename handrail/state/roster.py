@@ -70,7 +70,7 @@ class Roster:
         self.default_workers = others or self.workers
         """The workers that get the tasks which name no role."""
         given = Limits.model_validate(limits or {}).model_dump(exclude_unset=True)
-        self.limits = Limits.model_validate(shares_of(roles)).changed(given)
+        self.limits = Limits.model_validate(role_limits(roles)).changed(given)
         self.shared = SharedKeys(shared)
         if not self.workers:
             raise InputError("a team needs at least one role in the worker lane")
@@ -91,7 +91,7 @@ class Roster:
             must_attempt_work=self.orchestration is not None,
         )
 
-    def acting(self, role_id: str, task_id: str) -> Role:
+    def role_for(self, role_id: str, task_id: str) -> Role:
         """Return the role for a task. A coordinating worker is an orchestrator only on `GOAL`."""
         role = self.roles[role_id]
         if task_id == GOAL and role_id == self.coordinator and role.lane == "worker":
@@ -101,7 +101,7 @@ class Roster:
 
     def takes_lane(self, role_id: str, task_id: str) -> bool:
         """Return whether this role's turn on this task counts towards `max_children`."""
-        return bool(self.why_serial) or self.acting(role_id, task_id).lane != "orchestrator"
+        return bool(self.why_serial) or self.role_for(role_id, task_id).lane != "orchestrator"
 
     def reviewers_of(self, task: Task) -> list[str]:
         return self.reviewers if task.reviewers is None else list(dict.fromkeys(task.reviewers))
@@ -151,7 +151,7 @@ class Roster:
 
     def check_limits(self, limits: Limits) -> None:
         """Raise `InputError` if the limits name an unknown role, or allow too many lanes."""
-        for name in limits.with_shares:
+        for name in limits.roles_with_shares:
             if name not in self.roles:
                 raise InputError(f"there is a share for {unknown('role', name, self.roles)}")
         if (why := self.why_serial) and limits.max_children > 1:
@@ -205,7 +205,7 @@ def find_role_id(name: str, roles: Sequence[Role]) -> str | None:
     return None
 
 
-def shares_of(roles: Sequence[Role]) -> Json:
+def role_limits(roles: Sequence[Role]) -> Json:
     """Return the roles' own caps as fields of `Limits`, so that a resume can raise them."""
     shares = {
         "max_role_steps": {role.id: role.max_steps for role in roles if role.max_steps},

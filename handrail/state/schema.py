@@ -1,6 +1,6 @@
-"""The state of a run: each key with its reducer. Every value that is saved is plain JSON."""
+"""The state of a run: each key with its type and its reducer. Every saved value is plain JSON."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from langgraph.channels import EphemeralValue, UntrackedValue
 from langgraph.managed import RemainingSteps
@@ -8,61 +8,95 @@ from typing_extensions import TypedDict
 
 from handrail.models import Goal, Json, RunResult
 from handrail.reducers import add, append, deep_merge, delta, merge_by_key, replace, sorted_queue
-from handrail.reducers.recycling import Recycling
-from handrail.state.stored import first_record
+from handrail.state.stored import (
+    EntryJson,
+    EventJson,
+    LeaseJson,
+    PlannedJson,
+    ProgressJson,
+    QueueItem,
+    first_record,
+)
 
 
 class TeamInput(TypedDict, total=False):
+    """The input of a team's graph: `{"goal": goal}`, or `{}` to go on with the thread's run.
+
+    Example:
+        >>> from handrail import Goal, Task
+        >>> given = TeamInput(goal=Goal(id="birds", tasks=[Task(id="owls")]))
+    """
+
     goal: Annotated[Goal | Json, EphemeralValue]
 
 
 class TeamOutput(TypedDict, total=False):
+    """The output of a team's graph. The result is not saved in checkpoints.
+
+    Example:
+        >>> from handrail import Goal, Role, Task, Team
+        >>> graph = Team([Role(id="writer", agent=lambda turn: "Hoot.")]).graph().compile()
+        >>> output = graph.invoke({"goal": Goal(id="birds", tasks=[Task(id="owls")])})
+        >>> print(output["result"].status)
+        done
+    """
+
     result: Annotated[RunResult, UntrackedValue]
 
 
 class TeamState(TeamInput, TeamOutput, total=False):
-    """Read it through `StateView`. Keys under `delta` or `Recycling` are saved as writes."""
+    """The state of a team's graph. Read it through `StateView`, and update it through `Draft`.
+
+    A key under `delta` is saved as its writes, not as its whole value.
+
+    Example:
+        >>> from langgraph.graph import StateGraph
+        >>> graph = StateGraph(TeamState, input_schema=TeamInput, output_schema=TeamOutput)
+    """
 
     surface: Annotated[Json, delta(first_record)]
-    """The `Goal` without its tasks."""
+    """The `Goal`, without its tasks."""
     limits: Annotated[Json, delta(deep_merge)]
-    tasks: Annotated[dict[str, Json], delta(merge_by_key)]
-    """A `Planned` task by id."""
-    frontier: Annotated[dict[str, Json], Recycling(deep_merge)]
-    """Each task's `Progress`."""
-    queue: Annotated[list[list[Any]], Recycling(sorted_queue)]
+    """The `Limits`."""
+    tasks: Annotated[dict[str, PlannedJson], delta(merge_by_key)]
+    """Each task with its place among the others, by id."""
+    frontier: Annotated[dict[str, ProgressJson], delta(deep_merge)]
+    """How far each task has got, by id."""
+    queue: Annotated[list[QueueItem], delta(sorted_queue)]
     """The tasks that are ready for a lease, most urgent first."""
-    leases: Annotated[dict[str, Json], delta(merge_by_key)]
-    arrivals: Annotated[list[Json], Recycling(append)]
-    """All that `collect` brought in. Outputs and diffs are stored here and nowhere else."""
-    seen: Annotated[dict[str, int], Recycling(merge_by_key)]
-    """The repeat guard's memory: the arrival at which each fingerprint was first seen."""
-    shared: Annotated[dict[str, Json], Recycling(merge_by_key)]
+    leases: Annotated[dict[str, LeaseJson], delta(merge_by_key)]
+    """The turns, landings and audits that are under way, by id."""
+    arrivals: Annotated[list[EventJson], delta(append)]
+    """Every event that `collect` brought in. Outputs and diffs are stored only here."""
+    seen: Annotated[dict[str, int], delta(merge_by_key)]
+    """The repeat guard's memory: the index of the event at which each fingerprint was seen."""
+    shared: Annotated[dict[str, Json], delta(merge_by_key)]
     """Each admitted `SharedWrite`, by the index of its receipt."""
-    mail: Annotated[dict[str, list[Any]], delta(merge_by_key)]
-    """Each task's `MessageRef` messages that no turn has taken yet."""
+    mail: Annotated[dict[str, list[tuple[int, int, str]]], delta(merge_by_key)]
+    """By task, a `MessageRef` for each message that no turn has taken yet."""
     questions: Annotated[dict[str, Json], delta(merge_by_key)]
     """Each `Question` that waits for a person, by id."""
     tallies: Annotated[dict[str, Json], delta(merge_by_key)]
     """Each role's `RoleUsage`."""
-    ledger: Annotated[list[Json], Recycling(append)]
+    ledger: Annotated[list[EntryJson], delta(append)]
 
     spend: Annotated[Json, deep_merge]
+    """The `Spend`."""
     default_steps: Annotated[int, replace]
     """What `max_steps` is when the user gives none."""
     last_charge: Annotated[int, replace]
-    """The number of the last journal charge that `spend` includes."""
+    """The number of the last charge in the journal that `spend` includes."""
     step: Annotated[int, add]
-    """Turns collected."""
+    """How many turns have been collected."""
     closed: Annotated[int, add]
-    """Tasks that were worked to an end, which gives the mean cost of one."""
+    """How many tasks were worked to an end, which gives the mean cost of one."""
     head: Annotated[str, replace]
     """In a workspace, the commit that the run's branch is at."""
     audit: Annotated[Literal["due", "passed"], replace]
     concluded: Annotated[Json, replace]
-    """The shared keys in brief, as the last result had them."""
+    """A summary of the shared keys in the last result, for a replay to compare."""
     contract_phase: Annotated[str, replace]
-    """Under a contract, its `Phase`."""
+    """With `orchestration`, the current `Phase`."""
     phase: Annotated[Literal["opening", "running", "over"], replace]
     supersteps_left: RemainingSteps
-    """Set by LangGraph and never saved, so only `collect` may read it."""
+    """LangGraph sets this and never saves it, so only `collect` may read it."""

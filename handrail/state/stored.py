@@ -1,11 +1,80 @@
-"""`TeamState` for those who read a stored run, and so have no need to import LangGraph."""
+"""The JSON that the state holds, and how the keys that grow are rebuilt from their writes.
+
+Each `TypedDict` is the stored form of a record in `models`. It lists the fields that are read
+without parsing the record, which matters when there are 100,000 tasks. A field that has its default
+value is left out. Nothing here imports LangGraph, so reading a stored run starts quickly.
+"""
+
+from typing import Any, Literal, Required
+
+from typing_extensions import TypedDict
 
 from handrail.models import Json
 from handrail.reducers.merging import Reducer, append, deep_merge, merge_by_key, sorted_queue
 
 
+class TaskJson(TypedDict, total=False):
+    id: Required[str]
+    role: str
+    after: list[str]
+    writes: list[str]
+    reviewers: list[str]
+
+
+class PlannedJson(TypedDict, total=False):
+    task: Required[TaskJson]
+    name: str
+    parent: str
+    parts: list[str]
+
+
+class ProgressJson(TypedDict, total=False):
+    status: str
+    waits: int
+    role: str
+    reviewers: list[str]
+
+
+class LeaseJson(TypedDict, total=False):
+    stage: Required[str]
+    since: Required[int]
+    role: str
+
+
+class EntryJson(TypedDict, total=False):
+    step: Required[int]
+    kind: Required[str]
+    reason: Required[str]
+    task_id: str
+    role: str
+    gate: str
+
+
+class EventJson(TypedDict, total=False):
+    kind: Required[
+        Literal["opened", "receipt", "landing", "audit", "checking", "answered", "billed", "halt"]
+    ]
+    seconds: float
+    charges: list[Json]
+    lease_id: str
+    task_id: str
+    role: str
+    stage: str
+    returned: Json
+    change: Json
+    glimpse: Json
+    limits: Json
+    answers: dict[str, str]
+    retries: dict[str, str]
+    origin: Json
+
+
+QueueItem = list[Any]
+"""What a task is sorted by, and then its id."""
+
+
 def first_record(current: Json, write: Json) -> Json:
-    """`write_once` for a key that starts at `{}`, so that it can be stored as its writes."""
+    """Keep the first write. Unlike `write_once` it starts from `{}`, so it can be a delta key."""
     return current or write
 
 
@@ -28,7 +97,7 @@ GROWING: dict[str, Reducer] = {
 
 
 def blank_state() -> Json:
-    """Each key as LangGraph starts it."""
+    """Give each key the value that LangGraph starts it with."""
     return {
         **{key: {} for key in (*GROWING, "spend", "concluded")},
         **{key: [] for key in ("queue", "arrivals", "ledger")},

@@ -1,8 +1,10 @@
-"""Typed access to the JSON state."""
+"""`StateView`, the typed way to read the state, and what a replay needs of it."""
 
 from collections.abc import Callable, Mapping
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
+from typing import TYPE_CHECKING, Any, cast
+
+from pydantic import TypeAdapter
 
 from handrail.models import (
     GOAL,
@@ -42,105 +44,102 @@ from typing import Self
 
 from handrail.models import is_turn
 
-T = TypeVar("T")
-Parser = Callable[[Json], T]
-
-
-class Parsers(NamedTuple):
-    goal: Parser[Goal]
-    limits: Parser[Limits]
-    spend: Parser[Spend]
-    event: Parser[RunEvent]
-    leases: Parser[dict[str, Lease]]
-    task: Parser[Task]
-    progress: Parser[Progress]
-
-
-def _each(parse: Parser[T]) -> Parser[dict[str, T]]:
-    return lambda stored: {key: parse(record) for key, record in stored.items()}
-
-
-def _once(parse: Parser[T], most: int = 8) -> Parser[T]:
-    """By identity, since no reducer changes a record in place."""
-    known: dict[int, tuple[Json, T]] = {}  # holding the record keeps its id from being reused
-
-    def parsed(stored: Json) -> T:
-        if (found := known.get(id(stored))) is None:
-            if len(known) >= most:
-                known.clear()
-            known[id(stored)] = found = stored, parse(stored)
-        return found[1]
-
-    return parsed
-
-
-AFRESH = Parsers(
-    goal=Goal.model_validate,
-    limits=Limits.model_validate,
-    spend=Spend.model_validate,
-    event=read_event,
-    leases=_each(Lease.model_validate),
-    task=Task.model_validate,
-    progress=Progress.model_validate,
-)
-ONCE = Parsers(
-    goal=_once(AFRESH.goal),
-    limits=_once(AFRESH.limits),
-    spend=_once(AFRESH.spend),
-    event=_once(AFRESH.event),
-    leases=_once(_each(_once(Lease.model_validate, 4096))),
-    task=_once(AFRESH.task, 1024),
-    progress=_once(AFRESH.progress, 1024),
-)
-
-
 _ROOM_FOR_PLANNED_TASKS = 100
 
 
-class StateView:
-    """Parses only what is asked for, so that reading costs the same in a long run."""
+_LEASES = TypeAdapter(dict[str, Lease])
 
-    _parse = AFRESH
+
+class StateView:
+    """Typed, read-only access to a `TeamState`.
+
+    It parses only what you ask for, so reading costs the same in a long run as in a short one.
+
+    Args:
+        state: The state that a node or an edge was given.
+
+    Example:
+        >>> from handrail.state import StateView
+        >>> def is_empty(state):
+        ...     view = StateView(state)
+        ...     return not view.output(view.receipt().task_id)
+    """
 
     def __init__(self, state: Mapping[str, Any]) -> None:
         self.state = cast("TeamState", state)
 
     @cached_property
     def goal(self) -> Goal:
-        """Without its tasks."""
-        return self._parse.goal(self.state["surface"])
+        """The goal without its tasks."""
+        return Goal.model_validate(self.state["surface"])
 
     @cached_property
     def limits(self) -> Limits:
-        return self._parse.limits(self.state["limits"])
+        return Limits.model_validate(self.state["limits"])
 
     @cached_property
     def spend(self) -> Spend:
-        return self._parse.spend(self.state["spend"])
+        return Spend.model_validate(self.state["spend"])
 
     @cached_property
     def leases(self) -> dict[str, Lease]:
-        return self._parse.leases(self.state["leases"])
+        return _LEASES.validate_python(self.state["leases"])
+
+    def lease(self, lease_id: str) -> Lease:
+        return Lease.model_validate(self.state["leases"][lease_id])
+
+    def new_turns(self) -> list[Lease]:
+        """Give the turns that were granted after the latest event, and so have not started."""
+        now = self.now
+        new = (self.lease(key) for key, each in self.state["leases"].items() if each["since"] > now)
+        return [lease for lease in new if lease.is_turn]
+
+    def turns_granted(self, role: str | None = None) -> int:
+        """Count the turns of the run, or of one role, whether finished or not.
+
+        The orchestrator keeps a count. In case it does not, so does `collect`.
+        """
+        if role is not None:
+            usage = self.role_usage(role)
+            return max(usage.steps, usage.collected + self._unfinished_turns.count(role))
+        inherited = self.state["arrivals"][0].get("origin", {}).get("step", 0)
+        return max(
+            self.spend.steps, self.state["step"] - int(inherited) + len(self._unfinished_turns)
+        )
+
+    @cached_property
+    def _unfinished_turns(self) -> list[str]:
+        """The role of each turn that has a lease, and has not been collected."""
+        collected = self.state["arrivals"][-1]
+        finished = collected.get("lease_id") if is_turn(collected) else None
+        return [
+            lease["role"]
+            for key, lease in self.state["leases"].items()
+            if "role" in lease and lease["stage"] != "land" and key != finished
+        ]
+
+    def queued(self) -> list[str]:
+        """Give the ids of the tasks that are ready for a lease, most urgent first."""
+        return [item[-1] for item in self.state["queue"]]
 
     @cached_property
     def opened(self) -> Opened | None:
-        """The first arrival, which names the run and its branch."""
+        """The first event, which names the run and its branch."""
         return Opened.model_validate(self.state["arrivals"][0]) if self.state["arrivals"] else None
 
     @property
     def head(self) -> str | None:
-        """The commit that the run's branch is at. None without a workspace."""
+        """The commit that the run's branch is at, or None if there is no workspace."""
         return self.state.get("head") or None
 
     @cached_property
     def reopened(self) -> Opened | None:
-        """The latest opening, which has the roles and the contract as they are now."""
+        """The latest `Opened` event, which has the roles and the contract as they are now."""
         openings = (each for each in reversed(self.state["arrivals"]) if each["kind"] == "opened")
         return next(map(Opened.model_validate, openings), None)
 
     @property
     def roles(self) -> dict[str, RoleSignature]:
-        """As they were at the latest opening."""
         return self.reopened.roles if self.reopened else {}
 
     @property
@@ -152,28 +151,30 @@ class StateView:
 
     @property
     def now(self) -> int:
-        """The index of the latest arrival."""
+        """The index of the latest event."""
         return len(self.state["arrivals"]) - 1
 
     @cached_property
     def event(self) -> RunEvent:
-        """The latest arrival: the one that is on its way through the graph."""
-        return self._parse.event(self.state["arrivals"][-1])
+        """The latest event, which is the one that is passing through the graph."""
+        return read_event(self.state["arrivals"][-1])
 
     def granted_at(self, lease: Lease) -> float:
-        """On the run's clock."""
-        return float(self.state["arrivals"][lease.since - 1].get("seconds", 0))
+        """Give the run's clock, in seconds, when the lease was granted."""
+        return self.state["arrivals"][lease.since - 1].get("seconds", 0.0)
 
     def receipt(self, index: int = -1) -> Receipt:
-        receipt = self._parse.event(self.state["arrivals"][index])
-        assert isinstance(receipt, Receipt), f"arrival {index} is no turn's"
+        """Give the record of a finished turn, by the index of its event. By default, the latest."""
+        is_latest = index in (-1, self.now)
+        receipt = self.event if is_latest else read_event(self.state["arrivals"][index])
+        assert isinstance(receipt, Receipt), f"event {index} is not a finished turn"
         return receipt
 
     def landing(self, index: int = -1) -> Landing:
         return Landing.model_validate(self.state["arrivals"][index])
 
     def commit_of(self, task_id: str) -> str | None:
-        """Where the task's edits have landed, if they have."""
+        """Give the commit in which the task's edits landed, if they have."""
         index = self.progress(task_id).landing
         landing = None if index is None else self.landing(index)
         return landing.head if landing and landing.head != landing.base else None
@@ -182,16 +183,16 @@ class StateView:
         return Planned.model_validate(self.state["tasks"][task_id])
 
     def task(self, task_id: str) -> Task:
-        return self._parse.task(self.state["tasks"][task_id]["task"])
+        return Task.model_validate(self.state["tasks"][task_id]["task"])
 
     def progress(self, task_id: str) -> Progress:
-        return self._parse.progress(self.state["frontier"][task_id])
+        return Progress.model_validate(self.state["frontier"][task_id])
 
     def status(self, task_id: str) -> TaskStatus:
         return TaskStatus(self.state["frontier"][task_id].get("status", TaskStatus.OPEN))
 
     def downstream(self, task_id: str) -> list[str]:
-        """The tasks that depend on this one, however indirectly."""
+        """Give the tasks that depend on this one, directly or not."""
         found: dict[str, None] = {}
         pending = [task_id]
         while pending:
@@ -202,40 +203,41 @@ class StateView:
 
     @cached_property
     def task_ids(self) -> list[str]:
-        """All but the one that stands for the whole."""
+        """The ids of all tasks, except the one that stands for the whole goal."""
         return [task_id for task_id in self.state["tasks"] if task_id != GOAL]
 
     def failures(self) -> list[str]:
         return [name for name in self.task_ids if self.status(name) == TaskStatus.FAILED]
 
     def parts(self, task_id: str) -> list[str]:
-        """What the task was split into. The parts of the whole are the tasks of the first level."""
+        """Give the tasks that this one was split into. The goal's parts are the top-level tasks."""
         if task_id != GOAL:
             return list(self.state["tasks"][task_id].get("parts", ()))
         return [name for name in self.task_ids if "parent" not in self.state["tasks"][name]]
 
     def needs(self, task_id: str) -> list[str]:
+        """Give the tasks that this one waits for: its `after`, and its parts."""
         after = self.state["tasks"][task_id]["task"].get("after", ())
         return list(dict.fromkeys([*after, *self.parts(task_id)]))
 
     def ancestry(self, task_id: str) -> list[Planned]:
-        """The task, the one that was split into it, and so on up."""
+        """Give the task, then the task that was split into it, and so on up."""
         planned = self.planned(task_id)
         return [planned, *(self.ancestry(planned.parent) if planned.parent else ())]
 
     def scopes(self, task_id: str) -> list[list[str]]:
-        """A change must lie within every one of these."""
+        """Give the `writes` of the task and of all above it. An edit must be within each."""
         ancestry = self.ancestry(task_id)
         plan = [] if ancestry[-1].is_listed else [self.goal.writes]
         return [*(planned.task.writes for planned in ancestry), *plan]
 
     def mail(self, task_id: str) -> list[MessageRef]:
-        """The task's messages that no turn has taken yet, oldest first."""
-        return [MessageRef(*posted) for posted in self.state["mail"].get(task_id, ())]
+        """Give the task's messages that no turn has taken yet, oldest first."""
+        return [MessageRef(*message) for message in self.state["mail"].get(task_id, ())]
 
     def to_wake(self, task_id: str) -> str | None:
-        """The role whose turn comes next for the sake of this task's messages alone."""
-        if not (waiting := [posted.to for posted in self.mail(task_id)]):
+        """Give the role that needs a turn only to read this task's messages, if one does."""
+        if not (waiting := [message.to for message in self.mail(task_id)]):
             return None
         progress = self.progress(task_id)
         if others := [role for role in waiting if role != progress.role]:
@@ -243,13 +245,13 @@ class StateView:
         return None if progress.stage == Stage.WORK else progress.role
 
     def next_role(self, task_id: str) -> str:
-        """Whose turn the task waits for. Empty if it could be anyone's, or it waits to land."""
+        """Give the role that the task waits for. It is empty if any will do, or none is needed."""
         progress = self.progress(task_id)
         worker = progress.role or self.task(task_id).role if progress.stage == Stage.WORK else None
         return self.to_wake(task_id) or next(iter(progress.reviewers), worker) or ""
 
     def questions(self) -> list[Question]:
-        """Those that wait for a person. An approval comes with the work that it is about."""
+        """Give the open questions. A request for approval comes with the work that it is about."""
         asked = map(Question.model_validate, self.state["questions"].values())
         return [
             each.model_copy(update={"work": self._shown(each.task_id)})
@@ -263,27 +265,27 @@ class StateView:
         return edits.diff if edits else as_text(self.output(task_id))
 
     def change(self, task_id: str) -> Change | None:
-        """The task's latest, though it be of no file."""
+        """Give the latest reading of the task's clone, even if no file had changed."""
         index = self.progress(task_id).edits
         return None if index is None else self.receipt(index).change
 
     def edits(self, task_id: str) -> Change | None:
-        """What the task has changed so far, if it has changed anything."""
+        """Give what the task has changed so far, if it has changed anything."""
         change = self.change(task_id)
         return change if change and change.files else None
 
     def work(self, index: int | None) -> Work | None:
-        """What the worker returned in the receipt that a `Progress` refers to."""
+        """Give what a worker returned, by an index that a `Progress` holds."""
         returned = None if index is None else self.receipt(index).returned
         return returned if isinstance(returned, Work) else None
 
     def output(self, task_id: str) -> Any:
-        """A copy of the task's latest output, which its reader is free to change."""
+        """Give a copy of the task's latest output."""
         work = self.work(self.progress(task_id).output)
         return to_json_value(work.output) if work else None
 
     def shared_write(self, task_id: str, receipt: int | None = None) -> SharedWrite | None:
-        """The updates to shared keys in a receipt: by default, that of the task's latest work."""
+        """Give a receipt's updates to shared keys. By default, those of the task's latest work."""
         index = receipt or self.progress(task_id).work
         work = None if index is None else self.receipt(index).returned
         if not isinstance(work, Work | Split) or not work.shared:
@@ -291,23 +293,24 @@ class StateView:
         order = self.planned(task_id).order
         return SharedWrite(task_id=task_id, order=order, admitted=self.now, values=work.shared)
 
-    def admitted(self) -> dict[str, Json]:
-        """The shared updates so far, with those of the work that is landing now."""
+    def shared_writes(self) -> dict[str, Json]:
+        """Give the admitted updates to shared keys, and those of the work that is landing now."""
         for lease in self.leases.values():
             if lease.stage == Stage.LAND and (write := self.shared_write(lease.task_id)):
                 return {**self.state["shared"], "landing": write.to_json()}
         return self.state["shared"]
 
     def landings(self) -> list[Landing]:
-        """Those of the accepted tasks, oldest first."""
+        """Give the landings of the accepted tasks, oldest first."""
         found = (self.progress(task_id).landing for task_id in self.state["tasks"])
         return [self.landing(index) for index in sorted(at for at in found if at is not None)]
 
     def ledger(self, start: int = 0) -> list[Entry]:
+        """Give the entries of the ledger, from this index on."""
         return [Entry.model_validate(entry) for entry in self.state["ledger"][start:]]
 
     def whole_goal(self) -> Goal:
-        """As the user gave it."""
+        """Give the goal with its tasks, as the user gave it."""
         return self.goal.model_copy(update={"tasks": list(map(self.task, self._listed()))})
 
     def _listed(self) -> list[str]:
@@ -324,29 +327,26 @@ class StateView:
         return self.limits.max_steps or self.state["default_steps"]
 
 
-class SharedView(StateView):
-    """For handrail's own nodes and edges. They share what is parsed, so none may change it."""
-
-    _parse = ONCE
-
-
 @dataclass(frozen=True)
 class Recording:
+    """All that a replay needs of a run."""
+
     goal: Json
     arrivals: list[Json]
     """What went in."""
     ledger: list[Json]
     """What was decided."""
     concluded: Json | None
-    """The shared keys in brief. None if the run was still under way."""
+    """A summary of the shared keys at the end. None if the run was still under way."""
     alike: Callable[[Any, Any], bool] = operator.eq
-    """Whether a value of today's is the same as a recorded one."""
+    """Whether a recorded value and a replayed one count as the same."""
 
     @classmethod
     def of(cls, view: StateView, *, has_ended: bool) -> Self:
         state = view.state
         concluded = state.get("concluded", {}) if has_ended else None
-        return cls(view.whole_goal().to_json(), state["arrivals"], state["ledger"], concluded)
+        events, ledger = list(map(dict, state["arrivals"])), list(map(dict, state["ledger"]))
+        return cls(view.whole_goal().to_json(), events, ledger, concluded)
 
     @property
     def opened(self) -> Opened:

@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 
 from pydantic_core import from_json
 
-from handrail.collector import collector_paused
 from handrail.errors import StorageError
 from handrail.models import Json
 from handrail.reducers.merging import fold
@@ -39,7 +38,7 @@ _EDGE_PREFIX = "branch:to:"
 _KEYS = {*blank_state(), "phase", "audit"}
 
 
-class Saved(NamedTuple):
+class SavedCheckpoint(NamedTuple):
     """One stored checkpoint."""
 
     run_id: str
@@ -71,7 +70,7 @@ class Checkpoints:
         self.last_added: dict[str, str] = {}
         """The id of the checkpoint that was added last, by run id."""
         self._unsaved: list[tuple[object, ...]] = []
-        self._last_read: tuple[Saved, Json] | None = None
+        self._last_read: tuple[SavedCheckpoint, Json] | None = None
         """A cache, so that reading a run again costs only what has been written since."""
 
     def add(self, run_id: str, checkpoint: Json, metadata: Json, writes: Json) -> None:
@@ -98,14 +97,14 @@ class Checkpoints:
 
     def latest(
         self, run_id: str, *, checkpoint_id: str | None = None, step: int | None = None
-    ) -> Saved | None:
+    ) -> SavedCheckpoint | None:
         """Return the run's last checkpoint, or the one with this id, or the last of this step."""
         with self._reading(run_id) as sql:
             if row := sql.execute(_LATEST, (run_id, checkpoint_id, step)).fetchone():
                 number, found_id, found_step, body = row
                 checkpoint, metadata = from_json(body)
                 _ = checkpoint["channel_values"].items(), metadata["step"]  # raise if damaged
-                return Saved(run_id, number, found_id, found_step, checkpoint, metadata)
+                return SavedCheckpoint(run_id, number, found_id, found_step, checkpoint, metadata)
         return None
 
     def ids_in_step(self, run_id: str, step: int) -> list[str]:
@@ -114,25 +113,25 @@ class Checkpoints:
             query = "SELECT id FROM handrail_checkpoints WHERE run_id = ? AND step = ?"
             return [each for (each,) in sql.execute(f"{query} ORDER BY number", (run_id, step))]
 
-    def view(self, saved: Saved | None, kind: type[StateView] = StateView) -> StateView:
+    def view(self, saved: SavedCheckpoint | None) -> StateView:
         """Return the state at a checkpoint, or a blank state if there is no checkpoint."""
         if saved is None:
             return StateView(blank_state())
         values = saved.checkpoint["channel_values"]
         own = {key: value for key, value in values.items() if key in _KEYS}
-        view = kind(blank_state() | own | self.grown(saved))
+        view = StateView(blank_state() | own | self.grown(saved))
         if view.state["arrivals"]:
             with _or_damaged(saved.run_id):
                 _ = view.goal, view.limits, view.spend, view.leases, view.opened, view.event
         return view
 
-    def grown(self, saved: Saved) -> Json:
+    def grown(self, saved: SavedCheckpoint) -> Json:
         """Return the values, at a checkpoint, of the keys that grow."""
         after, values = self._head_start(saved)
         with self._reading(saved.run_id) as sql:
             query = f"SELECT ledger, writes {_BETWEEN} ORDER BY number"
             rows = sql.execute(query, (saved.run_id, after, saved.number)).fetchall()
-        with _or_damaged(saved.run_id), collector_paused():
+        with _or_damaged(saved.run_id):
             by_key: defaultdict[str, list[Any]] = defaultdict(list)
             by_key["ledger"] = _parsed([ledger for ledger, _ in rows if ledger])
             for writes in _parsed([writes for _, writes in rows]):
@@ -165,7 +164,7 @@ class Checkpoints:
         with self._use() as sql:
             sql.execute("DELETE FROM handrail_checkpoints WHERE run_id = ?", (run_id,))
 
-    def _head_start(self, saved: Saved) -> tuple[int, Json]:
+    def _head_start(self, saved: SavedCheckpoint) -> tuple[int, Json]:
         """Return a checkpoint number and the values at it, from the cache if that is usable."""
         if last_read := self._last_read:
             before, values = last_read

@@ -19,7 +19,7 @@ LOCKED_SECONDS = 15
 """How long another process may keep the database locked before the run stops."""
 LOCK_PROBE_SECONDS = 0.2
 """How long to wait for a run's lock, which another process may take just to see if it is free."""
-SECONDS_TO_COME_BACK = 60
+RECONNECT_SECONDS = 60
 """How long to wait for a server that goes down during a run."""
 _LONGEST_KEY = 200
 
@@ -55,10 +55,10 @@ class Connection(ABC):
         self._current: Sql | None = None
 
     @contextmanager
-    def use(self, *, alone_in: str | None = None) -> Iterator[Sql]:
+    def use(self, *, lock_run: str | None = None) -> Iterator[Sql]:
         """Hold the connection for one write, or for reading. A nested `use` joins the outer one.
 
-        With a run id as `alone_in`, the block is one transaction, which excludes every other such
+        With a run id as `lock_run`, the block is one transaction, which excludes every other such
         transaction for that run.
         """
         with self._lock:
@@ -68,7 +68,7 @@ class Connection(ABC):
             if self.failure:
                 raise StorageError(self.failure)
             try:
-                with self._use(alone_in) as self._current:
+                with self._use(lock_run) as self._current:
                     yield self._current
             except (JSONDecodeError, UnicodeDecodeError, ValidationError) as error:
                 raise StorageError(f"{self} is damaged: a row cannot be read") from error
@@ -109,7 +109,7 @@ class Connection(ABC):
         """Try to take the run's lock, and yield whether that worked. It ends with the process."""
 
     @abstractmethod
-    def _use(self, alone_in: str | None) -> AbstractContextManager[Sql]: ...
+    def _use(self, lock_run: str | None) -> AbstractContextManager[Sql]: ...
 
     @abstractmethod
     def _close(self) -> None: ...

@@ -28,19 +28,19 @@ def make_private(path: Path) -> None:
 
 
 def make_private_folder(folder: Path) -> None:
-    make_room_for(folder)
+    make_parent_folder(folder)
     folder.mkdir(PRIVATE_FOLDER, exist_ok=True)
     make_private(folder)
 
 
-def make_room_for(path: Path) -> None:
+def make_parent_folder(path: Path) -> None:
     """Create the folder that `path` goes in. A `.handrail` folder is private and git-ignored."""
     if path.parent.name != OWN_FOLDER:
         path.parent.mkdir(parents=True, exist_ok=True)
         return
     make_private_folder(path.parent)
     if not (path.exists() or (ignore := path.with_name(".gitignore")).exists()):
-        write_whole(ignore, b"*\n", PRIVATE_FILE)
+        write_atomically(ignore, b"*\n", PRIVATE_FILE)
 
 
 def is_part_of_a_database(path: Path) -> bool:
@@ -57,7 +57,7 @@ def is_part_of_a_database(path: Path) -> bool:
     return False
 
 
-def write_whole(path: Path, content: bytes, mode: int) -> None:
+def write_atomically(path: Path, content: bytes, mode: int) -> None:
     """Create or replace a file atomically. After a failure, `path` is unchanged."""
     if path.exists() and not path.is_file():  # a pipe or a terminal must not be replaced
         path.write_bytes(content)

@@ -81,12 +81,12 @@ class Journal:
         self._connection, self._use = connection, connection.use
         self._run_id, self._on_record = run_id, on_record
 
-    def alone(self) -> AbstractContextManager[Sql]:
+    def transaction(self) -> AbstractContextManager[Sql]:
         """Return a transaction during which no other process reserves or charges for this run.
 
         This makes a reservation atomic, and commits charges in the order of their numbers.
         """
-        return self._use(alone_in=self._run_id)
+        return self._use(lock_run=self._run_id)
 
     def reserve(self, payer: Payer, usage: Usage) -> int:
         return self._connection.insert(
@@ -111,21 +111,21 @@ class Journal:
     def release(self, payer: Payer, reservation: int) -> bool:
         """Remove a reservation. Return False if it was already charged as abandoned.
 
-        Call this inside `alone`, together with the `charge` that replaces the reservation.
+        Call this inside `transaction`, together with the `charge` that replaces the reservation.
         """
         with self._use() as sql:  # match the ticket too, as SQLite reuses row numbers
             query = "DELETE FROM handrail_reservations WHERE number = ? AND ticket = ?"
             return bool(sql.execute(query, (reservation, payer.ticket)).rowcount)
 
     def charge(self, payer: Payer, usage: Usage, basis: str, note: str) -> None:
-        with self.alone() as sql:
+        with self.transaction() as sql:
             row = (*self._billed(payer, usage), basis, note.replace("\0", ""))
             sql.execute(f"{_CHARGE} VALUES (?,?,?,?,?,?,?,?)", row)
 
     def charge_abandoned(self, ticket: str = "") -> None:
         """Charge a dead process's open reservations in full, because they may have been spent."""
         abandoned = "FROM handrail_reservations WHERE run_id = ? AND ticket = ?"
-        with self.alone() as sql:
+        with self.transaction() as sql:
             if sql.execute(
                 f"{_CHARGE} SELECT {_BILLED}, 'uncertain', '' {abandoned} ORDER BY number",
                 (self._run_id, ticket),
@@ -204,7 +204,7 @@ class Journal:
         """Store all the answers or none. A stored answer is final: the driver may have read it."""
         if not answers:
             return
-        with self.alone() as sql:
+        with self.transaction() as sql:
             self._connection.make_durable()
             stored = self.answers(answers)
             for question_id, text in answers.items():

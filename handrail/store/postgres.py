@@ -24,7 +24,7 @@ from handrail.store.connection import (
     FORMAT,
     LOCK_PROBE_SECONDS,
     LOCKED_SECONDS,
-    SECONDS_TO_COME_BACK,
+    RECONNECT_SECONDS,
     Connection,
     Rows,
     Sql,
@@ -124,11 +124,11 @@ class Postgres(Connection):
             return bool(is_acquired)
 
     @contextmanager
-    def _use(self, alone_in: str | None) -> Iterator[Sql]:
+    def _use(self, lock_run: str | None) -> Iterator[Sql]:
         try:
             if self._recovers:
                 self._reconnect()
-            with nullcontext() if alone_in is None else self._exclusive("journal", alone_in):
+            with nullcontext() if lock_run is None else self._exclusive("journal", lock_run):
                 yield self
         except psycopg.Error as error:
             raise self._failed(f"{self}: {self._cause(error)}") from None
@@ -156,7 +156,7 @@ class Postgres(Connection):
                 if self._down_since == math.inf:
                     _log.warning("waiting for %s: %s", self, self._cause(error))
                 self._down_since = min(self._down_since, now := time.monotonic())
-                if now - self._down_since > SECONDS_TO_COME_BACK:
+                if now - self._down_since > RECONNECT_SECONDS:
                     raise
                 time.sleep(0.2)
 

@@ -25,7 +25,12 @@ from handrail.errors import InputError
 from handrail.models import Entry, Goal, Json, is_turn, read_event
 from handrail.secrets import Secrets
 from handrail.state.view import Recording
-from handrail.store.files import PRIVATE_FILE, is_part_of_a_database, make_room_for, write_whole
+from handrail.store.files import (
+    PRIVATE_FILE,
+    is_part_of_a_database,
+    make_parent_folder,
+    write_atomically,
+)
 
 FORMAT = 2
 
@@ -53,13 +58,13 @@ def write_recording(recording: Recording, path: Path, secrets: Secrets, paths: "
     text: list[str] = []
     previous: Json = {}
     for body in _lines(_without_shared_paths(recording, paths)):
-        body = paths.hidden_in(secrets.hidden_in(body))
+        body = paths.redact(secrets.redact(body))
         line = json.dumps({**body, "sum": _checksum(previous, body)}, ensure_ascii=False)
         text.append(_INVISIBLE.sub(lambda found: f"\\u{ord(found[0]):04x}", line) + "\n")
         previous = body
-    make_room_for(path)
+    make_parent_folder(path)
     mode = stat.S_IMODE(path.stat().st_mode) if path.exists() else PRIVATE_FILE
-    write_whole(path, "".join(text).encode(), mode)
+    write_atomically(path, "".join(text).encode(), mode)
 
 
 def read_recording(path: Path, paths: "Paths") -> Recording:
@@ -164,9 +169,7 @@ def _without(record: Json, *names: str) -> Json:
 def _without_shared_paths(recording: Recording, paths: "Paths") -> Recording:
     """Drop the recorded values of shared keys that hold a path, as a replay cannot match them."""
     writes = (each.get("returned", {}).get("shared", {}) for each in recording.arrivals)
-    names = {
-        name for write in writes for name in write if paths.hidden_in(write[name]) != write[name]
-    }
+    names = {name for write in writes for name in write if paths.redact(write[name]) != write[name]}
     arrivals = [dict(event) for event in recording.arrivals]
     for event in arrivals:
         if read := event.get("glimpse"):
@@ -204,7 +207,7 @@ class Paths:
             f"{self._local.pattern}|{_PATH_START}/(?P<top>{tops})(?=/)|{_MARKER}"
         )
 
-    def hidden_in(self, value: Any) -> Any:
+    def redact(self, value: Any) -> Any:
         return _map_strings(value, lambda text: self._start.sub(self._placeholder_for, text))
 
     def restored_in(self, value: Any) -> Any:

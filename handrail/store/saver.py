@@ -17,7 +17,7 @@ from langgraph.types import Send
 
 from handrail.models import Json, is_turn
 from handrail.state.stored import GROWING
-from handrail.store.checkpoints import Checkpoints, Saved, next_nodes
+from handrail.store.checkpoints import Checkpoints, SavedCheckpoint, next_nodes
 
 
 class Saver(BaseCheckpointSaver[int]):
@@ -89,7 +89,7 @@ class Saver(BaseCheckpointSaver[int]):
         grown = self._checkpoints.grown(saved)
         return {key: {"seed": grown[key], "writes": []} for key in channels}
 
-    def _find(self, config: RunnableConfig) -> Saved | None:
+    def _find(self, config: RunnableConfig) -> SavedCheckpoint | None:
         checkpoint_id = config["configurable"].get("checkpoint_id")
         return self._checkpoints.latest(_run_id(config), checkpoint_id=checkpoint_id)
 

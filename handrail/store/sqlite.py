@@ -92,10 +92,10 @@ class Sqlite(Connection):
         return files.is_locked(_lock_of(self.address, run_id))
 
     @contextmanager
-    def _use(self, alone_in: str | None) -> Iterator[Sql]:
+    def _use(self, lock_run: str | None) -> Iterator[Sql]:
         try:
             with self.raw:
-                if alone_in is not None:
+                if lock_run is not None:
                     self.raw.execute("BEGIN IMMEDIATE")
                 yield self.raw
             if self._must_be_durable and self.address:
@@ -146,7 +146,7 @@ class ReadOnlySqlite(Connection):
         return files.is_locked(_lock_of(self.address, run_id))
 
     @contextmanager
-    def _use(self, alone_in: str | None) -> Iterator[Sql]:
+    def _use(self, lock_run: str | None) -> Iterator[Sql]:
         try:
             yield self._reader
         except (sqlite3.Error, OSError) as error:

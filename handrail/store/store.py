@@ -19,7 +19,7 @@ from handrail.models import Finished, Json, Question
 from handrail.state import StateView
 from handrail.state.view import Recording
 from handrail.store import checkpoints, drivers, journal, workers
-from handrail.store.checkpoints import Saved
+from handrail.store.checkpoints import SavedCheckpoint
 from handrail.store.connection import Connection
 from handrail.store.sqlite import ReadOnlySqlite, Sqlite
 from handrail.store.workers import Orders, Payloads
@@ -135,7 +135,7 @@ class Store:
             sql.execute(query, (executor, run_id))
 
     def note_done(self, run_id: str) -> None:
-        with self._use(alone_in=run_id) as sql:
+        with self._use(lock_run=run_id) as sql:
             sql.execute(
                 "UPDATE handrail_runs SET done_at = coalesce(done_at, ?) WHERE run_id = ?",
                 (time.time(), run_id),
@@ -158,7 +158,7 @@ class Store:
             return json.loads(text)
 
     def remove_run(self, run_id: str) -> None:
-        with self._use(alone_in=run_id) as sql:
+        with self._use(lock_run=run_id) as sql:
             for table in re.findall(r"TABLE IF NOT EXISTS (\w+)", _PER_RUN_TABLES):
                 sql.execute(f"DELETE FROM {table} WHERE run_id = ?", (run_id,))
 
@@ -224,7 +224,7 @@ def unanswered(store: Store, run_id: str) -> list[Question]:
     return [question for question in view.questions() if question.id not in answered]
 
 
-def opened_state(store: Store, run_id: str, saved: Saved | None) -> StateView:
+def opened_state(store: Store, run_id: str, saved: SavedCheckpoint | None) -> StateView:
     """Return the state at a checkpoint. Raise `InputError` if the run had not opened by then."""
     if not (view := store.checkpoints.view(saved)).state["arrivals"]:
         raise InputError(f"run {run_id!r} has recorded nothing yet")

@@ -34,7 +34,7 @@ class OrderStage(StrEnum):
     """The order is cancelled, and its worker should end the turn."""
 
 
-IN_FORCE = (OrderStage.WAITING, OrderStage.WORKING, OrderStage.CHECKING)
+ACTIVE_STAGES = (OrderStage.WAITING, OrderStage.WORKING, OrderStage.CHECKING)
 
 
 class Order(NamedTuple):
@@ -67,7 +67,7 @@ class Orders:
         with self._use() as sql:
             query = "SELECT ticket, stage FROM handrail_orders WHERE run_id = ? AND worker = ?"
             rows = sql.execute(query, (self._run_id, worker)).fetchall()
-        return {ticket for ticket, stage in rows if stage in IN_FORCE}
+        return {ticket for ticket, stage in rows if stage in ACTIVE_STAGES}
 
     def find(self, ticket: str) -> Order | None:
         with self._use() as sql:
@@ -95,13 +95,15 @@ class Orders:
             query = f"UPDATE handrail_orders SET stage = ? WHERE ticket = ? AND stage IN ({marks})"
             return bool(sql.execute(query, (to, ticket, *stages)).rowcount)
 
-    def call_off(self) -> int:
+    def cancel_all(self) -> int:
         """Cancel all active orders, and return how many there were."""
-        return sum(self.move(each.ticket, OrderStage.CALLED_OFF, *IN_FORCE) for each in self.all())
+        return sum(
+            self.move(each.ticket, OrderStage.CALLED_OFF, *ACTIVE_STAGES) for each in self.all()
+        )
 
     def end(self, ticket: str) -> None:
         """Charge an order's open reservations in full, and end its right to reserve or record."""
-        with self._journal.alone() as sql:
+        with self._journal.transaction() as sql:
             sql.execute("DELETE FROM handrail_orders WHERE ticket = ?", (ticket,))
             self._journal.charge_abandoned(ticket)
 

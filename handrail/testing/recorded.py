@@ -7,10 +7,8 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from langgraph.checkpoint.memory import InMemorySaver
-
 from handrail.agents.turn import Turn, inbox_of
-from handrail.engine.history import When
+from handrail.engine.history import StepRef
 from handrail.engine.run import Run
 from handrail.engine.team import Team
 from handrail.errors import Divergence, InputError, unknown
@@ -58,14 +56,14 @@ class Recorded:
         except Divergence as error:
             raise _with_advice(error) from None
 
-    def load(self, team: Team, goal: Goal, step: When | None = None) -> Run:
+    def load(self, team: Team, goal: Goal, step: StepRef | None = None) -> Run:
         """Replay up to `step`, and return the run. Only an earlier change raises `Divergence`."""
         try:
             return team.load(self._recording_path(team, goal), step, goal=goal)
         except Divergence as error:
             raise _with_advice(error) from None
 
-    def go_on(self, team: Team, goal: Goal, step: When, *live: Role | str) -> Result:
+    def go_on(self, team: Team, goal: Goal, step: StepRef, *live: Role | str) -> Result:
         """Replay up to `step`, and then finish the run, really calling only the `live` roles.
 
         Each is the id of one of the team's roles, or a `Role` that replaces one. Other roles give
@@ -178,7 +176,7 @@ class _ReplayAgent:
 
 def _state_changes(recording: Recording, roster: Roster) -> Iterator[tuple[StateView, StateView]]:
     """Yield the states before and after each event, until the replay ends or diverges."""
-    states = replayed_states(Playback(recording), partial(wire, roster), InMemorySaver(), "exit")
+    states = replayed_states(Playback(recording), partial(wire, roster))
     with suppress(Divergence):
         for before, view in pairwise(map(StateView, states)):
             if before.state.get("arrivals") and view.now > before.now:

@@ -49,7 +49,11 @@ Script = Sequence[Reply] | Callable[[ModelCall], Reply]
 
 
 def tool_call(name: str, /, **arguments: Any) -> AIMessage:
-    """Return a reply for a `ScriptedModel` that calls the tool `name` with `arguments`.
+    """Return a reply for a `ScriptedModel` that calls a tool.
+
+    Args:
+        name: The tool's name.
+        **arguments: What the tool is called with.
 
     Example:
         >>> from handrail.testing import tool_call

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
-from handrail.models import Kind
+from handrail.models import Kind, read_event
 from handrail.rules.routes import GATES, lane_of
 from handrail.state import StateView
 from handrail.views.timeline import job_records
@@ -133,7 +133,7 @@ def routes_in(view: StateView) -> Counter[Route]:
     taken: Counter[Route] = Counter()
     for event in view.state["arrivals"]:
         source = "intake" if event["kind"] == "opened" else "orchestrator"
-        taken.update([(source, "collect"), ("collect", lane_of(event))])
+        taken.update([(source, "collect"), ("collect", lane_of(read_event(event)))])
     for job in job_records(view):
         if job.outcome:
             taken[job.lane, job.outcome] += 1

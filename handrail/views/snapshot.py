@@ -201,7 +201,7 @@ class Step:
 
 
 @dataclass(frozen=True)
-class Source:
+class FinalState:
     """The final state behind a result, for drawing it. It is ignored when results are compared."""
 
     state: Mapping[str, Any] | None = field(default=None, compare=False)
@@ -230,10 +230,10 @@ class Result(RunResult):
         done Owls hunt.
     """
 
-    _source: Source = Source()
+    _final: FinalState = FinalState()
 
     def _repr_html_(self) -> str:
-        return draw("result", result=self, state=self._source.state)
+        return draw("result", result=self, state=self._final.state)
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         """Give IPython one line to store beside the HTML, and not the whole ledger."""
@@ -242,7 +242,7 @@ class Result(RunResult):
 
 def last_event(result: Result) -> RunEvent | None:
     """Return the last event of the run, or None for a result that was loaded from JSON."""
-    return StateView(state).event if (state := result._source.state) else None
+    return StateView(state).event if (state := result._final.state) else None
 
 
 def draw(what: str, /, state: Mapping[str, Any] | None = None, **given: Any) -> str:

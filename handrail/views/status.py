@@ -1,9 +1,9 @@
 """What `handrail status` shows, as text or JSON, including the state of each handoff."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic_core import to_jsonable_python
 from rich.text import Text
@@ -86,7 +86,7 @@ def _turns(view: StateView) -> Iterator[Json]:
             yield {**each, "refusal": refusals.get(step)}
 
 
-def _stage(receipt: Json) -> str:
+def _stage(receipt: Mapping[str, Any]) -> str:
     return str(receipt.get("stage", Stage.WORK))
 
 
@@ -133,7 +133,7 @@ def status_lines(
         by_role = f" ({lease.role})" if lease.role else ""
         yield Text(f"  {lease.stage:<10}{lease.task_id}{by_role}".rstrip())
     yield from _handoff_lines(handoffs)
-    for role in view.limits.with_shares[:_MAX_LINES]:
+    for role in view.limits.roles_with_shares[:_MAX_LINES]:
         yield labelled(f"Share of {role}", ", ".join(_share(view, role)))
     if view.contract_phase and view.reopened:
         yield labelled("Contract", str(view.reopened.contract))

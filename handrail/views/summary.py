@@ -17,6 +17,7 @@ from handrail.models import (
     TaskStatus,
     Usage,
 )
+from handrail.models.progress import UNCHANGED_TEXT
 from handrail.models.values import as_text
 from handrail.rules.caps import stop_reason
 from handrail.state import StateView
@@ -54,9 +55,9 @@ class Outcome:
         [last] = view.ledger(-1)
         if last.kind == Kind.OPENED:
             return cls("paused", None, last.reason)
-        stopped = stop_reason(view)
-        if stopped:
-            return cls(RunStatus.STOPPED, stopped.reason, stopped.detail)
+        if stop := stop_reason(view):
+            detail = stop.text.removeprefix(f"{stop.code}: ")
+            return cls(RunStatus.STOPPED, RunReason(stop.code), detail)
         return cls(last.kind.value, None, last.reason)
 
     @classmethod
@@ -152,7 +153,7 @@ def question_in_full(question: Question) -> Text:
 def detail(task: TaskResult) -> str:
     """Return one line about a task: its commit or output, or why it is not accepted."""
     if task.status == TaskStatus.UNCHANGED:
-        return "it changed no file, and its check already passed before the run"
+        return UNCHANGED_TEXT
     if task.status != TaskStatus.ACCEPTED:
         return ": ".join(filter(None, [task.reason, *map(one_line, task.feedback[:1])]))
     if task.commit:

@@ -61,37 +61,30 @@ def job_records(view: StateView) -> Iterator[JobRecord]:
     origin, step = view.opened.origin if view.opened else None, 0
     for index, stored in enumerate(view.state["arrivals"]):
         step += is_turn(stored)
-        if (lane := lane_of(stored)) == "orchestrator":
+        if not isinstance(event := read_event(stored), Finished):
             continue
-        event = read_event(stored)
-        assert isinstance(event, Finished)
+        lane = lane_of(event)
         task_id = (event.culprit or "") if isinstance(event, Audit) else event.task_id
-        refusal = refusals.get((step, task_id, GATES.get(lane)))
+        refusal = refusals.get((step, task_id, GATES.get(lane, "")))
         if isinstance(event, Landing):
             refusal = event.refusal
+        node_after_gate = next_node(event) if refusal is None else "send_back"
         is_past_gate = index < view.now or event.lease_id not in view.leases
         yield JobRecord(
             step=step,
             task_id=task_id,
             event=event,
             lane=lane,
-            outcome=_node_after_gate(lane, event, refusal) if is_past_gate else None,
+            outcome=node_after_gate if is_past_gate else None,
             assignment=assignments.get(step, "") if is_turn(stored) else "",
             refusal=refusal,
             is_inherited=origin is not None and index < origin.arrivals,
         )
 
 
-def _node_after_gate(lane: str, event: Finished, refusal: str | None) -> str:
-    if refusal is not None:
-        return "send_back"
-    is_work = lane in ("worker", "coordinator")
-    return next_node(getattr(event, "returned", None)) if is_work else "orchestrator"
-
-
 def _assignments_and_refusals(
     view: StateView,
-) -> tuple[dict[int, str], dict[tuple[int, str, str | None], str]]:
+) -> tuple[dict[int, str], dict[tuple[int, str, str], str]]:
     """Return why each step's turn was assigned, and each refusal by step, task and gate."""
     latest: dict[str, str] = {}
     assignments, refusals = {}, {}

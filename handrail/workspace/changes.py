@@ -255,7 +255,7 @@ def _hide_secrets(checkout: Checkout, paths: list[bytes]) -> None:
             is_plain = file.is_file() and os.path.realpath(file) == str(file)
             if is_plain and secrets.found_in(text := os.fsdecode(file.read_bytes())):
                 file.unlink()  # it may be a hard link
-                file.write_bytes(os.fsencode(secrets.hidden_in(text)))
+                file.write_bytes(os.fsencode(secrets.redact(text)))
 
 
 @contextmanager

@@ -96,7 +96,7 @@ def _first_red(workspace: GitWorkspace, check: str, landings: list[Landing]) -> 
 
 
 def _message(task: Task, trailer: str) -> str:
-    lines = Secrets().hidden_in(task.brief).expandtabs(4).strip().splitlines()
+    lines = Secrets().redact(task.brief).expandtabs(4).strip().splitlines()
     brief = "\n".join(map(printable, lines))  # `git log` would pass escapes on to the terminal
     whole = f"{task.id}: {brief}".removesuffix(": ")
     subject = shorten(whole.splitlines()[0], max(72, len(task.id) + 8), placeholder=" ...")

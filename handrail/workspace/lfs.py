@@ -7,7 +7,7 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Self
 
-from handrail.store.files import PRIVATE_FILE, write_whole
+from handrail.store.files import PRIVATE_FILE, write_atomically
 from handrail.workspace.git import git, line
 from handrail.workspace.settings import Config, filter_names
 
@@ -45,7 +45,7 @@ class LfsStore:
     def add(self, content: bytes) -> None:
         if not (file := self.file(sha256(content).hexdigest())).is_file():
             file.parent.mkdir(parents=True, exist_ok=True)
-            write_whole(file, content, PRIVATE_FILE)
+            write_atomically(file, content, PRIVATE_FILE)
 
 
 def pointed_to(repo: Path, commit: str) -> list[str]:

@@ -67,7 +67,7 @@ class Repository:
         rules = git(self.path, "grep", "-ho", r"filter=\S*", "*.gitattributes", is_question=True)
         return names & {*fields[2::3], *os.fsdecode(rules).replace("filter=", "").split()}
 
-    def is_users(self, file: Path, writes: Sequence[str]) -> bool:
+    def is_user_file(self, file: Path, writes: Sequence[str]) -> bool:
         """Return whether the file is in the checkout, and is tracked or is covered by `writes`."""
         if not file.is_relative_to(self.checkout):
             return False
@@ -174,7 +174,7 @@ class Repository:
     def hashing(self) -> str:
         return self._git("rev-parse", "--show-object-format")
 
-    def inheritance(self, merged_in: str | None = None) -> dict[str, bytes]:
+    def inherited_files(self, merged_in: str | None = None) -> dict[str, bytes]:
         """Return the files that a clone's git folder takes from this repository."""
         # Build tools take a project's version from its tags.
         merged = [f"--merged={merged_in}"] if merged_in else []

@@ -40,7 +40,7 @@ def plain_settings(checkout: Path, config: Config) -> dict[str, bytes]:
 
 
 def inherit(gitdir: Path, files: Mapping[str, bytes]) -> None:
-    """Write the files from `Repository.inheritance` into a git folder."""
+    """Write the files from `Repository.inherited_files` into a git folder."""
     (gitdir / "info").mkdir(exist_ok=True)
     for name in files.keys() & _INHERITED:
         (gitdir / name).write_bytes(files[name])

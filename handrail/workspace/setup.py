@@ -77,8 +77,9 @@ class SetupInputs:
             path = PurePosixPath(os.fsdecode(edit.path))
             if path in self.files or not {edit.old.mode, edit.new.mode} <= {*FILES, ABSENT}:
                 return True
+            new_paths = (each for each in (path, *path.parents) if each not in self.is_listed)
             if edit.old.mode != edit.new.mode and (
-                path.name in self.words
+                any(each.name in self.words for each in new_paths)
                 or (path.parent in folders and _CONFIG_FILE.fullmatch(path.name))
                 or next(self.is_listed[each] for each in path.parents if each in self.is_listed)
             ):

@@ -49,7 +49,7 @@ class Template:
         init = ("init", "--bare", "--template=", f"--object-format={repository.hashing()}", gitdir)
         git(gitdir.parent, *init, env={"GIT_DEFAULT_REF_FORMAT": "files"})
         (gitdir / "objects/info/alternates").write_text(f"{repository.own('objects')}\n")
-        settings.inherit(gitdir, repository.inheritance())
+        settings.inherit(gitdir, repository.inherited_files())
 
         checkout = repository.checkout
         config = settings.config_of(checkout)

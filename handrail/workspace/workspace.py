@@ -65,9 +65,9 @@ class GitWorkspace:
             output = f"[this is the workspace's setup, in a new clone]\n{failed.ran.output}"
             return failed.ran.model_copy(update={"output": output})
 
-    def is_users(self, file: Path, writes: Sequence[str]) -> bool:
+    def is_user_file(self, file: Path, writes: Sequence[str]) -> bool:
         """Return whether the file is the user's, so that a write to it was meant for a clone."""
-        return not file.is_relative_to(self._home) and self.repository.is_users(file, writes)
+        return not file.is_relative_to(self._home) and self.repository.is_user_file(file, writes)
 
     def put_first_on_path(self, roots: Sequence[str]) -> None:
         """Put these folders of each clone first on `PYTHONPATH`."""

@@ -185,7 +185,7 @@ def test_a_nested_budget_shares_its_parents_lock_and_the_largest_charge_is_by_do
     for tokens, usd in [(10, 2), (50, 1)]:
         spend(account_of(inner), tokens, usd)
     assert inner.changed is outer.changed
-    assert outer.dearest["writer"] == Usage(tokens=10, usd=2)
+    assert outer.largest_charge["writer"] == Usage(tokens=10, usd=2)
 
 
 def test_a_reservation_is_settled_once_inside_its_with(store):

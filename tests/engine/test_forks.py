@@ -109,7 +109,7 @@ def test_new_roles_are_the_whole_team():
         ({"goal": goal("other")}, "'research' has had a turn"),
         ({"roles": [Role(id="poet", agent=approve)]}, "unknown role 'researcher'"),
         ({"roles": [Role(id="new", agent=approve, lane="reviewer")]}, "list its workers too"),
-        ({"roles": Role(id="writer", agent=approve)}, "is a list"),
+        ({"roles": Role(id="writer", agent=approve)}, "must be a list"),
         ({"run_id": "run"}, "exists already"),
     ],
 )

@@ -15,7 +15,7 @@ from langgraph.graph import START, StateGraph
 
 from handrail import Ask, Goal, InputError, Result, Task, Verdict
 from handrail.graph import caps, handoff_gate, lane, replay, waiting, wire
-from handrail.nodes import refuse
+from handrail.nodes.send_back import refuse
 from handrail.state import StateView
 from tests.kit import PATIENCE, Spy, approve, goal, numbered, team
 

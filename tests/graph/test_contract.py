@@ -206,7 +206,7 @@ def test_a_lane_must_attempt_its_work_before_it_passes_it_on(brought, is_admitte
 
     result = crew(work, role={"transfers_to": ["b"]}).run(goal())
     assert (result.tasks["t"].status == "accepted") == is_admitted
-    assert is_admitted or "must attempt its work" in result.tasks["t"].feedback[0]
+    assert is_admitted or "must attempt its task" in result.tasks["t"].feedback[0]
 
 
 def test_what_was_handed_over_is_no_attempt_and_refused_work_is_one():

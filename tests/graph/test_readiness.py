@@ -64,7 +64,7 @@ def test_a_signal_that_is_not_the_roles_is_dropped_aloud():
     returned = Done("work", signals=["needs data", "approve this"])
     result = pair(lambda turn: returned, receiver, "reviewer").run(goal())
     assert [entry.reason for entry in entries(result, "refused")] == [
-        "it may not raise approve this"
+        "it may not raise approve this; its hints are review-material, needs data"
     ]
     assert receiver.handoffs[0].signals == ["needs data"]
 
@@ -110,7 +110,7 @@ def test_a_handoff_that_the_budget_does_not_cover_is_held_with_its_work(db):
     team = pair(sender, max_steps=1)
     stopped = team.run(goal(), db, "r")
     assert (stopped.reason, entries(stopped, "handed_off")) == ("max_steps", [])
-    cause = "max_steps: the run has had its 1 turn"
+    cause = "max_steps: the run has used its 1 turn. Raise max_steps and resume"
     assert entries(stopped, "held")[0].reason == f"to b, by {cause}"
     assert passages(team.open("r", db)) == [("b", "blocked", cause)]
     result = team.resume("r", db, Limits(max_steps=2))
@@ -132,7 +132,7 @@ def test_a_command_is_not_started_on_less_than_its_turns_have_cost(limits, raise
     team = pair(lambda turn: "work", dear, "reviewer", **limits)
     stopped = team.run(numbered(2), run_id="r")
     assert (stopped.reason, stopped.spend.usd) == (*limits, 0.6)
-    assert "a turn needs $0.6 free" in passages(team.open("r"))[-1][2]
+    assert "its next turn needs $0.6 free" in passages(team.open("r"))[-1][2]
     result = team.resume("r", limits=Limits(**raised))
     assert (result.status, result.spend.steps) == ("done", 4)
 

@@ -67,11 +67,14 @@ def charged(**figures):
 @pytest.mark.parametrize(
     ("crew", "failure"),
     [
-        (team(lambda turn: Failed(), max_attempts=2), "max_attempts: it has had 2 attempts"),
-        (team(ever_new, ever_new, max_attempts=2), "max_attempts: no verdict from 2 reviews"),
+        (
+            team(lambda turn: Failed(), max_attempts=2),
+            "max_attempts: task 't' has used its 2 attempts",
+        ),
+        (team(ever_new, ever_new, max_attempts=2), "max_attempts: task 't' has used its 2 review"),
         (team(lambda turn: Failed("No.", retry=False)), "gave_up: No."),
         (team(ever_new, lambda turn: Failed("No.", retry=False)), "gave_up: no verdict: No."),
-        (team(spending(usd=3), max_task_usd=2), "max_task_usd: $0 of $2 is spent on it"),
+        (team(spending(usd=3), max_task_usd=2), "max_task_usd: task 't' has spent $0 of its $2"),
     ],
 )
 def test_why_a_task_failed(crew, failure):
@@ -86,34 +89,39 @@ def test_a_task_that_is_passed_on_too_often():
 
     roles = [Role(id=name, agent=onwards, transfers_to=other) for name, other in ("ab", "ba")]
     result = Team(roles, Limits(max_handoffs=2, min_novelty=0)).run(goal())
-    assert said(result, "failed")[0].startswith("max_handoffs: it has had its 2 handoffs")
+    assert said(result, "failed")[0].startswith("max_handoffs: task 't' has used its 2 handoffs")
 
 
 @pytest.mark.parametrize(
     ("work", "limits", "stop"),
     [
-        (charged(tokens=9), {"max_tokens": 9}, "max_tokens: 9 of 9 tokens are spent"),
-        (charged(usd=2), {"max_usd": 2}, "max_usd: $2 of $2 is spent"),
+        (charged(tokens=9), {"max_tokens": 9}, "max_tokens: the run has spent 9 of its 9 tokens"),
+        (charged(usd=2), {"max_usd": 2}, "max_usd: the run has spent $2 of its $2"),
         (
             spending(tokens=6),
             {"max_tokens": 9},
-            "max_tokens: 6 of 9 tokens are spent, and a turn needs 6 free from its start",
+            "max_tokens: the run has spent 6 of its 9 tokens, and its next turn needs 6 free",
         ),
         (
             spending(usd=0.6),
             {"max_usd": 0.9},
-            "max_usd: $0.6 of $0.9 is spent, and a turn needs $0.6 free from its start",
+            "max_usd: the run has spent $0.6 of its $0.9, and its next turn needs $0.6 free",
         ),
-        (ever_new, {"max_role_steps": {"worker": 1}}, "max_role_steps: worker has had its 1 turn"),
+        (
+            ever_new,
+            {"max_role_steps": {"worker": 1}},
+            "max_role_steps: role 'worker' has used its 1 turn",
+        ),
         (
             charged(usd=2),
             {"max_role_usd": {"worker": 2}},
-            "max_role_usd: worker has spent $2 of its $2",
+            "max_role_usd: role 'worker' has spent $2 of its $2",
         ),
     ],
 )
 def test_why_a_run_stopped(work, limits, stop):
-    assert said(team(work, **limits).run(numbered(2)), "stopped") == [stop]
+    advice = f". Raise {next(iter(limits))} and resume"
+    assert said(team(work, **limits).run(numbered(2)), "stopped") == [stop + advice]
 
 
 @pytest.mark.parametrize(("tasks", "ending"), [(10, "t8, t9"), (11, "t8, t9, ...")])
@@ -134,7 +142,7 @@ def test_the_default_of_max_steps_is_twice_what_the_tasks_caps_allow():
     ("returned", "reason"),
     [
         ("It is done.", "there are no tasks yet: plan them first"),
-        (Transfer("worker"), "the coordinator cannot transfer the goal: it plans, or combines"),
+        (Transfer("worker"), "the coordinator cannot transfer the goal: plan it, or finish it"),
     ],
 )
 def test_a_coordinator_that_brings_no_plan_is_told_so_on_each_attempt(returned, reason):
@@ -146,7 +154,8 @@ def test_a_coordinator_that_brings_no_plan_is_told_so_on_each_attempt(returned, 
 def test_a_plan_past_max_replans_is_refused():
     lead = in_turn(plan("b"), plan("c"), plan("c"))
     result = led(lead, unless(), max_replans=1).run(aim(Task(id="a")))
-    assert said(result, "refused") == ["max_replans: it has had its 1"] * 2
+    feedback = "the coordinator has made its 1 new plan; finish the goal"
+    assert said(result, "refused") == [f"max_replans: {feedback}"] * 2
     assert (result.status, list(result.tasks)) == ("done", ["a", "b"])
 
 
@@ -344,7 +353,7 @@ def test_a_review_that_costs_nothing_runs_when_the_tasks_money_is_just_spent():
 def test_a_run_that_is_out_of_time_says_how_much_it_had():
     view = team(ever_new, max_seconds=1e-9).start(goal()).state.view
     spent = StateView({**view.state, "spend": {"seconds": 1e-9}})
-    assert str(time_cap(spent)) == "max_seconds: the run has had its 1e-09 s"
+    assert str(time_cap(spent)).startswith("max_seconds: the run has used its 1e-09 seconds.")
 
 
 def test_a_graph_that_is_wired_to_finish_early_is_not_done():
@@ -378,7 +387,7 @@ def test_an_update_that_is_overtaken_in_review_is_sent_back_with_the_reason():
             lambda turn: SENTENCE,
             "repeat: its messages have twice brought almost nothing",
         ),
-        (lambda turn: turn.id, "max_handoffs: it has no handoff left to wake "),
+        (lambda turn: turn.id, "max_handoffs: task 't' has used its 8 handoffs"),
     ],
 )
 def test_why_two_roles_stop_answering_each_other(say, failure):

@@ -106,6 +106,8 @@ def test_a_pools_thread_is_set_up_for_one_piece_of_work():
         (lambda folder: Path("a").chmod(0o600), ["a"]),
         (lambda folder: Path("a").replace("b"), ["a", "b"]),
         (lambda folder: shutil.rmtree("folder"), ["folder"]),
+        (lambda folder: Path("b").symlink_to("a"), ["b"]),
+        (lambda folder: Path("b").hardlink_to("a"), ["b"]),
         # A path that is relative to a `dir_fd` must not be taken as relative to this directory.
         (lambda folder: os.chmod("c", 0o600, dir_fd=folder), []),
         (lambda folder: os.remove("c", dir_fd=folder), []),

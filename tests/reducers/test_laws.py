@@ -9,11 +9,9 @@ import pytest
 from hypothesis import given, strategies as st
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import END, START, StateGraph
-from langgraph.types import Overwrite
 from pydantic import BaseModel
 
 from handrail import reducers as r
-from handrail.reducers.recycling import Recycling
 
 keys = st.sampled_from("abcd")
 small = st.integers(-5, 5)
@@ -64,41 +62,17 @@ def test_a_delta_channel_gives_one_result_however_writes_are_batched(name, data)
     assert live.get() == loaded.get() == reduce(reducer, every_write, empty)
 
 
-@pytest.mark.parametrize(
-    ("name", "channel"),
-    [
-        *((name, r.delta) for name in CASES),
-        *((name, Recycling) for name in ("append", "deep_merge", "merge_by_key", "sorted_queue")),
-    ],
-)
+@pytest.mark.parametrize("name", CASES)
 @given(st.data())
-def test_a_value_of_a_delta_channel_stays_as_it_was_for_as_long_as_it_is_held(name, channel, data):
+def test_a_value_of_a_delta_channel_stays_as_it_was_for_as_long_as_it_is_held(name, data):
     reducer, expected, writes = CASES[name]
-    live, held = channel(reducer).from_checkpoint(expected), []
+    live, held = r.delta(reducer).from_checkpoint(expected), []
     for write, holds in data.draw(st.lists(st.tuples(writes, st.integers(0, 6)), max_size=12)):
         live.update([write])
         expected = reducer(expected, write)
         held = [*held, (live.get(), expected)][-holds:] if holds else []
         assert live.get() == expected
         assert all(value == as_it_was for value, as_it_was in held)
-
-
-def test_a_teams_key_that_grows_is_not_copied_at_each_write():
-    class State(TypedDict):
-        log: Annotated[list[int], Recycling(r.append)]
-
-    class Log(list):
-        def __add__(self, write):
-            copies.append(len(self))
-            return Log([*self, *write])
-
-    copies = []
-    graph = StateGraph(State).add_node("a", lambda state: {"log": [len(state["log"])]})
-    graph.add_edge(START, "a")
-    graph.add_conditional_edges("a", lambda state: END if len(state["log"]) == 200 else "a")
-    ended = graph.compile().invoke({"log": Overwrite(Log())}, {"recursion_limit": 300})
-    assert ended["log"] == list(range(200))
-    assert 0 < len(copies) < 10
 
 
 def test_changing_a_value_that_a_delta_key_once_had_does_not_change_the_key():

@@ -88,7 +88,9 @@ def survive_kills(home, seed, most):
             until(lambda: (home / "loaded").exists() or driver.poll() is not None)
             if counts["kills"] < most:
                 time.sleep(chance.uniform(0, 1.2))
-                _kill(driver, reach := chance.choice(["driver", "and its warden", "and all below"]))
+                _kill(
+                    driver, reach := chance.choice(["driver", "and its watchdog", "and all below"])
+                )
         if driver.returncode != -9:
             break
         counts.update(["kills", reach])

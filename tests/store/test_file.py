@@ -154,7 +154,7 @@ def test_a_locked_or_full_database_stops_the_run_cleanly_and_it_resumes(trouble,
             if trouble == "locked":
                 other.execute("BEGIN IMMEDIATE")
             else:
-                with turn.account.budget.journal.alone() as database:
+                with turn.account.budget.journal.transaction() as database:
                     database.execute("PRAGMA max_page_count = 1").fetchall()
         with turn.reserve(tokens=10):
             return "x" * 100_000

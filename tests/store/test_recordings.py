@@ -144,7 +144,7 @@ def test_paths_are_hidden_and_come_back_as_they_were():
     kept = "a/tmp/b http://host/tmp/c /home /dev/null and/or /api/users"
     hidden = ["file:///var/x", "\x1b[31m/var/x", "cc -I/var/x", r"a\n/var/x", "<path:/var/x>"]
     value = [kept, hidden, {"/etc/app": "<path:HOME>", "/opt/app": "<path:>"}]
-    written = paths.hidden_in(value)
+    written = paths.redact(value)
     assert (written[0], "/var" in str(written), paths.restored_in(written)) == (kept, False, value)
 
 

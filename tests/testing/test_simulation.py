@@ -91,6 +91,7 @@ def module(name):
 
 def no_cap_on_a_task(patch):
     patch(module("nodes.queue"), "task_cap", lambda *_: None)
+    patch(module("graph.edges"), "exceeded", lambda *_: None)
 
 
 def reservations_ignore_the_caps(patch):
@@ -133,7 +134,7 @@ def constraints_are_dropped(patch):
 
 
 def a_split_may_bring_anything(patch):
-    patch(module("rules.splits"), "_require_same_terms", lambda *_: None)
+    patch(module("rules.splits"), "_own_terms", lambda *_: ())
 
 
 def scopes_never_overlap(patch):

@@ -19,6 +19,7 @@ PROJECT = {
         mkdir site
         for name in $(cat requirements.txt more/*); do touch site/$name; done
         if test -e src/minimal; then rm site/used; fi
+        if test -e plugins; then rm site/used; fi
         if test -e "$(echo .installer)rc"; then rm site/used; fi
     """,
 }
@@ -34,6 +35,7 @@ IMPORTS = "test -e site/used -a -e site/also"
         "mv more/first more/.first; touch more/second",
         "echo 'mkdir site' > install.sh",
         "touch src/minimal",
+        "mkdir plugins; touch plugins/first",
         "touch .installerrc",
     ],
 )

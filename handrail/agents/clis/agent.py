@@ -73,7 +73,7 @@ class CliAgent:
             else:
                 break
         if report.is_out_of_calls:
-            turn.ran_out.set()
+            turn.hit_limit.set()
         if report.error:
             return Failed(f"{self._cli.name}: {report.error}")
         return _parse_reply(turn, model, report.reply)
@@ -110,7 +110,9 @@ class CliAgent:
                 show=turn.launcher.show or (lambda text: None),
             )
             adapter = _ADAPTERS[self._cli.name](launch)
-            watch = process.Watch(launch.scratch / "events", lambda: _is_past(adapter, launch))
+            watch = process.Watch(
+                launch.scratch / "events", lambda: _is_over_budget(adapter, launch)
+            )
             try:
                 ran = launcher.run(
                     [self._program, *adapter.arguments(), *self._cli.args],
@@ -137,7 +139,7 @@ class CliAgent:
         return report, reserved
 
 
-def _is_past(adapter: CliAdapter, launch: Launch) -> bool:
+def _is_over_budget(adapter: CliAdapter, launch: Launch) -> bool:
     """Return whether the CLI has no result yet, and has spent more than was reserved."""
     report = adapter.read()
     return bool(report.error) and _has_used(report, launch, share=1)
@@ -151,7 +153,7 @@ def _has_used(report: Report, launch: Launch, share: float) -> bool:
 
 def _budget_slice(turn: Turn, least: Usage) -> Want:
     """Ask for one lane's share of what is free, or twice the role's largest charge if more."""
-    largest, slots = turn.account.budget.dearest[turn.role.id], turn.view.limits.max_children
+    largest, slots = turn.account.budget.largest_charge[turn.role.id], turn.view.limits.max_children
 
     def share(free: float | None, largest_charge: float, needed: float, smallest: float) -> float:
         if free is None:

@@ -37,8 +37,8 @@ class CrashingSqlite(Sqlite):
         self.writes, self._crash_at = 0, crash_at
 
     @contextmanager
-    def _use(self, alone_in: str | None) -> Iterator[Sql]:
-        with super()._use(alone_in) as sql:
+    def _use(self, lock_run: str | None) -> Iterator[Sql]:
+        with super()._use(lock_run) as sql:
             yield sql
             if self.raw.in_transaction:
                 self.count_write()
@@ -315,7 +315,7 @@ class FakeWorkspace:
         with self.at(commit, change) as clone:
             return self.shell.run(command, clone.path)
 
-    def is_users(self, file: Path, writes: object) -> bool:
+    def is_user_file(self, file: Path, writes: object) -> bool:
         return False
 
     def keep_unlanded(self, view: object) -> None:

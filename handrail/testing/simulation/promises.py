@@ -129,7 +129,9 @@ def _check_assignment(facts: Facts, seen: ObservedTurn) -> Violations:
         peers = facts.roster.roles[last.role].transfers_to
         hints = facts.roster.roles[last.role].hints
         is_ready = not hints or not {*hints}.isdisjoint(getattr(last.returned, "signals", ()))
-        if last.role not in limits.with_shares or (task and task.role):  # else it may be reassigned
+        if last.role not in limits.roles_with_shares or (
+            task and task.role
+        ):  # else it may be reassigned
             allowed = []
         allowed = [*allowed, last.role, *(peer for peer in peers if peer == asked and is_ready)]
     if seen.role not in allowed:
@@ -196,7 +198,7 @@ def check_idle(facts: Facts, view: StateView, jobs: int) -> Violations:
         for task in facts.listed.values():
             may_wait_for_review = facts.roster.orchestration and facts.roster.reviewers_of(task)
             roles = [task.role] if task.role else facts.roster.default_workers
-            if limits.with_shares or may_wait_for_review or busy.issuperset(roles):
+            if limits.roles_with_shares or may_wait_for_review or busy.issuperset(roles):
                 continue
             if task.id not in begun and not task.writes and facts.accepted.issuperset(task.after):
                 yield "P3", f"{task.id} waits although a lane is free"
@@ -230,7 +232,7 @@ def check_acceptance(facts: Facts, view: StateView, task_id: str) -> Violations:
         return
     reviewers = roster.reviewers if terms.reviewers is None else terms.reviewers
     gates = [
-        gate for role in (work.role, *reviewers) for gate in roster.acting(role, task_id).gates
+        gate for role in (work.role, *reviewers) for gate in roster.role_for(role, task_id).gates
     ]
     for approver in (*reviewers, *gates, *[PERSON] * terms.approval):
         if approver not in work.approvals:

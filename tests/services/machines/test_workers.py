@@ -299,7 +299,7 @@ def test_a_cap_that_a_resume_lowers_binds_a_turn_that_runs_on(accounts):
 def test_a_worker_that_freezes_as_it_reserves_does_not_hold_up_the_others(postgres):
     db = postgres.new_db()
     with closing(Store(db, recovers=True)) as frozen, closing(Store(db)) as other:
-        with pytest.raises(StorageError), frozen.journal("r").alone():
+        with pytest.raises(StorageError), frozen.journal("r").transaction():
             other.journal("r").charge(Payer("a/1", "a", "w"), Usage(tokens=1), "settled", "")
         assert len(frozen.journal("r").charges()) == 1
 
