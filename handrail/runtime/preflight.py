@@ -95,16 +95,16 @@ def _require_commands(
     """Raise `InputError` for the first check or agent command that could never start in `cwd`."""
     writes = list({*goal.writes, *(glob for task in goal.tasks for glob in task.writes)})
 
-    def may_be_written(path: str) -> bool:
+    def may_be_written(path: str, globs: list[str] = writes) -> bool:
         file = Path(os.path.normpath(cwd / path))
-        return file.is_relative_to(cwd) and overlap([str(file.relative_to(cwd))], writes)
+        return file.is_relative_to(cwd) and overlap([str(file.relative_to(cwd))], globs)
 
     @cache
     def may_be_added(program: str) -> bool:
-        if has_setup and writes:  # a task can change what the setup installs
-            return True
         folders = [""] if "/" in program else os.get_exec_path()
-        return any(may_be_written(str(Path(each, program))) for each in folders)
+        # A task can change what the setup installs, and the setup can install anywhere in a clone.
+        globs = ["**"] if has_setup and writes else writes
+        return any(may_be_written(str(Path(each, program)), globs) for each in folders)
 
     errors: dict[str, str] = {}
     for check, owner in _checks_of(goal).items():

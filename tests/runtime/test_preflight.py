@@ -112,6 +112,13 @@ def test_a_checks_program_may_come_from_a_tasks_work(check, setup, repo, monkeyp
     assert crew.run(goal(Task(id="t", writes=["new", "run.sh"], check=check))).status == "done"
 
 
+@pytest.mark.parametrize("check", ["no-such-program", "/no/such/program"])
+def test_no_setup_can_bring_a_program_that_is_looked_for_outside_the_clone(check, repo):
+    crew = team(["true"], workspace=repo(FILES).workspace(setup="true"))
+    with pytest.raises(InputError, match="which was not found"):
+        crew.run(goal(Task(id="t", writes="a", check=check)))
+
+
 def test_with_setup_a_check_has_its_ignored_file(repo):
     """F7."""
     workspace = repo(FILES).workspace(setup="mkdir tools && echo true > tools/check")
