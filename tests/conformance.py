@@ -1,4 +1,4 @@
-"""With `--on-servers`, the tests of the promises run again on each store and executor.
+"""With `--on-servers`, the tests of the promises run again on Postgres and Temporal.
 
 They are not changed for it. Whatever `db` a test gives is swapped for one of that store, and two
 workers serve whatever team it drives.
@@ -15,12 +15,13 @@ from handrail.engine.team import Team
 from handrail.remote import Endpoint, Worker
 from handrail.store import StoreRef
 
-SETTINGS = ["postgres-local", "sqlite-temporal", "postgres-temporal"]
-"""`make test` has the fourth."""
+SETTINGS = ["postgres-temporal", "postgres-local", "sqlite-temporal"]
+"""A test gets the first that suits it, or all with `--every-pair`. `make test` has the fourth."""
 
 
 def pytest_addoption(parser):
     parser.addoption("--on-servers", action="store_true", help=__doc__.partition("\n")[0])
+    parser.addoption("--every-pair", action="store_true", help="Of a store and an executor.")
 
 
 def pytest_generate_tests(metafunc):
@@ -28,6 +29,7 @@ def pytest_generate_tests(metafunc):
     if metafunc.config.getoption("--on-servers") and marker("conformance"):
         excepted = marker("not_on").args if marker("not_on") else ()
         settings = [each for each in SETTINGS if not {*each.split("-")} & {*excepted}]
+        settings = settings if metafunc.config.getoption("--every-pair") else settings[:1]
         metafunc.parametrize("setting", settings, indirect=True)
 
 

@@ -1,16 +1,18 @@
 """Small things that many tests build with."""
 
+import itertools
 import json
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
 from pathlib import Path
 
 from handrail import Goal, Limits, Role, Task, Team, Verdict, Workspace
+from tests.forks import Forked
 
 HANDRAIL = [sys.executable, "-m", "handrail"]
 PEERS = {"mode": "multi_subagent", "spawn_allowed": True, "max_children": 2}
+_DRIVERS = itertools.count()
 PATIENCE = 60  # seconds: only a broken test ever waits this long
 
 
@@ -112,19 +114,16 @@ def launch_spec(*roles, **keys):
     return "launch.json"
 
 
-@contextmanager
 def driving(*arguments):
     """A driver in another process. Its `result()` waits for it."""
-    argv = [*HANDRAIL, *arguments, "--json"]
-    with (
-        Path("progress").open("w") as progress,
-        subprocess.Popen(argv, stdout=subprocess.PIPE, stderr=progress) as driver,
-    ):
-        driver.result = lambda: json.loads(driver.communicate(timeout=PATIENCE)[0])
-        try:
-            yield driver
-        finally:
-            driver.kill()
+
+    def result():
+        driver.wait(PATIENCE)
+        return json.loads(driver.out.read_text())
+
+    driver = Forked([*arguments, "--json"], f"result {next(_DRIVERS)}", "progress")
+    driver.result = result
+    return driver
 
 
 def pids(name="pids"):

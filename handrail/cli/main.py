@@ -1,5 +1,6 @@
 """The entry point. An error that the user can fix becomes a short message and an exit code."""
 
+import gc
 import io
 import sys
 
@@ -12,6 +13,7 @@ from handrail.secrets import without_passwords
 
 
 def main() -> None:
+    gc.set_threshold(20_000)  # importing and reading a run make many objects, and few cycles
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # no locale can then crash a run
     try:

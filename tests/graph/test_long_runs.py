@@ -11,9 +11,9 @@ def noise(size, seed):
 
 
 @pytest.mark.slow
-def test_five_thousand_turns_need_no_langgraph_setting():
-    result = team(lambda turn: "work", approve, max_children=8).run(numbered(2500))
-    assert (result.status, result.spend.steps) == ("done", 5000)
+def test_a_run_goes_past_langgraphs_default_limit_of_10007_supersteps():
+    result = team(lambda turn: "work", approve, max_children=8).run(numbered(1700))
+    assert (result.status, result.spend.steps) == ("done", 3400)
 
 
 @pytest.mark.slow

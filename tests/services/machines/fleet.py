@@ -1,12 +1,12 @@
 """A driver and its workers, as processes that share two servers and no repository."""
 
 import json
-import os
-import subprocess
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
-from tests.kit import HANDRAIL, PATIENCE, Repo, until, write
+from tests.forks import Forked, move_to_another_machine
+from tests.kit import PATIENCE, Repo, until, write
 
 TASKS, HELD, CAP = "abcdef", "cde", 700
 """At 120 tokens a task the cap is too low, so every run reaches it."""
@@ -50,20 +50,13 @@ SPEC = {
         for name, after in zip(TASKS, [[], [], *[["a", "b"]] * 3, [*HELD]], strict=True)
     ],
 }
-_APART = 'mount -t tmpfs none "$1" && hostname "$2" && shift 2 && exec "$@"'
 
 
-class Process(subprocess.Popen):
-    def __init__(self, argv, folder, name, **env):
-        self.out, self.err = (folder / f"{name}.{each}" for each in ("out", "err"))
+class Process(Forked):
+    def __init__(self, arguments, folder, name, before=None, **env):
         (folder / "tmp").mkdir(exist_ok=True)
-        env = os.environ | {"TMPDIR": str(folder / "tmp")} | env
-        with self.out.open("w") as out, self.err.open("w") as err:
-            super().__init__(argv, cwd=folder, env=env, stdout=out, stderr=err)
-
-    def __exit__(self, *_):
-        self.kill()
-        self.wait()
+        out, err = (folder / f"{name}.{each}" for each in ("out", "err"))
+        super().__init__(arguments, out, err, folder, {"TMPDIR": str(folder / "tmp")} | env, before)
 
     def says(self, words):
         until(lambda: self.poll() is not None or words in self.err.read_text())
@@ -97,15 +90,14 @@ class Fleet(ExitStack):
         self._started += 1
         folder = self.home / (name := f"worker{self._started}")
         write(folder, {"spec.json": json.dumps(spec or self.spec), "agents.py": AGENTS})
-        apart = ["unshare", "--map-root-user", "--mount", "--uts", "sh", "-c", _APART, "sh"]
         where = ["--db", db or self.db, "--executor", self.executor]
-        command = [*HANDRAIL, "worker", "spec.json", *where, f"--concurrency={concurrency}", *flags]
-        argv = [*apart, self.folder, host or name, *command]
-        return self.enter_context(Process(argv, folder, "worker", FLEET=str(self.home)))
+        arguments = ["worker", "spec.json", *where, f"--concurrency={concurrency}", *flags]
+        apart = partial(move_to_another_machine, self.folder, host or name)
+        return self.enter_context(Process(arguments, folder, "worker", apart, FLEET=str(self.home)))
 
     def command(self, *arguments):
         self._started += 1
-        argv = [*HANDRAIL, *arguments, "--db", self.db]
+        argv = [*arguments, "--db", self.db]
         return self.enter_context(Process(argv, self.folder, self._started, FLEET=str(self.home)))
 
     def run(self):
