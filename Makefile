@@ -3,7 +3,7 @@ CONDA ?= micromamba
 BIN := .venv/bin
 PYTEST := pytest -n auto --dist worksteal
 
-.PHONY: demo test test-slow test-services test-versions soak lint bench
+.PHONY: demo test test-slow test-services test-matrix soak lint bench
 
 demo: .venv/has-handrail
 	$(BIN)/handrail demo
@@ -18,9 +18,10 @@ test-services: .venv/has-dev-tools .services/has-clis .services/has-langgraph-se
 	tests/services/offline $(BIN)/$(PYTEST) tests/services
 	tests/services/offline $(BIN)/$(PYTEST) --on-servers -m conformance
 
-test-versions: .venv/has-dev-tools
+test-matrix: .venv/has-dev-tools .services/has-servers
 	CONDA=$(CONDA) tests/versions oldest
 	CONDA=$(CONDA) tests/versions newest
+	tests/services/offline $(BIN)/$(PYTEST) --on-servers --every-pair -m conformance
 
 soak: .venv/has-dev-tools
 	$(BIN)/python -m tests.soak
@@ -67,5 +68,5 @@ $(BIN)/pip:
 # LangGraph's server pins much, so it has an environment of its own.
 .services/has-langgraph-server: pyproject.toml
 	$(PYTHON) -m venv .services/server
-	.services/server/bin/pip install --quiet --editable . 'langgraph-cli[inmem]' 'langgraph-api>=0.16'
+	.services/server/bin/pip install --quiet --no-compile --editable . 'langgraph-cli[inmem]' 'langgraph-api>=0.16'
 	touch $@
