@@ -25,7 +25,7 @@ def caps(state: TeamState) -> Literal["collect", "finish"]:
         >>> graph = StateGraph(TeamState).add_conditional_edges("orchestrator", caps)
     """
     require_run(state)
-    if state["phase"] == "opening":
+    if state["phase"] == "opening":  # a resumed run must collect its `Opened` event first
         return "collect"
     view = StateView(state)
     if isinstance(view.event, Halt) or not state["leases"] or exceeded(view):
@@ -53,7 +53,7 @@ def waiting(state: TeamState) -> Literal["human", "__end__"]:
     """The edge after `finish`. It goes to `human` if only a person's answer can move the run on.
 
     Args:
-        state: The state of a run that has given out its result.
+        state: The state after `finish`.
 
     Example:
         >>> from handrail.graph import waiting

@@ -40,7 +40,7 @@ def handoff_gate(roster: Roster, *gates: Gate) -> Edge:
     """
 
     def judge_handoff(state: TeamState) -> str | Send:
-        return _judge("handoff", "nothing stands against it", state, roster, gates)
+        return _run_gate("handoff", "it passed every rule", state, roster, gates)
 
     return judge_handoff
 
@@ -57,7 +57,7 @@ def scope_gate(roster: Roster) -> Edge:
     """
 
     def judge_scope(state: TeamState) -> str | Send:
-        return _judge("scope", "it is within the goal's scope", state, roster)
+        return _run_gate("scope", "it is within the goal's scope", state, roster)
 
     return judge_scope
 
@@ -74,7 +74,7 @@ def verdict_gate(roster: Roster) -> Edge:
     """
 
     def judge_verdict(state: TeamState) -> str | Send:
-        return _judge("verdict", "the reviewer approves", state, roster)
+        return _run_gate("verdict", "the reviewer approves", state, roster)
 
     return judge_verdict
 
@@ -89,7 +89,7 @@ def landing_gate(state: TeamState) -> str | Send:
         >>> def add_to(graph):
         ...     graph.add_conditional_edges("lander", landing_gate)
     """
-    return _judge("landing", "it applies and passes on the head of the branch", state)
+    return _run_gate("landing", "its edits apply to the branch, and its check passes there", state)
 
 
 def audit_gate(state: TeamState) -> str | Send:
@@ -102,7 +102,7 @@ def audit_gate(state: TeamState) -> str | Send:
         >>> def add_to(graph):
         ...     graph.add_conditional_edges("auditor", audit_gate)
     """
-    return _judge("audit", "the checks pass together", state)
+    return _run_gate("audit", "the checks pass together", state)
 
 
 @contextmanager
@@ -116,9 +116,9 @@ def collecting_decisions() -> Iterator[list[Decision]]:
         _decisions.reset(before)
 
 
-def _judge(
+def _run_gate(
     gate: str,
-    admission: str,
+    if_admitted: str,
     state: TeamState,
     roster: Roster = EMPTY_ROSTER,
     gates: Sequence[Gate] = (),
@@ -129,7 +129,7 @@ def _judge(
     with tracing.span(f"gate {gate}", {"handrail.gate": gate, "handrail.task.id": task_id}) as note:
         fault, reasons = judge(gate, case) or (None, [])
         note({"handrail.gate.admitted": fault is None})
-    case.note(gate, fault and "\n".join(map(str, reasons)), admission)
+    case.record_decision(gate, "\n".join(map(str, reasons)) if fault else None, if_admitted)
     if (decisions := _decisions.get()) is not None:
         decisions += case.decisions
     return refuse(state, *reasons, fault=fault) if fault else next_node(view.event)

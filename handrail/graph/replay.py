@@ -50,18 +50,19 @@ def replay(wiring: Wiring, saver: BaseCheckpointSaver[Any], thread_id: str) -> R
         >>> replay(partial(wire, team.roster), saver, "1") == ran["result"]
         True
     """
-    unused: Any = None
+    unused: Any = None  # reading the state needs no executor
     saved = _load(wiring(unused).compile(saver), config_for(thread_id))
     if not saved.values.get("arrivals"):
         raise InputError(f"run {thread_id!r} has recorded nothing yet")
+    # No node is pending, unless it waits for a person.
     has_ended = all(task.name == "human" for task in saved.tasks)
     recording = Recording.of(StateView(saved.values), has_ended=has_ended)
-    return to_the_end(Playback(recording), wiring)
+    return replay_to_end(Playback(recording), wiring)
 
 
 def replay_recording(recording: Recording, roster: Roster, goal: Goal | None = None) -> Result:
     """Replay through a team's graph. Its roles and the `goal` must match the recorded ones."""
-    return to_the_end(Playback(recording, roster, goal), partial(wire_for_long_runs, roster))
+    return replay_to_end(Playback(recording, roster, goal), partial(wire_for_long_runs, roster))
 
 
 def replayed_states(
@@ -87,10 +88,10 @@ def replayed_states(
         playback.compare(StateView(state), is_last=playback.is_exhausted)
         if playback.is_exhausted:
             return
-        given = {}
+        given = {}  # an empty input resumes the thread
 
 
-def to_the_end(playback: Playback, wiring: Wiring) -> Result:
+def replay_to_end(playback: Playback, wiring: Wiring) -> Result:
     for state in replayed_states(playback, wiring):
         result: Result = state.get("result")  # type: ignore[assignment]
     return result
@@ -127,7 +128,7 @@ def seed_thread(start: Json, saver: BaseCheckpointSaver[Any], run_id: str) -> No
 
 
 def wire_for_long_runs(roster: Roster, executor: Executor) -> TeamGraph:
-    """Build a team's graph so that a write does not copy the whole ledger, events or frontier.
+    """Build a team's graph so that a write does not copy the whole history of the run.
 
     Compile it only with a saver of ours, since these keys are then not plain JSON in memory.
     """

@@ -41,16 +41,16 @@ def wire(roster: Roster, executor: nodes.Executor) -> TeamGraph:
     graph.add_node("finish", nodes.finish(roster, executor))
     graph.add_node("human", nodes.human(executor))
 
-    yes_or_no = ["orchestrator", "send_back"]
-    onwards = [*yes_or_no, "extend", "park"]
+    after_gate = ["orchestrator", "send_back"]
+    after_work_gate = [*after_gate, "extend", "park"]
     graph.add_edge(START, "intake").add_edge("intake", "collect")
     graph.add_conditional_edges("orchestrator", caps)
     graph.add_conditional_edges("collect", lane)
-    graph.add_conditional_edges("worker", handoff_gate(roster), onwards)
-    graph.add_conditional_edges("coordinator", scope_gate(roster), onwards)
-    graph.add_conditional_edges("reviewer", verdict_gate(roster), yes_or_no)
-    graph.add_conditional_edges("lander", landing_gate, yes_or_no)
-    graph.add_conditional_edges("auditor", audit_gate, yes_or_no)
+    graph.add_conditional_edges("worker", handoff_gate(roster), after_work_gate)
+    graph.add_conditional_edges("coordinator", scope_gate(roster), after_work_gate)
+    graph.add_conditional_edges("reviewer", verdict_gate(roster), after_gate)
+    graph.add_conditional_edges("lander", landing_gate, after_gate)
+    graph.add_conditional_edges("auditor", audit_gate, after_gate)
     for outcome in ("extend", "park", "send_back", "recipient", "human"):
         graph.add_edge(outcome, "orchestrator")
     graph.add_conditional_edges("finish", waiting)

@@ -9,6 +9,10 @@ import re
 from handrail.models.base import Json
 
 _N = r"\d[\d,]*"
+_CONTRACT = (
+    rf"max_children (?P<max_children>{_N})(; coordinator (?P<coordinator>.*?))?"
+    "(; peer lanes (?P<peer_lanes>.*?))?(; deferred (?P<deferred>.*))?$"
+)
 _FIRST_WORD = r"(?P<code>\w+)"
 
 _SENTENCES: dict[str, list[tuple[str, str]]] = {
@@ -17,7 +21,7 @@ _SENTENCES: dict[str, list[tuple[str, str]]] = {
         ("resumed", "resumed: "),
         ("forked", "forked from "),
     ],
-    "contract": [("contract", rf"max_children (?P<max_children>{_N})")],
+    "contract": [("contract", _CONTRACT)],
     "phase": [("", "(?P<code>task_orchestration|peer_evidence_review)$")],
     "assigned": [
         ("", rf"(?P<code>work|review), attempt (?P<attempt>{_N})$"),
@@ -62,7 +66,8 @@ _SENTENCES: dict[str, list[tuple[str, str]]] = {
         ("cycle", "the task went round .* with no new work$"),
         ("stale", "its replies have twice brought almost nothing new$"),
         ("not_attempted", "a lane must attempt its work before it may pass it on"),
-        ("broken_gate", r"the gate \S+ (raised \w+: |refused it$|returned a \w+, not a string)"),
+        ("broken_gate", r"the gate \S+ raised (?P<error>\w+: .*)"),
+        ("broken_gate", r"the gate \S+ (refused it$|returned a \w+, not a string)"),
         ("bad_shared_value", "unknown shared key |shared key .* (got a value of|cannot take that)"),
         ("shared_conflict", "task .* wrote the shared key .* while this turn ran"),
         ("out_of_scope", r"task .* (asks to write |brings its own \w+, which only the user)"),
@@ -109,5 +114,8 @@ def migrated_entry(entry: Json) -> Json:
     return {**entry, "code": "custom"}
 
 
-def _value(name: str, text: str) -> str | int:
-    return text if name in ("code", "goal", "to") else int(text.replace(",", ""))
+def _value(name: str, text: str | None) -> object:
+    if name in ("peer_lanes", "deferred"):
+        return text.split(", ") if text else []
+    is_text = name in ("code", "goal", "to", "coordinator", "error")
+    return text if is_text or text is None else int(text.replace(",", ""))

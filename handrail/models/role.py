@@ -37,7 +37,7 @@ Effort = Annotated[
 
 
 class Price(UserRecord):
-    """A model's price, for a `Role` whose model has no price that handrail knows.
+    """A model's price in dollars per million tokens, for when handrail does not know it.
 
     Example:
         >>> from handrail import Price, Role

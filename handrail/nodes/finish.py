@@ -6,6 +6,7 @@ from handrail.models import (
     Entry,
     Halt,
     Kind,
+    Lease,
     Reason,
     RunReason,
     RunStatus,
@@ -14,7 +15,7 @@ from handrail.models import (
 )
 from handrail.nodes.collect import Executor, Node
 from handrail.rules.caps import exceeded, stop_reason
-from handrail.state import Roster, StateView, TeamState
+from handrail.state import Draft, Roster, StateView, TeamState
 from handrail.state.handoffs import typed_output
 from handrail.state.shared import summarize_shared
 from handrail.views.snapshot import FinalState, Result, Snapshot
@@ -40,6 +41,7 @@ def finish(roster: Roster, executor: Executor) -> Node:
         added = [] if _is_logged(view, closing) else [closing]
         result = _result(view, roster, stop, added)
         return {
+            **_revoke_refused_turns(view),
             "phase": "over",
             "ledger": [entry.to_json() for entry in added],
             "concluded": summarize_shared(result.shared),
@@ -47,6 +49,20 @@ def finish(roster: Roster, executor: Executor) -> Node:
         }
 
     return conclude
+
+
+def _revoke_refused_turns(view: StateView) -> Update:
+    """Take back the turns that the `caps` edge refused, or a resume would start them."""
+    draft, refused = Draft(view.state), _refused_turns(view)
+    for lease in refused:
+        draft.revoke(lease)
+        draft.merge("spend", {"steps": view.turns_granted() - len(refused)})
+        draft.set_role_usage(lease.role, steps=max(draft.role_usage(lease.role).steps - 1, 0))
+    return draft.update()
+
+
+def _refused_turns(view: StateView) -> list[Lease]:
+    return view.new_turns() if exceeded(view) else []
 
 
 def result_of(view: StateView, roster: Roster) -> Result:
@@ -85,14 +101,14 @@ def _result(view: StateView, roster: Roster, stop: Reason | None, added: list[En
     assert view.opened is not None
     is_coordinated = GOAL in view.state["tasks"] and view.task(GOAL).role
     snapshot = Snapshot(view, roster)
-    refused = len(view.new_turns()) if exceeded(view) else 0  # by the `caps` edge
+    started = view.turns_granted() - len(_refused_turns(view))
     result = Result(
         run_id=view.opened.run_id,
         status=RunStatus(_closing_entry(view, stop).kind),
         reason=stop and RunReason(stop.code),
         output=typed_output(view, roster, GOAL) if is_coordinated else None,
         tasks={task_id: snapshot.result_of(task_id) for task_id in view.task_ids},
-        spend=snapshot.spend.model_copy(update={"steps": view.turns_granted() - refused}),
+        spend=snapshot.spend.model_copy(update={"steps": started}),
         questions=view.questions(),
         shared=snapshot.shared,
         branch=view.opened.branch,

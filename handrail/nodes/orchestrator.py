@@ -34,8 +34,6 @@ from handrail.state import Draft, Roster, TeamState
 def orchestrator(roster: Roster) -> Node:
     """Make the node that decides what runs next. Follow it with the `caps` edge.
 
-    Work that reaches it with its lease still open has been admitted, as `send_back` ends a lease.
-
     Args:
         roster: The team's roles and limits.
 
@@ -46,7 +44,7 @@ def orchestrator(roster: Roster) -> Node:
     writes_index = WritesIndex()
 
     def decide(state: TeamState) -> Update:
-        if state["phase"] == "over":  # a person has answered
+        if state["phase"] == "over":  # `human` has got an answer after `finish`, so reopen the run
             return {"phase": "opening"}
         draft = Draft(state)
         match event := draft.event:
@@ -54,7 +52,7 @@ def orchestrator(roster: Roster) -> Node:
                 return {}
             case Opened():
                 _open(draft, roster, event)
-                _review_all_tasks(draft, roster)
+                _reset_steps_and_requeue(draft, roster)
             case Checking():
                 _set_checking(draft, lease := draft.lease(event.lease_id), is_checking=True)
                 reason = Reason(
@@ -64,9 +62,10 @@ def orchestrator(roster: Roster) -> Node:
             case Answered():
                 for task_id in take_answers(draft, event.answers):
                     requeue(draft, roster, task_id)
-            case Audit() | Receipt(returned=Split()):
-                _review_all_tasks(draft, roster)
+            case Audit() | Receipt(returned=Split()):  # these can undo landings or add tasks
+                _reset_steps_and_requeue(draft, roster)
             case Receipt() | Landing():
+                # `send_back` ends the lease, so if it is still open, the gate admitted the work.
                 if event.lease_id in state["leases"]:
                     advance(draft, roster, event)
                 requeue(draft, roster, event.task_id)
@@ -84,15 +83,16 @@ def _set_checking(draft: Draft, lease: Lease, *, is_checking: bool) -> None:
     draft.merge("leases", {lease.id: changed.to_json()})
 
 
-def _review_all_tasks(draft: Draft, roster: Roster) -> None:
+def _reset_steps_and_requeue(draft: Draft, roster: Roster) -> None:
     retries = sum(len(event.get("retries", ())) for event in draft.state["arrivals"])
     steps = default_steps(draft.limits, roster, len(draft.state["tasks"]) + retries)
-    draft.writes["default_steps"], draft.max_steps = steps, draft.limits.max_steps or steps
+    draft.writes["default_steps"] = steps
+    draft.max_steps = draft.limits.max_steps or steps
     requeue_all(draft, roster)
 
 
-def _open(draft: Draft, roster: Roster, opened: Opened) -> None:
-    if draft.now == 0:
+def _log_opening(draft: Draft, opened: Opened) -> None:
+    if len(draft.state["arrivals"]) == 1:
         goal_id, tasks = draft.goal.id, len(draft.task_ids)
         where = f", on {opened.branch} from {opened.head}" if opened.branch else ""
         text = f"goal {goal_id}, {plural(tasks, 'task')}{where}"
@@ -101,8 +101,13 @@ def _open(draft: Draft, roster: Roster, opened: Opened) -> None:
         changes = [f"{name} is now {value}" for name, value in opened.limits.items()]
         text = ", ".join(changes + [f"taking up {lease_id}" for lease_id in draft.leases])
         draft.log(Kind.OPENED, Reason("resumed", f"resumed: {text}", leases=list(draft.leases)))
+
+
+def _open(draft: Draft, roster: Roster, opened: Opened) -> None:
+    """Start or resume the run, and apply what the user has changed since it stopped."""
+    _log_opening(draft, opened)
     for lease in draft.leases.values():
-        if lease.is_checking:  # if the journal was in memory, its agent must run again
+        if lease.is_checking:  # its agent may have to run again, so it takes a lane again
             _set_checking(draft, lease, is_checking=False)
     if roster.orchestration:
         _log_contract(draft, roster)
@@ -113,15 +118,15 @@ def _open(draft: Draft, roster: Roster, opened: Opened) -> None:
         draft.patch(GOAL, attempt=1, reason=None)  # the goal's check may pass by now
     for notice in opened.notices:
         draft.log(Kind.NOTICE, Reason("notice", notice))
-    for task_id in draft.queued():
+    for task_id in draft.queued():  # a raised budget frees the tasks that it had stopped
         starved = draft.progress(task_id).starved
-        is_by_the_run = starved and starved.cap in ("max_tokens", "max_usd")
-        if starved and is_by_the_run and not budget_cap(draft, starved.needs):
+        hit_run_budget = starved and starved.cap in ("max_tokens", "max_usd")
+        if starved and hit_run_budget and not budget_cap(draft, starved.needs):
             draft.patch(task_id, starved=None)
 
 
 def _log_contract(draft: Draft, roster: Roster) -> None:
-    """Log the contract, unless it is the one that was logged last."""
+    """Log the team's `Contract` if it has changed. Fields that an old entry lacks do not count."""
     contract = roster.contract(draft.limits)
     reason = Reason("contract", str(contract), **contract.model_dump(mode="json"))
     logged = (entry for entry in reversed(draft.state["ledger"]) if entry["kind"] == Kind.CONTRACT)

@@ -14,7 +14,7 @@ from handrail.nodes.advance import release_handoff
 from handrail.nodes.queue import Urgency
 from handrail.rules.caps import (
     SPARE_TRIES,
-    Scope,
+    CapScope,
     budget_cap,
     is_metered_review,
     reached,
@@ -104,7 +104,7 @@ class Scheduler:
 
     def _has_room(self) -> bool:
         has_lane = self._busy_lanes < self._draft.limits.max_children
-        return has_lane and not reached(self._draft, Scope.RUN)
+        return has_lane and not reached(self._draft, CapScope.RUN)
 
     def _next_lease(self, task_id: str) -> Lease:
         """A task's messages are read before it goes on. Its own worker reads them as it works."""
@@ -134,7 +134,7 @@ class Scheduler:
         draft = self._draft
         if not lease.is_turn:
             return not self._has_lease_for(Stage.LAND)
-        if not self._has_room() if lease.takes_lane else reached(draft, Scope.RUN):
+        if not self._has_room() if lease.takes_lane else reached(draft, CapScope.RUN):
             return False
         progress = draft.progress(lease.task_id)
         if not self._roles.may_take(lease.role, progress):
@@ -217,7 +217,7 @@ class Scheduler:
             reason = Reason("woken", f"woken by {plural(messages, 'message')}", messages=messages)
         if lease.stage == Stage.WORK and progress.role != lease.role:
             draft.patch(task_id, role=lease.role or None, has_attempted=False)
-        if lease.stage == Stage.WORK and progress.stage != Stage.WORK:
+        if lease.stage == Stage.WORK:  # a message may wake a worker whose work is in review
             transition(draft, task_id, TaskEvent.SEND_BACK, reviewers=[])
         for owner in (GOAL, task_id) if lease.inbox else ():
             draft.set_mail(owner, [each for each in draft.mail(owner) if each not in lease.inbox])

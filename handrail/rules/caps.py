@@ -36,16 +36,16 @@ from handrail.state import Roster, StateView
 STALE_REPLIES = 2
 """This many replies with almost no new words end a task as `repeat`."""
 SPARE_TRIES = 2
-"""One task that the budget cannot cover may just be large. More than this mean that it is spent."""
+"""If more tasks than this cannot be paid for, the budget counts as used up."""
 
 
-class Scope(Enum):
+class CapScope(Enum):
     """Whose turns a cap stops."""
 
     RUN = auto()
     ROLE = auto()
     BUDGET = auto()
-    """The run's too, but a review may still start: it is free, or its first call will end it."""
+    """The run's tokens and dollars. A review may still start, and stops at its first paid call."""
     TASK = auto()
     TASK_BUDGET = auto()
 
@@ -63,13 +63,18 @@ class NextTurn(NamedTuple):
 class Cap:
     name: RunReason | TaskReason
     """The field of `Limits`, which is also the reason for the stop."""
-    scope: Scope
+    scope: CapScope
     unit: str
-    """A noun for messages. Only `token` and `dollar` can be needed in advance."""
+    """What is counted, as a noun for messages. Three units also change how the cap is applied.
+
+    A turn can need `token`s and `dollar`s to be free, and a `turn` is counted when it is granted.
+    """
     used: Callable[[StateView, NextTurn], float]
 
     def limit(self, view: StateView, turn: NextTurn) -> float | None:
-        limit = getattr(view if self.name == RunReason.MAX_STEPS else view.limits, self.name)
+        if self.name == RunReason.MAX_STEPS:
+            return view.max_steps  # which has a computed default
+        limit = getattr(view.limits, self.name)
         return cast(float | None, limit.get(turn.role) if isinstance(limit, dict) else limit)
 
     def reached(self, view: StateView, turn: NextTurn) -> Reason | None:
@@ -78,13 +83,15 @@ class Cap:
             return None
         used = self.used(view, turn)
         needs = {"token": turn.needs.tokens, "dollar": turn.needs.usd}.get(self.unit, 0)
-        if used < limit and dollars(used + needs) <= limit:
+        if used < limit and dollars(used + needs) <= limit:  # rounded, as floats add up badly
             return None
         return _stop(self.name, self._message(turn, limit, used, needs), limit=limit)
 
     def _message(self, turn: NextTurn, limit: float, used: float, needs: float) -> str:
-        who = f"role {turn.role!r}" if self.scope == Scope.ROLE else "the run"
-        who = f"task {turn.task_id!r}" if self.scope in (Scope.TASK, Scope.TASK_BUDGET) else who
+        who = f"role {turn.role!r}" if self.scope == CapScope.ROLE else "the run"
+        who = (
+            f"task {turn.task_id!r}" if self.scope in (CapScope.TASK, CapScope.TASK_BUDGET) else who
+        )
         if self.unit == "dollar":
             has, needed = f"spent ${used:g} of its ${limit:g}", f"${needs:g}"
         elif self.unit == "token":
@@ -96,44 +103,46 @@ class Cap:
 
 
 def _handoffs(view: StateView, turn: NextTurn) -> int:
-    """A transfer is counted before its receiver's turn, so that turn may follow the last one."""
+    """Leave out the latest transfer, which is counted before its receiver's turn starts."""
     return view.progress(turn.task_id).handoffs - 1
 
 
 def _handoffs_before_waking(view: StateView, turn: NextTurn) -> int:
-    """A turn that messages wake is counted as a handoff only when it is granted."""
+    """A turn that messages wake is a handoff too, but is not counted until it is granted."""
     return view.progress(turn.task_id).handoffs if view.to_wake(turn.task_id) else 0
 
 
 CAPS = (
-    TIME := Cap(RunReason.MAX_SECONDS, Scope.RUN, "second", lambda view, _: view.spend.seconds),
-    Cap(RunReason.MAX_STEPS, Scope.RUN, "turn", lambda view, _: view.turns_granted()),
-    Cap(RunReason.MAX_ROLE_STEPS, Scope.ROLE, "turn", lambda view, t: view.turns_granted(t.role)),
+    TIME := Cap(RunReason.MAX_SECONDS, CapScope.RUN, "second", lambda view, _: view.spend.seconds),
+    Cap(RunReason.MAX_STEPS, CapScope.RUN, "turn", lambda view, _: view.turns_granted()),
+    Cap(
+        RunReason.MAX_ROLE_STEPS, CapScope.ROLE, "turn", lambda view, t: view.turns_granted(t.role)
+    ),
     Cap(
         RunReason.MAX_ROLE_USD,
-        Scope.ROLE,
+        CapScope.ROLE,
         "dollar",
         lambda view, t: view.role_usage(t.role).spent.usd,
     ),
-    Cap(RunReason.MAX_TOKENS, Scope.BUDGET, "token", lambda view, _: view.spend.tokens),
-    Cap(RunReason.MAX_USD, Scope.BUDGET, "dollar", lambda view, _: view.spend.usd),
-    Cap(TaskReason.MAX_HANDOFFS, Scope.TASK, "handoff", _handoffs_before_waking),
+    Cap(RunReason.MAX_TOKENS, CapScope.BUDGET, "token", lambda view, _: view.spend.tokens),
+    Cap(RunReason.MAX_USD, CapScope.BUDGET, "dollar", lambda view, _: view.spend.usd),
+    Cap(TaskReason.MAX_HANDOFFS, CapScope.TASK, "handoff", _handoffs_before_waking),
     Cap(
         TaskReason.MAX_ATTEMPTS,
-        Scope.TASK,
+        CapScope.TASK,
         "attempt",
         lambda view, t: view.progress(t.task_id).attempt - 1,
     ),
     Cap(
         TaskReason.MAX_ATTEMPTS,
-        Scope.TASK,
+        CapScope.TASK,
         "review attempt",
         lambda view, t: view.progress(t.task_id).failed_reviews,
     ),
-    Cap(TaskReason.MAX_HANDOFFS, Scope.TASK, "handoff", _handoffs),
+    Cap(TaskReason.MAX_HANDOFFS, CapScope.TASK, "handoff", _handoffs),
     Cap(
         TaskReason.MAX_TASK_USD,
-        Scope.TASK_BUDGET,
+        CapScope.TASK_BUDGET,
         "dollar",
         lambda view, t: view.progress(t.task_id).spent.usd,
     ),
@@ -143,7 +152,7 @@ CAPS = (
 _ANY_TURN = NextTurn()
 
 
-def reached(view: StateView, scope: Scope, turn: NextTurn = _ANY_TURN) -> Reason | None:
+def reached(view: StateView, scope: CapScope, turn: NextTurn = _ANY_TURN) -> Reason | None:
     """Give the first cap of this scope that leaves no room for the turn."""
     for cap in CAPS:
         if cap.scope is scope and (reason := cap.reached(view, turn)):
@@ -157,7 +166,7 @@ def time_cap(view: StateView) -> Reason | None:
 
 
 def budget_cap(view: StateView, needs: Usage | None = None) -> Reason | None:
-    return reached(view, Scope.BUDGET, NextTurn(needs=needs) if needs else _ANY_TURN)
+    return reached(view, CapScope.BUDGET, NextTurn(needs=needs) if needs else _ANY_TURN)
 
 
 def share_cap(view: StateView, role: str, needs_usd: float = 0) -> Reason | None:
@@ -166,16 +175,16 @@ def share_cap(view: StateView, role: str, needs_usd: float = 0) -> Reason | None
         return None
     if (usage := view.role_usage(role)).starved > SPARE_TRIES:
         needs_usd = max(needs_usd, usage.needs)
-    return reached(view, Scope.ROLE, NextTurn(role=role, needs=Usage(usd=needs_usd)))
+    return reached(view, CapScope.ROLE, NextTurn(role=role, needs=Usage(usd=needs_usd)))
 
 
 def turn_cap(view: StateView, task_id: str, role: str, needs: Usage | None) -> Reason | None:
     """Say why a turn cannot be paid for. With no `needs`, it may start on an empty budget."""
-    reason = reached(view, Scope.RUN) or share_cap(view, role, needs.usd if needs else 0)
+    reason = reached(view, CapScope.RUN) or share_cap(view, role, needs.usd if needs else 0)
     if reason or needs is None:
         return reason
     return budget_cap(view, needs) or reached(
-        view, Scope.TASK_BUDGET, NextTurn(task_id, role, needs)
+        view, CapScope.TASK_BUDGET, NextTurn(task_id, role, needs)
     )
 
 
@@ -192,14 +201,14 @@ def task_cap(view: StateView, roster: Roster, task_id: str) -> Reason | None:
     elif progress.stage == Stage.LAND:
         return None
     turn = NextTurn(task_id, needs=progress.needs)
-    reason = reached(view, Scope.TASK, turn)
+    reason = reached(view, CapScope.TASK, turn)
     if reason or (not progress.needs.usd and is_metered_review(progress, roster)):
         return reason
-    return reached(view, Scope.TASK_BUDGET, turn)
+    return reached(view, CapScope.TASK_BUDGET, turn)
 
 
 def is_metered_review(progress: Progress, roster: Roster) -> bool:
-    """Whether the next turn is a review that reserves before it spends, as a command cannot."""
+    """Whether the next turn is a review by an agent that can reserve. Commands cannot."""
     return progress.stage == Stage.REVIEW and not roster.roles[progress.reviewers[0]].is_command
 
 
@@ -210,32 +219,30 @@ def exceeded(view: StateView) -> Reason | None:
     """
     new_turns, is_resumed = view.new_turns(), isinstance(view.event, Opened)
     for cap in CAPS:
-        turns = [NextTurn(lease.task_id, lease.role) for lease in new_turns if _binds(cap, lease)]
-        if cap.scope == Scope.RUN and (is_resumed or cap.unit == "turn"):
+        counts_turns = cap.unit == "turn"
+        if cap.scope == CapScope.RUN and (is_resumed or counts_turns):
             turns = [_ANY_TURN]
+        else:
+            turns = [NextTurn(new.task_id, new.role) for new in new_turns if _rechecks(cap, new)]
         for turn in turns:
-            # A count of turns includes the one that is asked about.
-            if (limit := cap.limit(view, turn)) and cap.used(view, turn) - (
-                cap.unit == "turn"
-            ) >= limit:
-                return cap.reached(view, turn)
+            if limit := cap.limit(view, turn):
+                used_before_it = cap.used(view, turn) - 1 if counts_turns else cap.used(view, turn)
+                if used_before_it >= limit:
+                    return cap.reached(view, turn)
     return None
 
 
-def _binds(cap: Cap, lease: Lease) -> bool:
-    """Whether a granted lease can be held against the cap.
-
-    A charge can reach a task while it is queued, and waking a role uses a handoff at once. So these
-    two caps may be reached by a turn that was rightly granted. The budget and the other row for
-    handoffs hold them.
-    """
-    if cap.scope == Scope.TASK_BUDGET or cap.used is _handoffs_before_waking:
+def _rechecks(cap: Cap, lease: Lease) -> bool:
+    """Whether to test the cap again. Skip those that a rightly granted lease can have reached."""
+    if cap.scope == CapScope.TASK_BUDGET:  # a late charge can reach a task while it is queued
         return False
-    return cap.scope != Scope.BUDGET or lease.stage != Stage.REVIEW
+    if cap.used is _handoffs_before_waking:  # the grant itself has used the handoff
+        return False
+    return cap.scope != CapScope.BUDGET or lease.stage != Stage.REVIEW
 
 
 def steps_per_task(limits: Limits, roster: Roster) -> int:
-    """Give twice the turns that a task's caps allow, as a starved turn uses no attempt."""
+    """Give twice the turns that a task's caps allow: one that the budget ends uses no attempt."""
     return 2 * (limits.max_attempts * (1 + len(roster.reviewers)) + limits.max_handoffs)
 
 
@@ -259,14 +266,18 @@ def stop_reason(view: StateView) -> Reason | None:
     if state["queue"] or state["leases"] or state.get("audit") == "due":
         if view.event.is_stopping:
             return _stop(RunReason.CANCELLED, "the run was told to stop")
-        if (reason := _run_cap(view)) or not state["questions"]:
-            return reason or _other_cap(view) or _stop(RunReason.CANCELLED, "the graph ended early")
+        if reason := _run_cap(view):
+            return reason
+        if not state["questions"]:
+            return _role_or_task_cap(view) or _stop(RunReason.CANCELLED, "the graph ended early")
     if state["questions"]:
         return None
     if failed := view.failures():
         named = ", ".join(failed[:10]) + (", ..." if len(failed) > 10 else "")
-        is_spent = GOAL in state["tasks"] and not may_replan(view)
-        more = f"; max_replans allows no more than {view.limits.max_replans}" if is_spent else ""
+        has_no_replans = GOAL in state["tasks"] and not may_replan(view)
+        more = (
+            f"; max_replans allows no more than {view.limits.max_replans}" if has_no_replans else ""
+        )
         return _stop(RunReason.TASKS_FAILED, f"{len(failed)} failed: {named}{more}")
     if undone := [name for name in view.task_ids if view.status(name) not in CLOSED]:
         return _stop(RunReason.TASKS_FAILED, f"task {undone[0]!r} waits for one that failed")
@@ -282,17 +293,20 @@ def _run_cap(view: StateView) -> Reason | None:
         progress = view.progress(task_id)
         if progress.starved and (reason := budget_cap(view, progress.needs)):
             return reason
-    return reached(view, Scope.RUN) or budget_cap(view)
+    return reached(view, CapScope.RUN) or budget_cap(view)
 
 
-def _other_cap(view: StateView) -> Reason | None:
+def _role_or_task_cap(view: StateView) -> Reason | None:
     """Prefer the cap that the edge found, and then the share of a role that a task waits for."""
     if reason := exceeded(view):
         is_of_a_task = reason.code in list(TaskReason)
         return _stop(RunReason.TASKS_FAILED, reason.text) if is_of_a_task else reason
     wanted = [(view.next_role(name), view.progress(name).needs.usd) for name in view.queued()]
     others = ((role, 0) for role in view.limits.roles_with_shares)
-    return next(filter(None, (share_cap(view, *each) for each in [*wanted, *others])), None)
+    for role, needs_usd in [*wanted, *others]:
+        if reason := share_cap(view, role, needs_usd):
+            return reason
+    return None
 
 
 def _goal_failure(view: StateView) -> Reason:

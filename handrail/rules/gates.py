@@ -52,11 +52,11 @@ class Fault(StrEnum):
     WORK = "work"
     """The work did not pass. This uses an attempt, and the same work again is a repeat."""
     REJECTED = "rejected"
-    """A reviewer said no. As `WORK`, and that work will not be reviewed again."""
+    """A reviewer said no. This costs the same as `WORK`, and the work is not reviewed again."""
     TURN = "turn"
     """The turn brought nothing to judge. This uses an attempt."""
     REVIEW = "review"
-    """The review brought no verdict. It is asked for again, at no cost to the worker."""
+    """The review brought no verdict, and is repeated. `max_attempts` of these fail the task."""
     CONFLICT = "conflict"
     """Another task got there first. No attempt is used."""
     BUDGET = "budget"
@@ -81,12 +81,14 @@ class Input(Flag):
     FAILED = auto()
     GAVE_UP = auto()
     STARVED = auto()
+    """The budget ended the turn."""
     LANDING = auto()
     AUDIT = auto()
 
     SUBMISSION = DONE | TO_REVIEWER
+    """Work that is offered as finished."""
     TRANSFER = TO_REVIEWER | TO_WORKER
-    WORK = DONE | TO_REVIEWER | TO_WORKER
+    ANY_WORK = DONE | TO_REVIEWER | TO_WORKER
     VERDICT = APPROVAL | REJECTION
 
 
@@ -133,7 +135,7 @@ class Case:
                 assert_never(returned)
 
     def returned(self, kind: type[R]) -> R:
-        """Give what the agent returned, which the rule's row has made sure is of this type."""
+        """Give what the agent returned. The rule's `applies_to` guarantees its type."""
         assert isinstance(self.receipt.returned, kind)
         return self.receipt.returned
 
@@ -144,14 +146,16 @@ class Case:
 
     @cached_property
     def shared_write(self) -> tuple[SharedWrite | None, int]:
-        """The updates to shared keys that are being judged, and when their turn began."""
+        """The updates to shared keys that are being judged, and their turn's `Lease.since`."""
         view, task_id = self.view, self.task_id
         if self.input == Input.APPROVAL:
             return view.shared_write(task_id), view.progress(task_id).since
         return view.shared_write(task_id, view.now), view.lease(self.receipt.lease_id).since
 
-    def note(self, gate: str, refusal: object, admission: str = "it has no objection") -> None:
-        reason = admission if refusal is None else str(refusal)
+    def record_decision(
+        self, gate: str, refusal: object, if_admitted: str = "it has no objection"
+    ) -> None:
+        reason = if_admitted if refusal is None else str(refusal)
         self.decisions.append(Decision(gate=gate, admitted=refusal is None, reason=reason))
 
 
@@ -247,14 +251,15 @@ def shared_conflict(case: Case) -> Reason | None:
 def _failed_check(case: Case) -> Reason | None:
     if not (check := case.receipt.check):
         return None
-    case.note("check", None if check.passed else check, f"`{check.command}` exited 0")
+    case.record_decision("check", None if check.passed else check, f"`{check.command}` exited 0")
     return None if check.passed else Reason("check_failed", f"the check {check}")
 
 
 def _no_change(case: Case) -> Reason | None:
-    receipt, planned = case.receipt, case.view.state["tasks"][case.task_id]
-    has_evidence = not receipt.change or receipt.change.files or receipt.check
-    if has_evidence or not planned["task"].get("writes") or planned.get("parts"):
+    change, planned = case.receipt.change, case.view.state["tasks"][case.task_id]
+    if change is None or change.files or case.receipt.check:  # None if there is no workspace
+        return None
+    if not planned["task"].get("writes") or planned.get("parts"):  # it had nothing to write itself
         return None
     text = "it changed no file, and has no check to show that none needed changing"
     return Reason("no_change", text)
@@ -270,7 +275,7 @@ def _bad_receiver(case: Case) -> Reason | None:
 
 
 def _not_attempted(case: Case) -> Reason | None:
-    """With `orchestration`, a role may not pass on a task that it has not tried."""
+    """In a team with `orchestration=`, a role may not pass on a task that it has not tried."""
     if not case.roster.orchestration or case.view.progress(case.task_id).has_attempted:
         return None
     if isinstance(split := (receipt := case.receipt).returned, Split):
@@ -282,13 +287,15 @@ def _not_attempted(case: Case) -> Reason | None:
 
 
 def _not_ready(case: Case) -> Reason | None:
-    """A role that has `hints` must raise one of them as a signal."""
+    """A role that has `hints` must list one of them in its return's `signals`."""
     role, returned = case.roster.roles.get(case.receipt.role), case.receipt.returned
     if not (role and role.hints and isinstance(returned, Work | Verdict)):
         return None
     text = why_not_ready(role.hints, returned)
     if isinstance(returned, Work):
-        case.note("readiness", text, f"it raised {', '.join(raised_signals(role.hints, returned))}")
+        case.record_decision(
+            "readiness", text, f"it raised {', '.join(raised_signals(role.hints, returned))}"
+        )
     return Reason("not_ready", text) if text else None
 
 
@@ -297,13 +304,18 @@ def _users_gates(case: Case) -> Reason | None:
     roster, sender, receiver = case.roster, case.receipt.role, None
     if case.input in Input.SUBMISSION:
         task, work = case.view.task(case.task_id), case.returned(Work)
-        judges = filter(None, [sender, *roster.reviewers_for(task, sender, work)])
-        own = [gate for role in judges for gate in roster.role_for(role, task.id).gates]
+        gate_owners = filter(None, [sender, *roster.reviewers_for(task, sender, work)])
+        role_gates = [gate for role in gate_owners for gate in roster.role_for(role, task.id).gates]
     else:
-        own, receiver = roster.roles[sender].gates, case.receiver.id if case.receiver else None
-    for gate in [*case.gates, *own]:
+        role_gates, receiver = (
+            roster.roles[sender].gates,
+            case.receiver.id if case.receiver else None,
+        )
+    for gate in [*case.gates, *role_gates]:
         name = getattr(gate, "__name__", type(gate).__name__)
-        case.note(name, reason := _call(gate, name, proposed_handoff(case.view, roster, receiver)))
+        case.record_decision(
+            name, reason := _call(gate, name, proposed_handoff(case.view, roster, receiver))
+        )
         if reason:
             return reason
     return None
@@ -314,15 +326,16 @@ def _call(gate: Gate, name: str, handoff: Handoff) -> Reason | None:
     try:
         answer: object = gate(handoff)
     except Exception as error:
-        problem = Secrets().redact(f"raised {type(error).__name__}: {error}")
-    else:
-        if answer is None:
-            return None
-        if isinstance(answer, str) and answer:
-            return Reason("gate", to_json_value(answer))
-        wrong_type = f"returned a {type(answer).__name__}, not a string or None"
-        problem = "refused it" if isinstance(answer, str) else wrong_type
-    return Reason("broken_gate", to_json_value(f"the gate {name} {problem}"))
+        raised = to_json_value(Secrets().redact(f"{type(error).__name__}: {error}"))
+        return Reason("broken_gate", f"the gate {name} raised {raised}", error=raised)
+    if answer is None:
+        return None
+    if not isinstance(answer, str):
+        text = f"the gate {name} returned a {type(answer).__name__}, not a string or None"
+        return Reason("broken_gate", text)
+    if not answer:
+        return Reason("broken_gate", f"the gate {name} refused it")
+    return Reason("gate", to_json_value(answer))
 
 
 def _rejected_before(case: Case) -> Reason | None:
@@ -378,15 +391,15 @@ _HANDOFF = (
     Rule(Input.SPLIT,                    Fault.TURN,     _bad_split),
     Rule(Input.SPLIT,                    Fault.TURN,     _not_attempted),
     Rule(Input.SPLIT,                    Fault.TURN,     bad_shared_value),
-    Rule(Input.WORK,                     Fault.WORK,     _forbidden_files),
-    Rule(Input.WORK,                     Fault.WORK,     bad_shared_value),
-    Rule(Input.WORK | Input.SPLIT,       Fault.CONFLICT, shared_conflict),
+    Rule(Input.ANY_WORK,                 Fault.WORK,     _forbidden_files),
+    Rule(Input.ANY_WORK,                 Fault.WORK,     bad_shared_value),
+    Rule(Input.ANY_WORK | Input.SPLIT,   Fault.CONFLICT, shared_conflict),
     Rule(Input.SUBMISSION,               Fault.WORK,     _failed_check),
     Rule(Input.SUBMISSION,               Fault.WORK,     _no_change),
     Rule(Input.TO_WORKER,                Fault.TURN,     _bad_receiver),
     Rule(Input.TRANSFER,                 Fault.TURN,     _not_attempted),
-    Rule(Input.WORK,                     Fault.TURN,     _not_ready),
-    Rule(Input.WORK,                     Fault.WORK,     _users_gates),
+    Rule(Input.ANY_WORK,                 Fault.TURN,     _not_ready),
+    Rule(Input.ANY_WORK,                 Fault.WORK,     _users_gates),
     Rule(Input.SUBMISSION,               Fault.REPEAT,   _rejected_before),
     Rule(Input.TO_WORKER,                Fault.REPEAT,   _cycle),
     Rule(Input.TO_WORKER,                Fault.REPEAT,   _stale),
@@ -404,7 +417,7 @@ RULES: dict[str, tuple[Rule, ...]] = {
         Rule(Input.STARVED,              Fault.BUDGET,   _starved),
         Rule(Input.FAILED,               Fault.REVIEW,   _failed_review),
         Rule(Input.GAVE_UP,              Fault.FINAL,    _failed_review),
-        Rule(~Input.VERDICT,             Fault.REVIEW,   _no_verdict),
+        Rule(~Input.VERDICT,             Fault.REVIEW,   _no_verdict),  # plain text too
         Rule(Input.REJECTION,            Fault.REJECTED, _findings),
         Rule(Input.APPROVAL,             Fault.REVIEW,   _not_ready),
         Rule(Input.APPROVAL,             Fault.WORK,     bad_shared_value),

@@ -16,11 +16,13 @@ class TaskEvent(StrEnum):
     """The worker passed the task to another worker."""
     REQUEST_REVIEW = "request review"
     REQUEST_APPROVAL = "request approval"
+    """Its stage becomes `land` at once, so it goes on from there when its question is closed."""
     REQUEST_LANDING = "request landing"
     ACCEPT = "accept"
     FIND_UNCHANGED = "find unchanged"
+    """The landing had nothing to commit, and the check had passed before the run."""
     SEND_BACK = "send back"
-    """The worker must have another turn: a gate refused the work, or someone wrote to it."""
+    """The worker must have another turn: a gate refused the work, or a message woke it."""
     ASK = "ask"
     ANSWER = "answer"
     """A person answered a question, or asked for a change in place of approving."""
@@ -35,7 +37,7 @@ class TaskEvent(StrEnum):
     UNDO = "undo"
     """The audit took the task's landing off the branch."""
     INVALIDATE = "invalidate"
-    """The work must be done again, because what it was built on or reviewed by is gone."""
+    """The work must be redone: a task that it needed was undone, or a fork lost its reviewer."""
     RESTART = "restart"
     """A fork changed the task."""
 
@@ -52,7 +54,8 @@ class Transition(NamedTuple):
     """The new stage. None keeps the old one, so a reopened task goes on where it stopped."""
 
 
-WORK, REVIEW, LAND = ACTIVE = Stage.WORK, Stage.REVIEW, Stage.LAND
+WORK, REVIEW, LAND = Stage.WORK, Stage.REVIEW, Stage.LAND
+ACTIVE = (WORK, REVIEW, LAND)
 OPEN, WAITING, REPLACED = TaskStatus.OPEN, TaskStatus.WAITING, TaskStatus.REPLACED
 ACCEPTED, UNCHANGED = TaskStatus.ACCEPTED, TaskStatus.UNCHANGED
 FAILED, BLOCKED = TaskStatus.FAILED, TaskStatus.BLOCKED

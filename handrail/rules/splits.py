@@ -26,7 +26,7 @@ class SplitPlan:
 
 
 def check_split(view: StateView, roster: Roster, parent_id: str, split: Split) -> Reason | None:
-    """Give the first reason to refuse a split. Only the gate calls this."""
+    """Give the first reason to refuse a split."""
     return next(_problems(view, roster, parent_id, split), None)
 
 
@@ -53,8 +53,10 @@ def plan_split(view: StateView, parent_id: str, split: Split) -> SplitPlan:
     return plan
 
 
-def asks_only_for_finished_parts(view: StateView, parent_id: str, split: Split) -> bool:
-    """Whether a split repeats parts that are finished, while no other part is unfinished."""
+def asks_only_for_finished_parts(
+    view: StateView, roster: Roster, parent_id: str, split: Split
+) -> bool:
+    """Whether a valid split repeats parts that are finished, while no other part is unfinished."""
     parts, found = view.parts(parent_id), set()
     if any(view.status(part) not in CLOSED for part in parts):
         return False
@@ -65,7 +67,7 @@ def asks_only_for_finished_parts(view: StateView, parent_id: str, split: Split) 
         if task.brief not in ("", view.task(part).brief):
             return False
         found.add(part)
-    return True
+    return not check_split(view, roster, parent_id, split)  # it will not reach the gate as a split
 
 
 def _problems(view: StateView, roster: Roster, parent_id: str, split: Split) -> Iterator[Reason]:
@@ -82,7 +84,7 @@ def _problems(view: StateView, roster: Roster, parent_id: str, split: Split) -> 
     is_allowed = _within(allowed)
     for task in split.tasks:
         model = parent if parent_id != GOAL else _top_level(view, task.id) or Task(id=task.id)
-        yield from _own_terms(task, model)
+        yield from _own_check_or_review(task, model)
         wider = list(filterfalse(is_allowed, task.writes))
         if wider := wider and list(filterfalse(_within(model.writes), wider)):
             yield Reason(
@@ -117,7 +119,7 @@ def _invalid(text: str) -> Reason:
     return Reason("invalid_split", text)
 
 
-def _own_terms(task: Task, model: Task) -> Iterator[Reason]:
+def _own_check_or_review(task: Task, model: Task) -> Iterator[Reason]:
     """A new task may repeat how its parent is judged, but cannot bring a way of its own."""
     for name in ("check", "rubric", "reviewers", "approval"):
         if getattr(task, name) not in (None, "", False, getattr(model, name)):

@@ -55,7 +55,9 @@ def _as_meant(turn: Turn, returned: Return) -> Return:
     if isinstance(returned, Done) and returned.output is None and turn.inbox:
         return returned.model_copy(update={"output": view.output(task_id)})
     # Asking again for parts that are all finished hands them in as they are.
-    if isinstance(returned, Split) and asks_only_for_finished_parts(view, task_id, returned):
+    if isinstance(returned, Split) and asks_only_for_finished_parts(
+        view, turn.roster, task_id, returned
+    ):
         return Done(outputs_of_parts(view, task_id), shared=returned.shared)
     return returned
 

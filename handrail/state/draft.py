@@ -115,6 +115,19 @@ class Draft(StateView):
     def end_lease(self, lease_id: str) -> None:
         self.merge("leases", {lease_id: None})
 
+    def revoke(self, lease: Lease) -> None:
+        """End a lease whose result will never come, and undo what granting it did to its task."""
+        self.end_lease(lease.id)
+        if lease.stage == Stage.AUDIT:
+            return
+        task_id, progress = lease.task_id, self.progress(lease.task_id)
+        self.set_mail(task_id, [*lease.inbox, *self.mail(task_id)])
+        self.patch(task_id, leases=max(progress.leases - 1, 0))
+        if lease.stage == Stage.MESSAGE:
+            self.patch(task_id, handoffs=progress.handoffs - 1)
+        if progress.leases == 1:
+            self.patch(task_id, role=None, owns=False)
+
     def open_leases(self) -> list[Lease]:
         """Give the leases from before this node that it has not ended."""
         leases = dict(self.leases)

@@ -61,6 +61,16 @@ def test_a_gates_own_feedback_is_part_of_the_decision():
     )
 
 
+def test_so_is_what_a_gate_raises():
+    def crew(key):
+        return team(lambda turn: "work", gates=[lambda handoff: {}[key]], max_attempts=1)
+
+    run = crew("a").start(goal())
+    run.finish()
+    with pytest.raises(Divergence, match=r"ledger\.data.*'a'.*'b'"):
+        crew("b").replay(run.save("run.jsonl"))
+
+
 def test_the_same_kind_of_entry_for_another_cause_diverges():
     def crew(**fields):
         roles = [Role(id="a", agent=lambda turn: Transfer("b"), **fields), Role(id="b", agent=str)]
@@ -95,6 +105,13 @@ def test_recorded_data_is_compared_and_more_may_be_added():
             "started",
             {"goal": "a, b", "tasks": 1200},
         ),
+        (
+            "contract",
+            "max_children 2; peer lanes a, b",
+            "contract",
+            {"max_children": 2, "coordinator": None, "peer_lanes": ["a", "b"], "deferred": []},
+        ),
+        ("refused", "the gate g raised KeyError: 'a'", "broken_gate", {"error": "KeyError: 'a'"}),
         ("assigned", "review, attempt 2", "review", {"attempt": 2}),
         ("charged", "1,000 tokens, $0.10 (estimated): it broke", "estimated", {}),
         ("held", "to b for review, by max_usd: $2 of $2 is spent", "max_usd", {}),

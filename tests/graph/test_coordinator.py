@@ -2,7 +2,7 @@
 
 import pytest
 
-from handrail import Failed, Goal, InputError, Limits, Role, Split, Task, Team, Verdict
+from handrail import Failed, Goal, InputError, Limits, Role, Split, Task, Team, Transfer, Verdict
 from tests.kit import Spy, approve, entries, goal, statuses, team, write
 
 
@@ -285,3 +285,37 @@ def test_a_coordinator_is_told_when_new_words_only_name_a_finished_task():
     lead, work = in_turn(plan("a"), Split([Task(id="a", brief="Do it better")])), unless()
     assert (led(lead, work).run(aim()).status, work.task_ids) == ("done", ["a"])
     assert "give new work a new id" in lead.handoffs[2].feedback[0]
+
+
+@pytest.mark.parametrize("more", [{"check": "false"}, {"writes": "**"}, {"role": "nobody"}])
+def test_asking_again_for_a_finished_task_cannot_bring_anything_with_it(more):
+    def lead(turn):
+        return Split([Task(id="t", **more)]) if turn.handoff.attempt == 1 else "whole"
+
+    roles = [
+        Role(id="worker", agent=lambda turn: "work"),
+        Role(id="lead", agent=lead, lane="orchestrator"),
+    ]
+    result = Team(roles).run(goal())
+    assert (result.output, len(entries(result, "refused"))) == ("whole", 1)
+
+
+def test_a_task_that_failed_in_review_and_is_planned_again_waits_for_no_reviewer():
+    def lead(turn):
+        return Split([Task(id="t")]) if turn.handoff.feedback else "whole"
+
+    def first(turn):
+        return "draft" if turn.id.endswith("/1") else Transfer("second", output="more")
+
+    def review(turn):
+        return Verdict(True) if turn.handoff.output == "final" else Failed("No", retry=False)
+
+    roles = [
+        Role(id="first", agent=first, transfers_to="second"),
+        Role(id="second", agent=lambda turn: "final"),
+        Role(id="critic", agent=review, lane="reviewer"),
+        Role(id="lead", agent=lead, lane="orchestrator"),
+    ]
+    result = Team(roles).run(goal(Task(id="t", role="first")))
+    codes = [entry.code for entry in entries(result, "handed_off")]
+    assert codes == ["to_review", "to_worker", "to_review"]

@@ -51,7 +51,10 @@ def run(orchestrator, agent, given, **limits):
     roster, saver = Roster([Role(id="worker", agent=agent)], Limits(**limits)), InMemorySaver()
     wiring = partial(wire, roster, orchestrator)
     config = {"configurable": {"thread_id": "1"}, "recursion_limit": 1000}
-    result = wiring(LocalExecutor(roster)).compile(saver).invoke({"goal": given}, config)["result"]
+    graph = wiring(LocalExecutor(roster)).compile(saver)
+    stopped = graph.invoke({"goal": given}, config)["result"]
+    result = graph.invoke({}, config)["result"]  # a resume starts no turn that the edge refused
+    assert (result.reason, result.spend.steps) == (stopped.reason, stopped.spend.steps)
     assert replay(wiring, saver, "1") == result
     return result
 

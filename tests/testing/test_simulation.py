@@ -134,7 +134,7 @@ def constraints_are_dropped(patch):
 
 
 def a_split_may_bring_anything(patch):
-    patch(module("rules.splits"), "_own_terms", lambda *_: ())
+    patch(module("rules.splits"), "_own_check_or_review", lambda *_: ())
 
 
 def scopes_never_overlap(patch):
