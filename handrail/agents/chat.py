@@ -21,14 +21,8 @@ from langchain_core.tools import BaseTool, tool
 from handrail.agents import prompts
 from handrail.agents.file_tools import FileAction, file_actions, file_tool
 from handrail.agents.graphs import RepairLoop, repair_loop, run_graph
-from handrail.agents.replies import MAX_REPAIRS, BadReply, truncated
-from handrail.agents.team_tools import (
-    TURN_CONTEXT,
-    TeamTools,
-    ToolCallRefused,
-    TurnContext,
-    current_turn_context,
-)
+from handrail.agents.replies import MAX_REPAIRS, BadReply, describe_error, truncated
+from handrail.agents.team_tools import TURN_CONTEXT, TeamTools, TurnContext, current_turn_context
 from handrail.agents.turn import Turn
 from handrail.calls import NO_PRICE, handling_cut_off, tariff_for, was_cut_off
 from handrail.errors import InputError
@@ -63,15 +57,17 @@ class ChatAgent:
 
     def __call__(self, turn: Turn) -> Return | Awaitable[Return]:
         context = TurnContext(turn)
+        team_tools = context.team_tools
 
         def return_from_tools() -> Return | None:
-            return context.final_return or context.team_tools.final_return([])
+            return context.final_return or team_tools.final_return()
 
         def loop() -> RepairLoop:
             inputs = {"messages": [HumanMessage(prompts.request(turn))]}
             returned = yield from repair_loop(turn, inputs, return_from_tools)
             if isinstance(returned, Done):
-                return returned.model_copy(update=context.team_tools.done_fields())
+                noted = {"shared": team_tools.shared, "signals": team_tools.signals}
+                return returned.model_copy(update=noted)
             return returned
 
         graph = self._graph_for(file_actions(turn))
@@ -119,8 +115,7 @@ class TurnMiddleware(AgentMiddleware):
                 raise BadReply(problems[0], reply.tool_calls)
         if not calls or len(calls) < len(reply.tool_calls):
             return {"messages": answers}
-        context.final_return = team_tools.final_return([])
-        return {"messages": answers, "jump_to": "end" if context.final_return else "model"}
+        return {"messages": answers, "jump_to": "end" if team_tools.final_return() else "model"}
 
     @hook_config(can_jump_to=["end"])
     def before_model(self, state: AgentState[Any], runtime: Any) -> dict[str, Any] | None:
@@ -153,11 +148,11 @@ class TurnMiddleware(AgentMiddleware):
             if not team_tools.handles(call["name"]):
                 names = [*self._own_tools, *(s["function"]["name"] for s in team_tools.schemas())]
                 known = ", ".join(names)
-                raise ToolCallRefused(f"there is no tool {call['name']!r}; there are: {known}")
+                raise ValueError(f"there is no tool {call['name']!r}; there are: {known}")
             return ToolMessage(team_tools.call(call), tool_call_id=call["id"])
-        except ToolCallRefused as refusal:
+        except ValueError as refusal:
             again = " No task of this reply was taken: delegate them all again."
-            text = f"Error: {refusal}." + again * (call["name"] == "delegate")
+            text = f"Error: {describe_error(refusal)}." + again * (call["name"] == "delegate")
             return ToolMessage(text, tool_call_id=call["id"], status="error")
 
 
@@ -184,7 +179,6 @@ def _named_model(role: Role) -> BaseChatModel:
         cause = str(error).strip().splitlines()[0]
         if "Unable to infer model provider" in cause:
             cause = "it names no provider that LangChain knows, nor a module beside the spec"
-        raise InputError(
-            f"role {role.id!r}: cannot use the model {role.agent!r}: {cause}"
-        ) from None
+        problem = f"cannot use the model {role.agent!r}: {cause}"
+        raise InputError(f"role {role.id!r}: {problem}") from None
     return model

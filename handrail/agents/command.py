@@ -51,8 +51,11 @@ class CommandAgent:
         self._program, self._folder = str(Path(found).absolute()), folder
 
     def __call__(self, turn: Turn, cancel_scope: CancelScope) -> Return:
-        if (arguments := _fill_in_files(self._locate_script(turn.workdir), turn)) is None:
-            return Failed(f"the task's writes name no file for {_WRITES}", retry=False)
+        arguments = self._locate_script(turn.workdir)
+        if _WRITES in arguments:
+            if not (files := _task_files(turn)):  # given no file, most tools would take all
+                return Failed(f"the task's writes name no file for {_WRITES}", retry=False)
+            arguments = [new for old in arguments for new in (files if old == _WRITES else [old])]
         ran = turn.launcher.run(
             [self._program, *arguments],
             turn.workdir,
@@ -136,9 +139,16 @@ def _stated_return(parsed: ParsedOutput, ran: process.CommandResult, turn: Turn)
         return Failed(f"the command printed returns of different kinds: {', '.join(sorted(kinds))}")
     if ran.exit_code and not negative and stated["kind"] != "ask":
         return None
-    if problem := _send(turn, stated.pop("messages", None) or []):
-        return Failed(f"the command's messages are not valid: {problem}")
-    return _validate(stated)
+    try:
+        for message in _MESSAGES.validate_python(stated.pop("messages", None) or []):
+            turn.send(message.to, message.payload)
+    except ValueError as error:
+        turn.outbox.clear()
+        return Failed(f"the command's messages are not valid: {describe_error(error)}")
+    try:
+        return _RETURN.validate_python(stated)
+    except ValidationError as error:
+        return Failed(str(BadReply(f"the command's return is not valid: {explain(error)}", stated)))
 
 
 def _charge(turn: Turn, usage: Any) -> str | None:
@@ -153,23 +163,6 @@ def _charge(turn: Turn, usage: Any) -> str | None:
             problem = explain(error)
     turn.account.charge(valid)
     return problem
-
-
-def _send(turn: Turn, messages: Any) -> str | None:
-    try:
-        for message in _MESSAGES.validate_python(messages):
-            turn.send(message.to, message.payload)
-    except ValueError as error:
-        turn.outbox.clear()
-        return describe_error(error)
-    return None
-
-
-def _validate(stated: Json) -> Return:
-    try:
-        return _RETURN.validate_python(stated)
-    except ValidationError as error:
-        return Failed(str(BadReply(f"the command's return is not valid: {explain(error)}", stated)))
 
 
 def _implied_return(parsed: ParsedOutput, ran: process.CommandResult, role: Role) -> Return:
@@ -208,15 +201,6 @@ def _require_known_placeholders(role_id: str, arguments: list[str]) -> None:
                 f"role {role_id!r}: the placeholder in {argument!r} would not be filled in. A "
                 f"command may only have {_WRITES}, as an argument of its own, for the task's files"
             )
-
-
-def _fill_in_files(arguments: list[str], turn: Turn) -> list[str] | None:
-    """Expand `{writes}`. Return None if it names no file, as most tools would then take all."""
-    if _WRITES not in arguments:
-        return arguments
-    if not (files := _task_files(turn)):
-        return None
-    return [each for word in arguments for each in (files if word == _WRITES else [word])]
 
 
 def _task_files(turn: Turn) -> list[str]:

@@ -18,8 +18,6 @@ from handrail.agents.turn import Turn
 from handrail.models.globs import forbidden
 
 _PAGE_CHARACTERS = 40_000
-
-
 _ENDING = r"(?>\r\n|\r|\n)"
 _LINE = re.compile(rf"(?=.)([^\r\n]*)({_ENDING}?)", re.DOTALL)
 _LINES_TO_COMPARE_FULLY = 400  # above this, difflib needs its shortcut for frequent lines
@@ -32,8 +30,7 @@ def file_actions(turn: Turn) -> tuple[FileAction, ...]:
     if turn.protected is None:
         return ()
     may_write = turn.role.lane == "worker" and turn.handoff.writes
-    writing = (edit_file, write_file) if may_write else ()
-    return list_files, read_file, *writing
+    return (list_files, read_file, edit_file, write_file) if may_write else (list_files, read_file)
 
 
 def file_tool(action: FileAction) -> BaseTool:
@@ -144,12 +141,8 @@ def apply_rewrite(text: str, new: str) -> str:
 
 def _keep_endings(before: str, after: str, file: str, *, is_cr_data: bool) -> list[_Line]:
     """Split `after` into lines that end as in `before`. An unchanged line keeps its bytes."""
-    old, new, endings = (
-        _split_lines(before),
-        _split_lines(after),
-        Counter(re.findall(_ENDING, file)),
-    )
-    if not endings:
+    old, new = _split_lines(before), _split_lines(after)
+    if not (endings := Counter(re.findall(_ENDING, file))):
         return new
     [(usual, _)] = endings.most_common(1)
     # A model sees a replacement character for a byte that is not UTF-8, and writes that back.

@@ -67,11 +67,25 @@ class FunctionAgent:
             live_output.switch_on(turn.launcher.show)
             tracing.attach(trace)
 
+        def call() -> object:
+            enter_turn()
+            try:
+                return self._function(turn)
+            except BaseException as error:
+                return failure(error, turn)
+
+        async def finish(pending: Awaitable[object]) -> object:
+            enter_turn()
+            try:
+                return await pending
+            except BaseException as error:  # a SystemExit would stop the loop that all turns share
+                return failure(error, turn)
+
         try:
-            value = cancel_scope.wait_for(spawn(lambda: self._call(turn, enter_turn)))
+            value = cancel_scope.wait_for(spawn(call))
             if inspect.isawaitable(value):
                 loop = cancel_scope.loop or background_loop()
-                running = asyncio.run_coroutine_threadsafe(_await(value, turn, enter_turn), loop)
+                running = asyncio.run_coroutine_threadsafe(finish(value), loop)
                 try:
                     value = cancel_scope.wait_for(running)
                 finally:
@@ -87,21 +101,6 @@ class FunctionAgent:
         if is_interrupted(value):
             return Failed(INTERRUPTED)
         return value if isinstance(value, Return) else Done(value)
-
-    def _call(self, turn: Turn, enter_turn: Callable[[], None]) -> object:
-        enter_turn()
-        try:
-            return self._function(turn)
-        except BaseException as error:
-            return failure(error, turn)
-
-
-async def _await(pending: Awaitable[object], turn: Turn, enter_turn: Callable[[], None]) -> object:
-    enter_turn()
-    try:
-        return await pending
-    except BaseException as error:  # a SystemExit would stop the loop that all turns share
-        return failure(error, turn)
 
 
 def failure(error: BaseException, turn: Turn) -> Failed:

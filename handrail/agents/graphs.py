@@ -11,18 +11,8 @@ from langgraph.graph import StateGraph
 from langgraph.pregel import Pregel
 from langgraph.runtime import RunControl
 
-from handrail.agents import prompts
-from handrail.agents.replies import (
-    INTERRUPTED,
-    MAX_REPAIRS,
-    PLAN_FORMAT,
-    BadReply,
-    is_interrupted,
-    parse_plan,
-    parse_verdict,
-    text_of,
-    validate_output,
-)
+from handrail.agents import prompts, replies
+from handrail.agents.replies import INTERRUPTED, MAX_REPAIRS, PLAN_FORMAT, BadReply
 from handrail.agents.turn import Turn
 from handrail.calls import TurnFailed
 from handrail.errors import InputError
@@ -152,21 +142,21 @@ def _parse_return(turn: Turn, inputs: Any, output: Any) -> Return:
     if isinstance(answer, Return):
         return answer
     if turn.role.lane == "reviewer":
-        return parse_verdict(answer)
-    if prompts.may_split(turn) and (split := parse_plan(answer)):
+        return replies.parse_verdict(answer)
+    if prompts.may_split(turn) and (split := replies.parse_plan(answer)):
         return split
     if prompts.must_plan(turn):
         problem = f"there are no tasks yet. Delegate some, or reply with JSON: {PLAN_FORMAT}"
         raise BadReply(problem, answer)
     if turn.lease.stage == Stage.WORK:
-        validate_output(turn.role, answer)  # checked here, where the graph can still repair it
+        replies.validate_output(turn.role, answer)  # here, where the graph can still repair it
     updates = output.get("shared") if isinstance(output, dict) else None
     return Done(answer, shared=updates or {})
 
 
 def _find_answer(inputs: Any, output: Any, *, is_review: bool) -> Any:
     if isinstance(output, dict) and isinstance(inputs, dict):
-        if is_interrupted(output):
+        if replies.is_interrupted(output):
             return Failed(INTERRUPTED)
         for key in _ANSWER_KEYS:
             # The work under review comes back unchanged, and must not be taken for the verdict.
@@ -179,7 +169,7 @@ def _find_answer(inputs: Any, output: Any, *, is_review: bool) -> Any:
         output = messages[-1]
     elif isinstance(inputs, str) and (output is None or not str(output).strip()):
         raise BadReply("the chain gave nothing")
-    return text_of(output) if isinstance(output, BaseMessage) else output
+    return replies.text_of(output) if isinstance(output, BaseMessage) else output
 
 
 def _changes(inputs: Any, output: Json) -> Json:

@@ -29,9 +29,8 @@ def system_prompt(turn: Turn, *, has_schema: bool = False) -> str:
     else:
         job = _REVIEWER if role.lane == "reviewer" else _COORDINATOR
     if role.output and not has_schema and turn.lease.stage == Stage.WORK:
-        job += (
-            f"\nYour last reply must be JSON that fits: {as_text(role.output.model_json_schema())}"
-        )
+        schema = as_text(role.output.model_json_schema())
+        job += f"\nYour last reply must be JSON that fits: {schema}"
     scope = role.scope and f"You are responsible for: {role.scope}"
     skill = f"Use the skill {role.skill.name}.\n{role.skill.text}".strip() if role.skill else ""
     return "\n\n".join(filter(None, [role.instructions.lstrip(), scope, skill, job]))
@@ -45,6 +44,8 @@ def request(turn: Turn) -> str:
     is_goal = handoff.task_id == GOAL
     workers = (turn.roster.roles[name] for name in turn.roster.default_workers)
     answers = {answer.text for answer in handoff.answers}
+    feedback = [each for each in handoff.feedback if each not in answers]
+    work = "" if handoff.output is None else as_text(handoff.output)
     sections = {
         "Objective": handoff.objective,
         "Constraints": _bullets(handoff.constraints),
@@ -71,12 +72,8 @@ def request(turn: Turn) -> str:
         "Open questions": _bullets(handoff.open_questions),
         "Output of the check": handoff.check_output if is_review else "",
         "Edits so far, already applied": "" if handoff.diff == handoff.output else handoff.diff,
-        "Work to review" if is_review else "Work so far": (
-            "" if handoff.output is None else as_text(handoff.output)
-        ),
-        "Why it was sent back": _bullets(
-            [each for each in handoff.feedback if each not in answers]
-        ),
+        "Work to review" if is_review else "Work so far": work,
+        "Why it was sent back": _bullets(feedback),
         "Answers from a person": "\n\n".join(
             f"Question: {each.question}\nAnswer: {each.text}" for each in handoff.answers
         ),

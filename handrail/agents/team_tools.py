@@ -16,7 +16,6 @@ from langgraph.config import get_config
 from pydantic import BaseModel, Field, create_model
 
 from handrail.agents import prompts
-from handrail.agents.replies import describe_error
 from handrail.agents.turn import Turn
 from handrail.models import Ask, Json, Split, Stage, Task, Transfer
 from handrail.models.base import Lines, Text, UserRecord, normalize_name
@@ -33,10 +32,6 @@ class TransferArgs(UserRecord):
     tried: Lines = Field([], description="Approaches that need no second try.")
     decided: Lines = Field([], description="Choices to keep to.")
     open_questions: Lines = Field([], description="What is still unknown.")
-
-
-class _SignalArgs(UserRecord):
-    pass
 
 
 class DelegateArgs(UserRecord):
@@ -61,10 +56,6 @@ class _QuestionArgs(UserRecord):
     question: Text
 
 
-class ToolCallRefused(Exception):
-    """A tool call cannot be carried out. The message goes to the model as the tool's result."""
-
-
 class TeamTools:
     """The team tools that one turn is offered, and what the model has asked of them so far."""
 
@@ -74,9 +65,9 @@ class TeamTools:
         self.transfer: Transfer | None = None
         self.question: Ask | None = None
         self.tasks: list[Task] = []
+        self.signals: list[str] = []
         is_work = turn.lease.stage == Stage.WORK
         self._receivers = {_tool_name(to): to for to in turn.role.transfers_to if is_work}
-        self._signals: list[str] = []
         hints = tuple(turn.role.hints)
         transfer_args = _with_signal("Transfer", TransferArgs, hints) if hints else TransferArgs
         self._tools: dict[str, tuple[str, type[BaseModel]]] = {
@@ -85,7 +76,7 @@ class TeamTools:
         }
         if is_work and hints[1:]:
             description = "Have your finished work raise this signal, and not the first."
-            self._tools["raise_signal"] = (description, _with_signal("Signal", _SignalArgs, hints))
+            self._tools["raise_signal"] = (description, _with_signal("Signal", UserRecord, hints))
         if prompts.may_split(turn):
             description = "Have one task done. Call it once for each task, all in one reply."
             self._tools["delegate"] = (description, DelegateArgs)
@@ -108,14 +99,10 @@ class TeamTools:
         ]
         return [{"type": "function", "function": function} for function in functions]
 
-    def done_fields(self) -> Json:
-        """Return the fields to add to a `Done`."""
-        return {"shared": self.shared, "signals": self._signals}
-
     def handles(self, name: str) -> bool:
         return name in self._tools or name.casefold().strip().startswith(_TRANSFER_PREFIX)
 
-    def final_return(self, evidence: Sequence[str]) -> Transfer | Split | Ask | None:
+    def final_return(self, evidence: Sequence[str] = ()) -> Transfer | Split | Ask | None:
         """Return the transfer, split or question that the model asked for, if any.
 
         `evidence` has the results of the reply's other tool calls, which a transfer passes on.
@@ -126,27 +113,34 @@ class TeamTools:
         return self.transfer.model_copy(update={"tried": tried, "shared": self.shared})
 
     def call(self, call: ToolCall) -> str:
+        """Note a call and return its result. Raise `ValueError` with the reason to refuse it."""
         name = call["name"] if call["name"] in self._tools else self._match_transfer(call["name"])
-        try:
-            args = self._tools[name][1].model_validate(call["args"])
-            match args:
-                case TransferArgs():
-                    return self._transfer(self._receivers[name], args)
-                case DelegateArgs():
-                    return self._delegate(args)
-                case _QuestionArgs():
-                    self._require_no_return("a question", is_split=bool(self.tasks))
-                    self.question = Ask(args.question)
-                    return "The task waits for the answer."
-                case _SignalArgs():
-                    self._signals.append(dict(args)["signal"])
-                    return "It will be raised with your work."
-                case _UpdateArgs():
-                    return self._update(args)
-                case _:
-                    return self._send(_MessageArgs.model_validate(args))
-        except ValueError as error:
-            raise ToolCallRefused(describe_error(error)) from None
+        match args := self._tools[name][1].model_validate(call["args"]):
+            case TransferArgs():
+                to = self._receivers[name]
+                self._require_no_return(f"a transfer to {to}", is_split=bool(self.tasks))
+                self.transfer = build_transfer(args, to=to)
+                return f"The task goes to {to}."
+            case DelegateArgs():
+                self._require_no_return(f"the task {args.id!r}")
+                self.tasks.append(Task(**dict(args)))
+                return f"Task {args.id!r} is in the plan."
+            case _QuestionArgs():
+                self._require_no_return("a question", is_split=bool(self.tasks))
+                self.question = Ask(args.question)
+                return "The task waits for the answer."
+            case _UpdateArgs():
+                self._update(args.key, args.value)
+                return "It will be applied with your work."
+            case _MessageArgs():
+                if normalize_name(args.to) not in map(normalize_name, self._recipients):
+                    allowed = ", ".join(self._recipients)
+                    raise ValueError(f"cannot write to {args.to!r}, only to {allowed}")
+                self._turn.send(args.to, args.text)
+                return "It will be delivered when your turn ends."
+            case _:  # raise_signal, whose model is made for each role
+                self.signals.append(dict(args)["signal"])
+                return "It will be raised with your work."
 
     def _match_transfer(self, name: str) -> str:
         """Find the transfer tool whose name the model wrote with other case or spacing."""
@@ -155,17 +149,7 @@ class TeamTools:
             if normalize_name(to) == asked:
                 return tool
         tools = ", ".join(self._receivers) or "none"
-        raise ToolCallRefused(f"there is no {name}; the transfers are: {tools}")
-
-    def _transfer(self, to: str, args: TransferArgs) -> str:
-        self._require_no_return(f"a transfer to {to}", is_split=bool(self.tasks))
-        self.transfer = build_transfer(args, to=to)
-        return f"The task goes to {to}."
-
-    def _delegate(self, args: DelegateArgs) -> str:
-        self._require_no_return(f"the task {args.id!r}")
-        self.tasks.append(Task(**dict(args)))
-        return f"Task {args.id!r} is in the plan."
+        raise ValueError(f"there is no {name}; the transfers are: {tools}")
 
     def _require_no_return(self, what: str, *, is_split: bool = False) -> None:
         """Refuse `what` if the reply has already ended the turn in another way."""
@@ -173,27 +157,18 @@ class TeamTools:
             first = "a split" if is_split else "a question"
             first = f"a transfer to {self.transfer.to}" if self.transfer else first
             self._turn.refusals.append(refusal := f"{what}, in a reply that already made {first}")
-            raise ToolCallRefused(f"refused: {refusal}")
+            raise ValueError(f"refused: {refusal}")
 
-    def _update(self, args: _UpdateArgs) -> str:
+    def _update(self, key: str, value: Any) -> None:
         keys, view = self._turn.roster.shared, self._turn.view
         order = view.planned(task_id := self._turn.lease.task_id).order
-        values = keys.stored({args.key: args.value})  # as the gate will see them
+        values = keys.stored({key: value})  # as the gate will see them
         write = SharedWrite(task_id=task_id, order=order, admitted=0, values=values)
         if problem := keys.fault(write, view.state["shared"]):
-            raise ToolCallRefused(problem)
-        key, value = args.key, args.value
+            raise ValueError(problem)
         if key in self.shared:
             value = keys.merged(key, self.shared[key], value)
         self.shared[key] = value
-        return "It will be applied with your work."
-
-    def _send(self, args: _MessageArgs) -> str:
-        allowed = self._recipients
-        if normalize_name(args.to) not in map(normalize_name, allowed):
-            raise ToolCallRefused(f"cannot write to {args.to!r}, only to {', '.join(allowed)}")
-        self._turn.send(args.to, args.text)
-        return "It will be delivered when your turn ends."
 
 
 def signal_field(hints: Sequence[str]) -> Json:
@@ -204,8 +179,7 @@ def signal_field(hints: Sequence[str]) -> Json:
 
 @cache
 def _with_signal(name: str, base: type[BaseModel], hints: tuple[str, ...]) -> type[BaseModel]:
-    model: type[BaseModel] = create_model(name, __base__=base, **signal_field(hints))
-    return model
+    return create_model(name, __base__=base, **signal_field(hints))
 
 
 @cache

@@ -122,14 +122,12 @@ class Turn:
             raise too_long from None
         if len(as_text(payload).encode()) > MAX_MESSAGE_BYTES:
             raise too_long
-        waiting = [each.to for each in self.view.mail(self.lease.task_id)]
+        task_id = self.lease.task_id
+        waiting = [each.to for each in self.view.mail(task_id)]
         if [*waiting, *(each.to for each in self.outbox)].count(recipient.id) >= INBOX_SIZE:
             raise ValueError(f"the inbox of {recipient.id} is full, with {INBOX_SIZE} messages")
-        self.outbox.append(
-            Message(
-                sender=self.role.id, to=recipient.id, task_id=self.lease.task_id, payload=payload
-            )
-        )
+        message = Message(sender=self.role.id, to=recipient.id, task_id=task_id, payload=payload)
+        self.outbox.append(message)
 
     def reserve(self, tokens: int = 0, usd: float = 0.0) -> Reservation:
         """Reserve the most that a call can cost. Use the result in `with` or `async with`.

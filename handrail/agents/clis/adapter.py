@@ -1,11 +1,12 @@
 """The interface between `CliAgent` and the adapter for each coding CLI."""
 
 import json
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from handrail.calls.providers import ProviderError
 from handrail.live_output import Show
@@ -49,17 +50,31 @@ class Report:
     is_out_of_calls: bool = False
 
 
-class CliAdapter(Protocol):
+class CliAdapter(ABC):
     """Builds the command line for one launch, and reads the events that it writes."""
 
-    def __init__(self, launch: Launch) -> None: ...
+    def __init__(self, launch: Launch) -> None:
+        self._launch, self._report = launch, Report()
+        self._events = EventFile(launch.scratch / "events")
 
+    @abstractmethod
     def arguments(self) -> list[str]: ...
 
-    def environment(self) -> dict[str, str]: ...
+    def environment(self) -> dict[str, str]:
+        return {}
 
+    @abstractmethod
     def read(self) -> Report:
         """Add the events since the last call to the report. Ignore unknown events."""
+
+    def is_over_budget(self) -> bool:
+        """Return whether the CLI has no result yet, and has spent more than was reserved."""
+        return bool(self.read().error) and self.has_used(share=1)
+
+    def has_used(self, share: float) -> bool:
+        used = self._report.usage or Usage()
+        limits = [(used.tokens, self._launch.tokens), (used.usd, self._launch.usd)]
+        return any(cap is not None and spent > share * cap for spent, cap in limits)
 
 
 class EventFile:

@@ -110,9 +110,6 @@ class CliAgent:
                 show=turn.launcher.show or (lambda text: None),
             )
             adapter = _ADAPTERS[self._cli.name](launch)
-            watch = process.Watch(
-                launch.scratch / "events", lambda: _is_over_budget(adapter, launch)
-            )
             try:
                 ran = launcher.run(
                     [self._program, *adapter.arguments(), *self._cli.args],
@@ -121,7 +118,7 @@ class CliAgent:
                     stdin=prompts.single_prompt(turn, has_schema=bool(schema)),
                     keep=_KEPT_BYTES,
                     env=adapter.environment(),
-                    watch=watch,
+                    watch=process.Watch(launch.scratch / "events", adapter.is_over_budget),
                 )
             finally:
                 report = adapter.read()
@@ -130,25 +127,13 @@ class CliAgent:
                 reservation.close(report.usage, error.cause if error else "")
         ran.require_exit(cancel_scope)
         # A cap that stops the CLI far below ours is the user's own, so do not launch again.
-        is_our_cap = report.is_over_cap and _has_used(report, launch, share=0.5)
+        is_our_cap = report.is_over_cap and adapter.has_used(share=0.5)
         report.is_over_cap = ran.was_interrupted or is_our_cap
         if report.usage is None or (ran.exit_code and not report.error):
             report.error = f"it exited {ran.exit_code} with no result: {ran.stderr or ran.stdout}"
         if ran.has_flooded:
             report.error = f"it printed more than {process.MAX_PRINTED_BYTES:,} bytes"
         return report, reserved
-
-
-def _is_over_budget(adapter: CliAdapter, launch: Launch) -> bool:
-    """Return whether the CLI has no result yet, and has spent more than was reserved."""
-    report = adapter.read()
-    return bool(report.error) and _has_used(report, launch, share=1)
-
-
-def _has_used(report: Report, launch: Launch, share: float) -> bool:
-    used = report.usage or Usage()
-    limits = [(used.tokens, launch.tokens), (used.usd, launch.usd)]
-    return any(cap is not None and spent > share * cap for spent, cap in limits)
 
 
 def _budget_slice(turn: Turn, least: Usage) -> Want:

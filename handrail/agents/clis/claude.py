@@ -4,7 +4,7 @@ import json
 import os
 import re
 
-from handrail.agents.clis.adapter import UNREACHABLE, EventFile, Launch, Report
+from handrail.agents.clis.adapter import UNREACHABLE, CliAdapter, Launch, Report
 from handrail.calls import pricing
 from handrail.calls.providers import from_status
 from handrail.live_output import tool_use
@@ -20,13 +20,11 @@ _MODEL_COUNTS = ("inputTokens", "cacheReadInputTokens", "cacheCreationInputToken
 _EFFORTS: dict[str | None, str] = {"none": "low", "minimal": "low"}  # Claude Code has none lower
 
 
-class Claude:
+class Claude(CliAdapter):
     def __init__(self, launch: Launch) -> None:
-        self._launch = launch
-        self._events = EventFile(launch.scratch / "events")
+        super().__init__(launch)
         self._calls: dict[str, Usage] = {}
         self._streaming: Json | None = None
-        self._report = Report()
 
     def arguments(self) -> list[str]:
         launch = self._launch
@@ -100,13 +98,12 @@ class Claude:
         if not self._launch.role.price:
             total = Usage(tokens=total.tokens, usd=result.get("total_cost_usd") or 0)
         report.usage = max(total, report.usage or total, key=lambda usage: usage.tokens)
-        text = str(result.get("result") or result.get("subtype"))
-        report.is_over_cap = result.get("subtype") == "error_max_budget_usd"
-        report.is_out_of_calls = result.get("subtype") == "error_max_turns"
+        subtype = result.get("subtype")
+        text = str(result.get("result") or subtype)
+        report.is_over_cap = subtype == "error_max_budget_usd"
+        report.is_out_of_calls = subtype == "error_max_turns"
         # A provider's error comes with the subtype "success".
-        report.error = (
-            text if result.get("is_error") or result.get("subtype") != "success" else None
-        )
+        report.error = text if result.get("is_error") or subtype != "success" else None
         report.reply = result.get("structured_output" if self._launch.schema else "result")
         if report.error and (status := result.get("api_error_status")):
             report.provider_error = from_status(status, text)
@@ -117,11 +114,9 @@ class Claude:
 
     def _usage(self, model: str | None, counts: list[int]) -> Usage:
         price = self._launch.role.price
-        tariff = (
-            pricing.flat(price) if price else pricing.listed(model, "anthropic") or pricing.FREE
-        )
+        tariff = pricing.flat(price) if price else pricing.listed(model, "anthropic")
         _, cache_reads, cache_writes, output = counts
-        usd = tariff(
+        usd = (tariff or pricing.FREE)(
             input_tokens=sum(counts[:3]),
             output_tokens=output,
             cache_read_tokens=cache_reads,

@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from handrail.agents.clis.adapter import UNREACHABLE, EventFile, Launch, Report
+from handrail.agents.clis.adapter import UNREACHABLE, CliAdapter, EventFile, Launch, Report
 from handrail.calls import pricing
 from handrail.calls.providers import ProviderError, from_status
 from handrail.live_output import tool_use
@@ -22,14 +22,12 @@ def has_own_sandbox(cli: CodingCli) -> bool:
     return not re.search(r"danger-full-access|--dangerously-bypass-approvals|--yolo", str(cli.args))
 
 
-class Codex:
+class Codex(CliAdapter):
     def __init__(self, launch: Launch) -> None:
-        self._launch = launch
+        super().__init__(launch)
         self._tariff = tariff(launch.role, launch.cli) or pricing.FREE
-        self._events = EventFile(launch.scratch / "events")
         self._thread: str | None = None
         self._rollout: EventFile | None = None
-        self._report = Report()
 
     def arguments(self) -> list[str]:
         launch = self._launch
@@ -48,12 +46,9 @@ class Codex:
             settings["sandbox_workspace_write.exclude_slash_tmp"] = True
         if launch.role.reasoning_effort:
             settings["model_reasoning_effort"] = launch.role.reasoning_effort
-        return argv + [
-            part for key, v in settings.items() for part in ("-c", f"{key}={json.dumps(v)}")
-        ]
-
-    def environment(self) -> dict[str, str]:
-        return {}
+        for key, value in settings.items():
+            argv += ["-c", f"{key}={json.dumps(value)}"]
+        return argv
 
     def read(self) -> Report:
         report = self._report
@@ -83,8 +78,7 @@ class Codex:
         """Read Codex's session log, the only source of usage for a turn that did not complete."""
         if self._rollout is None and self._thread:
             home = Path(os.environ.get("CODEX_HOME") or Path.home() / ".codex")
-            found = next(home.glob(f"sessions/*/*/*/rollout-*{self._thread}.jsonl"), None)
-            if found:
+            if found := next(home.glob(f"sessions/*/*/*/rollout-*{self._thread}.jsonl"), None):
                 self._rollout, self._report.usage = EventFile(found), self._report.usage or Usage()
         for event in self._rollout.read_new() if self._rollout else ():
             match event.get("payload"):
