@@ -8,14 +8,13 @@ import copy
 import json
 import os
 import re
-import resource
 import subprocess
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
+from itertools import accumulate
 from pathlib import Path
 from tempfile import TemporaryFile
-from typing import Any
+from typing import Any, NamedTuple
 
 _OPERATORS: list[tuple[type[ast.AST], ...]] = [
     (ast.Lt, ast.LtE, ast.Gt, ast.GtE),
@@ -59,8 +58,8 @@ def _mentions(report: str, function: str) -> bool:
 
 
 def _children_cpu() -> float:
-    used = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return used.ru_utime + used.ru_stime
+    used = os.times()
+    return used.children_user + used.children_system
 
 
 def _run(check: str, cpu_seconds: int) -> tuple[bool, str]:
@@ -73,8 +72,7 @@ def _run(check: str, cpu_seconds: int) -> tuple[bool, str]:
         return ran.returncode == 0, output.read(1_000_000).decode(errors="replace")
 
 
-@dataclass(frozen=True)
-class Edit:
+class Edit(NamedTuple):
     """Replaces the expression between two byte offsets, so that comments and layout stay."""
 
     function: str
@@ -89,9 +87,7 @@ class Edit:
 
 def _edits(source: bytes) -> list[Edit]:
     """Return every edit to try inside a function, in source order."""
-    starts = [0]
-    for line in source.splitlines(keepends=True):
-        starts.append(starts[-1] + len(line))
+    starts = [0, *accumulate(map(len, source.splitlines(keepends=True)))]
     found: dict[tuple[int, int, str], Edit] = {}
     for function in ast.walk(ast.parse(source)):
         if not isinstance(function, ast.FunctionDef | ast.AsyncFunctionDef):

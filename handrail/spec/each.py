@@ -155,10 +155,8 @@ def _fill(key: str, template: str, match: str, is_file: bool) -> str:
             raise ValueError(f"{problem} (write {{{found[0]}}} for literal braces)")
         value = PurePosixPath(match).stem if name == "stem" else match
         if key == "check":  # a file called `-rf` must not pass for a flag
-            is_flaglike = (
-                is_file and name != "stem" and value.startswith("-") and before[-1:] != "/"
-            )
-            value = f"./{value}" if is_flaglike else value
+            if is_file and name != "stem" and value.startswith("-") and before[-1:] != "/":
+                value = f"./{value}"
             return quoted_after(before, value, template[found.end() :], is_file=is_file)
         is_wild = key == "writes" and is_file and re.search(r"[*?]", value)
         return glob.escape(value) if is_wild else value

@@ -3,19 +3,14 @@
 import json
 import re
 import tomllib
-from collections.abc import Callable
 from datetime import date
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from handrail.errors import InputError
 from handrail.models.base import GLOB_KEYS, QUOTED, SHELL_KEYS
-from handrail.spec.yaml_reader import COMMAND_KEYS, read_yaml
+from handrail.spec.yaml_reader import COMMAND_KEYS, MAX_BYTES, MAX_NESTING, TOO_DEEP, read_yaml
 
-MAX_BYTES = 10_000_000
-MAX_NESTING = 20
-_TOO_DEEP = f"it is nested more than {MAX_NESTING} deep"
 _JSON_TOKEN = re.compile(r"""("(?:[^"\\]++|\\.)*+")(\s*:)?|[{}]""")
 _JSON_MISTAKES = {
     r"//|/\*|#": "JSON has no comments; remove this one, or write the spec in TOML or YAML",
@@ -31,14 +26,13 @@ _ESCAPED = dict(zip("\0\a\b\f\v", "0abfv", strict=True))
 
 def read(path: Path) -> dict[str, Any]:
     """Return the table in a spec file. Raise `InputError` with the file's name and the cause."""
-    parse = _PARSERS.get(path.suffix.lower())
-    if parse is None:
+    if (parse := _PARSERS.get(path.suffix.lower())) is None:
         raise InputError(f"{path}: a spec's name must end in one of {', '.join(_PARSERS)}")
     text = read_text_file(path, "a spec", MAX_BYTES)
     try:
         data = _checked(parse(text)) if text.strip() else None
     except RecursionError:
-        raise InputError(f"{path}: {_TOO_DEEP}") from None
+        raise InputError(f"{path}: {TOO_DEEP}") from None
     except ValueError as error:
         raise InputError(f"{path}: {_with_cause(str(error), text, path)}") from None
     if not isinstance(data, dict):
@@ -49,11 +43,8 @@ def read(path: Path) -> dict[str, Any]:
 
 def _with_cause(message: str, text: str, path: Path) -> str:
     """Add a line number to a parser's error, or its likely cause if the text was pasted."""
-    if (
-        "line " not in message
-        and (key := re.match(r"(\w+): ", message))
-        and (number := line_of(key[1], path))
-    ):
+    key = re.match(r"(\w+): ", message)
+    if key and "line " not in message and (number := line_of(key[1], path)):
         return f"{message} (at line {number})"
     if fence := _FENCE.search(text):
         number = text.count("\n", 0, fence.start()) + 1
@@ -68,17 +59,14 @@ def _with_cause(message: str, text: str, path: Path) -> str:
 def read_text_file(path: Path, what: str, limit: int) -> str:
     """Return a UTF-8 file's text. `what` names the kind of file in any `InputError`."""
     try:
-        if (size := path.stat().st_size) > limit:
-            raise InputError(
-                f"{path}: it has {size:,} bytes, and {what} may have at most {limit:,}"
-            )
-        return path.read_text(encoding="utf-8-sig")
+        if (size := path.stat().st_size) <= limit:
+            return path.read_text(encoding="utf-8-sig")
+        problem = f"it has {size:,} bytes, and {what} may have at most {limit:,}"
     except OSError as error:
-        raise InputError(f"{path}: {error.strerror}") from None
+        problem = str(error.strerror)
     except UnicodeDecodeError as error:
-        raise InputError(
-            f"{path}: not UTF-8 text (at byte {error.start}); save it as UTF-8"
-        ) from None
+        problem = f"not UTF-8 text (at byte {error.start}); save it as UTF-8"
+    raise InputError(f"{path}: {problem}")
 
 
 def line_of(key: str, path: Path) -> int | None:
@@ -101,7 +89,7 @@ class _FloatAsWritten(float):
 
 def _parse_toml(text: str) -> Any:
     if re.search(r"""(\.[\w"' -]{1,40}){1000}""", text):  # tomllib is quadratic in a key's dots
-        raise ValueError(_TOO_DEEP)
+        raise ValueError(TOO_DEEP)
     try:
         return tomllib.loads(text, parse_float=_FloatAsWritten)
     except tomllib.TOMLDecodeError as error:
@@ -157,7 +145,7 @@ def _checked(data: Any) -> Any:
 
     def check(value: Any, key: str, depth: int) -> Any:
         if depth > MAX_NESTING:
-            raise ValueError(_TOO_DEEP)
+            raise ValueError(TOO_DEEP)
         if isinstance(value, dict):
             for name in GLOB_KEYS:
                 if isinstance(text := value.get(name), str) and _looks_like_a_list(text):
@@ -188,10 +176,4 @@ def _looks_like_a_list(text: str) -> bool:
     return ", " in text or "\n" in text.strip()
 
 
-_parse_yaml = partial(read_yaml, max_bytes=MAX_BYTES, max_nesting=MAX_NESTING)
-_PARSERS: dict[str, Callable[[str], Any]] = {
-    ".json": _parse_json,
-    ".toml": _parse_toml,
-    ".yaml": _parse_yaml,
-    ".yml": _parse_yaml,
-}
+_PARSERS = {".json": _parse_json, ".toml": _parse_toml, ".yaml": read_yaml, ".yml": read_yaml}

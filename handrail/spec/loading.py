@@ -84,13 +84,11 @@ def load_spec(
         >>> spec.team.run(spec.goal).tasks["writer"].output
         'Owls'
     """
-    file, spec = Path(path).absolute(), _parse(Path(path))
+    folder, spec = Path(path).absolute().parent, _parse(Path(path))
     with _errors_in(Path(path)):
         resolved = {
-            "roles": complete_roles(spec, file.parent, agent),
-            "tasks": expand_tasks(
-                spec.tasks, file.parent, Location(spec.workspace, file.parent).repo
-            ),
+            "roles": complete_roles(spec, folder, agent),
+            "tasks": expand_tasks(spec.tasks, folder, Location(spec.workspace, folder).repo),
             "objective": spec.objective if objective is None else objective,
         }
         full_spec = spec.model_copy(update=resolved)
@@ -104,7 +102,7 @@ def load_spec(
                 )
         dumped = full_spec.model_dump(mode="json", exclude_unset=True, exclude={"agents", "lanes"})
         given = {"agent": agent, "objective": objective}
-        built = _build({"path": str(file), "given": given, "spec": dumped})
+        built = _build({"path": str(Path(path).absolute()), "given": given, "spec": dumped})
     return replace(built, unused=list(_unused(spec, agent)))
 
 

@@ -52,10 +52,9 @@ def complete_roles(spec: SpecFile, folder: Path, agent: str | None) -> list[Role
 
 
 def _skill_in(profile: Json) -> SkillSpec | None:
-    keys = {
-        key: profile[key] for key in ("required_skill", "worker_skill_source") if key in profile
-    }
-    return SkillSpec.model_validate(keys) if keys else None
+    keys = ("required_skill", "worker_skill_source")
+    given = {key: profile[key] for key in keys if key in profile}
+    return SkillSpec.model_validate(given) if given else None
 
 
 def unused_key_notes(roles: list[RoleSpec]) -> Iterator[str]:

@@ -15,6 +15,9 @@ from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from handrail.models.base import QUOTED, SHELL_KEYS, TEXT_KEYS
 from handrail.spec.schema import HINT_KEYS
 
+MAX_BYTES = 10_000_000
+MAX_NESTING = 20
+TOO_DEEP = f"it is nested more than {MAX_NESTING} deep"
 COMMAND_KEYS = {*SHELL_KEYS, "command", "wrapper", "cli_args"}
 _NEVER_LISTS = {*TEXT_KEYS, "text", *SHELL_KEYS}
 _PROSE_KEYS = {*TEXT_KEYS, "text", *HINT_KEYS, "constraints"}
@@ -47,10 +50,10 @@ class _Node(NamedTuple):
     items: tuple["_Node", ...] = ()
 
 
-def read_yaml(text: str, max_bytes: int, max_nesting: int) -> Any:
+def read_yaml(text: str) -> Any:
     """Return the document as plain data. Raise `ValueError` with the line and how to fix it."""
     try:
-        return _Reader(text, max_bytes, max_nesting).document()
+        return _Reader(text).document()
     except MarkedYAMLError as error:
         problem = ", ".join(filter(None, [error.context, error.problem]))
         lines = [*text.split("\n"), ""]
@@ -74,8 +77,8 @@ def _error(mark: Any, problem: str) -> ValueError:
 
 
 class _Reader:
-    def __init__(self, text: str, max_bytes: int, max_nesting: int) -> None:
-        self._text, self._max_bytes, self._max_nesting = text, max_bytes, max_nesting
+    def __init__(self, text: str) -> None:
+        self._text = text
         self._events: Iterator[Any] = YAML(typ="safe", pure=True).parse(text)
         self._anchors: dict[str, _Node | None] = {}
         self._unused: dict[int, Any] = {}
@@ -100,7 +103,8 @@ class _Reader:
     def _node(self, event: Any, depth: int) -> _Node:
         if isinstance(event, events.AliasEvent):
             return self._aliased(event, depth)
-        self._require_shallow(depth)
+        if depth > MAX_NESTING:
+            raise ValueError(TOO_DEEP)
         if event.tag is not None:
             problem = f"YAML drops a word that starts with ! as a tag; {_QUOTE_IT}"
             raise _error(event.start_mark, problem)
@@ -132,18 +136,14 @@ class _Reader:
             problem = f"YAML takes *{event.anchor} for an alias, which has no anchor; {_QUOTE_IT}"
             raise _error(event.start_mark, problem)
         node = self._anchors[event.anchor]
-        self._require_shallow(depth + node.height if node else self._max_nesting + 1)
-        assert node is not None, "an alias within its own anchor is too deep"
+        if node is None or depth + node.height > MAX_NESTING:  # None is inside its own anchor
+            raise ValueError(TOO_DEEP)
         self._aliased_bytes += node.size
-        if len(self._text) + self._aliased_bytes > self._max_bytes:
-            problem = f"with its aliases written out, it has more than {self._max_bytes:,} bytes"
+        if len(self._text) + self._aliased_bytes > MAX_BYTES:
+            problem = f"with its aliases written out, it has more than {MAX_BYTES:,} bytes"
             raise _error(event.start_mark, problem)
         self._unused.pop(id(node.event), None)
         return node
-
-    def _require_shallow(self, depth: int) -> None:
-        if depth > self._max_nesting:
-            raise ValueError(f"it is nested more than {self._max_nesting} deep")
 
     def _table(self, items: tuple[_Node, ...], start: Any) -> dict[str, Any]:
         table: dict[str, Any] = {}
@@ -151,9 +151,8 @@ class _Reader:
         for key, node in zip(items[::2], items[1::2], strict=True):
             mark = key.event.start_mark
             # As in `writes: {path}`, or after the comma in `{brief: Fix a, then b}`.
-            has_no_colon = node.value is None and not _COLON.match(
-                self._text, key.event.end_mark.index
-            )
+            end = key.event.end_mark.index
+            has_no_colon = node.value is None and not _COLON.match(self._text, end)
             if not isinstance(key.event, events.ScalarEvent) or (start.flow_style and has_no_colon):
                 raise _error(mark, "in YAML, text with a comma or a brace needs quotes here")
             if (name := key.event.value) in table:
@@ -194,15 +193,11 @@ class _Reader:
             raise _error(mark, f"YAML takes {null.value} for no value; {_QUOTE_IT}")
         if null.value or null.anchor:
             return
-        if key in _PROSE_KEYS and (
-            comment := re.match(r"[^#\n]*(#\S+)", self._line_from(mark.index))
-        ):
+        line = self._text[mark.index : mark.index + 200].partition("\n")[0]
+        if key in _PROSE_KEYS and (comment := re.match(r"[^#]*(#\S+)", line)):
             raise _error(mark, f"YAML takes {comment[1]!r} for a comment; {_QUOTE_IT}")
         if key not in _MAY_BE_BLANK:
             raise _error(mark, f"{key} has nothing after it; give it a value, or remove the line")
-
-    def _line_from(self, index: int) -> str:
-        return self._text[index : index + 200].partition("\n")[0]
 
     def _cut_at_comment(self, key: str, event: Any) -> str | None:
         """Return a message if unquoted text was cut at a ` #` that does not look like a comment."""

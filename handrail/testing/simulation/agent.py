@@ -41,7 +41,6 @@ class SharedNotes(TypedDict):
 @dataclass(frozen=True)
 class RandomAgent:
     rng: Random
-    pool: SimulatedPool
     monitor: Monitor
     database: CrashingSqlite
     behaviours: Sequence[str]
@@ -49,6 +48,7 @@ class RandomAgent:
     call_cost: Usage
     outputs: Sequence[Any]
     shared: type | None
+    pool: SimulatedPool
 
     def __call__(self, turn: Turn, cancel_scope: CancelScope) -> Return:
         is_bad = self.rng.random() < self.bad_turn_rate

@@ -8,7 +8,6 @@ from collections.abc import Callable, Container, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from itertools import count
 from pathlib import Path
 from random import Random
@@ -99,7 +98,16 @@ class SimulatedPool(Pool):
 
     def start(self, lease_id: str, work: Callable[[], RunEvent | None]) -> None:
         job = self.jobs[lease_id] = Future()
-        spawn(partial(self._run_job, lease_id, work, job))
+
+        def run_job() -> None:
+            try:
+                job.set_result(work())
+            except BaseException as error:
+                job.set_exception(error)
+            self._done.append(lease_id)
+            self._driver_wakeup.release()
+
+        spawn(run_job)
         self._driver_wakeup.acquire()
 
     def next_finished(self, seconds: float) -> str | None:
@@ -142,16 +150,6 @@ class SimulatedPool(Pool):
         self._waiting.append(wakeup := threading.Semaphore(0))
         self._yield(wakeup)
 
-    def _run_job(
-        self, lease_id: str, work: Callable[[], RunEvent | None], job: Future[RunEvent | None]
-    ) -> None:
-        try:
-            job.set_result(work())
-        except BaseException as error:
-            job.set_exception(error)
-        self._done.append(lease_id)
-        self._driver_wakeup.release()
-
     def _yield(self, wakeup: threading.Semaphore) -> None:
         self._driver_wakeup.release()
         wakeup.acquire()
@@ -189,7 +187,9 @@ class Commit(NamedTuple):
 
 
 class FakeRepository:
-    branch, start = "handrail/simulated", "start"
+    """Stands in for both a workspace's `Repository` and its `Trees`."""
+
+    branch, start, gitdir = "handrail/simulated", "start", Path("trees")
 
     def __init__(self, database: CrashingSqlite) -> None:
         self.tip = self.start
@@ -220,35 +220,25 @@ class FakeRepository:
         if self.tip not in commits:
             raise WorkspaceError(f"the branch is at {self.tip}, and not at {commits[0]}")
 
-    def advance(self, source: Path, commit: str) -> None:
-        self._move(commit)
-
     def rewind(self, head: str, to: str) -> None:
         self.require_at(head, to)
-        self._move(to)
+        self.advance(self.gitdir, to)
 
-    def _move(self, commit: str) -> None:
+    def advance(self, source: Path, commit: str) -> None:
         self._database.count_write()
         self.tip = commit
         self._database.count_write()
 
-
-class FakeTrees:
-    gitdir = Path("trees")
-
-    def __init__(self, repository: FakeRepository) -> None:
-        self._repository = repository
-
     def tree(self, commit: str, change: Change | None) -> str | None:
-        files, edits = self._repository.files(commit), json.loads(change.patch) if change else {}
+        files, edits = self.files(commit), json.loads(change.patch) if change else {}
         if any(files.get(path) != old for path, (old, _) in edits.items()):
             return None
         new_files = {path: new for path, (_, new) in edits.items()}
         return json.dumps(files | new_files) if edits else commit
 
     def commit(self, tree: str, parent: str, message: str, author: str) -> str:
-        name = f"commit-{next(self._repository.numbers)}"
-        self._repository.commits[name] = Commit(tree, parent, message)
+        name = f"commit-{next(self.numbers)}"
+        self.commits[name] = Commit(tree, parent, message)
         return name
 
 
@@ -299,9 +289,9 @@ class FakeShell:
 
 class FakeWorkspace:
     def __init__(self, settings: Workspace, shell: FakeShell) -> None:
-        self.settings, self.shell, self.repository = settings, shell, shell.repository
+        self.settings, self.shell = settings, shell
+        self.repository = self.trees = shell.repository
         self.for_agents = self.for_checks = self
-        self.trees = FakeTrees(self.repository)
 
     @contextmanager
     def at(self, commit: str, change: Change | None = None) -> Iterator[FakeClone]:

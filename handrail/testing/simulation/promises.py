@@ -129,11 +129,9 @@ def _check_assignment(facts: Facts, seen: ObservedTurn) -> Violations:
         peers = facts.roster.roles[last.role].transfers_to
         hints = facts.roster.roles[last.role].hints
         is_ready = not hints or not {*hints}.isdisjoint(getattr(last.returned, "signals", ()))
-        if last.role not in limits.roles_with_shares or (
-            task and task.role
-        ):  # else it may be reassigned
-            allowed = []
-        allowed = [*allowed, last.role, *(peer for peer in peers if peer == asked and is_ready)]
+        kept = [last.role, *(peer for peer in peers if peer == asked and is_ready)]
+        may_be_reassigned = last.role in limits.roles_with_shares and not (task and task.role)
+        allowed = [*allowed, *kept] if may_be_reassigned else kept
     if seen.role not in allowed:
         yield "P4", f"{seen.role} got {task_id} with no transfer to it"
     if task and not facts.accepted.issuperset(task.after):
@@ -231,9 +229,8 @@ def check_acceptance(facts: Facts, view: StateView, task_id: str) -> Violations:
             yield "P7", f"{task_id} was accepted with no work"
         return
     reviewers = roster.reviewers if terms.reviewers is None else terms.reviewers
-    gates = [
-        gate for role in (work.role, *reviewers) for gate in roster.role_for(role, task_id).gates
-    ]
+    roles = [roster.role_for(name, task_id) for name in (work.role, *reviewers)]
+    gates = [gate for role in roles for gate in role.gates]
     for approver in (*reviewers, *gates, *[PERSON] * terms.approval):
         if approver not in work.approvals:
             yield "P7", f"{task_id} was accepted without {getattr(approver, '__name__', approver)}"

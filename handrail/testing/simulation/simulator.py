@@ -35,15 +35,8 @@ from handrail.runtime.session import Session
 from handrail.secrets import Secrets
 from handrail.state import Roster, StateView
 from handrail.store import Store, StoreRef
+from handrail.testing.simulation import fakes
 from handrail.testing.simulation.agent import BEHAVIOURS, RandomAgent, SharedNotes
-from handrail.testing.simulation.fakes import (
-    CrashingSqlite,
-    CrashingStore,
-    FakeRepository,
-    FakeShell,
-    FakeWorkspace,
-    SimulatedPool,
-)
 from handrail.testing.simulation.monitor import BrokenPromise, Monitor
 from handrail.testing.simulation.promises import PERSON, Facts
 from handrail.threads import CancelScope
@@ -150,23 +143,26 @@ class Simulation:
         self._team = team = team or _random_team(rng)
         self._goal = goal or _random_goal(rng, team)
         team.roster.check_goal(self._goal)
-        self._outputs, self._simulated = outputs, simulated
-        self._database = CrashingSqlite(crash_at)
-        self._facts = Facts(self._goal, team.roster, team.workspace, FakeRepository(self._database))
+        self._simulated = simulated
+        self._database = fakes.CrashingSqlite(crash_at)
+        repository = fakes.FakeRepository(self._database)
+        self._facts = Facts(self._goal, team.roster, team.workspace, repository)
         self._monitor = monitor = Monitor(self._facts)
         roles = [
             role.model_copy(update={"gates": [*map(monitor.wrap_gate, role.gates)]})
             for role in team.roles
         ]
         self._roster = Roster(roles, team.limits, team.shared, team.roster.orchestration)
-        self._store = CrashingStore(self._database, monitor.recorded)
-        self._bad_turn_rate = rng.choice([0.1, 0.4, 0.7])
-        self._behaviours = [*BEHAVIOURS, *[rng.choice([*BEHAVIOURS, "lying"])] * len(BEHAVIOURS)]
+        self._store = fakes.CrashingStore(self._database, monitor.recorded)
+        bad_turn_rate = rng.choice([0.1, 0.4, 0.7])
+        behaviours = [*BEHAVIOURS, *[rng.choice([*BEHAVIOURS, "lying"])] * len(BEHAVIOURS)]
         # Budgets run out early, late or never.
         calls = rng.choice([2, 6, 30]) * max(len(self._goal.tasks), 3)
         limits = team.limits
         usd = limits.max_usd or (limits.max_task_usd or 1) * 4
-        self._call_cost = Usage(tokens=(limits.max_tokens or 9_000) // calls, usd=usd / calls)
+        call_cost = Usage(tokens=(limits.max_tokens or 9_000) // calls, usd=usd / calls)
+        settings = (behaviours, bad_turn_rate, call_cost, outputs, team.shared)
+        self._agent_in = partial(RandomAgent, rng, monitor, self._database, *settings)
         self._answers: dict[str, str] = {}
 
     def run_to_end(self) -> int:
@@ -204,7 +200,7 @@ class Simulation:
 
     def _session(self, options: ResumeOptions) -> Result | None:
         """Start or resume the run, and return its result, or None if it was killed."""
-        pool, monitor = SimulatedPool(self._rng, self._monitor.idle), self._monitor
+        pool, monitor = fakes.SimulatedPool(self._rng, self._monitor.idle), self._monitor
         build_context = partial(self._context, pool)
         roster, store, location = self._roster, self._store, Location()
 
@@ -241,25 +237,14 @@ class Simulation:
         monitor.after_session(result, pool.now())
         return result
 
-    def _context(self, pool: SimulatedPool, limits: Limits, scope: CancelScope) -> RunContext:
-        monitor, settings = self._monitor, self._team.workspace
-        agent = RandomAgent(
-            self._rng,
-            pool,
-            monitor,
-            self._database,
-            self._behaviours,
-            self._bad_turn_rate,
-            self._call_cost,
-            self._outputs,
-            self._team.shared,
-        )
+    def _context(self, pool: fakes.SimulatedPool, limits: Limits, scope: CancelScope) -> RunContext:
+        agent, settings = self._agent_in(pool), self._team.workspace
 
         def run_check(command: str) -> None:
-            monitor.check_ran(command)
+            self._monitor.check_ran(command)
             agent.spend_time(scope, self._rng.randint(1, 2))
 
-        shell = FakeShell(self._facts.repository, run_check)
+        shell = fakes.FakeShell(self._facts.repository, run_check)
         return RunContext(
             run_id=_RUN_ID,
             db=None,
@@ -268,7 +253,7 @@ class Simulation:
             budget=Budget(self._store.journal(_RUN_ID), limits),
             folder=Path(),
             shell=cast(Any, shell),
-            workspace=cast(Any, settings and FakeWorkspace(settings, shell)),
+            workspace=cast(Any, settings and fakes.FakeWorkspace(settings, shell)),
             secrets=Secrets(),
             notices=[],
         )
