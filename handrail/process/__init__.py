@@ -3,8 +3,7 @@
 from handrail.process.confinement import IsUserFile, ProcessTracker, WriteGuard
 from handrail.process.launcher import MAX_PRINTED_BYTES, CommandResult, Launcher, Watch, environment
 from handrail.process.sandbox import Sandbox
-from handrail.process.trees import end_marked
-from handrail.process.watchdog import marked, new_mark
+from handrail.process.trees import end_marked, marked, new_mark
 
 __all__ = [
     "MAX_PRINTED_BYTES",

@@ -15,8 +15,7 @@ from typing import Any, Self
 
 from handrail.patches import stdlib
 from handrail.process.sandbox import Sandbox, temp_settings
-from handrail.process.trees import MARKS, end_marked
-from handrail.process.watchdog import marked, new_mark
+from handrail.process.trees import MARKS, end_marked, marked, new_mark
 
 IsUserFile = Callable[[Path], bool]
 """Returns whether a file belongs to the user, so that an agent may not write to it."""

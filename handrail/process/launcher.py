@@ -19,8 +19,7 @@ import psutil
 
 from handrail.live_output import Show, text_decoder
 from handrail.process.sandbox import Sandbox, advice_on, temp_settings
-from handrail.process.trees import end_marked
-from handrail.process.watchdog import marked, new_mark
+from handrail.process.trees import end_marked, marked, new_mark
 from handrail.secrets import Secrets
 from handrail.threads import CancelScope, OutOfTime, Stopped, spawn
 
@@ -44,8 +43,6 @@ _GIT_LOCATIONS = {
 
 @dataclass(frozen=True)
 class CommandResult:
-    """The result of a command."""
-
     exit_code: int | None
     """None if the command ran out of time or was cancelled."""
     stdout: str
@@ -108,12 +105,14 @@ class Launcher:
         cancel_scope.check()
         own_mark, older = new_mark(), psutil.pids()
         with (
-            self._temp_folder() as temp,
+            ExitStack() as cleanup,
             TemporaryFile() as input_file,
             watch.stdout.open("w+b") if watch else TemporaryFile() as out,
             TemporaryFile() as err,
             ExitStack() as pipes,
         ):
+            if temp := self.sandbox.new_temp() if self.sandbox else None:
+                cleanup.callback(shutil.rmtree, temp, ignore_errors=True)
 
             def has_flooded() -> bool:
                 printed = sum(os.fstat(each.fileno()).st_size for each in (out, err))
@@ -171,17 +170,6 @@ class Launcher:
                 self.on_denied(advice)
                 stderr += f"\n[{advice}]"
             return CommandResult(exit_code, stdout, stderr, is_cut, flooded, was_interrupted)
-
-    @contextmanager
-    def _temp_folder(self) -> Iterator[Path | None]:
-        if self.sandbox is None:
-            yield None
-            return
-        folder = self.sandbox.new_temp()
-        try:
-            yield folder
-        finally:
-            shutil.rmtree(folder, ignore_errors=True)
 
     def _variables(self, cwd: Path, temp: Path | None) -> dict[str, str]:
         first = [str(cwd / root) for root in self.import_roots]

@@ -82,10 +82,9 @@ def why_unavailable() -> str | None:
     if sys.platform == "darwin":
         # Seatbelt cannot start within another sandbox.
         probe = [_SEATBELT, "-p", "(version 1)(allow default)", "/usr/bin/true"]
-        works = (
-            shutil.which(_SEATBELT) and not subprocess.run(probe, capture_output=True).returncode
-        )
-        return None if works else f"{_SEATBELT} does not work here"
+        if shutil.which(_SEATBELT) and not subprocess.run(probe, capture_output=True).returncode:
+            return None
+        return f"{_SEATBELT} does not work here"
     with suppress(OSError):  # a container may forbid this system call
         if landlockpy.abi_version() >= _OLDEST_LANDLOCK:
             return None
@@ -189,10 +188,8 @@ def temp_settings(folder: Path) -> dict[str, str]:
 def seatbelt(paths: Sequence[Path]) -> list[str]:
     """Return the command prefix for macOS. Paths are parameters, so none can alter the profile."""
     allowed = "".join(f'(subpath (param "P{index}"))' for index in range(len(paths)))
-    terminals = '(regex #"^/dev/(fd/|ttys)[0-9]+$")'
-    profile = (
-        f"(version 1)(allow default)(deny file-write*)(allow file-write* {allowed}{terminals})"
-    )
+    allowed += '(regex #"^/dev/(fd/|ttys)[0-9]+$")'  # terminals
+    profile = f"(version 1)(allow default)(deny file-write*)(allow file-write* {allowed})"
     return [_SEATBELT, "-p", profile, *(f"-DP{n}={path}" for n, path in enumerate(paths)), "--"]
 
 
