@@ -183,9 +183,8 @@ def _has_secret_name(name: str, value: str) -> bool:
     # `MAX_TOKEN` is a number, and `CACHE_KEY` a label.
     if re.fullmatch(r"[\d.,_]+", value) and len(value) < _LONG:
         return False
-    return bool(_CERTAINLY_SECRET.search(words)) or bool(
-        _LIKELY_SECRET.search(words) and len(value) >= _LONG
-    )
+    is_long = len(value) >= _LONG
+    return bool(_CERTAINLY_SECRET.search(words) or (is_long and _LIKELY_SECRET.search(words)))
 
 
 def _is_path(value: str) -> bool:

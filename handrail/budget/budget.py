@@ -36,9 +36,8 @@ class Want:
     """Whether the call will finish and settle even while its turn waits for other budget."""
 
     def usage(self, units: int) -> Usage:
-        return self.fixed + Usage(
-            tokens=int(units * self.tokens_per_unit), usd=units * self.usd_per_unit
-        )
+        tokens, usd = int(units * self.tokens_per_unit), units * self.usd_per_unit
+        return self.fixed + Usage(tokens=tokens, usd=usd)
 
 
 LATE_NOTE = "after its turn had been given up"
@@ -350,11 +349,9 @@ class Account:
         if not any(here) and all(each.is_stuck for each in self._outermost.held_elsewhere):
             return False
         own = {each: each._held_while_waiting() for each in self.levels}
-        now, at_best = (
-            self._fit(want, held, all_processes=True),
-            self._fit(want, own, all_processes=False),
-        )
-        return now[0].units < at_best[0].units
+        now, _ = self._fit(want, held, all_processes=True)
+        at_best, _ = self._fit(want, own, all_processes=False)
+        return now.units < at_best.units
 
     def _will_refund(self, *, is_waiting: bool) -> bool:
         return not (is_waiting or self._waiting) or any(hold.settles_itself for hold in self._holds)

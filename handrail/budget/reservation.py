@@ -45,12 +45,8 @@ class Reservation:
         reserved = self.granted.usage
         if self._is_settled:
             raise RuntimeError("this reservation is closed: settle it once, inside its `with`")
-        self.close(
-            Usage(
-                tokens=reserved.tokens if tokens is None else tokens,
-                usd=reserved.usd if usd is None else usd,
-            )
-        )
+        tokens = reserved.tokens if tokens is None else tokens
+        self.close(Usage(tokens=tokens, usd=reserved.usd if usd is None else usd))
 
     def take(self) -> Self:
         """Reserve, and wait for other turns' refunds if they could make room."""

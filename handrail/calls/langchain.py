@@ -1,8 +1,6 @@
 """Meter the requests of LangChain's chat models: reserve, send, settle, and retry if needed."""
 
-import asyncio
 from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
@@ -12,10 +10,11 @@ from langchain_core.messages import BaseMessage, BaseMessageChunk
 from handrail.calls.meter import Call, Meter, TurnFailed, current_meter
 from handrail.models import Usage
 from handrail.patches.langchain import Request, hook_requests
-from handrail.threads import spawn
+from handrail.threads import in_thread, setting
 
 _END = object()
 _enclosing: ContextVar[Call | None] = ContextVar("handrail_call", default=None)
+"""Set only while a model runs, because between chunks the caller may make other calls."""
 
 
 def install() -> None:
@@ -32,7 +31,7 @@ def _send_metered(meter: Meter, request: Request) -> Any:
         if type(request.model) is enclosing.model_type:  # one request that passes two methods
             return request.send(request.model, request.settings)
         enclosing.mark_as_wrapper()
-    call = Call(meter, request.model, request.messages(), request.settings)
+    call = Call(meter, request)
     loops = {"generate": _generate, "agenerate": _agenerate, "stream": _stream, "astream": _astream}
     return loops[request.kind](call, request)
 
@@ -41,7 +40,7 @@ def _generate(call: Call, request: Request) -> Any:
     while True:
         reservation = call.reservation().take()
         try:
-            with _inside(call):
+            with setting(_enclosing, call):
                 result = request.send(*call.prepared())
         except Exception as error:
             call.meter.account.pause(call.failed(error))
@@ -56,10 +55,10 @@ async def _agenerate(call: Call, request: Request) -> Any:
     while True:
         reservation = await call.reservation().atake()
         try:
-            with _inside(call):
+            with setting(_enclosing, call):
                 result = await request.send(*call.prepared())
         except Exception as error:
-            await _pause(call.meter, call.failed(error))
+            await in_thread(partial(call.meter.account.pause, call.failed(error)))
         else:
             if call.succeeded(result.generations[0].message):
                 return result
@@ -74,7 +73,7 @@ def _stream(call: Call, request: Request) -> Iterator[Any]:
         try:
             stream = request.send(*call.prepared())
             while True:
-                with _inside(call):
+                with setting(_enclosing, call):
                     chunk = next(stream, _END)
                 if not reply.add(chunk):
                     return
@@ -91,13 +90,14 @@ async def _astream(call: Call, request: Request) -> AsyncIterator[Any]:
         try:
             stream = request.send(*call.prepared())
             while True:
-                with _inside(call):
+                with setting(_enclosing, call):
                     chunk = await anext(stream, _END)
                 if not reply.add(chunk):
                     return
                 yield chunk
         except Exception as error:
-            await _pause(call.meter, call.failed(error, can_retry=not reply.chunks))
+            seconds = call.failed(error, can_retry=not reply.chunks)
+            await in_thread(partial(call.meter.account.pause, seconds))
         finally:
             reservation.close()
 
@@ -125,17 +125,3 @@ class _Reply:
             # If the budget still has no room, this ends the turn as out of budget, not as failed.
             self._call.reservation().take().close(Usage())
             self._call.meter.fail(TurnFailed("the budget cut a streamed reply short"))
-
-
-@contextmanager
-def _inside(call: Call) -> Iterator[None]:
-    """Mark the time in which the model runs. Between chunks, the caller may make other calls."""
-    token = _enclosing.set(call)
-    try:
-        yield
-    finally:
-        _enclosing.reset(token)
-
-
-async def _pause(meter: Meter, seconds: float) -> None:
-    await asyncio.wrap_future(spawn(partial(meter.account.pause, seconds)))

@@ -1,7 +1,6 @@
 """A turn's meter, and the steps of one metered model call."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from itertools import count
 from typing import Any, NoReturn
@@ -13,9 +12,10 @@ from langchain_core.messages import AIMessage, BaseMessage
 from handrail import live_output
 from handrail.budget import Account, Reservation, Want, is_reserved
 from handrail.calls import pricing, providers
-from handrail.calls.pricing import InputBounds
 from handrail.calls.providers import ProviderError, diagnose
 from handrail.models import Role, Usage
+from handrail.patches.langchain import Request
+from handrail.threads import setting
 
 DEFAULT_OUTPUT_TOKENS = 4_096
 _MIN_OUTPUT_TOKENS = 16  # OpenAI's Responses API refuses a lower limit
@@ -38,14 +38,9 @@ def current_meter() -> "Meter | None":
     return None if is_reserved.get() else _current.get()
 
 
-@contextmanager
-def handling_cut_off() -> Iterator[None]:
+def handling_cut_off() -> AbstractContextManager[None]:
     """Declare that the caller handles a reply that was cut off, so the turn need not fail."""
-    token = _caller_handles_cut_off.set(True)
-    try:
-        yield
-    finally:
-        _caller_handles_cut_off.reset(token)
+    return setting(_caller_handles_cut_off, True)
 
 
 class Meter:
@@ -53,7 +48,8 @@ class Meter:
 
     def __init__(self, account: Account, role: Role) -> None:
         self.account, self.role = account, role
-        self.bounds = InputBounds()
+        self.counted: dict[bytes, int] = {}
+        """The input tokens that the provider counted for each request, by its digest."""
         self.calls = count(1)
         self.failure: Exception | None = None
         """The error that fails the turn, even if the agent catches it."""
@@ -77,14 +73,9 @@ class Meter:
 class Call:
     """One model call. Each try takes a new `reservation()`, and ends in `succeeded` or `failed`."""
 
-    def __init__(
-        self,
-        meter: Meter,
-        model: BaseChatModel,
-        messages: Sequence[BaseMessage],
-        settings: dict[str, Any],
-    ) -> None:
-        role = meter.role
+    def __init__(self, meter: Meter, request: Request) -> None:
+        role, model, settings = meter.role, request.model, request.settings
+        self._messages = request.messages()
         if role.max_model_calls and next(meter.calls) > role.max_model_calls:
             message = f"it used its {role.max_model_calls} model calls without finishing"
             meter.fail(TurnFailed(f"{message}; raise the role's max_model_calls to allow more"))
@@ -94,8 +85,9 @@ class Call:
             meter.account.stop_run(pricing.NO_PRICE.format(role=role.id))
         self.meter, self._tariff = meter, tariff or pricing.FREE
         self._model, self._settings = providers.without_retries(model), settings
-        self._request = (str(id(model)), messages, settings)
-        self._bound = meter.bounds.bound(*self._request)
+        self._bound, self._digest = pricing.input_bound(
+            str(id(model)), self._messages, settings, meter.counted
+        )
         limits = [role.max_output_tokens, providers.user_output_limit(model, settings)]
         self._is_limited = any(limits) or (tokens, usd) != (None, None)
         # An agent that set no output limit would take a cut-off reply for a whole one.
@@ -171,22 +163,20 @@ class Call:
     def failed(self, error: Exception, *, can_retry: bool = True) -> float:
         """Settle the try. Return the seconds to wait before a retry, or else raise `error`."""
         provider_error = diagnose(error)
-        self._reservation.close(
-            None if provider_error.may_be_billed else Usage(), provider_error.cause
-        )
+        usage = None if provider_error.may_be_billed else Usage()
+        self._reservation.close(usage, provider_error.cause)
         if provider_error.remedy == "none" or not can_retry:
             raise error
         self._failures += 1
         return self.meter.back_off(provider_error, self._failures)
 
     def _record_input(self, tokens: int) -> None:
-        _, messages, _ = self._request
-        text = sum(len(" ".join(message.text.split())) for message in messages)
+        text = sum(len(" ".join(message.text.split())) for message in self._messages)
         is_truncated = text > max(_LARGE_INPUT, tokens * _MAX_BYTES_PER_TOKEN)
         if is_truncated and self.meter.role.lane == "reviewer":
             problem = f"the model read only {tokens:,} tokens of {text:,} characters"
             self.meter.fail(ContextOverflowError(problem))
-        self.meter.bounds.learn(*self._request, tokens)
+        self.meter.counted[self._digest] = tokens
 
 
 def was_cut_off(reply: BaseMessage | None) -> bool:

@@ -1,7 +1,7 @@
 """Estimate what a model call may cost: an upper bound on its input tokens, and their price."""
 
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache
 from hashlib import blake2b
@@ -21,43 +21,27 @@ _TOKENS_FOR_TOOLS = 768
 _SENT_SETTINGS = ("tools", "functions", "response_format", "output_config", "system", "text")
 
 
-class InputBounds:
-    """Gives an upper bound on the input tokens of a request.
+def input_bound(
+    model: str, messages: Sequence[BaseMessage], settings: dict[str, Any], counted: dict[bytes, int]
+) -> tuple[int, bytes]:
+    """Return an upper bound on the input tokens of a request, and the request's digest.
 
     One token for each byte is a safe but loose bound. Each request of a tool loop begins with the
-    whole request before it, so for that part the provider's own count is used.
+    whole request before it, so for that part the provider's own count is used. `counted` has those
+    counts, by digest.
     """
-
-    def __init__(self) -> None:
-        self._counted: dict[bytes, int] = {}
-
-    def bound(self, model: str, messages: Sequence[BaseMessage], settings: dict[str, Any]) -> int:
-        bound = 0
-        for digest, tokens in _prefixes(model, messages, settings):
-            counted = self._counted.get(digest)
-            bound = bound + tokens if counted is None else counted + _TOKENS_PER_REQUEST
-        return bound
-
-    def learn(
-        self, model: str, messages: Sequence[BaseMessage], settings: dict[str, Any], tokens: int
-    ) -> None:
-        *_, (whole, _) = _prefixes(model, messages, settings)
-        self._counted[whole] = tokens
-
-
-def _prefixes(
-    model: str, messages: Sequence[BaseMessage], settings: dict[str, Any]
-) -> Iterator[tuple[bytes, int]]:
-    """Yield the digest of each prefix of the request, with a token bound for its last part."""
     sent = _bytes([settings[name] for name in _SENT_SETTINGS if settings.get(name)])
     digest = blake2b(model.encode() + sent)
-    yield digest.digest(), len(sent) + _TOKENS_PER_REQUEST + _TOKENS_FOR_TOOLS * bool(sent)
+    bound = len(sent) + _TOKENS_PER_REQUEST + _TOKENS_FOR_TOOLS * bool(sent)
     for message in messages:
         parts = [message.content, message.name or "", getattr(message, "tool_call_id", "")]
         if isinstance(message, AIMessage):
             parts += [*message.tool_calls, *message.invalid_tool_calls]
         digest.update(message.type.encode() + (sent := _bytes(parts)))
-        yield digest.digest(), len(sent) + _TOKENS_PER_MESSAGE
+        bound += len(sent) + _TOKENS_PER_MESSAGE
+        if digest.digest() in counted:
+            bound = counted[digest.digest()] + _TOKENS_PER_REQUEST
+    return bound, digest.digest()
 
 
 def _bytes(parts: list[Any]) -> bytes:

@@ -19,9 +19,7 @@ _LIMIT_FIELDS = ("max_output_tokens", "num_predict")  # Google's and Ollama's
 def user_output_limit(model: BaseChatModel, settings: dict[str, Any]) -> int | None:
     """Return the lowest output limit that the user's own code set for this call, if any."""
     places = [settings, settings.get("extra_body"), *(getattr(model, n, None) for n in _FORWARDED)]
-    given = [
-        (place or {}).get(name) for place in [*places, vars(model)] for name in _LIMIT_SETTINGS
-    ]
+    given = [each.get(name) for each in [*places, vars(model)] if each for name in _LIMIT_SETTINGS]
     return min((limit for limit in given if isinstance(limit, int) and limit > 0), default=None)
 
 

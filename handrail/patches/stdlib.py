@@ -130,9 +130,8 @@ def hook_writes(current: Callable[[], WriteHook | None]) -> None:
         if event == "open" and not arguments[2] & _WRITE_FLAGS:
             return
         for index, dir_fd in _WRITE_EVENTS[event]:
-            if isinstance(arguments[index], int) or (
-                dir_fd and arguments[dir_fd] not in (None, -1)
-            ):
+            has_dir_fd = dir_fd and arguments[dir_fd] not in (None, -1)
+            if isinstance(arguments[index], int) or has_dir_fd:
                 continue  # a file descriptor has no path to check
             path = Path(os.fsdecode(arguments[index]))
             if event in _FOLLOW_LINKS or path.name in ("", ".."):
