@@ -13,7 +13,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import takewhile
 from pathlib import Path
-from typing import NamedTuple
 
 from handrail.address import lanes_of
 from handrail.errors import InputError, StorageError
@@ -30,19 +29,6 @@ from handrail.workspace.workspace import ORIGIN, keep_receipt, keep_unsaved
 
 _NOTE_SUFFIX = ".driver"
 _FIELDS = {"kind", "lease_id", "task_id", "role", "change", "base", "head", "refusal", "culprit"}
-
-
-class CleanedUp(NamedTuple):
-    """The result of cleaning up after a killed driver that had no database."""
-
-    run_id: str
-    repo: str | None
-    fault: str | None
-
-    def __str__(self) -> str:
-        where = f"refs/handrail/{self.run_id}/ in {self.repo}"
-        kept = f"; any edits that did not land are under {where}" if self.repo else ""
-        return self.fault or f"Removed what was left of the killed run {self.run_id}{kept}."
 
 
 def clean_up_dead_drivers(store: Store, run_id: str, but: Driver | None = None) -> list[str]:
@@ -101,13 +87,16 @@ def leaving_a_note(store: Store, driver: Driver, repo: Path | None) -> Iterator[
         yield
 
 
-def clean_up_by_notes(repo: Path | None = None) -> list[CleanedUp]:
-    """Clean up after this user's dead drivers that had no database, in `repo` or everywhere."""
-    cleaned = []
+def clean_up_by_notes(repo: Path | None = None) -> list[str]:
+    """Clean up after this user's dead drivers that had no database, in `repo` or everywhere.
+
+    Return a message about each.
+    """
+    messages = []
     for note in Path(tempfile.gettempdir()).resolve().glob(f"handrail-*{_NOTE_SUFFIX}"):
         with suppress(OSError, ValueError):
-            cleaned += _clean_up_by_note(note, repo)
-    return cleaned
+            messages += _clean_up_by_note(note, repo)
+    return messages
 
 
 def discard(driver: Driver) -> None:
@@ -129,7 +118,7 @@ def remove_tree(root: Path) -> None:
     shutil.rmtree(root, ignore_errors=True)
 
 
-def _clean_up_by_note(note: Path, only: Path | None) -> list[CleanedUp]:
+def _clean_up_by_note(note: Path, only: Path | None) -> list[str]:
     found = note.lstat()
     if found.st_uid != os.geteuid() or not stat.S_ISREG(found.st_mode):
         return []
@@ -146,7 +135,8 @@ def _clean_up_by_note(note: Path, only: Path | None) -> list[CleanedUp]:
         end_marked(mark)
         fault = _keep_and_remove(driver, _unlanded_in_note(lines[1:]), is_dead=True)
         is_needed = bool(fault)
-    return [CleanedUp(run_id, repo, fault)]
+    kept = f"; any edits that did not land are under refs/handrail/{run_id}/ in {repo}"
+    return [fault or f"Removed what was left of the killed run {run_id}{kept if repo else ''}."]
 
 
 def _lines_of(note: Path) -> list[bytes]:
@@ -191,9 +181,8 @@ def _keep_edits(driver: Driver, receipts: list[Receipt], *, is_dead: bool) -> No
     unsaved = [clone for clone in clones if clone.unsaved_turn()]
     if not (unsaved or (clones and (is_dead or receipts))):
         return
-    repository = Repository(
-        Path(os.fsdecode((driver.home / ORIGIN).read_bytes())), driver.run_id, driver.mark
-    )
+    origin = Path(os.fsdecode((driver.home / ORIGIN).read_bytes()))
+    repository = Repository(origin, driver.run_id, driver.mark)
     if is_dead:
         repository.remove_stale_locks()
     for clone in unsaved:

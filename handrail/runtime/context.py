@@ -35,12 +35,12 @@ class Location:
         self, workspace: Workspace | None = None, folder: str | os.PathLike[str] | None = None
     ) -> None:
         self.folder = Path(folder or ".").resolve()
-        self.workspace = None
+        self.workspace = self.repo = None
         if workspace is not None:
             given = Workspace.model_validate(workspace)
-            repo = (self.folder / given.repo.expanduser()).resolve()
+            self.repo = (self.folder / given.repo.expanduser()).resolve()
             writable = [(self.folder / path.expanduser()).resolve() for path in given.writable]
-            self.workspace = given.model_copy(update={"repo": repo, "writable": writable})
+            self.workspace = given.model_copy(update={"repo": self.repo, "writable": writable})
         self.remember_keys()  # a goal is searched for keys before its session starts
 
     def remember_keys(self) -> None:
@@ -49,10 +49,6 @@ class Location:
             remember_files(_env_files(self.repo))
         if any(self.folder.glob(".env*")) and self.folder != self.repo:
             remember_files(_env_files(self.folder))
-
-    @property
-    def repo(self) -> Path | None:
-        return self.workspace.repo if self.workspace else None
 
     def paths(self) -> Paths:
         return Paths(self.folder, self.repo)

@@ -23,9 +23,8 @@ def as_recorded(turn: Turn, returned: Return) -> Return:
         if isinstance(returned, Work) and (inner := _return_within(returned.output)):
             return Failed(f"its output holds a {type(inner).__name__}; return that by itself")
         if isinstance(returned, Work) and _must_conform(turn, returned):
-            output = (
-                turn.view.output(turn.lease.task_id) if returned.keeps_output else returned.output
-            )
+            task_id = turn.lease.task_id
+            output = turn.view.output(task_id) if returned.keeps_output else returned.output
             fields["output"] = validate_output(turn.role, output)
         if isinstance(returned, Work | Split):
             fields["shared"] = turn.roster.shared.stored(returned.shared)
@@ -65,14 +64,12 @@ def _as_meant(turn: Turn, returned: Return) -> Return:
 def _return_within(output: Any) -> object:
     """Find a return inside an output, as a stray comma makes. It must not pass as work."""
     parts = output if isinstance(output, list | tuple) else [output]
-    return next(
-        (part for part in parts if isinstance(part, Return) and not isinstance(part, Verdict)), None
-    )
+    returns = (part for part in parts if isinstance(part, Return) and not isinstance(part, Verdict))
+    return next(returns, None)
 
 
 def _must_conform(turn: Turn, work: Work) -> bool:
     if turn.role.output is None or turn.lease.stage != Stage.WORK:
         return False
-    return isinstance(work.output, turn.role.output) or turn.roster.is_submission(
-        turn.role.id, work
-    )
+    is_typed = isinstance(work.output, turn.role.output)
+    return is_typed or turn.roster.is_submission(turn.role.id, work)

@@ -41,6 +41,8 @@ from handrail.threads import CancelScope, Stopped, in_thread, spawn
 from handrail.workspace.git import WorkspaceError
 
 _HEARTBEAT_SECONDS = 5  # a kill loses at most this much of the run's clock
+_SLOW_CHECK_SECONDS = 0.2
+"""A quicker check keeps its lane. That saves a pass through the graph, and keeps the order."""
 
 _log = logging.getLogger("handrail")
 
@@ -73,9 +75,8 @@ class Session:
         self._journal = store.journal(run_id)
         self._pool = pool or Pool()
         self._cancel_scope = CancelScope()
-        self._stops = _StopRequests(
-            self._cancel_scope, self._pool.now, lambda: store.drivers.stops(self._driver)
-        )
+        self._own_stops = self._stored_stops = 0  # the stored ones come from other processes
+        self._stopping_since = math.inf
         self._seconds_before = 0.0
         self._has_closed = False
         self._since = self._polled_at = self._heartbeat_at = self._pool.now()
@@ -102,8 +103,8 @@ class Session:
     def prepare(self, goal: Goal, limits: Limits, opened: Opened | None, *, is_new: bool) -> None:
         """Build the context, or raise `InputError`. `opened` is given if the run has begun."""
         if repo := self._location.repo:
-            for cleaned in cleanup.clean_up_by_notes(repo):
-                _log.warning("%s", cleaned)
+            for message in cleanup.clean_up_by_notes(repo):
+                _log.warning("%s", message)
         builder = ContextBuilder(
             self._driver, self._roster, self._location, self._store, self._cancel_scope
         )
@@ -122,7 +123,7 @@ class Session:
 
     def stop(self) -> None:
         """Start no new job. A second call cancels the running jobs. Safe in a signal handler."""
-        self._stops.add()
+        self._own_stops += 1
         self._pool.wake()
 
     def cancel(self) -> None:
@@ -131,7 +132,12 @@ class Session:
 
     @property
     def is_stopping(self) -> bool:
-        return self._stops.once
+        """Whether a stop was requested. The grace period begins when this is first true."""
+        is_requested = bool(self._own_stops or self._stored_stops)
+        if is_requested and not self._cancel_scope.is_stopping:
+            self._stopping_since = self._pool.now()
+            self._cancel_scope.begin_stop()
+        return is_requested
 
     @property
     def has_jobs(self) -> bool:
@@ -141,15 +147,13 @@ class Session:
         """Block until `wait(seconds)` returns True or a stop comes. The run's clock is stopped."""
         since = self._pool.now()
         while not (self.is_stopping or wait(POLL_SECONDS)):
-            self._stops.poll()
+            self._poll_stops()
         self._since += self._pool.now() - since
 
     def collect(self, view: StateView, *, wind_up: bool) -> RunEvent:
         """Return the run's next event, with the time, charges and incidents up to now."""
-        if not self.has_opened or view.state["phase"] == "opening":
-            event: RunEvent = self._open(view)
-        else:
-            event = self._next(view, wind_up)
+        is_opening = not self.has_opened or view.state["phase"] == "opening"
+        event = self._open(view) if is_opening else self._next(view, wind_up)
         if isinstance(event, Halt):
             self._end_jobs()
         lease_id = event.lease_id if isinstance(event, Finished) else ""
@@ -202,7 +206,10 @@ class Session:
 
     def _poll_store(self) -> None:
         """Read what other processes have stored for this run."""
-        self._stops.poll()
+        self._poll_stops()
+
+    def _poll_stops(self) -> None:
+        self._stored_stops = self._store.drivers.stops(self._driver)
 
     def _take_payloads(self) -> None:
         payloads = self._store.payloads(self.run_id)
@@ -213,7 +220,7 @@ class Session:
         building = spawn(partial(copy_context().run, work))
         try:
             while not wait([building], POLL_SECONDS).done:
-                self._stops.poll()
+                self._poll_stops()
                 if self.is_stopping:
                     break
         finally:
@@ -273,12 +280,13 @@ class Session:
 
     def _halt(self, limits: Limits, wind_up: bool) -> Halt | None:
         jobs, is_out_of_time = self._pool.jobs, self._seconds_left(limits) <= 0
-        if self.is_stopping and (self._stops.twice or is_out_of_time or not jobs):
+        stops = self._own_stops + self._stored_stops
+        if self.is_stopping and (stops > 1 or is_out_of_time or not jobs):
             return Halt(reason=RunReason.CANCELLED, detail="the run was told to stop")
         if is_out_of_time:
             detail = f"the run has used its {limits.max_seconds:g} s. Raise max_seconds and resume"
             return Halt(reason=RunReason.MAX_SECONDS, detail=detail)
-        if wind_up and all(job.done() for job in jobs.values()):
+        if wind_up and not self.has_jobs:
             detail = "the caller's recursion_limit is near; raise it, or use Team.run"
             return Halt(reason=RunReason.RECURSION_LIMIT, detail=detail)
         return None
@@ -298,10 +306,23 @@ class Session:
             self._journal.clock(self._seconds())
             if self._journal.charges(after=view.state["last_charge"]):
                 return Billed()
-        if self.holds_turns or self.is_stopping:
+        return None if self.holds_turns or self.is_stopping else self._slow_check(view, now)
+
+    def _slow_check(self, view: StateView, now: float) -> Checking | None:
+        """Return an event that frees the lane of a turn whose check is slow, if work is waiting.
+
+        At most `max_children` checks run outside the lanes, so they cannot overload the machine.
+        """
+        checking, lanes = self._checking_since.copy(), view.limits.max_children
+        slow = [key for key, since in checking.items() if now - since >= _SLOW_CHECK_SECONDS]
+        if not (slow and view.state["queue"] and lanes > 1):
             return None
-        ages = {key: now - since for key, since in self._checking_since.copy().items()}
-        return _slow_check(view, self._roster, ages)
+        in_lanes = {lease.id for lease in view.leases.values() if lease.takes_lane}
+        outside_lanes = sum(lease.is_checking for lease in view.leases.values())
+        # Under a contract, work may be waiting for this very role while other lanes are free.
+        if outside_lanes >= lanes or not (len(in_lanes) >= lanes or self._roster.orchestration):
+            return None
+        return next((Checking(lease_id=key) for key in slow if key in in_lanes), None)
 
     def _start(self, view: StateView) -> None:
         """Start a job for each lease that has none. This also recovers a run after a kill."""
@@ -332,61 +353,5 @@ class Session:
         return round(self._seconds_before + self._pool.now() - self._since, 3)
 
     def _seconds_left(self, limits: Limits) -> float:
-        grace_left = self._stops.grace_left(limits.grace_seconds)
+        grace_left = self._stopping_since + limits.grace_seconds - self._pool.now()
         return min(limits.max_seconds - self._seconds(), grace_left)
-
-
-class _StopRequests:
-    """Counts the requests to stop a run. `stored` returns how many other processes have made."""
-
-    def __init__(
-        self, cancel_scope: CancelScope, now: Callable[[], float], stored: Callable[[], int]
-    ) -> None:
-        self._cancel_scope, self._now, self._stored = cancel_scope, now, stored
-        self._own = self._from_store = 0
-        self._since = math.inf
-
-    def add(self) -> None:
-        """Count a request. This takes no lock, so a signal handler may call it."""
-        self._own += 1
-
-    def poll(self) -> None:
-        self._from_store = self._stored()
-
-    @property
-    def once(self) -> bool:
-        """Whether a stop was requested. The grace period begins when this is first true."""
-        is_requested = bool(self._own or self._from_store)
-        if is_requested and not self._cancel_scope.is_stopping:
-            self._since = self._now()
-            self._cancel_scope.begin_stop()
-        return is_requested
-
-    @property
-    def twice(self) -> bool:
-        return self._own + self._from_store > 1
-
-    def grace_left(self, grace_seconds: float) -> float:
-        return self._since + grace_seconds - self._now()
-
-
-_SLOW_CHECK_SECONDS = 0.2
-"""A quicker check keeps its lane. That saves a pass through the graph, and keeps the order."""
-
-
-def _slow_check(view: StateView, roster: Roster, ages: dict[str, float]) -> Checking | None:
-    """Return an event that frees the lane of a turn whose check is slow, if work is waiting.
-
-    `ages` has the seconds that each running check has taken, by lease id. At most `max_children`
-    checks run outside the lanes, so that checks cannot overload the machine.
-    """
-    slow = [lease_id for lease_id, age in ages.items() if age >= _SLOW_CHECK_SECONDS]
-    lanes = view.limits.max_children
-    if not (slow and view.state["queue"] and lanes > 1):
-        return None
-    in_lanes = {lease.id for lease in view.leases.values() if lease.takes_lane}
-    outside_lanes = sum(lease.is_checking for lease in view.leases.values())
-    # Under a contract, work may be waiting for this very role while other lanes are free.
-    if outside_lanes >= lanes or not (len(in_lanes) >= lanes or roster.orchestration):
-        return None
-    return next((Checking(lease_id=lease_id) for lease_id in slow if lease_id in in_lanes), None)

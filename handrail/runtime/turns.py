@@ -5,7 +5,6 @@ import shutil
 import sysconfig
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from pathlib import Path
@@ -13,7 +12,7 @@ from threading import Event
 from typing import Any, TypeVar
 
 from handrail import tracing
-from handrail.address import Address, in_full
+from handrail.address import in_full
 from handrail.agents import Turn
 from handrail.agents.function import failure
 from handrail.budget import Account, OutOfBudget
@@ -117,29 +116,9 @@ class Halted(Exception):
 
 def take_turn(job: Job) -> Receipt:
     """Call the lease's agent, in a clone if there is a workspace, and record the receipt."""
-    if job.context.workspace is None:
+    workspace, view, lease = job.context.workspace, job.view, job.lease
+    if workspace is None:
         return job.record(_call_in_time(job, job.context.folder, Event()))
-    return _call_agent_in_clone(job, job.context.workspace)
-
-
-def _call_in_time(job: Job, workdir: Path, hit_limit: Event) -> Receipt:
-    try:
-        return _call_agent(job, workdir, hit_limit)
-    except OutOfTime as timeout:
-        hit_limit.set()
-        if timeout.work:
-            timeout.work.add_done_callback(partial(_note_late, job))
-        reason = f"turn_seconds: it took over {job.view.limits.turn_seconds:g} s"
-        return job.receipt(Failed(reason))
-
-
-def _note_late(job: Job, work: Future[Any]) -> None:
-    if not work.cancelled():
-        job.note(Kind.REFUSED, "its result came after the turn had been given up")
-
-
-def _call_agent_in_clone(job: Job, workspace: GitWorkspace) -> Receipt:
-    view, lease = job.view, job.lease
     so_far = view.change(lease.task_id)
     base = so_far.base if so_far and lease.stage == Stage.REVIEW else view.head
     assert base is not None
@@ -157,6 +136,22 @@ def _call_agent_in_clone(job: Job, workspace: GitWorkspace) -> Receipt:
             keep_unsaved(clone, workspace.repository)
         clone.end_turn()
     return receipt
+
+
+def _call_in_time(job: Job, workdir: Path, hit_limit: Event) -> Receipt:
+    try:
+        return _call_agent(job, workdir, hit_limit)
+    except OutOfTime as timeout:
+        hit_limit.set()
+        if timeout.work:
+            timeout.work.add_done_callback(partial(_note_late, job))
+        reason = f"turn_seconds: it took over {job.view.limits.turn_seconds:g} s"
+        return job.receipt(Failed(reason))
+
+
+def _note_late(job: Job, work: Future[Any]) -> None:
+    if not work.cancelled():
+        job.note(Kind.REFUSED, "its result came after the turn had been given up")
 
 
 def _with_edits(
@@ -210,27 +205,20 @@ def _call_agent(job: Job, workdir: Path, hit_limit: Event) -> Receipt:
     if lease.stage == Stage.REVIEW or view.progress(lease.task_id).transfer is not None:
         context.budget.journal.begin(lease.id)  # records when the handoff was taken up
     account = Account(context.budget, Payer(lease.id, lease.task_id, lease.role, job.ticket))
-    protected = tuple(context.workspace.settings.protected) if context.workspace else None
-    env = _turn_env(context.run_id, context.db, lease, job.show)
-    denials: list[str] = []
+    env, denials = _turn_env(job), list[str]()
     launcher = replace(context.shell.launcher, env=env, show=job.show, on_denied=denials.append)
-    writes = view.task(lease.task_id).writes
-    is_user_file = (
-        partial(context.workspace.is_user_file, writes=writes) if context.workspace else None
-    )
+    workspace, writes = context.workspace, view.task(lease.task_id).writes
+    protected = tuple(workspace.settings.protected) if workspace else None
+    is_user_file = partial(workspace.is_user_file, writes=writes) if workspace else None
     given = (account, view, context.roster, lease, launcher, is_user_file, hit_limit)
     turn = Turn(context.run_id, workdir, protected, *given)
-    returned: Return
     try:
         # The scheduler checked the budget, but not what other workers or an outer run spent since.
         if turn.role.is_command and (job.ticket or context.budget.outer):
             account.require_room()
-        cancel_scope = job.cancel_scope.within(
-            view.limits.turn_seconds, excused=account.excused.seconds
-        )
-        with _turn_span(turn, job.trace) as note:
-            returned = as_recorded(turn, context.agents[lease.role](turn, cancel_scope))
-            note(returned)
+        scope = job.cancel_scope.within(view.limits.turn_seconds, excused=account.excused.seconds)
+        agent = context.agents[lease.role]
+        returned = _traced(turn, job.trace, lambda: as_recorded(turn, agent(turn, scope)))
     except (OutOfTime, Stopped):
         raise
     except (Exception, OutOfBudget) as error:
@@ -255,12 +243,10 @@ def _call_agent(job: Job, workdir: Path, hit_limit: Event) -> Receipt:
     return job.receipt(returned).model_copy(update=sent | needed | notices)
 
 
-@contextmanager
-def _turn_span(turn: Turn, trace: object) -> Iterator[Callable[[Return], None]]:
-    """Trace the turn, and yield a function that notes the turn's return on its span."""
+def _traced(turn: Turn, trace: object, call: Callable[[], Return]) -> Return:
+    """Make the call, inside the turn's span if there is a trace."""
     if trace is None:
-        yield lambda returned: None
-        return
+        return call()
     tracing.attach(trace)
     role, handoff = turn.role, turn.handoff
     where: tracing.Attributes = {
@@ -281,27 +267,26 @@ def _turn_span(turn: Turn, trace: object) -> Iterator[Callable[[Return], None]]:
     }
     with tracing.span(f"invoke_agent {role.id}", where | who) as note:
         try:
-            yield lambda returned: note(
-                {
-                    "handrail.return": returned.kind,
-                    "error.type": "failed" if isinstance(returned, Failed) else None,
-                }
-            )
+            returned = call()
+            error = "failed" if isinstance(returned, Failed) else None
+            note({"handrail.return": returned.kind, "error.type": error})
+            return returned
         finally:
             spent = turn.account.spent
             note({"handrail.spend.tokens": spent.tokens, "handrail.spend.usd": spent.usd})
 
 
-def _turn_env(run_id: str, db: Address | None, lease: Lease, show: Show | None) -> dict[str, str]:
+def _turn_env(job: Job) -> dict[str, str]:
     """Return the environment variables for the processes that a turn starts."""
+    run_id, db = job.context.run_id, job.context.db
     env = {
         "HANDRAIL_RUN_ID": run_id,
         "HANDRAIL_DB": in_full(db) if db else "",  # never inherit an outer run's database
-        "HANDRAIL_TURN_ID": f"{run_id}/{lease.id}",
+        "HANDRAIL_TURN_ID": f"{run_id}/{job.lease.id}",
     }
     if wider := _path_with_handrail(os.environ.get("PATH", os.defpath)):
         env["PATH"] = wider
-    if show:  # otherwise a Python command would print nothing until it ends
+    if job.show:  # otherwise a Python command would print nothing until it ends
         env["PYTHONUNBUFFERED"] = "1"
     return env
 

@@ -66,6 +66,7 @@ class Checkout:
 
     def __init__(self, path: Path, gitdir: Path, sparse: Sparse | None = None) -> None:
         self.path, self.gitdir, self._sparse = path, gitdir, sparse
+        self._env = {"GIT_DIR": str(gitdir), "GIT_WORK_TREE": str(path)}
         self.tree = ""
         """The tree or commit that was last checked out."""
         self.written_at = 0
@@ -188,10 +189,6 @@ class Checkout:
     def _clean(self, spared: Sequence[bytes]) -> None:
         self.git("clean", "-ffdxq", *(f"--exclude={_pattern(path)}" for path in spared))
 
-    @property
-    def _env(self) -> dict[str, str]:
-        return {"GIT_DIR": str(self.gitdir), "GIT_WORK_TREE": str(self.path)}
-
 
 def ignored(folder: Path, paths: Sequence[bytes], env: dict[str, str] | None = None) -> list[bytes]:
     """Return the paths that an ignore pattern matches, whether they are tracked or not."""
@@ -230,9 +227,8 @@ def named_files(
         found |= files.intersection(checkout.untracked([*files], but=()))
     if folders := [each.place for each in named if each.place.endswith(b"/")]:
         globs = [each.glob for each in named]
-        found |= {
-            p for p in checkout.untracked(folders, but=CACHES) if covers(globs, os.fsdecode(p))
-        }
+        inside = checkout.untracked(folders, but=CACHES)
+        found |= {path for path in inside if covers(globs, os.fsdecode(path))}
     now = stamps(checkout.path, found - setup.copied)
     return [path for path in now if now[path] and now[path] != setup.stamps.get(path)]
 

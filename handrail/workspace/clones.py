@@ -19,7 +19,7 @@ from handrail.workspace.changes import ChangeReader, filtered_paths, readable_di
 from handrail.workspace.checkout import CACHES, Checkout, SetupOutput, named_files, stamps
 from handrail.workspace.git import SUBMODULE, GitError, Trees, WorkspaceError, in_parallel, line
 from handrail.workspace.setup import SetupInputs, SetupWatch
-from handrail.workspace.template import Template, submodules_in
+from handrail.workspace.template import Template, borrow_objects, submodules_in
 
 _GIT_AS_SET_UP = "git-as-set-up"
 
@@ -66,11 +66,6 @@ class Clone:
         """Return the clones in a driver's home."""
         paths = (path for path in root.glob("*/work/*") if path.is_dir())
         return [cls(path, path.parents[1], Template(root / "template")) for path in paths]
-
-    def borrow_from(self, gitdir: Path) -> None:
-        """Let the clone read the objects of another git folder."""
-        with (self.gitdir / "objects/info/alternates").open("a") as alternates:
-            alternates.write(f"{gitdir / 'objects'}\n")
 
     def begin_turn(self, lease_id: str, role: str, base: str, writes: Sequence[str]) -> None:
         tree = self._checkout.tree
@@ -285,16 +280,15 @@ class Clones:
     def _new(self, commit: str, tree: str, is_exact: bool = False) -> Clone:
         home = Path(mkdtemp(dir=self._template.gitdir.parent))
         clone = Clone.make(home / "work" / self._name, home, self._template)
-        clone.borrow_from(self._trees.gitdir)
+        borrow_objects(clone.gitdir, self._trees.gitdir / "objects")
         clone.reset(commit, tree)
         if self._setup:
             try:
                 self._setup(clone)
             except SetupFailed as failed:
                 shutil.rmtree(clone.path, ignore_errors=True)
-                failed.is_caused_by_edits = not all(
-                    one.is_set_up_for(tree, is_exact) for one in self._first
-                )
+                is_unchanged = all(one.is_set_up_for(tree, is_exact) for one in self._first)
+                failed.is_caused_by_edits = not is_unchanged
                 raise
             self._first[:] = self._first or [clone]
             clone.reset(commit, tree)  # after a setup, a new clone must equal a reused one

@@ -1,6 +1,7 @@
 """Put approved work on the run's branch, and check the branch as a whole."""
 
 from bisect import bisect_left
+from functools import partial
 from textwrap import shorten
 
 from handrail.errors import printable
@@ -15,27 +16,22 @@ def land(workspace: GitWorkspace | None, view: StateView, lease: Lease, roster: 
     task, head, work = view.task(lease.task_id), view.head or "", view.progress(lease.task_id).work
     assert work is not None
     change = view.receipt(work).change
-
-    def outcome(commit: str = head, refusal: str | None = None) -> Landing:
-        return Landing(lease_id=lease.id, task_id=task.id, base=head, head=commit, refusal=refusal)
-
-    def conflict(refusal: str) -> Landing:
-        return outcome(refusal=refusal).model_copy(update={"is_conflict": True})
-
+    outcome = partial(Landing, lease_id=lease.id, task_id=task.id, base=head, head=head)
     trailer = f"Handrail-Lease: {lease.id}"
     if workspace and (commit := workspace.repository.landed(head, trailer)):
-        return outcome(commit)
+        return outcome(head=commit)
     # Check the write to shared state now: afterwards the commit would be on the branch.
     if write := view.shared_write(task.id):
         since = view.progress(task.id).since
         if refusal := roster.shared.refusal(write, view.state["shared"], since):
-            return conflict(refusal)
+            return outcome(refusal=refusal, is_conflict=True)
     if workspace is None:
         return outcome()
     trees = workspace.trees
     tree = trees.tree(head, change)
     if tree is None:
-        return conflict("its edits no longer apply to the branch; make them again")
+        refusal = "its edits no longer apply to the branch; make them again"
+        return outcome(refusal=refusal, is_conflict=True)
     is_empty = tree == head
     commit = head if is_empty else trees.commit(tree, head, _message(task, trailer), lease.role)
     guard = None if is_empty else workspace.settings.guard
@@ -45,9 +41,9 @@ def land(workspace: GitWorkspace | None, view: StateView, lease: Lease, roster: 
         if command and not (ran := workspace.check(command, commit)).passed:
             return outcome(refusal=f"on the head of the branch, the {name} {ran}")
     if is_empty:
-        return outcome().model_copy(update={"is_unchanged": _was_idle(workspace, view, task)})
+        return outcome(is_unchanged=_was_idle(workspace, view, task))
     workspace.repository.advance(trees.gitdir, commit)
-    return outcome(commit)
+    return outcome(head=commit)
 
 
 def _was_idle(workspace: GitWorkspace, view: StateView, task: Task) -> bool:

@@ -5,11 +5,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from hashlib import sha256
 from pathlib import Path
-from typing import Self
 
 from handrail.store.files import PRIVATE_FILE, write_atomically
-from handrail.workspace.git import git, line
-from handrail.workspace.settings import Config, filter_names
+from handrail.workspace.git import git
 
 FILTER = {
     "filter.lfs.clean": "git-lfs clean -- %f",
@@ -26,14 +24,6 @@ class LfsStore:
     """The folder in which Git LFS keeps content, by object id."""
 
     folder: Path
-
-    @classmethod
-    def of(cls, checkout: Path, config: Config) -> Self | None:
-        """Return the checkout's store, or None if Git LFS is not set up there."""
-        if "lfs" not in filter_names(config):
-            return None
-        common = checkout / line(git(checkout, "rev-parse", "--git-common-dir"))
-        return cls(common / config.get("lfs.storage", "lfs"))
 
     def file(self, oid: str) -> Path:
         return self.folder / "objects" / oid[:2] / oid[2:4] / oid

@@ -50,7 +50,11 @@ class Repository:
 
     @cached_property
     def lfs(self) -> LfsStore | None:
-        return LfsStore.of(self.path, self.config)
+        """The store of Git LFS, or None if that is not set up here."""
+        if "lfs" not in settings.filter_names(self.config):
+            return None
+        common = self.path / self._git("rev-parse", "--git-common-dir")
+        return LfsStore(common / self.config.get("lfs.storage", "lfs"))
 
     def tip(self) -> str | None:
         return self._commit(f"refs/heads/{self.branch}")
@@ -148,7 +152,9 @@ class Repository:
 
     def keep(self, source: Path, commit: str, lease_id: str, tree: str) -> None:
         """Save a commit under a ref. The name includes the tree, as a turn may be cut off twice."""
-        self._fetch(source, f"+{commit}:{self._kept_name(lease_id)}{tree[:7]}")
+        task_id, _, number = lease_id.rpartition("/")
+        name = re.sub(r"[^\w-]+", "-", task_id, flags=re.ASCII).strip("-")[:80] or "task"
+        self._fetch(source, f"+{commit}:{self.kept_under}{name}-{number}-{tree[:7]}")
 
     def kept(self) -> dict[str, str]:
         """Return the refs of the run's edits that did not land, each with its commit's subject."""
@@ -169,7 +175,7 @@ class Repository:
     def rewind(self, head: str, to: str) -> None:
         self.require_at(head, to)
         self._require_lock()
-        self._git("branch", "--force", "--no-track", self.branch, to)
+        self.create_branch(at=to)
 
     def hashing(self) -> str:
         return self._git("rev-parse", "--show-object-format")
@@ -197,17 +203,11 @@ class Repository:
     def _is_merged(self, commit: str) -> bool:
         return not self._git("rev-list", "--max-count=1", commit, f"^{self.start}")
 
-    def _kept_name(self, lease_id: str) -> str:
-        task_id, _, number = lease_id.rpartition("/")
-        name = re.sub(r"[^\w-]+", "-", task_id, flags=re.ASCII).strip("-")[:80] or "task"
-        return f"{self.kept_under}{name}-{number}-"
-
     def _fetch(self, source: Path, refs: str) -> None:
         quiet = ("--no-tags", "--no-write-fetch-head", "--no-auto-gc", "--no-recurse-submodules")
         # The record of a landing outlasts a power cut, so its commit must too.
-        self._git(
-            "-c", "core.fsync=committed,reference", "fetch", *quiet, "--no-prune", source, refs
-        )
+        durable = ("-c", "core.fsync=committed,reference")
+        self._git(*durable, "fetch", *quiet, "--no-prune", source, refs)
 
     def _git(self, *arguments: str | Path, stdin: bytes = b"") -> str:
         return line(git(self.path, *arguments, stdin=stdin, env=marked(*self._marks)))

@@ -3,7 +3,7 @@
 import os
 import re
 import shutil
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -106,23 +106,20 @@ class SetupWatch:
         """Return what the setup read. Call this before anything else reads the clone."""
         read = [file for file in self._files if _was_read(self._root / file)]
         is_listed = {folder: _was_read(self._root / folder) for folder in self._folders}
-        texts = [self._command, *_small_texts(self._root / file for file in read)]
+        texts = [self._command]
+        for file in read:
+            with suppress(OSError), (self._root / file).open("rb") as opened:
+                texts.append(opened.read(_MAX_SCRIPT_BYTES).decode(errors="replace"))
         words = frozenset(word for text in texts for word in re.findall(r"[\w.+-]+", text))
         # A file may be linked to, or found to be empty, with no read.
-        for file, info in _stats(self._root, self._files):
+        for file in self._files:
             is_seen = is_listed[file.parent] or file.name in words
-            read += [file] * (info.st_nlink > 1 or (is_seen and not info.st_size))
-        return SetupInputs(
-            self._tree, frozenset(read) if self._has_access_times else None, is_listed, words
-        )
-
-
-def _stats(
-    root: Path, files: list[PurePosixPath]
-) -> Iterator[tuple[PurePosixPath, os.stat_result]]:
-    for file in files:
-        with suppress(OSError):
-            yield file, (root / file).stat()
+            with suppress(OSError):
+                info = (self._root / file).stat()
+                if info.st_nlink > 1 or (is_seen and not info.st_size):
+                    read.append(file)
+        files = frozenset(read) if self._has_access_times else None
+        return SetupInputs(self._tree, files, is_listed, words)
 
 
 def _mark_unread(path: Path) -> None:
@@ -143,9 +140,3 @@ def _are_access_times_kept(file: Path) -> bool:
     file.read_bytes()
     list(file.parent.iterdir())
     return _was_read(file) and _was_read(file.parent)
-
-
-def _small_texts(files: Iterable[Path]) -> Iterator[str]:
-    for file in files:
-        with suppress(OSError), file.open("rb") as opened:
-            yield opened.read(_MAX_SCRIPT_BYTES).decode(errors="replace")

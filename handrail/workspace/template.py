@@ -48,7 +48,7 @@ class Template:
         """Make the template in `gitdir`. A sparse checkout is widened to cover `writes`."""
         init = ("init", "--bare", "--template=", f"--object-format={repository.hashing()}", gitdir)
         git(gitdir.parent, *init, env={"GIT_DEFAULT_REF_FORMAT": "files"})
-        (gitdir / "objects/info/alternates").write_text(f"{repository.own('objects')}\n")
+        borrow_objects(gitdir, repository.own("objects"))
         settings.inherit(gitdir, repository.inherited_files())
 
         checkout = repository.checkout
@@ -92,11 +92,15 @@ class Template:
             shutil.copytree(self.gitdir, dot_git, dirs_exist_ok=True)
             settings.configure(dot_git, self.for_agents)
             # Git LFS finds the user's content only beside objects that are named here directly.
-            with (dot_git / "objects/info/alternates").open("a") as alternates:
-                alternates.write(f"{checkout.gitdir / 'objects'}\n")
+            borrow_objects(dot_git, checkout.gitdir / "objects")
         (dot_git / "HEAD").write_text(f"{commit}\n")
         for name in ("index", "info/exclude", *["info/sparse-checkout"] * bool(self.sparse)):
             shutil.copy2(checkout.gitdir / name, dot_git / name)
+
+
+def borrow_objects(gitdir: Path, objects: Path) -> None:
+    with (gitdir / "objects/info/alternates").open("a") as alternates:
+        alternates.write(f"{objects}\n")
 
 
 def submodules_in(folder: Path, source: str) -> Iterator[tuple[str, str, str]]:
