@@ -15,15 +15,13 @@ from handrail.cli.flags import (
     Agent,
     AsJson,
     Db,
-    Executor,
     NewLimits,
     Objective,
     OptionalDb,
     ResultAsJson,
+    RunFlags,
     RunId,
     SpecPath,
-    TmuxFlags,
-    limit_changes,
 )
 
 _DEFAULT_SPEC = Path("handrail.toml")
@@ -74,11 +72,8 @@ def run(
     *,
     agent: Agent = None,
     objective: Objective = None,
-    db: Db = DEFAULT_DB,
-    executor: Executor = None,
     run_id: str | None = None,
-    json: ResultAsJson = False,
-    tmux_flags: TmuxFlags | None = None,
+    flags: RunFlags | None = None,
 ) -> int:
     """Start a new run of a spec's team on its goal.
 
@@ -87,26 +82,15 @@ def run(
     """
     from handrail.cli import running
 
-    options = running.RunOptions(db, executor, tmux_flags, as_json=json)
-    return running.run(spec, agent, objective, run_id, options)
+    return running.run(spec, agent, objective, run_id, flags or RunFlags())
 
 
 @app.command
-def resume(
-    run: RunId,
-    /,
-    *,
-    db: Db = DEFAULT_DB,
-    executor: Executor = None,
-    json: ResultAsJson = False,
-    limits: NewLimits | None = None,
-    tmux_flags: TmuxFlags | None = None,
-) -> int:
+def resume(run: RunId, /, *, limits: NewLimits | None = None, flags: RunFlags | None = None) -> int:
     """Continue a run that stopped or was killed, with new limits if you like."""
     from handrail.cli import running
 
-    options = running.RunOptions(db, executor, tmux_flags, as_json=json)
-    return running.resume(run, limit_changes(limits), options)
+    return running.resume(run, limits, flags or RunFlags())
 
 
 @app.command
@@ -115,11 +99,8 @@ def retry(
     /,
     *tasks: str,
     note: Annotated[str, Parameter(allow_leading_hyphen=True)] = "",
-    db: Db = DEFAULT_DB,
-    executor: Executor = None,
-    json: ResultAsJson = False,
     limits: NewLimits | None = None,
-    tmux_flags: TmuxFlags | None = None,
+    flags: RunFlags | None = None,
 ) -> int:
     """Give failed tasks fresh attempts, and continue the run.
 
@@ -129,8 +110,7 @@ def retry(
     """
     from handrail.cli import running
 
-    options = running.RunOptions(db, executor, tmux_flags, as_json=json)
-    return running.resume(run, limit_changes(limits), options, retry=tasks or True, note=note)
+    return running.resume(run, limits, flags or RunFlags(), retry=tasks or True, note=note)
 
 
 @app.command

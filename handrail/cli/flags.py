@@ -98,6 +98,17 @@ class TmuxFlags:
     """The tmux server's socket, as for `tmux -S`."""
 
 
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class RunFlags:
+    """The flags that `run`, `resume` and `retry` share."""
+
+    db: Db = DEFAULT_DB
+    executor: Executor = None
+    json: ResultAsJson = False
+    tmux_flags: TmuxFlags | None = None
+
+
 def limit_changes(limits: NewLimits | None) -> dict[str, Any]:
     """Return the limits that were given on the command line, as arguments for `Limits`."""
     return {

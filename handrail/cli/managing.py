@@ -22,6 +22,7 @@ from handrail.store.store import saved_state, unanswered
 from handrail.views.summary import question_in_full
 
 _SECONDS_PER_DAY = 24 * 3600
+_NOT_APPROVED = "Not approved: the work goes back with your feedback."
 _WITH_REPOSITORY = ", with its edits that did not land; a branch with work on it stays"
 
 
@@ -46,11 +47,7 @@ def answer(run_id: str, question_id: str, text: str, db: Address) -> None:
         resume = command_for("resume", run_id, db, store.require_run(run_id).executor)
     outcome = "Answered."
     if question.is_approval:
-        outcome = (
-            "Approved."
-            if approves(text)
-            else "Not approved: the work goes back with your feedback."
-        )
+        outcome = "Approved." if approves(text) else _NOT_APPROVED
     next_step = "The run will use your answer." if is_taken else f"To go on: {resume}"
     plain_console().print(outcome, next_step)
 

@@ -6,7 +6,6 @@ import shlex
 import signal
 import tempfile
 from contextlib import closing, nullcontext, suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TextIO
 
@@ -14,7 +13,7 @@ from pydantic import ValidationError
 from rich.console import Console
 
 from handrail.address import Address
-from handrail.cli.flags import DONE, STOPPED, WAITING, TmuxFlags
+from handrail.cli.flags import DONE, STOPPED, WAITING, NewLimits, RunFlags, TmuxFlags, limit_changes
 from handrail.cli.terminal import OutputFilter, json_output, next_commands, plain_console
 from handrail.cli.tmux import TmuxRun
 from handrail.demo.project import make_project
@@ -45,20 +44,10 @@ _EXIT_CODES = {RunStatus.DONE: DONE, RunStatus.STOPPED: STOPPED, RunStatus.WAITI
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
-@dataclass(frozen=True)
-class RunOptions:
-    """The flags that `run`, `resume` and `retry` share."""
-
-    db: Address
-    executor: str | None
-    tmux: TmuxFlags | None
-    as_json: bool
-
-
 def run(
-    path: Path, agent: str | None, objective: str | None, run_id: str | None, options: RunOptions
+    path: Path, agent: str | None, objective: str | None, run_id: str | None, flags: RunFlags
 ) -> int:
-    with json_output(options.as_json) as document:
+    with json_output(flags.json) as document:
         output = OutputFilter()
         spec = load_spec(path, agent, objective)
         if spec.lacks:
@@ -66,30 +55,31 @@ def run(
         for remark in spec.unused:
             print(f"{path}: {remark}.")
         started = spec.team.start(
-            spec.goal, options.db, run_id, executor=options.executor, spec=spec.stored
+            spec.goal, flags.db, run_id, executor=flags.executor, spec=spec.stored
         )
-        return _finish(started, spec, options, output, document)
+        return _finish(started, spec, flags, output, document)
 
 
 def resume(
-    run_id: str, changes: Json, options: RunOptions, *, retry: Retry = False, note: str = ""
+    run_id: str, new: NewLimits | None, flags: RunFlags, *, retry: Retry = False, note: str = ""
 ) -> int:
+    changes = limit_changes(new)
     try:
         limits = Limits(**changes)
     except ValidationError as error:
         raise InputError(explain(error)) from None
     # Take the lock, so that a busy run is reported before any of the user's code is imported.
-    with closing(Store(options.db, create=False)) as store, store.drivers.lock(run_id):
+    with closing(Store(flags.db, create=False)) as store, store.drivers.lock(run_id):
         stored = store.spec_of(run_id)
     if stored is None:
         raise InputError(f"run {run_id!r} was started from Python; resume it with Team.resume")
-    with json_output(options.as_json) as document:
+    with json_output(flags.json) as document:
         output = OutputFilter()
         spec = _original_spec(stored)
         opened = spec.team.open(
-            run_id, options.db, limits, retry=retry, note=note, executor=options.executor
+            run_id, flags.db, limits, retry=retry, note=note, executor=flags.executor
         )
-        return _finish(opened, spec, options, output, document, changes.get("max_children"))
+        return _finish(opened, spec, flags, output, document, changes.get("max_children"))
 
 
 def _original_spec(stored: Json) -> Spec:
@@ -104,7 +94,7 @@ def _original_spec(stored: Json) -> Spec:
 def _finish(
     run: Run,
     spec: Spec,
-    options: RunOptions,
+    flags: RunFlags,
     output: OutputFilter,
     document: TextIO | None,
     max_children: int | None = None,
@@ -112,8 +102,8 @@ def _finish(
     """Drive a spec's run, print what the user can do next, and return the exit code."""
     _remember_keys(spec.team)
     console, tmux = plain_console(output.terminal), None
-    if options.tmux and options.tmux != TmuxFlags():
-        tmux = TmuxRun(options.tmux, spec, run.run_id, options.db, max_children, output)
+    if flags.tmux_flags and flags.tmux_flags != TmuxFlags():
+        tmux = TmuxRun(flags.tmux_flags, spec, run.run_id, flags.db, max_children, output)
     result = _drive(run, console, output, tmux)
     if spec.team.workspace:
         with suppress(InputError, WorkspaceError, OSError):
@@ -122,7 +112,7 @@ def _finish(
                 console.print(f"Edits that did not land: git for-each-ref {repository.kept_under}")
     tasks = result.tasks.values()
     for label, command in next_commands(
-        run.run_id, result.reason, result.questions, tasks, options.db, options.executor
+        run.run_id, result.reason, result.questions, tasks, flags.db, flags.executor
     ):
         console.print(f"{label}: {command}")
     if document:

@@ -54,9 +54,8 @@ def plan(path: Path, agent: str | None, objective: str | None, *, as_json: bool)
 
 
 def _plan_lines(plan: "Plan") -> Iterator[Text]:
-    yield Text.assemble(
-        (f"Goal {plan.goal_id}", "bold"), f": {one_line(plan.objective)}".rstrip(": ")
-    )
+    objective = f": {one_line(plan.objective)}".rstrip(": ")
+    yield Text.assemble((f"Goal {plan.goal_id}", "bold"), objective)
     yield from _section("Lanes", _aligned([_role_row(role, plan.contract) for role in plan.roles]))
     yield from _section("Contract", [str(plan.contract)])
     in_waves = sorted(plan.tasks, key=lambda task: task.wave)

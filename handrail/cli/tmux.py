@@ -188,10 +188,9 @@ class _TmuxSession:
 
     def attach(self, terminal: TextIO) -> None:
         """Attach to the session, and return when the user detaches."""
-        env = {
-            name: value for name, value in os.environ.items() if name != "TMUX" or self._is_inside
-        }
-        env |= marked()  # so that the tmux client ends with this process
+        env = os.environ | marked()  # so that the tmux client ends with this process
+        if not self._is_inside:
+            env.pop("TMUX", None)
         subprocess.run(self.attach_command, env=env, stdout=terminal, check=False)
 
     def _existing_session(self) -> "Session | None":

@@ -147,9 +147,8 @@ def team_fingerprint(roster: Roster, workspace: Workspace | None) -> Json:
         settings["workspace.copy"] = workspace.copy
         settings["workspace.wrapper"] = _portable_command(workspace.wrapper)
     for role in roster.roles.values():
-        settings |= {
-            f"roles.{role.id}.{name}": value for name, value in _role_settings(role).items()
-        }
+        for name, value in _role_settings(role).items():
+            settings[f"roles.{role.id}.{name}"] = value
     return {
         name: blake2b(json.dumps(value, sort_keys=True).encode(), digest_size=6).hexdigest()
         for name, value in settings.items()

@@ -26,12 +26,6 @@ def render(template: str, /, **context: Any) -> str:
     return _environment().get_template(template).render(context)
 
 
-def template_source(name: str) -> str:
-    environment = _environment()
-    assert environment.loader is not None
-    return environment.loader.get_source(environment, name)[0]
-
-
 def _reachable_nodes(team: StateView | Roster, has_workspace: bool) -> set[str]:
     roles = team.roles
     lanes = {"worker", *(_NODES[role.lane] for role in roles.values())}
@@ -46,9 +40,8 @@ def _excerpt(value: Any, limit: int) -> str:
     text: str = value if is_text else json.dumps(to_json_value(value), ensure_ascii=False, indent=2)
     if len(text) <= limit:
         return text
-    return (
-        f"{text[: limit // 2]}\n[{len(text) - limit:,} characters left out]\n{text[-limit // 2 :]}"
-    )
+    start, end = text[: limit // 2], text[-limit // 2 :]
+    return f"{start}\n[{len(text) - limit:,} characters left out]\n{end}"
 
 
 def _verb(returned: Return | Starved) -> str:

@@ -90,16 +90,14 @@ class _ProgressView:
         usd = f"${spend.usd:.2f}" + (f" of ${limits.max_usd:.2f}" if limits.max_usd else "")
         seconds = spend.seconds + time.monotonic() - self._seen_at
         turns = f"{spend.steps:,} of {view.max_steps:,} turns"
-        return Text.assemble(
-            ("spend  ", "dim"), f"{usd}, {tokens} tokens, {turns}, {seconds:.0f} s"
-        )
+        text = f"{usd}, {tokens} tokens, {turns}, {seconds:.0f} s"
+        return Text.assemble(("spend  ", "dim"), text)
 
 
 def _tasks(view: StateView) -> Table:
     counts = Counter(map(view.status, view.task_ids))
-    words = [
-        Text(f"{counts[each]} {each}", COLOURS.get(each, "")) for each in TaskStatus if counts[each]
-    ]
+    found = [each for each in TaskStatus if counts[each]]
+    words = [Text(f"{counts[each]} {each}", COLOURS.get(each, "")) for each in found]
     total = counts.total()
     bar = ProgressBar(total, total - counts[TaskStatus.OPEN], width=24, complete_style="cyan")
     row = Table.grid(padding=(0, 2))

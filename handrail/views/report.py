@@ -3,21 +3,23 @@
 from base64 import b64encode
 from collections import Counter, defaultdict
 from hashlib import sha256
+from pathlib import Path
 
 from markupsafe import Markup
 
 from handrail.models import GOAL
-from handrail.views.html import render, template_source
+from handrail.views.html import render
 from handrail.views.snapshot import Snapshot
 from handrail.views.summary import Outcome
 from handrail.views.timeline import JobRecord, job_records
 
+_SCRIPT = Path(__file__).parent / "templates/report.js"
 # Outputs, diffs and checks share the total, so that a large run's page still opens.
 _TOTAL_CHARACTERS, _MIN_CHARACTERS, _MAX_CHARACTERS = 40_000_000, 2_000, 400_000
 
 
 def render_report(state: Snapshot, outcome: Outcome, commands: list[tuple[str, str]]) -> str:
-    view, script = state.view, template_source("report.js")
+    view, script = state.view, _SCRIPT.read_text(encoding="utf-8")
     by_task: dict[str, list[JobRecord]] = defaultdict(list)
     for job in job_records(view):
         by_task[job.task_id].append(job)

@@ -134,9 +134,7 @@ class Snapshot:
             "limits": dict(self.limits),
             "spend": self.view.spend.model_dump(include={"tokens", "usd", "steps"}),
         }
-        fields = {
-            f"{group}.{name}": value for group in groups for name, value in groups[group].items()
-        }
+        fields = {f"{group}.{name}": each[name] for group, each in groups.items() for name in each}
         return fields | {"head": self.head}
 
     def __eq__(self, other: object) -> bool:
@@ -149,7 +147,7 @@ class Snapshot:
         return f"<Snapshot at step {self.step}: {tasks}; {Usage() + view.spend}>"
 
     def _repr_html_(self) -> str:
-        return draw("snapshot", state=self.view.state)
+        return draw("snapshot", self.view)
 
 
 @dataclass(frozen=True, repr=False)
@@ -197,7 +195,7 @@ class Step:
         return f"<Step {self.number}: {turn}{' → '.join(self.nodes)}>"
 
     def _repr_html_(self) -> str:
-        return draw("step", step=self, state=self.state.view.state)
+        return draw("step", self.state.view, step=self)
 
 
 @dataclass(frozen=True)
@@ -233,7 +231,8 @@ class Result(RunResult):
     _final: FinalState = FinalState()
 
     def _repr_html_(self) -> str:
-        return draw("result", result=self, state=self._final.state)
+        state = self._final.state
+        return draw("result", StateView(state) if state else None, result=self)
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         """Give IPython one line to store beside the HTML, and not the whole ledger."""
@@ -245,11 +244,9 @@ def last_event(result: Result) -> RunEvent | None:
     return StateView(state).event if (state := result._final.state) else None
 
 
-def draw(what: str, /, state: Mapping[str, Any] | None = None, **given: Any) -> str:
+def draw(what: str, view: StateView | None = None, /, **given: Any) -> str:
     """Return the HTML for a notebook. `what` is team, run, step, snapshot or result."""
     from handrail.views.html import render  # only drawing needs Jinja
 
-    view = StateView(state) if state else None
-    return render(
-        "cell.html", what=what, view=view, state=view and Snapshot(view, EMPTY_ROSTER), **given
-    )
+    state = view and Snapshot(view, EMPTY_ROSTER)
+    return render("cell.html", what=what, view=view, state=state, **given)

@@ -1,9 +1,9 @@
 """What `handrail status` shows, as text or JSON, including the state of each handoff."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 from pydantic_core import to_jsonable_python
 from rich.text import Text
@@ -45,11 +45,11 @@ def handoffs(view: StateView, begun: Collection[str]) -> list[HandoffStatus]:
     taken, latest, workers = [], dict[str, Json](), dict[str, str]()
     for receipt in _turns(view):
         task_id, role = receipt["task_id"], receipt["role"]
-        if task_id in latest and _is_handoff(latest[task_id], role, _stage(receipt)):
+        if task_id in latest and _is_handoff(latest[task_id], role, receipt["stage"]):
             sender = workers.get(task_id, "orchestrator")
             taken.append(HandoffStatus(task_id, sender, role, "taken_up"))
         latest[task_id] = receipt
-        if _stage(receipt) == Stage.WORK:
+        if receipt["stage"] == Stage.WORK:
             workers[task_id] = role
     running = {lease.task_id: lease for lease in view.leases.values() if lease.is_turn}
     waiting: list[HandoffStatus] = []
@@ -77,17 +77,11 @@ def _turns(view: StateView) -> Iterator[Json]:
 
     A turn that the budget ended is left out, because it took up no handoff.
     """
-    ledger = view.state["ledger"]
-    refusals = {
-        entry["step"]: entry["reason"] for entry in ledger if entry.get("gate") == "handoff"
-    }
+    refused = (entry for entry in view.state["ledger"] if entry.get("gate") == "handoff")
+    refusals = {entry["step"]: entry["reason"] for entry in refused}
     for step, each in enumerate(filter(is_turn, view.state["arrivals"]), start=1):
-        if _stage(each) != Stage.MESSAGE and each["returned"]["kind"] != "starved":
-            yield {**each, "refusal": refusals.get(step)}
-
-
-def _stage(receipt: Mapping[str, Any]) -> str:
-    return str(receipt.get("stage", Stage.WORK))
+        if each.get("stage") != Stage.MESSAGE and each["returned"]["kind"] != "starved":
+            yield {"stage": Stage.WORK, **each, "refusal": refusals.get(step)}
 
 
 def _is_handoff(before: Json, role: str, stage: str) -> bool:
@@ -99,12 +93,10 @@ def _is_handoff(before: Json, role: str, stage: str) -> bool:
 
 def _refused(view: StateView, receipt: Json) -> Iterator[HandoffStatus]:
     """Yield a blocked handoff if the refused turn was trying to pass its task on."""
-    task, returned = view.task(receipt["task_id"]), receipt["returned"]
-    roles = view.roles
-    reviewers = (name for name, role in roles.items() if role.lane == "reviewer")
-    receiver = returned.get("to") or next(
-        iter(reviewers if task.reviewers is None else task.reviewers), None
-    )
+    task, returned, roles = view.task(receipt["task_id"]), receipt["returned"], view.roles
+    all_reviewers = (name for name, role in roles.items() if role.lane == "reviewer")
+    reviewers = all_reviewers if task.reviewers is None else task.reviewers
+    receiver = returned.get("to") or next(iter(reviewers), None)
     has_hints = receipt["role"] in roles and roles[receipt["role"]].hints
     if returned["kind"] in ("done", "transfer") and (receiver or has_hints):
         yield HandoffStatus(task.id, receipt["role"], receiver, "blocked", receipt["refusal"])

@@ -145,9 +145,8 @@ def task_lines(
 
 def question_in_full(question: Question) -> Text:
     work = f"\n{printable_lines(question.work)}" if question.work else ""
-    return Text.assemble(
-        (f"Question {question.id}\n", "bold"), printable_lines(question.text), work
-    )
+    title = (f"Question {question.id}\n", "bold")
+    return Text.assemble(title, printable_lines(question.text), work)
 
 
 def detail(task: TaskResult) -> str:

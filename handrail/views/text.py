@@ -9,25 +9,12 @@ from handrail.models import Entry, Kind
 from handrail.secrets import Secrets
 
 COLOURS = {
-    "accepted": "green",
-    "landed": "green",
-    "done": "green",
-    "refused": "yellow",
-    "stale": "yellow",
-    "unchanged": "yellow",
-    "undone": "yellow",
-    "notice": "yellow",
-    "blocked": "yellow",
-    "held": "yellow",
-    "ready": "cyan",
-    "phase": "blue",
-    "taken_up": "green",
-    "asked": "cyan",
-    "running": "blue",
-    "interrupted": "red",
-    "waiting": "cyan",
-    "failed": "red",
-    "stopped": "red",
+    **dict.fromkeys(("accepted", "landed", "done", "taken_up"), "green"),
+    **dict.fromkeys(("refused", "stale", "unchanged", "undone"), "yellow"),
+    **dict.fromkeys(("notice", "blocked", "held"), "yellow"),
+    **dict.fromkeys(("ready", "asked", "waiting"), "cyan"),
+    **dict.fromkeys(("phase", "running"), "blue"),
+    **dict.fromkeys(("interrupted", "failed", "stopped"), "red"),
 }
 _MAX_LINE_LENGTH = 300
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
