@@ -18,7 +18,7 @@ from handrail.models import Json
 from handrail.reducers.merging import fold
 from handrail.state import StateView
 from handrail.state.stored import GROWING, blank_state
-from handrail.store.connection import Connection, Sql
+from handrail.store.connection import Connection
 
 TABLES = """
 CREATE TABLE IF NOT EXISTS handrail_checkpoints (
@@ -39,8 +39,6 @@ _KEYS = {*blank_state(), "phase", "audit"}
 
 
 class SavedCheckpoint(NamedTuple):
-    """One stored checkpoint."""
-
     run_id: str
     number: int
     id: str
@@ -66,7 +64,7 @@ def next_nodes(channel_values: Json) -> set[str]:
 
 class Checkpoints:
     def __init__(self, connection: Connection) -> None:
-        self._use, self._mark_format = connection.use, cache(connection.mark_format)
+        self._db, self._mark_format = connection, cache(connection.mark_format)
         self.last_added: dict[str, str] = {}
         """The id of the checkpoint that was added last, by run id."""
         self._unsaved: list[tuple[object, ...]] = []
@@ -91,17 +89,16 @@ class Checkpoints:
         if rows := self._unsaved:
             self._unsaved = []
             self._mark_format()
-            with self._use() as sql:
-                placeholders = ",".join(["(?,?,?,?,?,?)"] * len(rows))
-                sql.execute(_ADD + placeholders, [value for row in rows for value in row])
+            placeholders = ",".join(["(?,?,?,?,?,?)"] * len(rows))
+            self._db.write(_ADD + placeholders, *(value for row in rows for value in row))
 
     def latest(
         self, run_id: str, *, checkpoint_id: str | None = None, step: int | None = None
     ) -> SavedCheckpoint | None:
         """Return the run's last checkpoint, or the one with this id, or the last of this step."""
-        with self._reading(run_id) as sql:
-            if row := sql.execute(_LATEST, (run_id, checkpoint_id, step)).fetchone():
-                number, found_id, found_step, body = row
+        with _or_damaged(run_id):
+            if rows := self._db.read(_LATEST, run_id, checkpoint_id, step):
+                [(number, found_id, found_step, body)] = rows
                 checkpoint, metadata = from_json(body)
                 _ = checkpoint["channel_values"].items(), metadata["step"]  # raise if damaged
                 return SavedCheckpoint(run_id, number, found_id, found_step, checkpoint, metadata)
@@ -109,9 +106,8 @@ class Checkpoints:
 
     def ids_in_step(self, run_id: str, step: int) -> list[str]:
         """Return the ids of a step's checkpoints, oldest first."""
-        with self._use() as sql:
-            query = "SELECT id FROM handrail_checkpoints WHERE run_id = ? AND step = ?"
-            return [each for (each,) in sql.execute(f"{query} ORDER BY number", (run_id, step))]
+        query = "SELECT id FROM handrail_checkpoints WHERE run_id = ? AND step = ? ORDER BY number"
+        return [each for (each,) in self._db.read(query, run_id, step)]
 
     def view(self, saved: SavedCheckpoint | None) -> StateView:
         """Return the state at a checkpoint, or a blank state if there is no checkpoint."""
@@ -128,10 +124,9 @@ class Checkpoints:
     def grown(self, saved: SavedCheckpoint) -> Json:
         """Return the values, at a checkpoint, of the keys that grow."""
         after, values = self._head_start(saved)
-        with self._reading(saved.run_id) as sql:
-            query = f"SELECT ledger, writes {_BETWEEN} ORDER BY number"
-            rows = sql.execute(query, (saved.run_id, after, saved.number)).fetchall()
         with _or_damaged(saved.run_id):
+            query = f"SELECT ledger, writes {_BETWEEN} ORDER BY number"
+            rows = self._db.read(query, saved.run_id, after, saved.number)
             by_key: defaultdict[str, list[Any]] = defaultdict(list)
             by_key["ledger"] = _parsed([ledger for ledger, _ in rows if ledger])
             for writes in _parsed([writes for _, writes in rows]):
@@ -145,40 +140,31 @@ class Checkpoints:
         """Return the latest checkpoint's number, and the ledger entries since number `after`."""
         if (saved := self.latest(run_id)) is None:
             return after, []
-        with self._reading(run_id) as sql:
+        with _or_damaged(run_id):
             query = f"SELECT ledger {_BETWEEN} AND ledger IS NOT NULL ORDER BY number"
-            rows = sql.execute(query, (run_id, after, saved.number))
+            rows = self._db.read(query, run_id, after, saved.number)
             written = _parsed([text for (text,) in rows])
             return saved.number, [entry for entries in written for entry in entries]
 
     def last_entry(self, run_id: str) -> Json | None:
-        with self._reading(run_id) as sql:
-            row = sql.execute(
-                "SELECT ledger FROM handrail_checkpoints WHERE run_id = ? AND ledger IS NOT NULL"
-                " ORDER BY number DESC LIMIT 1",
-                (run_id,),
-            ).fetchone()
-            return dict(from_json(row[0])[-1]) if row else None
+        query = "SELECT ledger FROM handrail_checkpoints WHERE run_id = ? AND ledger IS NOT NULL"
+        with _or_damaged(run_id):
+            rows = self._db.read(f"{query} ORDER BY number DESC LIMIT 1", run_id)
+            return dict(from_json(rows[0][0])[-1]) if rows else None
 
     def remove(self, run_id: str) -> None:
-        with self._use() as sql:
-            sql.execute("DELETE FROM handrail_checkpoints WHERE run_id = ?", (run_id,))
+        self._db.write("DELETE FROM handrail_checkpoints WHERE run_id = ?", run_id)
 
     def _head_start(self, saved: SavedCheckpoint) -> tuple[int, Json]:
         """Return a checkpoint number and the values at it, from the cache if that is usable."""
         if last_read := self._last_read:
             before, values = last_read
-            with self._use() as sql:  # the run may have been removed, and begun anew
-                query = "SELECT 1 FROM handrail_checkpoints WHERE number = ? AND id = ?"
-                is_there = sql.execute(query, (before.number, before.id)).fetchone()
+            # The run may have been removed, and begun anew.
+            query = "SELECT 1 FROM handrail_checkpoints WHERE number = ? AND id = ?"
+            is_there = self._db.read(query, before.number, before.id)
             if is_there and before.run_id == saved.run_id and before.number <= saved.number:
                 return before.number, values
         return 0, {key: empty for key, empty in blank_state().items() if key in GROWING}
-
-    @contextmanager
-    def _reading(self, run_id: str) -> Iterator[Sql]:
-        with self._use() as sql, _or_damaged(run_id):
-            yield sql
 
 
 @contextmanager

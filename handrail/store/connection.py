@@ -27,8 +27,6 @@ _LONGEST_KEY = 200
 class Rows(Protocol):
     @property
     def rowcount(self) -> int: ...
-    def __iter__(self) -> Iterator[Any]: ...
-    def fetchone(self) -> Any: ...
     def fetchall(self) -> list[Any]: ...
 
 
@@ -74,6 +72,15 @@ class Connection(ABC):
                 raise StorageError(f"{self} is damaged: a row cannot be read") from error
             finally:
                 self._current = None
+
+    def read(self, query: str, *values: object) -> list[Any]:
+        with self.use() as sql:
+            return sql.execute(query, values).fetchall()
+
+    def write(self, statement: str, *values: object) -> int:
+        """Run a statement, and return how many rows it changed."""
+        with self.use() as sql:
+            return sql.execute(statement, values).rowcount
 
     def close(self) -> None:
         with self._lock:

@@ -54,11 +54,12 @@ class Driver(NamedTuple):
 
 
 _COLUMNS = ", ".join(Driver._fields)
+_READ = f"SELECT {_COLUMNS} FROM handrail_drivers"
 
 
 class Drivers:
     def __init__(self, connection: Connection) -> None:
-        self._connection, self._use = connection, connection.use
+        self._connection = connection
         self._db = str(connection.address) if isinstance(connection.address, Path) else ""
 
     @contextmanager
@@ -77,34 +78,23 @@ class Drivers:
         since = f"{datetime.now().astimezone():%Y-%m-%d %H:%M:%S %Z}"
         temp = str(Path(tempfile.gettempdir()).resolve())
         driver = Driver(mark, run_id, os.getpid(), socket.gethostname(), since, temp, self._db)
-        with self._use() as sql:
-            sql.execute(
-                f"INSERT INTO handrail_drivers ({_COLUMNS}, stops) VALUES (?,?,?,?,?,?,?,0)", driver
-            )
+        statement = f"INSERT INTO handrail_drivers ({_COLUMNS}, stops) VALUES (?,?,?,?,?,?,?,0)"
+        self._connection.write(statement, *driver)
         return driver
 
     def remove(self, driver: Driver) -> None:
-        with self._use() as sql:
-            sql.execute("DELETE FROM handrail_drivers WHERE mark = ?", (driver.mark,))
+        self._connection.write("DELETE FROM handrail_drivers WHERE mark = ?", driver.mark)
 
     def of(self, run_id: str | None = None) -> list[Driver]:
         """Return the drivers of one run, or of all runs, oldest first."""
-        with self._use() as sql:
-            rows = sql.execute(
-                f"SELECT {_COLUMNS} FROM handrail_drivers"
-                " WHERE db = ? AND run_id = coalesce(?, run_id) ORDER BY number",
-                (self._db, run_id),
-            )
-            return [Driver(*row) for row in rows]
+        query = f"{_READ} WHERE db = ? AND run_id = coalesce(?, run_id) ORDER BY number"
+        return [Driver(*row) for row in self._connection.read(query, self._db, run_id)]
 
     def ask_to_stop(self, run_id: str, times: int = 1) -> None:
-        with self._use() as sql:
-            sql.execute(
-                "UPDATE handrail_drivers SET stops = stops + ? WHERE run_id = ?", (times, run_id)
-            )
+        statement = "UPDATE handrail_drivers SET stops = stops + ? WHERE run_id = ?"
+        self._connection.write(statement, times, run_id)
 
     def stops(self, driver: Driver) -> int:
         """Return how many times the driver has been asked to stop."""
-        with self._use() as sql:
-            rows = sql.execute("SELECT stops FROM handrail_drivers WHERE mark = ?", (driver.mark,))
-            return sum(stops for (stops,) in rows)
+        query = "SELECT stops FROM handrail_drivers WHERE mark = ?"
+        return sum(stops for (stops,) in self._connection.read(query, driver.mark))

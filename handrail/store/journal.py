@@ -78,44 +78,38 @@ class Journal:
         run_id: str,
         on_record: Callable[[Finished], None] | None = None,
     ) -> None:
-        self._connection, self._use = connection, connection.use
-        self._run_id, self._on_record = run_id, on_record
+        self._db, self._run_id, self._on_record = connection, run_id, on_record
 
     def transaction(self) -> AbstractContextManager[Sql]:
         """Return a transaction during which no other process reserves or charges for this run.
 
         This makes a reservation atomic, and commits charges in the order of their numbers.
         """
-        return self._use(lock_run=self._run_id)
+        return self._db.use(lock_run=self._run_id)
 
     def reserve(self, payer: Payer, usage: Usage) -> int:
-        return self._connection.insert(
+        return self._db.insert(
             f"INSERT INTO handrail_reservations ({_BILLED}, ticket) VALUES (?,?,?,?,?,?,?)",
             (*self._billed(payer, usage), payer.ticket),
         )
 
     def reserved(self) -> list[Reserved]:
-        with self._use() as sql:
-            rows = sql.execute(
-                "SELECT lease_id, task_id, role, ticket, tokens, usd, is_stuck"
-                " FROM handrail_reservations WHERE run_id = ?",
-                (self._run_id,),
-            ).fetchall()
-        return list(map(_reserved, rows))
+        columns = "lease_id, task_id, role, ticket, tokens, usd, is_stuck"
+        query = f"SELECT {columns} FROM handrail_reservations WHERE run_id = ?"
+        return list(map(_reserved, self._db.read(query, self._run_id)))
 
     def set_stuck(self, reservation: int, *, is_stuck: bool) -> None:
-        with self._use() as sql:
-            query = "UPDATE handrail_reservations SET is_stuck = ? WHERE number = ?"
-            sql.execute(query, (is_stuck, reservation))
+        statement = "UPDATE handrail_reservations SET is_stuck = ? WHERE number = ?"
+        self._db.write(statement, is_stuck, reservation)
 
     def release(self, payer: Payer, reservation: int) -> bool:
         """Remove a reservation. Return False if it was already charged as abandoned.
 
         Call this inside `transaction`, together with the `charge` that replaces the reservation.
         """
-        with self._use() as sql:  # match the ticket too, as SQLite reuses row numbers
-            query = "DELETE FROM handrail_reservations WHERE number = ? AND ticket = ?"
-            return bool(sql.execute(query, (reservation, payer.ticket)).rowcount)
+        # Match the ticket too, as SQLite reuses row numbers.
+        statement = "DELETE FROM handrail_reservations WHERE number = ? AND ticket = ?"
+        return bool(self._db.write(statement, reservation, payer.ticket))
 
     def charge(self, payer: Payer, usage: Usage, basis: str, note: str) -> None:
         with self.transaction() as sql:
@@ -125,20 +119,15 @@ class Journal:
     def charge_abandoned(self, ticket: str = "") -> None:
         """Charge a dead process's open reservations in full, because they may have been spent."""
         abandoned = "FROM handrail_reservations WHERE run_id = ? AND ticket = ?"
+        charge = f"{_CHARGE} SELECT {_BILLED}, 'uncertain', '' {abandoned} ORDER BY number"
         with self.transaction() as sql:
-            if sql.execute(
-                f"{_CHARGE} SELECT {_BILLED}, 'uncertain', '' {abandoned} ORDER BY number",
-                (self._run_id, ticket),
-            ).rowcount:
+            if sql.execute(charge, (self._run_id, ticket)).rowcount:
                 sql.execute(f"DELETE {abandoned}", (self._run_id, ticket))
 
     def charges(self, after: int = 0) -> list[Charge]:
-        with self._use() as sql:
-            rows = sql.execute(
-                "SELECT number, task_id, role, tokens, usd, basis, note FROM handrail_charges"
-                " WHERE run_id = ? AND number > ? ORDER BY number",
-                (self._run_id, after),
-            ).fetchall()
+        query = "SELECT number, task_id, role, tokens, usd, basis, note FROM handrail_charges"
+        query += " WHERE run_id = ? AND number > ? ORDER BY number"
+        rows = self._db.read(query, self._run_id, after)
         return [
             Charge(
                 number=number,
@@ -153,7 +142,7 @@ class Journal:
 
     def clock(self, seconds: float) -> float:
         """Store how long the run has been driven, and return the largest value ever stored."""
-        with self._use() as sql:
+        with self._db.use() as sql:
             sql.execute(
                 "INSERT INTO handrail_clocks VALUES (?,?)"
                 " ON CONFLICT (run_id) DO UPDATE SET seconds = excluded.seconds",
@@ -163,41 +152,36 @@ class Journal:
 
     def seconds(self) -> float:
         """Return the seconds that `clock` last stored."""
-        with self._use() as sql:
-            query = "SELECT seconds FROM handrail_clocks WHERE run_id = ?"
-            return float(sum(seconds for (seconds,) in sql.execute(query, (self._run_id,))))
+        rows = self._db.read("SELECT seconds FROM handrail_clocks WHERE run_id = ?", self._run_id)
+        return float(sum(seconds for (seconds,) in rows))
 
     def begin(self, lease_id: str) -> None:
         """Record that the lease's agent has started."""
-        with self._use() as sql:
-            row = (self._run_id, as_key(lease_id))
-            sql.execute("INSERT INTO handrail_starts VALUES (?,?) ON CONFLICT DO NOTHING", row)
+        statement = "INSERT INTO handrail_starts VALUES (?,?) ON CONFLICT DO NOTHING"
+        self._db.write(statement, self._run_id, as_key(lease_id))
 
     def has_begun(self, lease_id: str) -> bool:
-        with self._use() as sql:
-            query = "SELECT 1 FROM handrail_starts WHERE run_id = ? AND lease_id = ?"
-            return sql.execute(query, (self._run_id, as_key(lease_id))).fetchone() is not None
+        query = "SELECT 1 FROM handrail_starts WHERE run_id = ? AND lease_id = ?"
+        return bool(self._db.read(query, self._run_id, as_key(lease_id)))
 
     def record(self, finished: Finished) -> None:
         """Store the result of a finished lease, so that it survives even a power cut."""
         body = json.dumps(finished.to_json(), ensure_ascii=False, separators=(",", ":"))
-        with self._use() as sql:
+        with self._db.use() as sql:
             sql.execute(
                 "INSERT INTO handrail_receipts VALUES (?,?,?)"
                 " ON CONFLICT (run_id, lease_id) DO UPDATE SET body = excluded.body",
                 (self._run_id, as_key(finished.lease_id), body),
             )
-            self._connection.make_durable()
+            self._db.make_durable()
             if self._on_record:
                 self._on_record(finished)
 
     def recorded(self, lease_id: str) -> Finished | None:
-        with self._use() as sql:
-            row = sql.execute(
-                "SELECT body FROM handrail_receipts WHERE run_id = ? AND lease_id = ?",
-                (self._run_id, as_key(lease_id)),
-            ).fetchone()
-            found = row and read_event(json.loads(row[0]))
+        query = "SELECT body FROM handrail_receipts WHERE run_id = ? AND lease_id = ?"
+        with self._db.use() as sql:
+            rows = sql.execute(query, (self._run_id, as_key(lease_id))).fetchall()
+            found = rows and read_event(json.loads(rows[0][0]))
         return found if isinstance(found, Finished) else None
 
     def answer(self, answers: dict[str, str]) -> None:
@@ -205,7 +189,7 @@ class Journal:
         if not answers:
             return
         with self.transaction() as sql:
-            self._connection.make_durable()
+            self._db.make_durable()
             stored = self.answers(answers)
             for question_id, text in answers.items():
                 if question_id not in stored:
@@ -220,11 +204,9 @@ class Journal:
         """Return the stored answers to these questions, oldest first."""
         if not (ids_by_key := {as_key(name): name for name in question_ids}):
             return {}
-        with self._use() as sql:
-            rows = sql.execute(
-                "SELECT question_id, text FROM handrail_answers WHERE run_id = ? ORDER BY number",
-                (self._run_id,),
-            )
+        query = "SELECT question_id, text FROM handrail_answers WHERE run_id = ? ORDER BY number"
+        with self._db.use() as sql:
+            rows = sql.execute(query, (self._run_id,)).fetchall()
             return {ids_by_key[key]: json.loads(text) for key, text in rows if key in ids_by_key}
 
     def _billed(self, payer: Payer, usage: Usage) -> tuple[object, ...]:

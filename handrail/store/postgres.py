@@ -26,7 +26,6 @@ from handrail.store.connection import (
     LOCKED_SECONDS,
     RECONNECT_SECONDS,
     Connection,
-    Rows,
     Sql,
     require_known_format,
 )
@@ -86,15 +85,14 @@ class Postgres(Connection):
                 raise InputError(f"cannot use {url}: {self._cause(error)}") from None
             on_failure.pop_all()
 
-    def execute(self, statement: str, values: Sequence[Any] = (), /) -> Rows:
+    def execute(self, statement: str, values: Sequence[Any] = (), /) -> psycopg.Cursor[Any]:
         if statement not in self._cursors:
             self._cursors[statement] = self._raw.cursor(binary=True), statement.replace("?", "%s")
         cursor, query = self._cursors[statement]
         return cursor.execute(query, values)
 
     def mark_format(self) -> None:
-        with self.use() as sql:
-            sql.execute(_MARK_FORMAT)
+        self.write(_MARK_FORMAT)
 
     def insert(self, statement: str, values: Sequence[Any]) -> int:
         with self.use():

@@ -77,9 +77,8 @@ class Saver(BaseCheckpointSaver[int]):
             values[TASKS] = [Send(*each) for each in values[TASKS]]
         metadata = cast(CheckpointMetadata, {**saved.metadata, "parents": {}})
         checkpoint = cast(Checkpoint, saved.checkpoint)
-        return CheckpointTuple(
-            _config(saved.run_id, saved.id), checkpoint, metadata, pending_writes=[]
-        )
+        found = _config(saved.run_id, saved.id)
+        return CheckpointTuple(found, checkpoint, metadata, pending_writes=[])
 
     def get_delta_channel_history(
         self, *, config: RunnableConfig, channels: Sequence[str]

@@ -20,7 +20,6 @@ from handrail.store.connection import (
     LOCK_PROBE_SECONDS,
     LOCKED_SECONDS,
     Connection,
-    Rows,
     Sql,
     require_known_format,
 )
@@ -63,9 +62,9 @@ class Sqlite(Connection):
             self.raw.execute("PRAGMA synchronous=NORMAL")
 
     def mark_format(self) -> None:
-        with self.use() as sql:
-            if sql.execute("PRAGMA user_version").fetchone()[0] < FORMAT:
-                sql.execute(f"PRAGMA user_version = {FORMAT}")
+        [(version,)] = self.read("PRAGMA user_version")
+        if version < FORMAT:
+            self.write(f"PRAGMA user_version = {FORMAT}")
 
     def insert(self, statement: str, values: Sequence[Any]) -> int:
         with self.use():
@@ -168,12 +167,6 @@ class _FetchedRows:
     rows: list[Any]
     rowcount = -1
 
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self.rows)
-
-    def fetchone(self) -> Any:
-        return next(iter(self.rows), None)
-
     def fetchall(self) -> list[Any]:
         return self.rows
 
@@ -191,7 +184,7 @@ class _Reader:
         self._unlocked_stamps: object = None
         """The files' stamps when they were opened, if they were opened with no lock."""
 
-    def execute(self, statement: str, values: Sequence[Any] = (), /) -> Rows:
+    def execute(self, statement: str, values: Sequence[Any] = (), /) -> _FetchedRows:
         deadline = time.monotonic() + LOCKED_SECONDS
         while True:
             before = self._stamps()
@@ -286,7 +279,7 @@ def _is_new(path: Path, *, create: bool) -> bool:
             raise InputError(f"there is no database at {path}")
         return True
     with closing(_Reader(path, may_merge_log=False)) as reader:  # it may be another program's
-        application, version, tables = reader.execute(_HEADER).fetchone()
+        [(application, version, tables)] = reader.execute(_HEADER).fetchall()
     if application != APPLICATION_ID and (application or version or tables):
         raise InputError(f"cannot use {path} as a database: it belongs to another program")
     require_known_format(path, version)

@@ -71,7 +71,6 @@ class Store:
             self.connection: Connection = ReadOnlySqlite(self.address)
         else:
             self.connection = self._connect(create=create and not read_only, recovers=recovers)
-        self._use = self.connection.use
         self.checkpoints = checkpoints.Checkpoints(self.connection)
         self.drivers = drivers.Drivers(self.connection)
 
@@ -102,13 +101,11 @@ class Store:
 
     def runs(self) -> list[StoredRun]:
         """Return all the runs, newest first."""
-        with self._use() as sql:
-            return [StoredRun(*row) for row in sql.execute(f"{_READ} ORDER BY number DESC")]
+        return [StoredRun(*row) for row in self.connection.read(f"{_READ} ORDER BY number DESC")]
 
     def find_run(self, run_id: str) -> StoredRun | None:
-        with self._use() as sql:
-            row = sql.execute(f"{_READ} WHERE run_id = ?", (run_id,)).fetchone()
-        return row and StoredRun(*row)
+        rows = self.connection.read(f"{_READ} WHERE run_id = ?", run_id)
+        return StoredRun(*rows[0]) if rows else None
 
     def require_run(self, run_id: str) -> StoredRun:
         if (run := self.find_run(run_id)) is None:
@@ -121,7 +118,7 @@ class Store:
 
     def add_run(self, run_id: str, goal: Json, spec: Json | None, repo: Path | None) -> None:
         """Store a run's goal. This comes before the preflight, so a kill there can be resumed."""
-        with self._use() as sql:
+        with self.connection.use() as sql:
             sql.execute(
                 "INSERT INTO handrail_runs (run_id, repo, goal, spec) VALUES (?,?,?,?)"
                 " ON CONFLICT (run_id) DO UPDATE"
@@ -130,16 +127,13 @@ class Store:
             )
 
     def note_executor(self, run_id: str, executor: str | None) -> None:
-        with self._use() as sql:
-            query = "UPDATE handrail_runs SET executor = ? WHERE run_id = ?"
-            sql.execute(query, (executor, run_id))
+        statement = "UPDATE handrail_runs SET executor = ? WHERE run_id = ?"
+        self.connection.write(statement, executor, run_id)
 
     def note_done(self, run_id: str) -> None:
-        with self._use(lock_run=run_id) as sql:
-            sql.execute(
-                "UPDATE handrail_runs SET done_at = coalesce(done_at, ?) WHERE run_id = ?",
-                (time.time(), run_id),
-            )
+        with self.connection.use(lock_run=run_id) as sql:
+            statement = "UPDATE handrail_runs SET done_at = coalesce(done_at, ?) WHERE run_id = ?"
+            sql.execute(statement, (time.time(), run_id))
             self.payloads(run_id).remove_all("commits")
 
     def goal_of(self, run_id: str) -> Json:
@@ -152,21 +146,20 @@ class Store:
 
     def _json_column(self, column: Literal["goal", "spec"], run_id: str) -> Any:
         self.require_run(run_id)
-        with self._use() as sql:
+        with self.connection.use() as sql:
             query = f"SELECT {column} FROM handrail_runs WHERE run_id = ?"
-            [(text,)] = sql.execute(query, (run_id,))
+            [(text,)] = sql.execute(query, (run_id,)).fetchall()
             return json.loads(text)
 
     def remove_run(self, run_id: str) -> None:
-        with self._use(lock_run=run_id) as sql:
+        with self.connection.use(lock_run=run_id) as sql:
             for table in re.findall(r"TABLE IF NOT EXISTS (\w+)", _PER_RUN_TABLES):
                 sql.execute(f"DELETE FROM {table} WHERE run_id = ?", (run_id,))
 
     def shrink(self) -> None:
         """Return the space of removed runs to the disk. Postgres does this by itself."""
         if isinstance(self.address, Path):
-            with self._use() as sql:
-                sql.execute("VACUUM")  # it locks the file while it works
+            self.connection.write("VACUUM")  # it locks the file while it works
 
 
 @dataclass(frozen=True)

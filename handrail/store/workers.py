@@ -54,46 +54,39 @@ class Orders:
     """The orders of one run."""
 
     def __init__(self, connection: Connection, run_id: str) -> None:
-        self._use, self._run_id = connection.use, run_id
-        self._journal = Journal(connection, run_id)
+        self._db, self._run_id, self._journal = connection, run_id, Journal(connection, run_id)
 
     def all(self) -> list[Order]:
-        with self._use() as sql:
-            rows = sql.execute(f"{_READ} WHERE run_id = ?", (self._run_id,))
-            return [Order(*row) for row in rows]
+        return [Order(*row) for row in self._db.read(f"{_READ} WHERE run_id = ?", self._run_id)]
 
     def active_tickets(self, worker: str) -> set[str]:
         """Return the tickets of the worker's orders that are not cancelled."""
-        with self._use() as sql:
-            query = "SELECT ticket, stage FROM handrail_orders WHERE run_id = ? AND worker = ?"
-            rows = sql.execute(query, (self._run_id, worker)).fetchall()
+        query = "SELECT ticket, stage FROM handrail_orders WHERE run_id = ? AND worker = ?"
+        rows = self._db.read(query, self._run_id, worker)
         return {ticket for ticket, stage in rows if stage in ACTIVE_STAGES}
 
     def find(self, ticket: str) -> Order | None:
-        with self._use() as sql:
-            row = sql.execute(f"{_READ} WHERE ticket = ?", (ticket,)).fetchone()
-        return row and Order(*row)
+        rows = self._db.read(f"{_READ} WHERE ticket = ?", ticket)
+        return Order(*rows[0]) if rows else None
 
     def create(self, lease_id: str, role: str, prefix: str = "") -> Order:
         order = Order(prefix + secrets.token_hex(12), lease_id, role)
-        with self._use() as sql:
-            row = (order.ticket, self._run_id, *order[1:])
-            sql.execute("INSERT INTO handrail_orders VALUES (?,?,?,?,?,?)", row)
+        statement = "INSERT INTO handrail_orders VALUES (?,?,?,?,?,?)"
+        self._db.write(statement, order.ticket, self._run_id, *order[1:])
         return order
 
     def claim(self, ticket: str, worker: str) -> Order | None:
         """Assign a waiting order to the worker. Return None if it is no longer waiting."""
         query = "UPDATE handrail_orders SET stage = ?, worker = ? WHERE ticket = ? AND stage = ?"
-        with self._use() as sql:
+        with self._db.use() as sql:
             values = (OrderStage.WORKING, worker, ticket, OrderStage.WAITING)
             return self.find(ticket) if sql.execute(query, values).rowcount else None
 
     def move(self, ticket: str, to: OrderStage, *stages: OrderStage) -> bool:
         """Move an order to the stage `to` if it is at one of `stages`. Return whether it moved."""
-        with self._use() as sql:
-            marks = ",".join("?" * len(stages))
-            query = f"UPDATE handrail_orders SET stage = ? WHERE ticket = ? AND stage IN ({marks})"
-            return bool(sql.execute(query, (to, ticket, *stages)).rowcount)
+        marks = ",".join("?" * len(stages))
+        statement = f"UPDATE handrail_orders SET stage = ? WHERE ticket = ? AND stage IN ({marks})"
+        return bool(self._db.write(statement, to, ticket, *stages))
 
     def cancel_all(self) -> int:
         """Cancel all active orders, and return how many there were."""
@@ -121,38 +114,32 @@ class Payloads:
     """The data that one run's driver and workers send each other through the database."""
 
     def __init__(self, connection: Connection, run_id: str) -> None:
-        self._use, self._run_id = connection.use, run_id
+        self._db, self._run_id = connection, run_id
 
     def send(self, kind: PayloadKind, label: Json, content: bytes = b"") -> None:
-        with self._use() as sql:
-            sql.execute(
-                "INSERT INTO handrail_parcels (run_id, kind, label, content) VALUES (?,?,?,?)",
-                (self._run_id, kind, json.dumps(label), content),
-            )
+        statement = "INSERT INTO handrail_parcels (run_id, kind, label, content) VALUES (?,?,?,?)"
+        self._db.write(statement, self._run_id, kind, json.dumps(label), content)
 
     def report(self, incident: Incident) -> None:
         self.send("news", {"incident": incident.to_json()})
 
     def listed(self, kind: PayloadKind, after: int = 0) -> list[Payload]:
         """Return the payloads of one kind since number `after`, oldest first, without content."""
-        with self._use() as sql:
+        with self._db.use() as sql:
             rows = sql.execute(
                 "SELECT number, label FROM handrail_parcels"
                 " WHERE run_id = ? AND kind = ? AND number > ? ORDER BY number",
                 (self._run_id, kind, after),
             )
-            return [Payload(number, json.loads(label)) for number, label in rows]
+            return [Payload(number, json.loads(label)) for number, label in rows.fetchall()]
 
     def content(self, payload: Payload) -> bytes:
-        with self._use() as sql:
-            query = "SELECT content FROM handrail_parcels WHERE number = ?"
-            return b"".join(content for (content,) in sql.execute(query, (payload.number,)))
+        query = "SELECT content FROM handrail_parcels WHERE number = ?"
+        return b"".join(content for (content,) in self._db.read(query, payload.number))
 
     def remove(self, payload: Payload) -> None:
-        with self._use() as sql:
-            sql.execute("DELETE FROM handrail_parcels WHERE number = ?", (payload.number,))
+        self._db.write("DELETE FROM handrail_parcels WHERE number = ?", payload.number)
 
     def remove_all(self, kind: PayloadKind) -> None:
-        with self._use() as sql:
-            query = "DELETE FROM handrail_parcels WHERE run_id = ? AND kind = ?"
-            sql.execute(query, (self._run_id, kind))
+        statement = "DELETE FROM handrail_parcels WHERE run_id = ? AND kind = ?"
+        self._db.write(statement, self._run_id, kind)
