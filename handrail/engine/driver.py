@@ -15,8 +15,10 @@ from langgraph.runtime import RunControl
 from handrail import tracing
 from handrail.engine.resume import (
     ResumeOptions,
+    Warn,
     answers_to,
     require_same_roles,
+    warn_at_caller,
     warn_of_ignored_limits,
 )
 from handrail.errors import InputError, RunBusy, StorageError, Unavailable
@@ -69,6 +71,7 @@ class RunDriver:
     screen: Screen | None = None
     session: Session | None = None
     _stops: int = 0
+    _warn: Warn = field(default_factory=warn_at_caller)
 
     @property
     def identity(self) -> Hashable:
@@ -78,44 +81,62 @@ class RunDriver:
         """Drive the run as far as it can go, in one session, or in a new one after each outage."""
         self.require_commits()
         try:
-            result, outage = self._run_session(on_node, loop, is_stepped)
+            result, failed = self._run_session(on_node, loop, is_stepped)
             with suppress(RunBusy):
-                while outage and outage.wait_until_over():
-                    result, outage = self._run_session(on_node, loop, is_stepped)
+                while failed and self._wait_for_server(failed):
+                    result, failed = self._run_session(on_node, loop, is_stepped)
             return result
         finally:
             self._stops = 0
 
     def _run_session(
         self, on_node: NodeListener, loop: Loop | None, is_stepped: bool
-    ) -> tuple[Result, "Outage | None"]:
+    ) -> tuple[Result, "_GraphRunner | None"]:
+        """Return the result of one session, and its runner too if the database failed."""
         with (
             self.store_ref.open(create=self.goal is not None) as store,
             self.new_session(store) as session,
         ):
-            runner = _GraphRunner(self.roster, session, store, on_node, is_stepped)
+            saver = Saver(store.checkpoints, batch_turns=not is_stepped)
+            runner = _GraphRunner(self.roster, session, store, saver, on_node)
             stops, self.session, session.loop = self._stops, session, loop
             session.screen = self.screen
             for _ in range(stops):
                 session.stop()
             try:
                 if self.goal is None:
-                    return runner.resume(self.changes), None
+                    return runner.resume(self.changes, self._warn), None
                 return runner.begin(self.goal, self.spec, self.location), None
             except StorageError as error:
                 if runner.latest is None:
                     raise
-                return unsaved_result(runner.latest, self.roster, error), Outage(
-                    self.store_ref,
-                    self.run_id,
-                    store.connection.up_since,
-                    runner.latest,
-                    is_stopped=lambda: self._stops > 0 or session.is_stopping,
-                )
+                return unsaved_result(runner.latest, self.roster, error), runner
             finally:
                 self.session = None
                 if runner.latest:  # the goal or the changes are stored
                     self.goal, self.changes = None, ResumeOptions(self.changes.limits)
+
+    def _wait_for_server(self, failed: "_GraphRunner") -> bool:
+        """Wait for the database to come back, and return whether this driver may continue the run.
+
+        It may not if only its own connection was cut, or if another driver has had the run since.
+        """
+        assert failed.latest is not None
+        up_since, deadline = failed.store.connection.up_since, time.monotonic() + RECONNECT_SECONDS
+        was_down = False
+        while up_since and time.monotonic() < deadline:
+            if self._stops or failed.session.is_stopping:
+                break
+            with suppress(InputError, StorageError), self.store_ref.open() as store:
+                stored = store.checkpoints.view(store.checkpoints.latest(self.run_id))
+                was_down = was_down or store.connection.up_since != up_since
+                return was_down and _times_opened(stored) == _times_opened(failed.latest)
+            if not was_down:
+                message = "run %s: cannot reach %s; the run goes on if it is back within %s s"
+                _log.warning(message, self.run_id, self.store_ref.where, RECONNECT_SECONDS)
+            was_down = True
+            time.sleep(0.5)
+        return False
 
     def require_commits(self) -> None:
         if not self.has_commits:
@@ -143,27 +164,21 @@ class _GraphRunner:
     """Invokes the graph for one session, and keeps the latest saved state in `latest`."""
 
     def __init__(
-        self,
-        roster: Roster,
-        session: Session,
-        store: Store,
-        on_node: NodeListener,
-        is_stepped: bool,
+        self, roster: Roster, session: Session, store: Store, saver: Saver, on_node: NodeListener
     ) -> None:
         self.latest: StateView | None = None
-        self._roster, self._session, self._store, self._on_node = roster, session, store, on_node
+        self._roster, self.session, self.store, self._on_node = roster, session, store, on_node
         self._run_id, self._config = session.run_id, config_for(session.run_id)
-        saver = Saver(store.checkpoints, batch_turns=not is_stepped)
         self._graph: Pregel[Any, Any, Any, Any] = wire_for_long_runs(roster, session).compile(saver)
 
     def begin(self, goal: Goal, spec: Json | None, location: Location) -> Result:
-        store, run_id = self._store, self._run_id
+        store, run_id = self.store, self._run_id
         if store.has_begun(run_id):
             raise InputError(f"run {run_id!r} exists already; resume it, or give another id")
         is_new = store.find_run(run_id) is None
         store.add_run(run_id, goal.to_json(), spec, location.repo)
         try:
-            self._session.prepare(goal, self._roster.limits, opened=None, is_new=is_new)
+            self.session.prepare(goal, self._roster.limits, opened=None, is_new=is_new)
         except Unavailable as error:
             raise Unavailable(f"{error}\nRun {run_id!r} is stored, and can be resumed.") from None
         except InputError:
@@ -171,33 +186,33 @@ class _GraphRunner:
             raise
         return self._run_to_end(goal.id, {"goal": goal.to_json()})
 
-    def resume(self, changes: ResumeOptions) -> Result:
+    def resume(self, changes: ResumeOptions, warn: Warn) -> Result:
         self._roster.check_limits(Limits.model_validate(changes.limits))
-        saved = self._store.checkpoints.latest(self._run_id)
-        view = self._store.checkpoints.view(saved)
+        saved = self.store.checkpoints.latest(self._run_id)
+        view = self.store.checkpoints.view(saved)
         if saved is None or not view.state["arrivals"]:
             return self._begin_again(changes)
         answers = answers_to(view, changes.answers)
-        self._session.changes = {"limits": changes.limits, "retries": changes.retries(view)}
+        self.session.changes = {"limits": changes.limits, "retries": changes.retries(view)}
         if saved.has_ended and view.ledger(-1)[0].kind == Kind.DONE:
-            self._session.clean_up_dead_drivers()
+            self.session.clean_up_dead_drivers()
             return self._mark_if_done(result_of(view, self._roster))
         require_same_roles(view, self._roster)
         limits = view.limits.changed(changes.limits)
-        warn_of_ignored_limits(view, self._roster.limits, changes.limits)
-        self._session.prepare(view.whole_goal(), limits, view.opened, is_new=False)
-        self._session.answer(view, answers)
+        warn_of_ignored_limits(view, self._roster.limits, changes.limits, warn)
+        self.session.prepare(view.whole_goal(), limits, view.opened, is_new=False)
+        self.session.answer(view, answers)
         return self._run_to_end(view.goal.id, {} if saved.has_ended else None)
 
     def _begin_again(self, changes: ResumeOptions) -> Result:
         """Start again a run that was interrupted before it opened, and so has only its goal."""
         if changes.answers or changes.retry:
             raise InputError(f"run {self._run_id!r} has had no turn, so nothing to answer or retry")
-        goal = Goal.model_validate(self._store.goal_of(self._run_id))
+        goal = Goal.model_validate(self.store.goal_of(self._run_id))
         limits = self._roster.limits.changed(changes.limits)
-        self._store.checkpoints.remove(self._run_id)
-        self._session.changes = {"limits": changes.limits}
-        self._session.prepare(goal, limits, opened=None, is_new=False)
+        self.store.checkpoints.remove(self._run_id)
+        self.session.changes = {"limits": changes.limits}
+        self.session.prepare(goal, limits, opened=None, is_new=False)
         return self._run_to_end(goal.id, {"goal": goal.to_json()})
 
     def _run_to_end(self, goal_id: str, graph_input: Json | None) -> Result:
@@ -226,16 +241,16 @@ class _GraphRunner:
 
         It must if it only completed an interrupted `finish`, or if an answer has just arrived.
         """
-        if not self._session.has_opened:
+        if not self.session.has_opened:
             return result.status != RunStatus.DONE
         question_ids = {question.id for question in result.questions}
         is_waiting = result.status == RunStatus.WAITING
-        return is_waiting and bool(self._store.journal(self._run_id).answers(question_ids))
+        return is_waiting and bool(self.store.journal(self._run_id).answers(question_ids))
 
     def _mark_if_done(self, result: Result) -> Result:
         if result.status == RunStatus.DONE:
             with suppress(StorageError):
-                self._store.note_done(self._run_id)
+                self.store.note_done(self._run_id)
         return result
 
     def _stream(self, graph_input: Json | None) -> Result:
@@ -246,7 +261,7 @@ class _GraphRunner:
             durability="sync",
             control=RunControl(),  # so that draining an outer graph does not skip `finish`
         )
-        checkpoints, unreported = self._store.checkpoints, deque[NodeRun]()
+        checkpoints, unreported = self.store.checkpoints, deque[NodeRun]()
         with collecting_decisions() as collected, closing(cast(Generator[Any, None, None], events)):
             for node, writes, view in _nodes_in(events):
                 decisions, collected[:] = collected[:], []
@@ -276,36 +291,6 @@ def _nodes_in(events: Iterable[Any]) -> Iterator[tuple[str, Update, StateView]]:
         if mode == "values" or (node and not writes):
             yield node, writes, view
             node, writes = "", {}
-
-
-@dataclass(frozen=True)
-class Outage:
-    """A database failure that stopped a run, which may continue if the server comes back."""
-
-    store_ref: StoreRef
-    run_id: str
-    up_since: object
-    """When the server was started, as the failed connection saw it. None for SQLite."""
-    last_view: StateView
-    is_stopped: Callable[[], bool]
-
-    def wait_until_over(self) -> bool:
-        """Wait for the server to come back, and return whether this driver may continue the run.
-
-        It may not if only its own connection was cut, or if another driver has had the run since.
-        """
-        deadline, was_down = time.monotonic() + RECONNECT_SECONDS, False
-        while self.up_since and time.monotonic() < deadline and not self.is_stopped():
-            with suppress(InputError, StorageError), self.store_ref.open() as store:
-                stored = store.checkpoints.view(store.checkpoints.latest(self.run_id))
-                was_down = was_down or store.connection.up_since != self.up_since
-                return was_down and _times_opened(stored) == _times_opened(self.last_view)
-            if not was_down:
-                message = "run %s: cannot reach %s; the run goes on if it is back within %s s"
-                _log.warning(message, self.run_id, self.store_ref.where, RECONNECT_SECONDS)
-            was_down = True
-            time.sleep(0.5)
-        return False
 
 
 def _times_opened(view: StateView) -> int:

@@ -91,9 +91,8 @@ def _inherited(limits: Limits, old: Roster, team: list[Role]) -> Limits:
     }
     before = role_limits(list(old.roles.values()))
     for name, own in role_limits(team).items():
-        shares[name] |= {
-            role: own[role] for role in own if own[role] != before.get(name, {}).get(role)
-        }
+        was = before.get(name, {})
+        shares[name] |= {role: share for role, share in own.items() if share != was.get(role)}
     return limits.model_copy(update=shares)
 
 
@@ -124,6 +123,7 @@ def _branch(old: RunDriver, run_id: str, head: str) -> str:
     return repository.branch
 
 
+_COPIED_KEYS = ("shared", "step", "head", "audit", "contract_phase")
 _NOT_INHERITED = ("charges", "seconds", "began", "glimpse", "needed")
 _TASK_DEFINITION = {"brief", "after", "writes", "check", "rubric", "reviewers", "approval", "role"}
 
@@ -134,21 +134,16 @@ def _first_state(view: StateView, roster: Roster, goal: Goal, old_id: str) -> Js
     for lease in view.leases.values():
         _give_back(draft, lease)
     tasks = _replanned(draft, roster, goal)
+    has_more_work = bool(tasks.keys() - state["tasks"])
     for task_id, planned in tasks.items():
         if task_id in state["tasks"]:
-            _apply_changes(
-                draft, roster, planned, has_more_work=bool(tasks.keys() - state["tasks"])
-            )
+            _apply_changes(draft, roster, planned, has_more_work=has_more_work)
     text = f"forked from {old_id} after step {state['step']}; the charges above are that run's"
     draft.log(Kind.OPENED, Reason("forked", text))
     writes = draft.update()
     frontier = deep_merge(state["frontier"], writes.get("frontier", {}))
     return {
-        **{
-            key: state.get(key)
-            for key in ("shared", "step", "head", "audit", "contract_phase")
-            if key in state
-        },
+        **{key: state.get(key) for key in _COPIED_KEYS if key in state},
         "seen": dict(state["seen"]),
         "mail": merge_by_key(state["mail"], writes.get("mail", {})),
         "questions": merge_by_key(state["questions"], writes.get("questions", {})),

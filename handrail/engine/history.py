@@ -80,9 +80,8 @@ def _before_human_changes(store: Store, run_id: str, view: StateView, kept: int)
     if not changes:
         return view
     for checkpoint_id in store.checkpoints.ids_in_step(run_id, view.state["step"]):
-        candidate = store.checkpoints.view(
-            store.checkpoints.latest(run_id, checkpoint_id=checkpoint_id)
-        )
+        saved = store.checkpoints.latest(run_id, checkpoint_id=checkpoint_id)
+        candidate = store.checkpoints.view(saved)
         if len(candidate.state["arrivals"]) > min(changes):
             break
         if candidate.state["phase"] != "opening":
@@ -111,6 +110,5 @@ def load_recording(
         for charge in map(Charge.model_validate, event.get("charges", ())):
             payer = Payer("", charge.task_id, charge.role)
             journal.charge(payer, charge.usage, charge.basis, charge.note)
-    return RunDriver(
-        opened.run_id, roster, location, StoreRef(store), has_commits=opened.branch is None
-    )
+    has_commits = opened.branch is None
+    return RunDriver(opened.run_id, roster, location, StoreRef(store), has_commits=has_commits)

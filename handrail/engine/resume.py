@@ -1,7 +1,8 @@
 """What a user may change when resuming a run, and the checks that come before any change."""
 
+import sys
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,6 +16,7 @@ from handrail.store.store import saved_state
 
 Retry = bool | str | Iterable[str] | Mapping[str, str]
 """The failed tasks to retry: True for all of them, their ids, or a note for each id."""
+Warn = Callable[[str], None]
 
 
 @dataclass(frozen=True)
@@ -73,13 +75,24 @@ def require_same_roles(view: StateView, roster: Roster) -> None:
         roster.check_roles(task_id, progress.get("role") or task.get("role"), reviewers)
 
 
-def warn_of_ignored_limits(view: StateView, team: Limits, changes: Json) -> None:
+def warn_at_caller() -> Warn:
+    """Return a `warn` that points at the line that is now calling handrail.
+
+    A `stacklevel` cannot do that, because the run may be driven later, in another thread.
+    """
+    frame = sys._getframe()
+    while (module := frame.f_globals.get("__name__", "")).startswith("handrail.") and frame.f_back:
+        frame = frame.f_back
+    file, line = frame.f_code.co_filename, frame.f_lineno
+    return lambda message: warnings.warn_explicit(message, UserWarning, file, line, module)
+
+
+def warn_of_ignored_limits(view: StateView, team: Limits, changes: Json, warn: Warn) -> None:
     """Warn about each limit that the team sets but that the run, which has its own, ignores."""
     changed = set(changes).union(*(each.get("limits", {}) for each in view.state["arrivals"]))
     for name, value in team.model_dump(exclude_unset=True).items():
         if name not in changed and value != (kept := getattr(view.limits, name)):
-            message = f"the run keeps its own {name} of {kept}; give `limits=` to change it"
-            warnings.warn(message, stacklevel=6)
+            warn(f"the run keeps its own {name} of {kept}; give `limits=` to change it")
 
 
 def require_no_secret(goal: Goal, spec: Json | None = None) -> None:

@@ -247,7 +247,7 @@ class Run:
                 is_running = not self._stepper and store.drivers.is_driven(self.run_id)
         except InputError:
             return draw("team", roster=driver.roster, location=driver.location, run_id=self.run_id)
-        return draw("run", state=view.state, otherwise="running" if is_running else "paused")
+        return draw("run", view, otherwise="running" if is_running else "paused")
 
     def _state_of(self, when: StepRef) -> Snapshot:
         if isinstance(when, Step):

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import linecache
 import threading
 import time
 
@@ -165,6 +166,27 @@ def test_a_run_keeps_its_limits_and_says_so_if_the_teams_differ(tmp_path):
     with pytest.warns(UserWarning, match="keeps its own max_steps of 1"):
         result = team(lambda turn: "work", max_steps=9).resume("run", tmp_path / "db")
     assert result.reason == "max_steps"
+
+
+@pytest.mark.replays_itself
+@pytest.mark.parametrize("how", ["resume", "aresume", "step"])
+def test_the_warning_of_an_ignored_limit_points_at_the_users_line(tmp_path, how):
+    db, crew = tmp_path / "db", team(lambda turn: "work", max_steps=9)
+    team(lambda turn: "work", max_steps=1).run(numbered(2), db, "run")
+
+    async def go_on():
+        if how == "resume":
+            return crew.resume("run", db)
+        if how == "aresume":
+            return await crew.aresume("run", db)
+        with crew.open("run", db) as run:
+            return run.step()
+
+    with pytest.warns(UserWarning, match="keeps its own max_steps") as caught:
+        asyncio.run(go_on())
+    [warning] = [each for each in caught if each.category is UserWarning]
+    assert warning.filename == __file__
+    assert '("run", db)' in linecache.getline(__file__, warning.lineno)
 
 
 def test_a_watcher_sees_only_what_is_stored_and_does_not_wait_for_the_next_turn(tmp_path):
