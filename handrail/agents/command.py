@@ -4,7 +4,6 @@ import glob
 import json
 import os
 import re
-import shutil
 import subprocess
 from collections import defaultdict
 from pathlib import Path
@@ -22,6 +21,7 @@ from handrail.models.base import explain
 from handrail.models.globs import GlobIndex, covers
 from handrail.models.values import MAX_OUTPUT_BYTES, to_json_value
 from handrail.process import environment
+from handrail.process.launcher import find_program
 from handrail.secrets import Secrets
 from handrail.threads import CancelScope
 
@@ -45,10 +45,9 @@ class CommandAgent:
             raise InputError(f"role {role.id!r}: a command is a list of one or more strings")
         program, *self._arguments = map(os.fspath, role.agent)
         _require_known_placeholders(role.id, self._arguments)
-        found = shutil.which(folder / Path(program).expanduser() if "/" in program else program)
-        if found is None:
+        if not (found := find_program(program, folder)):
             raise InputError(f"role {role.id!r}: no executable command {program!r} was found")
-        self._program, self._folder = str(Path(found).absolute()), folder
+        self._program, self._folder = found, folder
 
     def __call__(self, turn: Turn, cancel_scope: CancelScope) -> Return:
         arguments = self._locate_script(turn.workdir)

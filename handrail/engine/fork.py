@@ -12,13 +12,11 @@ from handrail.models import (
     Goal,
     Json,
     Kind,
-    Lease,
     Limits,
     Planned,
     Progress,
     Reason,
     Role,
-    Stage,
     TaskStatus,
     Usage,
 )
@@ -132,7 +130,7 @@ def _first_state(view: StateView, roster: Roster, goal: Goal, old_id: str) -> Js
     """Build the fork's first state. Its queue is empty, since opening a run builds it again."""
     state, draft = view.state, Draft(view.state)
     for lease in view.leases.values():
-        _give_back(draft, lease)
+        draft.revoke(lease)
     tasks = _replanned(draft, roster, goal)
     has_more_work = bool(tasks.keys() - state["tasks"])
     for task_id, planned in tasks.items():
@@ -160,19 +158,6 @@ def _first_state(view: StateView, roster: Roster, goal: Goal, old_id: str) -> Js
         ],
         "ledger": [*state["ledger"], *writes["ledger"]],
     }
-
-
-def _give_back(draft: Draft, lease: Lease) -> None:
-    """Undo the grant of a lease that was still open, as the fork will not get its result."""
-    if lease.stage == Stage.AUDIT:
-        return
-    task_id, progress = lease.task_id, draft.progress(lease.task_id)
-    draft.set_mail(task_id, [*lease.inbox, *draft.mail(task_id)])
-    draft.patch(task_id, leases=progress.leases - 1)
-    if lease.stage == Stage.MESSAGE:
-        draft.patch(task_id, handoffs=progress.handoffs - 1)
-    if progress.leases == 1:
-        draft.patch(task_id, role=None, owns=False)
 
 
 def _replanned(draft: Draft, roster: Roster, goal: Goal) -> dict[str, Planned]:

@@ -89,7 +89,10 @@ class Stepper:
         return None
 
     def close_soon(self) -> None:
-        """Release the run once its running turns are recorded, so that none is paid for twice."""
+        """Ask the driving thread to release the run, and return at once.
+
+        It waits until the running turns are recorded, so that none is paid for twice.
+        """
         self.is_closing = True
 
     def close(self) -> None:

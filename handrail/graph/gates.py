@@ -16,6 +16,7 @@ from handrail.rules.gates import Case, judge
 from handrail.rules.routes import next_node, require_run
 from handrail.state import Roster, StateView, TeamState
 from handrail.state.roster import EMPTY_ROSTER
+from handrail.threads import setting
 
 Edge = Callable[[TeamState], str | Send]
 
@@ -109,11 +110,8 @@ def audit_gate(state: TeamState) -> str | Send:
 def collecting_decisions() -> Iterator[list[Decision]]:
     """Give a list that the gates add their decisions to, as an edge cannot write to the state."""
     decisions: list[Decision] = []
-    before = _decisions.set(decisions)
-    try:
+    with setting(_decisions, decisions):
         yield decisions
-    finally:
-        _decisions.reset(before)
 
 
 def _run_gate(

@@ -248,3 +248,9 @@ def _read_truncated(stream: IO[bytes], keep: int) -> str:
         _, right = secrets.around(output, size - keep + keep // 4)
         gap = f"\n[{right - left:,} bytes left out]\n".encode()
         return (output[:left] + gap + output[right:]).decode(errors="replace")
+
+
+def find_program(name: str, folder: Path) -> str | None:
+    """Return the full path of a program. A name with a slash is a path from `folder`."""
+    found = shutil.which(folder / Path(name).expanduser() if "/" in name else name)
+    return found and str(Path(found).absolute())

@@ -53,7 +53,7 @@ class CommitSender:
         )
 
     def send_for(self, job: Job) -> None:
-        """Send the branch's head, and the commit that the task's earlier edits are based on."""
+        """Send what a worker needs for a job: its commits, unless sent already, and LFS files."""
         change = job.view.change(job.lease.task_id)
         for commit in filter(None, [job.view.head, change.base if change else None]):
             with self._lock:

@@ -5,7 +5,6 @@ What cannot work raises `InputError`. What may surprise the user becomes a notic
 
 import os
 import re
-import shutil
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cache
@@ -17,6 +16,7 @@ from handrail.models import CheckRun, CodingCli, Goal, Limits, Role, Workspace
 from handrail.models.base import normalize_name
 from handrail.models.globs import GlobIndex, covers, overlap
 from handrail.process.bash import bash
+from handrail.process.launcher import find_program
 from handrail.runtime.editable_installs import (
     PYTHON,
     ImportGuard,
@@ -42,10 +42,9 @@ def wrapper(workspace: Workspace | None, folder: Path) -> list[str]:
     if not (workspace and workspace.wrapper):
         return []
     program, *arguments = workspace.wrapper
-    found = shutil.which(folder / Path(program).expanduser() if "/" in program else program)
-    if found is None:
+    if not (found := find_program(program, folder)):
         raise InputError(f"the workspace's wrapper {program!r} was not found")
-    return [str(Path(found).absolute()), *arguments]
+    return [found, *arguments]
 
 
 def in_folder(goal: Goal, roles: list[Role], folder: Path, shell: Shell) -> None:

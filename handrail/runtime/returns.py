@@ -14,6 +14,7 @@ from handrail.state import StateView
 
 
 def as_recorded(turn: Turn, returned: Return) -> Return:
+    """Return the form to record, or `Failed` if it is too large, not JSON or not valid."""
     if isinstance(returned, Failed):
         return Failed(to_json_value(truncated(returned.reason)), retry=returned.retry)
     try:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from pathlib import Path
 from threading import Event
-from typing import Any, TypeVar
+from typing import Any, TypeVar, assert_never
 
 from handrail import tracing
 from handrail.address import in_full
@@ -33,9 +33,11 @@ from handrail.models import (
     Receipt,
     Return,
     RunReason,
+    Split,
     Stage,
     Starved,
-    Work,
+    Transfer,
+    Verdict,
 )
 from handrail.models.events import SharedRead
 from handrail.models.globs import forbidden
@@ -128,8 +130,7 @@ def take_turn(job: Job) -> Receipt:
         receipt = _call_in_time(job, clone.path, hit_limit := Event())
         clone.is_abandoned = hit_limit.is_set()  # its thread may still be writing there
         # If a limit ended the turn, its edits were paid for, so the next turn starts from them.
-        is_carried = hit_limit.is_set() or isinstance(receipt.returned, Work | Ask | Starved)
-        if lease.stage == Stage.WORK and is_carried:
+        if lease.stage == Stage.WORK and (hit_limit.is_set() or _keeps_edits(receipt.returned)):
             receipt = _with_edits(job, workspace, clone, base, receipt)
         receipt = job.record(receipt)
         if hit_limit.is_set() or not receipt.change or receipt.change.forbidden:
@@ -152,6 +153,16 @@ def _call_in_time(job: Job, workdir: Path, hit_limit: Event) -> Receipt:
 def _note_late(job: Job, work: Future[Any]) -> None:
     if not work.cancelled():
         job.note(Kind.REFUSED, "its result came after the turn had been given up")
+
+
+def _keeps_edits(returned: Return | Starved) -> bool:
+    match returned:
+        case Done() | Transfer() | Ask() | Starved():
+            return True
+        case Split() | Failed() | Verdict():
+            return False
+        case _:
+            assert_never(returned)
 
 
 def _with_edits(

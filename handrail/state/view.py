@@ -1,8 +1,10 @@
 """`StateView`, the typed way to read the state, and what a replay needs of it."""
 
+import operator
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, Self, cast
 
 from pydantic import TypeAdapter
 
@@ -28,6 +30,7 @@ from handrail.models import (
     Task,
     TaskStatus,
     Work,
+    is_turn,
     read_event,
 )
 from handrail.models.handoff import MessageRef
@@ -38,11 +41,6 @@ from handrail.state.shared import SharedWrite
 
 if TYPE_CHECKING:
     from handrail.state.schema import TeamState
-import operator
-from dataclasses import dataclass
-from typing import Self
-
-from handrail.models import is_turn
 
 _ROOM_FOR_PLANNED_TASKS = 100
 

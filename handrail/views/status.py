@@ -85,7 +85,7 @@ def _turns(view: StateView) -> Iterator[Json]:
 
 
 def _is_handoff(before: Json, role: str, stage: str) -> bool:
-    """Return whether a turn by `role` at `stage` takes the task over from the turn `before`."""
+    """Return whether another role gets the task, by review or transfer. Rework does not count."""
     is_transfer = stage == Stage.WORK and before["returned"]["kind"] == "transfer"
     is_transfer = is_transfer and not before["refusal"]
     return role != before["role"] and (stage == Stage.REVIEW or is_transfer)

@@ -217,7 +217,7 @@ class _Named(NamedTuple):
 def named_files(
     checkout: Checkout, setup: "SetupOutput", writes: Sequence[str], seen: Container[bytes] = ()
 ) -> list[bytes]:
-    """Return the files that the turn wrote and `writes` asks for, though ignored or the setup's."""
+    """Return the changed files that `writes` names, of those that git ignores or the setup made."""
     named = [each for glob in writes for each in _named(checkout.path, glob)]
     names = {each.name for each in named if each.name not in seen}
     hidden = {*checkout.ignored([*names]), *(names & setup.paths)}

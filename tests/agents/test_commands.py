@@ -5,7 +5,7 @@ from typing import Annotated, TypedDict
 
 import pytest
 
-from handrail import InputError, Role, Task, Team
+from handrail import CodingCli, InputError, Role, Task, Team
 from handrail.reducers import append
 from tests.kit import entries, goal, numbered, team, write
 
@@ -184,3 +184,12 @@ def test_a_tool_is_not_run_with_no_file():
 def test_a_placeholder_that_would_stay_unfilled_is_refused(command):
     with pytest.raises(InputError, match=r"would not be filled in.*\{writes\}, as an argument"):
         team(command).run(goal())
+
+
+@pytest.mark.parametrize("agent", [["~/agent"], CodingCli(name="claude", program="~/agent")])
+def test_a_program_may_be_given_from_the_home_folder(agent, monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    write(".", {"agent": "#!/bin/sh\ntouch ~/ran\n"})
+    (tmp_path / "agent").chmod(0o755)
+    team(agent, max_attempts=1).run(goal())
+    assert (tmp_path / "ran").exists()

@@ -5,7 +5,6 @@ gives that to the CLI as its own cap. The CLI's events are watched in case it sp
 """
 
 import json
-import shutil
 from dataclasses import replace
 from functools import partial
 from itertools import count
@@ -41,6 +40,7 @@ from handrail.models import (
     Usage,
 )
 from handrail.models.values import as_text
+from handrail.process.launcher import find_program
 from handrail.threads import CancelScope, spawn
 
 _ADAPTERS: dict[str, type[CliAdapter]] = {"claude": Claude, "codex": codex.Codex}
@@ -51,12 +51,12 @@ _KEPT_BYTES = 4_000
 class CliAgent:
     def __init__(self, role: Role, cli: CodingCli, limits: Limits, folder: Path) -> None:
         name = cli.program or cli.name
-        if (found := shutil.which(folder / name if "/" in name else name)) is None:
+        if not (found := find_program(name, folder)):
             raise InputError(f"role {role.id!r}: the coding CLI {name!r} was not found")
         if cli.name == "codex" and limits.caps_dollars_of(role.id) and not codex.tariff(role, cli):
             advice = ", or name a model with a listed price"
             raise InputError(NO_PRICE.format(role=role.id) + advice)
-        self._cli, self._program = cli, str(Path(found).absolute())
+        self._cli, self._program = cli, found
 
     def __call__(self, turn: Turn, cancel_scope: CancelScope) -> Return:
         model, meter, least = _reply_model(turn), Meter(turn.account, turn.role), Usage()

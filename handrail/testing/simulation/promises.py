@@ -98,7 +98,7 @@ Violations = Iterator[tuple[str, str]]
 
 
 def check_turn(facts: Facts, seen: ObservedTurn, turn: Turn) -> Violations:
-    """Check a turn that is starting, before it is added to the facts."""
+    """Yield each promise that a starting turn breaks. Call this before adding it to the facts."""
     name, first = seen.lease_id, facts.turns.get(seen.lease_id, seen)
     if name in facts.recorded:
         yield "P9", f"{name} was recorded, and ran again"
