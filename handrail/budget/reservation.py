@@ -49,7 +49,10 @@ class Reservation:
         self.close(Usage(tokens=tokens, usd=reserved.usd if usd is None else usd))
 
     def take(self) -> Self:
-        """Reserve, and wait for other turns' refunds if they could make room."""
+        """Reserve, waiting if other turns' refunds could make room. With no room, end the turn.
+
+        On an event loop it never waits. Use `atake` there.
+        """
         # Never block an event loop: the turns that would refund may be running on it.
         while not self._try(patient=not _on_event_loop()):
             self._account.wait(self._want)

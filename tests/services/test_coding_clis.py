@@ -8,7 +8,7 @@ import pytest
 from pydantic import BaseModel
 
 from handrail import CodingCli, Goal, Limits, Role, Task, Team
-from handrail.agents.clis import agent
+from handrail.agents.clis.adapter import CliAdapter
 from handrail.spec import load_spec
 from handrail.threads import spawn
 from tests.kit import entries, goal, until, write
@@ -170,7 +170,7 @@ def test_an_endless_turn_is_stopped_near_the_cap_and_its_edits_are_kept(
 
 
 def test_its_own_cap_stops_it_with_no_help_from_our_watch(cli, provider, monkeypatch):
-    monkeypatch.setattr(agent, "_is_over_budget", lambda *_: False)
+    monkeypatch.setattr(CliAdapter, "is_over_budget", lambda *_: False)
     provider.script = [cli.writes("made", "x")] * 30 + ["Finished."]
     result = Team([cli.role()], Limits(max_usd=0.02)).run(goal(Task(id="t", writes="made")))
     a_call = result.spend.usd / len(provider.requests)

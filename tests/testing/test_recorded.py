@@ -30,14 +30,15 @@ def test_it(recorded, name):
 
 def run_pytest(*flags, instructions="Work", **env):
     write(".", {"test_mine.py": TEST.format(instructions=instructions), "pytest.ini": ""})
-    env = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "", "CI": ""} | env
-    argv = [sys.executable, "-B", "-m", "pytest", "-q", *flags]
+    env = os.environ | {"CI": ""} | env
+    only_ours = ["-p", "handrail"] * bool(env["PYTEST_DISABLE_PLUGIN_AUTOLOAD"])  # others are slow
+    argv = [sys.executable, "-B", "-m", "pytest", "-q", *only_ours, *flags]
     return subprocess.run(argv, env=env, capture_output=True, text=True).stdout
 
 
 @pytest.mark.slow
 def test_the_fixture_records_on_request_and_replays_from_then_on():
-    assert "there is no recording at" in run_pytest(CI="true")
+    assert "there is no recording at" in run_pytest(CI="true", PYTEST_DISABLE_PLUGIN_AUTOLOAD="")
     assert "CI is set" in run_pytest("--handrail-record", CI="true")
     assert not Path("calls").exists()
     assert "2 passed" in run_pytest("--handrail-record")
