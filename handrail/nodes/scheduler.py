@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from functools import cached_property, lru_cache
 from itertools import compress, count, takewhile
-from operator import attrgetter, itemgetter
+from operator import itemgetter
 
 from handrail.errors import plural
 from handrail.models import GOAL, Kind, Lease, Phase, Progress, Reason, Stage
@@ -23,7 +23,7 @@ from handrail.rules.caps import (
 )
 from handrail.rules.lifecycle import TaskEvent, transition
 from handrail.state import Draft, Roster
-from handrail.state.stored import PlannedJson, QueueItem
+from handrail.state.stored import LeaseJson, PlannedJson, QueueItem
 
 # With every other worker busy, how far to look for a task that names the elected coordinator.
 _LOOK_AHEAD = 100
@@ -36,14 +36,15 @@ class Scheduler:
         self._draft, self._roster, self._writes_index = draft, roster, writes_index
         self._queue = draft.queue()
         self._leases = draft.open_leases()
-        self._busy_lanes = sum(lease.takes_lane for lease in self._leases)
+        self._busy_lanes = sum(lease.get("takes_lane", False) for lease in self._leases)
         self._owners: set[str] = set()
         self._taken: set[str] = set()
         """The globs that overlap the `writes` of those owners."""
         queued = takewhile(lambda item: item[0] != Urgency.FRESH, self._queue)
         self._waiting = [item[-1] for item in queued]
         """The tasks that have begun, and are queued for their next lease."""
-        self._begun = {lease.task_id for lease in self._leases if lease.task_id} | {*self._waiting}
+        self._begun = {each["task_id"] for each in self._leases if "task_id" in each}
+        self._begun.update(self._waiting)
         self._roles = Availability(draft, roster, self._waiting, self._leases)
 
     def assign(self) -> None:
@@ -97,10 +98,10 @@ class Scheduler:
         return self._writes_index.of(self._draft.state["tasks"])
 
     def _has_lease_for(self, stage: Stage) -> bool:
-        return stage in map(attrgetter("stage"), self._leases)
+        return stage.value in map(itemgetter("stage"), self._leases)
 
     def _turns(self) -> list[Lease]:
-        return [lease for lease in self._leases if lease.is_turn]
+        return [lease for lease in map(Lease.model_validate, self._leases) if lease.is_turn]
 
     def _has_room(self) -> bool:
         has_lane = self._busy_lanes < self._draft.limits.max_children
@@ -226,7 +227,7 @@ class Scheduler:
         if lease.is_turn and usage.starved and not share_cap(draft, lease.role, usage.needs):
             draft.set_role_usage(lease.role, starved=0, needs=0)  # its share has been raised
         draft.grant(lease)
-        self._leases.append(lease)
+        self._leases.append(draft.writes["leases"][lease.id])
         self._busy_lanes += lease.takes_lane
         if lease.is_turn:
             self._roles.engage(lease, is_new=task_id not in self._begun)
@@ -272,7 +273,7 @@ class Availability:
     """
 
     def __init__(
-        self, draft: Draft, roster: Roster, waiting: list[str], leases: list[Lease]
+        self, draft: Draft, roster: Roster, waiting: list[str], leases: list[LeaseJson]
     ) -> None:
         self._draft, self._roster = draft, roster
         self._is_limited = bool(roster.orchestration or draft.limits.roles_with_shares)
@@ -282,7 +283,11 @@ class Availability:
         self._reviews_due: Counter[str] = Counter()
         """By reviewer, the reviews that begun tasks have not started yet."""
         self._can_start: dict[tuple[str | None, ...], bool] = {}
-        self._working = Counter(lease.role for lease in leases if _is_working(lease))
+        self._working = Counter(
+            lease.get("role", "")
+            for lease in leases
+            if lease["stage"] == "work" and not lease.get("is_checking")
+        )
         self.stuck: set[str] = set()
         """The waiting tasks that can go no further until a share is raised."""
         if not self._is_limited:
@@ -291,12 +296,12 @@ class Availability:
             self._expect_reviews(task_id, progress := draft.progress(task_id))
             if self._lacks_share(self._next_role(task_id, progress), progress):
                 self.stuck.add(task_id)
-        for lease in leases:
+        for lease in map(Lease.model_validate, leases):
             self._count(lease, is_new=True)
 
     def engage(self, lease: Lease, *, is_new: bool) -> None:
         """Count a turn that was just granted. `is_new` is false if its task was waiting."""
-        self._working[lease.role] += _is_working(lease)
+        self._working[lease.role] += lease.stage == Stage.WORK
         if self._is_limited:
             self._count(lease, is_new=is_new)
 
@@ -374,7 +379,3 @@ class Availability:
         if self._roster.orchestration:
             return self._draft.role_usage(role).steps
         return self._working[role]
-
-
-def _is_working(lease: Lease) -> bool:
-    return lease.stage == Stage.WORK and not lease.is_checking

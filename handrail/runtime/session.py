@@ -327,11 +327,14 @@ class Session:
     def _start(self, view: StateView) -> None:
         """Start a job for each lease that has none. This also recovers a run after a kill."""
         lanes = view.limits.max_children
-        for lease in view.leases.values():
+        for lease_id, stored in view.state["leases"].items():
+            lanes -= stored.get("takes_lane", False)
+            if lease_id in self._pool.jobs:
+                continue
+            lease = view.lease(lease_id)
             # There are more turns than lanes only when a resume has lowered `max_children`.
-            lanes -= lease.takes_lane
             must_wait = (lanes < 0 and lease.takes_lane) or (self.holds_turns and lease.is_turn)
-            if lease.id not in self._pool.jobs and not must_wait:
+            if not must_wait:
                 cancel_scope = replace(self._cancel_scope, loop=self.loop)
                 show = partial(self.screen, lease.id) if self.screen else None
                 on_check = partial(self._note_check, lease.id)

@@ -21,8 +21,8 @@ from handrail.models import (
 )
 from handrail.models.handoff import MessageRef
 from handrail.models.spend import RoleUsage
-from handrail.reducers.merging import sorted_queue
-from handrail.state.stored import QueueItem
+from handrail.reducers.merging import merge_by_key, sorted_queue
+from handrail.state.stored import LeaseJson, QueueItem
 from handrail.state.view import StateView
 
 
@@ -128,15 +128,9 @@ class Draft(StateView):
         if progress.leases == 1:
             self.patch(task_id, role=None, owns=False)
 
-    def open_leases(self) -> list[Lease]:
-        """Give the leases from before this node that it has not ended."""
-        leases = dict(self.leases)
-        for lease_id, written in self.writes.get("leases", {}).items():
-            if written is None:
-                leases.pop(lease_id, None)
-            elif lease_id in leases:
-                leases[lease_id] = Lease.model_validate(written)
-        return list(leases.values())
+    def open_leases(self) -> list[LeaseJson]:
+        """Give the leases as this node has left them. There can be hundreds, so none is parsed."""
+        return list(merge_by_key(self.state["leases"], self.writes.get("leases", {})).values())
 
     def admit_shared(self, task_id: str, receipt: int | None) -> None:
         """Apply the updates to shared keys that this receipt of the task has, if it has any."""

@@ -38,7 +38,10 @@ class ProgressJson(TypedDict, total=False):
 class LeaseJson(TypedDict, total=False):
     stage: Required[str]
     since: Required[int]
+    task_id: str
     role: str
+    takes_lane: bool
+    is_checking: bool
 
 
 class EntryJson(TypedDict, total=False):
