@@ -37,10 +37,10 @@ def client(request, provider):
     ],
 )
 def test_a_model_by_name(name, path, limit, provider):
-    role = Role(id="model", agent=name, base_url=provider.url + path, max_output_tokens=77)
+    role = Role(id="model", agent=name, base_url=provider.url + path, max_output_tokens=177)
     result = Team([role], Limits(max_usd=1)).run(goal())
     assert (result.tasks["t"].output, result.spend.tokens) == ("Hi", A_CALL)
-    assert (provider.requests[0][limit], result.spend.usd > 0) == (77, True)
+    assert (provider.requests[0][limit], result.spend.usd > 0) == (177, True)
 
 
 def streaming(model):
