@@ -41,6 +41,8 @@ class Terms:
     """The dearest unit that input may be billed as, such as `cache_write_1h_tokens`."""
     tier: str | None = None
     """The service tier that it asks for."""
+    accepts_limit: bool = True
+    """False if the provider refuses any output limit here, so `with_limit` must not be used."""
 
 
 @dataclass(frozen=True)
@@ -101,7 +103,11 @@ class Protocol(ABC):
         return body
 
     def count_request(self, path: str, body: Json) -> tuple[str, Json] | None:
-        """Return the path and the body of a free request that counts the input, if there is one."""
+        """Return the path and the body of a free request that counts the input, if there is one.
+
+        There is none if the provider may add input while it works. So a count bounds even an
+        open-ended request, such as one with a PDF.
+        """
         return None
 
     def counted(self, response: Json) -> int | None:

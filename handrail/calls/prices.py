@@ -1,0 +1,184 @@
+"""What a model call costs, and the most that a request may cost."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any
+
+from handrail.calls.protocols import Terms
+from handrail.models import Price
+from handrail.models.spend import dollars
+
+if TYPE_CHECKING:
+    from genai_prices.types import ModelInfo
+
+NO_PRICE = (
+    "role {role!r}: the price of its model is not known, so a dollar cap cannot be enforced. "
+    "Give the role a price: its `input` and `output`, in dollars per million tokens"
+)
+
+_INPUT, _OUTPUT = "input_tokens", "output_tokens"
+_READ, _WRITE, _LONG_WRITE = "cache_read_tokens", "cache_write_tokens", "cache_write_1h_tokens"
+
+# Each unit, with the units whose counts include it. A unit comes before those that include it.
+_INCLUDED_IN: dict[str, tuple[str, ...]] = {
+    "cache_audio_read_tokens": (_READ, "input_audio_tokens", _INPUT),
+    "cache_image_read_tokens": (_READ, "input_image_tokens", _INPUT),
+    _LONG_WRITE: (_WRITE, _INPUT),
+    _READ: (_INPUT,),
+    _WRITE: (_INPUT,),
+    "input_audio_tokens": (_INPUT,),
+    "input_image_tokens": (_INPUT,),
+    "input_video_tokens": (_INPUT,),
+    "output_audio_tokens": (_OUTPUT,),
+    "output_image_tokens": (_OUTPUT,),
+    "output_video_tokens": (_OUTPUT,),
+    "output_reasoning_tokens": (_OUTPUT,),
+    _INPUT: (),
+    _OUTPUT: (),
+    "web_searches": (),
+    "storage_searches": (),
+    "requests": (),
+}
+# The list prices tokens by the million, and other units by the thousand.
+_PRICE_KEYS = {
+    unit.replace("_tokens", "_mtok") if "_tokens" in unit else f"{unit}_kcount": unit
+    for unit in _INCLUDED_IN
+}
+_GEMINI_TIERS = {"flex": 0.5, "priority": 1.8}  # for the models whose tiers are not in the list
+_LONGEST_CALL = timedelta(hours=1)
+
+Rates = dict[str, float]
+"""The dollars for one of each unit."""
+
+
+class Tariff(ABC):
+    """The prices of one model."""
+
+    window: int | None
+    """The model's context window in tokens, if it is known."""
+
+    @abstractmethod
+    def rates(self, input_tokens: int, tier: str | None, at: datetime) -> Rates:
+        """Return the rates for a call with so much input, in this service tier, at this time."""
+
+    def cost(self, counts: Mapping[str, int], tier: str | None = None) -> float:
+        """Return the dollars for one call. `counts` is in the units of genai-prices."""
+        rates = self.rates(counts.get(_INPUT, 0), tier, datetime.now(UTC))
+        rest, total = {**counts, "requests": 1}, 0.0
+        for unit, wider_units in _INCLUDED_IN.items():
+            if unit in rates and (count := rest.get(unit, 0)) > 0:
+                total += count * rates[unit]
+                for wider in wider_units:
+                    rest[wider] = rest.get(wider, 0) - count
+        return dollars(total)
+
+
+@dataclass(frozen=True)
+class _Flat(Tariff):
+    input: float
+    output: float
+    window: int | None = None
+
+    def rates(self, input_tokens: int, tier: str | None, at: datetime) -> Rates:
+        return {_INPUT: self.input / 1e6, _OUTPUT: self.output / 1e6}
+
+
+class _Listed(Tariff):
+    """Reads the list's rates itself, because `calc_price` is slow and refuses odd counts."""
+
+    def __init__(self, model: "ModelInfo") -> None:
+        self._model, self.window = model, model.context_window
+        listed = {variant.when.get("service_tier") for variant in model.price_variants or ()}
+        factors = _GEMINI_TIERS if model.id.startswith("gemini") else {}
+        self._factors = {tier: factor for tier, factor in factors.items() if tier not in listed}
+
+    def rates(self, input_tokens: int, tier: str | None, at: datetime) -> Rates:
+        context = {"service_tier": tier, "speed": tier} if tier else None
+        per_token, rates = self._factors.get(tier or "", 1) / 1e6, {}
+        for key, price in vars(self._model.get_prices(at, context)).items():
+            if key in _PRICE_KEYS and price is not None:
+                scale = per_token if key.endswith("_mtok") else 1e-3
+                rates[_PRICE_KEYS[key]] = _at_length(price, input_tokens) * scale
+        if _WRITE in rates:
+            rates.setdefault(_LONG_WRITE, max(2 * rates.get(_INPUT, 0), rates[_WRITE]))
+        return rates
+
+
+FREE: Tariff = _Flat(0, 0)
+
+
+def tariff_for(
+    model: str | None, price: Price | None, provider: str | None = None, url: str | None = None
+) -> Tariff | None:
+    """Return the tariff from the role's `price`, or else from the price list, or else None.
+
+    The list comes with genai-prices, and needs no network. The prices of the provider at `url`
+    come first, then those of `provider`, and then those of the model's maker.
+    """
+    listed = _listed(model, provider, url)
+    return _Flat(price.input, price.output, listed.window if listed else None) if price else listed
+
+
+def window_of(model: str | None) -> int | None:
+    """Return the model's context window in tokens, if the list has it."""
+    listed = _listed(model, None, None)
+    return listed.window if listed else None
+
+
+def worst_case(
+    tariff: Tariff, terms: Terms, input_tokens: int, most_output: int
+) -> tuple[float, float]:
+    """Return the most that a request may cost: fixed dollars, and dollars for each output token.
+
+    The second is for one token of one choice. `input_tokens` is an upper bound on the input.
+    """
+    # If the request leaves the tier open, the account's settings or a header may choose priority.
+    tiers = {None, "priority" if terms.tier in (None, "auto") else terms.tier}
+    input_units = [_INPUT, "input_image_tokens", terms.dearest_input or _WRITE]
+    if terms.is_open_ended:
+        input_units += ["input_audio_tokens", "input_video_tokens"]
+        input_tokens_at_end = input_tokens + most_output  # after a tool, the output is read again
+    else:
+        input_tokens_at_end = input_tokens
+    fees = {**terms.worst_counts, "requests": 1}
+    now, fixed, per_token = datetime.now(UTC), 0.0, 0.0
+    for at in (now, now + _LONGEST_CALL):  # an off-peak price may end during the call
+        for tier in tiers:
+            rates = tariff.rates(input_tokens_at_end, tier, at)
+            usd = input_tokens * max(rates.get(unit, 0) for unit in input_units)
+            fixed = max(fixed, usd + sum(rates.get(unit, 0) * n for unit, n in fees.items()))
+            per_token = max([per_token, *(rates[u] for u in rates if u.startswith("output_"))])
+    return dollars(fixed), per_token
+
+
+def _at_length(price: Any, input_tokens: int) -> float:
+    """Return a listed price, which may rise for all tokens once the input passes a length."""
+    if not hasattr(price, "tiers"):
+        return float(price)
+    passed = [tier.price for tier in price.tiers if input_tokens > tier.start]
+    return float(passed[-1] if passed else price.base)
+
+
+@lru_cache(1024)
+def _listed(name: str | None, provider: str | None, url: str | None) -> Tariff | None:
+    if not name:
+        return None
+    from genai_prices.data_snapshot import find_provider_by_id, get_snapshot  # slow to import
+
+    everyone = get_snapshot().providers
+    # A proxy may put the maker before the name, as in `openai/gpt-5`.
+    names = (name.lower(), name.lower().rpartition("/")[2])
+    sellers = [each for each in everyone if url and re.match(each.api_pattern, url)]
+    sellers += filter(None, [find_provider_by_id(everyone, provider)] if provider else [])
+    makers = [
+        each for each in everyone if each.model_match and any(map(each.model_match.is_match, names))
+    ]
+    for seller in (*sellers, *makers):
+        for each_name in names:
+            if model := seller.find_model(each_name, all_providers=everyone):
+                return _Listed(model)
+    return None
