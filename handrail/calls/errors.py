@@ -54,7 +54,11 @@ _BY_TEXT: tuple[tuple[str, Remedy, str], ...] = (
         _NO_CREDIT,
     ),
     (r"usage_not_included", "stop", "the subscription does not include this use"),
-    (r"quotaid\W+[\w-]*perday|quota exceeded.*limit: 0\b", "stop", "the key's quota is used up"),
+    (
+        r"quota(id|_limit)\W+[\w-]*perday|quota exceeded.*limit: 0\b",
+        "stop",
+        "the key's quota is used up",
+    ),
     # Gemini words its limit for one minute as OpenAI words a lack of credit.
     (r"resource_exhausted|ai\.google\.dev", "retry", _ANSWERED),
     (r"exceeded your current quota", "stop", _NO_CREDIT),
@@ -122,9 +126,12 @@ _LIMIT_TOO_HIGH = re.compile(
     r"|cannot be greater|valid range|supported range|maximum allowed|> \d)",
     re.IGNORECASE | re.DOTALL,
 )
-_WINDOW = re.compile(r"(?:context length (?:is|of)(?: only)?|must be <=) (\d+)")
-_OUTPUT_SHARE = re.compile(r"(\d+) (?:in the (?:completion|output)|output tokens|for the comp)")
-_REQUESTED = re.compile(r"(?:requested(?: about| a total of)?|total of(?: at least)?) (\d+) tokens")
+_WINDOW = re.compile(r"(?:context length (?:is|of)(?: only)?|context limit: \d+ \+ \d+ >) (\d+)")
+_INPUT_SHARE = re.compile(
+    r"(\d+) (?:input tokens|in (?:the|your) (?:messages|prompt|functions)|tokens from the input"
+    r"|of \w+ input|\+ \d+ >)"
+)
+_OUTPUT_SHARE = re.compile(r"completion|output|max_tokens")
 
 
 def from_reply(status: int, headers: Mapping[str, str], body: object) -> ProviderError:
@@ -183,11 +190,9 @@ def from_exception(error: BaseException) -> ProviderError:
 
 def is_limit_too_high(message: str) -> bool:
     """Return whether the text of a 400 says that the request would pass with less output."""
-    window, output = _WINDOW.search(message), _OUTPUT_SHARE.search(message)
-    if window and output and (requested := _REQUESTED.search(message)):
-        return int(requested[1]) - int(output[1]) < int(window[1])
-    if sums := re.search(r"context limit: (\d+) \+ \d+ > (\d+)", message):
-        return int(sums[1]) < int(sums[2])
+    window, inputs = _WINDOW.search(message), _INPUT_SHARE.findall(message)
+    if window and inputs and _OUTPUT_SHARE.search(message):
+        return sum(map(int, inputs)) < int(window[1])
     return bool(_LIMIT_TOO_HIGH.search(message))
 
 

@@ -35,6 +35,7 @@ ASSUMED_SEARCHES = 20
 """How many searches are reserved for a request that does not limit them."""
 
 _DATA_FIELDS = {"input", "args", "arguments", "response", "tools", "action", "operation"}
+_DATA_FIELDS |= {"input_schema", "parameters"}  # a tool may be defined in mid-conversation
 _IMAGES = {"image", "image_url", "input_image", "computer_screenshot"}
 _FILES = {"file", "input_file", "document_url", "audio_url", "video_url", "input_video"}
 _STORED = {"item_reference", "container_upload"}

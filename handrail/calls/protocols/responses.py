@@ -76,7 +76,7 @@ class Responses(Protocol):
         prompt.add_content([body.get("instructions"), body.get("input")])
         prompt.add_data(as_dict(body.get("prompt")).get("variables"))
         prompt.add_cache_mark(body.get("prompt_cache_options"))
-        for kind in (as_text(tool.get("type")) for tool in tools):
+        for kind in (as_text(tool.get("type")) for tool in _all_tools(body)):
             prompt.overhead += _CLIENT_TOOLS.get(kind, 0)
             for unit in (unit for name, unit in _FEES.items() if kind.startswith(name)):
                 prompt.worst_counts[unit] = as_count(body.get("max_tool_calls")) or ASSUMED_SEARCHES
@@ -243,13 +243,19 @@ def _is_subscription(path: str) -> bool:
     return "/backend-api/" in path
 
 
+def _all_tools(body: Json) -> list[Json]:
+    """Return the request's tools, with those in its input, which is where Codex puts them."""
+    holders = [body, *as_dicts(body.get("input"))]
+    return [tool for holder in holders for tool in as_dicts(holder.get("tools"))]
+
+
 def _works_on_server(body: Json) -> bool:
     """Return whether the provider may run tools, or sample the model more than once."""
     return bool(body.get("prompt") or body.get("context_management")) or any(
         _type(tool) not in _CLIENT_TOOLS
         or (_type(tool) == "tool_search" and tool.get("execution") != "client")
         or _type(as_dict(tool.get("environment"))).startswith("container")
-        for tool in as_dicts(body.get("tools"))
+        for tool in _all_tools(body)
     )
 
 

@@ -1,0 +1,135 @@
+"""Tariffs, against the price list's own arithmetic."""
+
+import pytest
+from genai_prices import Usage, calc_price
+from genai_prices.data_snapshot import get_snapshot
+
+from handrail import Price
+from handrail.calls.prices import FREE, tariff_for, window_of, worst_case
+from handrail.calls.protocols import PROTOCOLS, Terms
+
+PLAIN = {"input_tokens": 100_000, "output_tokens": 10_000}
+MIXED = {
+    "input_tokens": 300_000,
+    "cache_read_tokens": 50_000,
+    "cache_write_tokens": 30_000,
+    "cache_write_1h_tokens": 10_000,
+    "input_audio_tokens": 7_000,
+    "cache_audio_read_tokens": 2_000,
+    "output_tokens": 10_000,
+    "output_reasoning_tokens": 4_000,
+    "web_searches": 3,
+}
+
+
+def list_price(model, counts, provider=None, **context):
+    price = calc_price(Usage(**counts), model, provider_id=provider, price_context=context)
+    return pytest.approx(float(price.total_price))
+
+
+def worst(model, counts, **terms):
+    tariff, output = tariff_for(model, None), counts["output_tokens"]
+    fixed, each = worst_case(tariff, Terms(model, "", 0, **terms), counts["input_tokens"], output)
+    return fixed + each * output
+
+
+@pytest.mark.parametrize("provider", ["openai", "anthropic", "google", "deepseek", "x-ai"])
+def test_every_model_costs_its_list_price(provider):
+    seller = get_snapshot().find_provider(None, provider, None)
+    models = [model.id for model in seller.models if model.is_match(model.id)]
+    short_writes = MIXED | {"cache_write_1h_tokens": 0}
+    assert models
+    for model in models:
+        for counts in (PLAIN, MIXED if provider == "anthropic" else short_writes):
+            cost = tariff_for(model, None, provider).cost(counts)
+            assert cost == list_price(model, counts, provider), model
+
+
+@pytest.mark.parametrize(
+    ("model", "context"),
+    [
+        ("gpt-5", {"service_tier": "priority"}),
+        ("gpt-5.4", {"service_tier": "flex"}),
+        ("claude-opus-5-5", {"speed": "fast"}),
+    ],
+)
+def test_a_tier_changes_the_price(model, context):
+    tariff, (tier,) = tariff_for(model, None), context.values()
+    assert tariff.cost(MIXED, tier) == list_price(model, MIXED, **context) != tariff.cost(MIXED)
+
+
+def test_claudes_cache_writes_cost_more_the_longer_they_last():
+    def cost(lifetime):
+        usage = {"cache_creation_input_tokens": 100_000, "cache_creation": {lifetime: 100_000}}
+        counts = PROTOCOLS["messages"].outcome({"usage": usage}).counts
+        return tariff_for("claude-sonnet-4-5", None).cost(counts)
+
+    assert (cost("ephemeral_5m_input_tokens"), cost("ephemeral_1h_input_tokens")) == (0.375, 0.6)
+
+
+def test_openais_cache_writes_for_twelve_hours_cost_twice_the_input():
+    writes = {"cache_write_tokens": 1000, "cache_write_tokens_details": {"ttl_12h_tokens": 1000}}
+    usage = {"input_tokens": 1000, "input_tokens_details": writes}
+    counts = PROTOCOLS["responses"].outcome({"usage": usage}).counts
+    tariff = tariff_for("gpt-6.2-sol", None)
+    assert tariff.cost(counts) == tariff.cost({"input_tokens": 2000})
+
+
+@pytest.mark.parametrize(
+    ("traffic", "factor"), [("ON_DEMAND", 1), ("ON_DEMAND_FLEX", 0.5), ("ON_DEMAND_PRIORITY", 1.8)]
+)
+def test_geminis_thinking_is_priced_as_output_in_its_tier(traffic, factor):
+    usage = {"thoughtsTokenCount": 100_000, "trafficType": traffic}
+    outcome = PROTOCOLS["generate_content"].outcome({"usageMetadata": usage})
+    cost = tariff_for("gemini-3.8-flash", None).cost(outcome.counts, outcome.tier)
+    assert cost / factor == list_price("gemini-3.8-flash", {"output_tokens": 100_000})
+
+
+def test_counts_that_do_not_add_up_still_have_a_price():
+    tariff = tariff_for("gpt-5", None)
+    odd = {"input_tokens": 10, "cache_read_tokens": 1000, "output_tokens": -5, "novelties": 1}
+    assert tariff.cost(odd, "novel") == tariff.cost(odd | {"input_tokens": 1000}) > 0
+
+
+def test_the_roles_price_wins_and_the_listed_window_stays():
+    tariff = tariff_for("gpt-4o", Price(input=1, output=2))
+    assert (tariff.cost(MIXED, "priority"), tariff.window) == (0.32, 128_000)
+    assert window_of("gpt-4o") == 128_000
+    assert FREE.cost(MIXED) == 0
+
+
+@pytest.mark.parametrize("model", [None, "", "my-own-model"])
+def test_an_unknown_model_has_no_tariff_and_no_window(model):
+    assert (tariff_for(model, None, "openai"), window_of(model)) == (None, None)
+
+
+def test_the_price_is_that_of_the_address_then_the_provider_then_the_maker():
+    model, groq = "openai/gpt-oss-120b", "https://api.groq.com/openai/v1/chat/completions"
+    at_groq = tariff_for(model, None, "openai", groq).cost(PLAIN)
+    assert at_groq == list_price(model, PLAIN, "groq")
+    assert at_groq != tariff_for(model, None, "openai", "http://localhost").cost(PLAIN)
+    behind_proxy = tariff_for("anthropic/claude-haiku-4-5", None, "openai", "http://localhost")
+    assert behind_proxy.cost(PLAIN) == list_price("claude-haiku-4-5", PLAIN)
+
+
+@pytest.mark.parametrize(
+    ("model", "terms", "counts", "tier"),
+    [
+        ("gpt-5", {}, {}, "priority"),
+        ("gpt-5", {"tier": "auto"}, {}, "priority"),
+        ("gpt-5", {"tier": "default"}, {}, None),
+        ("gpt-5", {"tier": "flex"}, {}, None),
+        ("gpt-5.4", {"tier": "default"}, {"input_tokens": 300_000}, None),
+        ("gpt-6.2-sol", {"tier": "ultrafast"}, {"cache_write_tokens": 100_000}, "ultrafast"),
+        ("claude-sonnet-4-5", {"dearest_input": "input_tokens"}, {}, None),
+        (
+            "claude-sonnet-4-5",
+            {"dearest_input": "cache_write_1h_tokens", "worst_counts": {"web_searches": 5}},
+            {"cache_write_tokens": 100_000, "cache_write_1h_tokens": 100_000, "web_searches": 5},
+            None,
+        ),
+    ],
+)
+def test_the_worst_case_is_the_dearest_bill_that_the_request_allows(model, terms, counts, tier):
+    dearest = tariff_for(model, None).cost(PLAIN | counts, tier)
+    assert worst(model, PLAIN | counts, **terms) == pytest.approx(dearest)
