@@ -5,13 +5,13 @@ import math
 import signal
 import threading
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Generator, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, InvalidStateError, wait
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar, copy_context
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar, cast
 
 T = TypeVar("T")
 
@@ -55,6 +55,10 @@ class Stopwatch:
 
 class Stopped(Exception):
     """The run is ending, so the wait was given up."""
+
+
+class TurnEnded(BaseException):
+    """Unwinds an agent that cannot go on. It is no `Exception`, so no retry loop catches it."""
 
 
 class OutOfTime(Exception):
@@ -109,13 +113,17 @@ class CancelScope:
 
     def wait_for(self, work: Future[T]) -> T:
         """Return the result of `work`, unless `Stopped` or `OutOfTime` is raised first."""
-        either: list[Future[Any]] = [work, self._cancelled]
-        while not work.done():
+        self.wait_for_any(work)
+        return work.result()
+
+    def wait_for_any(self, work: Future[Any], *others: Future[Any]) -> None:
+        while not any(each.done() for each in (work, *others)):
             self.check()
             if (left := self.seconds_left()) <= 0:
                 raise OutOfTime(work)
-            wait(either, min(left, threading.TIMEOUT_MAX), FIRST_COMPLETED)
-        return work.result()
+            wait(
+                [work, *others, self._cancelled], min(left, threading.TIMEOUT_MAX), FIRST_COMPLETED
+            )
 
 
 def spawn(work: Callable[[], T]) -> Future[T]:
@@ -146,6 +154,25 @@ async def in_thread(work: Callable[[], T], on_cancel: Callable[[], object] | Non
                 await future
         raise
     return future.result()
+
+
+def run_now(awaitable: Awaitable[T]) -> T:
+    """Return the result of a coroutine that never suspends. It needs no event loop."""
+    try:
+        next(awaitable.__await__())
+    except StopIteration as finished:
+        return cast(T, finished.value)
+    raise RuntimeError(f"{awaitable!r} needs an event loop")
+
+
+def iterate_now(items: AsyncGenerator[T, None]) -> Generator[T, None, None]:
+    """Yield the items of an async generator that never suspends."""
+    try:
+        with suppress(StopAsyncIteration):
+            while True:
+                yield run_now(anext(items))
+    finally:
+        run_now(items.aclose())
 
 
 @contextmanager

@@ -41,6 +41,21 @@ def span(name: str, attributes: Attributes) -> Iterator[Callable[[Attributes], N
             raise
 
 
+def add_client_span(name: str, attributes: Attributes, began: float, parent: Any) -> None:
+    """Add the span of a request that began at `time.time()` equal to `began`, and has ended."""
+    from opentelemetry import trace
+
+    tracer, kind, given = (
+        trace.get_tracer("handrail"),
+        trace.SpanKind.CLIENT,
+        _without_none(attributes),
+    )
+    opened = tracer.start_span(name, parent, kind, given, start_time=int(began * 1e9))
+    if "error.type" in given:
+        opened.set_status(trace.StatusCode.ERROR)
+    opened.end()
+
+
 def current() -> object:
     """Return the trace context, to pass to `attach` in another thread."""
     return sys.modules["opentelemetry.context"].get_current() if is_on() else None

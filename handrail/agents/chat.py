@@ -14,17 +14,17 @@ from langchain.agents.middleware import (
 )
 from langchain.chat_models import init_chat_model
 from langchain_core.language_models import BaseChatModel
-from langchain_core.messages import AIMessage, HumanMessage, SystemMessage, ToolMessage
+from langchain_core.messages import AIMessage, SystemMessage, ToolMessage
 from langchain_core.runnables import Runnable, RunnableBinding
 from langchain_core.tools import BaseTool, tool
 
-from handrail.agents import prompts
+from handrail.agents import memory, prompts
 from handrail.agents.file_tools import FileAction, file_actions, file_tool
 from handrail.agents.graphs import RepairLoop, repair_loop, run_graph
 from handrail.agents.replies import MAX_REPAIRS, BadReply, describe_error, truncated
 from handrail.agents.team_tools import TURN_CONTEXT, TeamTools, TurnContext, current_turn_context
 from handrail.agents.turn import Turn
-from handrail.calls import NO_PRICE, handling_cut_off, tariff_for, was_cut_off
+from handrail.calls import NO_PRICE, stop_reason, tariff_for
 from handrail.errors import InputError
 from handrail.models import Done, Limits, Return, Role
 from handrail.models.values import as_text
@@ -47,7 +47,9 @@ class ChatAgent:
             self._settings.setdefault("reasoning_effort", role.reasoning_effort)
         if "tools" in self._settings:
             raise InputError(f"role {role.id!r}: give tools in `Role(tools=...)`, not `bind_tools`")
-        if limits.caps_dollars_of(role.id) and not tariff_for(self._model, role.price, {}):
+        params = self._model._get_ls_params(**self._settings)
+        tariff = tariff_for(params.get("ls_model_name"), role.price, params.get("ls_provider"))
+        if limits.caps_dollars_of(role.id) and not tariff:
             raise InputError(NO_PRICE.format(role=role.id))
         try:
             self._tools = [_as_tool(each) for each in role.tools]
@@ -63,7 +65,7 @@ class ChatAgent:
             return context.final_return or team_tools.final_return()
 
         def loop() -> RepairLoop:
-            inputs = {"messages": [HumanMessage(prompts.request(turn))]}
+            inputs = {"messages": memory.opening_messages(turn, prompts.request(turn))}
             returned = yield from repair_loop(turn, inputs, return_from_tools)
             if isinstance(returned, Done):
                 noted = {"shared": team_tools.shared, "signals": team_tools.signals}
@@ -88,20 +90,20 @@ class TurnMiddleware(AgentMiddleware):
     def wrap_model_call(
         self, request: ModelRequest, handler: Callable[[ModelRequest], ModelResponse]
     ) -> ModelResponse:
-        with handling_cut_off():
-            return handler(self._add_turn(request))
+        return handler(self._add_turn(request))
 
     async def awrap_model_call(
         self, request: ModelRequest, handler: Callable[[ModelRequest], Awaitable[ModelResponse]]
     ) -> ModelResponse:
-        with handling_cut_off():
-            return await handler(self._add_turn(request))
+        return await handler(self._add_turn(request))
 
     @hook_config(can_jump_to=["model", "end"])
     def after_model(self, state: AgentState[Any], runtime: Any) -> dict[str, Any] | None:
         reply = state["messages"][-1]
         assert isinstance(reply, AIMessage)
-        if was_cut_off(reply):  # its last tool call may be incomplete
+        if stop_reason(reply) == "pause_turn":  # the provider goes on when it gets its reply back
+            return {"jump_to": "model"}
+        if stop_reason(reply):  # its last tool call may be incomplete
             return {"messages": [_text_only(reply)], "jump_to": "end"}
         context = current_turn_context()
         team_tools = context.team_tools
@@ -173,7 +175,7 @@ def _as_tool(value: object) -> BaseTool:
 def _named_model(role: Role) -> BaseChatModel:
     settings: dict[str, Any] = {"base_url": role.base_url} if role.base_url else {}
     try:
-        # A client's own retries would spend outside the budget.
+        # A client that the wire hooks cannot see would spend outside the budget as it retries.
         model: BaseChatModel = init_chat_model(role.agent, max_retries=0, **settings)
     except Exception as error:  # each provider has its own exception types
         cause = str(error).strip().splitlines()[0]

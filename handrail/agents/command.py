@@ -1,4 +1,4 @@
-"""Run a command as an agent. It reads its turn as JSON on stdin, and prints its return."""
+"""Run a command as an agent. It reads its turn as JSON or as a prompt, and prints its return."""
 
 import glob
 import json
@@ -12,12 +12,13 @@ from typing import Annotated, Any
 from pydantic import Field, TypeAdapter, ValidationError
 
 from handrail import process
+from handrail.agents import prompts
 from handrail.agents.command_output import ParsedOutput, is_negative, parse_output
-from handrail.agents.replies import BadReply, describe_error
+from handrail.agents.replies import BadReply, describe_error, parse_verdict
 from handrail.agents.turn import Turn
 from handrail.errors import InputError
 from handrail.models import Done, Failed, Json, Record, Return, Role, Usage, Verdict
-from handrail.models.base import explain
+from handrail.models.base import MAX_COMMAND_BYTES, explain
 from handrail.models.globs import GlobIndex, covers
 from handrail.models.values import MAX_OUTPUT_BYTES, to_json_value
 from handrail.process import environment
@@ -25,7 +26,7 @@ from handrail.process.launcher import find_program
 from handrail.secrets import Secrets
 from handrail.threads import CancelScope
 
-_WRITES = "{writes}"
+_WRITES, _PROMPT = "{writes}", "{prompt}"
 _TASK_PLACEHOLDERS = ("{path}", "{stem}", "{item}")
 _ERROR_CHARACTERS = 4_000
 _RETURN: TypeAdapter[Return] = TypeAdapter(Annotated[Return, Field(discriminator="kind")])
@@ -55,22 +56,38 @@ class CommandAgent:
             if not (files := _task_files(turn)):  # given no file, most tools would take all
                 return Failed(f"the task's writes name no file for {_WRITES}", retry=False)
             arguments = [new for old in arguments for new in (files if old == _WRITES else [old])]
+        # A coding agent adds its standard input to its prompt.
+        stdin = (
+            "" if (takes_prompt := uses_prompt(turn.role)) else json.dumps(_envelope(turn)) + "\n"
+        )
+        if takes_prompt:
+            prompt = prompts.single_prompt(turn).replace("\0", "")
+            if (size := len(prompt.encode(errors="replace"))) > MAX_COMMAND_BYTES:
+                reason = f"its prompt has {size:,} bytes, and {_PROMPT} holds {MAX_COMMAND_BYTES:,}"
+                return Failed(f"{reason}; let the command read its standard input", retry=False)
+            prompt = f" {prompt}" if prompt.startswith("-") else prompt  # not a flag
+            arguments = [prompt if each == _PROMPT else each for each in arguments]
         ran = turn.launcher.run(
             [self._program, *arguments],
             turn.workdir,
             cancel_scope,
-            stdin=json.dumps(_envelope(turn)) + "\n",
+            stdin=stdin,
             keep=MAX_OUTPUT_BYTES,
         )
         parsed = _parse_streams(ran)
         # Charge first, because a turn that failed has still spent what it reports.
         counted = parsed.stated or [each for each in parsed.quoted if is_negative(each)]
         usages = [usage for each in counted if (usage := each.pop("usage", None)) is not None]
+        turn.meter.wait_for_replies(cancel_scope)
+        if takes_prompt and not (usages or turn.meter.latest or ran.exit_code):
+            turn.meter.unmeasured("no model call of the command came through the gateway")
         if usages and (problem := _charge(turn, usages[-1])):
             return Failed(f"the command's usage is not valid: {problem}")
         ran.require_exit(cancel_scope)
         if ran.has_flooded:
             return Failed(f"the command printed more than {process.MAX_PRINTED_BYTES:,} bytes")
+        if takes_prompt and turn.role.lane == "reviewer" and not (parsed.stated or ran.exit_code):
+            return parse_verdict(ran.stdout)  # a coding agent exits 0 whatever it has found
         returned = _stated_return(parsed, ran, turn) or _implied_return(parsed, ran, turn.role)
         if isinstance(returned, Verdict) and returned.approved and parsed.has_rejection:
             return Failed(
@@ -90,6 +107,11 @@ class CommandAgent:
                     arguments[index] = str(script)
                 break
         return arguments
+
+
+def uses_prompt(role: Role) -> bool:
+    """Return whether the role's agent is a command that takes `{prompt}`."""
+    return role.is_command and _PROMPT in role.agent
 
 
 def _envelope(turn: Turn) -> Json:
@@ -160,7 +182,11 @@ def _charge(turn: Turn, usage: Any) -> str | None:
             valid += Usage.model_validate({} if amount is None else {name: amount})
         except ValidationError as error:
             problem = explain(error)
-    turn.account.charge(valid)
+    metered = turn.meter.used  # the gateway has charged this already
+    more = valid.beyond(metered)
+    # The same tokens at the command's own idea of the price are nothing more.
+    if not metered.tokens or more.tokens or (more.usd and not metered.usd):
+        turn.account.charge(more)
     return problem
 
 
@@ -195,10 +221,12 @@ def _tail(text: str) -> str:
 
 def _require_known_placeholders(role_id: str, arguments: list[str]) -> None:
     for argument in arguments:
-        if argument in _TASK_PLACEHOLDERS or (_WRITES in argument and argument != _WRITES):
+        # Inside a longer argument, such as the script of `sh -c`, an agent's text could be run.
+        is_inside = any(each in argument and each != argument for each in (_WRITES, _PROMPT))
+        if argument in _TASK_PLACEHOLDERS or is_inside:
             raise InputError(
                 f"role {role_id!r}: the placeholder in {argument!r} would not be filled in. A "
-                f"command may only have {_WRITES}, as an argument of its own, for the task's files"
+                f"command may only have {_WRITES} and {_PROMPT}, each as an argument of its own"
             )
 
 

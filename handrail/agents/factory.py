@@ -8,7 +8,6 @@ from langchain_core.language_models import BaseChatModel
 from langchain_core.runnables import Runnable, RunnableBinding
 from langgraph.graph import StateGraph
 
-from handrail.agents.clis.agent import CliAgent
 from handrail.agents.command import CommandAgent
 from handrail.agents.function import FunctionAgent
 from handrail.agents.graphs import GraphAgent
@@ -29,11 +28,12 @@ def agent_for(role: Role, limits: Limits, folder: Path) -> Agent:
         # Imported here because langchain is slow to import.
         from handrail.agents.chat import DEFAULT_MODEL_CALLS, ChatAgent
 
-        calls = role.max_model_calls or DEFAULT_MODEL_CALLS
-        return FunctionAgent(ChatAgent(role, limits), max_model_calls=calls)
+        return FunctionAgent(ChatAgent(role, limits), DEFAULT_MODEL_CALLS)
     if role.tools:
         raise InputError(f"role {role.id!r} has tools, but its agent is not a chat model")
     if isinstance(role.agent, CodingCli):
+        from handrail.agents.clis.agent import CliAgent
+
         return CliAgent(role, role.agent, limits, folder)
     if role.is_command:
         return CommandAgent(role, folder)

@@ -6,6 +6,7 @@ import logging
 import sysconfig
 import traceback
 from collections.abc import Awaitable, Callable
+from concurrent.futures import Future, wait
 from contextvars import ContextVar
 from pathlib import Path
 
@@ -18,9 +19,10 @@ from handrail.calls import Meter, TurnFailed
 from handrail.models import Done, Failed, Return
 from handrail.process import ProcessTracker, WriteGuard
 from handrail.secrets import Secrets
-from handrail.threads import CancelScope, OutOfTime, Stopped, background_loop, spawn
+from handrail.threads import CancelScope, OutOfTime, Stopped, TurnEnded, background_loop, spawn
 
 _turn: ContextVar[Turn] = ContextVar("handrail_turn")
+_SECONDS_TO_UNWIND = 1
 _log = logging.getLogger("handrail")
 _LIBRARY_PATHS = (*map(sysconfig.get_path, ("stdlib", "purelib")), f"{Path(__file__).parents[1]}/")
 
@@ -51,21 +53,21 @@ class FunctionAgent:
     When the turn's time is up, a coroutine is cancelled. A thread cannot be, so it is abandoned.
     """
 
-    def __init__(self, function: Callable[[Turn], object], **role_defaults: object) -> None:
-        self._function, self._role_defaults = function, role_defaults
+    def __init__(self, function: Callable[[Turn], object], max_calls: int | None = None) -> None:
+        self._function, self._max_calls = function, max_calls
 
     def __call__(self, turn: Turn, cancel_scope: CancelScope) -> Return:
-        meter = Meter(turn.account, turn.role.model_copy(update=self._role_defaults))
-        tracker = ProcessTracker(turn.launcher.mark, turn.launcher.sandbox, turn.workdir)
+        meter, tracker = turn.meter, ProcessTracker(turn.launcher, turn.workdir)
+        meter.max_calls = meter.max_calls or self._max_calls
         guard, trace = WriteGuard(turn.is_user_file), tracing.current()
 
         def enter_turn() -> None:
             _turn.set(turn)
+            tracing.attach(trace)
             meter.switch_on()
             tracker.switch_on()
             guard.switch_on()
             live_output.switch_on(turn.launcher.show)
-            tracing.attach(trace)
 
         def call() -> object:
             enter_turn()
@@ -82,25 +84,34 @@ class FunctionAgent:
                 return failure(error, turn)
 
         try:
-            value = cancel_scope.wait_for(spawn(call))
+            value = _result_of(spawn(call), meter, cancel_scope)
             if inspect.isawaitable(value):
                 loop = cancel_scope.loop or background_loop()
                 running = asyncio.run_coroutine_threadsafe(finish(value), loop)
                 try:
-                    value = cancel_scope.wait_for(running)
+                    value = _result_of(running, meter, cancel_scope)
                 finally:
                     running.cancel()
-        except (OutOfTime, Stopped):
+        except (OutOfTime, Stopped, TurnEnded):
             # A turn that returns normally keeps its processes: the next may need a tool's server.
             tracker.end()
+            turn.is_abandoned.set()
             raise
         guard.is_over = tracker.is_over = True
-        if meter.failure:  # the agent may have caught it, and returned an apology
-            turn.hit_limit.set()
-            return failure(meter.failure, turn)
+        meter.has_returned = not meter.ended.done()
         if is_interrupted(value):
             return Failed(INTERRUPTED)
         return value if isinstance(value, Return) else Done(value)
+
+
+def _result_of(work: Future[object], meter: Meter, cancel_scope: CancelScope) -> object:
+    """Wait for the agent. It may hang if the call that ended its turn was in another thread."""
+    cancel_scope.wait_for_any(work, meter.ended)
+    if not work.done():
+        meter.wait_for_replies(cancel_scope)
+        if not wait([work], _SECONDS_TO_UNWIND).done:
+            raise TurnEnded("the turn is over")
+    return work.result()
 
 
 def failure(error: BaseException, turn: Turn) -> Failed:

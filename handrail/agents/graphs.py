@@ -11,12 +11,12 @@ from langgraph.graph import StateGraph
 from langgraph.pregel import Pregel
 from langgraph.runtime import RunControl
 
-from handrail.agents import prompts, replies
+from handrail.agents import memory, prompts, replies
 from handrail.agents.replies import INTERRUPTED, MAX_REPAIRS, PLAN_FORMAT, BadReply
 from handrail.agents.turn import Turn
-from handrail.calls import TurnFailed
+from handrail.calls import TurnFailed, stop_reason
 from handrail.errors import InputError
-from handrail.models import Done, Failed, Json, Return, Stage
+from handrail.models import Ask, Done, Failed, Json, Return, Stage
 
 _ANSWER_KEYS = ("structured_response", "output")
 _HOW_TO_FILL = (
@@ -53,7 +53,7 @@ class GraphAgent:
             return run_graph(self._graph, turn, repair_loop(turn, prompt))
         inputs = {key: available[key] for key in self._keys if available.get(key) is not None}
         if "messages" in self._keys:
-            inputs["messages"] = [HumanMessage(prompt)]
+            inputs["messages"] = memory.opening_messages(turn, prompt)
         task_keys = {*available, *turn.roster.shared.names, "messages"}
         if turn.role.lane != "reviewer":
             task_keys.remove("output")  # a worker's graph puts its answer there
@@ -76,8 +76,17 @@ def repair_loop(
     repairs = 0
     while True:
         output = yield _copy_inputs(inputs)
+        is_chat = isinstance(inputs, dict) and "messages" in inputs and isinstance(output, dict)
+        messages = output.get("messages") if is_chat else None
+        last = messages[-1] if messages else None
+        if isinstance(last, AIMessage) and stop_reason(last) == "pause_turn":
+            inputs = {**inputs, "messages": messages}  # it goes on when it gets its reply back
+            continue
         try:
-            return early_return() or _parse_return(turn, inputs, output)
+            returned = early_return() or _parse_return(turn, inputs, output)
+            if messages and isinstance(returned, Done | Ask):
+                memory.remember(turn, messages)
+            return returned
         except BadReply as error:
             if repairs == MAX_REPAIRS or not isinstance(inputs, dict) or "messages" not in inputs:
                 raise

@@ -19,6 +19,7 @@ _REVIEWER = (
     'Reply with one JSON object and nothing else: {"approved": true or false, '
     '"findings": ["one thing that must change", ...]}'
 )
+_NEWS = ("Shared keys", "Inbox", "Why it was sent back", "Answers from a person")
 
 
 def system_prompt(turn: Turn, *, has_schema: bool = False) -> str:
@@ -38,6 +39,24 @@ def system_prompt(turn: Turn, *, has_schema: bool = False) -> str:
 
 def request(turn: Turn) -> str:
     """Describe the handoff as Markdown sections, leaving out the empty ones."""
+    return _markdown(_sections(turn))
+
+
+def follow_up(turn: Turn) -> str:
+    """Describe what is new, for a conversation that has had the task and done the work so far."""
+    sections = {name: text for name, text in _sections(turn).items() if name in _NEWS}
+    if turn.protected is not None and turn.handoff.writes:
+        kept = "Your edits so far are in the files, which other tasks may also have changed."
+        sections["Files"] = kept if turn.handoff.diff else "None of your edits are in the files."
+    sections["Next"] = "Go on with the task, and reply in the same form as before."
+    return _markdown(sections)
+
+
+def _markdown(sections: dict[str, str | None]) -> str:
+    return "\n\n".join(f"## {title}\n{text}" for title, text in sections.items() if text)
+
+
+def _sections(turn: Turn) -> dict[str, str | None]:
     handoff = turn.handoff
     is_review = turn.role.lane == "reviewer"
     was_transferred = handoff.brief != handoff.task_brief
@@ -46,7 +65,7 @@ def request(turn: Turn) -> str:
     answers = {answer.text for answer in handoff.answers}
     feedback = [each for each in handoff.feedback if each not in answers]
     work = "" if handoff.output is None else as_text(handoff.output)
-    sections = {
+    return {
         "Objective": handoff.objective,
         "Constraints": _bullets(handoff.constraints),
         "Task": "" if is_goal else handoff.task_brief or handoff.task_id,
@@ -78,7 +97,6 @@ def request(turn: Turn) -> str:
             f"Question: {each.question}\nAnswer: {each.text}" for each in handoff.answers
         ),
     }
-    return "\n\n".join(f"## {title}\n{text}" for title, text in sections.items() if text)
 
 
 def single_prompt(turn: Turn, *, has_schema: bool = False) -> str:

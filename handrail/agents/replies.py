@@ -8,7 +8,7 @@ from typing import Any
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage
 from pydantic import BaseModel, ValidationError
 
-from handrail.calls import TurnFailed, was_cut_off
+from handrail.calls import TurnFailed, stop_reason
 from handrail.models import Role, Split, Verdict
 from handrail.models.base import explain
 from handrail.models.values import Codec, as_text, to_json_value
@@ -47,9 +47,11 @@ def is_interrupted(state: object) -> bool:
 
 
 def text_of(reply: BaseMessage) -> str:
-    """Return a reply's text. Raise if it is cut off or empty, or still calls a tool."""
-    if was_cut_off(reply):
+    """Return a reply's text. Raise if it is unfinished or empty, or still calls a tool."""
+    if (stop := stop_reason(reply)) == "length":
         raise BadReply("the reply was cut off at max_output_tokens; give a shorter one", reply.text)
+    if stop:
+        raise BadReply(f"the provider did not finish the reply ({stop})", reply.text)
     if isinstance(reply, AIMessage) and reply.invalid_tool_calls:
         raise BadReply("a tool call was malformed", reply.invalid_tool_calls)
     if isinstance(reply, AIMessage) and reply.tool_calls:

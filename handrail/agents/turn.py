@@ -9,8 +9,10 @@ from types import MappingProxyType
 from typing import Any
 
 from handrail.budget import Account, Reservation, Want
+from handrail.calls import Meter
 from handrail.models import Contract, Handoff, Json, Lease, Message, Role, Stage, Usage
 from handrail.models.handoff import INBOX_SIZE, MAX_MESSAGE_BYTES
+from handrail.models.spend import dollars
 from handrail.models.values import TooLarge, as_text, to_json_value
 from handrail.process import IsUserFile, Launcher
 from handrail.state import Roster, StateView
@@ -41,14 +43,14 @@ class Turn:
     """The globs of the files that no task may change, or None if there is no workspace."""
 
     # The fields below are for the runtime. An agent does not need them.
-    account: Account
+    meter: Meter
     view: StateView
     roster: Roster
     lease: Lease
     launcher: Launcher
     is_user_file: IsUserFile | None = None
-    hit_limit: threading.Event = field(default_factory=threading.Event)
-    """Set if the limit on time or on model calls ended the turn."""
+    is_abandoned: threading.Event = field(default_factory=threading.Event)
+    """Set if the turn ended while a thread of its agent may still be running."""
     outbox: list[Message] = field(default_factory=list)
     refusals: list[str] = field(default_factory=list)
     shared_read: Json = field(default_factory=dict)
@@ -60,6 +62,10 @@ class Turn:
     def id(self) -> str:
         """The turn's id. It is the same after a crash, so use it as an idempotency key."""
         return f"{self.run_id}/{self.lease.id}"
+
+    @property
+    def account(self) -> Account:
+        return self.meter.account
 
     @property
     def goal_id(self) -> str:
@@ -129,18 +135,28 @@ class Turn:
         message = Message(sender=self.role.id, to=recipient.id, task_id=task_id, payload=payload)
         self.outbox.append(message)
 
-    def reserve(self, tokens: int = 0, usd: float = 0.0) -> Reservation:
+    def reserve(self, tokens: int = 0, usd: float | None = None) -> Reservation:
         """Reserve the most that a call can cost. Use the result in `with` or `async with`.
 
+        Use it for a cost that handrail cannot meter. A model call inside it is not counted again.
         Entering it waits while other turns' reservations may still be refunded. If the amount
         can never fit, the turn ends, and the task does not lose an attempt. Call `settle` with
         the real cost, or the whole reservation is charged.
 
         Args:
             tokens: The most tokens that the call can use.
-            usd: The most dollars that the call can cost.
+            usd: The most dollars that the call can cost. By default, the tokens at the dearer of
+                the role's two prices. Under a dollar cap, the role needs a `price` for that.
         """
-        return Reservation(self.account, Want(Usage(tokens=tokens, usd=usd)))
+        price = self.role.price if usd is None else None
+        if price is None and usd is None and tokens and self.account.free()[1] is not None:
+            self.meter.stop_run(
+                f"it reserved {tokens:,} tokens and no dollars, so a dollar cap cannot be "
+                "enforced. Give `usd` to `reserve` too, or give the role a `price`"
+            )
+        per_token = max(price.input, price.output) / 1e6 if price else None
+        most = Usage(tokens=tokens, usd=dollars(usd or tokens * (per_token or 0)))
+        return Reservation(self.account, Want(most), per_token)
 
     def __repr__(self) -> str:
         return f"Turn(id={self.id!r}, handoff={self.handoff!r}, inbox={self.inbox!r})"

@@ -17,7 +17,7 @@ from handrail.models import Halt, Limits, RunReason, Starved, Usage
 from handrail.models.spend import BudgetCap, dollars
 from handrail.store import Journal, Payer
 from handrail.store.journal import Reserved
-from handrail.threads import Stopwatch, clock
+from handrail.threads import Stopwatch, TurnEnded, clock
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,11 @@ class Want:
     tokens_per_unit: float = 1
     settles_itself: bool = False
     """Whether the call will finish and settle even while its turn waits for other budget."""
+    enough: float = math.inf
+    """It does not wait for refunds once this many units fit."""
+    model: str = ""
+    if_unsettled: Callable[[], int] | None = None
+    """Gives the units to charge if no usage is reported. By default, all that were granted."""
 
     def usage(self, units: int) -> Usage:
         tokens, usd = int(units * self.tokens_per_unit), units * self.usd_per_unit
@@ -65,8 +70,6 @@ class Budget:
         self.spent = Usage()
         self.spent_on: defaultdict[str, Usage] = defaultdict(Usage)
         self.spent_by: defaultdict[str, Usage] = defaultdict(Usage)
-        self.largest_charge: defaultdict[str, Usage] = defaultdict(Usage)
-        """Each role's largest charge."""
         self.held_elsewhere: list[Reserved] = []
         """What the turns of other processes hold."""
         self._catch_up()
@@ -152,16 +155,13 @@ class Budget:
         self._count(payer.task_id, payer.role, usage)
 
     def _count(self, task_id: str, role: str, usage: Usage) -> None:
-        self.largest_charge[role] = max(
-            self.largest_charge[role], usage, key=lambda each: (each.usd, each.tokens)
-        )
         self.spent += usage
         self.spent_on[task_id] += usage
         self.spent_by[role] += usage
 
 
-class OutOfBudget(BaseException):
-    """Ends the turn. It is not an `Exception`, so that an agent's retry loop does not catch it."""
+class OutOfBudget(TurnEnded):
+    """Ends the turn. `Account.ending` says why."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -172,7 +172,16 @@ class Hold:
     units: int
     ids: list[int]
     """The reservation's id in the journal of each of `Account.levels`."""
-    settles_itself: bool
+    want: Want
+
+    @property
+    def settles_itself(self) -> bool:
+        return self.want.settles_itself
+
+    def estimate(self) -> Usage:
+        """Return what to charge if no usage is reported."""
+        likely = self.want.if_unsettled
+        return self.want.usage(min(likely(), self.units)) if likely else self.usage
 
 
 class Account:
@@ -191,8 +200,11 @@ class Account:
         self._holds: set[Hold] = set()
         self._held = Usage()
         """The sum of the holds, which every other turn reads as it reserves."""
-        self._abandoned_holds: set[Hold] = set()
+        self._abandoned_holds: dict[Hold, Usage] = {}
+        """What was charged for each hold that was open when the turn ended."""
         self.spent = Usage()
+        self._repeated = Usage()
+        """The part of `spent` that the turn would spend again if it ran again."""
         self.needed: dict[str, float] = {}
         """The lowest of each cap that would have allowed all of this turn's reservations."""
         self._waiting = 0
@@ -200,6 +212,17 @@ class Account:
         with budget.changed:
             for level in self.levels:
                 level.budget.accounts[self] = level._payer
+
+    @property
+    def holds(self) -> int:
+        return len(self._holds)
+
+    @property
+    def rivals(self) -> int:
+        """How many other turns hold a reservation, or wait for one."""
+        with self.budget.changed:
+            others = (each for each in self._outermost.accounts if each is not self)
+            return sum(bool(each._holds or each._waiting) for each in others)
 
     def free(self) -> tuple[int | None, float | None]:
         """Return the unspent tokens and dollars under the tightest caps. None means no cap."""
@@ -224,11 +247,15 @@ class Account:
                 units = self._grant(want, self._all_held(), all_processes=True)
                 self._record_need(self._held_while_waiting() + want.usage(want.least))
                 usage = want.usage(units)
-                outermost = self._outermost.reserve(self.levels[-1]._payer, usage)
+                payers = [level._payer._replace(model=want.model) for level in self.levels]
+                outermost = self._outermost.reserve(payers[-1], usage)
             # Outside the lock, since a nested run may be stored in the file that was locked.
-            ids = [level.budget.reserve(level._payer, usage) for level in self.levels[:-1]]
+            ids = [
+                each.budget.reserve(p, usage)
+                for each, p in zip(self.levels[:-1], payers, strict=False)
+            ]
             ids.append(outermost)
-            self._holds.add(hold := Hold(usage, units, ids, want.settles_itself))
+            self._holds.add(hold := Hold(usage, units, ids, want))
             self._held += usage
             return hold
 
@@ -244,22 +271,28 @@ class Account:
         with self.excused:
             clock.sleep(seconds, self._closed)
 
-    def settle(self, hold: Hold, usage: Usage | None, note: str = "") -> None:
-        """Charge what was used. With no figure, the reservation counts in full."""
-        with self._locked():
-            if hold in self._holds:
-                used = usage or hold.usage
-                self._record_need(used.beyond(used.beyond(hold.usage)))  # an overrun needs no room
-                self._charge(used, "settled" if usage else "estimated", note, hold)
-            elif usage and hold in self._abandoned_holds:
-                self._abandoned_holds.remove(hold)
-                if (more := usage.beyond(hold.usage)) != Usage():
-                    self._charge(more, "settled", LATE_NOTE, None)
+    def settle(
+        self, hold: Hold, usage: Usage | None, note: str = "", *, is_repeated: bool = True
+    ) -> Usage:
+        """Charge what was used, or with no figure the hold's estimate, and return that amount.
 
-    def charge(self, usage: Usage) -> None:
+        A charge `is_repeated` unless its call is recorded, and so is free if the turn runs again.
+        """
+        with self._locked():
+            used = usage or hold.estimate()
+            if hold in self._holds:
+                self._record_need(used.beyond(used.beyond(hold.usage)))  # an overrun needs no room
+                self._charge(used, "settled" if usage else "estimated", note, hold, is_repeated)
+            elif usage and hold in self._abandoned_holds:
+                more = usage.beyond(self._abandoned_holds.pop(hold))
+                if more != Usage():
+                    self._charge(more, "settled", LATE_NOTE, None)
+            return used
+
+    def charge(self, usage: Usage, basis: str = "settled", note: str = "") -> None:
         """Charge usage that was not reserved, because it is only known afterwards."""
         with self._locked():
-            self._charge(usage, "settled", "", None)
+            self._charge(usage, basis, note, None)
 
     def require_room(self) -> None:
         """End the turn if nothing is left to spend. This is for an agent that cannot reserve."""
@@ -273,14 +306,13 @@ class Account:
         raise OutOfBudget(detail)
 
     def close(self) -> None:
-        """Close this account and those nested in it. Open reservations are charged in full."""
+        """Close this account and those nested in it. Open reservations are charged as unsettled."""
         with self.budget.changed:
             for account in [each for each in self.budget.accounts if self in each.levels]:
-                account._abandoned_holds |= account._holds
                 # If the journal fails, the rest stay reserved there and later count as uncertain.
                 with suppress(StorageError):
                     for hold in sorted(account._holds, key=lambda hold: hold.ids):
-                        account.settle(hold, None)
+                        account._abandoned_holds[hold] = account.settle(hold, None)
                 for level in account.levels:
                     del level.budget.accounts[account]
                 account._closed.set()
@@ -312,11 +344,15 @@ class Account:
             if not hold.settles_itself:
                 self._outermost.set_stuck(hold.ids[-1], is_stuck=bool(self._waiting))
 
-    def _charge(self, usage: Usage, basis: str, note: str, hold: Hold | None) -> None:
+    def _charge(
+        self, usage: Usage, basis: str, note: str, hold: Hold | None, is_repeated: bool = True
+    ) -> None:
         for index, level in enumerate(self.levels):
             closes = (hold.ids[index], hold.usage) if hold else None
-            level.budget.charge(level._payer, usage, basis, note, closes)
+            payer = level._payer._replace(model=hold.want.model) if hold else level._payer
+            level.budget.charge(payer, usage, basis, note, closes)
             level.spent += usage
+            level._repeated += usage if is_repeated else Usage()
         self._holds.discard(hold)
         self._held = sum((each.usage for each in self._holds), Usage())
         self.budget.changed.notify_all()
@@ -330,7 +366,7 @@ class Account:
     def _grant(self, want: Want, held: "dict[Account, Usage]", *, all_processes: bool) -> int:
         fit, level = self._fit(want, held, all_processes=all_processes)
         if fit.short_of:
-            needs = level.spent + self._held + want.usage(want.least)
+            needs = level._repeated + self._held_while_waiting() + want.usage(want.least)
             level.ending = Starved(cap=fit.short_of, needs=needs)
             raise OutOfBudget(f"{fit.short_of}: the turn needs {needs}")
         return fit.units
@@ -351,7 +387,7 @@ class Account:
         own = {each: each._held_while_waiting() for each in self.levels}
         now, _ = self._fit(want, held, all_processes=True)
         at_best, _ = self._fit(want, own, all_processes=False)
-        return now.units < at_best.units
+        return now.units < min(at_best.units, want.enough)
 
     def _will_refund(self, *, is_waiting: bool) -> bool:
         return not (is_waiting or self._waiting) or any(hold.settles_itself for hold in self._holds)

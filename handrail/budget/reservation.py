@@ -6,6 +6,7 @@ from typing import Self
 
 from handrail.budget.budget import Account, Hold, Want
 from handrail.models import Usage
+from handrail.models.spend import dollars
 from handrail.threads import spawn
 
 is_reserved: ContextVar[bool] = ContextVar("handrail_is_reserved", default=False)
@@ -19,8 +20,8 @@ class Reservation:
     reservation that is never settled is charged in full.
     """
 
-    def __init__(self, account: Account, want: Want) -> None:
-        self._account, self._want = account, want
+    def __init__(self, account: Account, want: Want, usd_per_token: float | None = None) -> None:
+        self._account, self._want, self._usd_per_token = account, want, usd_per_token
         self._hold: Hold | None = None
         self._is_settled = self._was_reserved = False
 
@@ -37,7 +38,8 @@ class Reservation:
 
         Args:
             tokens: The tokens used. By default, the tokens that were reserved.
-            usd: The dollars spent. By default, the dollars that were reserved.
+            usd: The dollars spent. By default, the dollars that were reserved or, if none were
+                given, the tokens at the role's price.
 
         Raises:
             RuntimeError: If it is called twice, or outside the reservation's `with` block.
@@ -46,7 +48,9 @@ class Reservation:
         if self._is_settled:
             raise RuntimeError("this reservation is closed: settle it once, inside its `with`")
         tokens = reserved.tokens if tokens is None else tokens
-        self.close(Usage(tokens=tokens, usd=reserved.usd if usd is None else usd))
+        if usd is None:
+            usd = reserved.usd if self._usd_per_token is None else tokens * self._usd_per_token
+        self.close(Usage(tokens=tokens, usd=dollars(usd)))
 
     def take(self) -> Self:
         """Reserve, waiting if other turns' refunds could make room. With no room, end the turn.
@@ -63,9 +67,11 @@ class Reservation:
             await asyncio.wrap_future(spawn(lambda: self._account.wait(self._want)))
         return self
 
-    def close(self, usage: Usage | None = None, note: str = "") -> None:
+    def close(
+        self, usage: Usage | None = None, note: str = "", *, is_repeated: bool = True
+    ) -> Usage:
         self._is_settled = True
-        self._account.settle(self.granted, usage, note)
+        return self._account.settle(self.granted, usage, note, is_repeated=is_repeated)
 
     def __enter__(self) -> Self:
         return self.take()._entered()

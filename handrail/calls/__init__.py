@@ -1,16 +1,22 @@
-"""Meter every LangChain model call in a turn: reserve budget before it, and settle after it."""
+"""Meter every model call of a turn, whichever library or process makes it.
 
-from handrail.calls.langchain import install
-from handrail.calls.meter import Meter, TurnFailed, current_meter, handling_cut_off, was_cut_off
-from handrail.calls.pricing import NO_PRICE, tariff_for
+A call comes in through a hook in this process (`hooks`) or through the `gateway`. Then it takes the
+one path in `call`: it is answered from the journal, or else reserved, sent, settled and recorded.
+"""
+
+from handrail.calls.hooks import run_meter
+from handrail.calls.langchain import stop_reason
+from handrail.calls.meter import Meter, RunMeter, TurnFacts, TurnFailed, current_meter
+from handrail.calls.prices import NO_PRICE, tariff_for
 
 __all__ = [
     "NO_PRICE",
     "Meter",
+    "RunMeter",
+    "TurnFacts",
     "TurnFailed",
     "current_meter",
-    "handling_cut_off",
-    "install",
+    "run_meter",
+    "stop_reason",
     "tariff_for",
-    "was_cut_off",
 ]

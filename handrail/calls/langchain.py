@@ -1,127 +1,252 @@
-"""Meter the requests of LangChain's chat models: reserve, send, settle, and retry if needed."""
+"""Meter the LangChain chat models whose requests the wire hooks cannot see.
 
-from collections.abc import AsyncIterator, Callable, Iterator
+Such a model is scripted, runs in this process, or speaks another protocol, as Bedrock and Ollama
+do. Its requests take the same path as all others, in a protocol of their own.
+"""
+
+import json
+from collections.abc import AsyncGenerator, Callable, Iterator
+from contextlib import aclosing
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
-from langchain_core.messages import BaseMessage, BaseMessageChunk
+from langchain_core.language_models import BaseChatModel
+from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage, BaseMessageChunk
+from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, ChatResult
+from pydantic import BaseModel
 
-from handrail.calls.meter import Call, Meter, TurnFailed, current_meter
-from handrail.models import Usage
-from handrail.patches.langchain import Request, hook_requests
-from handrail.threads import in_thread, setting
+from handrail.budget import is_reserved
+from handrail.calls.call import metered
+from handrail.calls.meter import Meter, current_meter
+from handrail.calls.protocols import Outcome, Part, Terms
+from handrail.calls.request import ModelRequest, Reply
+from handrail.models import CallRecord, Json
+from handrail.patches.langchain import Request
+from handrail.threads import iterate_now, run_now, setting
+
+_ON_THE_WIRE = {
+    f"langchain_{name}"
+    for name in (
+        "openai",
+        "anthropic",
+        "google_genai",
+        "litellm",
+        "groq",
+        "mistralai",
+        "openrouter",
+    )
+}
+_TOKENS_PER_REQUEST, _TOKENS_PER_MESSAGE = 64, 16
+_TOKENS_FOR_TOOLS = 768  # Anthropic's preamble for tools is about 530 tokens
+_READ_SETTINGS = ("tools", "functions", "response_format", "output_config", "system", "text")
+_NOT_SENT = ("input", "messages", "config", "run_manager", "stream", "ls_structured_output_format")
+_LIMIT_SETTINGS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "num_predict")
+_LIMIT_FIELDS = ("max_output_tokens", "num_predict")  # Vertex's and Ollama's
+_STOP_KEYS = ("finish_reason", "stop_reason", "stopReason", "done_reason")
+_AT_THE_LIMIT = ("length", "max_tokens", "max_output_tokens")
+_UNFINISHED = {
+    *("content_filter", "refusal", "pause_turn", "model_context_window_exceeded", "model_length"),
+    *("safety", "recitation", "blocklist", "prohibited_content", "spii", "language"),
+    *("malformed_function_call", "malformed_model_output", "malformed_tool_use"),
+    *("content_filtered", "guardrail_intervened"),
+}
 
 _END = object()
-_enclosing: ContextVar[Call | None] = ContextVar("handrail_call", default=None)
+_enclosing: ContextVar["LangChainRequest | None"] = ContextVar("handrail_call", default=None)
 """Set only while a model runs, because between chunks the caller may make other calls."""
 
 
-def install() -> None:
-    """Meter every chat model that is called in a turn. Calls outside a turn are unchanged."""
-    hook_requests(_current_hook)
+def stop_reason(reply: BaseMessage | None) -> str | None:
+    """Return None for a whole reply, `length` at the output limit, or else the model's reason."""
+    metadata = reply.response_metadata if reply else {}
+    reasons = [metadata.get(key) for key in _STOP_KEYS]
+    reasons.append((metadata.get("incomplete_details") or {}).get("reason"))
+    reasons.append("refusal" if reply and reply.additional_kwargs.get("refusal") else None)
+    for reason in (str(each).lower() for each in reasons):
+        if reason in _AT_THE_LIMIT or reason in _UNFINISHED:
+            return "length" if reason in _AT_THE_LIMIT else reason
+    return None
 
 
-def _current_hook() -> Callable[[Request], Any] | None:
-    return partial(_send_metered, meter) if (meter := current_meter()) else None
+def is_in_a_call() -> bool:
+    """Return whether this code runs inside a model that is metered here."""
+    return _enclosing.get() is not None
 
 
-def _send_metered(meter: Meter, request: Request) -> Any:
+def note_inner_call() -> None:
+    """Charge nothing for the model that this code runs in: the calls that it makes are metered."""
     if enclosing := _enclosing.get():
-        if type(request.model) is enclosing.model_type:  # one request that passes two methods
-            return request.send(request.model, request.settings)
-        enclosing.mark_as_wrapper()
-    call = Call(meter, request)
-    loops = {"generate": _generate, "agenerate": _agenerate, "stream": _stream, "astream": _astream}
-    return loops[request.kind](call, request)
+        enclosing.is_wrapper = True
+        enclosing.release()
 
 
-def _generate(call: Call, request: Request) -> Any:
-    while True:
-        reservation = call.reservation().take()
-        try:
-            with setting(_enclosing, call):
-                result = request.send(*call.prepared())
-        except Exception as error:
-            call.meter.account.pause(call.failed(error))
+def current_hook() -> Callable[[Request], Any] | None:
+    return partial(_send, meter) if (meter := current_meter()) else None
+
+
+def _send(meter: Meter, request: Request) -> Any:
+    enclosing = _enclosing.get()
+    is_second_method = enclosing and type(request.model) in (enclosing.model_type, _Recorded)
+    if is_second_method or _is_on_the_wire(type(request.model)):
+        return request.send(request.model, request.settings)
+    note_inner_call()
+    is_async, is_prepaid = request.kind.startswith("a"), is_reserved.get()
+    pieces = metered(meter, LangChainRequest(request), is_async=is_async, is_prepaid=is_prepaid)
+    if request.kind.endswith("stream"):
+        return pieces if is_async else iterate_now(pieces)
+    return _only(pieces) if is_async else run_now(_only(pieces))
+
+
+async def _only(pieces: AsyncGenerator[Any, None]) -> Any:
+    [result] = [piece async for piece in pieces]
+    return result
+
+
+def _is_on_the_wire(model: type[BaseChatModel]) -> bool:
+    packages = {each.__module__.partition(".")[0] for each in model.__mro__}
+    is_overridden = not model._generate.__module__.startswith("langchain")
+    return bool(packages & _ON_THE_WIRE) and "langchain_aws" not in packages and not is_overridden
+
+
+class LangChainRequest(ModelRequest):
+    protocol = "langchain"
+
+    def __init__(self, request: Request) -> None:
+        model, settings = request.model, request.settings
+        self._request, self.model_type = request, type(model)
+        self.is_stream = request.kind.endswith("stream")
+        params = model._get_ls_params(**{"model": settings["model"]} if "model" in settings else {})
+        self.provider = params.get("ls_provider")
+        sent = {key: value for key, value in settings.items() if key not in _NOT_SENT}
+        sent = {"temperature": params.get("ls_temperature"), **sent}
+        messages = list(map(_message_json, request.messages()))
+        given = {key: value for key, value in sent.items() if value is not None}
+        self.body = as_json({"messages": messages, **given})
+        tools = [self.body[name] for name in _READ_SETTINGS if self.body.get(name)]
+        parts = [*tools, *(v for m in self.body["messages"] for k, v in m.items() if k != "role")]
+        overhead = _TOKENS_PER_REQUEST + _TOKENS_PER_MESSAGE * len(messages)
+        limits = (each.get(name) for each in (settings, vars(model)) for name in _LIMIT_SETTINGS)
+        self.terms = Terms(
+            model=params.get("ls_model_name") or type(model).__name__,
+            text="\n".join(
+                p if isinstance(p, str) else json.dumps(p, ensure_ascii=False) for p in parts
+            ),
+            overhead=overhead + _TOKENS_FOR_TOOLS * bool(tools),
+            limit=min(
+                (each for each in limits if isinstance(each, int) and each > 0), default=None
+            ),
+            dearest_input="cache_write_1h_tokens",
+        )
+
+    async def send(self, limit: int | None) -> AsyncGenerator[tuple[Part, Any], None]:
+        model, settings = self._request.model, self._request.settings
+        if limit and (
+            field := next((f for f in _LIMIT_FIELDS if f in type(model).model_fields), "")
+        ):
+            model = model.model_copy(update={field: limit})
+            settings = {key: settings[key] for key in settings if key not in _LIMIT_SETTINGS}
+        elif limit:
+            named = [name for name in _LIMIT_SETTINGS if name in settings] or ["max_tokens"]
+            settings = settings | dict.fromkeys(named, limit)
+        self.received, self._pieces = 0, []
+        async with aclosing(self._run(model, settings)) as pieces:
+            async for piece in pieces:
+                self._pieces.append(piece)
+                is_chunk = isinstance(piece, BaseMessageChunk)
+                self.received += len(piece.text) if is_chunk else 1
+                yield "ending" if _is_ending(piece) else "content", piece
+
+    def reply(self) -> Reply:
+        message = self._whole_message()
+        fields = message.model_dump(exclude={"id", "type"}, exclude_defaults=True)
+        outcome = self.outcome_of(response := as_json(fields))
+        # This is how LangChain marks a hit in its cache.
+        is_free = response.get("usage_metadata", {}).get("total_cost") == 0
+        return Reply(response, outcome, is_free=is_free)
+
+    def outcome_of(self, response: Json) -> Outcome:
+        message, usage = AIMessage(**response), response.get("usage_metadata") or {}
+        details = usage.get("input_token_details", {})
+        for_an_hour = details.get("ephemeral_1h_input_tokens") or 0
+        by_duration = for_an_hour + (details.get("ephemeral_5m_input_tokens") or 0)
+        counts = {
+            "input_tokens": (read := usage.get("input_tokens", 0)),
+            "output_tokens": max(
+                usage.get("output_tokens", 0), usage.get("total_tokens", 0) - read
+            ),
+            "cache_read_tokens": details.get("cache_read") or 0,
+            "cache_write_tokens": details.get("cache_creation") or by_duration,
+            "cache_write_1h_tokens": for_an_hour,
+        }
+        calls = tuple((call["name"], call["args"]) for call in message.tool_calls)
+        reported = {name: count for name, count in counts.items() if count} or None
+        return Outcome(reported, stop_reason(message), str(message.text), calls)
+
+    def replay(self, recorded: CallRecord) -> AsyncGenerator[Any, None]:
+        model = _Recorded(reply=recorded.response, cache=False)
+        return self._run(model, self._request.settings)
+
+    async def _run(self, model: BaseChatModel, settings: Json) -> AsyncGenerator[Any, None]:
+        is_async = self._request.kind.startswith("a")
+        with setting(_enclosing, self):
+            result = self._request.send(model, settings)
+            result = await result if is_async and not self.is_stream else result
+        while self.is_stream:
+            with setting(_enclosing, self):
+                chunk = await anext(result, _END) if is_async else next(result, _END)
+            if chunk is _END:
+                return
+            yield chunk
+        yield result
+
+    def _whole_message(self) -> AIMessage:
+        first, *others = self._pieces or [AIMessageChunk(content="")]
+        if isinstance(first, ChatResult):
+            whole = first.generations[0].message
+        elif isinstance(first, BaseMessageChunk):
+            whole = first + others if others else first
         else:
-            if call.succeeded(result.generations[0].message):
-                return result
-        finally:
-            reservation.close()
+            whole = self._request.settings["stream"].output_message or AIMessage("")
+        return AIMessage(**{k: v for k, v in whole if k in AIMessage.model_fields and k != "type"})
 
 
-async def _agenerate(call: Call, request: Request) -> Any:
-    while True:
-        reservation = await call.reservation().atake()
-        try:
-            with setting(_enclosing, call):
-                result = await request.send(*call.prepared())
-        except Exception as error:
-            await in_thread(partial(call.meter.account.pause, call.failed(error)))
-        else:
-            if call.succeeded(result.generations[0].message):
-                return result
-        finally:
-            reservation.close()
+class _Recorded(BaseChatModel):
+    """Stands in for a model, so that a recorded reply reaches streams and callbacks as usual."""
+
+    reply: Json
+
+    @property
+    def _llm_type(self) -> str:
+        return "recorded"
+
+    def _generate(self, *_: Any, **__: Any) -> ChatResult:
+        return ChatResult(generations=[ChatGeneration(message=AIMessage(**self.reply))])
+
+    def _stream(self, *_: Any, **__: Any) -> Iterator[ChatGenerationChunk]:
+        yield ChatGenerationChunk(message=AIMessageChunk(**self.reply))
 
 
-def _stream(call: Call, request: Request) -> Iterator[Any]:
-    """Yield the reply's chunks. A failure is retried only if no chunk has been yielded yet."""
-    while True:
-        reservation, reply = call.reservation(is_stream=True).take(), _Reply(call)
-        try:
-            stream = request.send(*call.prepared())
-            while True:
-                with setting(_enclosing, call):
-                    chunk = next(stream, _END)
-                if not reply.add(chunk):
-                    return
-                yield chunk
-        except Exception as error:
-            call.meter.account.pause(call.failed(error, can_retry=not reply.chunks))
-        finally:
-            reservation.close()
+def _is_ending(piece: Any) -> bool:
+    if isinstance(piece, BaseMessageChunk):
+        is_last = getattr(piece, "chunk_position", None) == "last"
+        return is_last or any(map(piece.response_metadata.get, _STOP_KEYS))
+    return not isinstance(piece, dict) or piece.get("event") == "message-finish"
 
 
-async def _astream(call: Call, request: Request) -> AsyncIterator[Any]:
-    while True:
-        reservation, reply = await call.reservation(is_stream=True).atake(), _Reply(call)
-        try:
-            stream = request.send(*call.prepared())
-            while True:
-                with setting(_enclosing, call):
-                    chunk = await anext(stream, _END)
-                if not reply.add(chunk):
-                    return
-                yield chunk
-        except Exception as error:
-            seconds = call.failed(error, can_retry=not reply.chunks)
-            await in_thread(partial(call.meter.account.pause, seconds))
-        finally:
-            reservation.close()
+def _message_json(message: BaseMessage) -> Json:
+    role = {"human": "user", "ai": "assistant", "AIMessageChunk": "assistant"}.get(message.type)
+    optional = ("name", "tool_call_id", "tool_calls", "invalid_tool_calls")
+    more = {name: value for name in optional if (value := getattr(message, name, None))}
+    return {"role": role or message.type, "content": message.content, **more}
 
 
-class _Reply:
-    """Collects a stream's chunks, and settles the call as soon as the reply is complete."""
+def as_json(value: Any) -> Any:
+    """Return the value as JSON data. What has no such form is given as its text."""
+    return json.loads(json.dumps(value, default=_plain, skipkeys=True))
 
-    def __init__(self, call: Call) -> None:
-        self.chunks: list[Any] = []
-        self._call = call
 
-    def add(self, chunk: Any) -> bool:
-        """Add a chunk. Return False at the end of the stream."""
-        if chunk is not _END:
-            self.chunks.append(chunk)
-        # A reader of protocol events stops at the last one, and never asks for the end.
-        if isinstance(chunk, dict) and chunk.get("event") == "message-finish":
-            self._settle(self._call.prepared()[1]["stream"].output_message)
-        elif chunk is _END and self.chunks and isinstance(self.chunks[0], BaseMessageChunk):
-            self._settle(self.chunks[0] + self.chunks[1:])
-        return chunk is not _END
-
-    def _settle(self, whole: BaseMessage | None) -> None:
-        if not self._call.succeeded(whole):
-            # If the budget still has no room, this ends the turn as out of budget, not as failed.
-            self._call.reservation().take().close(Usage())
-            self._call.meter.fail(TurnFailed("the budget cut a streamed reply short"))
+def _plain(value: object) -> object:
+    if isinstance(value, type) and issubclass(value, BaseModel):
+        return value.model_json_schema()
+    return dict(value) if isinstance(value, BaseModel) else str(value)

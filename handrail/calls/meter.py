@@ -1,187 +1,325 @@
-"""A turn's meter, and the steps of one metered model call."""
+"""The meters: what the model calls of one run share, and what those of one turn share."""
 
-from contextlib import AbstractContextManager
+import re
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, InvalidStateError
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
+from datetime import datetime, timedelta
+from functools import cached_property, partial
 from itertools import count
 from typing import Any, NoReturn
 
-from langchain_core.exceptions import ContextOverflowError
-from langchain_core.language_models import BaseChatModel
-from langchain_core.messages import AIMessage, BaseMessage
+from handrail import tracing
+from handrail.budget import Account, Budget, is_reserved
+from handrail.calls.bounds import History
+from handrail.calls.errors import ProviderError
+from handrail.calls.matching import DURATIONS, TIMES, Comparison, RecordedCalls
+from handrail.calls.protocols import Outcome
+from handrail.calls.routes import Routes
+from handrail.errors import StorageError
+from handrail.models import CallRecord, Json, Role, Usage
+from handrail.models.calls import CallKind
+from handrail.patches.stdlib import hook_threads
+from handrail.secrets import Secrets
+from handrail.store import Payer
+from handrail.store.calls import Bases, CallLog
+from handrail.threads import CancelScope, TurnEnded, setting
 
-from handrail import live_output
-from handrail.budget import Account, Reservation, Want, is_reserved
-from handrail.calls import pricing, providers
-from handrail.calls.providers import ProviderError, diagnose
-from handrail.models import Role, Usage
-from handrail.patches.langchain import Request
-from handrail.threads import setting
-
-DEFAULT_OUTPUT_TOKENS = 4_096
-_MIN_OUTPUT_TOKENS = 16  # OpenAI's Responses API refuses a lower limit
 _MAX_RECONNECTIONS = 4
-
-# No tokenizer gets 32 bytes of real text into a token: a server that reports so cut the input.
-_MAX_BYTES_PER_TOKEN = 32
-_LARGE_INPUT = 100_000
+_MAX_RESTARTS = 4
+_RUN_FOLDER = re.compile(r"handrail-[0-9a-f]{16}/\w+")  # it holds a clone, or temporary files
+_LONG_PAUSE = 120  # seconds, which is longer than any pause of our own
 
 _current: ContextVar["Meter | None"] = ContextVar("handrail_meter", default=None)
-_caller_handles_cut_off = ContextVar("handrail_mends_cuts", default=False)
+_is_child_thread = ContextVar("handrail_meter_is_inherited", default=False)
+_listings: ContextVar[tuple[list[CallKind], ...]] = ContextVar("handrail_listings", default=())
 
 
 class TurnFailed(Exception):
     """The model cannot finish this turn."""
 
 
+@dataclass
+class RunMeter:
+    """What the model calls of one run share, in one process."""
+
+    budget: Budget
+    log: CallLog
+    secrets: Secrets
+    routes_for: Callable[["Meter"], Routes]
+    outer: "Meter | None" = None
+    """The meter of the turn that this run is nested in."""
+    history: History = field(default_factory=History)
+    first_calls: Bases = field(default_factory=Bases)
+    cut_at: dict[str, int] = field(default_factory=dict)
+    """By task, the highest output limit of ours that has cut a stream off."""
+    restarts: dict[str, int] = field(default_factory=dict)
+    """By lease, how often the provider's trouble has made the turn start again."""
+    is_over: bool = False
+
+
+@dataclass(frozen=True)
+class TurnFacts:
+    """What a meter needs to know of its turn. A check's meter has none of it."""
+
+    role: Role | None = None
+    lanes: int = 1
+    """How many turns were running when this one began, itself included."""
+    interrupted: Callable[[], Sequence[str]] = list
+    """Gives the leases that began the same work, and that the budget ended."""
+    previous: Callable[[], str | None] = lambda: None
+    """Gives the lease of the role's previous attempt, if this turn continues it."""
+    notify: Callable[[str], object] = lambda text: None
+    """Adds a notice to the ledger."""
+    rerun: Callable[[CallRecord], CallRecord] | None = None
+    """In a rerun, gives the recorded call for a request, or ends the turn."""
+
+
 def current_meter() -> "Meter | None":
-    """Return this turn's meter. Return None outside a turn, and inside `turn.reserve`."""
-    return None if is_reserved.get() else _current.get()
+    """Return the meter of the turn or the check that this code runs in, if there is one."""
+    meter = _current.get()
+    if meter and meter.has_returned and _is_child_thread.get():
+        return None if meter.run.is_over else meter.for_late_calls
+    return meter
 
 
-def handling_cut_off() -> AbstractContextManager[None]:
-    """Declare that the caller handles a reply that was cut off, so the turn need not fail."""
-    return setting(_caller_handles_cut_off, True)
+@contextmanager
+def listing_calls() -> Iterator[list[CallKind]]:
+    """Yield a list that gets an item for each model call or tool call that the block makes."""
+    with setting(_listings, (*_listings.get(), made := list[CallKind]())):
+        yield made
 
 
 class Meter:
-    """The state that the model calls of one turn share."""
+    """What the model calls of one turn, or of one check, share."""
 
-    def __init__(self, account: Account, role: Role) -> None:
-        self.account, self.role = account, role
-        self.counted: dict[bytes, int] = {}
-        """The input tokens that the provider counted for each request, by its digest."""
-        self.calls = count(1)
+    def __init__(self, run: RunMeter, payer: Payer, facts: TurnFacts) -> None:
+        self.run, self.payer, self.facts, self.role = run, payer, facts, facts.role
+        self.account = Account(run.budget, payer)
+        self.trace = tracing.current()
+        self.max_calls = self.role and self.role.max_model_calls
+        self.ended: Future[None] = Future()
+        """Done once a call has found that the turn cannot go on."""
         self.failure: Exception | None = None
         """The error that fails the turn, even if the agent catches it."""
+        self.was_cut_off = False
+        """Whether our output limit cut off a stream, so that the turn must start again."""
+        self.trouble: ProviderError | None = None
+        """The provider's latest error, unless a call has succeeded since."""
+        self.unfinished: list[Outcome] = []
+        """The replies that the provider did not finish, as when a filter stopped them."""
+        self.latest: Outcome | None = None
+        self.used = Usage()
+        """What the calls cost, including those that were answered from the journal."""
+        self.has_reusable_calls = self.has_returned = False
+        self._numbers, self._bases = count(1), Bases(run.first_calls)
+        self._changed = threading.Condition()
+        self._sending = self._waiting = 0
+        self._unmeasured: set[str] = set()
+        self.account.on_close.append(partial(run.history.forget, payer.lease_id))
+
+    def switch_on(self) -> None:
+        """Meter the calls of this thread or task, and of the threads and tasks that it starts."""
+        hook_threads(_child_thread_setup)
+        self.trace = tracing.current()
+        _current.set(self)
+        _is_child_thread.set(False)
+
+    @contextmanager
+    def in_use(self) -> Iterator["Meter"]:
+        """Meter the processes that this thread starts, and then close the account."""
+        try:
+            with setting(_current, self), setting(is_reserved, False):
+                yield self
+        finally:
+            self.account.close()
+
+    @cached_property
+    def for_late_calls(self) -> "Meter":
+        """The meter for a thread that outlives its turn, which still spends the run's budget."""
+        return Meter(self.run, self.payer, replace(self.facts, notify=lambda text: None))
+
+    def require_live(self) -> None:
+        if self.ended.done():
+            raise TurnEnded("the turn is over")
+
+    def begin_call(self) -> None:
+        self.require_live()
+        if self.max_calls and next(self._numbers) > self.max_calls:
+            message = f"it used its {self.max_calls} model calls without finishing"
+            self.fail(TurnFailed(f"{message}; raise the role's max_model_calls to allow more"))
 
     def fail(self, error: Exception) -> NoReturn:
         self.failure = self.failure or error
-        raise error
+        self.end()
+        raise TurnEnded(str(error))
 
-    def switch_on(self) -> None:
-        """Meter the calls of this thread or task, and of all that inherit its context."""
-        _current.set(self)
+    def end(self) -> None:
+        with suppress(InvalidStateError):
+            self.ended.set_result(None)
 
-    def back_off(self, provider_error: ProviderError, failures: int) -> float:
-        """Return the seconds to wait before a retry, or stop the run if a retry cannot help."""
-        is_unreachable = provider_error.remedy == "reconnect" and failures > _MAX_RECONNECTIONS
-        if provider_error.remedy == "stop" or is_unreachable:
-            self.account.stop_run(f"role {self.role.id!r}: {provider_error.cause}")
-        return provider_error.pause(failures)
-
-
-class Call:
-    """One model call. Each try takes a new `reservation()`, and ends in `succeeded` or `failed`."""
-
-    def __init__(self, meter: Meter, request: Request) -> None:
-        role, model, settings = meter.role, request.model, request.settings
-        self._messages = request.messages()
-        if role.max_model_calls and next(meter.calls) > role.max_model_calls:
-            message = f"it used its {role.max_model_calls} model calls without finishing"
-            meter.fail(TurnFailed(f"{message}; raise the role's max_model_calls to allow more"))
-        tokens, usd = meter.account.free()
-        tariff = pricing.tariff_for(model, role.price, settings)
-        if tariff is None and usd is not None:
-            meter.account.stop_run(pricing.NO_PRICE.format(role=role.id))
-        self.meter, self._tariff = meter, tariff or pricing.FREE
-        self._model, self._settings = providers.without_retries(model), settings
-        self._bound, self._digest = pricing.input_bound(
-            str(id(model)), self._messages, settings, meter.counted
+    def stop_run(self, cause: str) -> NoReturn:
+        self.end()
+        self.account.stop_run(
+            f"role {self.role.id!r}: {cause}" if self.role else f"a check: {cause}"
         )
-        limits = [role.max_output_tokens, providers.user_output_limit(model, settings)]
-        self._is_limited = any(limits) or (tokens, usd) != (None, None)
-        # An agent that set no output limit would take a cut-off reply for a whole one.
-        expects_cut_off = any(limits) or _caller_handles_cut_off.get()
-        self._fails_if_cut_off = self._is_limited and not expects_cut_off
-        self._most = min(filter(None, limits), default=DEFAULT_OUTPUT_TOKENS)
-        self._least = min(_MIN_OUTPUT_TOKENS, self._most)
-        self._choices = providers.choices(model, settings)
-        self._failures = 0
-        self.model_type, self._is_wrapper = type(model), False
 
-    def mark_as_wrapper(self) -> None:
-        """Charge nothing for this model: it only calls other models, which are metered."""
-        self._is_wrapper = True
-        self._reservation.close(Usage(), "it calls other models")
+    def back_off(self, error: ProviderError, failures: int) -> float:
+        """Return the seconds to wait before a retry, or stop the run if a retry cannot help."""
+        if error.remedy == "stop" or (
+            error.remedy == "reconnect" and failures > _MAX_RECONNECTIONS
+        ):
+            self.stop_run(error.cause)
+        self.trouble = error
+        if (seconds := error.pause(failures)) > _LONG_PAUSE:
+            until = (datetime.now() + timedelta(seconds=seconds)).astimezone()
+            self.facts.notify(f"{error.cause}, so the turn waits until {until:%Y-%m-%d %H:%M %Z}")
+        return seconds
 
-    def reservation(self, *, is_stream: bool = False) -> Reservation:
-        """Return a reservation, not yet taken, for the next try."""
-        # The worst case: no input is read from a cache, and all of it may be written to one.
-        bound, most, tariff = self._bound, self._most, self._tariff
-        uncached = tariff(input_tokens=bound, output_tokens=0)
-        cached = tariff(input_tokens=bound, output_tokens=0, cache_write_tokens=bound)
-        usd_per_token = (tariff(input_tokens=bound, output_tokens=most) - uncached) / most
-        fixed, choices = Usage(tokens=bound, usd=max(uncached, cached)), self._choices
-        # A stream ends only when its turn reads it, so that turn cannot wait for the refund.
-        want = Want(fixed, self._least, most, usd_per_token * choices, choices, not is_stream)
-        self._reservation = Reservation(self.meter.account, want)
-        return self._reservation
+    def count_sending(self, more: int) -> None:
+        with self._changed:
+            self._sending += more
+            self._changed.notify_all()
 
-    def prepared(self) -> tuple[BaseChatModel, dict[str, Any]]:
-        """Return the model and its settings, with the output limited to what was reserved."""
-        if not self._is_limited:
-            return self._model, self._settings
-        tokens = self._reservation.granted.units
-        return providers.with_output_limit(self._model, self._settings, tokens)
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        """Note that a call waits for the budget or the provider. Its caller may give up."""
+        with self._changed:
+            self._waiting += 1
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._waiting -= 1
 
-    def succeeded(self, reply: BaseMessage | None) -> bool:
-        """Settle the try. Return False if the budget cut the reply short, so it needs a retry."""
-        usage = reply.usage_metadata if isinstance(reply, AIMessage) else None
-        if self._is_wrapper:
-            return True
-        if (show := live_output.current()) and isinstance(reply, AIMessage):
-            calls = (live_output.tool_use(call["name"], call["args"]) for call in reply.tool_calls)
-            show("".join([f"{reply.text}\n" if reply.text else "", *calls]))
-        if usage and dict(usage).get("total_cost") == 0:  # how LangChain marks a hit in its cache
-            self._reservation.close(Usage(), "from the cache")
-        elif usage and usage["total_tokens"]:
-            details = usage.get("input_token_details", {})
-            usd = self._tariff(
-                input_tokens=usage["input_tokens"],
-                output_tokens=usage["output_tokens"],
-                cache_read_tokens=details.get("cache_read") or 0,
-                cache_write_tokens=details.get("cache_creation") or 0,
-            )
-            self._reservation.close(Usage(tokens=usage["total_tokens"], usd=usd))
-            self._record_input(usage["input_tokens"])
-        self._reservation.close()
-        granted = self._reservation.granted.units
-        if not was_cut_off(reply):
-            return True
-        if granted != self._most:
-            # Retry only with twice the room. If the budget lacks that, reserving ends the turn.
-            self._least = min(2 * granted, self._most)
-            return False
-        if self._fails_if_cut_off:
-            message = (
-                f"a reply was cut off at {granted:,} tokens, the default output limit when the run "
-                "has a token or dollar cap; set the role's max_output_tokens"
-            )
-            self.meter.fail(TurnFailed(message))
-        return True
+    @property
+    def must_stop(self) -> bool:
+        """Whether the turn cannot go on, and no reply that is being paid for is on its way."""
+        return self.ended.done() and not self._sending
 
-    def failed(self, error: Exception, *, can_retry: bool = True) -> float:
-        """Settle the try. Return the seconds to wait before a retry, or else raise `error`."""
-        provider_error = diagnose(error)
-        usage = None if provider_error.may_be_billed else Usage()
-        self._reservation.close(usage, provider_error.cause)
-        if provider_error.remedy == "none" or not can_retry:
-            raise error
-        self._failures += 1
-        return self.meter.back_off(provider_error, self._failures)
+    def wait_for_replies(self, cancel_scope: CancelScope) -> None:
+        """Let the replies that are on their way arrive, so that they are settled and recorded."""
+        patience = cancel_scope.within(60 if self.ended.done() else 5)
+        with self._changed:
+            while self._sending and min(patience.seconds_left(), cancel_scope.seconds_left()) > 0:
+                cancel_scope.check()
+                self._changed.wait(0.05)
 
-    def _record_input(self, tokens: int) -> None:
-        text = sum(len(" ".join(message.text.split())) for message in self._messages)
-        is_truncated = text > max(_LARGE_INPUT, tokens * _MAX_BYTES_PER_TOKEN)
-        if is_truncated and self.meter.role.lane == "reviewer":
-            problem = f"the model read only {tokens:,} tokens of {text:,} characters"
-            self.meter.fail(ContextOverflowError(problem))
-        self.meter.counted[self._digest] = tokens
+    def pause_before_restart(self, *, has_failed: bool) -> float | None:
+        """If the turn must start again, through no fault of its agent, return the pause first."""
+        if self.failure or self.account.ending:
+            return None
+        if self.was_cut_off:
+            return 0
+        if not (has_failed and (self.trouble or self._waiting)):
+            return None
+        restarts = self.run.restarts
+        restarts[self.payer.lease_id] = failures = restarts.get(self.payer.lease_id, 0) + 1
+        if self.trouble and failures > _MAX_RESTARTS:
+            self.stop_run(f"{self.trouble.cause}, and the turn failed {failures} times for it")
+        return self.trouble.pause(failures) if self.trouble else 0
+
+    def unmeasured(self, reason: str) -> None:
+        """Note in the ledger, once, that the turn may spend what handrail cannot see."""
+        if reason not in self._unmeasured and not self.account.is_closed:
+            self._unmeasured.add(reason)
+            self.account.charge(Usage(), "unmeasured", reason)
+
+    def new_record(self, kind: CallKind, **fields: Any) -> CallRecord:
+        payer = self.payer
+        for listing in _listings.get():
+            listing.append(kind)
+        kind = "check" if kind == "model" and not self.role else kind
+        who = {"lease_id": payer.lease_id, "task_id": payer.task_id, "role": payer.role}
+        return CallRecord(kind=kind, **who, **fields)
+
+    def record(self, call: CallRecord) -> None:
+        """Store a call. The turn that a team is nested in has that team's calls too."""
+        self.has_reusable_calls |= call.is_reusable
+        # A run whose store fails stops at its next charge. One that has ended needs no record.
+        with suppress(StorageError):
+            self.run.log.add(call, self._bases, self.run.secrets.redact)
+        if call.kind != "memory" and (outer := self.run.outer):
+            outer.record(outer.new_record(call.kind, **_own_fields(call)))
+
+    def recorded(self, asked: CallRecord, *, may_reuse: bool = True) -> CallRecord | None:
+        """Return the call that answers this request, if the turn has made it before."""
+        if self.facts.rerun:
+            return self.facts.rerun(self._redacted(asked))
+        if (
+            may_reuse
+            and self._reusable.unused
+            and (call := self._reusable.take(self._redacted(asked)))
+        ):
+            self.has_reusable_calls = True
+            return call
+        return self.run.outer.recorded(asked, may_reuse=may_reuse) if self.run.outer else None
+
+    def remember(self, note: Json) -> None:
+        """Store what the agent needs to continue its conversation in a later turn."""
+        self.record(self.new_record("memory", response=note))
+
+    def recall(self, *, is_finished: bool = False) -> Json | None:
+        """Return the latest note of this work, or else of the role's previous attempt.
+
+        With `is_finished`, only a previous attempt counts.
+        """
+        leases = [] if is_finished else [self.payer.lease_id, *self.facts.interrupted()]
+        calls = self.run.log.of_turns([*leases, *filter(None, [self.facts.previous()])])
+        return next((call.response for call in reversed(calls) if call.kind == "memory"), None)
+
+    @property
+    def token(self) -> str:
+        """The secret that the gateway accepts from this turn's processes."""
+        return self._routes.token
+
+    def address_of(self, url: str, key: str | None = None, takes_limit: bool = True) -> str:
+        """Return the gateway's URL for a provider's. It sends `key` in place of `token`."""
+        return self._routes.address_of(url, {self.token: key} if key else {}, takes_limit)
+
+    def variables(self, environment: Mapping[str, str], program: str = "") -> dict[str, str]:
+        """Return the changes to a process's environment that send its calls to the gateway."""
+        self.trace = tracing.current() or self.trace
+        return self._routes.variables(environment, program)
+
+    @cached_property
+    def _routes(self) -> Routes:
+        return self.run.routes_for(self)
+
+    def _redacted(self, asked: CallRecord) -> CallRecord:
+        return asked.model_copy(update={"request": self.run.secrets.redact(asked.request)})
+
+    @cached_property
+    def _reusable(self) -> RecordedCalls:
+        leases = [self.payer.lease_id, *self.facts.interrupted()] if self.role else []
+        calls = [call for call in self.run.log.of_turns(leases) if call.is_reusable]
+        # Two first requests that differ only in a time may be about different things, and a reply
+        # may quote an id. So a resume overlooks less than a rerun does.
+        turn_id = re.compile(rf"/{re.escape(self.payer.task_id)}/\d+\b")
+        times = re.compile(f"{TIMES}|{DURATIONS}")
+
+        def mask(text: str) -> str:
+            return turn_id.sub("", _RUN_FOLDER.sub("", text))
+
+        return RecordedCalls(calls, Comparison(mask), Comparison(lambda t: times.sub("", mask(t))))
 
 
-def was_cut_off(reply: BaseMessage | None) -> bool:
-    """Return whether the reply stopped because it reached its output limit."""
-    metadata = reply.response_metadata if reply else {}
-    reasons = [metadata.get(key) for key in ("finish_reason", "stop_reason", "done_reason")]
-    reasons.append((metadata.get("incomplete_details") or {}).get("reason"))
-    return any(str(why).lower() in ("length", "max_tokens", "max_output_tokens") for why in reasons)
+def _own_fields(call: CallRecord) -> Json:
+    return {k: v for k, v in call if k not in ("kind", "lease_id", "task_id", "role")}
+
+
+def _child_thread_setup() -> Callable[[], None] | None:
+    if not (meter := _current.get()):
+        return None
+    was_reserved, listings = is_reserved.get(), _listings.get()
+
+    def setup() -> None:
+        _current.set(meter)
+        is_reserved.set(was_reserved)
+        _listings.set(listings)
+        _is_child_thread.set(True)
+
+    return setup

@@ -61,7 +61,11 @@ def fork(
         branch = _branch(old, run_id, view.head) if view.head else None
         origin = _origin(old, start, limits).to_json()
         start["arrivals"][0] |= {"run_id": run_id, "branch": branch, "origin": origin}
+        store.upgrade()
         store.add_run(run_id, goal.to_json(), None, old.location.repo)
+        kept = {event.get("lease_id") for event in start["arrivals"]}
+        calls = store.calls(old.run_id).all()
+        store.calls(run_id).add_all(call for call in calls if call.lease_id in kept)
         seed_thread(start, store.saver, run_id)
     return RunDriver(run_id, roster, old.location, old.store_ref)
 

@@ -108,7 +108,9 @@ def load_recording(
     journal = store.journal(opened.run_id)
     for event in playback.handed_out:
         for charge in map(Charge.model_validate, event.get("charges", ())):
-            payer = Payer("", charge.task_id, charge.role)
+            payer = Payer("", charge.task_id, charge.role, model=charge.model)
             journal.charge(payer, charge.usage, charge.basis, charge.note)
+    kept = {event.get("lease_id") for event in playback.handed_out}
+    store.calls(opened.run_id).add_all(call for call in recording.calls if call.lease_id in kept)
     has_commits = opened.branch is None
     return RunDriver(opened.run_id, roster, location, StoreRef(store), has_commits=has_commits)

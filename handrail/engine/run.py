@@ -225,11 +225,14 @@ class Run:
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Write the run so far to a file for `Team.replay` and `Team.load`, and return its path.
 
-        API keys are left out. Everything else that the agents returned is in the file.
+        API keys are left out. Everything else that the agents returned is in the file, and so are
+        their model calls.
         """
         secrets = Secrets(role.agent for role in self._driver.roster.roles.values())
         file = Path(path).expanduser()
-        write_recording(self._recording(), file, secrets, self._driver.location.paths())
+        write_recording(
+            self._recording(with_calls=True), file, secrets, self._driver.location.paths()
+        )
         return file
 
     def replay(self) -> Result:
@@ -254,9 +257,9 @@ class Run:
             return when.state
         return when if isinstance(when, Snapshot) else self.at(when)
 
-    def _recording(self) -> Recording:
+    def _recording(self, *, with_calls: bool = False) -> Recording:
         with self._open_store() as store:
-            return recording_of(store, self.run_id)
+            return recording_of(store, self.run_id, with_calls=with_calls)
 
     @contextmanager
     def _open_store(self, *, read_only: bool = True) -> Iterator[Store]:

@@ -1,6 +1,7 @@
 """The frozen records: goals, tasks, roles, limits, handoffs, returns, events and results."""
 
 from handrail.models.base import Json, Record, Update
+from handrail.models.calls import CallRecord
 from handrail.models.events import (
     Answered,
     Audit,
@@ -38,6 +39,7 @@ __all__ = [
     "Ask",
     "Audit",
     "Billed",
+    "CallRecord",
     "Change",
     "Charge",
     "CheckRun",

@@ -132,7 +132,7 @@ class RoleSettings(UserRecord):
     base_url: str | None = None
     """The URL of the server, for a model that is given by name."""
     max_output_tokens: Count | None = None
-    """The most tokens in one reply of the model. By default the model's own limit, or 4,096."""
+    """The most tokens in one reply of the model. By default, the model's own limit."""
     max_model_calls: Count | None = None
     """The most model calls in one turn. By default 25 for a chat model, and otherwise no limit."""
     task_queue: Name | None = None
@@ -183,7 +183,7 @@ class Role(RoleSettings):
 
     @property
     def is_command(self) -> bool:
-        """Whether the agent is a command, which reports its usage only after its turn."""
+        """Whether the agent is a command, which may report usage after its turn."""
         return isinstance(self.agent, list | tuple)
 
     def signature(self) -> RoleSignature:

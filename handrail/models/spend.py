@@ -45,9 +45,14 @@ class Spend(Usage):
     """In a result, the part of the total that was only reserved when a driver or a worker died."""
     by_role: dict[str, Usage] = Field(default_factory=dict)
     """In a result, what each role spent, including teams that ran inside its turns."""
+    by_model: dict[str, Usage] = Field(default_factory=dict)
+    """In a result, what the metered calls of each model cost."""
+    unmeasured: list[str] = Field(default_factory=list)
+    """In a result, the roles that may have spent more than is counted. The ledger says why."""
 
     def __str__(self) -> str:
-        return f"{plural(self.steps, 'turn')}, {super().__str__()}, {self.seconds:.1f} s"
+        more = f" and unmeasured calls of {', '.join(self.unmeasured)}" if self.unmeasured else ""
+        return f"{plural(self.steps, 'turn')}, {super().__str__()}{more}, {self.seconds:.1f} s"
 
 
 class RoleUsage(Record):
@@ -77,7 +82,9 @@ class Charge(Record):
     task_id: str
     role: str
     usage: Usage
-    basis: Literal["settled", "estimated", "uncertain"] = "settled"
-    """`estimated` was never settled, and `uncertain` was open when its driver or worker died."""
+    basis: Literal["settled", "estimated", "uncertain", "unmeasured"] = "settled"
+    """`estimated` was never settled, and `uncertain` was open when its driver or worker died.
+    `unmeasured` stands for calls whose cost handrail could not see."""
+    model: str = ""
     note: str = ""
     """What went wrong with the call, if anything did."""

@@ -1,7 +1,7 @@
-"""A hook around every request that a LangChain chat model sends.
+"""Hooks around every request of a LangChain chat model, and every call of a LangChain tool.
 
 A LangChain callback could reserve budget, but it could not set the model's output limit, retry one
-call, or turn off a client's own retries. So handrail wraps methods of `BaseChatModel`.
+call, or answer from a recording. So handrail wraps methods of `BaseChatModel` and `BaseTool`.
 
 We rely on:
 
@@ -9,15 +9,18 @@ We rely on:
 - The private methods `_convert_input` and `_should_stream`.
 - A stream of protocol events ending in `message-finish`, at which point its `stream` argument holds
   the whole reply.
+- Every call of a tool passing through its `run` or `arun`.
 """
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import wraps
 from typing import Any, Literal
 
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import BaseMessage
+from langchain_core.tools import BaseTool
 
 from handrail.patches import once
 
@@ -79,3 +82,37 @@ def _falls_back_to_invoke(name: str, model: BaseChatModel, settings: dict[str, A
     return name in ("stream", "astream") and not model._should_stream(
         async_api=name == "astream", **{**settings, "stream": True}
     )
+
+
+_NOT_RUN = object()
+
+
+@dataclass
+class ToolCall:
+    tool: BaseTool
+    given: Any
+    id: str | None
+    result: Any = _NOT_RUN
+    """If the hook sets this as it is entered, the tool is not run."""
+
+
+@once
+def hook_tools(hook: Callable[[ToolCall], AbstractContextManager[None]]) -> None:
+    """Run each tool inside the hook."""
+    run, arun = BaseTool.run, BaseTool.arun
+
+    @wraps(run)
+    def hooked_run(tool: BaseTool, tool_input: Any, *more: Any, **named: Any) -> Any:
+        with hook(call := ToolCall(tool, tool_input, named.get("tool_call_id"))):
+            if call.result is _NOT_RUN:
+                call.result = run(tool, tool_input, *more, **named)
+        return call.result
+
+    @wraps(arun)
+    async def hooked_arun(tool: BaseTool, tool_input: Any, *more: Any, **named: Any) -> Any:
+        with hook(call := ToolCall(tool, tool_input, named.get("tool_call_id"))):
+            if call.result is _NOT_RUN:
+                call.result = await arun(tool, tool_input, *more, **named)
+        return call.result
+
+    BaseTool.run, BaseTool.arun = hooked_run, hooked_arun  # type: ignore[method-assign, assignment]

@@ -19,13 +19,14 @@ import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from contextvars import Context, copy_context
 from functools import partial, wraps
 from pathlib import Path
 from typing import Any, Protocol
 
 from handrail.patches import once
-from handrail.threads import THREAD_NAME
+from handrail.threads import THREAD_NAME, TurnEnded
 
 _ARGUMENTS_BEFORE_ENV = 10
 _WRITE_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
@@ -88,36 +89,57 @@ def _prefixed(prefix: list[str], command: Any, options: dict[str, Any]) -> list[
     return [*prefix, options.pop("executable", None) or words[0], *words[1:]]
 
 
+Setup = Callable[[], None]
+_thread_hooks: list[Callable[[], Setup | None]] = []
+
+
 @once
-def hook_threads(current: Callable[[], Callable[[], None] | None]) -> None:
+def hook_threads(current: Callable[[], Setup | None]) -> None:
     """Run the current setup function before a new thread's work, or work submitted to a pool.
 
     The setup and the work share a context of their own. Threads from `spawn` are left alone.
     """
+    _thread_hooks.append(current)
+    _patch_threads(_current_setups)
+
+
+def _current_setups() -> list[Setup]:
+    return [setup for current in _thread_hooks if (setup := current())]
+
+
+@once
+def _patch_threads(current: Callable[[], list[Setup]]) -> None:
     start = threading.Thread.start
     submit: Callable[..., Any] = ThreadPoolExecutor.submit
 
     @wraps(start)
     def hooked_start(thread: threading.Thread) -> None:
-        if (setup := current()) and thread.name != THREAD_NAME:
-            thread.run = partial(_run_after, setup, thread.run)  # type: ignore[method-assign]
+        if (setups := current()) and thread.name != THREAD_NAME:
+            # The turn reports why it ended, so its threads need not print a traceback.
+            thread.run = partial(_run_after, setups, _quietly, thread.run)  # type: ignore[method-assign]
         start(thread)
 
     @wraps(submit)
     def hooked_submit(pool: Any, work: Any, /, *arguments: Any, **named: Any) -> Any:
-        if not (setup := current()):
+        if not (setups := current()):
             return submit(pool, work, *arguments, **named)
         # A pool's threads serve many turns, so a thread that starts here must not get the setup.
-        return Context().run(submit, pool, partial(_run_after, setup, work), *arguments, **named)
+        return Context().run(submit, pool, partial(_run_after, setups, work), *arguments, **named)
 
     threading.Thread.start = hooked_start  # type: ignore[method-assign, assignment]
     ThreadPoolExecutor.submit = hooked_submit  # type: ignore[method-assign]
 
 
-def _run_after(setup: Callable[[], None], work: Any, /, *arguments: Any, **named: Any) -> Any:
+def _run_after(setups: list[Setup], work: Any, /, *arguments: Any, **named: Any) -> Any:
     context = copy_context()
-    context.run(setup)
+    for setup in setups:
+        context.run(setup)
     return context.run(work, *arguments, **named)
+
+
+def _quietly(run: Callable[[], None]) -> None:
+    with suppress(TurnEnded):
+        run()
 
 
 @once

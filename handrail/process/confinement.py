@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from handrail.patches import stdlib
+from handrail.process.launcher import Launcher
 from handrail.process.sandbox import Sandbox, temp_settings
 from handrail.process.trees import MARKS, end_marked, marked, new_mark
 
@@ -54,10 +55,11 @@ def _child_thread_setup() -> Callable[[], None] | None:
 
 
 class ProcessTracker(_Confinement):
-    """Marks the processes that one turn starts, so that they can be ended, and sandboxes them."""
+    """Marks the processes that one turn starts, and sandboxes and meters them."""
 
-    def __init__(self, driver_mark: str, sandbox: Sandbox | None, workdir: Path) -> None:
-        self._marks, self._sandbox, self._workdir = (driver_mark, new_mark()), sandbox, workdir
+    def __init__(self, launcher: Launcher, workdir: Path) -> None:
+        self._marks, self._workdir = (launcher.mark, new_mark()), workdir
+        self._sandbox, self._current_meter = launcher.sandbox, launcher.current_meter
         self._is_abandoned = False
 
     def switch_on(self) -> None:
@@ -74,6 +76,8 @@ class ProcessTracker(_Confinement):
             raise ChildProcessError("the turn is over, so it cannot start a process")
         env = os.environ if options.get("env") is None else options["env"]
         options["env"] = {**env, **marked(*self._marks, *env.get(MARKS, "").split())}
+        if meter := self._current_meter():
+            options["env"] |= meter.variables(options["env"])
         # Otherwise a Ctrl-C would kill the process, and the turn would return unfinished work.
         if options.get("process_group") is None and not options.get("preexec_fn"):
             options["start_new_session"] = True

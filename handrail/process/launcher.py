@@ -13,7 +13,7 @@ from multiprocessing.connection import wait as ready
 from pathlib import Path
 from tempfile import TemporaryFile
 from threading import Event
-from typing import IO
+from typing import IO, Protocol
 
 import psutil
 
@@ -51,8 +51,6 @@ class CommandResult:
     """Whether standard output was longer than could be kept."""
     has_flooded: bool
     """Whether the command was ended for printing more than `MAX_PRINTED_BYTES`."""
-    was_interrupted: bool
-    """Whether `Watch.must_stop` ended the command."""
 
     def require_exit(self, cancel_scope: CancelScope) -> None:
         """Raise `Stopped` or `OutOfTime` if the command was cancelled or ran out of time."""
@@ -62,10 +60,20 @@ class CommandResult:
 
 @dataclass(frozen=True)
 class Watch:
-    """Lets a caller read a running command's output and stop the command, first with SIGINT."""
+    """Lets a caller read a running command's output. Such a command is stopped with SIGINT."""
 
     stdout: Path
-    must_stop: Callable[[], bool]
+    poll: Callable[[], object]
+    """Called many times a second while the command runs."""
+
+
+class ProcessMeter(Protocol):
+    """Meters the model calls of the processes of one turn."""
+
+    @property
+    def must_stop(self) -> bool: ...
+    def variables(self, environment: Mapping[str, str], program: str = "") -> dict[str, str]: ...
+    def require_live(self) -> None: ...
 
 
 def environment() -> dict[str, str]:
@@ -88,6 +96,7 @@ class Launcher:
     sandbox: Sandbox | None = None
     on_denied: Callable[[str], object] = lambda advice: None
     """Receives advice for the user when a command's error may come from the sandbox."""
+    current_meter: Callable[[], ProcessMeter | None] = lambda: None
 
     def run(
         self,
@@ -98,12 +107,15 @@ class Launcher:
         stdin: str = "",
         keep: int,
         merged: bool = False,
-        env: dict[str, str] | None = None,
+        env: Mapping[str, str | None] | None = None,
         watch: Watch | None = None,
     ) -> CommandResult:
-        """Run the command until it exits or the scope ends. Keep `keep` bytes of each stream."""
+        """Run the command until it exits or the scope ends. Keep `keep` bytes of each stream.
+
+        A None in `env` removes that variable. Raises `TurnEnded` if a model call ended the turn.
+        """
         cancel_scope.check()
-        own_mark, older = new_mark(), psutil.pids()
+        own_mark, older, meter = new_mark(), psutil.pids(), self.current_meter()
         with (
             ExitStack() as cleanup,
             TemporaryFile() as input_file,
@@ -123,11 +135,16 @@ class Launcher:
             def must_stop() -> bool:
                 for echo in echoes:
                     echo.catch_up()
-                return has_flooded() or bool(watch and watch.must_stop())
+                if watch:
+                    watch.poll()
+                return has_flooded() or bool(meter and meter.must_stop)
 
             input_file.write(stdin.encode(errors="replace"))
             input_file.seek(0)
-            variables = environment() | (env or {}) | self._variables(cwd, temp)
+            inherited = environment()
+            inherited |= meter.variables(inherited, argv[0]) if meter else {}
+            given = inherited | dict(env or {}) | self._variables(cwd, temp)
+            variables = {name: value for name, value in given.items() if value is not None}
             variables |= marked(self.mark, own_mark)
             to_out = pipes.enter_context(_pipe_to(out))
             to_err = to_out if merged else pipes.enter_context(_pipe_to(err))
@@ -148,12 +165,11 @@ class Launcher:
             else:
                 process = start([word.replace("{workdir}", str(cwd)) for word in self.wrapper])
             exited = spawn(process.wait)
-            exit_code, was_interrupted = None, False
+            exit_code = None
             try:
                 with suppress(OutOfTime, Stopped):
                     was_ended = _must_end(exited, cancel_scope, must_stop)
                     exit_code = -signal.SIGKILL if was_ended else exited.result()
-                    was_interrupted = was_ended and not has_flooded()
             finally:
                 if watch and not exited.done():
                     with suppress(OSError):
@@ -163,13 +179,15 @@ class Launcher:
                 pipes.close()
                 for echo in echoes:
                     echo.catch_up()
+            if meter:
+                meter.require_live()
             is_cut, flooded = out.seek(0, os.SEEK_END) > keep, has_flooded()
             stdout, stderr = _read_truncated(out, keep), _read_truncated(err, keep)
             errors = stdout + stderr if exit_code or watch else stderr
             if advice := self.sandbox and advice_on(errors):
                 self.on_denied(advice)
                 stderr += f"\n[{advice}]"
-            return CommandResult(exit_code, stdout, stderr, is_cut, flooded, was_interrupted)
+            return CommandResult(exit_code, stdout, stderr, is_cut, flooded)
 
     def _variables(self, cwd: Path, temp: Path | None) -> dict[str, str]:
         first = [str(cwd / root) for root in self.import_roots]

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from handrail import tracing
+from handrail.budget import is_reserved
 from handrail.calls import current_meter
 from handrail.errors import InputError, plural, requiring_extra
 from handrail.models import (
@@ -95,7 +96,7 @@ class RemoteSession(Session):
         opened: Opened | None,
         is_new: bool,
     ) -> RunContext:
-        if current_meter():
+        if current_meter() and not is_reserved.get():
             raise InputError("a run inside a turn cannot have an executor: they share one budget")
         self._store.note_executor(self.run_id, self._endpoint.url)
         self._temporal = connect(self._endpoint)

@@ -18,7 +18,7 @@ from filelock import FileLock, Timeout
 from handrail import tracing
 from handrail.agents import agent_for
 from handrail.budget.shared import SharedBudget
-from handrail.calls import install
+from handrail.calls import current_meter, run_meter
 from handrail.errors import InputError, StorageError
 from handrail.models import Finished, Halt, Incident, Receipt
 from handrail.process import Launcher, new_mark
@@ -32,7 +32,7 @@ from handrail.remote.protocol import (
 )
 from handrail.runtime import preflight
 from handrail.runtime.cleanup import remove_tree
-from handrail.runtime.context import Location, RunContext, as_bad_input
+from handrail.runtime.context import Location, RunContext, as_bad_input, metering_preflight
 from handrail.runtime.jobs import check_due, outcome_of
 from handrail.runtime.turns import F, Job
 from handrail.secrets import Secrets
@@ -84,7 +84,8 @@ class WorkerRun:
         with suppress(Stopped), _acquired(self._turn_locks[order.lease_id], cancel_scope):
             with _acquired(self._lock, cancel_scope):
                 view = self._view_for(request)
-                self._context = context = self._context or self._build_context(view, cancel_scope)
+                context = self._context or self._build_context(view, order.ticket, cancel_scope)
+                self._context = context
             if (lease := view.leases.get(order.lease_id)) is None:
                 return None
             if lease.role not in context.agents:
@@ -103,6 +104,8 @@ class WorkerRun:
         return None
 
     def close(self) -> None:
+        if self._context:
+            self._context.meter.is_over = True
         if self._folders:
             self._folders.clear()
 
@@ -116,7 +119,7 @@ class WorkerRun:
             self._view_number, self._view = saved.number, view
         return self._view
 
-    def _build_context(self, view: StateView, cancel_scope: CancelScope) -> RunContext:
+    def _build_context(self, view: StateView, ticket: str, cancel_scope: CancelScope) -> RunContext:
         store, roster, location = self._worker.store, self._worker.roster, self._worker.location
         stored = RunSettings.model_validate(store.payloads(self.run_id).listed("terms")[-1].label)
         require_same_team(team_fingerprint(roster, location.workspace), stored.team)
@@ -124,10 +127,15 @@ class WorkerRun:
         limits, folder, db, mark = stored.limits, location.folder, store.address, new_mark()
         roles = [roster.roles[name] for name in self._worker.roles]
         agents = {role.id: agent_for(role, limits, folder) for role in roles}
-        launcher = Launcher(mark, preflight.wrapper(location.workspace, folder))
+        wrapper = preflight.wrapper(location.workspace, folder)
+        launcher = Launcher(mark, wrapper, current_meter=current_meter)
+        secrets = Secrets(role.agent for role in roster.roles.values())
+        meter = run_meter(
+            SharedBudget(store, self.run_id, limits), store.calls(self.run_id), secrets
+        )
         shell = Shell(launcher, cancel_scope, limits.check_seconds)
         runs_checks, workspace = bool(agents.keys() & {*roster.workers}), None
-        with as_bad_input():
+        with as_bad_input(), metering_preflight(meter, ticket):
             if stored.seed and location.workspace:
                 self.close()
                 self._folders = folders = WorkerFolders.new(store, self.run_id, mark)
@@ -143,12 +151,7 @@ class WorkerRun:
                 shell = workspace.shell
             elif runs_checks:
                 preflight.in_folder(view.whole_goal(), roles, folder, shell)
-        install()
-        budget = SharedBudget(store, self.run_id, limits)
-        secrets = Secrets(role.agent for role in roster.roles.values())
-        return RunContext(
-            self.run_id, db, roster, agents, budget, folder, shell, workspace, secrets, []
-        )
+        return RunContext(self.run_id, db, roster, agents, meter, folder, shell, workspace, [])
 
     def _note_check(self, ticket: str) -> None:
         self._orders.move(ticket, OrderStage.CHECKING, OrderStage.WORKING)

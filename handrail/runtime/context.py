@@ -10,18 +10,18 @@ from pathlib import Path
 
 from handrail.address import Address
 from handrail.agents import Agent, agent_for
-from handrail.budget import Account, Budget
-from handrail.calls import current_meter, install
+from handrail.budget import Budget, is_reserved
+from handrail.calls import Meter, RunMeter, TurnFacts, current_meter, run_meter
 from handrail.errors import InputError
-from handrail.models import Goal, Incident, Kind, Limits, Opened, Workspace
+from handrail.models import GOAL, Goal, Incident, Kind, Limits, Opened, Workspace
 from handrail.process import Launcher
 from handrail.runtime import cleanup, preflight
 from handrail.secrets import Secrets, remember_files
 from handrail.state import Roster
-from handrail.store import Driver, Store
+from handrail.store import Driver, Payer, Store
 from handrail.store.recordings import Paths
 from handrail.store.workers import Payloads
-from handrail.threads import CancelScope
+from handrail.threads import CancelScope, TurnEnded
 from handrail.workspace.git import GitError, WorkspaceError, git, items, unpack
 from handrail.workspace.repository import Repository
 from handrail.workspace.shell import Shell
@@ -74,13 +74,20 @@ class RunContext:
     db: Address | None
     roster: Roster
     agents: dict[str, Agent]
-    budget: Budget
+    meter: RunMeter
     folder: Path
     shell: Shell
     workspace: GitWorkspace | None
-    secrets: Secrets
     notices: list[str]
     incidents: deque[Incident] = field(default_factory=deque)
+
+    @property
+    def budget(self) -> Budget:
+        return self.meter.budget
+
+    @property
+    def secrets(self) -> Secrets:
+        return self.meter.secrets
 
 
 @dataclass(frozen=True)
@@ -106,12 +113,16 @@ class ContextBuilder:
         run_id, roster, folder = self.driver.run_id, self.roster, self.location.folder
         self.location.remember_keys()
         notices = cleanup.clean_up_dead_drivers(self.store, run_id, but=self.driver)
-        outer = _outer_account()
+        outer = _outer_meter()
+        budget = Budget(self.store.journal(run_id), limits, outer.account if outer else None)
+        secrets = Secrets(role.agent for role in roster.roles.values())
         agents = {name: agent_for(roster.roles[name], limits, folder) for name in roles}
         here = [roster.roles[name] for name in agents]
         wrapper = preflight.wrapper(self.location.workspace, folder)
-        shell = Shell(Launcher(self.driver.mark, wrapper), self.cancel_scope, limits.check_seconds)
-        with as_bad_input():
+        launcher = Launcher(self.driver.mark, wrapper, current_meter=current_meter)
+        shell = Shell(launcher, self.cancel_scope, limits.check_seconds)
+        meter = run_meter(budget, self.store.calls(run_id), secrets, outer)
+        with as_bad_input(), metering_preflight(meter):
             if workspace := self._workspace(shell, goal, opened, is_new=is_new):
                 preflight.in_workspace(goal, here, folder, workspace, has_begun=bool(opened))
                 shell = workspace.shell
@@ -121,13 +132,8 @@ class ContextBuilder:
                 notices += preflight.notices(goal, roster, limits, workspace)
                 if workspace:
                     workspace.repository.create_branch()
-        install()
-        budget = Budget(self.store.journal(run_id), limits, outer)
-        secrets = Secrets(role.agent for role in roster.roles.values())
         db = self.store.address
-        context = RunContext(
-            run_id, db, roster, agents, budget, folder, shell, workspace, secrets, notices
-        )
+        context = RunContext(run_id, db, roster, agents, meter, folder, shell, workspace, notices)
         if opened:  # a recorded turn may have left content that its landing needs
             context.incidents.extend(take_worker_reports(self.store.payloads(run_id), workspace))
         return context
@@ -160,14 +166,24 @@ def as_bad_input() -> Iterator[None]:
         raise InputError(str(error)) from None
 
 
-def _outer_account() -> Account | None:
-    """Return the account of the turn that this run is nested in, if there is one."""
-    if (meter := current_meter()) is None:
+@contextmanager
+def metering_preflight(run: RunMeter, ticket: str = "") -> Iterator[None]:
+    """Meter the model calls of the setup and the guard, which run before any turn."""
+    try:
+        with Meter(run, Payer("preflight", GOAL, "", ticket), TurnFacts()).in_use():
+            yield
+    except TurnEnded as error:
+        raise InputError(f"a model call of the setup or the guard failed: {error}") from None
+
+
+def _outer_meter() -> Meter | None:
+    """Return the meter of the turn that this run is nested in, if there is one."""
+    if (meter := current_meter()) is None or is_reserved.get():
         return None
     levels = meter.account.levels
     if len(levels) >= (max_depth := levels[-1].budget.limits.max_depth):
         raise InputError(f"teams are nested in each other's turns past max_depth, {max_depth}")
-    return meter.account
+    return meter
 
 
 def take_worker_reports(payloads: Payloads, workspace: GitWorkspace | None) -> Iterator[Incident]:

@@ -5,10 +5,11 @@ from concurrent.futures import Future, wait
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 
+from handrail.calls import Meter, TurnFacts
 from handrail.models import CheckRun, Finished, Halt, Receipt, RunEvent, RunReason, Stage, Work
 from handrail.models.values import as_text
-from handrail.runtime.turns import Halted, Job, take_turn
-from handrail.threads import Stopped, clock, spawn
+from handrail.runtime.turns import OUTER_BUDGET, Halted, Job, take_turn
+from handrail.threads import Stopped, TurnEnded, clock, spawn
 from handrail.workspace import landing
 from handrail.workspace.git import WorkspaceError
 from handrail.workspace.shell import FULL
@@ -48,10 +49,15 @@ class Pool:
 
 def outcome_of(job: Job) -> Finished | Halt | None:
     """Do what the journal does not have of the job. Return the record, or None if cancelled."""
+    checks = Meter(job.context.meter, job.payer, TurnFacts(notify=job.notify))
     try:
-        finished = job.context.budget.journal.recorded(job.lease.id) or _do(job)
-        if isinstance(finished, Receipt) and (command := check_due(job, finished)):
-            return job.record(finished.model_copy(update={"check": _check(job, finished, command)}))
+        with checks.in_use():
+            finished = job.context.budget.journal.recorded(job.lease.id) or _do(job)
+            if isinstance(finished, Receipt) and (command := check_due(job, finished)):
+                ran = _check(job, finished, command, checks)
+                return job.record(finished.model_copy(update={"check": ran}))
+    except TurnEnded as error:
+        return _halt_for_check(checks, error)
     except Stopped:
         return None
     except Halted as halted:
@@ -72,6 +78,19 @@ def halt_for(job: Job, error: WorkspaceError | OSError) -> Halt:
     is_full = isinstance(error, OSError) and error.errno in FULL
     reason = RunReason.STORAGE if is_full else RunReason.WORKSPACE
     return Halt(reason=reason, detail=job.context.secrets.redact(str(error)))
+
+
+def _halt_for_check(meter: Meter, error: TurnEnded) -> Halt:
+    """Stop the run for a check that could not make a model call, which says nothing of the work."""
+    if isinstance(ending := meter.account.ending, Halt):
+        return ending
+    if ending:
+        reason = RunReason.MAX_USD if ending.cap == "max_task_usd" else RunReason(ending.cap)
+        detail = f"a check's model call needs {ending.needs}. Raise {ending.cap} and resume"
+        return Halt(reason=reason, detail=detail)
+    if any(level.ending for level in meter.account.levels):
+        return OUTER_BUDGET
+    return Halt(reason=RunReason.PROVIDER, detail=f"a check's model call failed: {error}")
 
 
 def _do(job: Job) -> Finished:
@@ -95,7 +114,16 @@ def check_due(job: Job, receipt: Receipt) -> str | None:
     return job.view.task(lease.task_id).check if is_submission else None
 
 
-def _check(job: Job, receipt: Receipt, command: str) -> CheckRun:
+def _check(job: Job, receipt: Receipt, command: str, meter: Meter) -> CheckRun:
+    try:
+        return _run_check(job, receipt, command)
+    except TurnEnded as error:
+        if getattr(meter.account.ending, "cap", None) != "max_task_usd":
+            raise
+        return CheckRun(command=command, exit_code=1, output=str(error))  # other tasks go on
+
+
+def _run_check(job: Job, receipt: Receipt, command: str) -> CheckRun:
     context, work = job.context, receipt.returned
     assert isinstance(work, Work)
     job.on_check()

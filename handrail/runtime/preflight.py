@@ -3,6 +3,7 @@
 What cannot work raises `InputError`. What may surprise the user becomes a notice.
 """
 
+import math
 import os
 import re
 from collections.abc import Callable, Iterator
@@ -11,6 +12,7 @@ from functools import cache
 from pathlib import Path
 from shlex import quote
 
+from handrail.agents.command import uses_prompt
 from handrail.errors import InputError, plural
 from handrail.models import CheckRun, CodingCli, Goal, Limits, Role, Workspace
 from handrail.models.base import normalize_name
@@ -200,21 +202,14 @@ def goal_notices(
 
 
 def _overshoots(roster: Roster, limits: Limits) -> Iterator[str]:
-    """Yield by how much a cap can be passed by agents that are not metered call by call."""
+    """Yield by how much a cap can be passed by commands that call a model by a way of their own."""
     capped = [r for r in roster.roles.values() if limits.max_tokens or limits.caps_dollars_of(r.id)]
-
-    def lanes(roles: list[str]) -> int:
-        return min(limits.max_children, len(roles)) if roster.orchestration else limits.max_children
-
-    if commands := [role.id for role in capped if role.is_command]:
+    if commands := [role.id for role in capped if role.is_command and not uses_prompt(role)]:
+        lanes = min(limits.max_children, len(commands) if roster.orchestration else math.inf)
         yield (
-            f"commands ({', '.join(commands)}) report usage only after a turn, so a cap can be "
-            f"passed by what {plural(lanes(commands), 'such turn')} can use"
-        )
-    if clis := [role.id for role in capped if isinstance(role.agent, CodingCli)]:
-        yield (
-            f"coding CLIs ({', '.join(clis)}) can be stopped only once a model call is over, so a "
-            f"cap can be passed by two calls in each of {plural(lanes(clis), 'lane')}"
+            f"calls of commands ({', '.join(commands)}) that bypass the gateway are not measured, "
+            "and they report usage only after a turn, so a cap can be "
+            f"passed by what {plural(int(lanes), 'such turn')} can use"
         )
 
 

@@ -7,10 +7,13 @@ from langchain_core.messages import AIMessage
 
 from handrail.agents import Turn
 from handrail.agents.replies import BadReply, text_of, truncated, validate_output
+from handrail.calls import Meter
 from handrail.models import PASSED, Done, Failed, Return, Split, Stage, Verdict, Work
-from handrail.models.values import MAX_OUTPUT_BYTES, NotJson, TooLarge, to_json_value
+from handrail.models.values import MAX_OUTPUT_BYTES, NotJson, TooLarge, as_text, to_json_value
 from handrail.rules.splits import asks_only_for_finished_parts
 from handrail.state import StateView
+
+_TELLING_LENGTH = 20  # a shorter text may be in an output by chance
 
 
 def as_recorded(turn: Turn, returned: Return) -> Return:
@@ -34,6 +37,19 @@ def as_recorded(turn: Turn, returned: Return) -> Return:
         return Failed(f"it returned {error.size:,} bytes, and the limit is {MAX_OUTPUT_BYTES:,}")
     except (NotJson, BadReply) as error:
         return Failed(truncated(str(error)))
+
+
+def unless_unfinished(meter: Meter, returned: Return) -> Return:
+    """Refuse work or an approval that rests on a reply which the provider did not finish."""
+    is_approval = isinstance(returned, Verdict) and returned.approved
+    if not (meter.unfinished and (isinstance(returned, Done) or is_approval)):
+        return returned
+    output = as_text(returned.output) if isinstance(returned, Done) else ""
+    for reply in meter.unfinished:
+        text = reply.text.strip() if reply.stop != "pause_turn" else ""  # that may be continued
+        if reply is meter.latest or (len(text) >= _TELLING_LENGTH and text in output):
+            return Failed(f"the provider did not finish the model's reply ({reply.stop})")
+    return returned
 
 
 def outputs_of_parts(view: StateView, task_id: str) -> dict[str, Any]:

@@ -84,6 +84,7 @@ class Session:
     def __enter__(self) -> Self:
         with ExitStack() as held:
             held.enter_context(self._store.drivers.lock(self.run_id))
+            self._store.upgrade()
             self._driver = self._store.drivers.add(self.run_id, new_mark())
             if self._store.address is None:
                 note = cleanup.leaving_a_note(self._store, self._driver, self._location.repo)
@@ -94,6 +95,8 @@ class Session:
     def __exit__(self, *_: object) -> None:
         with self._held, suppress(StorageError):
             self._end_jobs()
+            if context := getattr(self, "_context", None):
+                context.meter.is_over = True
             store, has_closed = self._store, self._has_closed
             if fault := cleanup.clean_up(store, self._driver, is_dead=False, has_closed=has_closed):
                 warnings.warn(fault, stacklevel=1)

@@ -5,23 +5,26 @@ import shutil
 import sysconfig
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from pathlib import Path
-from threading import Event
 from typing import Any, TypeVar, assert_never
 
 from handrail import tracing
 from handrail.address import in_full
 from handrail.agents import Turn
 from handrail.agents.function import failure
-from handrail.budget import Account, OutOfBudget
+from handrail.budget import OutOfBudget
+from handrail.calls import Meter, TurnFacts
 from handrail.live_output import Show
 from handrail.models import (
     GOAL,
     Ask,
     Audit,
+    CallRecord,
     Change,
+    CodingCli,
     Done,
     Failed,
     Halt,
@@ -42,10 +45,11 @@ from handrail.models import (
 from handrail.models.events import SharedRead
 from handrail.models.globs import forbidden
 from handrail.runtime.context import RunContext
-from handrail.runtime.returns import as_recorded, outputs_of_parts
+from handrail.runtime.returns import as_recorded, outputs_of_parts, unless_unfinished
 from handrail.state import StateView
+from handrail.state.handoffs import interrupted_leases, previous_attempt
 from handrail.store import Payer
-from handrail.threads import CancelScope, OutOfTime, Stopped
+from handrail.threads import CancelScope, OutOfTime, Stopped, TurnEnded, spawn
 from handrail.workspace.changes import BINARY, TooLarge
 from handrail.workspace.clones import Clone
 from handrail.workspace.git import GitError
@@ -54,6 +58,9 @@ from handrail.workspace.workspace import GitWorkspace, keep_unsaved
 
 F = TypeVar("F", Receipt, Landing, Audit)
 
+OUTER_BUDGET = Halt(
+    reason=RunReason.OUTER_BUDGET, detail="the run that this one is nested in has no budget left"
+)
 _OWN_FIELDS = {"lease_id", "task_id", "role", "base", "head", "digest", "patch"}
 """The fields that hold no text from an agent. Hiding a key in them would only damage them."""
 
@@ -73,6 +80,12 @@ class Job:
     """Called when the task's check begins."""
     ticket: str = ""
     """On a remote worker, the ticket of the order for this turn."""
+    rerun: Callable[[CallRecord], CallRecord] | None = None
+    """In a rerun, gives the recorded call for each request."""
+
+    @property
+    def payer(self) -> Payer:
+        return Payer(self.lease.id, self.lease.task_id or GOAL, self.lease.role, self.ticket)
 
     def receipt(self, returned: Return | Starved) -> Receipt:
         lease = self.lease
@@ -88,6 +101,9 @@ class Job:
         """Add an incident about this job to the ledger."""
         lease = self.lease
         self._report(Incident(kind=kind, reason=reason, task_id=lease.task_id, role=lease.role))
+
+    def notify(self, reason: str) -> None:
+        self.note(Kind.NOTICE, reason)
 
     def _report(self, incident: Incident) -> None:
         self.context.incidents.append(incident)
@@ -116,38 +132,67 @@ class Halted(Exception):
         self.halt = halt
 
 
+class _Restart(Exception):
+    """Raised when a turn must start again, through no fault of its agent."""
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """How one call of an agent ended."""
+
+    receipt: Receipt
+    keeps_edits: bool
+    is_abandoned: bool = False
+    """Whether a limit ended it, so that a thread of the agent may still be writing files."""
+
+
 def take_turn(job: Job) -> Receipt:
     """Call the lease's agent, in a clone if there is a workspace, and record the receipt."""
+    while True:
+        with suppress(_Restart):  # in a clean clone, where its recorded calls fit again
+            return _take_turn(job)
+
+
+def _take_turn(job: Job) -> Receipt:
     workspace, view, lease = job.context.workspace, job.view, job.lease
     if workspace is None:
-        return job.record(_call_in_time(job, job.context.folder, Event()))
+        return job.record(call_agent(job, job.context.folder).receipt)
     so_far = view.change(lease.task_id)
     base = so_far.base if so_far and lease.stage == Stage.REVIEW else view.head
     assert base is not None
     with workspace.for_agents.at(base, so_far) as clone:
         if lease.stage == Stage.WORK:
             clone.begin_turn(lease.id, lease.role, base, view.task(lease.task_id).writes)
-        receipt = _call_in_time(job, clone.path, hit_limit := Event())
-        clone.is_abandoned = hit_limit.is_set()  # its thread may still be writing there
-        # If a limit ended the turn, its edits were paid for, so the next turn starts from them.
-        if lease.stage == Stage.WORK and (hit_limit.is_set() or _keeps_edits(receipt.returned)):
+        attempt = call_agent(job, clone.path)
+        receipt, clone.is_abandoned = attempt.receipt, attempt.is_abandoned
+        if lease.stage == Stage.WORK and attempt.keeps_edits:
             receipt = _with_edits(job, workspace, clone, base, receipt)
         receipt = job.record(receipt)
-        if hit_limit.is_set() or not receipt.change or receipt.change.forbidden:
+        if clone.is_abandoned or not receipt.change or receipt.change.forbidden:
             keep_unsaved(clone, workspace.repository)
         clone.end_turn()
     return receipt
 
 
-def _call_in_time(job: Job, workdir: Path, hit_limit: Event) -> Receipt:
-    try:
-        return _call_agent(job, workdir, hit_limit)
-    except OutOfTime as timeout:
-        hit_limit.set()
-        if timeout.work:
-            timeout.work.add_done_callback(partial(_note_late, job))
-        reason = f"turn_seconds: it took over {job.view.limits.turn_seconds:g} s"
-        return job.receipt(Failed(reason))
+def call_agent(job: Job, workdir: Path) -> Attempt:
+    """Call the lease's agent in this folder."""
+    while True:
+        try:
+            return _call_once(job, workdir)
+        except _Restart:
+            if not _resumes_itself(job):
+                raise
+        except OutOfTime as timeout:
+            if timeout.work:
+                timeout.work.add_done_callback(partial(_note_late, job))
+            reason = f"turn_seconds: it took over {job.view.limits.turn_seconds:g} s"
+            # Its edits were paid for, so the next turn starts from them.
+            return Attempt(job.receipt(Failed(reason)), keeps_edits=True, is_abandoned=True)
+
+
+def _resumes_itself(job: Job) -> bool:
+    """Return whether the agent continues an interrupted turn, and so needs that turn's edits."""
+    return isinstance(job.context.roster.roles[job.lease.role].agent, CodingCli)
 
 
 def _note_late(job: Job, work: Future[Any]) -> None:
@@ -208,34 +253,22 @@ def _for_review(job: Job, clone: Clone, change: Change) -> Change:
     return change.model_copy(update={"diff": clone.diff(opened.head, change.base)})
 
 
-def _call_agent(job: Job, workdir: Path, hit_limit: Event) -> Receipt:
+def _call_once(job: Job, workdir: Path) -> Attempt:
     context, view, lease = job.context, job.view, job.lease
     job.cancel_scope.check()
     if not lease.role:  # with no coordinator, the goal's output is that of its tasks
-        return job.receipt(Done(outputs_of_parts(view, GOAL)))
+        return Attempt(job.receipt(Done(outputs_of_parts(view, GOAL))), keeps_edits=True)
     if lease.stage == Stage.REVIEW or view.progress(lease.task_id).transfer is not None:
         context.budget.journal.begin(lease.id)  # records when the handoff was taken up
-    account = Account(context.budget, Payer(lease.id, lease.task_id, lease.role, job.ticket))
-    env, denials = _turn_env(job), list[str]()
-    launcher = replace(context.shell.launcher, env=env, show=job.show, on_denied=denials.append)
-    workspace, writes = context.workspace, view.task(lease.task_id).writes
-    protected = tuple(workspace.settings.protected) if workspace else None
-    is_user_file = partial(workspace.is_user_file, writes=writes) if workspace else None
-    given = (account, view, context.roster, lease, launcher, is_user_file, hit_limit)
-    turn = Turn(context.run_id, workdir, protected, *given)
-    try:
-        # The scheduler checked the budget, but not what other workers or an outer run spent since.
-        if turn.role.is_command and (job.ticket or context.budget.outer):
-            account.require_room()
-        scope = job.cancel_scope.within(view.limits.turn_seconds, excused=account.excused.seconds)
-        agent = context.agents[lease.role]
-        returned = _traced(turn, job.trace, lambda: as_recorded(turn, agent(turn, scope)))
-    except (OutOfTime, Stopped):
-        raise
-    except (Exception, OutOfBudget) as error:
-        returned = as_recorded(turn, failure(error, turn))
-    finally:
-        account.close()
+    turn = _new_turn(job, workdir, denials := list[str]())
+    meter, account = turn.meter, turn.account
+    with meter.in_use():
+        returned = _agents_return(job, turn)
+        with suppress(OutOfBudget):  # the account says why
+            pause = meter.pause_before_restart(has_failed=isinstance(returned, Failed))
+            if pause is not None:
+                job.cancel_scope.wait_for(spawn(partial(account.pause, pause)))
+                raise _Restart
     if isinstance(returned, Failed):
         if job.cancel_scope.is_stopping:  # the stop itself may be why it failed
             raise Stopped
@@ -243,15 +276,57 @@ def _call_agent(job: Job, workdir: Path, hit_limit: Event) -> Receipt:
     if isinstance(account.ending, Halt):
         raise Halted(account.ending)
     if any(level.ending for level in account.levels[1:]):
-        detail = "the run that this one is nested in has no budget left"
-        raise Halted(Halt(reason=RunReason.OUTER_BUDGET, detail=detail))
-    needed = {"needed": dict(account.needed)}
+        raise Halted(OUTER_BUDGET)
+    needed, is_abandoned = {"needed": dict(account.needed)}, turn.is_abandoned.is_set()
     if account.ending:
-        return job.receipt(account.ending).model_copy(update=needed)
+        # Recorded replies fit only the files that they were given, and will make the edits again.
+        keeps_edits = _resumes_itself(job) or not meter.has_reusable_calls
+        receipt = job.receipt(account.ending).model_copy(update=needed)
+        return Attempt(receipt, keeps_edits, is_abandoned)
     shared_read = SharedRead(at=view.now, shared=turn.shared_read) if turn.shared_read else None
     sent = {"messages": list(turn.outbox), "refusals": list(turn.refusals), "glimpse": shared_read}
-    notices = {"notices": denials[:1]}
-    return job.receipt(returned).model_copy(update=sent | needed | notices)
+    receipt = job.receipt(returned).model_copy(update=sent | needed | {"notices": denials[:1]})
+    hit_limit = bool(meter.failure)
+    return Attempt(receipt, hit_limit or _keeps_edits(returned), hit_limit or is_abandoned)
+
+
+def _new_turn(job: Job, workdir: Path, denials: list[str]) -> Turn:
+    context, view, lease = job.context, job.view, job.lease
+    facts = TurnFacts(
+        role=context.roster.role_for(lease.role, lease.task_id),
+        lanes=min(len(view.state["leases"]), view.limits.max_children),
+        interrupted=partial(interrupted_leases, view, lease),
+        previous=partial(previous_attempt, view, lease),
+        notify=job.notify,
+        rerun=job.rerun,
+    )
+    env = _turn_env(job)
+    launcher = replace(context.shell.launcher, env=env, show=job.show, on_denied=denials.append)
+    workspace, writes = context.workspace, view.task(lease.task_id).writes
+    protected = tuple(workspace.settings.protected) if workspace else None
+    is_user_file = partial(workspace.is_user_file, writes=writes) if workspace else None
+    meter = Meter(context.meter, job.payer, facts)
+    given = (meter, view, context.roster, lease, launcher, is_user_file)
+    return Turn(context.run_id, workdir, protected, *given)
+
+
+def _agents_return(job: Job, turn: Turn) -> Return:
+    meter, agent = turn.meter, job.context.agents[job.lease.role]
+    seconds, excused = job.view.limits.turn_seconds, turn.account.excused.seconds
+    scope = job.cancel_scope.within(seconds, excused)
+    try:
+        # The scheduler checked the budget, but not what other workers or an outer run spent since.
+        if turn.role.is_command and (job.ticket or job.context.budget.outer):
+            turn.account.require_room()
+        returned = _traced(turn, job.trace, lambda: as_recorded(turn, agent(turn, scope)))
+    except (OutOfTime, Stopped):
+        raise
+    except (Exception, TurnEnded) as error:
+        returned = as_recorded(turn, failure(error, turn))
+    meter.wait_for_replies(scope)
+    if meter.failure:  # the agent may have caught it, and returned an apology
+        return as_recorded(turn, failure(meter.failure, turn))
+    return unless_unfinished(meter, returned)
 
 
 def _traced(turn: Turn, trace: object, call: Callable[[], Return]) -> Return:

@@ -3,9 +3,24 @@
 A reviewer's handoff is built field by field, so that a worker's notes can never leak into it.
 """
 
+from collections.abc import Iterator
+from itertools import takewhile
 from typing import Any
 
-from handrail.models import GOAL, PASSED, Handoff, Lease, Remaining, Stage, Transfer, Work
+from handrail.models import (
+    GOAL,
+    PASSED,
+    Ask,
+    Done,
+    Handoff,
+    Lease,
+    Receipt,
+    Remaining,
+    Stage,
+    Starved,
+    Transfer,
+    Work,
+)
 from handrail.models.handoff import Evidence
 from handrail.models.returns import raised_signals
 from handrail.models.spend import dollars
@@ -34,6 +49,36 @@ def proposed_handoff(view: StateView, roster: Roster, receiver: str | None = Non
     transfer = view.now if isinstance(receipt.returned, Transfer) else None
     handoff = _for_worker(view, roster, receipt.task_id, receiver, transfer)
     return handoff.model_copy(update={"sender": receipt.role})
+
+
+def interrupted_leases(view: StateView, lease: Lease) -> list[str]:
+    """Return the ids of the turns that began this lease's work, until the budget ended them."""
+    turns = _earlier_turns(view, lease)
+    return [each.lease_id for each in takewhile(lambda t: isinstance(t.returned, Starved), turns)]
+
+
+def previous_attempt(view: StateView, lease: Lease) -> str | None:
+    """Return the id of the turn whose work was sent back to this role, or whose question it was."""
+    turns = (
+        _earlier_turns(view, lease) if lease.stage == Stage.WORK and lease.task_id != GOAL else ()
+    )
+    last = next((each for each in turns if not isinstance(each.returned, Starved)), None)
+    return last.lease_id if last and isinstance(last.returned, Done | Ask) else None
+
+
+def _earlier_turns(view: StateView, lease: Lease) -> Iterator[Receipt]:
+    """Yield the task's turns at this stage, latest first, back to one that another role took."""
+    first = f"{lease.task_id}/1"
+    for index in range(view.now, -1, -1) if lease.id != first else ():
+        stored = view.state["arrivals"][index]
+        if stored["kind"] != "receipt" or stored["task_id"] != lease.task_id:
+            continue
+        if (receipt := view.receipt(index)).stage == lease.stage:
+            if receipt.role != lease.role:
+                return
+            yield receipt
+        if receipt.lease_id == first:
+            return
 
 
 def typed_output(view: StateView, roster: Roster, task_id: str) -> Any:

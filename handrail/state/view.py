@@ -1,7 +1,7 @@
 """`StateView`, the typed way to read the state, and what a replay needs of it."""
 
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self, cast
@@ -10,6 +10,7 @@ from pydantic import TypeAdapter
 
 from handrail.models import (
     GOAL,
+    CallRecord,
     Change,
     Entry,
     Goal,
@@ -338,6 +339,8 @@ class Recording:
     """A summary of the shared keys at the end. None if the run was still under way."""
     alike: Callable[[Any, Any], bool] = operator.eq
     """Whether a recorded value and a replayed one count as the same."""
+    calls: Sequence[CallRecord] = ()
+    """What the agents asked of models and tools. Only a rerun needs them."""
 
     @classmethod
     def of(cls, view: StateView, *, has_ended: bool) -> Self:

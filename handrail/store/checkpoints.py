@@ -8,7 +8,6 @@ import json
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
 from typing import Any, NamedTuple
 
 from pydantic_core import from_json
@@ -64,7 +63,7 @@ def next_nodes(channel_values: Json) -> set[str]:
 
 class Checkpoints:
     def __init__(self, connection: Connection) -> None:
-        self._db, self._mark_format = connection, cache(connection.mark_format)
+        self._db = connection
         self.last_added: dict[str, str] = {}
         """The id of the checkpoint that was added last, by run id."""
         self._unsaved: list[tuple[object, ...]] = []
@@ -88,7 +87,6 @@ class Checkpoints:
         """Store all the queued checkpoints in one commit."""
         if rows := self._unsaved:
             self._unsaved = []
-            self._mark_format()
             placeholders = ",".join(["(?,?,?,?,?,?)"] * len(rows))
             self._db.write(_ADD + placeholders, *(value for row in rows for value in row))
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from hashlib import sha256
 from json import JSONDecodeError
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 from pydantic import ValidationError
 
@@ -14,7 +14,7 @@ from handrail.address import Address
 from handrail.errors import InputError, StorageError
 
 FORMAT = 2
-"""Format 1 has the same tables. Its ledger entries are migrated as they are read."""
+"""The tables of format 1 are upgraded at the first write, and its entries as they are read."""
 LOCKED_SECONDS = 15
 """How long another process may keep the database locked before the run stops."""
 LOCK_PROBE_SECONDS = 0.2
@@ -43,6 +43,10 @@ class Connection(ABC):
     """
 
     address: Address | None
+    number_column: ClassVar[str]
+    """The definition of a table's key, which grows with each row."""
+    _count_tables: ClassVar[str]
+    """A query for how many tables have a name."""
     up_since: object = None
     """When the database server was started. None if there is no server."""
 
@@ -51,6 +55,7 @@ class Connection(ABC):
         self._recovers, self._must_be_durable = recovers, False
         self._lock = threading.RLock()
         self._current: Sql | None = None
+        self._has_current_tables = False
 
     @contextmanager
     def use(self, *, lock_run: str | None = None) -> Iterator[Sql]:
@@ -90,6 +95,12 @@ class Connection(ABC):
     def make_durable(self) -> None:
         """Make the commit of the current `use`, and all earlier commits, survive a power cut."""
         self._must_be_durable = True
+
+    def has_current_tables(self) -> bool:
+        """Return False for a database of format 1 that nothing has upgraded yet."""
+        if not self._has_current_tables:
+            self._has_current_tables = bool(self.read(self._count_tables, "handrail_calls")[0][0])
+        return self._has_current_tables
 
     def is_run_locked(self, run_id: str) -> bool:
         """Return whether any process has the run's lock."""

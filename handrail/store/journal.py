@@ -18,13 +18,15 @@ TABLES = """
 CREATE TABLE IF NOT EXISTS handrail_reservations (
     {number}, run_id TEXT NOT NULL,
     lease_id TEXT NOT NULL, task_id TEXT NOT NULL, role TEXT NOT NULL, ticket TEXT NOT NULL,
-    tokens BIGINT NOT NULL, usd DOUBLE PRECISION NOT NULL, is_stuck BOOLEAN NOT NULL DEFAULT FALSE
+    tokens BIGINT NOT NULL, usd DOUBLE PRECISION NOT NULL, is_stuck BOOLEAN NOT NULL DEFAULT FALSE,
+    model TEXT NOT NULL DEFAULT ''
 );
 CREATE INDEX IF NOT EXISTS handrail_reservations_by_run ON handrail_reservations (run_id);
 CREATE TABLE IF NOT EXISTS handrail_charges (
     {number}, run_id TEXT NOT NULL,
     lease_id TEXT NOT NULL, task_id TEXT NOT NULL, role TEXT NOT NULL,
-    tokens BIGINT NOT NULL, usd DOUBLE PRECISION NOT NULL, basis TEXT NOT NULL, note TEXT NOT NULL
+    tokens BIGINT NOT NULL, usd DOUBLE PRECISION NOT NULL, basis TEXT NOT NULL, note TEXT NOT NULL,
+    model TEXT NOT NULL DEFAULT ''
 );
 CREATE INDEX IF NOT EXISTS handrail_charges_by_run ON handrail_charges (run_id, number);
 CREATE TABLE IF NOT EXISTS handrail_receipts (
@@ -42,7 +44,12 @@ CREATE TABLE IF NOT EXISTS handrail_answers (
     UNIQUE (run_id, question_id)
 );
 """
-_BILLED = "run_id, lease_id, task_id, role, tokens, usd"
+UPGRADE = [
+    f"ALTER TABLE {table} ADD COLUMN model TEXT NOT NULL DEFAULT ''"
+    for table in ("handrail_reservations", "handrail_charges")
+]
+"""Changes the tables of format 1 to the current ones."""
+_BILLED = "run_id, lease_id, task_id, role, model, tokens, usd"
 _CHARGE = f"INSERT INTO handrail_charges ({_BILLED}, basis, note)"
 
 
@@ -54,6 +61,7 @@ class Payer(NamedTuple):
     role: str
     ticket: str = ""
     """On a worker, the ticket of the turn's order. It is empty in the driver's own process."""
+    model: str = ""
 
 
 class Reserved(NamedTuple):
@@ -89,7 +97,7 @@ class Journal:
 
     def reserve(self, payer: Payer, usage: Usage) -> int:
         return self._db.insert(
-            f"INSERT INTO handrail_reservations ({_BILLED}, ticket) VALUES (?,?,?,?,?,?,?)",
+            f"INSERT INTO handrail_reservations ({_BILLED}, ticket) VALUES (?,?,?,?,?,?,?,?)",
             (*self._billed(payer, usage), payer.ticket),
         )
 
@@ -114,7 +122,7 @@ class Journal:
     def charge(self, payer: Payer, usage: Usage, basis: str, note: str) -> None:
         with self.transaction() as sql:
             row = (*self._billed(payer, usage), basis, note.replace("\0", ""))
-            sql.execute(f"{_CHARGE} VALUES (?,?,?,?,?,?,?,?)", row)
+            sql.execute(f"{_CHARGE} VALUES (?,?,?,?,?,?,?,?,?)", row)
 
     def charge_abandoned(self, ticket: str = "") -> None:
         """Charge a dead process's open reservations in full, because they may have been spent."""
@@ -125,8 +133,9 @@ class Journal:
                 sql.execute(f"DELETE {abandoned}", (self._run_id, ticket))
 
     def charges(self, after: int = 0) -> list[Charge]:
-        query = "SELECT number, task_id, role, tokens, usd, basis, note FROM handrail_charges"
-        query += " WHERE run_id = ? AND number > ? ORDER BY number"
+        column = "model" if self._db.has_current_tables() else "''"
+        query = f"SELECT number, task_id, role, tokens, usd, basis, note, {column}"
+        query += " FROM handrail_charges WHERE run_id = ? AND number > ? ORDER BY number"
         rows = self._db.read(query, self._run_id, after)
         return [
             Charge(
@@ -136,8 +145,9 @@ class Journal:
                 usage=Usage(tokens=tokens, usd=usd),
                 basis=basis,
                 note=note,
+                model=model,
             )
-            for number, task_id, role, tokens, usd, basis, note in rows
+            for number, task_id, role, tokens, usd, basis, note, model in rows
         ]
 
     def clock(self, seconds: float) -> float:
@@ -210,4 +220,6 @@ class Journal:
             return {ids_by_key[key]: json.loads(text) for key, text in rows if key in ids_by_key}
 
     def _billed(self, payer: Payer, usage: Usage) -> tuple[object, ...]:
-        return self._run_id, payer.lease_id, payer.task_id, payer.role, usage.tokens, usage.usd
+        model = "".join(filter(str.isprintable, payer.model))  # an agent chose the name
+        who = payer.lease_id, payer.task_id, payer.role
+        return self._run_id, *who, model, usage.tokens, usage.usd

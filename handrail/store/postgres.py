@@ -60,6 +60,8 @@ _log = logging.getLogger("handrail.worker")
 
 class Postgres(Connection):
     address: PostgresUrl
+    number_column = "number BIGINT GENERATED ALWAYS AS IDENTITY PRIMARY KEY"
+    _count_tables = "SELECT count(to_regclass(?))"
 
     def __init__(
         self, url: PostgresUrl, tables: str, *, create: bool = True, recovers: bool = False
@@ -172,8 +174,7 @@ class Postgres(Connection):
 
     def _create_tables(self, tables: str) -> None:
         with self._exclusive("tables", ""):  # or two processes could both pass `IF NOT EXISTS`
-            number = "number BIGINT GENERATED ALWAYS AS IDENTITY PRIMARY KEY"
-            self._raw.execute(tables.format(number=number))
+            self._raw.execute(tables.format(number=self.number_column))
             self._raw.execute(_FORMAT_TABLE + _MARK_FORMAT)
 
     def _fetch_one(self, statement: str, *values: object) -> Any:

@@ -22,9 +22,10 @@ from pathlib import Path
 from typing import Any
 
 from handrail.errors import InputError
-from handrail.models import Entry, Goal, Json, is_turn, read_event
+from handrail.models import CallRecord, Entry, Goal, Json, is_turn, read_event
 from handrail.secrets import Secrets
 from handrail.state.view import Recording
+from handrail.store.calls import Bases, patched
 from handrail.store.files import (
     PRIVATE_FILE,
     is_part_of_a_database,
@@ -69,7 +70,7 @@ def write_recording(recording: Recording, path: Path, secrets: Secrets, paths: "
 
 def read_recording(path: Path, paths: "Paths") -> Recording:
     """Read a recording. Raise `InputError` with the line's number if it is damaged or edited."""
-    parts: dict[str, list[Any]] = {"task": [], "arrival": [], "ledger": []}
+    parts: dict[str, list[Any]] = {"task": [], "arrival": [], "ledger": [], "call": []}
     for body in map(paths.restored_in, _verified_lines(path)):
         for kind, value in body.items():
             parts.setdefault(kind, []).append(value)
@@ -87,10 +88,39 @@ def _lines(recording: Recording) -> Iterator[Json]:
     yield {"goal": goal}
     yield from ({"task": task} for task in tasks)
     decided = ((entry["step"], {"ledger": entry}) for entry in recording.ledger)
+    finished = filter(_is_finished, recording.arrivals)
+    by_turn = {event["lease_id"]: list[CallRecord]() for event in finished}
+    for call in recording.calls:
+        by_turn.get(call.lease_id, []).append(call)
     for _, body in merge(_arrivals(recording), decided, key=lambda pair: pair[0]):
+        if _is_finished(event := body.get("arrival", {})):
+            yield from _call_lines(by_turn[event["lease_id"]])
         yield body
     yield {"times": list(map(_times, recording.arrivals))}
+    if recording.calls:
+        yield {"call_times": [call.seconds for calls in by_turn.values() for call in calls]}
     yield {"end": recording.concluded}
+
+
+def _is_finished(event: Json) -> bool:
+    return event.get("kind") in ("receipt", "landing", "audit")
+
+
+def _call_lines(calls: list[CallRecord]) -> Iterator[Json]:
+    """Yield a turn's calls, each as its difference from the call that is `back` lines earlier."""
+    bases = Bases()
+    for number, timed in enumerate(calls):
+        base, change = bases.difference(call := timed.model_copy(update={"seconds": 0.0}))
+        bases.add(number, call)
+        yield {"call": {"back": None if base is None else number - base, **change}}
+
+
+def _assembled_calls(lines: list[Json], times: list[float]) -> list[CallRecord]:
+    calls: list[Json] = []
+    for line, seconds in zip(lines, times, strict=True):
+        calls.append(patched(calls[-line["back"]] if line["back"] else {}, line))
+        calls[-1]["seconds"] = seconds
+    return list(map(CallRecord.model_validate, calls))
 
 
 def _arrivals(recording: Recording) -> Iterator[tuple[int, Json]]:
@@ -123,6 +153,7 @@ def _assembled(parts: dict[str, list[Any]]) -> Recording:
         arrivals=[read_event(event).to_json() for event in parts["arrival"]],
         ledger=[Entry.model_validate(entry).to_json() for entry in parts["ledger"]],
         concluded=parts["end"][0],
+        calls=_assembled_calls(parts["call"], parts.get("call_times", [[]])[0]),
     )
 
 
@@ -209,6 +240,10 @@ class Paths:
 
     def redact(self, value: Any) -> Any:
         return _map_strings(value, lambda text: self._start.sub(self._placeholder_for, text))
+
+    def masked(self, text: str) -> str:
+        """Return the text without the starts of local paths, which differ between runs."""
+        return self._local.sub(f"{_MARKER}>", text)
 
     def restored_in(self, value: Any) -> Any:
         return _map_strings(value, lambda text: _PLACEHOLDER.sub(self._path_for, text))

@@ -30,12 +30,15 @@ _HEADER = (
     "SELECT application_id, user_version, (SELECT count(*) FROM sqlite_master)"
     " FROM pragma_application_id, pragma_user_version"
 )
+_COUNT_TABLES = "SELECT count(*) FROM sqlite_master WHERE name = ?"
 _WRITER_IS_BUSY = ("SQLITE_READONLY_RECOVERY", "SQLITE_READONLY_CANTINIT")
 """The errors that a read-only reader gets while a writer updates the log's index."""
 
 
 class Sqlite(Connection):
     address: Path | None
+    number_column = "number INTEGER PRIMARY KEY"
+    _count_tables = _COUNT_TABLES
 
     def __init__(
         self, path: Path | None, tables: str, *, create: bool = True, recovers: bool = False
@@ -57,7 +60,7 @@ class Sqlite(Connection):
             if path is None:  # a database in memory lives as long as its team, and is never closed
                 weakref.finalize(self, self.raw.close).atexit = False
             if needs_tables:
-                self._create_tables(tables.format(number="number INTEGER PRIMARY KEY"))
+                self._create_tables(tables.format(number=self.number_column))
             # In WAL mode a kill loses nothing. `make_durable` protects against a power cut.
             self.raw.execute("PRAGMA synchronous=NORMAL")
 
@@ -127,6 +130,7 @@ class ReadOnlySqlite(Connection):
     """A connection that needs no write access, and still sees each commit of a live driver."""
 
     address: Path
+    _count_tables = _COUNT_TABLES
 
     def __init__(self, path: Path) -> None:
         super().__init__(recovers=False)

@@ -7,7 +7,7 @@ import secrets
 import time
 from collections.abc import Callable, Container, Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import cached_property
 from pathlib import Path
@@ -18,7 +18,7 @@ from handrail.errors import InputError, requiring_extra, unknown
 from handrail.models import Finished, Json, Question
 from handrail.state import StateView
 from handrail.state.view import Recording
-from handrail.store import checkpoints, drivers, journal, workers
+from handrail.store import calls, checkpoints, drivers, journal, workers
 from handrail.store.checkpoints import SavedCheckpoint
 from handrail.store.connection import Connection
 from handrail.store.sqlite import ReadOnlySqlite, Sqlite
@@ -35,7 +35,7 @@ CREATE TABLE IF NOT EXISTS handrail_runs (
     goal TEXT NOT NULL, spec TEXT NOT NULL
 );
 """
-_PER_RUN_TABLES = _RUNS + checkpoints.TABLES + journal.TABLES + workers.TABLES
+_PER_RUN_TABLES = _RUNS + checkpoints.TABLES + journal.TABLES + calls.TABLES + workers.TABLES
 TABLES = _PER_RUN_TABLES + drivers.TABLES
 _READ = "SELECT run_id, repo, done_at, executor FROM handrail_runs"
 
@@ -92,6 +92,21 @@ class Store:
 
     def journal(self, run_id: str) -> journal.Journal:
         return journal.Journal(self.connection, run_id, self.on_record.get(run_id))
+
+    def calls(self, run_id: str) -> calls.CallLog:
+        return calls.CallLog(self.connection, run_id)
+
+    def upgrade(self) -> None:
+        """Bring a database of format 1 to the current format. Call this before a run writes."""
+        db = self.connection
+        if db.has_current_tables():
+            return
+        with db.use(lock_run="") as sql:
+            if not db.has_current_tables():  # another process may have been quicker
+                new_tables = calls.TABLES.format(number=db.number_column).split(";")
+                for statement in filter(str.strip, [*journal.UPGRADE, *new_tables]):
+                    sql.execute(statement)
+                db.mark_format()
 
     def orders(self, run_id: str) -> Orders:
         return Orders(self.connection, run_id)
@@ -152,6 +167,7 @@ class Store:
             return json.loads(text)
 
     def remove_run(self, run_id: str) -> None:
+        self.upgrade()
         with self.connection.use(lock_run=run_id) as sql:
             for table in re.findall(r"TABLE IF NOT EXISTS (\w+)", _PER_RUN_TABLES):
                 sql.execute(f"DELETE FROM {table} WHERE run_id = ?", (run_id,))
@@ -204,11 +220,12 @@ def saved_state(store: Store, run_id: str) -> StateView:
     return store.checkpoints.view(store.checkpoints.latest(run_id))
 
 
-def recording_of(store: Store, run_id: str) -> Recording:
+def recording_of(store: Store, run_id: str, *, with_calls: bool = False) -> Recording:
     store.require_run(run_id)
     saved = store.checkpoints.latest(run_id)
     view = opened_state(store, run_id, saved)
-    return Recording.of(view, has_ended=bool(saved and saved.has_ended))
+    recording = Recording.of(view, has_ended=bool(saved and saved.has_ended))
+    return replace(recording, calls=store.calls(run_id).all()) if with_calls else recording
 
 
 def unanswered(store: Store, run_id: str) -> list[Question]:

@@ -1,5 +1,6 @@
 """What users read about a run: `Snapshot`, `Step` and `Result`. Notebooks draw each as HTML."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -25,6 +26,9 @@ from handrail.models import (
 from handrail.state import Roster, StateView
 from handrail.state.handoffs import typed_output
 from handrail.state.roster import EMPTY_ROSTER
+
+CHECKS = "(checks)"
+"""In `spend.by_role`, the name for what guards and the checks of landings spent."""
 
 
 class TaskState(TaskResult):
@@ -80,15 +84,20 @@ class Snapshot:
 
     @cached_property
     def spend(self) -> Spend:
-        """What the run has spent so far, in total and by role."""
-        by_role: dict[str, Usage] = {}
-        uncertain = Usage()
+        """What the run has spent so far, in total, by role and by model."""
+        by_role, by_model = defaultdict[str, Usage](Usage), defaultdict[str, Usage](Usage)
+        uncertain, unmeasured = Usage(), set[str]()
         for event in self.view.state["arrivals"]:
             for charge in map(Charge.model_validate, event.get("charges", ())):
-                by_role[charge.role] = by_role.get(charge.role, Usage()) + charge.usage
+                by_role[role := charge.role or CHECKS] += charge.usage
+                if charge.model:
+                    by_model[charge.model] += charge.usage
+                if charge.basis == "unmeasured":
+                    unmeasured.add(role)
                 if charge.basis == "uncertain":
                     uncertain += charge.usage
-        return self.view.spend.model_copy(update={"by_role": by_role, "uncertain": uncertain})
+        parts = {"by_role": dict(by_role), "by_model": dict(by_model), "uncertain": uncertain}
+        return self.view.spend.model_copy(update=parts | {"unmeasured": sorted(unmeasured)})
 
     @cached_property
     def shared(self) -> dict[str, Any]:

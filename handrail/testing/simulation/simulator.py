@@ -12,6 +12,7 @@ from random import Random
 from typing import Any, cast
 
 from handrail.budget import Budget
+from handrail.calls import run_meter
 from handrail.engine.driver import RunDriver
 from handrail.engine.resume import ResumeOptions
 from handrail.engine.run import Run
@@ -245,16 +246,16 @@ class Simulation:
             agent.spend_time(scope, self._rng.randint(1, 2))
 
         shell = fakes.FakeShell(self._facts.repository, run_check)
+        budget = Budget(self._store.journal(_RUN_ID), limits)
         return RunContext(
             run_id=_RUN_ID,
             db=None,
             roster=self._roster,
             agents=dict.fromkeys(self._roster.roles, agent),
-            budget=Budget(self._store.journal(_RUN_ID), limits),
+            meter=run_meter(budget, self._store.calls(_RUN_ID), Secrets()),
             folder=Path(),
             shell=cast(Any, shell),
             workspace=cast(Any, settings and fakes.FakeWorkspace(settings, shell)),
-            secrets=Secrets(),
             notices=[],
         )
 

@@ -1,0 +1,49 @@
+"""Connect the hooks in other libraries to the meter of the turn that is running."""
+
+from dataclasses import dataclass
+
+from handrail.budget import Budget, is_reserved
+from handrail.calls import gateway, langchain, tools
+from handrail.calls.meter import Meter, RunMeter, current_meter
+from handrail.calls.wire import model_request, note_if_unmeasured
+from handrail.patches.http import HttpRequest, Pieces, hook_http
+from handrail.patches.langchain import hook_requests, hook_tools
+from handrail.secrets import Secrets
+from handrail.store.calls import CallLog
+
+
+def run_meter(
+    budget: Budget, log: CallLog, secrets: Secrets, outer: Meter | None = None
+) -> RunMeter:
+    """Return the meter for a run, and install the hooks. Outside a turn they change nothing."""
+    hook_http(_current_hook)
+    hook_requests(langchain.current_hook)
+    hook_tools(tools.recording)
+    return RunMeter(budget, log, secrets, gateway.routes_for, outer)
+
+
+def _current_hook() -> "_HttpHook | None":
+    return _HttpHook(meter) if (meter := current_meter()) else None
+
+
+@dataclass(frozen=True)
+class _HttpHook:
+    meter: Meter
+
+    def on_request(self, request: HttpRequest) -> Pieces | None:
+        if gateway.is_gateway(request.url):
+            return None
+        if call := model_request(request):
+            langchain.note_inner_call()
+            return call.through(self.meter, is_prepaid=is_reserved.get())
+        if not _is_paid_for():
+            note_if_unmeasured(self.meter, request)
+        return None
+
+    def on_unhooked_request(self, request: HttpRequest) -> None:
+        if not (_is_paid_for() or gateway.is_gateway(request.url)):
+            note_if_unmeasured(self.meter, request, "with aiohttp, which handrail cannot meter")
+
+
+def _is_paid_for() -> bool:
+    return is_reserved.get() or langchain.is_in_a_call()

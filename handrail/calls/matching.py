@@ -1,0 +1,144 @@
+"""Find the recorded reply to a request, and say how the request differs if there is none."""
+
+import re
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import lru_cache
+from itertools import zip_longest
+from typing import Any, NamedTuple
+
+from handrail.calls.protocols import PROTOCOLS
+from handrail.errors import InputError
+from handrail.models import CallRecord, Json
+
+TIMES = (
+    r"\b\d{4}-\d\d-\d\d(?:[T ]\d\d:\d\d(?::\d\d(?:[.,]\d+)?)?(?:Z|[+-]\d\d:?\d\d)?)?"
+    r"|\b\d\d?:\d\d:\d\d(?:\.\d+)?\b"
+    r"|\b(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)[a-z]* +\d\d?(?:,? \d{4}| \d\d:\d\d)"
+    r"|\b(?:Mon|Tue|Wed|Thu|Fri|Sat|Sun)[a-z]*,? (?=\d|[A-Z][a-z]+ +\d)"
+    r"|\b1[6-9]\d{8}(?:\d{3}|\.\d+)?\b"  # seconds or milliseconds since 1970
+)
+DURATIONS = r"\b\d+\.\d+ ?(?:m?s|secs?|seconds)\b|\b\d+ ?ms\b"
+IDS = (
+    r"(?i:(?<![\da-z])[\da-f]{8}(?:-[\da-f]{4}){3}-[\da-f]{12}\b)"
+    r"|(?<![\da-zA-Z])(?=\d*[a-f])(?=[a-f]*\d)[\da-f]{12,}\b|\b0x[\da-f]{6,}\b"
+)
+_HAS_NO_EFFECT = re.compile(r"(.*\.)?cache_control|input\[\d+\]\.id", re.DOTALL)
+"""Matches the mark for a provider's cache, which moves, and the ids that Codex gives its items."""
+
+
+class Difference(NamedTuple):
+    field: str
+    recorded: Any
+    given: Any
+
+
+class Comparison:
+    """Compares JSON values, apart from what changes from run to run.
+
+    Args:
+        mask: Removes from a text what may differ.
+        ignore: Regular expressions. Each is for text to leave out, and for fields to leave out:
+            those whose whole name or dotted path it matches.
+    """
+
+    def __init__(self, mask: Callable[[str], str], ignore: Iterable[str] = ()) -> None:
+        try:
+            self._ignored = [re.compile(pattern) for pattern in ignore]
+        except re.error as error:
+            raise InputError(f"{error.pattern!r} is not a regular expression: {error}") from None
+
+        @lru_cache(maxsize=4096)  # each request of a conversation repeats the same texts
+        def masked(text: str) -> str:
+            for pattern in self._ignored:
+                text = pattern.sub("", text)
+            return mask(text)
+
+        self._masked = masked
+
+    def differences(self, recorded: Any, given: Any, path: str = "") -> Iterator[Difference]:
+        if recorded == given:
+            return
+        if isinstance(recorded, dict) and isinstance(given, dict):
+            for key in recorded | given:
+                inner = f"{path}.{key}" if path else key
+                if not self._is_ignored(key, inner):
+                    yield from self.differences(recorded.get(key), given.get(key), inner)
+        elif isinstance(recorded, list) and isinstance(given, list):
+            for index, (old, new) in enumerate(zip_longest(recorded, given)):
+                yield from self.differences(old, new, f"{path}[{index}]")
+        elif not self._are_alike(recorded, given):
+            yield Difference(path, recorded, given)
+
+    def _is_ignored(self, key: str, path: str) -> bool:
+        names = (key, path, re.sub(r"\[\d+\]", "", path))
+        return _HAS_NO_EFFECT.fullmatch(path) is not None or any(
+            p.fullmatch(n) for p in self._ignored for n in names
+        )
+
+    def _are_alike(self, recorded: Any, given: Any) -> bool:
+        are_texts = isinstance(recorded, str) and isinstance(given, str)
+        return are_texts and self._masked(recorded) == self._masked(given)
+
+
+class RecordedCalls:
+    """The recorded calls that one turn may be answered from. Each is used once, in any order."""
+
+    def __init__(
+        self,
+        calls: Sequence[CallRecord],
+        comparison: Comparison,
+        in_conversation: Comparison | None = None,
+    ) -> None:
+        """`in_conversation` is a looser comparison, for the messages that follow a reply."""
+        self.unused = list(calls)
+        self._comparison, self._in_conversation = comparison, in_conversation
+        self._lock = threading.Lock()
+
+    def take(self, asked: CallRecord) -> CallRecord | None:
+        """Return the first unused call with the same request, and prefer one that is equal."""
+        given = _compared(asked)
+        with self._lock:
+            candidates = self._candidates(asked)
+            equal = (each for each in candidates if _compared(each) == given)
+            alike = (each for each in candidates if self._is_alike(_compared(each), given))
+            if found := next(equal, None) or next(alike, None):
+                self.unused = [each for each in self.unused if each is not found]
+            return found
+
+    def nearest(self, asked: CallRecord) -> tuple[CallRecord, Difference] | None:
+        """Return the unused call that differs least from this one, and its first difference."""
+        compare, given = self._comparison.differences, _compared(asked)
+        pairs = [(each, [*compare(_compared(each), given)]) for each in self._candidates(asked)]
+        if not pairs:
+            return None
+        call, differences = min(pairs, key=lambda pair: len(pair[1]))
+        return call, differences[0]
+
+    def _candidates(self, asked: CallRecord) -> list[CallRecord]:
+        return [each for each in self.unused if each.kind == asked.kind]
+
+    def _is_alike(self, recorded: Json, given: Json) -> bool:
+        for found in self._comparison.differences(recorded, given):
+            if not (self._in_conversation and _follows_a_reply(found.field, given)):
+                return False
+            if any(self._in_conversation.differences(found.recorded, found.given)):
+                return False
+        return True
+
+
+def _compared(call: CallRecord) -> Json:
+    left_out = PROTOCOLS[call.protocol].transport_fields if call.protocol in PROTOCOLS else ()
+    fields = {key: value for key, value in call.request.items() if key not in left_out}
+    return {"model": call.model, **fields} if call.model else fields
+
+
+def _follows_a_reply(field: str, request: Json) -> bool:
+    """Return whether the field is in a message that comes after a reply of the model."""
+    if not (place := re.match(r"(\w+)\[(\d+)\]", field)):
+        return False
+    return any(
+        each.get("role") in ("assistant", "model") or str(each.get("type")).endswith("_call")
+        for each in request[place[1]][: int(place[2])]
+        if isinstance(each, dict)
+    )

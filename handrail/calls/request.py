@@ -1,0 +1,69 @@
+"""A model request, in the form that is the same on the wire and in LangChain."""
+
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator, Callable
+from dataclasses import dataclass
+from typing import Any
+
+from handrail.calls.errors import ProviderError
+from handrail.calls.protocols import Outcome, Part, Terms
+from handrail.models import CallRecord, Json
+
+
+@dataclass(frozen=True)
+class Reply:
+    """What came back for one try at a request."""
+
+    response: Json
+    outcome: Outcome
+    status: int = 200
+    error: ProviderError | None = None
+    is_free: bool = False
+    """Whether nothing is owed for it, as for a hit in LangChain's cache."""
+
+
+class NotSent(BaseException):
+    """The caller went away while its call waited, so the call was not made."""
+
+
+class ModelRequest(ABC):
+    """One request, which `calls.call.metered` may send several times, or not at all."""
+
+    protocol: str
+    body: Json
+    terms: Terms
+    provider: str | None
+    url: str | None = None
+    operation = "chat"
+    is_stream = False
+    takes_limit = True
+    """Whether the provider accepts an output limit that the caller did not set."""
+    received = 0
+    """How many bytes of content the latest try has received."""
+    is_wrapper = False
+    """Whether it has turned out to make other calls, which are metered in its place."""
+    release: Callable[[], object] = staticmethod(lambda: None)
+    """Gives up the reservation of the current try, at no charge."""
+
+    @abstractmethod
+    def send(self, limit: int | None) -> AsyncGenerator[tuple[Part, Any], None]:
+        """Make one try, and yield the pieces of the reply. A `limit` replaces the caller's own."""
+
+    @abstractmethod
+    def reply(self) -> Reply:
+        """Return the whole reply, once `send` has ended."""
+
+    @abstractmethod
+    def replay(self, recorded: CallRecord) -> AsyncGenerator[Any, None]:
+        """Yield a recorded reply, in the pieces that `send` would give."""
+
+    @abstractmethod
+    def outcome_of(self, response: Json) -> Outcome: ...
+
+    async def count(self) -> int | None:
+        """Ask the provider how many tokens the input has. Return None if it cannot say."""
+        return None
+
+    def adapt(self, message: str) -> bool:
+        """Leave out an addition of ours that the provider refused. Return whether there was one."""
+        return False

@@ -1,0 +1,175 @@
+"""Meter a model call that is an HTTP request, whether it comes from a hook or from the gateway."""
+
+import json
+import re
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing, suppress
+from typing import Any
+from urllib.parse import urlsplit
+
+from handrail.calls import errors
+from handrail.calls.call import metered
+from handrail.calls.errors import ProviderError
+from handrail.calls.meter import Meter
+from handrail.calls.protocols import Outcome, Part, Protocol, protocol_for
+from handrail.calls.request import ModelRequest, Reply
+from handrail.models import CallRecord, Json
+from handrail.patches.http import Head, HttpRequest, Pieces
+
+_EVENT_END = re.compile(rb"\r\n\r\n|\n\n|\r\r")
+_DATA = re.compile(rb"^data: ?(.*?)\r?$", re.MULTILINE)
+_IS_FREE = re.compile(r"count_?tokens|input_tokens|tokenize|moderations", re.IGNORECASE)
+_MAY_BE_BILLED = re.compile(
+    r"/v1\w*/(images|audio|videos|batches|messages/batches|interactions)\b"
+    r"|:predict|:batchGenerateContent|/model/[^/]+/(invoke|converse)"
+)
+_PROMPT_FIELDS = {"prompt", "input", "messages", "query"}
+_UNKNOWN = "in a protocol that handrail does not know"
+_BROKEN_OFF = ProviderError("retry", "the provider's reply broke off", may_be_billed=True)
+
+
+def model_request(http: HttpRequest, *, takes_limit: bool = True) -> "WireRequest | None":
+    """Return the request as a model call, or None if it is not in a protocol that we know."""
+    body, path = _json_object(http.content), urlsplit(http.url).path
+    protocol = protocol_for(path, body) if body else None
+    # A signature covers the body, so the body of a signed request must stay as it is.
+    is_signed = http.headers.get("authorization", "").startswith("AWS4")
+    return WireRequest(http, protocol, body, takes_limit and not is_signed) if protocol else None
+
+
+def note_if_unmeasured(meter: Meter, http: HttpRequest, how: str = _UNKNOWN) -> None:
+    """Say so in the ledger if a request in an unknown protocol looks like a model call."""
+    url, body = urlsplit(http.url), _json_object(http.content)
+    has_prompt = "contents" in body or ("model" in body and _PROMPT_FIELDS & body.keys())
+    is_call = has_prompt or _MAY_BE_BILLED.search(url.path)
+    if is_call and not _IS_FREE.search(url.path):
+        where = meter.run.secrets.redact(f"{url.hostname}{url.path}")
+        meter.unmeasured(f"it called {where} {how}")
+
+
+class WireRequest(ModelRequest):
+    def __init__(
+        self, http: HttpRequest, protocol: Protocol, body: Json, takes_limit: bool
+    ) -> None:
+        self._http, self._adapter, self._path = http, protocol, urlsplit(http.url).path
+        self.url, self.body = http.url.partition("?")[0], body
+        self.protocol, self.operation = protocol.name, protocol.operation
+        self.provider, self.terms = protocol.provider, protocol.terms(self._path, body)
+        self.is_stream = body.get("stream") is True or ":stream" in self._path
+        self.takes_limit = self._asks_for_usage = takes_limit and self.terms.accepts_limit
+
+    def through(self, meter: Meter, *, is_prepaid: bool) -> Pieces:
+        self._asks_for_usage &= not is_prepaid
+        return metered(meter, self, is_async=self._http.is_async, is_prepaid=is_prepaid)
+
+    async def send(self, limit: int | None) -> AsyncGenerator[tuple[Part, Any], None]:
+        body = self._adapter.with_usage(self.body) if self._asks_for_usage else self.body
+        body = self._adapter.with_limit(body, limit) if limit else body
+        content = self._http.content if body is self.body else json.dumps(body).encode()
+        self.received = 0
+        async with aclosing(self._http.send(self._http.url, content)) as pieces:
+            head: Head = await anext(pieces)
+            yield "opening", head
+            if head.status == 200 and "event-stream" in head.header("content-type"):
+                stream = self._adapter.stream(self.body)
+                async for raw in _events(pieces):
+                    event = _json_object(b"\n".join(_DATA.findall(raw)))
+                    part: Part = "ending" if b"[DONE]" in raw else "opening"
+                    part = stream.add(event) if event else part
+                    self.received += _text_size(event) if part == "content" else 0
+                    yield part, raw
+                self._reply = self._reply_for(head, stream.response(), stream.is_complete)
+            else:
+                whole = b"".join([piece async for piece in pieces])
+                self._reply = self._reply_for(head, self._parsed(whole), is_complete=True)
+                self.received = len(self._reply.outcome.text.encode(errors="replace"))
+                yield "ending", whole
+
+    def reply(self) -> Reply:
+        return self._reply
+
+    def outcome_of(self, response: Json) -> Outcome:
+        return self._adapter.outcome(response)
+
+    async def replay(self, recorded: CallRecord) -> Pieces:
+        is_events = self.is_stream and recorded.status == 200
+        if is_events and ":streamGenerate" in self._path and "alt=sse" not in self._http.url:
+            kind, pieces = "application/json", [json.dumps([recorded.response]).encode()]
+        elif is_events:
+            kind, pieces = (
+                "text/event-stream",
+                [*self._adapter.events(self.body, recorded.response)],
+            )
+        else:
+            kind, pieces = "application/json", [json.dumps(recorded.response).encode()]
+        for piece in (Head(recorded.status, [("content-type", kind)]), *pieces):
+            yield piece
+
+    async def count(self) -> int | None:
+        if not (self.takes_limit and (asked := self._adapter.count_request(self._path, self.body))):
+            return None
+        url = urlsplit(self._http.url)
+        url = url._replace(path=asked[0], query=re.sub(r"alt=sse&?", "", url.query))
+        with suppress(Exception):  # the call can do without, and will meet the same error itself
+            sent = self._http.send(url.geturl(), json.dumps(asked[1]).encode())
+            head, *content = [piece async for piece in sent]
+            if head.status == 200:
+                return self._adapter.counted(_json_object(b"".join(content)))
+        return None
+
+    def adapt(self, message: str) -> bool:
+        is_refused = self._asks_for_usage and "stream_options" in message
+        self._asks_for_usage &= not is_refused
+        return is_refused
+
+    def _parsed(self, content: bytes) -> Json:
+        try:
+            value = json.loads(content)
+        except (ValueError, RecursionError):
+            return {"text": content.decode(errors="replace")}
+        if isinstance(value, list):  # Gemini's stream, where it was not asked for as events
+            stream = self._adapter.stream(self.body)
+            for item in filter(lambda each: isinstance(each, dict), value):
+                stream.add(item)
+            return stream.response()
+        return value if isinstance(value, dict) else {"text": value}
+
+    def _reply_for(self, head: Head, response: Json, is_complete: bool) -> Reply:
+        if head.status >= 400:
+            headers = {name.lower(): value for name, value in head.headers}
+            error = errors.from_reply(head.status, headers, response)
+            return Reply(response, Outcome(None), head.status, error)
+        if head.status >= 300:  # the client follows a redirect with a request of its own
+            error = ProviderError("none", f"the provider answered {head.status}", False)
+            return Reply(response, Outcome(None), head.status, error)
+        found = errors.error_in(response) or (None if is_complete else _BROKEN_OFF)
+        return Reply(response, self._adapter.outcome(response), error=found)
+
+
+async def _events(chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+    """Regroup a stream's bytes into whole server-sent events."""
+    pending = bytearray()
+    async for chunk in chunks:
+        start = max(len(pending) - 3, 0)
+        pending += chunk
+        while found := _EVENT_END.search(pending, start):
+            event, start = bytes(pending[: (end := found.end())]), 0
+            del pending[:end]
+            yield event
+    if pending:
+        yield bytes(pending)
+
+
+def _json_object(content: bytes) -> Json:
+    with suppress(ValueError, RecursionError):
+        if isinstance(value := json.loads(content), dict):
+            return value
+    return {}
+
+
+def _text_size(value: Any) -> int:
+    """Return the length of the longest text in an event, which is its piece of the reply."""
+    if isinstance(value, dict | list):
+        items = (v for k, v in value.items() if k != "id") if isinstance(value, dict) else value
+        return max(map(_text_size, items), default=0)
+    return len(value) if isinstance(value, str) else 0

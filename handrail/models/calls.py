@@ -1,0 +1,38 @@
+"""The record of a call that was made during a turn."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from handrail.models.base import Json, Record
+
+CallKind = Literal["model", "check", "tool", "memory"]
+
+
+class CallRecord(Record):
+    """One call with its reply. It has no headers, and API keys are hidden."""
+
+    kind: CallKind = "model"
+    """A `model` call of an agent, a model call of a `check`, a LangChain `tool` call, or the
+    `memory` that an agent left for its next attempt."""
+    lease_id: str
+    task_id: str
+    role: str
+    protocol: str = ""
+    """The format of `request` and `response`, such as `chat_completions` or `messages`."""
+    model: str = ""
+    request: Json = Field(default_factory=dict)
+    """The request as the agent made it, before handrail set an output limit."""
+    response: Json = Field(default_factory=dict)
+    """The reply. A stream is added up to the reply that it would be without streaming."""
+    status: int = 200
+    """The HTTP status of the reply."""
+    tokens: int = 0
+    usd: float = 0.0
+    seconds: float = 0.0
+    cut_at: int | None = None
+    """The output limit, if handrail's limit cut the reply off, so that the agent did not get it."""
+    runs_again: bool = False
+    """Whether a rerun runs the tool or the model itself, as when it only makes other calls."""
+    is_reusable: bool = False
+    """Whether a turn that runs again gets this reply for an equal request."""
