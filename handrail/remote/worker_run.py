@@ -151,6 +151,7 @@ class WorkerRun:
                 shell = workspace.shell
             elif runs_checks:
                 preflight.in_folder(view.whole_goal(), roles, folder, shell)
+        meter.secrets = Secrets()  # with the keys of the files that the workspace copies
         return RunContext(self.run_id, db, roster, agents, meter, folder, shell, workspace, [])
 
     def _note_check(self, ticket: str) -> None:

@@ -132,6 +132,7 @@ class ContextBuilder:
                 notices += preflight.notices(goal, roster, limits, workspace)
                 if workspace:
                     workspace.repository.create_branch()
+        meter.secrets = Secrets()  # with the keys of the files that the workspace copies
         db = self.store.address
         context = RunContext(run_id, db, roster, agents, meter, folder, shell, workspace, notices)
         if opened:  # a recorded turn may have left content that its landing needs
