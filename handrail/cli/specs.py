@@ -92,6 +92,7 @@ def _role_row(role: "PlannedRole", contract: Contract) -> list[str]:
         "role": role.role_id != role.agent_id and role.role_id,
         "lane": role.lane_id != role.role_id and role.lane_id,
         "agent": one_line(role.agent or "none"),
+        "paid by": role.paid_by,
         "scope": one_line(role.scope),
         "hints": ", ".join(role.hints),
         "skill": role.skill,

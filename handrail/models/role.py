@@ -31,6 +31,7 @@ PEER_MODE = "multi_subagent"
 
 Lane = Annotated[Literal["worker", "reviewer", "orchestrator"], AnyCase]
 CliName = Literal["codex", "claude"]
+Pays = Literal["login", "key"]
 Effort = Annotated[
     Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None, AnyCase
 ]
@@ -68,6 +69,8 @@ class CodingCli(UserRecord):
     """The path of the program, if it is not on the PATH under its usual name."""
     args: Lines = Field(default_factory=list)
     """More command-line arguments, which follow handrail's own."""
+    pays: Annotated[Pays | None, AnyCase] = None
+    """Who pays: the CLI's `login`, or an API `key`. By default the login, if there is one."""
 
 
 class Skill(UserRecord):

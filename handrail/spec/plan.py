@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from itertools import chain, islice
 
 from handrail.agents import agent_for
+from handrail.agents.clis.payers import who_pays
 from handrail.engine.team import Team
 from handrail.errors import InputError, plural
 from handrail.models import GOAL, Contract, Goal, Record, Role, Task
@@ -48,6 +49,8 @@ class PlannedRole(Record):
     skill: str | None
     reasoning_effort: str | None
     agent: str | None
+    paid_by: str | None
+    """Who pays for its model calls, or None if the role has no agent that could start."""
     max_steps: int | None
     max_usd: float | None
 
@@ -185,6 +188,7 @@ def _role(role: Role, team: Team) -> PlannedRole:
         lane_id=role.lane_id or role.id,
         skill=role.skill.name if role.skill else None,
         agent=None if role.agent is ... else _agent(role),
+        paid_by=_paid_by(role, team),
         max_steps=team.limits.max_role_steps.get(role.id),
         max_usd=team.limits.max_role_usd.get(role.id),
     )
@@ -194,6 +198,13 @@ def _agent(role: Role) -> str:
     if role.is_command:
         return shlex.join(map(str, role.agent))
     return role.signature().model or getattr(role.agent, "__name__", type(role.agent).__name__)
+
+
+def _paid_by(role: Role, team: Team) -> str | None:
+    try:
+        return None if role.agent is ... else who_pays(role, team.folder)
+    except InputError:  # a note says why
+        return None
 
 
 def _in_waves(tasks: list[Task]) -> list[PlannedTask]:

@@ -102,7 +102,11 @@ def _role(spec: RoleSpec, folder: Path, effort: str | None) -> Role:
     agent: Any = spec.model or (... if spec.command is None else spec.command)
     if spec.cli:
         agent = CodingCli(
-            name=spec.cli, model=spec.model, program=spec.cli_program, args=spec.cli_args
+            name=spec.cli,
+            model=spec.model,
+            program=spec.cli_program,
+            args=spec.cli_args,
+            pays=spec.cli_pays,
         )
     role_id = spec.role_id or spec.lane_id or spec.agent_id
     lane_id = spec.lane_id or role_id

@@ -12,7 +12,7 @@ from handrail.models import Json, Limits, Orchestration, Task, Workspace
 from handrail.models.base import AnyCase, Labels, Lines, Name, Names, Text, UserRecord, Words
 from handrail.models.globs import Globs
 from handrail.models.goal import NotTooMany
-from handrail.models.role import CliName, Effort, RoleSettings
+from handrail.models.role import CliName, Effort, Pays, RoleSettings
 from handrail.secrets import URL_PASSWORD
 
 HINT_KEYS = ("hints", "handoff", "handoff_hints", "interaction_hints")
@@ -74,6 +74,8 @@ class RoleSpec(RoleSettings):
     """The agent as a coding CLI. `cli_program` is its path, and `cli_args` are more arguments."""
     cli_program: Text | None = None
     cli_args: Words = Field(default_factory=list)
+    cli_pays: Annotated[Pays | None, AnyCase] = None
+    """Who pays for the coding CLI: its `login`, or an API `key`. By default the login, if any."""
     python: Name | None = None
     """The agent as `package.module:function`, looked for in the spec's folder first."""
     output: Name | None = None

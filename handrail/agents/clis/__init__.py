@@ -1,1 +1,1 @@
-"""Coding CLIs as agents. They run headless in the turn's clone, on a slice of the budget."""
+"""Coding CLIs as agents. They run headless in the turn's clone, and call through the gateway."""

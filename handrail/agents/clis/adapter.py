@@ -6,85 +6,89 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
-from handrail.calls.providers import ProviderError
+from handrail.agents.clis.routes import Escape, Route
 from handrail.live_output import Show
-from handrail.models import CodingCli, Json, Role, Usage
+from handrail.models import CodingCli, Json, Role
 
-UNREACHABLE = ProviderError("reconnect", "the provider cannot be reached", may_be_billed=False)
 _LONGEST_EVENT = 20_000_000
+
+Variables = dict[str, str | None]
+"""Changes to the environment. None removes a variable."""
+
+
+@dataclass(frozen=True)
+class Connection:
+    """How a CLI reaches the gateway."""
+
+    address: str
+    token: str
+    route: Route
 
 
 @dataclass(frozen=True)
 class Launch:
-    """The settings for one start of a CLI. A turn may need several."""
+    """The settings for one start of a CLI."""
 
-    role: Role
-    cli: CodingCli
     workdir: Path
     scratch: Path
-    """A private folder. The CLI's standard output goes to `scratch / "events"`."""
+    """A private folder, which the CLI can read."""
     may_edit: bool
     writable: Sequence[Path] | None
     """Writable paths other than the clone and the temporary folder, or None with no sandbox."""
     check: str | None
     schema: Json | None
     """The JSON schema that the last reply must fit."""
-    tokens: int | None
-    usd: float | None
-    """The tokens and dollars that are reserved. Each is None if the run has no such cap."""
-    show: Show
-    """Receives the CLI's messages and tool calls as text, for live output."""
+    connection: Connection | None
+    """None if the CLI's calls cannot go through the gateway."""
+    has_cap: bool
+    session: str | None
+    """The id of the session to continue."""
 
 
 @dataclass
 class Report:
     """What a CLI's events have reported so far."""
 
-    usage: Usage | None = None
+    session: str | None = None
+    has_model_replied: bool = False
+    has_ended: bool = False
     reply: Any = None
-    error: str | None = "it ended without a result"
-    provider_error: ProviderError | None = None
-    is_over_cap: bool = False
-    is_out_of_calls: bool = False
+    error: str | None = None
+    lacks_credentials: bool = False
 
 
 class CliAdapter(ABC):
-    """Builds the command line for one launch, and reads the events that it writes."""
+    """Reads one CLI's settings, builds its command line, and reads the events that it prints."""
 
-    def __init__(self, launch: Launch) -> None:
-        self._launch, self._report = launch, Report()
-        self._events = EventFile(launch.scratch / "events")
+    key_variables: ClassVar[tuple[str, ...]]
+    """The variables that the CLI takes a credential from."""
 
-    @abstractmethod
-    def arguments(self) -> list[str]: ...
-
-    def environment(self) -> dict[str, str]:
-        return {}
+    def __init__(self, role: Role, cli: CodingCli, program: str) -> None:
+        self._role, self._cli, self._program = role, cli, program
 
     @abstractmethod
-    def read(self) -> Report:
-        """Add the events since the last call to the report. Ignore unknown events."""
+    def route(self) -> Route | Escape:
+        """Find the provider and the payer. Raise `InputError` if `cli.pays` cannot be followed."""
 
-    def is_over_budget(self) -> bool:
-        """Return whether the CLI has no result yet, and has spent more than was reserved."""
-        return bool(self.read().error) and self.has_used(share=1)
+    @abstractmethod
+    def command(self, launch: Launch) -> tuple[list[str], Variables]:
+        """Return a command that reads its prompt on stdin, with its variables."""
 
-    def has_used(self, share: float) -> bool:
-        used = self._report.usage or Usage()
-        limits = [(used.tokens, self._launch.tokens), (used.usd, self._launch.usd)]
-        return any(cap is not None and spent > share * cap for spent, cap in limits)
+    @abstractmethod
+    def read(self, event: Json, launch: Launch, report: Report, show: Show) -> None:
+        """Add an event to the report, and show it as live output. Ignore an unknown event."""
 
 
 class EventFile:
     """Reads a file of JSON lines while another process is still writing it."""
 
     def __init__(self, path: Path) -> None:
-        self._path, self._offset = path, 0
+        self.path, self._offset = path, 0
 
     def read_new(self) -> Iterator[Json]:
-        with suppress(FileNotFoundError), self._path.open("rb") as file:
+        with suppress(FileNotFoundError), self.path.open("rb") as file:
             file.seek(self._offset)
             while line := file.readline(_LONGEST_EVENT):
                 if not line.endswith(b"\n") and len(line) < _LONGEST_EVENT:

@@ -1,13 +1,8 @@
-"""Run one turn of a coding CLI.
-
-A CLI's model calls cannot be reserved one by one. So the turn reserves a slice of the budget and
-gives that to the CLI as its own cap. The CLI's events are watched in case it spends more anyway.
-"""
+"""Run one turn of a coding CLI. The gateway meters its model calls, and those of its sub-agents."""
 
 import json
+import os
 from dataclasses import replace
-from functools import partial
-from itertools import count
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Literal
@@ -17,13 +12,12 @@ from pydantic import BaseModel, Field, create_model
 from handrail import process
 from handrail.agents import prompts
 from handrail.agents.clis import codex
-from handrail.agents.clis.adapter import CliAdapter, Launch, Report
+from handrail.agents.clis.adapter import CliAdapter, Connection, EventFile, Launch, Report
 from handrail.agents.clis.claude import Claude
+from handrail.agents.clis.routes import Escape
 from handrail.agents.replies import BadReply, describe_error, parse_verdict
 from handrail.agents.team_tools import DelegateArgs, TransferArgs, build_transfer, signal_field
 from handrail.agents.turn import Turn
-from handrail.budget import Reservation, Want
-from handrail.calls import NO_PRICE, Meter
 from handrail.errors import InputError
 from handrail.models import (
     Ask,
@@ -37,46 +31,101 @@ from handrail.models import (
     Split,
     Stage,
     Task,
-    Usage,
 )
 from handrail.models.values import as_text
 from handrail.process.launcher import find_program
-from handrail.threads import CancelScope, spawn
+from handrail.threads import CancelScope
 
 _ADAPTERS: dict[str, type[CliAdapter]] = {"claude": Claude, "codex": codex.Codex}
-_UNITS = 1_000  # a slice is reserved as this many equal parts
 _KEPT_BYTES = 4_000
+
+
+def adapter_for(role: Role, cli: CodingCli, folder: Path) -> CliAdapter:
+    name = cli.program or cli.name
+    if not (found := find_program(name, folder)):
+        raise InputError(f"role {role.id!r}: the coding CLI {name!r} was not found")
+    return _ADAPTERS[cli.name](role, cli, found)
 
 
 class CliAgent:
     def __init__(self, role: Role, cli: CodingCli, limits: Limits, folder: Path) -> None:
-        name = cli.program or cli.name
-        if not (found := find_program(name, folder)):
-            raise InputError(f"role {role.id!r}: the coding CLI {name!r} was not found")
-        if cli.name == "codex" and limits.caps_dollars_of(role.id) and not codex.tariff(role, cli):
-            advice = ", or name a model with a listed price"
-            raise InputError(NO_PRICE.format(role=role.id) + advice)
-        self._cli, self._program = cli, found
+        self._cli, self._adapter = cli, adapter_for(role, cli, folder)
+        self._route = self._adapter.route()
+        if isinstance(self._route, Escape):
+            self._route.refuse_under_cap(role, limits)
 
     def __call__(self, turn: Turn, cancel_scope: CancelScope) -> Return:
-        model, meter, least = _reply_model(turn), Meter(turn.account, turn.role), Usage()
+        model = _reply_model(turn)
         schema = model.model_json_schema() if model else None
-        for failures in count(1):
-            report, reserved = self._launch(turn, cancel_scope, schema, least)
-            if report.is_over_cap:
-                # The edits stay in the clone. Another launch is worthwhile only with twice the
-                # budget. If that is not free, reserving ends the turn, and no attempt is used.
-                least = reserved + reserved
-            elif report.provider_error and report.provider_error.remedy != "none":
-                pause = meter.back_off(report.provider_error, failures)
-                cancel_scope.wait_for(spawn(partial(turn.account.pause, pause)))
-            else:
-                break
-        if report.is_out_of_calls:
-            turn.hit_limit.set()
+        session = (turn.meter.recall() or {}).get(self._cli.name)
+        report = self._run(turn, cancel_scope, schema, session)
+        if session and report.error and not (report.has_model_replied or turn.meter.trouble):
+            # The session may be on another machine, deleted, or too long for the model.
+            report = self._run(turn, cancel_scope, schema, None)
+        if report.lacks_credentials:
+            turn.meter.stop_run(f"{self._cli.name} has no valid login or key: {report.error}")
         if report.error:
             return Failed(f"{self._cli.name}: {report.error}")
         return _parse_reply(turn, model, report.reply)
+
+    def _run(
+        self, turn: Turn, cancel_scope: CancelScope, schema: Json | None, session: str | None
+    ) -> Report:
+        """Run the CLI once, in a new session or else in `session`."""
+        launcher = self._with_sandbox(turn.launcher)
+        fresh_prompt = prompts.single_prompt(turn, has_schema=bool(schema))
+        with TemporaryDirectory(prefix="handrail-") as scratch:
+            launch = Launch(
+                workdir=turn.workdir,
+                scratch=Path(scratch),
+                may_edit=turn.role.lane == "worker" and bool(turn.handoff.writes),
+                writable=launcher.sandbox.writable if launcher.sandbox else None,
+                check=turn.handoff.check,
+                schema=schema,
+                connection=self._connect(turn),
+                has_cap=turn.account.free() != (None, None),
+                session=session,
+            )
+            argv, variables = self._adapter.command(launch)
+            if not launch.connection:  # the turn's token is of no use to its provider
+                variables |= {name: os.environ.get(name) for name in self._adapter.key_variables}
+            report, events = Report(), EventFile(launch.scratch / "events")
+
+            def read_events() -> None:
+                had_replied = report.has_model_replied
+                for event in events.read_new():
+                    self._adapter.read(event, launch, report, launcher.show or (lambda text: None))
+                # Note the session at once, because this process may be killed.
+                if report.has_model_replied and not had_replied and turn.role.lane != "reviewer":
+                    turn.meter.remember({self._cli.name: report.session})
+
+            try:
+                ran = launcher.run(
+                    argv,
+                    turn.workdir,
+                    cancel_scope,
+                    stdin=prompts.follow_up(turn) if session else fresh_prompt,
+                    keep=_KEPT_BYTES,
+                    env=variables,
+                    watch=process.Watch(events.path, read_events),
+                )
+            finally:
+                read_events()
+        ran.require_exit(cancel_scope)
+        turn.meter.require_live()
+        if ran.has_flooded:
+            report.error = f"it printed more than {process.MAX_PRINTED_BYTES:,} bytes"
+        elif not report.error and (ran.exit_code or not report.has_ended):
+            report.error = f"it exited {ran.exit_code} with no result: {ran.stderr or ran.stdout}"
+        return report
+
+    def _connect(self, turn: Turn) -> Connection | None:
+        if isinstance(route := self._route, Escape):
+            route.refuse_under_cap(turn.role, turn.view.limits)
+            turn.meter.unmeasured(route.cause)
+            return None
+        address = turn.meter.address_of(route.upstream, route.key, route.takes_limit)
+        return Connection(address, turn.meter.token, route)
 
     def _with_sandbox(self, launcher: process.Launcher) -> process.Launcher:
         if not (sandbox := launcher.sandbox):
@@ -85,72 +134,6 @@ class CliAgent:
             return replace(launcher, sandbox=replace(sandbox, is_left_to_the_command=True))
         # `Launcher` picks the CLI's state folders by file name, which `cli.program` may change.
         return replace(launcher, sandbox=sandbox.for_program(self._cli.name))
-
-    def _launch(
-        self, turn: Turn, cancel_scope: CancelScope, schema: Json | None, least: Usage
-    ) -> tuple[Report, Usage]:
-        """Run the CLI once, on a budget of at least `least`. Return its report and that budget."""
-        tokens, usd = turn.account.free()
-        want = _budget_slice(turn, least)
-        reservation = cancel_scope.wait_for(spawn(Reservation(turn.account, want).take))
-        reserved = reservation.granted.usage
-        launcher = self._with_sandbox(turn.launcher)
-        with TemporaryDirectory(prefix="handrail-") as scratch:
-            launch = Launch(
-                role=turn.role,
-                cli=self._cli,
-                workdir=turn.workdir,
-                scratch=Path(scratch),
-                may_edit=turn.role.lane == "worker" and bool(turn.handoff.writes),
-                writable=launcher.sandbox.writable if launcher.sandbox else None,
-                check=turn.handoff.check,
-                schema=schema,
-                tokens=None if tokens is None else reserved.tokens,
-                usd=None if usd is None else reserved.usd,
-                show=turn.launcher.show or (lambda text: None),
-            )
-            adapter = _ADAPTERS[self._cli.name](launch)
-            try:
-                ran = launcher.run(
-                    [self._program, *adapter.arguments(), *self._cli.args],
-                    turn.workdir,
-                    cancel_scope,
-                    stdin=prompts.single_prompt(turn, has_schema=bool(schema)),
-                    keep=_KEPT_BYTES,
-                    env=adapter.environment(),
-                    watch=process.Watch(launch.scratch / "events", adapter.is_over_budget),
-                )
-            finally:
-                report = adapter.read()
-                if (error := report.provider_error) and not error.may_be_billed:
-                    report.usage = report.usage or Usage()
-                reservation.close(report.usage, error.cause if error else "")
-        ran.require_exit(cancel_scope)
-        # A cap that stops the CLI far below ours is the user's own, so do not launch again.
-        is_our_cap = report.is_over_cap and adapter.has_used(share=0.5)
-        report.is_over_cap = ran.was_interrupted or is_our_cap
-        if report.usage is None or (ran.exit_code and not report.error):
-            report.error = f"it exited {ran.exit_code} with no result: {ran.stderr or ran.stdout}"
-        if ran.has_flooded:
-            report.error = f"it printed more than {process.MAX_PRINTED_BYTES:,} bytes"
-        return report, reserved
-
-
-def _budget_slice(turn: Turn, least: Usage) -> Want:
-    """Ask for one lane's share of what is free, or twice the role's largest charge if more."""
-    largest, slots = turn.account.budget.largest_charge[turn.role.id], turn.view.limits.max_children
-
-    def share(free: float | None, largest_charge: float, needed: float, smallest: float) -> float:
-        if free is None:
-            return 0
-        return max(min(max(free / slots, 2 * largest_charge), free), needed, smallest)
-
-    free_tokens, free_usd = turn.account.free()
-    tokens = share(free_tokens, largest.tokens, least.tokens, smallest=_UNITS)
-    usd = share(free_usd, largest.usd, least.usd, smallest=0.001)
-    # Other turns spend while this one waits, so a first launch accepts half of the slice.
-    units = _UNITS // 2 if least == Usage() else _UNITS
-    return Want(Usage(), units, _UNITS, usd / _UNITS, tokens / _UNITS)
 
 
 class _Review(BaseModel):

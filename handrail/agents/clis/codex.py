@@ -3,19 +3,28 @@
 import json
 import os
 import re
+import tomllib
+from functools import cached_property, reduce
 from pathlib import Path
 from typing import Any
 
-from handrail.agents.clis.adapter import UNREACHABLE, CliAdapter, EventFile, Launch, Report
-from handrail.calls import pricing
-from handrail.calls.providers import ProviderError, from_status
-from handrail.live_output import tool_use
-from handrail.models import CodingCli, Json, Role, Usage
+from handrail.agents.clis import routes
+from handrail.agents.clis.adapter import CliAdapter, Connection, Launch, Report, Variables
+from handrail.agents.clis.routes import Escape, Route, read_settings, table
+from handrail.live_output import Show, tool_use
+from handrail.models import CodingCli, Json
+from handrail.reducers.merging import deep_merge
 
-
-def tariff(role: Role, cli: CodingCli) -> pricing.Tariff | None:
-    """Return the prices to apply, if any are known. Codex reports tokens but no cost."""
-    return pricing.flat(role.price) if role.price else pricing.listed(cli.model, "openai")
+_API, _CHATGPT = "https://api.openai.com/v1", "https://chatgpt.com/backend-api/codex"
+_SYSTEM_FOLDER = Path("/etc/codex")
+_ESCAPING_ARGUMENT = re.compile(
+    r"--(?:oss|local-provider|cloud|remote)(?==|$)"
+    r"|(?:model_providers?|openai_base_url)(?=\s*[.=])"
+)
+_ACCOUNT_HEADERS = {
+    "OpenAI-Organization": "OPENAI_ORGANIZATION",
+    "OpenAI-Project": "OPENAI_PROJECT",
+}
 
 
 def has_own_sandbox(cli: CodingCli) -> bool:
@@ -23,126 +32,144 @@ def has_own_sandbox(cli: CodingCli) -> bool:
 
 
 class Codex(CliAdapter):
-    def __init__(self, launch: Launch) -> None:
-        super().__init__(launch)
-        self._tariff = tariff(launch.role, launch.cli) or pricing.FREE
-        self._thread: str | None = None
-        self._rollout: EventFile | None = None
+    key_variables = ("CODEX_API_KEY", "OPENAI_API_KEY")
 
-    def arguments(self) -> list[str]:
-        launch = self._launch
-        argv = ["exec", "--json", "--skip-git-repo-check", "-C", str(launch.workdir)]
+    @cached_property
+    def _config(self) -> Json:
+        """The user's configuration, with the profile that `args` name."""
+        home = routes.home_of("CODEX_HOME", "~/.codex")
+        paths = [_SYSTEM_FOLDER / "config.toml"]
+        if "--ignore-user-config" not in self._cli.args:
+            paths.append(home / "config.toml")
+        if profile := routes.take_option(self._cli.args, "-p", "--profile")[0]:
+            paths.append(home / f"{profile}.config.toml")
+        return reduce(deep_merge, (read_settings(path, tomllib.loads) for path in paths))
+
+    @property
+    def _provider_id(self) -> str:
+        return "openai" if self._role.base_url else self._config.get("model_provider", "openai")
+
+    def route(self) -> Route | Escape:
+        for found in filter(None, map(_ESCAPING_ARGUMENT.search, self._cli.args)):
+            cause = f"{found[0]} in its arguments sends Codex's calls past the gateway"
+            return Escape(cause, "Give the address as the role's base_url")
+        managed = read_settings(_SYSTEM_FOLDER / "managed_config.toml", tomllib.loads)
+        if managed.keys() & {"model_provider", "model_providers"}:
+            cause = "Codex's managed configuration fixes its provider"
+            return Escape(cause, "Ask your administrator to remove it")
+        if self._provider_id == "openai":
+            return self._openai_route(self._role.base_url or self._config.get("openai_base_url"))
+        provider = table(table(self._config, "model_providers"), self._provider_id)
+        if "aws" in provider or not (url := provider.get("base_url")):
+            cause = f"Codex's provider {self._provider_id!r} cannot be sent through the gateway"
+            return Escape(cause, "Give an address as the role's base_url")
+        if name := provider.get("env_key"):
+            own = Route(f"the key in {name}", url, name, os.environ.get(name))
+        elif provider.get("requires_openai_auth"):
+            return self._openai_route(url)
+        else:
+            own = Route(f"the credential of Codex's provider {self._provider_id!r}", url)
+        return routes.choose(self._role, self._cli, None, own, prefers_key=True) or own
+
+    def _openai_route(self, url: str | None) -> Route:
+        """Return the route for OpenAI's kinds of credential. `url` replaces OpenAI's address."""
+        key, key_url = None, url or os.environ.get("OPENAI_BASE_URL") or _API
+        if name := next(filter(os.environ.get, self.key_variables), None):
+            key = Route(f"the key in {name}", key_url, name, os.environ[name])
+        login, status = None, routes.ask([self._program, "login", "status"], self.key_variables)
+        if "API key" in status:
+            login = Route("Codex's login (an API key)", url or _API, is_login=True)
+        elif "Logged in" in status:
+            payer = "Codex's login (a subscription)"
+            login = Route(payer, url or _CHATGPT, is_login=True, takes_limit=False)
+        is_third_party = routes.is_third_party(url or _API, [_API, _CHATGPT])
+        prefers_key = name == "CODEX_API_KEY" or is_third_party
+        chosen = routes.choose(self._role, self._cli, login, key, prefers_key=prefers_key)
+        return chosen or Route("nobody: Codex has no login and no key", key_url)
+
+    def command(self, launch: Launch) -> tuple[list[str], Variables]:
+        argv = [self._program, "exec", "--json", "--skip-git-repo-check", "-C", str(launch.workdir)]
         argv += ["-s", "workspace-write" if launch.may_edit else "read-only"]
-        argv += ["-m", launch.cli.model] if launch.cli.model else []
+        argv += ["-m", self._cli.model] if self._cli.model else []
+        argv += ["--ephemeral"] if self._role.lane == "reviewer" else []
         if launch.schema:
             (path := launch.scratch / "schema.json").write_text(json.dumps(_strict(launch.schema)))
             argv += ["--output-schema", str(path)]
         # A daemon would do the work outside the process group that a stop ends.
-        settings = {"features.daemon_auto_start": False, **self._provider_settings()}
-        settings |= self._cap_settings()
+        settings: Json = {"features.daemon_auto_start": False}
+        variables: Variables = {}
+        if connection := launch.connection:
+            settings |= self._gateway_settings(connection)
+            variables["CODEX_API_KEY"] = None  # it would win over a login
+            if connection.route.variable and connection.route.key:
+                variables[connection.route.variable] = connection.token
+        if launch.has_cap:
+            # A search can add input of any size, and the gateway does not meter images.
+            settings |= {"web_search": "disabled", "features.image_generation": False}
         if launch.writable is not None:  # by default Codex allows all of /tmp, where clones are
             roots = [str(p) for p in launch.writable if p.is_dir() and not p.is_relative_to("/dev")]
             settings["sandbox_workspace_write.writable_roots"] = roots
             settings["sandbox_workspace_write.exclude_slash_tmp"] = True
-        if launch.role.reasoning_effort:
-            settings["model_reasoning_effort"] = launch.role.reasoning_effort
+        if self._role.reasoning_effort:
+            settings["model_reasoning_effort"] = self._role.reasoning_effort
         for key, value in settings.items():
-            argv += ["-c", f"{key}={json.dumps(value)}"]
-        return argv
+            argv += ["-c", f"{key}={_toml(value)}"]
+        resume = ["resume", launch.session, "-"] if launch.session else []
+        return [*argv, *self._cli.args, *resume], variables
 
-    def read(self) -> Report:
-        report = self._report
-        for event in self._events.read_new():
-            match event:
-                case {"type": "thread.started", "thread_id": str(thread)}:
-                    self._thread = thread
-                case {"type": "item.completed", "item": {"type": "agent_message", "text": text}}:
-                    report.reply = text
-                    self._launch.show(f"{text}\n")
-                case {"type": "item.started", "item": {"command": command}}:
-                    self._launch.show(tool_use("shell", command))
-                case {"type": "item.completed", "item": {"aggregated_output": str(printed)}}:
-                    self._launch.show(printed)
-                case {"type": "item.completed", "item": {"type": "file_change", "changes": edits}}:
-                    self._launch.show(tool_use("edit", edits))
-                case {"type": "turn.completed", "usage": dict(counts)}:
-                    report.error = None
-                    self._count(counts)
-                case {"type": "turn.failed", "error": {"message": str(text)}}:
-                    report.error, report.provider_error = text, _provider_error(text)
-                    report.is_over_cap = "budget" in text.lower() and not report.provider_error
-        self._read_rollout()
-        return report
-
-    def _read_rollout(self) -> None:
-        """Read Codex's session log, the only source of usage for a turn that did not complete."""
-        if self._rollout is None and self._thread:
-            home = Path(os.environ.get("CODEX_HOME") or Path.home() / ".codex")
-            if found := next(home.glob(f"sessions/*/*/*/rollout-*{self._thread}.jsonl"), None):
-                self._rollout, self._report.usage = EventFile(found), self._report.usage or Usage()
-        for event in self._rollout.read_new() if self._rollout else ():
-            match event.get("payload"):
-                case {"type": "token_count", "info": {"total_token_usage": dict(counts)}}:
-                    self._count(counts)
-
-    def _count(self, counts: Json) -> None:
-        """Take a running total of tokens. The input count includes the cached tokens."""
-        read, written = counts.get("input_tokens", 0), counts.get("output_tokens", 0)
-        cached = counts.get("cached_input_tokens", 0)
-        usd = self._tariff(input_tokens=read, output_tokens=written, cache_read_tokens=cached)
-        if read + written >= (self._report.usage or Usage()).tokens:
-            self._report.usage = Usage(tokens=read + written, usd=usd)
-
-    def _provider_settings(self) -> Json:
-        if (url := self._launch.role.base_url) is None:
-            return {}
-        settings = {
-            "name": "handrail",
-            "base_url": url,
-            "env_key": "OPENAI_API_KEY",
-            "wire_api": "responses",
-            "request_max_retries": 0,
-            "stream_max_retries": 0,
+    def _gateway_settings(self, connection: Connection) -> Json:
+        """Point the user's provider at the gateway. Codex merges this with its other fields."""
+        route = connection.route
+        # Under the name "OpenAI" or "Azure", Codex compacts at an endpoint that is not metered.
+        provider: Json = {"name": "handrail", "base_url": connection.address}
+        provider |= {"supports_websockets": False, "requires_openai_auth": route.is_login}
+        provider |= {"env_key": route.variable} if route.variable else {}
+        if (name := self._provider_id) == "openai":  # a built-in provider cannot be changed
+            name, provider["env_http_headers"] = "handrail", _ACCOUNT_HEADERS
+        return {
+            "model_provider": name,
+            "model_providers": {name: provider},
+            "features.enable_request_compression": False,
         }
-        named = {f"model_providers.handrail.{key}": value for key, value in settings.items()}
-        return {"model_provider": "handrail", **named}
 
-    def _cap_settings(self) -> Json:
-        """Set Codex's token cap. For a dollar cap, weight output tokens by their price."""
-        launch = self._launch
-        read = self._tariff(input_tokens=1000, output_tokens=0) / 1000
-        written = self._tariff(input_tokens=0, output_tokens=1000) / 1000
-        caps = [(launch.tokens, 1.0)] if launch.tokens else []
-        if launch.usd and read:
-            caps.append((int(launch.usd / read), written / read))
-        if not caps:
-            return {}
-        limit, weight = min(caps)
-        settings = {
-            "enabled": True,
-            "limit_tokens": limit,
-            "sampling_token_weight": weight,
-            "reminder_at_remaining_tokens": [],
-        }
-        return {f"features.rollout_budget.{key}": value for key, value in settings.items()}
+    def read(self, event: Json, launch: Launch, report: Report, show: Show) -> None:
+        match event:
+            case {"type": "thread.started", "thread_id": str(session)}:
+                report.session = session
+            case {"type": "item.started" | "item.completed", "item": {"type": kind} as item}:
+                report.has_model_replied |= kind != "error"
+                if kind == "agent_message":
+                    report.reply = item.get("text")
+                _show(event, show)
+            case {"type": "turn.completed"}:
+                report.has_ended, report.error = True, None
+            case {"type": "turn.failed", "error": {"message": str(text)}}:
+                report.has_ended, report.error = True, text
+                report.lacks_credentials = bool(
+                    re.search("Missing environment variable|(sign|log) in again", text)
+                )
 
 
-def _provider_error(message: str) -> ProviderError | None:
-    """Recognize a provider's error in a message, since Codex reports it only as text."""
-    if status := re.search(r"status:? (\d{3})", message):
-        return from_status(int(status[1]), message)
-    for phrase, code in (("quota exceeded", 402), ("usage limit", 402), ("high demand", 503)):
-        if phrase in message.lower():
-            return from_status(code)
-    if "environment variable" in message:
-        return from_status(401)
-    if re.search("stream disconnected|error sending request|connection failed", message.lower()):
-        return UNREACHABLE
-    return None
+def _show(event: Json, show: Show) -> None:
+    match event:
+        case {"type": "item.completed", "item": {"type": "agent_message", "text": text}}:
+            show(f"{text}\n")
+        case {"type": "item.started", "item": {"command": command}}:
+            show(tool_use("shell", command))
+        case {"type": "item.completed", "item": {"aggregated_output": str(printed)}}:
+            show(printed)
+        case {"type": "item.completed", "item": {"type": "file_change", "changes": edits}}:
+            show(tool_use("edit", edits))
+
+
+def _toml(value: object) -> str:
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{_toml(key)} = {_toml(v)}" for key, v in value.items()) + "}"
+    return json.dumps(value, ensure_ascii=False)
 
 
 def _strict(schema: Any) -> Any:
-    """Make every property required and allow no others, as OpenAI demands of a schema."""
+    """Rewrite a schema as OpenAI demands: all properties required, and `$ref` on its own."""
     if isinstance(schema, list):
         return [_strict(each) for each in schema]
     if not isinstance(schema, dict):
@@ -151,4 +178,7 @@ def _strict(schema: Any) -> Any:
         closed = {name: _strict(each) for name, each in properties.items()}
         rest = _strict({key: value for key, value in schema.items() if key != "properties"})
         return {**rest, "properties": closed, "required": [*closed], "additionalProperties": False}
-    return {key: _strict(value) for key, value in schema.items() if key != "default"}
+    strict = {key: _strict(value) for key, value in schema.items() if key != "default"}
+    if "$ref" in strict and len(strict) > 1:
+        strict["anyOf"] = [{"$ref": strict.pop("$ref")}]
+    return strict
