@@ -57,7 +57,8 @@ $(BIN)/pip:
 
 .services/has-clis: Makefile
 	npm install --prefix .services --silent --ignore-scripts --no-audit --no-fund --no-package-lock \
-		@openai/codex@0.177.3 @anthropic-ai/claude-code@2.1.358
+		@openai/codex@0.177.3 @anthropic-ai/claude-code@2.1.358 @google/gemini-cli@0.72.0 \
+		opencode-ai@1.19.5
 	touch $@
 
 .services/has-servers: Makefile

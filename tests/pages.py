@@ -12,6 +12,8 @@ from tests.provider import Tool
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
+_NEED_SERVICES = {"coding-agents"}  # tests/services runs their examples
+
 MENDED = "DAYS = 366\n"
 _PROJECT = {
     "src/dates.py": "DAYS = 365\n",
@@ -32,7 +34,7 @@ def examples(language, *names):
     return [
         pytest.param(code, id=f"{page.stem}-{number}")
         for page in PAGES
-        if page.stem in (names or [page.stem])
+        if page.stem in (names or {page.stem} - _NEED_SERVICES)
         for number, code in enumerate(code for kind, code in blocks(page) if kind == language)
     ]
 

@@ -22,4 +22,4 @@ def who_pays(role: Role, folder: Path = Path()) -> str:
         names = [f"{provider}_API_KEY", *(["GEMINI_API_KEY"] if provider == "GOOGLE" else [])]
         name = next(filter(os.environ.get, names), None)
         return f"the key in {name}" if name else "the credential that its client finds, if any"
-    return f"its own choice (it can use {', '.join(keys)})" if keys else "its own choice"
+    return f"any key that it uses, such as {' or '.join(keys)}" if keys else "any key that it uses"

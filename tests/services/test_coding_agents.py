@@ -1,0 +1,90 @@
+"""Each spec in docs/coding-agents.md, with the real coding agent."""
+
+import json
+import tomllib
+from pathlib import Path
+
+import pytest
+
+from handrail import InputError, Limits, Role, Team
+from handrail.spec import load_spec
+from tests.kit import goal, write
+from tests.pages import ROOT, blocks
+from tests.provider import Reply, Tool
+
+pytestmark = pytest.mark.usefixtures("no_other_host")
+
+ROLES = [
+    tomllib.loads(code)["roles"][0]
+    for kind, code in blocks(ROOT / "docs/coding-agents.md")
+    if kind == "toml"
+]
+STEPS, CAP = 8, 100_000
+
+
+def program_of(role):
+    return role.get("cli") or role["command"][0]
+
+
+def runs(program, command):
+    return {
+        "codex": Tool("exec_command", {"cmd": command}),
+        "claude": Tool("Bash", {"command": command}),
+        "gemini": Tool("run_shell_command", {"command": command}),
+        "opencode": Tool("bash", {"command": command, "description": "Work"}),
+    }[program]
+
+
+@pytest.fixture(autouse=True)
+def addresses(programs, provider, monkeypatch):
+    monkeypatch.setenv("OPENAI_BASE_URL", f"{provider.url}/v1")
+    monkeypatch.setenv("ANTHROPIC_BASE_URL", provider.url)
+    monkeypatch.setenv("GOOGLE_GEMINI_BASE_URL", provider.url)
+    monkeypatch.setenv("GEMINI_API_KEY", "dummy-key")
+
+
+@pytest.mark.parametrize(
+    "role", ROLES, ids=lambda role: "cli-" * ("cli" in role) + program_of(role)
+)
+def test_it_edits_its_clone_under_a_hard_cap_and_is_resumed_without_paying_again(
+    role, provider, repo
+):
+    def model(request):
+        step = next((n for n in range(STEPS) if f"touch made{n}" not in json.dumps(request)), None)
+        said = "Finished." if step is None else runs(program_of(role), f"touch made{step}")
+        return Reply(said, read=15_000)
+
+    provider.script, project = model, repo({"start": ""})
+    keys = {
+        "goal_id": "g",
+        "roles": [role],
+        "tasks": [{"id": "t", "brief": "Make the files", "writes": "made*"}],
+        "workspace": {"repo": str(project.path)},
+        "limits": {"max_tokens": CAP, "max_attempts": 1},
+    }
+    write(".", {"spec.json": json.dumps(keys)})
+    spec = load_spec("spec.json")
+    stopped = spec.team.run(spec.goal, run_id="run")
+    assert stopped.reason == "max_tokens"
+    assert 0.8 * CAP < provider.billed == stopped.spend.tokens <= CAP
+
+    result = spec.team.resume("run", limits=Limits(max_tokens=10 * CAP))
+    assert (result.status, result.tasks["t"].output) == ("done", "Finished.")
+    assert [project.read(result, f"made{n}") for n in range(STEPS)] == [""] * STEPS
+    assert (len(provider.requests), result.spend.tokens) == (STEPS + 1, provider.billed)
+
+
+@pytest.mark.parametrize(
+    ("program", "settings", "advice"),
+    [
+        ("codex", {}, "Use `cli: codex`"),
+        ("claude", {"env": {"ANTHROPIC_BASE_URL": "http://127.0.0.1"}}, "Use `cli: claude`"),
+        ("gemini", {"security": {"auth": {"selectedType": "oauth-personal"}}}, "gemini-api-key"),
+        ("gemini", {}, "does not start with the gateway's address"),
+    ],
+)
+def test_a_command_that_would_not_use_the_gateway_is_refused(program, settings, advice):
+    files = ("settings.json", ".gemini/settings.json")
+    write(Path.home(), dict.fromkeys(files, json.dumps(settings)))
+    with pytest.raises(InputError, match=advice):
+        Team([Role(id="coder", agent=[program, "{prompt}"])], Limits(max_usd=1)).run(goal())
