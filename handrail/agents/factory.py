@@ -8,6 +8,7 @@ from langchain_core.language_models import BaseChatModel
 from langchain_core.runnables import Runnable, RunnableBinding
 from langgraph.graph import StateGraph
 
+from handrail.agents.clis.commands import refuse_if_unmetered
 from handrail.agents.command import CommandAgent
 from handrail.agents.function import FunctionAgent
 from handrail.agents.graphs import GraphAgent
@@ -36,7 +37,9 @@ def agent_for(role: Role, limits: Limits, folder: Path) -> Agent:
 
         return CliAgent(role, role.agent, limits, folder)
     if role.is_command:
-        return CommandAgent(role, folder)
+        agent = CommandAgent(role, folder)
+        refuse_if_unmetered(role, limits, folder)
+        return agent
     if isinstance(role.agent, StateGraph | Runnable):
         return FunctionAgent(GraphAgent(role.id, role.agent))
     if callable(role.agent):

@@ -1,6 +1,7 @@
 """Each spec in docs/coding-agents.md, with the real coding agent."""
 
 import json
+import re
 import tomllib
 from pathlib import Path
 
@@ -50,8 +51,12 @@ def test_it_edits_its_clone_under_a_hard_cap_and_is_resumed_without_paying_again
     role, provider, repo
 ):
     def model(request):
-        step = next((n for n in range(STEPS) if f"touch made{n}" not in json.dumps(request)), None)
-        said = "Finished." if step is None else runs(program_of(role), f"touch made{step}")
+        text = json.dumps(request)
+        # As real models do, it names each file by its full path, which changes with the clone.
+        clone = re.findall(r"/[\w/-]*/work/repo 0", text)[-1]
+        step = next((n for n in range(STEPS) if f"/made{n}'" not in text), None)
+        command = f"touch '{clone}/made{step}'"
+        said = "Finished." if step is None else runs(program_of(role), command)
         return Reply(said, read=15_000)
 
     provider.script, project = model, repo({"start": ""})

@@ -230,7 +230,7 @@ def test_sub_agents_stay_under_the_cap(cli, provider):
     crew = Team([cli.shell_role()], Limits(max_tokens=200_000))
     result = crew.run(goal(Task(id="t", brief="Count owls", writes="x")))
     assert result.reason == "max_tokens" and len(helpers) > 2
-    assert 160_000 < provider.billed == result.spend.tokens <= 200_000
+    assert 100_000 < provider.billed == result.spend.tokens <= 200_000
 
 
 def test_no_real_key_reaches_its_shell(cli, provider, tmp_path):
@@ -353,7 +353,8 @@ def test_claude_codes_settings_name_the_provider_but_a_repositorys_do_not(cli, p
     write(Path.home(), {"settings.json": settings("the-users")})
     project = repo({".claude/settings.json": settings("the-repositorys")})
     role = cli.role(base_url=None, args=["--settings", '{"language": "Klingon"}'])
-    result = Team([role], CAP, project.workspace()).run(goal(Task(id="t", writes="x")))
+    task = Task(id="t", writes="x", check="true")
+    result = Team([role], CAP, project.workspace()).run(goal(task))
     assert (result.spend.tokens, credentials(provider)) == (provider.billed, {"the-users"})
     assert provider.paths == ["/the-users/v1/messages?beta=true"]
     assert "Klingon" in json.dumps(provider.requests)

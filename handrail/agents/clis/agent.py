@@ -112,7 +112,6 @@ class CliAgent:
             finally:
                 read_events()
         ran.require_exit(cancel_scope)
-        turn.meter.require_live()
         if ran.has_flooded:
             report.error = f"it printed more than {process.MAX_PRINTED_BYTES:,} bytes"
         elif not report.error and (ran.exit_code or not report.has_ended):
