@@ -1,5 +1,6 @@
 """The meters: what the model calls of one run share, and what those of one turn share."""
 
+import json
 import re
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -31,6 +32,12 @@ from handrail.threads import CancelScope, TurnEnded, setting
 _MAX_RECONNECTIONS = 4
 _MAX_RESTARTS = 4
 _RUN_FOLDER = re.compile(r"handrail-[0-9a-f]{16}/\w+")  # it holds a clone, or temporary files
+_OF_ONE_LAUNCH = re.compile(
+    r"handrail-[0-9a-f]{16}-tmp[\w-]{8}|\.gemini/tmp/[\w-]+"  # folders named after the clone
+    r"|(?<=_)\d{13}(?=_\d)|PGID: \d+"  # in Gemini CLI's tool calls and results
+    r"|Today's date(?: is|:) [\w ,-]+"
+)
+"""What coding agents add to their requests, and change each time that they start."""
 _LONG_PAUSE = 120  # seconds, which is longer than any pause of our own
 
 _current: ContextVar["Meter | None"] = ContextVar("handrail_meter", default=None)
@@ -255,7 +262,7 @@ class Meter:
             and (call := self._reusable.take(self._redacted(asked)))
         ):
             self.has_reusable_calls = True
-            return call
+            return _in_new_clone(call, asked)
         return self.run.outer.recorded(asked, may_reuse=may_reuse) if self.run.outer else None
 
     def remember(self, note: Json) -> None:
@@ -302,9 +309,19 @@ class Meter:
         times = re.compile(f"{TIMES}|{DURATIONS}")
 
         def mask(text: str) -> str:
-            return turn_id.sub("", _RUN_FOLDER.sub("", text))
+            return turn_id.sub("", _RUN_FOLDER.sub("", _OF_ONE_LAUNCH.sub("", text)))
 
         return RecordedCalls(calls, Comparison(mask), Comparison(lambda t: times.sub("", mask(t))))
+
+
+def _in_new_clone(call: CallRecord, asked: CallRecord) -> CallRecord:
+    """Return a recorded call whose reply names the folders of the new request, not the old ones."""
+    old, new = (_RUN_FOLDER.findall(json.dumps(each.request)) for each in (call, asked))
+    if old == new:
+        return call
+    moved = dict(zip(old, new, strict=False))
+    text = _RUN_FOLDER.sub(lambda found: moved.get(found[0], found[0]), json.dumps(call.response))
+    return call.model_copy(update={"response": json.loads(text)})
 
 
 def _own_fields(call: CallRecord) -> Json:
