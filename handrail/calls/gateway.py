@@ -127,7 +127,7 @@ class _Handler(BaseHTTPRequestHandler):
         named = ((name.lower(), value) for name, value in self.headers.items())
         headers = {name: value for name, value in named if name not in _FOR_ONE_HOP}
         send = partial(self._send, meter, route, headers)
-        http = HttpRequest(route.origin + path, headers, self._content(), send)
+        http = HttpRequest(route.url_of(path), headers, self._content(), send)
         if self.command == "POST":
             if request := model_request(http, takes_limit=route.takes_limit):
                 return request.through(meter, is_prepaid=route.is_prepaid)

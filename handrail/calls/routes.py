@@ -26,6 +26,7 @@ def _same_url(url: str, *names: str) -> dict[str, str]:
     return dict.fromkeys(names, url)
 
 
+_ANTHROPIC = "https://api.anthropic.com"
 _GEMINI = "https://generativelanguage.googleapis.com"
 PROVIDERS = (
     Provider(
@@ -34,7 +35,7 @@ PROVIDERS = (
     ),
     Provider(
         ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "CLAUDE_CODE_OAUTH_TOKEN"),
-        _same_url("https://api.anthropic.com", "ANTHROPIC_BASE_URL", "ANTHROPIC_API_BASE"),
+        _same_url(_ANTHROPIC, "ANTHROPIC_BASE_URL", "ANTHROPIC_API_BASE"),
         program="claude",
     ),
     Provider(
@@ -63,6 +64,11 @@ class Route:
     """The real keys, by the text that the process sends in their place."""
     takes_limit: bool
     is_prepaid: bool
+
+    def url_of(self, path: str) -> str:
+        # Vercel's AI SDK, which opencode uses, expects "/v1" in any address but Anthropic's own.
+        lacks_version = self.origin == _ANTHROPIC and path.startswith("/messages")
+        return self.origin + "/v1" * lacks_version + path
 
 
 class Routes:
@@ -108,7 +114,7 @@ class Routes:
             for name in provider.urls:
                 if url := urls.get(name) or _url_like(provider, name, urls):
                     changes[name] = self.address_of(url, real)
-        return changes | (_bypassing_proxy(environment) if changes else {})
+        return changes | (_bypassing_proxy(environment) if self.routes else {})
 
 
 def _bypassing_proxy(environment: Mapping[str, str]) -> dict[str, str]:
