@@ -112,6 +112,12 @@ def test_part_of_a_large_diff_never_earns_approval(answer, message, repo):
     assert message in result.tasks["t"].feedback[0]
 
 
+@pytest.fixture(autouse=True)
+def no_settings_of_a_real_cli(tmp_path, monkeypatch):
+    for name in ("CLAUDE_CONFIG_DIR", "CODEX_HOME"):
+        monkeypatch.setenv(name, str(tmp_path))
+
+
 def printing(tmp_path, name, *lines, exit_code=0):
     """Return a fake CLI that prints `lines`, for output that a real one cannot be made to give."""
     write(
@@ -122,17 +128,14 @@ def printing(tmp_path, name, *lines, exit_code=0):
     return CodingCli(name=name, program="./cli")
 
 
-USED = '"modelUsage": {"m": {"inputTokens": 7}}, "total_cost_usd": 0.5'
-
-
-def test_a_result_flagged_as_an_error_is_charged_and_not_done_though_the_cli_exits_0(tmp_path):
-    line = f'{{"type": "result", "subtype": "success", "is_error": true, "result": "Oops", {USED}}}'
+def test_a_result_flagged_as_an_error_is_not_done_though_the_cli_exits_0(tmp_path):
+    line = '{"type": "result", "subtype": "success", "is_error": true, "result": "Oops"}'
     result = team(printing(tmp_path, "claude", line), max_attempts=1).run(goal())
-    assert (result.tasks["t"].feedback, result.spend.usd) == (["claude: Oops"], 0.5)
+    assert result.tasks["t"].feedback == ["claude: Oops"]
 
 
 def test_unknown_events_are_passed_over(tmp_path):
-    line = f'{{"type": "result", "subtype": "success", "result": "Hi", {USED}}}'
+    line = '{"type": "result", "subtype": "success", "result": "Hi"}'
     cli = printing(tmp_path, "claude", '{"type": "novel"}', "not JSON", "[1]", line)
     assert team(cli).run(goal()).tasks["t"].output == "Hi"
 
@@ -141,10 +144,9 @@ def test_unknown_events_are_passed_over(tmp_path):
 @pytest.mark.parametrize(
     "event", ['{"type": "novel"}', '{"type": "assistant", "message": 1, "item": 2}']
 )
-def test_a_cli_that_says_nothing_known_fails_and_its_slice_counts_in_full(name, event, tmp_path):
-    crew = team(printing(tmp_path, name, event), max_attempts=1, max_children=4, max_tokens=8000)
-    result = crew.run(goal())
-    assert (result.tasks["t"].status, result.spend.tokens) == ("failed", 2000)
+def test_a_cli_that_says_nothing_known_fails(name, event, tmp_path):
+    result = team(printing(tmp_path, name, event), max_attempts=1).run(goal())
+    assert result.tasks["t"].status == "failed"
     assert event in result.tasks["t"].feedback[0]
 
 

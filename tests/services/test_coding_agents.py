@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from handrail import InputError, Limits, Role, Team
+from handrail.calls.routes import Route
 from handrail.spec import load_spec
 from tests.kit import goal, write
 from tests.pages import ROOT, blocks
@@ -53,7 +54,7 @@ def test_it_edits_its_clone_under_a_hard_cap_and_is_resumed_without_paying_again
     def model(request):
         text = json.dumps(request)
         # As real models do, it names each file by its full path, which changes with the clone.
-        clone = re.findall(r"/[\w/-]*/work/repo 0", text)[-1]
+        clone = re.findall(r"(?<!\(was )(?<![\w/-])/[\w/.-]*/work/repo 0", text)[-1]
         step = next((n for n in range(STEPS) if f"/made{n}'" not in text), None)
         command = f"touch '{clone}/made{step}'"
         said = "Finished." if step is None else runs(program_of(role), command)
@@ -85,6 +86,7 @@ def test_it_edits_its_clone_under_a_hard_cap_and_is_resumed_without_paying_again
         ("codex", {}, "Use `cli: codex`"),
         ("claude", {"env": {"ANTHROPIC_BASE_URL": "http://127.0.0.1"}}, "Use `cli: claude`"),
         ("gemini", {"security": {"auth": {"selectedType": "oauth-personal"}}}, "gemini-api-key"),
+        ("opencode", {}, "--model openai/"),
         ("gemini", {}, "does not start with the gateway's address"),
     ],
 )
@@ -93,3 +95,9 @@ def test_a_command_that_would_not_use_the_gateway_is_refused(program, settings, 
     write(Path.home(), dict.fromkeys(files, json.dumps(settings)))
     with pytest.raises(InputError, match=advice):
         Team([Role(id="coder", agent=[program, "{prompt}"])], Limits(max_usd=1)).run(goal())
+
+
+def test_opencodes_path_for_anthropic_gets_its_version():
+    route = Route("https://api.anthropic.com", {}, takes_limit=True, is_prepaid=False)
+    urls = {route.url_of(path) for path in ("/messages", "/v1/messages")}
+    assert urls == {"https://api.anthropic.com/v1/messages"}

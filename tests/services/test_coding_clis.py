@@ -284,6 +284,30 @@ def test_a_second_attempt_continues_its_session_if_that_is_there(
     assert ('"role": "assistant"' in second) == is_session_kept
 
 
+def test_a_reply_that_our_limit_cut_off_is_asked_for_again(cli, provider):
+    provider.script = [cli.writes("made", "x"), Reply("A whole reply.", written=30_000, pieces=3)]
+    roles = [cli.role(), Role(id="idle", agent=lambda turn: until(lambda: provider.requests[2:]))]
+    tasks = [Task(id=f"idle{n}", role="idle") for n in range(7)]
+    crew = Team(roles, Limits(max_tokens=120_000, max_children=8, max_attempts=1))
+    result = crew.run(goal(*tasks, Task(id="t", role="coder", writes="made")))
+    assert (result.tasks["t"].output, len(provider.requests)) == ("A whole reply.", 3)
+    assert result.spend.tokens == provider.billed
+
+
+def test_it_makes_no_more_than_max_model_calls(cli, provider):
+    provider.script = [cli.writes("made", "x")]
+    crew = Team([cli.role(max_model_calls=3)], Limits(max_attempts=1))
+    result = crew.run(goal(Task(id="t", writes="made")))
+    assert len(provider.requests) == 3 and "max_model_calls" in result.tasks["t"].feedback[0]
+
+
+def test_its_default_model_works_under_a_dollar_cap(cli, provider):
+    role = Role(id="coder", agent=cli.name, base_url=cli.base_url)
+    result = Team([role], Limits(max_usd=2)).run(goal())
+    assert (result.tasks["t"].output, result.spend.tokens) == ("Hi", A_CALL)
+    assert result.spend.usd > 0
+
+
 def test_provider_trouble_uses_no_attempt(cli, provider, pauses):
     provider.script = [Error(429), Error(500), "Hi"]
     result = Team([cli.role()], Limits(max_attempts=1)).run(goal())

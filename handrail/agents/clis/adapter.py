@@ -65,8 +65,9 @@ class CliAdapter(ABC):
     key_variables: ClassVar[tuple[str, ...]]
     """The variables that the CLI takes a credential from."""
 
-    def __init__(self, role: Role, cli: CodingCli, program: str) -> None:
-        self._role, self._cli, self._program = role, cli, program
+    def __init__(self, role: Role, cli: CodingCli, program: str, folder: Path) -> None:
+        """`folder` is the team's, from which a relative path in `cli.args` starts."""
+        self._role, self._cli, self._program, self._folder = role, cli, program, folder
 
     @abstractmethod
     def route(self) -> Route | Escape:

@@ -44,7 +44,7 @@ def adapter_for(role: Role, cli: CodingCli, folder: Path) -> CliAdapter:
     name = cli.program or cli.name
     if not (found := find_program(name, folder)):
         raise InputError(f"role {role.id!r}: the coding CLI {name!r} was not found")
-    return _ADAPTERS[cli.name](role, cli, found)
+    return _ADAPTERS[cli.name](role, cli, found, folder)
 
 
 class CliAgent:

@@ -38,7 +38,7 @@ class Claude(CliAdapter):
     key_variables = (*_KEYS, _LOGIN_TOKEN)
 
     def route(self) -> Route | Escape:
-        settings = user_settings(self._cli.args)
+        settings = user_settings(self._cli.args, self._folder)
         if escape := find_escape(settings, self._cli.args):
             return escape
         variables = {**os.environ, **table(settings, "env")}
@@ -73,10 +73,10 @@ class Claude(CliAdapter):
             variables["CLAUDE_CODE_MAX_OUTPUT_TOKENS"] = str(limit)
         # Only the last `--settings` counts, so the user's are merged with ours.
         given, args = routes.take_option(self._cli.args, "--settings")
-        settings = _given_settings(given)
+        settings = _given_settings(given, self._folder)
         if launch.connection:
-            settings = deep_merge(settings, self._gateway_settings(launch.connection))
-            variables |= {name: value or None for name, value in settings["env"].items()}
+            settings = deep_merge(settings, ours := self._gateway_settings(launch.connection))
+            variables |= {name: value or None for name, value in ours["env"].items()}
         if launch.may_edit:
             argv += ["--permission-mode", "acceptEdits"]
             settings = _allowing(launch.check, settings) if launch.check else settings
@@ -127,11 +127,11 @@ class Claude(CliAdapter):
                 report.reply = event.get("structured_output" if launch.schema else "result")
 
 
-def user_settings(args: Sequence[str]) -> Json:
+def user_settings(args: Sequence[str], folder: Path) -> Json:
     """Return the settings in the user's home, with those of `--settings` in `args`."""
     own = routes.home_of("CLAUDE_CONFIG_DIR", "~/.claude") / "settings.json"
     given, _ = routes.take_option(args, "--settings")
-    return deep_merge(read_settings(own, json.loads), _given_settings(given))
+    return deep_merge(read_settings(own, json.loads), _given_settings(given, folder))
 
 
 def find_escape(settings: Json, args: Sequence[str]) -> Escape | None:
@@ -153,13 +153,15 @@ def find_escape(settings: Json, args: Sequence[str]) -> Escape | None:
     return None
 
 
-def _given_settings(given: str | None) -> Json:
+def _given_settings(given: str | None, folder: Path) -> Json:
     """Read the value of `--settings`, which is JSON or the path of a file."""
     if given is None:
         return {}
     try:
         is_json = given.lstrip().startswith("{")
-        return dict(json.loads(given if is_json else Path(given).expanduser().read_bytes()))
+        return dict(
+            json.loads(given if is_json else (folder / Path(given).expanduser()).read_bytes())
+        )
     except (OSError, ValueError, TypeError) as error:
         raise InputError(
             f"Claude Code's --settings cannot be read: {error}. Give a JSON object, or its path"

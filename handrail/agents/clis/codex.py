@@ -49,6 +49,16 @@ class Codex(CliAdapter):
     def _provider_id(self) -> str:
         return "openai" if self._role.base_url else self._config.get("model_provider", "openai")
 
+    @property
+    def _provider(self) -> Json:
+        return table(table(self._config, "model_providers"), self._provider_id)
+
+    @property
+    def _keys_in_headers(self) -> list[str]:
+        """The variables whose key the provider takes in a header of its own, as Azure does."""
+        names = table(self._provider, "env_http_headers").values()
+        return [name for name in names if name.endswith("_KEY") and os.environ.get(name)]
+
     def route(self) -> Route | Escape:
         for found in filter(None, map(_ESCAPING_ARGUMENT.search, self._cli.args)):
             cause = f"{found[0]} in its arguments sends Codex's calls past the gateway"
@@ -59,11 +69,11 @@ class Codex(CliAdapter):
             return Escape(cause, "Ask your administrator to remove it")
         if self._provider_id == "openai":
             return self._openai_route(self._role.base_url or self._config.get("openai_base_url"))
-        provider = table(table(self._config, "model_providers"), self._provider_id)
+        provider = self._provider
         if "aws" in provider or not (url := provider.get("base_url")):
             cause = f"Codex's provider {self._provider_id!r} cannot be sent through the gateway"
             return Escape(cause, "Give an address as the role's base_url")
-        if name := provider.get("env_key"):
+        if name := provider.get("env_key") or next(iter(self._keys_in_headers), None):
             own = Route(f"the key in {name}", url, name, os.environ.get(name))
         elif provider.get("requires_openai_auth"):
             return self._openai_route(url)
@@ -123,7 +133,8 @@ class Codex(CliAdapter):
         # Under the name "OpenAI" or "Azure", Codex compacts at an endpoint that is not metered.
         provider: Json = {"name": "handrail", "base_url": connection.address}
         provider |= {"supports_websockets": False, "requires_openai_auth": route.is_login}
-        provider |= {"env_key": route.variable} if route.variable else {}
+        if route.variable and route.variable not in self._keys_in_headers:
+            provider["env_key"] = route.variable
         if (name := self._provider_id) == "openai":  # a built-in provider cannot be changed
             name, provider["env_http_headers"] = "handrail", _ACCOUNT_HEADERS
         return {

@@ -7,7 +7,7 @@ from functools import reduce
 from pathlib import Path
 
 from handrail.agents.clis import claude
-from handrail.agents.clis.routes import Escape, home_of, read_settings, table
+from handrail.agents.clis.routes import Escape, home_of, read_settings, table, take_option
 from handrail.errors import InputError
 from handrail.models import Limits, Role
 from handrail.reducers.merging import deep_merge
@@ -27,12 +27,14 @@ def refuse_if_unmetered(role: Role, limits: Limits, folder: Path) -> None:
             escape = _claude_escape(args, folder)
         case "gemini":
             escape = _gemini_escape(role, folder)
+        case "opencode":
+            escape = _opencode_escape(args)
     if escape:
         escape.refuse_under_cap(role, limits)
 
 
 def _claude_escape(args: list[str], folder: Path) -> Escape | None:
-    settings = claude.user_settings(args)
+    settings = claude.user_settings(args, folder)
     for name in ("settings.json", "settings.local.json"):
         settings = deep_merge(settings, read_settings(folder / ".claude" / name, json.loads))
     if table(settings, "env").get("ANTHROPIC_BASE_URL"):
@@ -56,6 +58,14 @@ def _gemini_escape(role: Role, folder: Path) -> Escape | None:
         return None
     cause = "Gemini CLI uses the gateway only with the key in GEMINI_API_KEY"
     return Escape(cause, f"{_SELECT_KEY}, and set that variable")
+
+
+def _opencode_escape(args: list[str]) -> Escape | None:
+    model, _ = take_option(args, "-m", "--model")
+    if (model or "").startswith(("openai/", "anthropic/")):
+        return None
+    cause = "opencode uses the gateway only for OpenAI and Anthropic"
+    return Escape(cause, "Add `--model openai/NAME` or `--model anthropic/NAME`")
 
 
 def _json_with_comments(text: str) -> object:

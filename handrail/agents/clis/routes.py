@@ -117,6 +117,8 @@ def take_option(args: Sequence[str], *names: str) -> tuple[str | None, list[str]
         name, equals, attached = word.partition("=")
         if name in names:
             value = attached if equals else next(words, None)
+        elif word[:2] in names:  # as in `-pwork`
+            value = word[2:]
         else:
             others.append(word)
     return value, others
