@@ -24,8 +24,7 @@ def agent_for(role: Role, limits: Limits, folder: Path) -> Agent:
     """Build a role's agent. Raise `InputError` if it cannot work, as with a missing command."""
     if role.agent is ...:
         raise InputError(f"role {role.id!r} has no agent; give it one with `agent=`")
-    unbound = role.agent.bound if isinstance(role.agent, RunnableBinding) else role.agent
-    if isinstance(unbound, str | BaseChatModel):
+    if is_chat_model(role):
         # Imported here because langchain is slow to import.
         from handrail.agents.chat import DEFAULT_MODEL_CALLS, ChatAgent
 
@@ -49,6 +48,11 @@ def agent_for(role: Role, limits: Limits, folder: Path) -> Agent:
         f"role {role.id!r}: an agent is a function of a Turn, a chat model or its name, a graph, "
         f"a coding CLI or a command, not a value of type {type(role.agent).__name__}"
     )
+
+
+def is_chat_model(role: Role) -> bool:
+    unbound = role.agent.bound if isinstance(role.agent, RunnableBinding) else role.agent
+    return isinstance(unbound, str | BaseChatModel)
 
 
 def _require_one_argument(role: Role) -> None:

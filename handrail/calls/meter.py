@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from functools import cached_property, partial
 from itertools import count
@@ -123,7 +123,8 @@ class Meter:
         """What the calls cost, including those that were answered from the journal."""
         self.has_reusable_calls = self.has_returned = False
         self._numbers, self._bases = count(1), Bases(run.first_calls)
-        self._changed = threading.Condition()
+        self._changed, self._recording = threading.Condition(), threading.Lock()
+        self._has_recorded = False
         self._sending = self._waiting = 0
         self._unmeasured: set[str] = set()
         self.account.on_close.append(partial(run.history.forget, payer.lease_id))
@@ -147,7 +148,9 @@ class Meter:
     @cached_property
     def for_late_calls(self) -> "Meter":
         """The meter for a thread that outlives its turn, which still spends the run's budget."""
-        return Meter(self.run, self.payer, replace(self.facts, notify=lambda text: None))
+        late = Meter(self.run, self.payer, self.facts)
+        late._has_recorded = True
+        return late
 
     def require_live(self) -> None:
         if self.ended.done():
@@ -247,8 +250,10 @@ class Meter:
         """Store a call. The turn that a team is nested in has that team's calls too."""
         self.has_reusable_calls |= call.is_reusable
         # A run whose store fails stops at its next charge. One that has ended needs no record.
-        with suppress(StorageError):
-            self.run.log.add(call, self._bases, self.run.secrets.redact)
+        with suppress(StorageError), self._recording:
+            marked = call.model_copy(update={"is_first": not self._has_recorded})
+            self.run.log.add(marked, self._bases, self.run.secrets.redact)
+            self._has_recorded = True
         if call.kind != "memory" and (outer := self.run.outer):
             outer.record(outer.new_record(call.kind, **_own_fields(call)))
 

@@ -16,7 +16,7 @@ from handrail.engine.history import StepRef, state_at, step_number
 from handrail.engine.resume import store_answers
 from handrail.engine.stepping import Distance, Stepper, take_over
 from handrail.errors import InputError, RunBusy, RunStopped
-from handrail.graph.replay import replay_recording
+from handrail.graph.replay import replay_recording, rerun_recording
 from handrail.live_output import Screen
 from handrail.models import Goal, Limits, Role
 from handrail.nodes.intake import unopened
@@ -238,6 +238,11 @@ class Run:
     def replay(self) -> Result:
         """Do the same as `Team.replay`, with this run's own roles and limits, as a fork needs."""
         return replay_recording(self._recording(), self._driver.roster)
+
+    def rerun(self, *, ignore: Sequence[str] = ()) -> Result:
+        """Do the same as `Team.rerun`, with this run's own roles and limits, as a fork needs."""
+        driver, recording = self._driver, self._recording(with_calls=True)
+        return rerun_recording(recording, driver.roster, driver.location, None, ignore)
 
     def __repr__(self) -> str:
         return f"<Run {self.run_id}>"

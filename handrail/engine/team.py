@@ -13,7 +13,7 @@ from handrail.engine.resume import ResumeOptions, Retry, require_no_secret, stor
 from handrail.engine.run import Run
 from handrail.errors import InputError
 from handrail.graph import wire
-from handrail.graph.replay import replay_recording
+from handrail.graph.replay import replay_recording, rerun_recording
 from handrail.graph.wiring import TeamGraph
 from handrail.models import Goal, Json, Limits, Orchestration, Question, Role, Workspace
 from handrail.models.base import too_large
@@ -265,12 +265,33 @@ class Team:
             Divergence: If a decision differs, or if an agent would have been asked something else.
                 The roles' instructions, models and versions are compared too.
         """
-        with self._place(db).open(read_only=True) as store:
-            if names_a_file(run_id, [run.run_id for run in store.runs()]):
-                recording = self.recording(run_id)
-            else:
-                recording = recording_of(store, os.fspath(run_id))
-        return replay_recording(recording, self.roster, goal)
+        return replay_recording(self._recording_of(run_id, db), self.roster, goal)
+
+    def rerun(
+        self,
+        run_id: str | os.PathLike[str],
+        db: Database | None = None,
+        *,
+        goal: Goal | None = None,
+        ignore: Sequence[str] = (),
+    ) -> Result:
+        """Do the same as `replay`, and run your agents' own code too. It needs no key or network.
+
+        Model calls and LangChain tool calls are answered from the recording, in any order. Ids,
+        times and local paths may differ from the recorded ones.
+
+        Args:
+            run_id: The id of a stored run, or the path of a file that `Run.save` wrote.
+            db: The database of a stored run.
+            goal: A goal to compare with the recorded one, so that a changed task is noticed.
+            ignore: More that may differ, as regular expressions. Each is for text in a request or
+                a return, and for the name of a field, such as `seed` or `metadata.trace`.
+
+        Raises:
+            Divergence: At the first request, return or edit that differs from the recorded one.
+        """
+        recording = self._recording_of(run_id, db, with_calls=True)
+        return rerun_recording(recording, self.roster, self._location, goal, ignore)
 
     def graph(self, db: Database | None = None) -> TeamGraph:
         """Return the team as an uncompiled LangGraph graph, to use alone or inside your own.
@@ -286,6 +307,14 @@ class Team:
 
     def _repr_html_(self) -> str:
         return draw("team", roster=self.roster, location=self._location)
+
+    def _recording_of(
+        self, run_id: str | os.PathLike[str], db: Database | None, *, with_calls: bool = False
+    ) -> Recording:
+        with self._place(db).open(read_only=True) as store:
+            if names_a_file(run_id, [run.run_id for run in store.runs()]):
+                return self.recording(run_id)
+            return recording_of(store, os.fspath(run_id), with_calls=with_calls)
 
     def _driver(self, run_id: str, db: Database | None, executor: str | None) -> RunDriver:
         place, endpoint = self._place(db), _endpoint(executor, db)

@@ -1,7 +1,7 @@
-"""Run a graph again on its recorded events. No agent, check or git command is called."""
+"""Run a graph again on its recorded events. Only a rerun calls the agents, and no check runs."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -19,7 +19,9 @@ from handrail.models import Goal, Json
 from handrail.nodes import Executor
 from handrail.reducers.channels import WritesChannel
 from handrail.reducers.persistent import append_to_log, merge_into_layers
+from handrail.runtime.context import Location
 from handrail.runtime.playback import Playback
+from handrail.runtime.rerun import Rerun
 from handrail.state import Roster, StateView, TeamState
 from handrail.state.view import Recording
 from handrail.views.snapshot import Result
@@ -63,6 +65,18 @@ def replay(wiring: Wiring, saver: BaseCheckpointSaver[Any], thread_id: str) -> R
 def replay_recording(recording: Recording, roster: Roster, goal: Goal | None = None) -> Result:
     """Replay through a team's graph. Its roles and the `goal` must match the recorded ones."""
     return replay_to_end(Playback(recording, roster, goal), partial(wire_for_long_runs, roster))
+
+
+def rerun_recording(
+    recording: Recording,
+    roster: Roster,
+    location: Location,
+    goal: Goal | None,
+    ignore: Sequence[str],
+) -> Result:
+    """Do the same as `replay_recording`, and run the agents again on their recorded calls."""
+    with Rerun(recording, roster, location, goal, ignore) as rerun:
+        return replay_to_end(rerun, partial(wire_for_long_runs, roster))
 
 
 def replayed_states(

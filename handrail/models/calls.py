@@ -32,6 +32,8 @@ class CallRecord(Record):
     seconds: float = 0.0
     cut_at: int | None = None
     """The output limit, if handrail's limit cut the reply off, so that the agent did not get it."""
+    is_first: bool = False
+    """Whether it is the first record since its turn started, or started again."""
     runs_again: bool = False
     """Whether a rerun runs the tool or the model itself, as when it only makes other calls."""
     is_reusable: bool = False

@@ -58,6 +58,7 @@ from handrail.workspace.workspace import GitWorkspace, keep_unsaved
 
 F = TypeVar("F", Receipt, Landing, Audit)
 
+OUT_OF_TIME = "turn_seconds: it took over"
 OUTER_BUDGET = Halt(
     reason=RunReason.OUTER_BUDGET, detail="the run that this one is nested in has no budget left"
 )
@@ -157,21 +158,27 @@ def _take_turn(job: Job) -> Receipt:
     workspace, view, lease = job.context.workspace, job.view, job.lease
     if workspace is None:
         return job.record(call_agent(job, job.context.folder).receipt)
-    so_far = view.change(lease.task_id)
-    base = so_far.base if so_far and lease.stage == Stage.REVIEW else view.head
-    assert base is not None
+    base, so_far = start_of(job)
     with workspace.for_agents.at(base, so_far) as clone:
         if lease.stage == Stage.WORK:
             clone.begin_turn(lease.id, lease.role, base, view.task(lease.task_id).writes)
         attempt = call_agent(job, clone.path)
         receipt, clone.is_abandoned = attempt.receipt, attempt.is_abandoned
         if lease.stage == Stage.WORK and attempt.keeps_edits:
-            receipt = _with_edits(job, workspace, clone, base, receipt)
+            receipt = with_edits(job, workspace, clone, base, receipt)
         receipt = job.record(receipt)
         if clone.is_abandoned or not receipt.change or receipt.change.forbidden:
             keep_unsaved(clone, workspace.repository)
         clone.end_turn()
     return receipt
+
+
+def start_of(job: Job) -> tuple[str, Change | None]:
+    """Return the commit that a turn in a workspace starts from, and the task's edits so far."""
+    so_far = job.view.change(job.lease.task_id)
+    base = so_far.base if so_far and job.lease.stage == Stage.REVIEW else job.view.head
+    assert base is not None
+    return base, so_far
 
 
 def call_agent(job: Job, workdir: Path) -> Attempt:
@@ -185,7 +192,7 @@ def call_agent(job: Job, workdir: Path) -> Attempt:
         except OutOfTime as timeout:
             if timeout.work:
                 timeout.work.add_done_callback(partial(_note_late, job))
-            reason = f"turn_seconds: it took over {job.view.limits.turn_seconds:g} s"
+            reason = f"{OUT_OF_TIME} {job.view.limits.turn_seconds:g} s"
             # Its edits were paid for, so the next turn starts from them.
             return Attempt(job.receipt(Failed(reason)), keeps_edits=True, is_abandoned=True)
 
@@ -210,7 +217,7 @@ def _keeps_edits(returned: Return | Starved) -> bool:
             assert_never(returned)
 
 
-def _with_edits(
+def with_edits(
     job: Job, workspace: GitWorkspace, clone: Clone, base: str, receipt: Receipt
 ) -> Receipt:
     """Add the clone's edits to the receipt. Fail the turn if they are unreadable or hold a key."""

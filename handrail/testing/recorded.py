@@ -1,6 +1,6 @@
 """Record a team's run on request, and replay it as a test from then on."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import pairwise
@@ -53,6 +53,13 @@ class Recorded:
         """Replay the whole recording, even if it was just made. Raise `Divergence` at a change."""
         try:
             return team.replay(self._recording_path(team, goal), goal=goal)
+        except Divergence as error:
+            raise _with_advice(error) from None
+
+    def rerun(self, team: Team, goal: Goal, *, ignore: Sequence[str] = ()) -> Result:
+        """Do the same as `run`, and run your agents' own code too, as `Team.rerun` does."""
+        try:
+            return team.rerun(self._recording_path(team, goal), goal=goal, ignore=ignore)
         except Divergence as error:
             raise _with_advice(error) from None
 

@@ -59,6 +59,9 @@ class Repository:
     def tip(self) -> str | None:
         return self._commit(f"refs/heads/{self.branch}")
 
+    def has_commit(self, name: str) -> bool:
+        return bool(re.fullmatch(r"[0-9a-f]+", name) and self._commit(name))
+
     def files(self) -> list[str]:
         return self._git("ls-tree", "-rz", "--name-only", self.start).split("\0")[:-1]
 

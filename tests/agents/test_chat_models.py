@@ -103,11 +103,11 @@ def test_the_cap_holds_for_a_model_that_bills_every_byte_and_uses_all_it_may(bri
 
 
 def test_the_output_limit_is_the_lesser_of_the_roles_and_what_is_free():
-    model = ScriptedModel(lambda call: billed("work", 100, 400))
+    model = ScriptedModel(lambda call: billed("work", 250, 200))
     alone(model, Limits(max_tokens=1000), max_output_tokens=600).run(numbered(2))
     first, second = (call.max_tokens for call in model.calls)
     assert first == 600
-    assert 16 <= second < 500 - len(model.calls[1].text)
+    assert 200 <= second <= 1000 - 450 - 250
 
 
 def test_a_dollar_cap_limits_the_output_too():

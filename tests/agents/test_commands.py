@@ -180,9 +180,11 @@ def test_a_tool_is_not_run_with_no_file():
     assert result.spend.steps == 1 and not Path("ran").exists()
 
 
-@pytest.mark.parametrize("command", [["cat", "{path}"], sh("cat {writes}")])
+@pytest.mark.parametrize("command", [["cat", "{path}"], sh("cat {writes}"), sh("echo {prompt}")])
 def test_a_placeholder_that_would_stay_unfilled_is_refused(command):
-    with pytest.raises(InputError, match=r"would not be filled in.*\{writes\}, as an argument"):
+    with pytest.raises(
+        InputError, match=r"would not be filled in.*\{prompt\}, each as an argument"
+    ):
         team(command).run(goal())
 
 

@@ -34,13 +34,9 @@ def at_length(**settings):
 
 
 @pytest.mark.parametrize("kind", ["function", "graph", "agent"])
-def test_the_output_limit_that_comes_with_a_cap_cuts_nothing_unseen(kind):
-    limits = Limits(max_tokens=1_000_000, max_attempts=1)
-    cut = Team([at_length()[kind]], limits).run(goal())
-    assert cut.tasks["t"].status == "failed" and 4096 < cut.spend.tokens < 2 * 4096
-    assert "cut off at 4,096 tokens" in cut.tasks["t"].feedback[0]
-    whole = Team([at_length(max_output_tokens=6000)[kind]], limits).run(goal())
-    assert whole.tasks["t"].output == "word " * 4000
+def test_a_cap_that_is_far_off_cuts_no_long_reply(kind):
+    result = Team([at_length()[kind]], Limits(max_tokens=1_000_000, max_attempts=1)).run(goal())
+    assert result.tasks["t"].output == "word " * 4000 and 5000 < result.spend.tokens < 5100
 
 
 def test_a_limit_that_the_user_chose_is_theirs_to_handle():
@@ -48,16 +44,19 @@ def test_a_limit_that_the_user_chose_is_theirs_to_handle():
     assert result.tasks["t"].output == "word " * 4
 
 
-def test_a_reply_that_is_cut_off_inside_a_chat_models_tool_fails_the_turn():
+def test_a_reply_that_the_budget_cuts_off_inside_a_tool_never_reaches_the_model():
     def look_up() -> str:
         """Look it up."""
-        return ScriptedModel(["word " * 4000]).invoke("Tell").text
+        return ScriptedModel(lambda call: "word " * 4000).invoke("Tell").text
 
     model = ScriptedModel([tool_call("look_up"), "Found."])
     crew = Team(
-        [Role(id="a", agent=model, tools=[look_up])], Limits(max_tokens=10**6, max_attempts=1)
+        [Role(id="a", agent=model, tools=[look_up])], Limits(max_tokens=3000, max_attempts=1)
     )
-    assert "cut off at 4,096 tokens" in crew.run(goal()).tasks["t"].feedback[0]
+    stopped = crew.run(goal())
+    assert (stopped.reason, len(model.calls)) == ("max_tokens", 1)
+    assert crew.resume(stopped.run_id, limits=Limits(max_tokens=50_000)).status == "done"
+    assert [call.messages[-1].text for call in model.calls[1:]] == ["word " * 4000]
 
 
 def test_a_graph_that_never_learnt_its_task_has_not_done_it():

@@ -179,13 +179,13 @@ def test_a_store_that_fails_stops_the_run_and_the_turn_can_still_close(store):
     assert account.is_closed
 
 
-def test_a_nested_budget_shares_its_parents_lock_and_the_largest_charge_is_by_dollars(store):
+def test_a_nested_budget_shares_its_parents_lock_and_its_charges(store):
     outer = budget_of(store)
     inner = budget_of(store, account_of(outer))
     for tokens, usd in [(10, 2), (50, 1)]:
         spend(account_of(inner), tokens, usd)
     assert inner.changed is outer.changed
-    assert outer.largest_charge["writer"] == Usage(tokens=10, usd=2)
+    assert outer.spent == inner.spent == Usage(tokens=60, usd=3)
 
 
 def test_a_reservation_is_settled_once_inside_its_with(store):

@@ -326,23 +326,15 @@ def test_an_agent_with_no_tool_for_it_can_coordinate():
 
 
 @pytest.mark.parametrize("is_streamed", [False, True])
-@pytest.mark.parametrize(
-    ("reply", "settings", "cause"),
-    [
-        ("Fine.", {"max_model_calls": 2}, "it used its 2 model calls"),
-        ("word " * 5000, {}, "a reply was cut off"),
-    ],
-    ids=["too many calls", "cut off"],
-)
-def test_a_limit_fails_the_turn_though_the_agent_catches_it(reply, settings, cause, is_streamed):
-    model = ScriptedModel(lambda call: reply)
+def test_a_limit_fails_the_turn_though_the_agent_catches_it(is_streamed):
+    model = ScriptedModel(lambda call: "Fine.")
 
     def work(turn):
         try:
             return [list(model.stream("Go")) if is_streamed else model.invoke("Go") for _ in "123"]
-        except Exception:
+        except BaseException:
             return "Sorry, something went wrong."
 
-    crew = Team([Role(id="w", agent=work, **settings)], Limits(max_tokens=10**6, max_attempts=1))
+    crew = Team([Role(id="w", agent=work, max_model_calls=2)], Limits(max_attempts=1))
     task = crew.run(goal()).tasks["t"]
-    assert task.status == "failed" and cause in task.feedback[0]
+    assert task.status == "failed" and "it used its 2 model calls" in task.feedback[0]

@@ -1,0 +1,91 @@
+"""P9 for model calls: a turn that runs again gets its recorded replies back, free."""
+
+import itertools
+import uuid
+
+import openai
+import pytest
+
+from handrail import Limits, Task
+from tests.kit import goal, team
+from tests.provider import READ, WRITTEN, Tool
+
+pytestmark = pytest.mark.conformance
+
+A_CALL = READ + WRITTEN
+
+
+@pytest.fixture
+def chat(provider, monkeypatch):
+    monkeypatch.setenv("OPENAI_BASE_URL", f"{provider.url}/v1")
+    provider.script = lambda request: f"Reply {len(provider.requests)}"
+
+    def converse(texts):
+        messages = []
+        for text in texts:
+            messages.append({"role": "user", "content": text})
+            reply = openai.OpenAI().chat.completions.create(model="gpt-4o", messages=messages)
+            messages.append({"role": "assistant", "content": reply.choices[0].message.content})
+        return [message["content"] for message in messages[1::2]]
+
+    return converse
+
+
+def resumed(crew, *caps, aim=None):
+    result = crew.run(aim or goal(), run_id="run")
+    for cap in caps:
+        assert result.reason == "max_tokens"
+        result = crew.resume("run", limits=Limits(max_tokens=cap))
+    return result
+
+
+def test_a_turn_of_ten_calls_that_meets_the_cap_twice_makes_ten_in_all(chat, provider):
+    crew = team(lambda turn: chat(map(str, range(10))), max_tokens=4000, max_attempts=1)
+    result = resumed(crew, 7500, 11_500)
+    assert result.tasks["t"].output == [f"Reply {number}" for number in range(1, 11)]
+    assert result.spend.tokens == provider.billed == 10 * A_CALL
+
+
+def test_a_timing_in_a_tools_output_does_not_break_the_conversation(chat, provider):
+    seconds = itertools.count()
+
+    def work(turn):
+        return chat([f"Turn {turn.id}", *(f"3 passed in 0.{next(seconds)}s" for _ in range(4))])
+
+    assert resumed(team(work, max_tokens=4000), 20_000).spend.tokens == 5 * A_CALL
+
+
+@pytest.mark.parametrize(
+    "texts",
+    [
+        lambda hour: [f"What happened at 2026-01-01 {hour}:00?", "Why?", "And?"],
+        lambda hour: ["Make an order.", f"Its id is {uuid.uuid4()}", "And?"],
+    ],
+    ids=["a time in the question", "an id in the conversation"],
+)
+def test_a_reply_is_never_reused_for_another_question(texts, chat):
+    hours = itertools.count(10)
+    result = resumed(team(lambda turn: chat(texts(next(hours))), max_tokens=2500), 20_000)
+    assert "Reply 2" not in result.tasks["t"].output
+
+
+def test_a_new_attempt_asks_again(chat, provider):
+    crew = team(lambda turn: chat(["The same question"]) and 1 / 0, max_attempts=2, min_novelty=0)
+    assert crew.run(goal()).spend.tokens == provider.billed == 2 * A_CALL
+
+
+def test_a_model_that_edits_files_makes_its_edits_again_for_nothing(chat, provider, repo):
+    edits = [
+        Tool("edit_file", {"path": "n", "old": f"<{n}>", "new": f"<{n + 1}>"}) for n in range(5)
+    ]
+    provider.script = [*edits, "Counted."]
+    project = repo({"n": "<0>"})
+    crew = team("openai:gpt-4o", workspace=project.workspace(), max_tokens=5000)
+    result = resumed(crew, 20_000, aim=goal(Task(id="t", writes="n")))
+    assert (project.read(result, "n"), result.spend.tokens) == ("<5>", 6 * A_CALL)
+
+
+def test_a_nested_teams_calls_are_paid_once_too(chat, provider):
+    inner = team(lambda turn: chat("abcd"))
+    crew = team(lambda turn: inner.run(goal()).tasks["t"].output, max_tokens=3000)
+    assert resumed(crew, 20_000).spend.tokens == provider.billed == 4 * A_CALL
