@@ -58,7 +58,7 @@ def warm_turn(files: int, rounds: int) -> dict[str, list[float]]:
         taken.get(job.lease.stage, []).append(seconds)
         return finished
 
-    with _repository(names) as repo, mock.patch.object(jobs, "_do", do_and_time):
+    with new_repository(names) as repo, mock.patch.object(jobs, "_do", do_and_time):
 
         def work(turn: Turn) -> None:
             began = time.perf_counter()
@@ -95,7 +95,7 @@ def _run_the_command() -> float:
     names = [f"task-{number}" for number in range(TASKS)]
     # A turn's id is RUN/TASK/NUMBER, and each task's file has the task's name.
     work = 'sleep 0.5; task=${HANDRAIL_TURN_ID#*/}; echo fixed > "${task%/*}"'
-    with _repository(names) as repo:
+    with new_repository(names) as repo:
         spec = {
             "goal_id": "eight",
             "limits": {"max_children": LANES},
@@ -122,7 +122,7 @@ def _name_of(number: int) -> str:
 
 
 @contextmanager
-def _repository(names: list[str]) -> Iterator[Path]:
+def new_repository(names: list[str]) -> Iterator[Path]:
     """Packed, as a cloned one is. While it exists, git reads none of the user's settings."""
     unset = {"GIT_CONFIG_GLOBAL": os.devnull, "GIT_CONFIG_NOSYSTEM": "1"}
     with TemporaryDirectory() as folder, mock.patch.dict(os.environ, unset):
