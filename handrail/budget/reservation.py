@@ -57,15 +57,26 @@ class Reservation:
 
         On an event loop it never waits. Use `atake` there.
         """
-        # Never block an event loop: the turns that would refund may be running on it.
-        while not self._try(patient=not _on_event_loop()):
-            self._account.wait(self._want)
+        while not self.take_or_wait():
+            pass
         return self
 
     async def atake(self) -> Self:
-        while not self._try(patient=True):
-            await asyncio.wrap_future(spawn(lambda: self._account.wait(self._want)))
+        while not await self.atake_or_wait():
+            pass
         return self
+
+    def take_or_wait(self) -> bool:
+        """Reserve and return True, or wait until another try is worthwhile and return False."""
+        # Never block an event loop: the turns that would refund may be running on it.
+        if not (is_taken := self._try(patient=not _on_event_loop())):
+            self._account.wait(self._want)
+        return is_taken
+
+    async def atake_or_wait(self) -> bool:
+        if not (is_taken := self._try(patient=True)):
+            await asyncio.wrap_future(spawn(lambda: self._account.wait(self._want)))
+        return is_taken
 
     def close(
         self, usage: Usage | None = None, note: str = "", *, is_repeated: bool = True

@@ -75,6 +75,8 @@ class Call:
         """The limit that the user set, in the request or on the role."""
         self._cut_at = self._failures = 0
         self._most = LARGEST_WINDOW
+        self._counted: int | None = None
+        """The provider's count of the input, once it was asked. It is 0 if it could not say."""
         self._reservation: Reservation | None = None
         self._limit: int | None = None
         """The output limit that this try sends, if it is not the request's own."""
@@ -96,8 +98,8 @@ class Call:
 
     async def make(self) -> AsyncGenerator[Any, None]:
         while True:
-            if not self._is_prepaid:
-                await self._reserve()
+            if not (self._is_prepaid or await self._reserve()):
+                continue
             # The start is held back so that the call can be made again unseen. The end is held
             # back until the call is settled, and so that a reply that we cut off never gets one.
             held: list[Any] = []
@@ -141,7 +143,8 @@ class Call:
                 pause = partial(self._meter.account.pause, seconds)
                 await in_thread(pause) if self._is_async else pause()
 
-    async def _reserve(self) -> None:
+    async def _reserve(self) -> bool:
+        """Reserve, or wait and return False: the calls that ended may bound this one better."""
         meter, request = self._meter, self._request
         tokens, usd = meter.account.free()
         self._tariff = self._tariff_under(usd)
@@ -153,12 +156,17 @@ class Call:
             want = await self._want_under_cap(tokens, usd)
         reservation = Reservation(meter.account, want)
         with meter.waiting():
-            self._reservation = await reservation.atake() if self._is_async else reservation.take()
+            if not (
+                await reservation.atake_or_wait() if self._is_async else reservation.take_or_wait()
+            ):
+                return False
+        self._reservation = reservation
         request.release = partial(reservation.close, Usage(), "it was not sent to a provider")
         granted = reservation.granted.units
         is_ours = (tokens, usd) != (None, None) and granted < self._ceiling()
         limit = granted if is_ours else self._own_limit
         self._limit = limit if request.takes_limit and limit != self._terms.limit else None
+        return True
 
     async def _want_under_cap(self, tokens: int | None, usd: float | None) -> Want:
         """Ask for this call's share of what is free, but no less than a reply is likely to need."""
@@ -188,7 +196,9 @@ class Call:
         if room(2 * shares) < ceiling:
             tight = history.tight_bound(self._input, meter.payer.lease_id)
             self._bound = min(self._bound, tight or self._bound)
-        if room(1) < least and (counted := await self._request.count()):
+        if room(1) < least and self._counted is None:
+            self._counted = await self._request.count() or 0
+        if counted := self._counted:
             self._bound = min(self._bound, counted + counted // 50 + 16)  # it is an estimate
         return self._want(least, enough, max(min(room(shares), self._most), enough))
 

@@ -17,8 +17,8 @@ from pydantic import BaseModel
 
 from handrail import Goal, Limits, Role, Task, Team, current_turn
 from handrail.testing import ScriptedModel, tool_call
-from tests.kit import entries, goal, numbered, team
-from tests.provider import READ, WRITTEN, Error
+from tests.kit import entries, goal, numbered, team, until
+from tests.provider import READ, WRITTEN, Error, Reply
 
 pytestmark = pytest.mark.conformance
 
@@ -76,6 +76,22 @@ def test_what_a_provider_has_counted_is_not_bounded_by_its_bytes_again():
     result = team(create_agent(model, [read]), max_tokens=32_000).run(goal())
     assert result.status == "done"
     assert 32_000 - result.spend.tokens < len(model.calls[-1].text) / 4
+
+
+def test_a_call_that_has_waited_is_bounded_by_what_was_counted_meanwhile(provider):
+    model, accounts = ChatOpenAI(model="gpt-4o", base_url=f"{provider.url}/v1"), []
+
+    def work(turn):
+        accounts.append(turn.account)
+        return model.invoke("word " * 640).text
+
+    def reply(request):
+        until(lambda: len(provider.requests) > 1 or accounts[0].rivals == 3)
+        return Reply("Hi", read=800, written=200)
+
+    provider.script = reply
+    tasks = (Task(id=str(number)) for number in range(4))
+    assert team(work, max_children=4, max_tokens=5000).run(goal(*tasks)).status == "done"
 
 
 def test_outside_a_turn_and_under_no_cap_a_model_is_called_as_it_always_was():
