@@ -46,11 +46,12 @@ def test_a_turn_of_ten_calls_that_meets_the_cap_twice_makes_ten_in_all(chat, pro
     assert result.spend.tokens == provider.billed == 10 * A_CALL
 
 
-def test_a_timing_in_a_tools_output_does_not_break_the_conversation(chat, provider):
+@pytest.mark.parametrize("timing", ["3 passed in 0.{}s", "real\t0m0.{}s"])
+def test_a_timing_in_a_tools_output_does_not_break_the_conversation(timing, chat, provider):
     seconds = itertools.count()
 
     def work(turn):
-        return chat([f"Turn {turn.id}", *(f"3 passed in 0.{next(seconds)}s" for _ in range(4))])
+        return chat([f"Turn {turn.id}", *(timing.format(next(seconds)) for _ in range(4))])
 
     assert resumed(team(work, max_tokens=4000), 20_000).spend.tokens == 5 * A_CALL
 
