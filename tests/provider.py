@@ -5,6 +5,7 @@ shares no code with handrail, so that its bill is a check on handrail's.
 """
 
 import base64
+import gzip
 import itertools
 import json
 import socket
@@ -71,7 +72,9 @@ class Provider(ThreadingHTTPServer):
         self.script, self.billed = ["Hi"], 0
         self.requests, self.paths, self.headers = [], [], []
         self.max_output = None  # the highest output limit that it accepts
-        self.bills_silence = False
+        self.bills_silence = self.compresses = False
+        self.gates_passed = 0  # by streams
+        self.others = []  # the path and the body of each POST that is no model call
         self.count = None  # a function of the request, for the endpoints that count tokens
         self.ids, self.over = itertools.count(), threading.Event()
         self.connections, self._lock = set(), threading.Lock()
@@ -134,6 +137,7 @@ class _Handler(BaseHTTPRequestHandler):
         elif protocol := _by_ending(_PROTOCOLS, path):
             self._answer(protocol(json.loads(body), self.path, f"id_{next(self.server.ids)}"))
         else:
+            self.server.others.append((self.path, body))
             self.do_GET()
 
     def _read_body(self):
@@ -184,6 +188,7 @@ class _Handler(BaseHTTPRequestHandler):
         self._send_chunk(call.framed(itertools.takewhile(lambda e: e is not _PAUSE, events)))
         if reply.gate:
             reply.gate.wait(PATIENCE)
+            self.server.gates_passed += 1
         if reply.breaks == "drop":
             self.close_connection = True
         elif error := reply.breaks:
@@ -204,6 +209,8 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _send(self, status, body, headers=None):
         data = json.dumps(body).encode()
+        if self.server.compresses and "gzip" in self.headers.get("Accept-Encoding", ""):
+            data, headers = gzip.compress(data), {"Content-Encoding": "gzip", **(headers or {})}
         usual = {"Content-Type": "application/json", "Content-Length": len(data)}
         self._send_head(status, usual | (headers or {}))
         self.wfile.write(data)
