@@ -1,6 +1,7 @@
 """The context manager that `turn.reserve` returns."""
 
 import asyncio
+from collections.abc import Iterable
 from contextvars import ContextVar
 from typing import Self
 
@@ -9,8 +10,16 @@ from handrail.models import Usage
 from handrail.models.spend import dollars
 from handrail.threads import spawn
 
-is_reserved: ContextVar[bool] = ContextVar("handrail_is_reserved", default=False)
-"""True inside a reservation's `with`, where the meter must not charge a model call again."""
+enclosing_reservations: ContextVar[tuple["Reservation", ...]] = ContextVar(
+    "handrail_reservations", default=()
+)
+"""The reservations whose `with` this code began in. A thread or a process may outlive them."""
+
+
+def is_reserved(reservations: Iterable["Reservation"] | None = None) -> bool:
+    """Return whether a `with` is still open, so that a model call must not be charged again."""
+    given = enclosing_reservations.get() if reservations is None else reservations
+    return any(each.is_entered for each in given)
 
 
 class Reservation:
@@ -23,7 +32,7 @@ class Reservation:
     def __init__(self, account: Account, want: Want, usd_per_token: float | None = None) -> None:
         self._account, self._want, self._usd_per_token = account, want, usd_per_token
         self._hold: Hold | None = None
-        self._is_settled = self._was_reserved = False
+        self._is_settled = self.is_entered = False
 
     @property
     def granted(self) -> Hold:
@@ -88,7 +97,8 @@ class Reservation:
         return self.take()._entered()
 
     def __exit__(self, *_: object) -> None:
-        is_reserved.set(self._was_reserved)
+        self.is_entered = False
+        enclosing_reservations.set(tuple(r for r in enclosing_reservations.get() if r is not self))
         self.close()
 
     async def __aenter__(self) -> Self:
@@ -102,8 +112,8 @@ class Reservation:
         return self._hold is not None
 
     def _entered(self) -> Self:
-        self._was_reserved = is_reserved.get()
-        is_reserved.set(True)
+        self.is_entered = True
+        enclosing_reservations.set((*enclosing_reservations.get(), self))
         return self
 
 

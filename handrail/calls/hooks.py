@@ -35,7 +35,7 @@ class _HttpHook:
             return None
         if call := model_request(request):
             langchain.note_inner_call()
-            return call.through(self.meter, is_prepaid=is_reserved.get())
+            return call.through(self.meter, is_prepaid=is_reserved())
         if not _is_paid_for():
             note_if_unmeasured(self.meter, request)
         return None
@@ -46,4 +46,4 @@ class _HttpHook:
 
 
 def _is_paid_for() -> bool:
-    return is_reserved.get() or langchain.is_in_a_call()
+    return is_reserved() or langchain.is_in_a_call()

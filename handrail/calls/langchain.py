@@ -91,7 +91,7 @@ def _send(meter: Meter, request: Request) -> Any:
     if is_second_method or _is_on_the_wire(type(request.model)):
         return request.send(request.model, request.settings)
     note_inner_call()
-    is_async, is_prepaid = request.kind.startswith("a"), is_reserved.get()
+    is_async, is_prepaid = request.kind.startswith("a"), is_reserved()
     pieces = metered(meter, LangChainRequest(request), is_async=is_async, is_prepaid=is_prepaid)
     if request.kind.endswith("stream"):
         return pieces if is_async else iterate_now(pieces)

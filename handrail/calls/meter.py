@@ -14,7 +14,7 @@ from itertools import count
 from typing import Any, NoReturn
 
 from handrail import tracing
-from handrail.budget import Account, Budget, is_reserved
+from handrail.budget import Account, Budget, enclosing_reservations
 from handrail.calls.bounds import History
 from handrail.calls.errors import ProviderError
 from handrail.calls.matching import DURATIONS, TIMES, Comparison, RecordedCalls
@@ -140,7 +140,7 @@ class Meter:
     def in_use(self) -> Iterator["Meter"]:
         """Meter the processes that this thread starts, and then close the account."""
         try:
-            with setting(_current, self), setting(is_reserved, False):
+            with setting(_current, self), setting(enclosing_reservations, ()):
                 yield self
         finally:
             self.account.close()
@@ -336,11 +336,11 @@ def _own_fields(call: CallRecord) -> Json:
 def _child_thread_setup() -> Callable[[], None] | None:
     if not (meter := _current.get()):
         return None
-    was_reserved, listings = is_reserved.get(), _listings.get()
+    reservations, listings = enclosing_reservations.get(), _listings.get()
 
     def setup() -> None:
         _current.set(meter)
-        is_reserved.set(was_reserved)
+        enclosing_reservations.set(reservations)
         _listings.set(listings)
         _is_child_thread.set(True)
 

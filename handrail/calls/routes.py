@@ -8,7 +8,7 @@ from pathlib import PurePath
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
-from handrail.budget import is_reserved
+from handrail.budget import Reservation, enclosing_reservations, is_reserved
 
 TOKEN_PREFIX = "handrail-"
 
@@ -63,7 +63,12 @@ class Route:
     keys: Mapping[str, str]
     """The real keys, by the text that the process sends in their place."""
     takes_limit: bool
-    is_prepaid: bool
+    reservations: tuple[Reservation, ...]
+    """The agent's own reservations that the process was started in."""
+
+    @property
+    def is_prepaid(self) -> bool:
+        return is_reserved(self.reservations)
 
     def url_of(self, path: str) -> str:
         # Vercel's AI SDK, which opencode uses, expects "/v1" in any address but Anthropic's own.
@@ -86,7 +91,8 @@ class Routes:
     def address_of(self, url: str, keys: Mapping[str, str], takes_limit: bool = True) -> str:
         """Return the gateway's URL for this one. It keeps the path, which some clients look at."""
         parts = urlsplit(url.strip())
-        route = Route(f"{parts.scheme}://{parts.netloc}", keys, takes_limit, is_reserved.get())
+        origin = f"{parts.scheme}://{parts.netloc}"
+        route = Route(origin, keys, takes_limit, enclosing_reservations.get())
         with self._lock:
             self._url = self._url or self._open_gateway(self)
             if route not in self.routes:

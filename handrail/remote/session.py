@@ -96,7 +96,7 @@ class RemoteSession(Session):
         opened: Opened | None,
         is_new: bool,
     ) -> RunContext:
-        if current_meter() and not is_reserved.get():
+        if current_meter() and not is_reserved():
             raise InputError("a run inside a turn cannot have an executor: they share one budget")
         self._store.note_executor(self.run_id, self._endpoint.url)
         self._temporal = connect(self._endpoint)

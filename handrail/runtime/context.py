@@ -179,7 +179,7 @@ def metering_preflight(run: RunMeter, ticket: str = "") -> Iterator[None]:
 
 def _outer_meter() -> Meter | None:
     """Return the meter of the turn that this run is nested in, if there is one."""
-    if (meter := current_meter()) is None or is_reserved.get():
+    if (meter := current_meter()) is None or is_reserved():
         return None
     levels = meter.account.levels
     if len(levels) >= (max_depth := levels[-1].budget.limits.max_depth):

@@ -196,9 +196,9 @@ def test_a_reservation_is_settled_once_inside_its_with(store):
     with reservation:
         with Reservation(account, want(7)) as inner:
             inner.close(Usage(), "from the cache")
-        assert is_reserved.get()
+        assert is_reserved()
         reservation.settle(usd=0.5)
         with pytest.raises(RuntimeError, match="settle it once"):
             reservation.settle(1)
-    assert not is_reserved.get()
+    assert not is_reserved()
     assert bill(store) == [(0, "settled", "from the cache"), (10, "settled", "")]

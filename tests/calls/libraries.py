@@ -169,6 +169,7 @@ def langchain_google(how, url):
 
 def plain_way(send, how):
     """A way for a `send` that takes a request, and returns the reply's lines."""
+
     def create(prompt, stream):
         lines = send(request_for(CHAT, prompt, stream=stream))
         return events(lines) if stream else json.loads(b"".join(lines))
