@@ -117,6 +117,7 @@ _BY_CLASS = (
     ({"ConnectionError", "ModelConnectionError", "APIConnectionError"}, _LOST),
     ({"TransportError", "ClientConnectionError", "HTTPClientError"}, _LOST),
     ({"ChunkedEncodingError", "ClientPayloadError", "DecodingError", "ProtocolError"}, _LOST),
+    ({"IncompleteRead"}, _LOST),
     ({"ResponseError"}, _UNKNOWN),  # Ollama's, in mid-stream
 )
 
@@ -231,7 +232,9 @@ def _chain(error: BaseException | None, *, with_context: bool = False) -> Iterat
     while error is not None and id(error) not in seen:
         seen.add(id(error))
         yield error
-        error = error.__cause__ or (error.__context__ if with_context else None)
+        reason = getattr(error, "reason", None)  # where urllib keeps the cause
+        cause = error.__cause__ or (reason if isinstance(reason, BaseException) else None)
+        error = cause or (error.__context__ if with_context else None)
 
 
 def _class_names(errors: list[BaseException]) -> set[str]:
