@@ -9,6 +9,7 @@ import math
 import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -80,7 +81,7 @@ class Call:
         self._reservation: Reservation | None = None
         self._limit: int | None = None
         """The output limit that this try sends, if it is not the request's own."""
-        self._began = time.time()
+        self._began, self._earlier_trouble = time.time(), meter.trouble
 
     @property
     def _ours(self) -> int:
@@ -104,7 +105,7 @@ class Call:
             # back until the call is settled, and so that a reply that we cut off never gets one.
             held: list[Any] = []
             has_begun = is_ending = False
-            self._began = time.time()
+            self._began, self._earlier_trouble = time.time(), self._meter.trouble
             self._meter.count_sending(1)
             try:
                 async with aclosing(self._request.send(self._limit)) as pieces:
@@ -279,6 +280,8 @@ class Call:
             pause = self._failed(reply.error, json.dumps(reply.response), has_begun)
             if pause is None:
                 self._record(reply, Usage())
+                if reply.status == 200:  # many clients raise nothing, and return the text so far
+                    self._note_reply(replace(outcome, stop=reply.error.cause))
             return pause
         is_cut, is_wrapper = bool(self._ours) and outcome.stop == "length", self._request.is_wrapper
         is_reusable = bool(reservation) and not is_cut
@@ -322,13 +325,12 @@ class Call:
     def _note(self, outcome: Outcome) -> None:
         """Take note of a reply that the agent gets."""
         meter = self._meter
-        meter.trouble = None
+        if meter.trouble is self._earlier_trouble:  # and not that of a call beside this one
+            meter.trouble = None
         self._history.add(self._input, outcome, meter.payer.lease_id, self._role)
         if self._is_prepaid:
             return
-        meter.latest = outcome
-        if outcome.stop not in (None, "length"):
-            meter.unfinished.append(outcome)
+        self._note_reply(outcome)
         if show := live_output.current():
             calls = (live_output.tool_use(*each) for each in outcome.tool_calls)
             show("".join([f"{outcome.text}\n" if outcome.text else "", *calls]))
@@ -341,6 +343,13 @@ class Call:
             if text > max(_LARGE_INPUT, read * _MAX_BYTES_PER_TOKEN):
                 problem = f"the model read only {read:,} tokens of {text:,} characters"
                 meter.fail(ContextOverflowError(problem))
+
+    def _note_reply(self, outcome: Outcome) -> None:
+        """Keep what tells whether the agent's work rests on an unfinished reply."""
+        if not self._is_prepaid:
+            self._meter.latest = outcome
+            if outcome.stop not in (None, "length"):
+                self._meter.unfinished.append(outcome)
 
     def _trace(self, outcome: Outcome | None, error: str | None) -> None:
         if self._meter.trace is None:

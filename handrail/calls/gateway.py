@@ -10,10 +10,9 @@ import os
 import re
 import socket
 import threading
-import time
 from collections.abc import Iterator
 from contextlib import closing, suppress
-from functools import cache, cached_property, partial
+from functools import cache, lru_cache, partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from multiprocessing.connection import wait as ready
 from typing import TYPE_CHECKING, Any
@@ -33,12 +32,14 @@ if TYPE_CHECKING:
 MAX_REQUEST_BYTES = 256_000_000
 
 _PATH = re.compile(r"/([\w-]+)/(\d{1,6})((?:[/?].*)?)")
+_HAS_ERROR = re.compile(rb'"error":\s*[{"]|"type":\s*"error"')
 _FOR_ONE_HOP = {
     *("host", "connection", "keep-alive", "upgrade", "te", "trailer", "expect", "accept-encoding"),
     *("proxy-authorization", "proxy-connection", "content-length", "transfer-encoding"),
     "content-encoding",
 }
 _SECONDS_TO_CONNECT, _SECONDS_TO_READ = 30, 3600
+_PROXY_VARIABLES = ("http_proxy", "https_proxy", "all_proxy", "no_proxy")
 _GAVE_UP = ProviderError("retry", "the agent gave up while its call waited", may_be_billed=False)
 
 _lock = threading.Lock()
@@ -75,15 +76,23 @@ def _server(pid: int) -> "_Server":
     return server
 
 
+def _client() -> "httpx2.Client":
+    """Return the client for providers. It is made anew if the settings for a proxy change."""
+    names = [*_PROXY_VARIABLES, *map(str.upper, _PROXY_VARIABLES)]
+    with _lock:
+        return _client_for(os.getpid(), *map(os.environ.get, names))
+
+
+@lru_cache(maxsize=1)
+def _client_for(*settings: object) -> "httpx2.Client":
+    import httpx2
+
+    timeout = httpx2.Timeout(_SECONDS_TO_READ, connect=_SECONDS_TO_CONNECT)
+    return httpx2.Client(timeout=timeout, limits=httpx2.Limits(max_connections=None))
+
+
 class _Server(ThreadingHTTPServer):
     request_queue_size = 1024
-
-    @cached_property
-    def client(self) -> "httpx2.Client":
-        import httpx2
-
-        timeout = httpx2.Timeout(_SECONDS_TO_READ, connect=_SECONDS_TO_CONNECT)
-        return httpx2.Client(timeout=timeout, limits=httpx2.Limits(max_connections=None))
 
     def server_bind(self) -> None:
         """Bind without the look-up of the machine's name, which can take seconds."""
@@ -92,7 +101,6 @@ class _Server(ThreadingHTTPServer):
 
 
 class _Handler(BaseHTTPRequestHandler):
-    server: _Server
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
 
@@ -104,7 +112,7 @@ class _Handler(BaseHTTPRequestHandler):
             super().handle()
 
     def forward(self) -> None:
-        self._has_answered, self._since = False, time.monotonic()
+        self._has_answered = False
         found = _PATH.fullmatch(self.path)
         meter, routes = _turns.get(found[1] if found else "", (None, None))
         if not (found and meter and routes and int(found[2]) < len(routes.routes)):
@@ -132,7 +140,7 @@ class _Handler(BaseHTTPRequestHandler):
             if request := model_request(http, takes_limit=route.takes_limit):
                 return request.through(meter, is_prepaid=route.is_prepaid)
             if not route.is_prepaid:
-                note_if_unmeasured(meter, http)
+                note_if_unmeasured(meter, http.url, http.content)
         if meter.facts.rerun:
             raise ConnectionRefusedError("a rerun uses no network")
         return http.send(http.url, http.content)
@@ -142,25 +150,23 @@ class _Handler(BaseHTTPRequestHandler):
     ) -> Pieces:
         import httpx2
 
-        if time.monotonic() - self._since > 1 and self._has_hung_up():
+        if self._has_hung_up():
             meter.trouble = meter.trouble or _GAVE_UP
             raise NotSent
-        for stand_in, key in sorted(route.keys.items(), reverse=True):  # the longest is first
-            url = url.replace(stand_in, key)
-            headers = {name: value.replace(stand_in, key) for name, value in headers.items()}
+        url = route.with_keys(url)
+        headers = {name: route.with_keys(value) for name, value in headers.items()}
         # Built without the client, which would add one turn's cookies to another's requests.
         request = httpx2.Request(self.command, url, headers=headers, content=content)
-        request.extensions["timeout"] = self.server.client.timeout.as_dict()
-        with closing(self.server.client.send(request, stream=True)) as response:
-            yield Head.of(response.status_code, response.headers.multi_items())
-            if response.is_error:  # it may quote the key
-                body = response.read()
-                for stand_in, key in route.keys.items():
-                    body = body.replace(key.encode(), stand_in.encode())
-                yield body
-            else:
-                for chunk in response.iter_bytes():
-                    yield chunk
+        client = _client()
+        request.extensions["timeout"] = client.timeout.as_dict()
+        with closing(client.send(request, stream=True)) as response:
+            given = response.headers.multi_items()
+            yield Head.of(response.status_code, [(k, route.without_keys(v)) for k, v in given])
+            is_error = not response.is_success
+            for chunk in [response.read()] if is_error else response.iter_bytes():
+                if is_error or _HAS_ERROR.search(chunk):  # an error may quote the key
+                    chunk = route.without_keys(chunk.decode("latin-1")).encode("latin-1")
+                yield chunk
 
     def _answer(self, reply: Pieces) -> None:
         with closing(iterate_now(reply)) as pieces:
@@ -224,8 +230,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _has_hung_up(self) -> bool:
         try:
-            return bool(ready([self.connection], 0)) and not self.connection.recv(
-                1, socket.MSG_PEEK
-            )
+            is_readable = bool(ready([self.connection], 0))
+            return is_readable and self.connection.recv(1, socket.MSG_PEEK) == b""
         except OSError:
             return True

@@ -37,12 +37,14 @@ class _HttpHook:
             langchain.note_inner_call()
             return call.through(self.meter, is_prepaid=is_reserved())
         if not _is_paid_for():
-            note_if_unmeasured(self.meter, request)
+            note_if_unmeasured(self.meter, request.url, request.content)
         return None
 
-    def on_unhooked_request(self, request: HttpRequest) -> None:
-        if not (_is_paid_for() or gateway.is_gateway(request.url)):
-            note_if_unmeasured(self.meter, request, "with aiohttp, which handrail cannot meter")
+    def on_unhooked_request(self, url: str, content: bytes) -> None:
+        if not (_is_paid_for() or gateway.is_gateway(url)):
+            note_if_unmeasured(
+                self.meter, url, content, "with aiohttp, which handrail cannot meter"
+            )
 
 
 def _is_paid_for() -> bool:

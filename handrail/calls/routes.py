@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 from handrail.budget import Reservation, enclosing_reservations, is_reserved
 
 TOKEN_PREFIX = "handrail-"
+_SHORTEST_KEY = 8  # a shorter one is a placeholder for a local server, and may be in any text
 
 
 class Provider(NamedTuple):
@@ -69,6 +70,18 @@ class Route:
     @property
     def is_prepaid(self) -> bool:
         return is_reserved(self.reservations)
+
+    def with_keys(self, text: str) -> str:
+        """Return the text with the real keys in place of their stand-ins."""
+        for stand_in in sorted(self.keys, key=len, reverse=True):  # one may begin with another
+            text = text.replace(stand_in, self.keys[stand_in])
+        return text
+
+    def without_keys(self, text: str) -> str:
+        for stand_in, key in self.keys.items():
+            if len(key) >= _SHORTEST_KEY:
+                text = text.replace(key, stand_in)
+        return text
 
     def url_of(self, path: str) -> str:
         # Vercel's AI SDK, which opencode uses, expects "/v1" in any address but Anthropic's own.

@@ -23,8 +23,9 @@ _MAY_BE_BILLED = re.compile(
     r"/v1\w*/(images|audio|videos|batches|messages/batches|interactions)\b"
     r"|:predict|:batchGenerateContent|/model/[^/]+/(invoke|converse)"
 )
+_KNOWN_PATH = re.compile(r"(/completions|/v1/responses|/v1/messages|/embeddings|enerateContent)$")
 _PROMPT_FIELDS = {"prompt", "input", "messages", "query"}
-_UNKNOWN = "in a protocol that handrail does not know"
+_UNKNOWN = "in a form that handrail cannot read"
 _BROKEN_OFF = ProviderError("retry", "the provider's reply broke off", may_be_billed=True)
 
 
@@ -37,13 +38,14 @@ def model_request(http: HttpRequest, *, takes_limit: bool = True) -> "WireReques
     return WireRequest(http, protocol, body, takes_limit and not is_signed) if protocol else None
 
 
-def note_if_unmeasured(meter: Meter, http: HttpRequest, how: str = _UNKNOWN) -> None:
-    """Say so in the ledger if a request in an unknown protocol looks like a model call."""
-    url, body = urlsplit(http.url), _json_object(http.content)
+def note_if_unmeasured(meter: Meter, url: str, content: bytes, how: str = _UNKNOWN) -> None:
+    """Say so in the ledger if a request that is not metered looks like a model call."""
+    parts, body = urlsplit(url), _json_object(content)
     has_prompt = "contents" in body or ("model" in body and _PROMPT_FIELDS & body.keys())
-    is_call = has_prompt or _MAY_BE_BILLED.search(url.path)
-    if is_call and not _IS_FREE.search(url.path):
-        where = meter.run.secrets.redact(f"{url.hostname}{url.path}")
+    is_unread = not body and _KNOWN_PATH.search(parts.path)  # as when it is sent as an upload
+    is_call = has_prompt or is_unread or _MAY_BE_BILLED.search(parts.path)
+    if is_call and not _IS_FREE.search(parts.path):
+        where = meter.run.secrets.redact(f"{parts.hostname}{parts.path}")
         meter.unmeasured(f"it called {where} {how}")
 
 

@@ -8,19 +8,21 @@ We rely on:
 
 - httpx and httpx2 choosing each request's transport in the private `_transport_for_url`.
 - requests sending through `HTTPAdapter.send`, and urllib through `AbstractHTTPHandler.do_open`.
-- google-genai using httpx when its private `_use_aiohttp` is false.
+- google-genai using httpx when its private `_use_aiohttp` is false, and setting `_retry` only after
+  it has prepared aiohttp.
 - aiohttp sending through the private `ClientSession._request`.
 """
 
+import http.client
 import io
 import json
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Generator, Iterable, Iterator
 from contextlib import aclosing, closing
 from contextvars import ContextVar
 from copy import copy
 from dataclasses import dataclass
 from functools import partial, wraps
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any, NamedTuple, Protocol, cast
 
 from wrapt import register_post_import_hook
@@ -30,6 +32,7 @@ from handrail.threads import iterate_now, setting
 
 Pieces = AsyncGenerator[Any, None]
 """A reply: first its `Head`, and then the bytes of its body, already decompressed."""
+Send = Callable[[str, bytes], Pieces]
 
 _ABOUT_THE_BYTES = ("content-length", "content-encoding", "transfer-encoding")
 _READ_BYTES = 65_536
@@ -45,6 +48,10 @@ class Head(NamedTuple):
     def of(cls, status: int, headers: Any) -> "Head":
         return cls(status, [pair for pair in headers if pair[0].lower() not in _ABOUT_THE_BYTES])
 
+    @property
+    def reason(self) -> str:
+        return http.client.responses.get(self.status, "")
+
     def header(self, name: str) -> str:
         return next((value for key, value in self.headers if key.lower() == name), "")
 
@@ -57,7 +64,8 @@ class HttpRequest:
     headers: dict[str, str]
     """By name, in lower case."""
     content: bytes
-    send: Callable[[str, bytes], Pieces]
+    """It is empty for an upload, such as a file or a generator."""
+    send: Send
     """Sends a URL and a body with these headers. It suspends only if `is_async`."""
     is_async: bool = False
 
@@ -66,7 +74,7 @@ class Hook(Protocol):
     def on_request(self, request: HttpRequest) -> Pieces | None:
         """Return the reply, or None to let the client send the request as usual."""
 
-    def on_unhooked_request(self, request: HttpRequest) -> None:
+    def on_unhooked_request(self, url: str, content: bytes) -> None:
         """Take note of a request that cannot be answered by the hook."""
 
 
@@ -165,8 +173,8 @@ def _patch_httpx(current: Current, httpx: Any) -> None:
 class _File(io.RawIOBase):
     """The body of a reply, as a file. A read returns what has arrived, and waits for no more."""
 
-    def __init__(self, pieces: Any) -> None:
-        self._pieces, self._left = pieces, memoryview(b"")
+    def __init__(self, pieces: Generator[bytes, None, None], start: bytes = b"") -> None:
+        self._pieces, self._left = pieces, memoryview(start)
 
     def readable(self) -> bool:
         return True
@@ -177,20 +185,29 @@ class _File(io.RawIOBase):
         buffer[:size], self._left = self._left[:size], self._left[size:]
         return size
 
+    def stream(self, size: int | None, decode_content: bool = True) -> Iterator[bytes]:
+        """Yield the body in pieces. This is how requests reads it."""
+        return iter(partial(self.read, size or _READ_BYTES), b"")
+
     def close(self) -> None:
         self._pieces.close()
         super().close()
 
 
-def _ask(hook: Hook | None, method: str, url: str, headers: Any, body: Any, send: Any) -> Any:
-    """Return the head and the file of the hook's reply, or None if the hook gives none."""
-    content = body.encode() if isinstance(body, str) else body
-    if not (hook and method == "POST" and isinstance(content, bytes)):
-        return None
+def _ask(
+    hook: Hook, url: str, headers: Iterable[tuple[str, Any]], body: object, send: Send
+) -> Generator[Any, None, None] | None:
+    """Show the hook a sync POST. Return the pieces of its reply, or None if it gives none."""
     lower = {name.lower(): str(value) for name, value in headers}
-    if not (reply := hook.on_request(HttpRequest(url, lower, content, send))):
-        return None
-    return next(pieces := iterate_now(reply)), _File(pieces)
+    reply = hook.on_request(HttpRequest(url, lower, _bytes_of(body), send))
+    return iterate_now(reply) if reply else None
+
+
+def _bytes_of(body: object) -> bytes:
+    """Return a body's bytes. An upload has none, because reading it would use it up."""
+    if isinstance(body, str):
+        return body.encode(errors="replace")
+    return bytes(body) if isinstance(body, bytes | bytearray) else b""
 
 
 def _patch_requests(current: Current, requests: Any) -> None:
@@ -207,12 +224,15 @@ def _patch_requests(current: Current, requests: Any) -> None:
                 for chunk in response.iter_content(None):
                     yield chunk
 
-        asked = request.method, request.url, request.headers.items(), request.body
-        if not (reply := _ask(current(), *asked, send)):
+        hook = current() if request.method == "POST" else None
+        pieces = hook and _ask(hook, request.url, request.headers.items(), request.body, send)
+        if not pieces:
             return original(adapter, request, *arguments, **options)
+        head: Head = next(pieces)
         response = requests.Response()
-        (response.status_code, headers), response.raw = reply
-        response.headers.update(headers)
+        response.status_code, response.reason = head.status, head.reason
+        response.headers.update(head.headers)
+        response.raw = _File(pieces)
         response.url, response.request, response.connection = request.url, request, adapter
         response.encoding = requests.utils.get_encoding_from_headers(response.headers)
         return response
@@ -228,29 +248,35 @@ def _patch_urllib(current: Current, urllib: Any) -> None:
         async def send(url: str, content: bytes) -> Pieces:
             changed = copy(request)
             changed.unredirected_hdrs, changed.headers = {}, dict(request.header_items())
-            if url != request.full_url:
-                changed.full_url = url
+            changed.remove_header("Accept-encoding")  # urllib does not decompress
             changed.data = content
             changed.add_header("Content-length", str(len(content)))
+            # Setting `full_url` would forget the proxy, so only the request line is changed.
+            changed.selector = url if request.has_proxy() else urllib.Request(url).selector
             with original(handler, connection, changed, **options) as response:
                 yield Head.of(response.status, response.headers.items())
                 while chunk := response.read1(_READ_BYTES):
                     yield chunk
 
-        asked = request.get_method(), request.full_url, request.header_items(), request.data
-        if not (reply := _ask(current(), *asked, send)):
+        hook = current() if request.get_method() == "POST" else None
+        pieces = hook and _ask(hook, request.full_url, request.header_items(), request.data, send)
+        if not pieces:
             return original(handler, connection, request, **options)
-        head, file = reply
-        headers = urllib.http.client.HTTPMessage()
-        for name, value in head.headers:
-            headers[name] = value
-        response = urllib.addinfourl(
-            io.BufferedReader(file), headers, request.full_url, head.status
-        )
-        response.msg = response.reason = urllib.http.client.responses.get(head.status, "")
+        response = _http_response(next(pieces), pieces)
+        response.url, response.msg = request.full_url, response.reason  # as `do_open` does
         return response
 
     urllib.AbstractHTTPHandler.do_open = hooked
+
+
+def _http_response(head: Head, pieces: Generator[bytes, None, None]) -> Any:
+    """Return a response of `http.client`, which reads the reply as it would from a socket."""
+    lines = [f"HTTP/1.1 {head.status} {head.reason}", *map(": ".join, head.headers), "", ""]
+    file = io.BufferedReader(_File(pieces, start="\r\n".join(lines).encode("latin-1", "replace")))
+    socket: Any = SimpleNamespace(makefile=lambda mode: file)
+    response = http.client.HTTPResponse(socket)
+    response.begin()
+    return response
 
 
 def _patch_google(current: Current, module: Any) -> None:
@@ -258,8 +284,11 @@ def _patch_google(current: Current, module: Any) -> None:
 
     @wraps(original)
     def use_aiohttp(client: Any) -> bool:
-        is_made = hasattr(client, "_retry")  # while it is being made, it prepares for both
-        return not (is_made and client._async_httpx_client and current()) and original(client)
+        # While a client is being made, it must prepare aiohttp for its calls outside a turn.
+        is_made = hasattr(client, "_retry")
+        if is_made and client._async_httpx_client and current():
+            return False
+        return bool(original(client))
 
     module.BaseApiClient._use_aiohttp = use_aiohttp
 
@@ -271,10 +300,7 @@ def _patch_aiohttp(current: Current, aiohttp: Any) -> None:
     def hooked(session: Any, method: str, url: Any, **options: Any) -> Any:
         if method.upper() == "POST" and (hook := current()):
             body = options.get("data") or json.dumps(options.get("json"), default=str)
-            content = body.encode(errors="replace") if isinstance(body, str) else body
-            unsent: Any = None
-            content = content if isinstance(content, bytes) else b""
-            hook.on_unhooked_request(HttpRequest(str(url), {}, content, unsent))
+            hook.on_unhooked_request(str(url), _bytes_of(body))
         return original(session, method, url, **options)
 
     aiohttp.ClientSession._request = hooked

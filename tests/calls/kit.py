@@ -21,6 +21,12 @@ A_CALL = ANSWER.read + ANSWER.written
 CHAT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/responses", "/v1/messages"
 
 
+def python(code):
+    """A command that runs this code, with all the names of `ask.py`."""
+    first = f"import sys; sys.path.append({str(Path(__file__).parent)!r}); from ask import *"
+    return [sys.executable, "-S", "-B", "-c", f"{first}\n{code}"]
+
+
 def gemini(model="gemini-2.5-pro"):
     return f"/v1beta/models/{model}:generateContent"
 
@@ -59,5 +65,5 @@ def priced(agent, price, **limits):
 
 
 def stored_calls(db, run_id):
-    with StoreRef(address_of(db)).open() as store:
+    with StoreRef(address_of(db)).open(read_only=True) as store:
         return store.calls(run_id).all()

@@ -1,13 +1,24 @@
 """What a call costs: its list price, and all that the provider adds to it."""
 
+from datetime import UTC, datetime
+from types import SimpleNamespace
+
 import pytest
 
 from handrail import Limits, Price, Role, Task, Team
+from handrail.calls import prices
 from tests.calls.kit import A_CALL, CHAT, MESSAGES, RESPONSES, gemini, post, priced
 from tests.kit import goal, numbered, team
 from tests.provider import Reply
 
 LONG = "word " * 20_000
+
+
+@pytest.fixture(autouse=True)
+def on_a_fixed_day(monkeypatch):
+    """The list has prices by date."""
+    day = datetime(2026, 3, 2, tzinfo=UTC)
+    monkeypatch.setattr(prices, "datetime", SimpleNamespace(now=lambda zone: day))
 
 
 def cached(five_minutes=0, an_hour=0, read=0):

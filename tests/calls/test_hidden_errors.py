@@ -1,7 +1,9 @@
 """Errors that have no status to go by, and those of clients other than OpenAI's and Anthropic's."""
 
 import socket
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from datetime import datetime, timedelta
 
@@ -19,7 +21,7 @@ from tests.calls.libraries import (
     plain_requests,
     plain_urllib,
 )
-from tests.kit import goal, said, team
+from tests.kit import goal, said, team, until
 from tests.provider import Error
 
 BUSY = {
@@ -61,6 +63,22 @@ def test_an_address_that_nothing_answers_stops_the_run_and_costs_nothing(library
         unheard.bind(("127.0.0.1", 0))
         result = run(library, "sync", f"http://127.0.0.1:{unheard.getsockname()[1]}")
     assert (result.reason, result.spend.tokens) == ("provider", 0)
+
+
+def test_a_broken_stream_costs_no_attempt_though_a_call_beside_it_succeeds(served, pauses):
+    gate = threading.Event()
+    served.script = [replace(ANSWER, gate=gate), replace(ANSWER, breaks="drop"), ANSWER]
+
+    def work(turn):
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(post, served)
+            until(lambda: served.requests)
+            try:
+                return "".join(filter(None, plain_urllib("stream", served.url)("Go")))
+            finally:
+                gate.set()
+
+    assert team(work, max_attempts=1).run(goal()).tasks["t"].output == ANSWER.content
 
 
 def gemini_quota(period):

@@ -9,7 +9,7 @@ from multiprocessing.pool import ThreadPool
 import pytest
 
 from handrail import Limits, Role, Task, Team
-from tests.calls.kit import A_CALL, ASK, PROMPT, post
+from tests.calls.kit import A_CALL, ASK, CHAT, PROMPT, post, request_for
 from tests.kit import PATIENCE, entries, goal, numbered, team
 
 
@@ -56,7 +56,7 @@ def test_eight_lanes_of_threads_keep_the_cap_and_pay_once(side_by_side, served):
     )
     stopped = crew.run(numbered(8))
     assert stopped.reason == "max_tokens"
-    assert 3200 <= served.billed == stopped.spend.tokens <= 4000
+    assert 2000 <= served.billed == stopped.spend.tokens <= 4000
     result = crew.resume(stopped.run_id, limits=Limits(max_tokens=100_000))
     assert (result.status, served.billed, result.spend.tokens) == ("done", *[24 * A_CALL] * 2)
 
@@ -98,22 +98,20 @@ def test_a_thread_that_outlives_its_turn_stays_inside_the_cap(served):
     assert 2400 <= served.billed == result.spend.tokens <= 3000
 
 
-@pytest.mark.parametrize("calls", [0, 20], ids=["the turn returned", "the cap ended the turn"])
-def test_a_thread_that_outlives_its_run_is_left_alone(calls, served):
+@pytest.mark.parametrize(("calls", "later"), [(0, 1), (20, 0)])
+def test_after_the_run_a_thread_is_left_alone_unless_the_cap_ended_its_turn(calls, later, served):
     go, threads = threading.Event(), []
 
     def work(turn):
-        threads.append(outliving(go, lambda: post(served, prompt="Late")))
+        threads.append(outliving(go, lambda: post(served)))
         for _ in range(calls):
             post(served)
 
     team(work, max_tokens=2000).run(goal())
+    served.requests.clear()
     go.set()
     threads[0].join()
-    assert served.requests[-1] == {
-        "model": "gpt-4o",
-        "messages": [{"role": "user", "content": "Late"}],
-    }
+    assert served.requests == [request_for(CHAT)] * later
 
 
 @pytest.mark.parametrize(

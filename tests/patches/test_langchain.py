@@ -1,13 +1,18 @@
 """Canaries: these fail when LangChain changes something that `patches.langchain` relies on."""
 
 import ast
+import asyncio
 import inspect
+from contextlib import contextmanager
 from contextvars import ContextVar
 
 import pytest
+from langchain.agents import create_agent
 from langchain_core.language_models import BaseChatModel, FakeListChatModel
+from langchain_core.tools import tool
 
-from handrail.patches.langchain import METHODS, hook_requests
+from handrail.patches.langchain import METHODS, hook_requests, hook_tools
+from handrail.testing import ScriptedModel, tool_call
 from tests.patches.kit import hooked
 
 REQUESTS = {
@@ -88,3 +93,41 @@ def test_the_last_protocol_event_comes_with_the_whole_reply(model):
 def test_with_no_hook_a_model_is_unchanged(model):
     assert model.invoke("Hello").text == "Hi"
     assert [chunk.text for chunk in model.stream("Hello")] == ["H", "i"]
+
+
+TOOL_HOOK = ContextVar("tool_hook", default=None)
+
+
+@contextmanager
+def around_a_tool(call):
+    if hook := TOOL_HOOK.get():
+        hook(call)
+    yield
+
+
+@pytest.fixture
+def double():
+    @tool
+    def double(number: int) -> int:
+        """Double a number."""
+        return 2 * number
+
+    hook_tools(around_a_tool)
+    return double
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_an_agents_call_of_a_tool_is_hooked_once_with_its_arguments_and_its_id(is_async, double):
+    agent = create_agent(ScriptedModel([tool_call("double", number=2), "Four"]), [double])
+    calls, given = [], {"messages": "Go"}
+    with hooked(TOOL_HOOK, calls.append):
+        state = asyncio.run(agent.ainvoke(given)) if is_async else agent.invoke(given)
+    [call], answer = calls, state["messages"][2]
+    assert (call.tool, call.given, call.id) == (double, {"number": 2}, answer.tool_call_id)
+    assert (call.result, answer.text) == (answer, "4")
+
+
+def test_a_tool_is_not_run_if_the_hook_sets_its_result(double):
+    with hooked(TOOL_HOOK, lambda call: setattr(call, "result", 7)):
+        assert double.invoke({"number": 2}) == asyncio.run(double.ainvoke({"number": 2})) == 7
+    assert double.invoke({"number": 2}) == 4
