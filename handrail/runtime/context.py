@@ -13,7 +13,7 @@ from handrail.agents import Agent, agent_for
 from handrail.budget import Budget, is_reserved
 from handrail.calls import Meter, RunMeter, TurnFacts, current_meter, run_meter
 from handrail.errors import InputError
-from handrail.models import GOAL, Goal, Incident, Kind, Limits, Opened, Workspace
+from handrail.models import GOAL, Goal, Incident, Kind, Limits, Opened, Starved, Workspace
 from handrail.process import Launcher
 from handrail.runtime import cleanup, preflight
 from handrail.secrets import Secrets, remember_files
@@ -170,11 +170,16 @@ def as_bad_input() -> Iterator[None]:
 @contextmanager
 def metering_preflight(run: RunMeter, ticket: str = "") -> Iterator[None]:
     """Meter the model calls of the setup and the guard, which run before any turn."""
+    meter = Meter(run, Payer("preflight", GOAL, "", ticket), TurnFacts())
     try:
-        with Meter(run, Payer("preflight", GOAL, "", ticket), TurnFacts()).in_use():
+        with meter.in_use():
             yield
     except TurnEnded as error:
-        raise InputError(f"a model call of the setup or the guard failed: {error}") from None
+        if isinstance(ending := meter.account.ending, Starved):
+            cause = f"it needs {ending.needs}. Raise {ending.cap}"
+        else:
+            cause = ending.detail if ending else str(error)
+        raise InputError(f"a model call of the setup or the guard failed: {cause}") from None
 
 
 def _outer_meter() -> Meter | None:

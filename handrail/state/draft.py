@@ -162,7 +162,8 @@ class Draft(StateView):
         for charge in charges:
             task_id, role, usage = charge.task_id, charge.role, charge.usage
             self.writes["last_charge"] = charge.number
-            self.patch(task_id, spent=self.progress(task_id).spent + usage)
+            if task_id in self.state["frontier"]:  # a guard is paid for before the goal is there
+                self.patch(task_id, spent=self.progress(task_id).spent + usage)
             before = self.role_usage(role)
             self.set_role_usage(role, spent=before.spent + usage, charges=before.charges + 1)
             text = f"{usage} ({charge.basis}){charge.note and ': '}{charge.note}"
