@@ -101,20 +101,29 @@ def _difference(old: Any, new: Any) -> Json:
         changed = {
             key: _difference(old.get(key), value)
             for key, value in new.items()
-            if key not in old or old[key] != value
+            if key not in old or not _is_same(old[key], value)
         }
         removed = [key for key in old if key not in new]
-        return {"keys": changed, "removed": removed} if removed else {"keys": changed}
-    if isinstance(old, list) and isinstance(new, list) and (kept := _overlap(old, new)):
+        change: Json = {"keys": changed, "removed": removed} if removed else {"keys": changed}
+        is_in_order = [key for key in old | new if key in new] == list(new)
+        return change if is_in_order else change | {"order": list(new)}
+    are_lists = isinstance(old, list) and isinstance(new, list)
+    if are_lists and (kept := sum(takewhile(bool, map(_is_same, old, new)))):
         return {"keep": kept, "add": new[kept:]}
     return {"value": new}
+
+
+def _is_same(old: Any, new: Any) -> bool:
+    """`==` alone would take 1 for True, and would overlook the order of keys."""
+    return old is new or (old == new and repr(old) == repr(new))
 
 
 def patched(old: Any, change: Json) -> Any:
     """Apply the result of `Bases.difference` to its base."""
     if "keys" in change:
         kept = {key: value for key, value in old.items() if key not in change.get("removed", ())}
-        return kept | {key: patched(old.get(key), each) for key, each in change["keys"].items()}
+        new = kept | {key: patched(old.get(key), each) for key, each in change["keys"].items()}
+        return {key: new[key] for key in change["order"]} if "order" in change else new
     return old[: change["keep"]] + change["add"] if "keep" in change else change["value"]
 
 
