@@ -17,7 +17,7 @@ LONG = "word " * 20_000
 @pytest.fixture(autouse=True)
 def on_a_fixed_day(monkeypatch):
     """The list has prices by date."""
-    day = datetime(2026, 3, 2, tzinfo=UTC)
+    day = datetime(2026, 11, 2, tzinfo=UTC)
     monkeypatch.setattr(prices, "datetime", SimpleNamespace(now=lambda zone: day))
 
 

@@ -276,6 +276,7 @@ def test_checks_and_guards_are_metered_in_the_preflight_at_a_landing_and_in_the_
     assert (result.status, result.spend.tokens) == ("done", served.billed)
     assert len(leases) == len(served.requests) == 6
     assert (leases[0], len(set(leases))) == ("preflight", 5)
+    assert sum(usage.tokens for usage in result.spend.by_role.values()) == served.billed
 
 
 @pytest.mark.parametrize("calls", [2, 3, 5], ids=["a landing's check", "its guard", "the audit"])

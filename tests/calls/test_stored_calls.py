@@ -8,7 +8,7 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
-from hypothesis import given, strategies as st
+from hypothesis import example, given, strategies as st
 
 from handrail.models import CallRecord
 from handrail.spec import load_spec
@@ -32,7 +32,7 @@ from tests.kit import driving, goal, spec, team, until, write
 from tests.provider import Error, Silence
 
 # Few keys and values, so that requests resemble each other as those of a conversation do.
-KEYS = st.sampled_from(["messages", "keys", "value", "keep", "add", "removed"])
+KEYS = st.sampled_from(["messages", "keys", "value", "keep", "add", "order"])
 VALUES = st.recursive(
     st.sampled_from([None, True, False, 0, 1, 1.0, "", "a", "\0🦉"]),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(KEYS, inner, max_size=3),
@@ -42,11 +42,13 @@ BODIES = st.dictionaries(KEYS, VALUES, max_size=2)
 
 
 def as_text(calls):
-    """Python takes True, 1 and 1.0 for equal, but a provider does not."""
-    return [json.dumps(dict(call), sort_keys=True) for call in calls]
+    """`==` would take True for 1, and overlook the order of keys. A prompt shows both."""
+    return [json.dumps(dict(call)) for call in calls]
 
 
 @given(st.lists(st.tuples(st.sampled_from("ab"), BODIES, BODIES), max_size=6))
+@example([("a", {}, {"value": [1, 1]}), ("a", {}, {"value": [1, True]})])
+@example([("a", {}, {"keep": 0, "add": 1}), ("b", {}, {"add": 1, "keep": 0})])
 def test_the_store_gives_back_the_calls_that_it_was_given(made):
     calls = [
         CallRecord(lease_id=turn, task_id="t", role="r", request=request, response=response)
