@@ -32,8 +32,8 @@ lint: .venv/has-dev-tools
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/has-bench-tools .services/has-peers .services/has-servers
-	$(BIN)/python -m benchmarks $(if $(ONLY),--only $(ONLY))
+bench: .venv/has-bench-tools $(addprefix .services/has-,peers litellm clis servers)
+	tests/services/offline $(BIN)/python -m benchmarks $(if $(ONLY),--only $(ONLY))
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
@@ -53,6 +53,11 @@ $(BIN)/pip:
 .services/has-peers: benchmarks/peers/requirements.txt
 	$(PYTHON) -m venv .services/peers
 	.services/peers/bin/pip install --quiet --requirement $<
+	touch $@
+
+.services/has-litellm: Makefile
+	$(PYTHON) -m venv .services/litellm
+	.services/litellm/bin/pip install --quiet 'litellm[proxy]==1.108.22'
 	touch $@
 
 .services/has-clis: Makefile

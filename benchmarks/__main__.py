@@ -5,6 +5,10 @@ import json
 import time
 from pathlib import Path
 
+from benchmarks.calls.added_time import added_time
+from benchmarks.calls.bill import bill_over_cap
+from benchmarks.calls.conversations import paid_twice, stored_calls
+from benchmarks.calls.tight_cap import tight_cap
 from benchmarks.comparison import peer_conduct, peer_handoffs
 from benchmarks.cost import cost, growth
 from benchmarks.lanes import makespan, width
@@ -13,7 +17,8 @@ from benchmarks.machines import machines
 from benchmarks.repository import repository
 
 OF_ONE_MACHINE = (cost, growth, makespan, width, repository, large_run, peer_handoffs, peer_conduct)
-PARTS = {part.__name__: part for part in (*OF_ONE_MACHINE, machines)}
+OF_CALLS = (bill_over_cap, tight_cap, paid_twice, added_time, stored_calls)
+PARTS = {part.__name__: part for part in (*OF_ONE_MACHINE, *OF_CALLS, machines)}
 KEPT = Path(__file__).parents[1] / ".services/figures"
 
 
@@ -26,15 +31,19 @@ def main() -> None:
         (KEPT / f"{name}.json").write_text(json.dumps(PARTS[name]()))
         print(f"{name}: measured in {time.monotonic() - began:.0f} s", flush=True)
     # A process that measures starts with this one's peak memory, which the plot's imports raise.
-    from benchmarks.page import write_deployment, write_page
+    from benchmarks.page import write_calls, write_deployment, write_page
 
     figures = {file.stem: json.loads(file.read_text()) for file in KEPT.glob("*.json")}
     if "machines" in figures:
         write_deployment(figures["machines"])
-    if missing := [part.__name__ for part in OF_ONE_MACHINE if part.__name__ not in figures]:
-        print(f"docs/performance.md is left as it is, for want of {', '.join(missing)}.")
-    else:
-        write_page(figures)
+    for parts, write, place in (
+        (OF_ONE_MACHINE, write_page, "Most of docs/performance.md"),
+        (OF_CALLS, write_calls, "The section on model calls"),
+    ):
+        if missing := [part.__name__ for part in parts if part.__name__ not in figures]:
+            print(f"{place} is left as it is, for want of {', '.join(missing)}.")
+        else:
+            write(figures)
 
 
 if __name__ == "__main__":

@@ -60,6 +60,25 @@ def targets(figures: Figures) -> Iterator[Target]:
     yield Target("Seconds for `handrail status` on 10,000 tasks", large["status"], 1, 1)
 
 
+def call_targets(figures: Figures) -> Iterator[Target]:
+    """Each is the worst of its cases."""
+    bills = [run["over cap"] for runs in figures["bill_over_cap"].values() for run in runs]
+    yield Target("The provider's bill over the cap", [max(bills)], 1, 3)
+    shares = [each for shape in figures["tight_cap"].values() for each in shape.values()]
+    yield Target("Percent of a tight cap that is used", min(shares, key=median), 80, 0, True)
+    twice = max(each["percent"] for each in figures["paid_twice"].values())
+    yield Target("Percent of spend that is paid twice", [twice], 2, 1)
+    rows = figures["added_time"]["rows"]
+    beside_litellm = max(row["handrail"] / row["litellm"] for row in rows)
+    yield Target("Time added to a call, over what LiteLLM's proxy adds", [beside_litellm], 1)
+    for client in dict.fromkeys(row["client"] for row in rows):
+        worst = max(row["handrail"] / row["direct"] for row in rows if row["client"] == client)
+        yield Target(f"Time added to a call, over a direct call with `{client}`", [worst], 3, 1)
+    for place in ("database", "recording"):
+        worst = max(row[place] for row in figures["stored_calls"])
+        yield Target(f"Stored for 200 calls over their transcript, in the {place}", [worst], 3, 1)
+
+
 class Handoff(NamedTuple):
     """One way to set up one library. `ms` and `kb` are by the number of handoffs."""
 

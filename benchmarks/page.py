@@ -10,12 +10,13 @@ from statistics import median
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from benchmarks.comparison import PEERS_SHAPES
-from benchmarks.figures import Figures, about, handoffs, over, spread, targets
+from benchmarks.figures import Figures, about, call_targets, handoffs, over, spread, targets
 from benchmarks.plot import draw
 from benchmarks.shapes import SHAPES
 
 _HERE = Path(__file__).parent
 _DOCS, _README = _HERE.parent / "docs", _HERE.parent / "README.md"
+_PAGE = _DOCS / "performance.md"
 _MARKED = re.compile(r"(?<=<!-- make bench -->\n).*(?=<!-- end -->)", re.DOTALL)
 
 
@@ -25,10 +26,15 @@ def write_page(figures: Figures) -> None:
         "handoffs": list(handoffs(figures)),
         "shapes": list(SHAPES),
         "peers_shapes": PEERS_SHAPES,
+        "calls": _MARKED.findall(_PAGE.read_text())[0],
     }
-    (_DOCS / "performance.md").write_text(_rendered("page", given))
+    _PAGE.write_text(_rendered("page", given))
     _fill_in(_README, _rendered("readme", given))
     draw(figures, _DOCS / "performance.svg")
+
+
+def write_calls(figures: Figures) -> None:
+    _fill_in(_PAGE, _rendered("calls", figures | {"targets": list(call_targets(figures))}))
 
 
 def write_deployment(samples: Figures) -> None:
