@@ -7,6 +7,7 @@ So an earlier request's count, plus the bytes of the words that are new, is a bo
 
 import re
 import threading
+from bisect import bisect_left
 from collections import Counter, OrderedDict, defaultdict, deque
 from dataclasses import dataclass
 from functools import cached_property
@@ -19,6 +20,7 @@ LARGEST_WINDOW = 1_000_000
 
 _WORD = re.compile(r"\s?(?:[^\W\d]{1,24}|\d{1,3}|[^\w\s]{1,8})|\s{1,32}")  # as tokenizers split
 _SLACK = 16  # for tokens that join or part where the new words meet the old ones
+_LONG_TEXT = 10_000  # characters
 _MAX_COUNTED = 4
 _MAX_REPLIES = 32
 _MAX_RESPONSES = 10_000
@@ -38,8 +40,21 @@ class Input:
     def words(self) -> Counter[str]:
         return Counter(_WORD.findall(self.terms.text))
 
-    def size_beyond(self, earlier: "Input") -> int:
-        new_words = sum(_size(word) * n for word, n in (self.words - earlier.words).items())
+    def words_from(self, start: int) -> Counter[str]:
+        return Counter(_WORD.findall(self.terms.text, start)) if start else self.words
+
+    def shared_start(self, other: "Input") -> int:
+        """Return the length of the start that both texts have, in whole words."""
+        ours, theirs = self.terms.text, other.terms.text
+        end = bisect_left(
+            range(len(ours)), True, key=lambda n: not theirs.startswith(ours[: n + 1])
+        )
+        return len(ours[:end].rpartition(" ")[0].rstrip())
+
+    def size_beyond(self, earlier: "Input", start: int = 0) -> int:
+        """Return the bytes of what is new. The texts must be the same before `start`."""
+        new = self.words_from(start) - earlier.words_from(start)
+        new_words = sum(_size(word) * n for word, n in new.items())
         return new_words + max(self.terms.overhead - earlier.terms.overhead, 0) + _SLACK
 
 
@@ -70,6 +85,10 @@ class History:
             return None
         model = given.terms.model
         counted = [*self._counted.get((model, turn), ()), *self._counted.get((model, ""), ())[:1]]
+        for each, tokens in counted:
+            # Splitting a long conversation into words is slow, and only its end is new.
+            if (start := given.shared_start(each)) > max(_LONG_TEXT, len(given.terms.text) // 2):
+                return tokens + given.size_beyond(each, start)
         return min((tokens + given.size_beyond(each) for each, tokens in counted), default=None)
 
     def usual_reply(self, role: str) -> int:

@@ -78,6 +78,21 @@ def test_what_a_provider_has_counted_is_not_bounded_by_its_bytes_again():
     assert 32_000 - result.spend.tokens < len(model.calls[-1].text) / 4
 
 
+def test_all_that_is_new_in_a_long_conversation_is_bounded_by_its_bytes():
+    def greedy(call):
+        new = call.text.count("🐉") * 4
+        read, written = call.text.count("word") + new, call.max_tokens if new else 1
+        usage = {"input_tokens": read, "output_tokens": written, "total_tokens": read + written}
+        return AIMessage("work", usage_metadata=usage)
+
+    def work(turn):
+        return [model.invoke("word " * 3000 + end).text for end in ("", "🐉" * 3500)]
+
+    model = ScriptedModel(greedy)
+    result = team(work, max_tokens=22_000).run(goal())
+    assert result.status == "done" and 21_900 < result.spend.tokens <= 22_000
+
+
 def test_a_call_that_has_waited_is_bounded_by_what_was_counted_meanwhile(provider):
     model, accounts = ChatOpenAI(model="gpt-4o", base_url=f"{provider.url}/v1"), []
 
