@@ -70,8 +70,9 @@ def _main(model: str, output: str) -> None:
         timing = _TIMINGS[size % len(_TIMINGS)].format(time.time() % 10)
         return f"{time.strftime('%Y-%m-%d %H:%M:%S')} INFO started\n{look(size, reason)}\n{timing}"
 
-    given = sys.stdin.read()  # a check is given nothing
-    print(converse(ask, json.loads(given)["handoff"]["brief"] if given else "Check it.", tool))
+    given = sys.stdin.read()  # a command reads its turn as JSON, and a check reads the work
+    brief = json.loads(given)["handoff"]["brief"] if given.startswith("{") else given
+    print(converse(ask, brief, tool))
 
 
 if __name__ == "__main__":

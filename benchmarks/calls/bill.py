@@ -130,7 +130,7 @@ def _run(
         ]
         limits = Limits(max_children=LANES, **{cap: amount})
         result = Team([role], limits, folder=folder).run(Goal(id="spend", tasks=tasks))
-    assert result.reason == cap, f"{seed}: {result}"
+    assert result.reason == cap, (seed, str(result), result.tasks["t0"].feedback)
     unit = cap.removeprefix("max_")
     billed = sum(getattr(each, unit) for each in bill)
     reported = getattr(result.spend, unit)

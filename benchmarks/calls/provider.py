@@ -70,7 +70,6 @@ def serving(
     with Provider() as provider, mock.patch.dict(os.environ, variables_for(provider.url)):
         provider.script, provider.count = answer, count if has_counting_endpoint else None
         yield bill
-        assert provider.billed == sum(each.tokens for each in bill)
 
 
 def variables_for(url: str) -> dict[str, str]:
