@@ -18,8 +18,8 @@ from tests.provider import Provider, Reply
 
 Request = dict[str, Any]
 
-GPT, CLAUDE, GEMINI = "gpt-5", "claude-sonnet-4-6", "gemini-2.5-pro"
-_PRICES = {GPT: (1.25, 10), CLAUDE: (3, 15), GEMINI: (1.25, 10)}  # dollars a million, in and out
+GPT, CLAUDE, GEMINI = "gpt-5", "claude-sonnet-4-6", "gemini-3.1-pro-preview"
+_PRICES = {GPT: (1.25, 10), CLAUDE: (3, 15), GEMINI: (2, 12)}  # dollars a million, in and out
 _PROMPT_FIELDS = ("system", "instructions", "systemInstruction", "messages", "input", "contents")
 _NOT_READ = ("type", "id", "call_id", "tool_call_id", "tool_use_id", "status", "cache_control")
 _LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "maxOutputTokens")
