@@ -80,6 +80,28 @@ def anthropic_messages(how, url):
     )
 
 
+def stream_helpers(how, url):
+    """These add a stream up themselves, and so are strict about its events."""
+    import anthropic
+
+    openai = openai_client(url, "sync")
+    messages = anthropic.Anthropic(base_url=url, api_key=KEY).messages
+
+    def of_chat(prompt):
+        with openai.chat.completions.stream(model="gpt-4o", messages=user(prompt)) as stream:
+            yield stream.get_final_completion().choices[0].message.content
+
+    def of_responses(prompt):
+        with openai.responses.stream(model="gpt-4o", input=prompt) as stream:
+            yield stream.get_final_response().output_text
+
+    def of_messages(prompt):
+        with messages.stream(model="claude-haiku-4-5", messages=user(prompt), max_tokens=4000) as s:
+            yield s.get_final_text()
+
+    return {"chat": of_chat, "responses": of_responses, "messages": of_messages}[how]
+
+
 def google_genai(how, url):
     from google import genai
 
@@ -195,6 +217,7 @@ LIBRARIES = {
     openai_chat: SYNC + ASYNC,
     openai_responses: SYNC + ASYNC,
     anthropic_messages: SYNC + ASYNC,
+    stream_helpers: ("chat", "responses", "messages"),
     google_genai: SYNC + ASYNC,
     lite_llm: SYNC + ASYNC,
     pydantic_ai: ASYNC,
@@ -215,7 +238,7 @@ WAYS = [
     for library, hows in LIBRARIES.items()
     for how in hows
 ]
-STREAMS = [way for way in WAYS if "stream" in way.id]
+STREAMS = [way for way in WAYS if way.id.endswith("stream")]
 
 
 def asking(ask, prompts, on_piece=lambda piece: None):
