@@ -34,6 +34,8 @@ class Want:
     tokens_per_unit: float = 1
     settles_itself: bool = False
     """Whether the call will finish and settle even while its turn waits for other budget."""
+    is_being_read: Callable[[], bool] = lambda: False
+    """For a stream, which settles only if its turn reads on: whether the turn is doing so."""
     enough: float = math.inf
     """It does not wait for refunds once this many units fit."""
     model: str = ""
@@ -45,6 +47,7 @@ class Want:
         return self.fixed + Usage(tokens=tokens, usd=usd)
 
 
+_POLL_SECONDS = 0.5  # nothing tells a waiting turn that a stream is not being read
 LATE_NOTE = "after its turn had been given up"
 
 
@@ -80,7 +83,8 @@ class Budget:
 
     def wait_until(self, condition: Callable[[], bool]) -> None:
         """Block until the condition is true. The caller must hold `changed`."""
-        self.changed.wait_for(condition)
+        while not self.changed.wait_for(condition, _POLL_SECONDS):
+            pass
 
     def reserve(self, payer: Payer, usage: Usage) -> int:
         return self.journal.reserve(payer, usage)
@@ -176,7 +180,7 @@ class Hold:
 
     @property
     def settles_itself(self) -> bool:
-        return self.want.settles_itself
+        return self.want.settles_itself or self.want.is_being_read()
 
     def estimate(self) -> Usage:
         """Return what to charge if no usage is reported."""
@@ -341,7 +345,7 @@ class Account:
     def _count_waiting(self, more: int) -> None:
         self._waiting += more
         for hold in self._holds:
-            if not hold.settles_itself:
+            if not hold.want.settles_itself:
                 self._outermost.set_stuck(hold.ids[-1], is_stuck=bool(self._waiting))
 
     def _charge(

@@ -7,8 +7,8 @@ It is written once, as a coroutine. For a sync caller nothing in it ever suspend
 import json
 import math
 import time
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import aclosing, contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -32,6 +32,8 @@ _LONGEST_REPLY = 128_000
 """What is reserved where no limit can be set. The models of ChatGPT's back end write no more."""
 _MAX_UNSEEN_OUTPUT = 16_384
 _TOKENS_PER_SECOND = 200
+_SECONDS_TO_READ_ON = 1
+"""If a stream is left unread for longer, the other calls of its turn stop waiting for it."""
 # No tokenizer gets 32 bytes of real text into a token: a server that reports so cut the input.
 _MAX_BYTES_PER_TOKEN = 32
 _LARGE_INPUT = 100_000
@@ -75,7 +77,7 @@ class Call:
         self._own_limit = min((each for each in limits if each is not None), default=None)
         """The limit that the user set, in the request or on the role."""
         self._cut_at = self._failures = 0
-        self._most = LARGEST_WINDOW
+        self._most, self._offered_at = LARGEST_WINDOW, math.inf
         self._counted: int | None = None
         """The provider's count of the input, once it was asked. It is 0 if it could not say."""
         self._reservation: Reservation | None = None
@@ -113,12 +115,9 @@ class Call:
                         held += [] if part == "hidden" else [piece]
                         is_ending |= part == "ending"
                         if not is_ending and (has_begun := has_begun or part == "content"):
-                            self._meter.count_sending(-1)  # the caller may never ask for more
-                            try:
+                            with self._offering():
                                 while held:
                                     yield held.pop(0)
-                            finally:
-                                self._meter.count_sending(1)
             except NotSent:
                 self._request.release()
                 raise
@@ -137,6 +136,17 @@ class Call:
             await self._pause(pause)
         for piece in held:
             yield piece
+
+    @contextmanager
+    def _offering(self) -> Iterator[None]:
+        """Note that the caller has a piece of the stream. It may never ask for the next."""
+        self._offered_at = time.monotonic()
+        self._meter.count_sending(-1)
+        try:
+            yield
+        finally:
+            self._offered_at = math.inf
+            self._meter.count_sending(1)
 
     async def _pause(self, seconds: float) -> None:
         if seconds:
@@ -212,8 +222,8 @@ class Call:
             most,
             usd_per_unit=per_token * terms.choices,
             tokens_per_unit=terms.choices,
-            # A stream ends only when its turn reads it, so that turn cannot wait for the refund.
             settles_itself=not self._request.is_stream,
+            is_being_read=lambda: time.monotonic() - self._offered_at < _SECONDS_TO_READ_ON,
             enough=enough,
             model=terms.model,
             if_unsettled=self._units_if_unsettled,

@@ -2,7 +2,6 @@
 
 import asyncio
 import threading
-from dataclasses import replace
 
 import pytest
 
@@ -32,8 +31,19 @@ def test_a_turn_can_read_several_streams_at_once_under_a_cap(served):
         streams = [create(model="gpt-4o", messages=user(PROMPT), stream=True) for _ in range(4)]
         return [len(list(stream)) for stream in streams]
 
-    result = team(work, max_tokens=30_000).run(goal())
+    result = team(work, max_tokens=100_000).run(goal())
     assert (result.status, result.spend.tokens) == ("done", 4 * A_CALL)
+
+
+@pytest.mark.slow
+def test_a_turn_does_not_wait_for_ever_for_a_stream_that_it_has_left_unread(served):
+    create = openai_client(served.url, "sync").chat.completions.create
+
+    def work(turn):
+        return [create(model="gpt-4o", messages=user(PROMPT), stream=True) for _ in range(2)]
+
+    result = team(work, max_tokens=3000).run(goal())
+    assert (result.reason, len(served.requests)) == ("max_tokens", 1)
 
 
 def cancelling(served, is_time):

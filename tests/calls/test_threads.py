@@ -10,6 +10,7 @@ import pytest
 
 from handrail import Limits, Role, Task, Team
 from tests.calls.kit import A_CALL, ASK, CHAT, PROMPT, post, request_for
+from tests.calls.libraries import plain_urllib
 from tests.kit import PATIENCE, entries, goal, numbered, team
 
 
@@ -59,6 +60,14 @@ def test_eight_lanes_of_threads_keep_the_cap_and_pay_once(side_by_side, served):
     assert 2000 <= served.billed == stopped.spend.tokens <= 4000
     result = crew.resume(stopped.run_id, limits=Limits(max_tokens=100_000))
     assert (result.status, served.billed, result.spend.tokens) == ("done", *[24 * A_CALL] * 2)
+
+
+@pytest.mark.parametrize("side_by_side", [in_a_pool, from_a_loop])
+def test_a_turns_parallel_streams_wait_for_each_others_refunds(side_by_side, served):
+    ask = plain_urllib("stream", served.url)
+    crew = team(lambda turn: side_by_side(lambda: list(ask(PROMPT)), 8), max_tokens=5000)
+    result = crew.run(goal())
+    assert (result.status, result.spend.steps, result.spend.tokens) == ("done", 1, 8 * A_CALL)
 
 
 def test_a_pool_that_turns_share_charges_the_turn_that_gave_it_the_work(served):
