@@ -8,6 +8,7 @@ from handrail.calls.meter import Meter, RunMeter, current_meter
 from handrail.calls.wire import model_request, note_if_unmeasured
 from handrail.patches.http import HttpRequest, Pieces, hook_http
 from handrail.patches.langchain import hook_requests, hook_tools
+from handrail.patches.stdlib import hook_multiprocessing
 from handrail.secrets import Secrets
 from handrail.store.calls import CallLog
 
@@ -18,6 +19,7 @@ def run_meter(
     """Return the meter for a run, and install the hooks. Outside a turn they change nothing."""
     hook_http(_current_hook)
     hook_requests(langchain.current_hook)
+    hook_multiprocessing(_note_process)
     hook_tools(tools.recording)
     return RunMeter(budget, log, secrets, gateway.routes_for, outer)
 
@@ -45,6 +47,12 @@ class _HttpHook:
             note_if_unmeasured(
                 self.meter, url, content, "with aiohttp, which handrail cannot meter"
             )
+
+
+def _note_process() -> None:
+    # Such a process has a copy of the agent's clients, so no variable can lead it to the gateway.
+    if (meter := current_meter()) and not _is_paid_for():
+        meter.unmeasured("it used multiprocessing, and handrail cannot meter those processes")
 
 
 def _is_paid_for() -> bool:

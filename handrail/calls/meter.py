@@ -1,6 +1,7 @@
 """The meters: what the model calls of one run share, and what those of one turn share."""
 
 import json
+import os
 import re
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -43,6 +44,9 @@ _LONG_PAUSE = 120  # seconds, which is longer than any pause of our own
 _current: ContextVar["Meter | None"] = ContextVar("handrail_meter", default=None)
 _is_child_thread = ContextVar("handrail_meter_is_inherited", default=False)
 _listings: ContextVar[tuple[list[CallKind], ...]] = ContextVar("handrail_listings", default=())
+
+# A forked process must not write to the database through its copy of our connection.
+os.register_at_fork(after_in_child=partial(_current.set, None))
 
 
 class TurnFailed(Exception):

@@ -8,6 +8,7 @@ outside a turn, the library behaves as usual.
 We rely on:
 
 - `Popen.__init__` starting every process of `subprocess` and `asyncio`, and its parameters.
+- `BaseProcess.start` starting every process of `multiprocessing`, and so of a process pool.
 - `os.system` returning a wait status.
 - A thread calling its own `run` attribute, and `submit` taking the function first.
 - The arguments of the audit events in `_WRITE_EVENTS`.
@@ -22,6 +23,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import Context, copy_context
 from functools import partial, wraps
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -87,6 +89,19 @@ def _prefixed(prefix: list[str], command: Any, options: dict[str, Any]) -> list[
     if options.pop("shell", False):
         words = ["/bin/sh", "-c", *words]
     return [*prefix, options.pop("executable", None) or words[0], *words[1:]]
+
+
+@once
+def hook_multiprocessing(on_start: Callable[[], None]) -> None:
+    """Call `on_start` before `multiprocessing` starts a process, which it does without `Popen`."""
+    start = BaseProcess.start
+
+    @wraps(start)
+    def hooked_start(process: BaseProcess) -> None:
+        on_start()
+        start(process)
+
+    BaseProcess.start = hooked_start  # type: ignore[method-assign, assignment]
 
 
 Setup = Callable[[], None]

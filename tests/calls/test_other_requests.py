@@ -2,6 +2,8 @@
 
 import io
 import json
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from urllib.error import HTTPError
 from urllib.request import Request, urlopen
@@ -11,7 +13,8 @@ import httpx2
 import pytest
 import requests
 
-from tests.calls.kit import A_CALL, ANSWER, CHAT, opened, python, request_for, text_in
+from tests.calls.ask import ask
+from tests.calls.kit import A_CALL, ANSWER, CHAT, opened, python, request_for, stored_calls, text_in
 from tests.kit import goal, said, team
 
 
@@ -120,6 +123,18 @@ def test_a_model_call_with_aiohttp_is_unmeasured(served):
 
     result = team(work).run(goal())
     assert (result.tasks["t"].output, result.spend.unmeasured) == (200, ["worker"])
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize("method", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
+def test_a_process_pool_is_unmeasured_and_leaves_the_database_alone(method, served):
+    def work(turn):
+        with ProcessPoolExecutor(1, multiprocessing.get_context(method)) as pool:
+            return pool.submit(ask, "Hi").result()
+
+    result = team(work).run(goal(), "runs.db", "run")
+    assert (result.tasks["t"].output, result.spend.unmeasured) == (ANSWER.content, ["worker"])
+    assert (result.spend.tokens, stored_calls("runs.db", "run")) == (0, [])
 
 
 def test_a_commands_call_in_an_unknown_protocol_is_unmeasured(served):
