@@ -49,7 +49,7 @@ def set_the_stage(monkeypatch):
 
 
 def as_a_model_would(request):
-    said = request["messages"]
+    said = request.get("messages") or [{"role": "user", "content": request["input"]}]
     if "You review" in said[0]["content"]:
         return '{"approved": true}'
     if "write_file" in str(request.get("tools")) and said[-1]["role"] != "tool":

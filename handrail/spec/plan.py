@@ -1,6 +1,7 @@
 """Work out what a run would do, and the most that it could cost, without starting anything."""
 
 import math
+import os
 import shlex
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
@@ -8,6 +9,8 @@ from itertools import chain, islice
 
 from handrail.agents import agent_for
 from handrail.agents.clis.payers import who_pays
+from handrail.agents.command import uses_prompt
+from handrail.calls.routes import PROVIDERS
 from handrail.engine.team import Team
 from handrail.errors import InputError, plural
 from handrail.models import GOAL, Contract, Goal, Record, Role, Task
@@ -136,8 +139,12 @@ def _bounds(team: Team, goal: Goal) -> Bounds:
         "the roles' shares": all_shares(limits.max_role_usd),
     }
     max_turns = int(_tightest(turns)[1] or 0)
-    # An agent that is not a command may wait for its provider, until `max_seconds` is reached.
-    cannot_wait = all(role.is_command for role in team.roles)
+    # A metered model call may wait for its provider, until `max_seconds` is reached.
+    has_provider = any(
+        os.environ.get(name) for each in PROVIDERS for name in (*each.keys, *each.urls)
+    )
+    are_tools = all(role.is_command and not uses_prompt(role) for role in team.roles)
+    cannot_wait = are_tools and not has_provider
     turn_seconds = limits.turn_seconds + limits.check_seconds * _commands_per_turn(team, goal)
     seconds = {
         "max_seconds": limits.max_seconds,
