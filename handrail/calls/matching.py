@@ -1,5 +1,6 @@
 """Find the recorded reply to a request, and say how the request differs if there is none."""
 
+import json
 import re
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -11,18 +12,25 @@ from handrail.calls.protocols import PROTOCOLS
 from handrail.errors import InputError
 from handrail.models import CallRecord, Json
 
-TIMES = (
+_TIMES = (
     r"\b\d{4}-\d\d-\d\d(?:[T ]\d\d:\d\d(?::\d\d(?:[.,]\d+)?)?(?:Z|[+-]\d\d:?\d\d)?)?"
     r"|\b\d\d?:\d\d:\d\d(?:\.\d+)?\b"
     r"|\b(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)[a-z]* +\d\d?(?:,? \d{4}| \d\d:\d\d)"
     r"|\b(?:Mon|Tue|Wed|Thu|Fri|Sat|Sun)[a-z]*,? (?=\d|[A-Z][a-z]+ +\d)"
     r"|\b1[6-9]\d{8}(?:\d{3}|\.\d+)?\b"  # seconds or milliseconds since 1970
 )
-DURATIONS = r"\b(?:\d+m)?\d+\.\d+ ?(?:m?s|secs?|seconds)\b|\b\d+ ?ms\b"
-IDS = (
+_DURATIONS = r"\b(?:\d+m)?\d+\.\d+ ?(?:m?s|secs?|seconds)\b|\b\d+ ?ms\b"
+_IDS = (
     r"(?i:(?<![\da-z])[\da-f]{8}(?:-[\da-f]{4}){3}-[\da-f]{12}\b)"
     r"|(?<![\da-zA-Z])(?=\d*[a-f])(?=[a-f]*\d)[\da-f]{12,}\b|\b0x[\da-f]{6,}\b"
 )
+_RUN_FOLDER = r"handrail-[0-9a-f]{16}/\w+"  # it holds a clone, or temporary files
+_OF_ONE_LAUNCH = re.compile(
+    r"handrail-[0-9a-f]{16}-tmp[\w-]{8}|\.gemini/tmp/[\w-]+"  # folders named after the clone
+    r"|(?<=_)\d{13}(?=_\d)|PGID: \d+"  # in Gemini CLI's tool calls and results
+    r"|Today's date(?: is|:) [\w ,-]+"
+)
+"""Matches what coding agents add to their requests, and change each time that they start."""
 _HAS_NO_EFFECT = re.compile(r"(.*\.)?cache_control|input\[\d+\]\.id", re.DOTALL)
 """Matches the mark for a provider's cache, which moves, and the ids that Codex gives its items."""
 
@@ -88,10 +96,14 @@ class RecordedCalls:
         self,
         calls: Sequence[CallRecord],
         comparison: Comparison,
+        quoted: re.Pattern[str],
         in_conversation: Comparison | None = None,
     ) -> None:
-        """`in_conversation` is a looser comparison, for the messages that follow a reply."""
-        self.unused = list(calls)
+        """`quoted` matches what a reply may quote from its request, and what may have changed.
+
+        `in_conversation` is a looser comparison, for the messages that follow a reply.
+        """
+        self.unused, self._quoted = list(calls), quoted
         self._comparison, self._in_conversation = comparison, in_conversation
         self._lock = threading.Lock()
 
@@ -102,9 +114,10 @@ class RecordedCalls:
             candidates = self._candidates(asked)
             equal = (each for each in candidates if _compared(each) == given)
             alike = (each for each in candidates if self._is_alike(_compared(each), given))
-            if found := next(equal, None) or next(alike, None):
-                self.unused = [each for each in self.unused if each is not found]
-            return found
+            if not (found := next(equal, None) or next(alike, None)):
+                return None
+            self.unused = [each for each in self.unused if each is not found]
+        return found if found.request == asked.request else self._reworded(found, asked)
 
     def nearest(self, asked: CallRecord) -> tuple[CallRecord, Difference] | None:
         """Return the unused call that differs least from this one, and its first difference."""
@@ -114,6 +127,18 @@ class RecordedCalls:
             return None
         call, differences = min(pairs, key=lambda pair: len(pair[1]))
         return call, differences[0]
+
+    def _reworded(self, call: CallRecord, asked: CallRecord) -> CallRecord:
+        """Return the call with a reply that quotes the new request, such as its clone's path."""
+        texts = (
+            json.dumps(_compared(each), ensure_ascii=False, sort_keys=True)
+            for each in (call, asked)
+        )
+        old, new = ([found[0] for found in self._quoted.finditer(text)] for text in texts)
+        changed = dict(zip(old, new, strict=True)) if len(old) == len(new) else {}
+        reply = json.dumps(call.response, ensure_ascii=False)
+        reply = self._quoted.sub(lambda found: changed.get(found[0], found[0]), reply)
+        return call.model_copy(update={"response": json.loads(reply)})
 
     def _candidates(self, asked: CallRecord) -> list[CallRecord]:
         return [each for each in self.unused if each.kind == asked.kind]
@@ -125,6 +150,33 @@ class RecordedCalls:
             if any(self._in_conversation.differences(found.recorded, found.given)):
                 return False
         return True
+
+
+def for_a_resume(calls: Sequence[CallRecord], task_id: str) -> RecordedCalls:
+    """Match the calls of a turn that runs again. A wrong match here would give a wrong result.
+
+    So ids count, and so do the times in a first request, which may be what it asks about.
+    """
+    own = re.compile(rf"{_RUN_FOLDER}|/{re.escape(task_id)}/\d+\b")  # the latter ends `turn.id`
+    times = re.compile(f"{_TIMES}|{_DURATIONS}")
+
+    def mask(text: str) -> str:
+        return own.sub("", _OF_ONE_LAUNCH.sub("", text))
+
+    later = Comparison(lambda text: times.sub("", mask(text)))
+    return RecordedCalls(calls, Comparison(mask), re.compile(_RUN_FOLDER), later)
+
+
+class RerunRules:
+    """What may differ in a rerun: ids, times, the starts of `local_paths`, and what is ignored."""
+
+    def __init__(self, local_paths: re.Pattern[str], ignore: Iterable[str]) -> None:
+        self._quoted = re.compile(f"{local_paths.pattern}|{_IDS}")
+        varying = re.compile(f"{self._quoted.pattern}|{_RUN_FOLDER}|{_TIMES}|{_DURATIONS}")
+        self.comparison = Comparison(lambda t: varying.sub("", _OF_ONE_LAUNCH.sub("", t)), ignore)
+
+    def match(self, calls: Sequence[CallRecord]) -> RecordedCalls:
+        return RecordedCalls(calls, self.comparison, self._quoted)
 
 
 def _compared(call: CallRecord) -> Json:

@@ -1,8 +1,6 @@
 """The meters: what the model calls of one run share, and what those of one turn share."""
 
-import json
 import os
-import re
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, InvalidStateError
@@ -18,7 +16,7 @@ from handrail import tracing
 from handrail.budget import Account, Budget, enclosing_reservations
 from handrail.calls.bounds import History
 from handrail.calls.errors import ProviderError
-from handrail.calls.matching import DURATIONS, TIMES, Comparison, RecordedCalls
+from handrail.calls.matching import RecordedCalls, for_a_resume
 from handrail.calls.protocols import Outcome
 from handrail.calls.routes import Routes
 from handrail.errors import StorageError
@@ -32,13 +30,6 @@ from handrail.threads import CancelScope, TurnEnded, setting
 
 _MAX_RECONNECTIONS = 4
 _MAX_RESTARTS = 4
-_RUN_FOLDER = re.compile(r"handrail-[0-9a-f]{16}/\w+")  # it holds a clone, or temporary files
-_OF_ONE_LAUNCH = re.compile(
-    r"handrail-[0-9a-f]{16}-tmp[\w-]{8}|\.gemini/tmp/[\w-]+"  # folders named after the clone
-    r"|(?<=_)\d{13}(?=_\d)|PGID: \d+"  # in Gemini CLI's tool calls and results
-    r"|Today's date(?: is|:) [\w ,-]+"
-)
-"""What coding agents add to their requests, and change each time that they start."""
 _LONG_PAUSE = 120  # seconds, which is longer than any pause of our own
 
 _current: ContextVar["Meter | None"] = ContextVar("handrail_meter", default=None)
@@ -271,7 +262,7 @@ class Meter:
             and (call := self._reusable.take(self._redacted(asked)))
         ):
             self.has_reusable_calls = True
-            return _in_new_clone(call, asked)
+            return call
         return self.run.outer.recorded(asked, may_reuse=may_reuse) if self.run.outer else None
 
     def remember(self, note: Json) -> None:
@@ -312,25 +303,7 @@ class Meter:
     def _reusable(self) -> RecordedCalls:
         leases = [self.payer.lease_id, *self.facts.interrupted()] if self.role else []
         calls = [call for call in self.run.log.of_turns(leases) if call.is_reusable]
-        # Two first requests that differ only in a time may be about different things, and a reply
-        # may quote an id. So a resume overlooks less than a rerun does.
-        turn_id = re.compile(rf"/{re.escape(self.payer.task_id)}/\d+\b")
-        times = re.compile(f"{TIMES}|{DURATIONS}")
-
-        def mask(text: str) -> str:
-            return turn_id.sub("", _RUN_FOLDER.sub("", _OF_ONE_LAUNCH.sub("", text)))
-
-        return RecordedCalls(calls, Comparison(mask), Comparison(lambda t: times.sub("", mask(t))))
-
-
-def _in_new_clone(call: CallRecord, asked: CallRecord) -> CallRecord:
-    """Return a recorded call whose reply names the folders of the new request, not the old ones."""
-    old, new = (_RUN_FOLDER.findall(json.dumps(each.request)) for each in (call, asked))
-    if old == new:
-        return call
-    moved = dict(zip(old, new, strict=False))
-    text = _RUN_FOLDER.sub(lambda found: moved.get(found[0], found[0]), json.dumps(call.response))
-    return call.model_copy(update={"response": json.loads(text)})
+        return for_a_resume(calls, self.payer.task_id)
 
 
 def _own_fields(call: CallRecord) -> Json:

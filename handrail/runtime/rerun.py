@@ -15,7 +15,7 @@ from handrail.agents import agent_for
 from handrail.agents.factory import is_chat_model
 from handrail.budget import Budget
 from handrail.calls import current_meter, run_meter
-from handrail.calls.matching import DURATIONS, IDS, TIMES, Comparison, RecordedCalls
+from handrail.calls.matching import RerunRules
 from handrail.calls.routes import PROVIDERS
 from handrail.errors import Divergence
 from handrail.models import (
@@ -51,7 +51,6 @@ from handrail.workspace.repository import Repository
 from handrail.workspace.shell import Shell
 from handrail.workspace.workspace import GitWorkspace
 
-_VARYING = re.compile(f"{IDS}|{TIMES}|{DURATIONS}")
 _NO_KEY = "a-rerun-needs-no-key"
 
 
@@ -67,9 +66,9 @@ class Rerun(Playback):
         ignore: Sequence[str],
     ) -> None:
         super().__init__(recording, roster, goal)
-        self._team, self._location, paths = roster, location, location.paths()
+        self._team, self._location = roster, location
         patterns = [ignore] if isinstance(ignore, str) else ignore
-        self._comparison = Comparison(lambda text: _VARYING.sub("", paths.masked(text)), patterns)
+        self._rules = RerunRules(location.paths().local, patterns)
         self._calls: defaultdict[str, list[CallRecord]] = defaultdict(list)
         for call in recording.calls:
             self._calls[call.lease_id].append(call)
@@ -120,7 +119,7 @@ class Rerun(Playback):
         self, view: StateView, lease: Lease, recorded: Receipt, step: int
     ) -> Divergence | None:
         earlier = [c for name in interrupted_leases(view, lease)[::-1] for c in self._calls[name]]
-        answers = _Answers(earlier, self._calls[lease.id], self._comparison, step)
+        answers = _Answers(earlier, self._calls[lease.id], self._rules, step)
         job = Job(self._context, view, lease, CancelScope(), rerun=answers)
         if workspace := self._context.workspace:
             base, so_far = start_of(job)
@@ -134,7 +133,9 @@ class Rerun(Playback):
         else:
             receipt = call_agent(job, self._context.folder).receipt
         old, new = (_outcome(each, has_edits=bool(receipt.change)) for each in (recorded, receipt))
-        found = next(self._comparison.differences(old, self._context.secrets.redact(new)), None)
+        found = next(
+            self._rules.comparison.differences(old, self._context.secrets.redact(new)), None
+        )
         if found and isinstance(receipt.returned, Failed):  # which is why it made fewer calls
             return answers.divergence or Divergence(step, *found, f"\n  {receipt.returned.reason}")
         return (
@@ -186,7 +187,7 @@ class _Answers:
     """Answers the calls of one turn from the recording."""
 
     def __init__(
-        self, earlier: list[CallRecord], own: list[CallRecord], comparison: Comparison, step: int
+        self, earlier: list[CallRecord], own: list[CallRecord], rules: RerunRules, step: int
     ) -> None:
         """`earlier` are the calls of the turns that began this work, until a cap ended them."""
         starts = [place for place, call in enumerate(own) if call.is_first and call.kind != "check"]
@@ -194,7 +195,7 @@ class _Answers:
         last = [call for call in own[start:] if call.kind != "memory" and not call.cut_at]
         self._all = [call for call in [*earlier, *own[:start]] if call.is_reusable] + last
         self._expected = [call for call in last if call.kind != "check"]
-        self._recorded, self._step = RecordedCalls(self._all, comparison), step
+        self._recorded, self._step = rules.match(self._all), step
         self.divergence: Divergence | None = None
         self.has_tools = any(call.kind == "tool" and not call.runs_again for call in last)
         """Whether tools are answered from the recording, so that their edits are not made."""

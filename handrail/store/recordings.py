@@ -233,17 +233,14 @@ class Paths:
         shallow = [_PATH_START + re.escape(root) for root in self._names if root not in deep]
         local = [*map(re.escape, deep), f"(?:{temps}){generated}", *shallow]
         tops = "|".join(map(re.escape, {*_COMMON_TOP_FOLDERS, *os.listdir("/")} - {"dev"}))  # noqa: PTH208
-        self._local = re.compile(rf"(?:{'|'.join(local)})(?![\w-])")
+        self.local = re.compile(rf"(?:{'|'.join(local)})(?![\w-])")
+        """Matches the start of a path that differs between machines or between runs."""
         self._start = re.compile(
-            f"{self._local.pattern}|{_PATH_START}/(?P<top>{tops})(?=/)|{_MARKER}"
+            f"{self.local.pattern}|{_PATH_START}/(?P<top>{tops})(?=/)|{_MARKER}"
         )
 
     def redact(self, value: Any) -> Any:
         return _map_strings(value, lambda text: self._start.sub(self._placeholder_for, text))
-
-    def masked(self, text: str) -> str:
-        """Return the text without the starts of local paths, which differ between runs."""
-        return self._local.sub(f"{_MARKER}>", text)
 
     def restored_in(self, value: Any) -> Any:
         return _map_strings(value, lambda text: _PLACEHOLDER.sub(self._path_for, text))
@@ -258,8 +255,8 @@ class Paths:
             return len(recorded) == len(value) and all(map(self.alike, recorded, value))
         if not (isinstance(recorded, str) and isinstance(value, str)):
             return False
-        first, *parts = map(re.escape, self._local.split(recorded))
-        start = rf"(?:{self._local.pattern}|/)\S*?"
+        first, *parts = map(re.escape, self.local.split(recorded))
+        start = rf"(?:{self.local.pattern}|/)\S*?"
         # Atomic groups: the earliest place for each part will do, so nothing is tried twice.
         middle = "".join(f"(?>{start}{part})" for part in parts[:-1])
         return bool(parts and re.fullmatch(f"{first}{middle}{start}{parts[-1]}", value))

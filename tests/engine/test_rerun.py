@@ -138,6 +138,17 @@ def test_ids_and_times_may_differ_and_the_user_can_name_more(offline):
         team(work).rerun(path, ignore=["T-("])
 
 
+def test_a_reply_that_quotes_an_id_gets_the_new_one(provider, offline):
+    def work(turn):
+        orders = {str(uuid.uuid4()): "paid"}
+        return orders[ask(f"Which order? {next(iter(orders))}")]
+
+    provider.script = lambda request: request["messages"][0]["content"].split()[-1]
+    _, path = saved(team(work))
+    offline()
+    assert team(work).rerun(path).tasks["t"].output == "paid"
+
+
 def test_a_number_is_not_taken_for_an_id(offline):
     _, path = saved(team(lambda turn: ask("Give 3 owls of 2024, in 1.5 pages")))
     offline()

@@ -79,6 +79,10 @@ def test_it_edits_its_clone_under_a_hard_cap_and_is_resumed_without_paying_again
     assert [project.read(result, f"made{n}") for n in range(STEPS)] == [""] * STEPS
     assert (len(provider.requests), result.spend.tokens) == (STEPS + 1, provider.billed)
 
+    recording = spec.team.open("run").save("run.jsonl")
+    assert spec.team.rerun(recording).tasks == result.tasks
+    assert len(provider.requests) == STEPS + 1
+
 
 @pytest.mark.parametrize(
     ("program", "settings", "advice"),
