@@ -127,6 +127,9 @@ _LIMIT_TOO_HIGH = re.compile(
     r"|cannot be greater|valid range|supported range|maximum allowed|> \d)",
     re.IGNORECASE | re.DOTALL,
 )
+_HIGHEST_LIMIT = re.compile(
+    r"(?:at most|less than or equal to|must be <=|\d >|\(inclusive\) to) `?(\d+)\b(?![,.]\d)"
+)
 _WINDOW = re.compile(r"(?:context length (?:is|of)(?: only)?|context limit: \d+ \+ \d+ >) (\d+)")
 _INPUT_SHARE = re.compile(
     r"(\d+) (?:input tokens|in (?:the|your) (?:messages|prompt|functions)|tokens from the input"
@@ -195,6 +198,11 @@ def is_limit_too_high(message: str) -> bool:
     if window and inputs and _OUTPUT_SHARE.search(message):
         return sum(map(int, inputs)) < int(window[1])
     return bool(_LIMIT_TOO_HIGH.search(message))
+
+
+def highest_limit_in(message: str) -> int | None:
+    """Return the most output that the model can write, if a refusal of a limit says so."""
+    return max(map(int, _HIGHEST_LIMIT.findall(message)), default=None)
 
 
 def _status_of(code: object) -> int | None:

@@ -1,6 +1,7 @@
 """The bound on a request's input is never below what a subword tokenizer counts."""
 
 import re
+from functools import cache
 
 from hypothesis import given, strategies as st
 
@@ -18,14 +19,18 @@ TEXTS = st.lists(st.tuples(PIECES, st.sampled_from([1, 1, 1, 2, 30])), max_size=
 
 
 def count(text):
+    return sum(map(tokens_in, PART.findall(text))) + OVERHEAD
+
+
+@cache
+def tokens_in(part):
     """Takes the longest known token at each place, or else one token for each byte."""
     tokens = 0
-    for part in PART.findall(text):
-        while part:
-            known = max((each for each in VOCABULARY if part.startswith(each)), key=len, default="")
-            tokens += 1 if known else len(part[0].encode())
-            part = part[len(known) or 1 :]
-    return tokens + OVERHEAD
+    while part:
+        known = max((each for each in VOCABULARY if part.startswith(each)), key=len, default="")
+        tokens += 1 if known else len(part[0].encode())
+        part = part[len(known) or 1 :]
+    return tokens
 
 
 def request(text):
@@ -40,14 +45,14 @@ def after(*texts, added=0):
     return history
 
 
-@given(st.data(), TEXTS)
-def test_no_bound_is_too_low_however_the_text_is_changed(data, pieces):
-    texts = ["".join(pieces)]
+@given(st.data(), st.sampled_from(["", "the owl is hunting. " * 600]), TEXTS)
+def test_no_bound_is_too_low_however_the_text_is_changed(data, opening, pieces):
+    texts = [opening + "".join(pieces)]
     for _ in range(3):
         start = data.draw(st.integers(0, len(pieces)))
         end = data.draw(st.integers(start, len(pieces)))
         pieces = [*pieces[:start], *data.draw(TEXTS), *pieces[end:]]
-        history, text = after(*texts), "".join(pieces)
+        history, text = after(*texts), opening + "".join(pieces)
         assert history.input_bound(request(text), None) >= count(text)
         assert history.tight_bound(request(text), "turn") >= count(text)
         assert history.tight_bound(request(text), "another turn") >= count(text)

@@ -112,10 +112,24 @@ def test_a_reply_at_the_users_own_limit_reaches_the_agent(where, served):
 @pytest.mark.parametrize("path", [CHAT, RESPONSES, gemini()])
 def test_a_limit_above_the_models_maximum_is_left_out_and_not_tried_again(path, served):
     served.max_output = 8192
+    served.script = [Reply("Hi", read=200, written=5000)]
     crew = team(lambda turn: [post(served, path) for _ in range(3)], max_tokens=100_000)
     result = crew.run(goal())
     assert (result.status, result.spend.steps, result.spend.tokens) == ("done", 1, served.billed)
     assert served.requests[1:] == [request_for(path)] * 3
+
+
+def test_a_reply_at_a_limit_of_the_models_own_is_not_asked_for_again(served):
+    served.script = [Reply("Owls", read=200, written=2048, stop="length")]
+    crew = team(lambda turn: post(served)["choices"][0]["finish_reason"], max_tokens=50_000)
+    assert (crew.run(goal()).tasks["t"].output, len(served.requests)) == ("length", 1)
+
+
+def test_a_limit_of_ours_above_the_rate_limit_is_lowered(served):
+    too_large = Error(429, "Request too large for gpt-4o on tokens per min")
+    served.script = lambda asked: too_large if asked["max_completion_tokens"] > 30_000 else ANSWER
+    result = team(lambda turn: post(served), max_tokens=100_000, max_attempts=1).run(goal())
+    assert (result.status, len(served.requests), result.spend.tokens) == ("done", 2, served.billed)
 
 
 def test_the_users_own_limit_above_the_models_maximum_is_their_error(served):

@@ -1,0 +1,190 @@
+"""Decide what one model call reserves, and which output limit it is sent with.
+
+With no cap, or far from one, the request stays as it is. Near a cap, the call gets a share of what
+is free, and an output limit that keeps it inside that share.
+"""
+
+import math
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+from handrail.budget import Want
+from handrail.calls import errors, prices
+from handrail.calls.bounds import LARGEST_WINDOW, Input
+from handrail.calls.meter import Meter
+from handrail.calls.protocols import Outcome
+from handrail.calls.request import ModelRequest
+from handrail.models import Usage
+
+_ENOUGH_OUTPUT = 4_096
+"""A call waits for other calls' refunds rather than accept a lower output limit than this."""
+_LONGEST_REPLY = 128_000
+"""What is reserved where no limit can be set. The models of ChatGPT's back end write no more."""
+_MAX_UNSEEN_OUTPUT = 16_384
+_TOKENS_PER_SECOND = 200
+
+
+class _Free(NamedTuple):
+    """What is unspent under the tightest caps. None means that there is no such cap."""
+
+    tokens: int | None
+    usd: float | None
+
+
+class Allowance:
+    """The budget of one call. Each try first asks for `want`, and then reports what is granted."""
+
+    def __init__(
+        self, meter: Meter, request: ModelRequest, given: Input, is_being_read: Callable[[], bool]
+    ) -> None:
+        self._meter, self._request, self._input = meter, request, given
+        self._terms, self._history = request.terms, meter.run.history
+        self._is_being_read = is_being_read
+        limits = [request.terms.limit, meter.role.max_output_tokens if meter.role else None]
+        self._users_limit = min((each for each in limits if each is not None), default=None)
+        """The output limit that the user set, in the request or on the role."""
+        self.limit: int | None = None
+        """The output limit that this try sends, if it is not the request's own."""
+        self._tariff, self._has_cap, self._granted_at = prices.FREE, False, 0.0
+        self._input_bound = 0
+        self._input_count: int | None = None
+        """The provider's count of the input, once it was asked. It is 0 if it could not say."""
+        self._cut_at = 0
+        """The limit of ours that cut off an earlier try."""
+        self._rate_limit = LARGEST_WINDOW
+        """The highest output limit that the provider's rate limit is expected to let through."""
+
+    @property
+    def our_limit(self) -> int:
+        """This try's output limit if the budget set it, and otherwise 0."""
+        return self.limit if self.limit and self.limit != self._users_limit else 0
+
+    async def want(self) -> Want:
+        """Return what the next try should reserve."""
+        free = _Free(*self._meter.account.free())
+        self._has_cap = free != (None, None)
+        self._tariff = self._tariff_under(free)
+        self._input_bound = self._history.input_bound(self._input, self._tariff.window)
+        if not self._has_cap:
+            expected = _ENOUGH_OUTPUT if self._users_limit is None else self._users_limit
+            return self._want(expected, expected, expected)
+        least, enough = self._likely_output()
+        shares = self._shares()
+        await self._tighten_input_bound(free, shares, least)
+        share = min(self._output_that_fits(free, shares), self._rate_limit)
+        return self._want(least, enough, max(share, enough))
+
+    def grant(self, output_tokens: int) -> None:
+        """Set this try's limit, given the output that was reserved for it."""
+        is_short = self._has_cap and output_tokens < self._ceiling()
+        limit = output_tokens if is_short else self._users_limit
+        self.limit = limit if self._request.takes_limit and limit != self._terms.limit else None
+        self._granted_at = time.monotonic()
+
+    def has_cut_off(self, outcome: Outcome) -> bool:
+        """Return whether our limit cut the reply off. If so, the next try asks for more."""
+        if not (self.our_limit and outcome.stop == "length"):
+            return False
+        if outcome.counts and outcome.counts.get("output_tokens", 0) < self.our_limit // 2:
+            return False  # it met a limit of the model's own, so more room would not help
+        self._cut_at = self.our_limit
+        return True
+
+    def adapt(self, message: str) -> bool:
+        """Learn from a provider that refused our limit. Return whether it did."""
+        if not (ours := self.our_limit):
+            return False
+        if self._users_limit is None and errors.is_limit_too_high(message):
+            # The model cannot write more, so with no limit it stays within a reservation of that.
+            most = min(ours, errors.highest_limit_in(message) or ours)
+            self._history.refused_limits[self._request.url, self._terms.model] = most
+            return True
+        if "Request too large" in message and _ENOUGH_OUTPUT < ours <= self._rate_limit:
+            self._rate_limit = ours // 2  # OpenAI counts the limit towards its rate limit
+            return True
+        return False
+
+    def _ceiling(self) -> int:
+        """Return the most output that the call can have if we set no limit."""
+        if not self._request.takes_limit:
+            return _LONGEST_REPLY if self._terms.limit is None else self._terms.limit
+        if self._users_limit is not None:
+            return self._users_limit
+        refused = self._history.refused_limits.get((self._request.url, self._terms.model))
+        return refused or self._tariff.window or LARGEST_WINDOW
+
+    def _likely_output(self) -> tuple[int, int]:
+        """Return the least output that is worth a try, and the output that is worth a wait."""
+        ceiling, payer = self._ceiling(), self._meter.payer
+        if not self._request.takes_limit:
+            return ceiling, ceiling
+        cut_at = max(self._cut_at, self._meter.run.cut_at.get(payer.task_id, 0))
+        least = max(self._terms.least, self._history.usual_reply(payer.role), cut_at * 5 // 4)
+        longest = self._history.longest_reply(payer.role)
+        enough = max(_ENOUGH_OUTPUT, 2 * least, 2 * longest, 4 * cut_at)
+        return min(least, ceiling), min(enough, ceiling)
+
+    def _shares(self) -> int:
+        """Return into how many parts the free budget is split, of which this call gets one."""
+        account = self._meter.account
+        # With at least two, a kill cannot cost all that is left.
+        turns = max(self._meter.facts.lanes, account.rivals + 1, 2)
+        # A turn's parallel calls get ever smaller parts of its share, so they never use it up.
+        return turns * (account.holds + 1) ** 2
+
+    async def _tighten_input_bound(self, free: _Free, shares: int, least: int) -> None:
+        """Bound the input more closely, by methods that take time, but only when that matters."""
+        if self._output_that_fits(free, 2 * shares) < self._ceiling():
+            tight = self._history.tight_bound(self._input, self._meter.payer.lease_id)
+            self._input_bound = min(self._input_bound, tight or self._input_bound)
+        if self._input_count is None and self._output_that_fits(free, 1) < least:
+            self._input_count = await self._request.count() or 0
+        if count := self._input_count:  # it is an estimate
+            self._input_bound = min(self._input_bound, count + count // 50 + 16)
+
+    def _output_that_fits(self, free: _Free, shares: int) -> int:
+        """Return the output that fits into one share beside the input, or -1 if that does not."""
+        ceiling = self._ceiling()
+        want = self._want(0, ceiling, ceiling)
+        tokens = math.inf if free.tokens is None else free.tokens / shares - want.fixed.tokens
+        usd = math.inf if free.usd is None else free.usd / shares - want.fixed.usd
+        if min(tokens, usd) < 0:
+            return -1
+        by_usd = usd / want.usd_per_unit if want.usd_per_unit else math.inf
+        return int(min(tokens / want.tokens_per_unit, by_usd, ceiling))
+
+    def _want(self, least: int, enough: int, most: int) -> Want:
+        terms = self._terms
+        fixed_usd, per_token = prices.worst_case(self._tariff, terms, self._input_bound, most)
+        return Want(
+            Usage(tokens=self._input_bound, usd=fixed_usd),
+            least,
+            most,
+            usd_per_unit=per_token * terms.choices,
+            tokens_per_unit=terms.choices,
+            settles_itself=not self._request.is_stream,
+            is_being_read=self._is_being_read,
+            enough=enough,
+            model=terms.model,
+            if_unsettled=self._unreported_output,
+        )
+
+    def _unreported_output(self) -> int:
+        """Estimate generously the output of a call that reported none, as when it was dropped.
+
+        The limit itself would do, but it can be a large share of the whole budget.
+        """
+        unseen = min(self._users_limit or _ENOUGH_OUTPUT, _MAX_UNSEEN_OUTPUT)
+        seconds = int(time.monotonic() - self._granted_at) if self._granted_at else 0
+        return self._request.received + unseen + seconds * _TOKENS_PER_SECOND
+
+    def _tariff_under(self, free: _Free) -> prices.Tariff:
+        meter, request = self._meter, self._request
+        price = meter.role.price if meter.role else None
+        if tariff := prices.tariff_for(self._terms.model, price, request.provider, request.url):
+            return tariff
+        if free.usd is not None:
+            meter.end()
+            meter.account.stop_run(prices.NO_PRICE.format(role=meter.payer.role or "(checks)"))
+        return prices.FREE
