@@ -84,7 +84,7 @@ class History:
         if given.terms.is_open_ended or given.terms.continues:
             return None
         model = given.terms.model
-        counted = [*self._counted.get((model, turn), ()), *self._counted.get((model, ""), ())[:1]]
+        counted = self._counted.get((model, turn), []) + self._counted.get((model, ""), [])[:1]
         for each, tokens in counted:
             # Splitting a long conversation into words is slow, and only its end is new.
             if (start := given.shared_start(each)) > max(_LONG_TEXT, len(given.terms.text) // 2):
