@@ -213,13 +213,14 @@ def plain_urllib(how, url):
 
 
 SYNC, ASYNC = ("sync", "stream"), ("async", "async stream")
+# Where a library shares its HTTP client with another, two ways cover sync, async, whole and stream.
 LIBRARIES = {
     openai_chat: SYNC + ASYNC,
-    openai_responses: SYNC + ASYNC,
-    anthropic_messages: SYNC + ASYNC,
+    openai_responses: ("sync", "async stream"),
+    anthropic_messages: ("sync", "async stream"),
     stream_helpers: ("chat", "responses", "messages"),
     google_genai: SYNC + ASYNC,
-    lite_llm: SYNC + ASYNC,
+    lite_llm: ("stream", "async"),
     pydantic_ai: ASYNC,
     openai_agents: ASYNC,
     langchain_openai: ("sync", "async stream"),

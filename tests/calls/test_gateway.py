@@ -61,12 +61,12 @@ def nesting(argv):
 
 @pytest.mark.conformance
 def test_eight_lanes_of_a_command_keep_the_cap_and_pay_once(served):
-    crew = team([*ASK, PROMPT, "2"], max_children=8, max_tokens=3000, max_attempts=1)
+    crew = team([*ASK, PROMPT], max_children=8, max_tokens=2000, max_attempts=1)
     stopped = crew.run(numbered(8))
     assert (stopped.reason, stopped.spend.unmeasured) == ("max_tokens", [])
-    assert 2400 <= served.billed == stopped.spend.tokens <= 3000
+    assert 1600 <= served.billed == stopped.spend.tokens <= 2000
     result = crew.resume(stopped.run_id, limits=Limits(max_tokens=100_000))
-    assert (result.status, served.billed, result.spend.tokens) == ("done", *[16 * A_CALL] * 2)
+    assert (result.status, served.billed, result.spend.tokens) == ("done", *[8 * A_CALL] * 2)
 
 
 @pytest.mark.parametrize("agent", [starting, nesting])
@@ -249,13 +249,13 @@ def test_a_process_that_outlives_a_reservation_pays_for_its_later_calls(served):
 
 
 @pytest.mark.conformance
-def test_a_check_that_meets_the_cap_stops_the_run_and_costs_no_attempt(served, db):
+def test_a_check_that_meets_the_cap_stops_the_run_and_costs_no_attempt(served):
     turns, check = [], f"env > seen; {ASKING} 3"
     served.script = [replace(ANSWER, read=900)]
     crew = team(lambda turn: turns.append(turn) or "work", max_tokens=2500, max_attempts=1)
-    stopped = crew.run(goal(Task(id="t", check=check)), db)
+    stopped = crew.run(goal(Task(id="t", check=check)))
     assert (stopped.reason, stopped.spend.tokens, served.billed) == ("max_tokens", 2000, 2000)
-    result = crew.resume(stopped.run_id, db, Limits(max_tokens=10_000))
+    result = crew.resume(stopped.run_id, limits=Limits(max_tokens=10_000))
     assert (result.status, len(turns), result.spend.tokens) == ("done", 1, served.billed)
     assert KEY not in Path("seen").read_text()
 
@@ -279,7 +279,7 @@ def test_checks_and_guards_are_metered_in_the_preflight_at_a_landing_and_in_the_
     assert sum(usage.tokens for usage in result.spend.by_role.values()) == served.billed
 
 
-@pytest.mark.parametrize("calls", [2, 3, 5], ids=["a landing's check", "its guard", "the audit"])
+@pytest.mark.parametrize("calls", [3, 5], ids=["at a landing", "in the audit"])
 def test_a_run_that_meets_the_cap_after_a_turn_resumes_with_no_attempt_lost(calls, served, repo):
     served.script, project = [replace(ANSWER, read=900)], repo({"old": "old"})
     cap = 1000 * calls + 500

@@ -14,11 +14,10 @@ from tests.provider import VECTOR, Reply
 
 @pytest.mark.parametrize("way", WAYS)
 def test_eight_lanes_keep_the_cap_and_the_spend_is_the_bill(way, served):
-    result = team(asking(way(served.url), [PROMPT] * 3), max_children=8, max_tokens=3000).run(
-        numbered(8)
-    )
+    crew = team(asking(way(served.url), [PROMPT]), max_children=8, max_tokens=2000)
+    result = crew.run(numbered(8))
     assert (result.reason, result.spend.unmeasured) == ("max_tokens", [])
-    assert 2400 <= served.billed == result.spend.tokens <= 3000
+    assert 1600 <= served.billed == result.spend.tokens <= 2000
     assert entries(result, "failed") == []
 
 

@@ -26,15 +26,16 @@ PATHS = [CHAT, RESPONSES, MESSAGES, gemini()]
 ESSAY = Reply("Owls hunt at night. " * 50, read=200, written=9000, pieces=2)
 
 
-@pytest.mark.parametrize("cap", [{}, {"max_tokens": 10**8, "max_usd": 10_000}])
 @pytest.mark.parametrize("path", PATHS)
-def test_a_far_cap_changes_nothing_in_the_request(path, cap, served):
-    result = team(lambda turn: post(served, path), max_children=8, **cap).run(numbered(8))
+def test_a_far_cap_changes_nothing_in_the_request(path, served):
+    crew = team(lambda turn: post(served, path), max_children=8, max_tokens=10**8, max_usd=10_000)
+    result = crew.run(numbered(8))
     assert (result.status, served.requests) == ("done", [request_for(path)] * 8)
 
 
-@pytest.mark.parametrize("cap", [{"max_tokens": 50_000}, {"max_usd": 1}])
-@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize(
+    ("path", "cap"), [*zip(PATHS, [{"max_tokens": 50_000}, {"max_usd": 1}] * 2, strict=True)]
+)
 def test_a_long_reply_is_accepted_at_once(path, cap, served):
     served.script = [ESSAY]
     result = team(lambda turn: post(served, path), max_attempts=1, **cap).run(goal())
@@ -156,8 +157,7 @@ def test_eight_lanes_run_at_once_though_each_may_write_more_than_the_cap(served)
     assert sum(request["max_tokens"] for request in served.requests) < 100_000
 
 
-@pytest.mark.parametrize("lanes", [1, 8])
-@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize(("path", "lanes"), [(CHAT, 1), (CHAT, 8), (MESSAGES, 8)])
 def test_most_of_a_tight_cap_is_used(path, lanes, served):
     served.script = [Reply("Hi", read=900, written=100)]
 

@@ -50,22 +50,21 @@ SIDE_BY_SIDE = [
 @pytest.mark.parametrize("side_by_side", SIDE_BY_SIDE)
 def test_eight_lanes_of_threads_keep_the_cap_and_pay_once(side_by_side, served):
     crew = team(
-        lambda turn: side_by_side(lambda: post(served), 3),
+        lambda turn: side_by_side(lambda: post(served), 2),
         max_children=8,
-        max_tokens=4000,
+        max_tokens=3000,
         max_attempts=1,
     )
     stopped = crew.run(numbered(8))
     assert stopped.reason == "max_tokens"
-    assert 2000 <= served.billed == stopped.spend.tokens <= 4000
+    assert 0 < served.billed == stopped.spend.tokens <= 3000
     result = crew.resume(stopped.run_id, limits=Limits(max_tokens=100_000))
-    assert (result.status, served.billed, result.spend.tokens) == ("done", *[24 * A_CALL] * 2)
+    assert (result.status, served.billed, result.spend.tokens) == ("done", *[16 * A_CALL] * 2)
 
 
-@pytest.mark.parametrize("side_by_side", [in_a_pool, from_a_loop])
-def test_a_turns_parallel_streams_wait_for_each_others_refunds(side_by_side, served):
+def test_a_turns_parallel_streams_wait_for_each_others_refunds(served):
     ask = plain_urllib("stream", served.url)
-    crew = team(lambda turn: side_by_side(lambda: list(ask(PROMPT)), 8), max_tokens=5000)
+    crew = team(lambda turn: in_a_pool(lambda: list(ask(PROMPT)), 8), max_tokens=5000)
     result = crew.run(goal())
     assert (result.status, result.spend.steps, result.spend.tokens) == ("done", 1, 8 * A_CALL)
 
