@@ -12,6 +12,7 @@ from contextlib import aclosing, contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
+from urllib.parse import urlsplit
 
 from langchain_core.exceptions import ContextOverflowError
 
@@ -279,15 +280,37 @@ class Call:
     def _trace(self, outcome: Outcome | None, error: str | None) -> None:
         if self._meter.trace is None:
             return
-        request, counts = self._request, (outcome and outcome.counts) or {}
-        attributes: tracing.Attributes = {
+        request, terms, counts = self._request, self._terms, (outcome and outcome.counts) or {}
+        url = urlsplit(request.url or "")
+        # OpenTelemetry has its own names for some providers of the price list and of LangChain.
+        providers = {
+            "google": "gcp.gen_ai",
+            "google_vertexai": "gcp.vertex_ai",
+            "amazon_bedrock": "aws.bedrock",
+            "azure": "azure.ai.openai",
+            "ibm": "ibm.watsonx.ai",
+            "mistral": "mistral_ai",
+            "xai": "x_ai",
+        }
+        provider = request.provider or "unknown"
+        stop = outcome and (outcome.stop or ("tool_call" if outcome.tool_calls else "stop"))
+        has_reply = stop and request.operation != "embeddings"
+        attributes: dict[str, Any] = {
             "gen_ai.operation.name": request.operation,
-            "gen_ai.provider.name": request.provider,
-            "gen_ai.request.model": self._terms.model,
-            "gen_ai.request.max_tokens": self._limit or self._terms.limit or None,
+            "gen_ai.provider.name": providers.get(provider, provider),
+            "gen_ai.request.model": terms.model,
+            "gen_ai.request.max_tokens": self._limit or terms.limit or None,
+            "gen_ai.request.choice.count": terms.choices if terms.choices > 1 else None,
+            "gen_ai.request.stream": request.is_stream or None,
+            "gen_ai.response.id": outcome.id if outcome else None,
             "gen_ai.response.model": outcome.model if outcome else None,
+            "gen_ai.response.finish_reasons": [stop] if has_reply else None,
             "gen_ai.usage.input_tokens": counts.get("input_tokens"),
-            "gen_ai.usage.output_tokens": counts.get("output_tokens"),
+            "gen_ai.usage.output_tokens": counts.get("output_tokens") if has_reply else None,
+            "gen_ai.usage.cache_read.input_tokens": counts.get("cache_read_tokens"),
+            "gen_ai.usage.cache_creation.input_tokens": counts.get("cache_write_tokens"),
+            "server.address": url.hostname,
+            "server.port": url.port or {"https": 443, "http": 80}.get(url.scheme),
             "error.type": error,
         }
         name = f"{request.operation} {self._terms.model}"

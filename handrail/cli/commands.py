@@ -203,6 +203,21 @@ def log(
 
 
 @app.command
+def show(
+    run: RunId, task: str, /, *, calls: bool = False, db: Db = DEFAULT_DB, json: AsJson = False
+) -> None:
+    """Show each attempt at a task: what it was told, its model calls, its return, diff and check.
+
+    Args:
+        task: The task's id. `handrail status RUN` lists the tasks.
+        calls: Show the whole conversation, instead of one line for each call.
+    """
+    from handrail.cli import reading
+
+    reading.show(run, task, db, with_calls=calls, as_json=json)
+
+
+@app.command
 def report(run: RunId, /, *, output: Path | None = None, db: Db = DEFAULT_DB) -> None:
     """Write an HTML report of a run, and print its path.
 

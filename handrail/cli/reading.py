@@ -1,4 +1,4 @@
-"""The commands that read a run: status, log and report.
+"""The commands that read a run: status, log, show and report.
 
 They import neither the user's code nor LangGraph, so they are safe and start quickly.
 """
@@ -10,6 +10,7 @@ import time
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from tempfile import mkdtemp
 from typing import cast
@@ -18,7 +19,8 @@ from rich.text import Text
 
 from handrail.address import Address, PostgresUrl, address_of, beside
 from handrail.cli.flags import DEFAULT_DB
-from handrail.cli.terminal import next_commands, plain_console
+from handrail.cli.terminal import command_for, next_commands, plain_console
+from handrail.engine.handoffs import stored_handoffs
 from handrail.errors import InputError, unknown
 from handrail.models import Entry, Json, RunReason
 from handrail.reducers.merging import deep_merge
@@ -32,6 +34,8 @@ from handrail.store.files import (
     write_atomically,
 )
 from handrail.store.store import opened_state, saved_state
+from handrail.views.attempts import jobs_of, task_json, task_lines
+from handrail.views.calls import Calls
 from handrail.views.report import render_report
 from handrail.views.snapshot import Snapshot
 from handrail.views.status import HandoffStatus, handoffs, status_json, status_lines, turn_json
@@ -139,14 +143,35 @@ def _entries(store: Store, run_id: str, *, follow: bool) -> Iterator[Entry]:
         time.sleep(_FOLLOW_SECONDS)
 
 
+def show(run_id: str, task_id: str, db: Address, *, with_calls: bool, as_json: bool) -> None:
+    with closing(Store(db, read_only=True)) as store:
+        view = _current_state(store, run_id)
+        if task_id not in view.state["tasks"]:
+            raise InputError(f"run {run_id!r}: {unknown('task', task_id, view.state['tasks'])}")
+        told, calls_of = stored_handoffs(store, run_id, task_id), partial(_calls, store, run_id)
+        state, jobs = Snapshot(view, EMPTY_ROSTER), list(jobs_of(view, task_id, told, calls_of))
+        if as_json:
+            print(json.dumps(task_json(state, task_id, jobs, with_calls=with_calls)))
+            return
+        console = plain_console()
+        for line in task_lines(state, task_id, jobs, with_calls=with_calls):
+            console.print(line)
+
+
+def _calls(store: Store, run_id: str, lease_id: str) -> Calls:
+    return Calls(partial(store.calls(run_id).of_turns, [lease_id]))
+
+
 def report(run_id: str, db: Address, output: Path | None) -> None:
     """Write the report. If its default folder is read-only, use a temporary folder."""
     with closing(Store(db, read_only=True)) as store:
         run = _read_run(store, run_id, db)
-    path = output or beside(db, f"{run_id}.html")
-    if path.is_dir() or is_part_of_a_database(path):
-        raise InputError(f"{path} is a folder or part of a database; give another --output")
-    content = render_report(run.state, run.outcome, run.commands).encode(errors="replace")
+        path = output or beside(db, f"{run_id}.html")
+        if path.is_dir() or is_part_of_a_database(path):
+            raise InputError(f"{path} is a folder or part of a database; give another --output")
+        calls_of, show_command = partial(_calls, store, run_id), command_for("show", run_id, db)
+        page = render_report(run.state, run.outcome, run.commands, calls_of, show_command)
+    content = page.encode(errors="replace")
     try:
         make_parent_folder(path)
         write_atomically(path, content, PRIVATE_FILE)
@@ -191,7 +216,7 @@ def _current_state(store: Store, run_id: str) -> StateView:
     store.require_run(run_id)
     view = opened_state(store, run_id, store.checkpoints.latest(run_id))
     draft, journal = Draft(view.state), store.journal(run_id)
-    draft.book(journal.charges(after=view.state["last_charge"]))
+    draft.book(charges := journal.charges(after=view.state["last_charge"]))
     if view.state["phase"] != "over":
         draft.merge("spend", {"seconds": max(view.spend.seconds, journal.seconds())})
     writes = draft.update()
@@ -199,4 +224,6 @@ def _current_state(store: Store, run_id: str) -> StateView:
         key: deep_merge(cast(Json, view.state)[key], writes.get(key, {}))
         for key in ("spend", "frontier", "tallies")
     }
-    return StateView({**view.state, **billed})
+    *earlier, last = cast(list[Json], view.state["arrivals"])  # spend by role is read from these
+    last = last | {"charges": [*last.get("charges", ()), *(each.to_json() for each in charges)]}
+    return StateView({**view.state, **billed, "arrivals": [*earlier, last]})

@@ -15,13 +15,14 @@ from handrail.engine.fork import fork
 from handrail.engine.history import StepRef, state_at, step_number
 from handrail.engine.resume import store_answers
 from handrail.engine.stepping import Distance, Stepper, take_over
+from handrail.engine.steps import Steps
 from handrail.errors import InputError, RunBusy, RunStopped
 from handrail.graph.replay import replay_recording, rerun_recording
 from handrail.live_output import Screen
 from handrail.models import Goal, Limits, Role
 from handrail.nodes.intake import unopened
 from handrail.secrets import Secrets
-from handrail.state import StateView
+from handrail.state import Roster, StateView
 from handrail.state.view import Recording
 from handrail.store import Store
 from handrail.store.recordings import write_recording
@@ -54,6 +55,8 @@ class Run:
         self.run_id = driver.run_id
         self._driver = driver
         self._stepper: Stepper | None = None
+        self._parents: dict[str, Roster] = {}
+        """By id, the team of each run that this `Run` was forked from."""
 
     def step(self, *, node: bool = False) -> Step | None:
         """Take one turn through the graph, and return the `Step`, or None if the run has ended.
@@ -177,6 +180,15 @@ class Run:
         """The latest state of the run, even while another process drives it."""
         return self.at(-1)
 
+    @property
+    def steps(self) -> Sequence[Step]:
+        """Every past `Step`, as `step` gave it or would have. `steps[0]` has the number 1.
+
+        They are read when you ask for them, even while another process drives the run. No agent is
+        called. Your gates are, as in a replay, because a run stores only what they refused.
+        """
+        return Steps(self._driver, self._parents)
+
     def at(self, step: StepRef) -> Snapshot:
         """Return the state after a step, which is given as its number, a `Step` or a `Snapshot`.
 
@@ -220,7 +232,9 @@ class Run:
         """
         with self._open_store() as store:
             view = state_at(store, self.run_id, step)
-        return Run(fork(self._driver, view, roles, limits, goal, run_id))
+        forked = Run(fork(self._driver, view, roles, limits, goal, run_id))
+        forked._parents = self._parents | {self.run_id: self._driver.roster}
+        return forked
 
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Write the run so far to a file for `Team.replay` and `Team.load`, and return its path.

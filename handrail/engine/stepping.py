@@ -8,7 +8,7 @@ import asyncio
 import atexit
 import threading
 from collections import deque
-from collections.abc import Hashable
+from collections.abc import Container, Hashable
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from contextvars import copy_context
@@ -16,17 +16,22 @@ from functools import partial
 from typing import Literal
 
 from handrail.engine.driver import Loop, NodeListener, NodeRun, RunDriver
+from handrail.engine.handoffs import Grants
 from handrail.errors import InputError
 from handrail.graph import caps
-from handrail.models import Entry, Handoff, Receipt, RunStatus, is_turn
+from handrail.models import CallRecord, Entry, Receipt, RunStatus, is_turn
 from handrail.runtime.session import Session
 from handrail.state import Roster, StateView
 from handrail.state.handoffs import handoff_for
+from handrail.store import StoreRef
 from handrail.threads import spawn
+from handrail.views.calls import Calls
 from handrail.views.snapshot import Result, Snapshot, Step
 
 Distance = Literal["turn", "node", "end"]
 """How far a run goes before it pauses again."""
+
+_FINISHED = ("receipt", "landing", "audit")
 
 _steppers: dict[Hashable, "Stepper"] = {}
 """The steppers that are driving a run in this process, by the run's identity."""
@@ -42,7 +47,7 @@ class Stepper:
     def __init__(self, driver: RunDriver, distance: Distance, loop: Loop | None) -> None:
         self.is_in_use = True
         self._driver, self._is_async, self._loop = driver, loop is not None, loop
-        self._builder = StepBuilder(driver.roster)
+        self._builder = StepBuilder(driver.roster, driver.store_ref, driver.run_id)
         self._steps: deque[Step] = deque()
         self._changed = threading.Condition()
         self._distance: Distance | None = distance
@@ -181,13 +186,14 @@ def _close_all() -> None:
 class StepBuilder:
     """Groups the nodes that have run into `Step` objects."""
 
-    def __init__(self, roster: Roster) -> None:
+    def __init__(self, roster: Roster, store_ref: StoreRef, run_id: str) -> None:
         self.is_complete = False
         """Whether the latest node ended a step, as only another turn can move the run on."""
-        self._roster = roster
+        self._roster, self._store_ref, self._run_id = roster, store_ref, run_id
         self._node_runs: list[NodeRun] = []
-        self._turn: tuple[Receipt, Handoff] | None = None
-        self._views_at_grant: dict[str, StateView] = {}
+        self._turn: tuple[Receipt, StateView] | None = None
+        """The step's turn, and the state from which it started."""
+        self._grants = Grants()
 
     @property
     def has_turn(self) -> bool:
@@ -207,10 +213,8 @@ class StepBuilder:
             self._turn = None
         if _brings_turn(node_run):
             receipt = view.receipt()
-            at_grant = self._views_at_grant.get(receipt.lease_id, view)
-            self._turn = receipt, handoff_for(at_grant, self._roster, view.leases[receipt.lease_id])
-        earlier = self._views_at_grant
-        self._views_at_grant = {key: earlier.get(key, view) for key in view.state["leases"]}
+            self._turn = receipt, self._grants.views.get(receipt.lease_id, view)
+        self._grants.add(node_run.writes, view)
         if node_run.node:
             self._node_runs.append(node_run)
         self.is_complete = (
@@ -220,12 +224,20 @@ class StepBuilder:
             and all(lease.is_turn for lease in view.leases.values())
         )
 
-    def flush(self) -> list[Step]:
-        """Return the nodes since the last call as a list of one step, or of none if no node ran."""
+    def flush(self, wanted: Container[int] | None = None) -> list[Step]:
+        """Return the nodes since the last call as a list of one step.
+
+        The list is empty if no node ran, or if the step's number is not among those `wanted`.
+        """
         node_runs, self._node_runs = self._node_runs, []
-        if not node_runs:
+        if not node_runs or (wanted is not None and node_runs[-1].view.state["step"] not in wanted):
             return []
-        receipt, handoff = self._turn or (None, None)
+        receipt = handoff = None
+        if self._turn:
+            receipt, at_grant = self._turn
+            handoff = handoff_for(at_grant, self._roster, at_grant.lease(receipt.lease_id))
+        events = (event for each in node_runs for event in each.writes.get("arrivals", ()))
+        lease_ids = [event["lease_id"] for event in events if event["kind"] in _FINISHED]
         written = (key for each in node_runs for key, write in each.writes.items() if write)
         entries = (entry for each in node_runs for entry in each.writes.get("ledger", ()))
         step = Step(
@@ -239,8 +251,14 @@ class StepBuilder:
             changed=sorted(set(written)),
             entries=list(map(Entry.model_validate, entries)),
             state=Snapshot(node_runs[-1].view, self._roster),
+            calls=Calls(partial(_read_calls, self._store_ref, self._run_id, lease_ids)),
         )
         return [step]
+
+
+def _read_calls(store_ref: StoreRef, run_id: str, lease_ids: list[str]) -> list[CallRecord]:
+    with store_ref.open(read_only=True) as store:
+        return store.calls(run_id).of_turns(lease_ids)
 
 
 def _brings_turn(node_run: NodeRun) -> bool:

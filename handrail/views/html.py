@@ -9,16 +9,20 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from handrail.errors import plural
-from handrail.models import Ask, Done, Failed, Return, Split, Starved, Transfer, Verdict
+from handrail.models import Ask, Done, Failed, Return, Split, Starved, Transfer, Usage, Verdict
 from handrail.models.values import to_json_value
 from handrail.state import Roster, StateView
+from handrail.views.conversation import conversation
 from handrail.views.diagram import Diagram, routes_in, routes_of
+from handrail.views.spend import amount, unmeasured, unmeasured_note, usage_text
 from handrail.views.summary import Outcome, by_urgency, counts, detail, gauges, money
 from handrail.views.text import duration, one_line
 from handrail.views.timeline import Timeline
 
-# Control characters, and the marks that make a browser reorder text.
-_INVISIBLE = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+# Control characters, lone surrogates, and the marks that make a browser reorder text.
+_INVISIBLE = re.compile(
+    "[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\ud800-\udfff\u202a-\u202e\u2066-\u2069]"
+)
 _NODES = {"worker": "worker", "reviewer": "reviewer", "orchestrator": "coordinator"}
 
 
@@ -84,6 +88,18 @@ def _environment() -> Environment:
     environment.filters |= {each.__name__: each for each in filters}
     environment.filters |= {"excerpt": _excerpt, "verb": _verb}
     environment.filters["counts"] = lambda tasks: counts(task.status for task in tasks.values())
-    helpers = (Diagram, Outcome, Timeline, routes_in, routes_of)
+    helpers = (
+        Diagram,
+        Outcome,
+        Timeline,
+        Usage,
+        conversation,
+        routes_in,
+        routes_of,
+        amount,
+        unmeasured,
+        unmeasured_note,
+        usage_text,
+    )
     environment.globals |= {each.__name__: each for each in helpers} | {"lanes": _reachable_nodes}
     return environment

@@ -13,6 +13,7 @@ from rich.text import Text
 
 from handrail.models import Kind, Lease, Stage, TaskStatus
 from handrail.state import StateView
+from handrail.views.spend import amount, unmeasured
 from handrail.views.text import COLOURS, entry_line
 
 # A terminal leaves out these entries, because its live view shows the same.
@@ -45,13 +46,17 @@ class _ProgressView:
         self._view: StateView | None = None
         self._seen_at = time.monotonic()
         self._granted_at: dict[str, float] = {}
+        self._is_partial = False
+        """Whether the run has made calls that could not be measured."""
 
     def watch(self, view: StateView) -> None:
         if self._printed is None:  # a resumed run does not print its earlier entries
             self._printed = len(view.state["ledger"]) if view.now else 0
+            self._is_partial = bool(unmeasured(view.state["arrivals"]))
         for entry in view.ledger(self._printed):
             self._printed += 1
-            if not (self._console.is_interactive and entry.kind in _ROUTINE):
+            self._is_partial |= (is_unmeasured := entry.code == "unmeasured")
+            if is_unmeasured or not (self._console.is_interactive and entry.kind in _ROUTINE):
                 self._console.print(entry_line(entry), soft_wrap=True)
         now = time.monotonic()
         self._granted_at = {key: self._granted_at.get(key, now) for key in view.state["leases"]}
@@ -86,8 +91,10 @@ class _ProgressView:
 
     def _spend(self, view: StateView) -> Text:
         spend, limits = view.spend, view.limits
-        tokens = f"{spend.tokens:,}" + (f" of {limits.max_tokens:,}" if limits.max_tokens else "")
-        usd = f"${spend.usd:.2f}" + (f" of ${limits.max_usd:.2f}" if limits.max_usd else "")
+        tokens = amount(f"{spend.tokens:,}", spend.tokens, self._is_partial)
+        tokens += f" of {limits.max_tokens:,}" if limits.max_tokens else ""
+        usd = amount(f"${spend.usd:.2f}", spend.usd, self._is_partial)
+        usd += f" of ${limits.max_usd:.2f}" if limits.max_usd else ""
         seconds = spend.seconds + time.monotonic() - self._seen_at
         turns = f"{spend.steps:,} of {view.max_steps:,} turns"
         text = f"{usd}, {tokens} tokens, {turns}, {seconds:.0f} s"

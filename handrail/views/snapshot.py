@@ -26,9 +26,8 @@ from handrail.models import (
 from handrail.state import Roster, StateView
 from handrail.state.handoffs import typed_output
 from handrail.state.roster import EMPTY_ROSTER
-
-CHECKS = "(checks)"
-"""In `spend.by_role`, the name for what guards and the checks of landings spent."""
+from handrail.views.calls import Calls
+from handrail.views.spend import CHECKS, unmeasured, usage_text
 
 
 class TaskState(TaskResult):
@@ -86,18 +85,16 @@ class Snapshot:
     def spend(self) -> Spend:
         """What the run has spent so far, in total, by role and by model."""
         by_role, by_model = defaultdict[str, Usage](Usage), defaultdict[str, Usage](Usage)
-        uncertain, unmeasured = Usage(), set[str]()
-        for event in self.view.state["arrivals"]:
+        uncertain, events = Usage(), self.view.state["arrivals"]
+        for event in events:
             for charge in map(Charge.model_validate, event.get("charges", ())):
-                by_role[role := charge.role or CHECKS] += charge.usage
+                by_role[charge.role or CHECKS] += charge.usage
                 if charge.model:
                     by_model[charge.model] += charge.usage
-                if charge.basis == "unmeasured":
-                    unmeasured.add(role)
                 if charge.basis == "uncertain":
                     uncertain += charge.usage
         parts = {"by_role": dict(by_role), "by_model": dict(by_model), "uncertain": uncertain}
-        return self.view.spend.model_copy(update=parts | {"unmeasured": sorted(unmeasured)})
+        return self.view.spend.model_copy(update=parts | {"unmeasured": unmeasured(events)})
 
     @cached_property
     def shared(self) -> dict[str, Any]:
@@ -153,7 +150,8 @@ class Snapshot:
         view = self.view
         accepted = sum(view.status(name) == TaskStatus.ACCEPTED for name in view.task_ids)
         tasks = f"{accepted} of {len(view.task_ids)} tasks accepted"
-        return f"<Snapshot at step {self.step}: {tasks}; {Usage() + view.spend}>"
+        spend = usage_text(view.spend, unmeasured(view.state["arrivals"]))
+        return f"<Snapshot at step {self.step}: {tasks}; {spend}>"
 
     def _repr_html_(self) -> str:
         return draw("snapshot", self.view)
@@ -174,6 +172,8 @@ class Step:
         changed: The keys of the state that were written.
         entries: The entries that were added to the ledger.
         state: The state after this step.
+        calls: The model calls of the turn and of its checks, in order. Each has `model`, `tokens`,
+            `usd`, `seconds`, `request` and `response`.
 
     Example:
         >>> from handrail import Goal, Role, Task, Team
@@ -193,6 +193,7 @@ class Step:
     changed: list[str]
     entries: list[Entry]
     state: Snapshot
+    calls: Calls
 
     @property
     def spend(self) -> Usage:

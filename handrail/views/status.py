@@ -14,6 +14,7 @@ from handrail.rules.caps import turn_cap
 from handrail.state import StateView
 from handrail.state.frontier import Frontier
 from handrail.views.snapshot import Snapshot
+from handrail.views.spend import amount, unmeasured, unmeasured_note
 from handrail.views.summary import Outcome, counts, gauges, headline, labelled, money, task_lines
 from handrail.views.text import COLOURS, one_line
 
@@ -119,6 +120,8 @@ def status_lines(
         yield labelled("Phase", view.contract_phase)
     used = (f"{g.name} {g.used}" + (f" of {g.cap}" if g.cap else "") for g in gauges(view))
     yield labelled("Spend", ", ".join(used))
+    if partial := unmeasured(view.state["arrivals"]):
+        yield Text(printable(unmeasured_note(partial)), "yellow")
     if leases := list(view.leases.values()):
         yield Text("Under way:" if outcome.status == "running" else "Unfinished:", "bold")
     for lease in leases[:_MAX_LINES]:
@@ -126,7 +129,7 @@ def status_lines(
         yield Text(f"  {lease.stage:<10}{lease.task_id}{by_role}".rstrip())
     yield from _handoff_lines(handoffs)
     for role in view.limits.roles_with_shares[:_MAX_LINES]:
-        yield labelled(f"Share of {role}", ", ".join(_share(view, role)))
+        yield labelled(f"Share of {role}", ", ".join(_share(view, role, role in partial)))
     if view.contract_phase and view.reopened:
         yield labelled("Contract", str(view.reopened.contract))
     statuses = {task_id: view.status(task_id) for task_id in view.task_ids}
@@ -137,12 +140,13 @@ def status_lines(
         yield labelled(f"Question {question.id}", one_line(question.text))
 
 
-def _share(view: StateView, role: str) -> Iterator[str]:
+def _share(view: StateView, role: str, is_partial: bool) -> Iterator[str]:
     role_usage, limits = view.role_usage(role), view.limits
     if steps := limits.max_role_steps.get(role):
         yield f"turns {role_usage.steps:,} of {steps:,}"
     if usd := limits.max_role_usd.get(role):
-        yield f"dollars {money(role_usage.spent.usd)} of {money(usd)}"
+        spent = role_usage.spent.usd
+        yield f"dollars {amount(money(spent), spent, is_partial)} of {money(usd)}"
 
 
 def _handoff_lines(handoffs: list[HandoffStatus]) -> Iterator[Text]:
@@ -183,7 +187,8 @@ def turn_json(
         **_common_json(view, outcome),
         "role": lease.role,
         "task_id": lease.task_id,
-        "spend": view.spend.model_dump(include={"tokens", "usd", "steps", "seconds"}),
+        "spend": view.spend.model_dump(include={"tokens", "usd", "steps", "seconds"})
+        | {"unmeasured": unmeasured(view.state["arrivals"])},
         "counts": {status: count for status, count in frontier["counts"].items() if count},
         "handoffs": ours[-_MAX_LINES:],
         "tasks": {task["id"]: task for task in frontier["tasks"]},

@@ -21,6 +21,7 @@ from handrail.models.progress import UNCHANGED_TEXT
 from handrail.models.values import as_text
 from handrail.rules.caps import stop_reason
 from handrail.state import StateView
+from handrail.views.spend import amount, unmeasured
 from handrail.views.text import COLOURS, duration, one_line, printable_lines
 
 T = TypeVar("T", bound=TaskResult)
@@ -79,6 +80,7 @@ class Gauge:
 def gauges(view: StateView) -> list[Gauge]:
     spend, limits = view.spend, view.limits
     steps = view.max_steps if limits.max_steps or view.state["default_steps"] else None
+    is_partial = unmeasured(view.state["arrivals"])
     measures: list[tuple[str, float, float | None, Callable[[Any], str]]] = [
         ("dollars", spend.usd, limits.max_usd, money),
         ("tokens", spend.tokens, limits.max_tokens, "{:,}".format),
@@ -86,7 +88,12 @@ def gauges(view: StateView) -> list[Gauge]:
         ("time", spend.seconds, limits.max_seconds, duration),
     ]
     return [
-        Gauge(name, fmt(used), fmt(cap) if cap else None, min(100 * used / cap, 100) if cap else 0)
+        Gauge(
+            name,
+            amount(fmt(used), used, is_partial and name in ("dollars", "tokens")),
+            fmt(cap) if cap else None,
+            min(100 * used / cap, 100) if cap else 0,
+        )
         for name, used, cap, fmt in measures
     ]
 

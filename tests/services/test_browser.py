@@ -4,10 +4,12 @@ import shutil
 from pathlib import Path
 
 import pytest
+from langchain_core.messages import ChatMessage, ToolMessage
 from playwright.sync_api import expect, sync_playwright
 
 from handrail import Ask, Done, Failed, Goal, Limits, Role, Task, Team, Verdict
 from handrail.cli.reading import report
+from handrail.testing import ScriptedModel, tool_call
 from tests.kit import goal, numbered, team, write
 
 pytestmark = pytest.mark.replays_itself
@@ -89,7 +91,7 @@ def test_the_report_is_usable_at_a_thousand_tasks_in_light_and_dark(visit):
         page = visit(path, color_scheme=scheme, viewport={"width": width, "height": 800})
         grounds.add(page.evaluate("getComputedStyle(document.documentElement).backgroundColor"))
         assert page.evaluate("document.documentElement.scrollWidth") == width
-        tasks = page.locator("details:visible")
+        tasks = page.locator("#tasks .list > details:visible")
         assert (tasks.count(), "t700" in tasks.first.inner_text()) == (50, True)
         page.get_by_label("Filter the tasks").fill("t999")
         expect(tasks).to_have_count(1)
@@ -98,8 +100,40 @@ def test_the_report_is_usable_at_a_thousand_tasks_in_light_and_dark(visit):
     assert len(grounds) == 2
 
 
+def test_the_report_has_spend_by_model_and_folds_each_conversation(visit):
+    def work(turn):
+        model, said = ScriptedModel(lambda call: "Hoot " * 300, model_name="gpt-4o"), []
+        for number in range(300 if turn.handoff.task_id == "long" else 2):
+            said += [f"Question {number}?", model.invoke([*said[-2:], f"Question {number}?"])]
+            said[-1].content += str(number)
+
+    result = team(work).run(goal("short", "long"), "db", "run")
+    page = visit(page_of("run"), viewport={"width": 400, "height": 800})
+    expect(page.locator("#models")).to_contain_text(f"gpt-4o{result.spend.by_model['gpt-4o']}")
+    short, long = page.locator("#tasks .list > details").all()
+    for task in (short, long):
+        task.locator("summary").first.click()
+        expect(task.get_by_text("Question 0?")).to_be_hidden()
+        task.get_by_text("model calls").click()
+        expect(task.get_by_text("Question 0?")).to_be_visible()
+    expect(short).not_to_contain_text("handrail show")
+    for said in ("Left out here", "Question 299?", "handrail show run --db db --calls long"):
+        expect(long).to_contain_text(said)
+    assert page.evaluate("document.documentElement.scrollWidth") == 400
+
+
 def test_what_agents_and_users_wrote_stays_text(repo, visit):
     def work(turn):
+        model = ScriptedModel([tool_call(MARKUP, text=MARKUP), "\u202e"], model_name=MARKUP)
+        model = model.bind_tools([{"name": MARKUP, "description": MARKUP, "parameters": {}}])
+        said = [("system", MARKUP), ChatMessage(MARKUP, role=MARKUP)]
+        model.invoke(
+            [
+                *said,
+                reply := model.invoke(said),
+                ToolMessage(MARKUP, tool_call_id=reply.tool_calls[0]["id"]),
+            ]
+        )
         write(turn.workdir, {"a": f"{MARKUP}{turn.handoff.attempt}"})
         return Ask(MARKUP) if turn.handoff.attempt > 1 else Done({MARKUP: "\u202e"}, tried=[MARKUP])
 
@@ -111,11 +145,15 @@ def test_what_agents_and_users_wrote_stays_text(repo, visit):
     task = Task(id=MARKUP, brief=MARKUP, writes="a", check="cat a")
     run = crew.start(Goal(id=MARKUP, objective=MARKUP, tasks=[task]), "db", "run")
     shown = [crew, *run, run, run.at(2), run.finish()]
+    shown += [calls := run.steps[0].calls, *calls]
     write(
         ".", {"cells.html": "<meta charset=utf-8>" + "".join(each._repr_html_() for each in shown)}
     )
     for path, scripts in (("cells.html", 0), (page_of("run"), 1)):
         page = visit(path)
         assert (page.locator("img").count(), page.locator("script").count()) == (0, scripts)
+        expect(page.locator(".conversation").first).to_contain_text(
+            f"tool result {MARKUP} {MARKUP}"
+        )
         text = page.locator("body").text_content()
         assert text.count(MARKUP) > 10 and "\u202e" not in text

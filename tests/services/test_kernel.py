@@ -92,6 +92,14 @@ def test_the_readme_runs_steps_and_draws(kernel, kind):
     kernel.run("assert run.state.tasks == other.state.tasks and run.state.step == 8")
 
 
+def test_calls_draw_as_a_conversation(kernel):
+    kernel.run("from handrail import *\nfrom handrail.testing import ScriptedModel")
+    kernel.run("team = Team([Role(id='w', agent=ScriptedModel(['Owls hunt.']))])")
+    kernel.run("(run := team.start(Goal(id='g', tasks=[Task(id='owls')]))).finish()")
+    for cell in ("run.steps[0]", "run.steps[0].calls", "run.steps[0].calls[0]"):
+        assert "Owls hunt." in kernel.run(cell).partition('class="conversation"')[2]
+
+
 @pytest.mark.parametrize("agent", ["sync", "coroutine"])
 @pytest.mark.parametrize(
     "cell",
