@@ -124,7 +124,7 @@ def _job_lines(job: Job, with_calls: bool) -> Iterator[Text]:
         yield from _conversation(job.calls) if with_calls else _call_lines(job.calls)
     if isinstance(event := job.event, Receipt):
         yield _title(f"Returned {event.returned.kind}")
-        yield from _fields(event.returned.model_dump(mode="json", exclude={"kind", "retry"}))
+        yield from _fields(event.returned.model_dump(mode="json") | {"kind": None, "retry": None})
         if event.change and event.change.diff:
             yield _title("Diff")
             for line in printable_lines(event.change.diff).split("\n"):
