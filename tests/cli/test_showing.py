@@ -109,7 +109,7 @@ def test_the_calls_of_checks_and_guards_are_shown(cli, repo, provider, monkeypat
     asks = f"{sys.executable} {Path('asks.py').absolute()}"
     workspace = repo({"a": ""}).workspace(guard=asks)
     crew = team(lambda turn: write(turn.workdir, {"a": "new"}), workspace=workspace)
-    run = crew.start(goal(Task(id="a", writes="a", check=asks), check="true"), "db", "r")
+    run = crew.start(goal(Task(id="a", writes="a", check=asks)), "db", "r")
     step, spend = run.step(), run.finish().spend
     assert spend.tokens == provider.billed
     assert {call.kind for call in step.calls} == {"check"} and "Is it sound?" in step._repr_html_()
