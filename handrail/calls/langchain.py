@@ -141,14 +141,8 @@ class LangChainRequest(ModelRequest):
 
     async def send(self, limit: int | None) -> AsyncGenerator[tuple[Part, Any], None]:
         model, settings = self._request.model, self._request.settings
-        if limit and (
-            field := next((f for f in _LIMIT_FIELDS if f in type(model).model_fields), "")
-        ):
-            model = model.model_copy(update={field: limit})
-            settings = {key: settings[key] for key in settings if key not in _LIMIT_SETTINGS}
-        elif limit:
-            named = [name for name in _LIMIT_SETTINGS if name in settings] or ["max_tokens"]
-            settings = settings | dict.fromkeys(named, limit)
+        if limit:
+            model, settings = _with_limit(model, settings, limit)
         self.received, self._pieces = 0, []
         async with aclosing(self._run(model, settings)) as pieces:
             async for piece in pieces:
@@ -225,6 +219,15 @@ class _Recorded(BaseChatModel):
 
     def _stream(self, *_: Any, **__: Any) -> Iterator[ChatGenerationChunk]:
         yield ChatGenerationChunk(message=AIMessageChunk(**self.reply))
+
+
+def _with_limit(model: BaseChatModel, settings: Json, limit: int) -> tuple[BaseChatModel, Json]:
+    """Set the output limit in the model's own field if it has one, or else in the settings."""
+    if field := next((name for name in _LIMIT_FIELDS if name in type(model).model_fields), None):
+        others = {name: value for name, value in settings.items() if name not in _LIMIT_SETTINGS}
+        return model.model_copy(update={field: limit}), others
+    named = [name for name in _LIMIT_SETTINGS if name in settings] or ["max_tokens"]
+    return model, settings | dict.fromkeys(named, limit)
 
 
 def _is_ending(piece: Any) -> bool:

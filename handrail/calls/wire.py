@@ -75,10 +75,12 @@ class WireRequest(ModelRequest):
             if head.status == 200 and "event-stream" in head.header("content-type"):
                 stream = self._adapter.stream(self.body)
                 async for raw in _events(pieces):
-                    event = _json_object(b"\n".join(_DATA.findall(raw)))
-                    part: Part = "ending" if b"[DONE]" in raw else "opening"
-                    part = stream.add(event) if event else part
-                    self.received += _text_size(event) if part == "content" else 0
+                    if event := _json_object(b"\n".join(_DATA.findall(raw))):
+                        part = stream.add(event)
+                    else:  # a comment, or the mark at the end
+                        part = "ending" if b"[DONE]" in raw else "opening"
+                    if part == "content":
+                        self.received += _text_size(event)
                     yield part, raw
                 self._reply = self._reply_for(head, stream.response(), stream.is_complete)
             else:

@@ -61,6 +61,7 @@ def nesting(argv):
 
 @pytest.mark.conformance
 def test_eight_lanes_of_a_command_keep_the_cap_and_pay_once(served):
+    served.script = [replace(ANSWER, read=A_CALL - 16, written=16)]  # no limit can cut it off
     crew = team([*ASK, PROMPT], max_children=8, max_tokens=2000, max_attempts=1)
     stopped = crew.run(numbered(8))
     assert (stopped.reason, stopped.spend.unmeasured) == ("max_tokens", [])
@@ -279,6 +280,7 @@ def test_checks_and_guards_are_metered_in_the_preflight_at_a_landing_and_in_the_
     assert sum(usage.tokens for usage in result.spend.by_role.values()) == served.billed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("calls", [3, 5], ids=["at a landing", "in the audit"])
 def test_a_run_that_meets_the_cap_after_a_turn_resumes_with_no_attempt_lost(calls, served, repo):
     served.script, project = [replace(ANSWER, read=900)], repo({"old": "old"})

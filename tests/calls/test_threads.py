@@ -92,6 +92,7 @@ def outliving(go, call):
 
 
 @pytest.mark.conformance
+@pytest.mark.not_on("temporal")  # a worker refuses the calls of a turn that it has handed back
 def test_a_thread_that_outlives_its_turn_stays_inside_the_cap(served):
     go, threads = threading.Event(), []
 
