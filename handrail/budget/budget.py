@@ -36,6 +36,8 @@ class Want:
     """Whether the call will finish and settle even while its turn waits for other budget."""
     is_being_read: Callable[[], bool] = lambda: False
     """For a stream, which settles only if its turn reads on: whether the turn is doing so."""
+    is_outdated: Callable[[], bool] = lambda: False
+    """Whether its caller could by now ask for less. If so, it must not end the turn."""
     enough: float = math.inf
     """It does not wait for refunds once this many units fit."""
     model: str = ""
@@ -246,7 +248,7 @@ class Account:
         with self._locked():
             self._require_open()
             with self._outermost.up_to_date():
-                if patient and self._should_wait(want):
+                if patient and (self._should_wait(want) or self._should_ask_again(want)):
                     return None
                 units = self._grant(want, self._all_held(), all_processes=True)
                 self._record_need(self._held_while_waiting() + want.usage(want.least))
@@ -392,6 +394,12 @@ class Account:
         now, _ = self._fit(want, held, all_processes=True)
         at_best, _ = self._fit(want, own, all_processes=False)
         return now.units < min(at_best.units, want.enough)
+
+    def _should_ask_again(self, want: Want) -> bool:
+        if not want.is_outdated():
+            return False
+        fit, _ = self._fit(want, self._all_held(), all_processes=True)
+        return fit.units < want.enough
 
     def _will_refund(self, *, is_waiting: bool) -> bool:
         return not (is_waiting or self._waiting) or any(hold.settles_itself for hold in self._holds)

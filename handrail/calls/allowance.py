@@ -47,7 +47,7 @@ class Allowance:
         self.limit: int | None = None
         """The output limit that this try sends, if it is not the request's own."""
         self._tariff, self._has_cap, self._granted_at = prices.FREE, False, 0.0
-        self._input_bound = 0
+        self._input_bound = self._calls_known = 0
         self._input_count: int | None = None
         """The provider's count of the input, once it was asked. It is 0 if it could not say."""
         self._cut_at = 0
@@ -62,6 +62,7 @@ class Allowance:
 
     async def want(self) -> Want:
         """Return what the next try should reserve."""
+        self._calls_known = self._history.calls
         free = _Free(*self._meter.account.free())
         self._has_cap = free != (None, None)
         self._tariff = self._tariff_under(free)
@@ -165,6 +166,7 @@ class Allowance:
             tokens_per_unit=terms.choices,
             settles_itself=not self._request.is_stream,
             is_being_read=self._is_being_read,
+            is_outdated=lambda: self._has_cap and self._history.calls > self._calls_known,
             enough=enough,
             model=terms.model,
             if_unsettled=self._unreported_output,

@@ -64,6 +64,8 @@ class History:
     def __init__(self) -> None:
         self.refused_limits: dict[tuple[str | None, str], int] = {}
         """By URL and model, an output limit that is more than the model can write."""
+        self.calls = 0
+        """How many calls it has learned from."""
         self._lock = threading.Lock()
         self._counted: dict[tuple[str, str], list[tuple[Input, int]]] = {}
         """The latest requests with their counts, by model and turn. The turn "" is any turn."""
@@ -114,6 +116,7 @@ class History:
                 added[terms.model] = max(added[terms.model], read - given.size)
                 for key in ((terms.model, turn), (terms.model, "")):
                     self._counted[key] = [(given, read), *self._counted.get(key, ())][:_MAX_COUNTED]
+            self.calls += 1
 
     def forget(self, turn: str) -> None:
         """Free the texts of a turn that has ended."""

@@ -84,7 +84,9 @@ class Call:
             return None
         self._meter.used += Usage(tokens=found.tokens, usd=found.usd)
         if found.status < 400:
-            self._note(self._request.outcome_of(found.response))
+            outcome = self._request.outcome_of(found.response)
+            self._learn(outcome)
+            self._note(outcome)
         return found
 
     async def make(self) -> AsyncGenerator[Any, None]:
@@ -189,6 +191,8 @@ class Call:
         if self._allowance.has_cut_off(reply.outcome):
             self._finished_cut_off(reply, has_begun)
             return 0
+        if not self._request.is_wrapper:
+            self._learn(reply.outcome)  # first, because the refund wakes the calls that wait
         usage = self._settle(reply, "from the cache" if reply.is_free else "", is_repeated=False)
         if self._request.is_wrapper:
             self._meter.record(self._asked.model_copy(update={"runs_again": True}))
@@ -245,12 +249,15 @@ class Call:
         fields = {"response": reply.response, "status": reply.status, "seconds": seconds}
         self._meter.record(self._asked.model_copy(update=fields | dict(usage) | more))
 
+    def _learn(self, outcome: Outcome) -> None:
+        payer = self._meter.payer
+        self._meter.run.history.add(self._input, outcome, payer.lease_id, payer.role)
+
     def _note(self, outcome: Outcome) -> None:
         """Take note of a reply that the agent gets."""
         meter = self._meter
         if meter.trouble is self._earlier_trouble:  # and not that of a call beside this one
             meter.trouble = None
-        meter.run.history.add(self._input, outcome, meter.payer.lease_id, meter.payer.role)
         if self._is_prepaid:
             return
         self._note_ending(outcome)
