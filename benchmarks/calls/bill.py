@@ -1,7 +1,9 @@
 """The provider's own bill over the cap, on every path that a model call can take."""
 
 import inspect
+import logging
 import shlex
+import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -36,6 +38,10 @@ def bill_over_cap() -> dict[str, list[Run]]:
 
 def _in_process() -> dict[str, list[Run]]:
     from benchmarks.calls.sdks import SDKS
+
+    # The libraries warn of ageing models, and of async clients that outlive their event loops.
+    warnings.simplefilter("ignore")
+    logging.getLogger("asyncio").disabled = True
 
     def run(name: str, way: str, cap: str, text: str) -> Run:
         def team() -> tuple[Role, None]:
