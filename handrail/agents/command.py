@@ -74,6 +74,7 @@ class CommandAgent:
             stdin=stdin,
             keep=MAX_OUTPUT_BYTES,
         )
+        turn.meter.keep_printed(ran.stdout, ran.stderr)
         parsed = _parse_streams(ran)
         # Charge first, because a turn that failed has still spent what it reports.
         counted = parsed.stated or [each for each in parsed.quoted if is_negative(each)]

@@ -206,6 +206,10 @@ class Call:
     def _finished_with_error(
         self, reply: Reply, error: ProviderError, has_begun: bool
     ) -> float | None:
+        is_refused_login = reply.status == 401 and self._request.has_own_login
+        if is_refused_login and self._reservation and self._meter.lets_login_be_renewed(error):
+            self._reservation.close(Usage(), error.cause)
+            return None
         if has_begun and reply.outcome.counts and error.remedy == "none":
             self._settle(reply, error.cause)
         pause = self._failed(error, json.dumps(reply.response), has_begun)

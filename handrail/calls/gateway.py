@@ -138,6 +138,8 @@ class _Handler(BaseHTTPRequestHandler):
         http = HttpRequest(route.url_of(path), headers, self._content(), send)
         if self.command == "POST":
             if request := model_request(http, takes_limit=route.takes_limit):
+                # A check gets no second chance, because its failure would count against the work.
+                request.has_own_login = bool(meter.role) and not route.keys
                 return request.through(meter, is_prepaid=route.is_prepaid)
             if not route.is_prepaid:
                 note_if_unmeasured(meter, http.url, http.content)

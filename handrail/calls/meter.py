@@ -30,6 +30,8 @@ from handrail.threads import CancelScope, TurnEnded, setting
 
 _MAX_RECONNECTIONS = 4
 _MAX_RESTARTS = 4
+_MAX_REFUSED_LOGINS = 2  # Codex first reads its login again, and only then renews it
+_KEPT_CHARACTERS = 4_000
 _LONG_PAUSE = 120  # seconds, which is longer than any pause of our own
 
 _current: ContextVar["Meter | None"] = ContextVar("handrail_meter", default=None)
@@ -120,7 +122,7 @@ class Meter:
         self._numbers, self._bases = count(1), Bases(run.first_calls)
         self._changed, self._recording = threading.Condition(), threading.Lock()
         self._has_recorded = False
-        self._sending = self._waiting = 0
+        self._sending = self._waiting = self._refused_logins = 0
         self._unmeasured: set[str] = set()
         self.account.on_close.append(partial(run.history.forget, payer.lease_id))
 
@@ -184,6 +186,12 @@ class Meter:
             self.facts.notify(f"{error.cause}, so the turn waits until {until:%Y-%m-%d %H:%M %Z}")
         return seconds
 
+    def lets_login_be_renewed(self, error: ProviderError) -> bool:
+        """Return whether a process may see that its own login was refused, and so renew it."""
+        self._refused_logins = self._refused_logins + 1 if self.trouble else 1
+        self.trouble = error
+        return self._refused_logins <= _MAX_REFUSED_LOGINS
+
     def count_sending(self, more: int) -> None:
         with self._changed:
             self._sending += more
@@ -221,6 +229,8 @@ class Meter:
             return 0
         if not (has_failed and (self.trouble or self._waiting)):
             return None
+        if self.trouble and self.trouble.remedy == "stop":
+            self.stop_run(self.trouble.cause)
         restarts = self.run.restarts
         restarts[self.payer.lease_id] = failures = restarts.get(self.payer.lease_id, 0) + 1
         if self.trouble and failures > _MAX_RESTARTS:
@@ -249,7 +259,7 @@ class Meter:
             marked = call.model_copy(update={"is_first": not self._has_recorded})
             self.run.log.add(marked, self._bases, self.run.secrets.redact)
             self._has_recorded = True
-        if call.kind != "memory" and (outer := self.run.outer):
+        if not call.is_note and (outer := self.run.outer):
             outer.record(outer.new_record(call.kind, **_own_fields(call)))
 
     def recorded(self, asked: CallRecord, *, may_reuse: bool = True) -> CallRecord | None:
@@ -268,6 +278,12 @@ class Meter:
     def remember(self, note: Json) -> None:
         """Store what the agent needs to continue its conversation in a later turn."""
         self.record(self.new_record("memory", response=note))
+
+    def keep_printed(self, *streams: str) -> None:
+        """Store the end of what the agent's process printed, for `handrail show`."""
+        hidden = (self.run.secrets.redact(each.strip()) for each in streams)  # before it is cut
+        if text := "\n".join(each[-_KEPT_CHARACTERS:] for each in hidden if each):
+            self.record(self.new_record("printed", response={"text": text}))
 
     def recall(self, *, is_finished: bool = False) -> Json | None:
         """Return the latest note of this work, or else of the role's previous attempt.

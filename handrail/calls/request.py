@@ -38,6 +38,8 @@ class ModelRequest(ABC):
     is_stream = False
     takes_limit = True
     """Whether the provider accepts an output limit that the caller did not set."""
+    has_own_login = False
+    """Whether the caller signs in by itself, with a credential that it may be able to renew."""
     received = 0
     """How many bytes of content the latest try has received."""
     is_wrapper = False

@@ -22,7 +22,7 @@ from handrail.cli.flags import DEFAULT_DB
 from handrail.cli.terminal import command_for, next_commands, plain_console
 from handrail.engine.handoffs import stored_handoffs
 from handrail.errors import InputError, unknown
-from handrail.models import Entry, Json, RunReason
+from handrail.models import CallRecord, Entry, Json, RunReason
 from handrail.reducers.merging import deep_merge
 from handrail.state import Draft, StateView
 from handrail.state.roster import EMPTY_ROSTER
@@ -148,7 +148,7 @@ def show(run_id: str, task_id: str, db: Address, *, with_calls: bool, as_json: b
         view = _current_state(store, run_id)
         if task_id not in view.state["tasks"]:
             raise InputError(f"run {run_id!r}: {unknown('task', task_id, view.state['tasks'])}")
-        told, calls_of = stored_handoffs(store, run_id, task_id), partial(_calls, store, run_id)
+        told, calls_of = stored_handoffs(store, run_id, task_id), partial(_records, store, run_id)
         state, jobs = Snapshot(view, EMPTY_ROSTER), list(jobs_of(view, task_id, told, calls_of))
         if as_json:
             print(json.dumps(task_json(state, task_id, jobs, with_calls=with_calls)))
@@ -158,8 +158,12 @@ def show(run_id: str, task_id: str, db: Address, *, with_calls: bool, as_json: b
             console.print(line)
 
 
+def _records(store: Store, run_id: str, lease_id: str) -> list[CallRecord]:
+    return store.calls(run_id).of_turns([lease_id])
+
+
 def _calls(store: Store, run_id: str, lease_id: str) -> Calls:
-    return Calls(partial(store.calls(run_id).of_turns, [lease_id]))
+    return Calls(partial(_records, store, run_id, lease_id))
 
 
 def report(run_id: str, db: Address, output: Path | None) -> None:

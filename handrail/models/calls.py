@@ -6,15 +6,15 @@ from pydantic import Field
 
 from handrail.models.base import Json, Record
 
-CallKind = Literal["model", "check", "tool", "memory"]
+CallKind = Literal["model", "check", "tool", "memory", "printed"]
 
 
 class CallRecord(Record):
     """One call with its reply. It has no headers, and API keys are hidden."""
 
     kind: CallKind = "model"
-    """A `model` call of an agent, a model call of a `check`, a LangChain `tool` call, or the
-    `memory` that an agent left for its next attempt."""
+    """A `model` call of an agent, a model call of a `check`, a LangChain `tool` call, the
+    `memory` that an agent left for its next attempt, or the end of what a command `printed`."""
     lease_id: str
     task_id: str
     role: str
@@ -38,3 +38,8 @@ class CallRecord(Record):
     """Whether a rerun runs the tool or the model itself, as when it only makes other calls."""
     is_reusable: bool = False
     """Whether a turn that runs again gets this reply for an equal request."""
+
+    @property
+    def is_note(self) -> bool:
+        """Whether it only keeps something of the turn, and no call was made."""
+        return self.kind in ("memory", "printed")

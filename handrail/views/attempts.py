@@ -1,14 +1,15 @@
 """What `handrail show` prints, as text or JSON: each turn, landing and final check of one task."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from textwrap import indent
 
 from pydantic_core import to_jsonable_python
 from rich.text import Text
 
 from handrail.errors import printable
-from handrail.models import Audit, CheckRun, Finished, Handoff, Json, Landing, Receipt
+from handrail.models import Audit, CallRecord, CheckRun, Finished, Handoff, Json, Landing, Receipt
 from handrail.models.values import as_text
 from handrail.state import StateView
 from handrail.views.calls import Calls
@@ -32,15 +33,26 @@ class Job:
     stage: str
     role: str
     handoff: Handoff | None
-    calls: Calls
+    records: Sequence[CallRecord]
     step: int | None = None
     event: Finished | None = None
     refusal: str | None = None
     seconds: float | None = None
 
+    @cached_property
+    def calls(self) -> Calls:
+        return Calls(lambda: self.records)
+
+    @property
+    def printed(self) -> str:
+        return "\n".join(each.response["text"] for each in self.records if each.kind == "printed")
+
 
 def jobs_of(
-    view: StateView, task_id: str, handoffs: Mapping[str, Handoff], calls_of: Callable[[str], Calls]
+    view: StateView,
+    task_id: str,
+    handoffs: Mapping[str, Handoff],
+    calls_of: Callable[[str], Sequence[CallRecord]],
 ) -> Iterator[Job]:
     """Yield the task's jobs in order. `handoffs` and `calls_of` go by the id of a job's lease."""
     finished = set()
@@ -78,6 +90,7 @@ def _job_json(job: Job, with_calls: bool) -> Json:
         "seconds": job.seconds,
         "handoff": job.handoff,
         "calls": [{name: value for name, value in call if name in fields} for call in job.calls],
+        "printed": job.printed,
         "returned": getattr(job.event, "returned", None),
         "diff": change.diff if change else None,
         "check": _check(job.event),
@@ -122,7 +135,11 @@ def _job_lines(job: Job, with_calls: bool) -> Iterator[Text]:
     if job.calls:
         yield _title(job.calls.summary)
         yield from _conversation(job.calls) if with_calls else _call_lines(job.calls)
-    if isinstance(event := job.event, Receipt):
+    event = job.event
+    work = event.returned if isinstance(event, Receipt) else None
+    if job.printed and job.printed != getattr(work, "output", None):
+        yield from (_title("Printed"), _block(job.printed, 4))
+    if isinstance(event, Receipt):
         yield _title(f"Returned {event.returned.kind}")
         yield from _fields(event.returned.model_dump(mode="json") | {"kind": None, "retry": None})
         if event.change and event.change.diff:

@@ -193,6 +193,33 @@ def test_a_bad_key_stops_the_run_and_costs_a_command_no_attempt(served):
     assert (stopped.reason, crew.resume(stopped.run_id).status) == ("provider", "done")
 
 
+RENEWS_ITS_LOGIN = """
+for login in sys.argv[1:]:
+    os.environ["OPENAI_API_KEY"] = login
+    try:
+        sys.exit(print(ask("word " * 200)))
+    except OSError:
+        pass
+sys.exit(1)
+"""
+
+
+def test_a_command_may_renew_its_own_login_when_that_is_refused(served, monkeypatch):
+    monkeypatch.delenv("OPENAI_API_KEY")
+    served.script = [Error(401), ANSWER]
+    result = team([*python(RENEWS_ITS_LOGIN), "old", "new"], max_attempts=1).run(goal())
+    assert (result.status, result.spend.tokens) == ("done", A_CALL)
+
+
+@pytest.mark.parametrize(("logins", "sent"), [(1, 1), (9, 3)])
+def test_a_login_that_stays_refused_stops_the_run(logins, sent, served, monkeypatch):
+    monkeypatch.delenv("OPENAI_API_KEY")
+    served.script = [*[Error(401)] * sent, ANSWER]
+    crew = team([*python(RENEWS_ITS_LOGIN), *["old"] * logins], max_attempts=1)
+    stopped = crew.run(goal())
+    assert (stopped.reason, crew.resume(stopped.run_id).status) == ("provider", "done")
+
+
 def test_a_command_that_gives_up_while_we_back_off_loses_no_attempt(served, monkeypatch):
     served.script = [Error(429), ANSWER]
     pauses = []

@@ -51,6 +51,17 @@ def test_it_shows_each_attempt_with_its_calls_diff_and_check(cli, repo):
     assert "Which bird?" not in short and (short + whole).replace("\n", "").isprintable()
 
 
+def test_it_shows_what_a_command_printed_without_a_key_even_if_it_ran_out_of_time(cli, monkeypatch):
+    monkeypatch.setenv("DEPLOY_TOKEN", key := "t0ken-of-the-tests-0123456789")
+    script = (
+        "test -e tried && echo Hoot && exit; touch tried; echo Using $DEPLOY_TOKEN >&2; sleep 60"
+    )
+    team(["sh", "-c", script], turn_seconds=1).run(goal(), "db", "r")
+    shown = cli("show", "r", "t", "--db", "db").stdout
+    in_order(shown, "Printed", "Using [DEPLOY_TOKEN]", "Attempt 2", "output: Hoot")
+    assert shown.count("Hoot") == 1 and key not in shown
+
+
 def test_its_json_has_what_each_agent_was_given(cli):
     model = ScriptedModel(lambda call: "Hoot")
     agent = Spy(lambda turn: model.invoke("Go").text)

@@ -102,6 +102,6 @@ def test_a_command_that_would_not_use_the_gateway_is_refused(program, settings, 
 
 
 def test_opencodes_path_for_anthropic_gets_its_version():
-    route = Route("https://api.anthropic.com", {}, takes_limit=True, is_prepaid=False)
+    route = Route("https://api.anthropic.com", {}, takes_limit=True, reservations=())
     urls = {route.url_of(path) for path in ("/messages", "/v1/messages")}
     assert urls == {"https://api.anthropic.com/v1/messages"}

@@ -111,6 +111,7 @@ class CliAgent:
                 )
             finally:
                 read_events()
+        turn.meter.keep_printed(ran.stderr)  # its output is events, which its calls show better
         ran.require_exit(cancel_scope)
         if ran.has_flooded:
             report.error = f"it printed more than {process.MAX_PRINTED_BYTES:,} bytes"
