@@ -37,14 +37,17 @@ class ProviderError:
 
 
 _BAD_KEY, _NO_CREDIT = "the provider refused the key", "the credit is gone"
+_NO_MODEL = "the provider has no such model or address"
 _ANSWERED = "the provider answered"
 
 # What the text of a 4xx reply means, whatever its status. The first match decides.
 _BY_TEXT: tuple[tuple[str, Remedy, str], ...] = (
+    (r"in_flight_budget_exhausted|openrouter_in_flight_budget", "retry", _ANSWERED),
     (r"api_key_invalid|api key (not valid|expired)|incorrect api key", "stop", _BAD_KEY),
     (r"budget.{0,12}exceeded|exceeded.?budget", "stop", "the proxy's budget is used up"),
     (
-        r"spend(ing)?[ _](limit|cap)|specified.{0,12} api usage limits|key limit exceeded",
+        r"spend(ing)?[ _](limit|cap)|specified.{0,12} api usage limits|key limit exceeded"
+        r"|organization_usage_limit",
         "stop",
         "the account's spending limit is reached",
     ),
@@ -53,6 +56,13 @@ _BY_TEXT: tuple[tuple[str, Remedy, str], ...] = (
         "stop",
         _NO_CREDIT,
     ),
+    (r"organization has been disabled", "stop", "the account is disabled"),
+    (
+        r"location is not supported|not available in your country",
+        "stop",
+        "the region is not served",
+    ),
+    (r"model identifier is invalid|not a valid model id\b|invalid model name", "stop", _NO_MODEL),
     (r"usage_not_included", "stop", "the subscription does not include this use"),
     (
         r"quota(id|_limit)\W+[\w-]*perday|quota exceeded.*limit: 0\b",
@@ -60,8 +70,11 @@ _BY_TEXT: tuple[tuple[str, Remedy, str], ...] = (
         "the key's quota is used up",
     ),
     # Gemini words its limit for one minute as OpenAI words a lack of credit.
-    (r"resource_exhausted|ai\.google\.dev", "retry", _ANSWERED),
-    (r"exceeded your current quota", "stop", _NO_CREDIT),
+    (
+        r"(?s)^(?!.*(resource_exhausted|ai\.google\.dev)).*exceeded your current quota",
+        "stop",
+        _NO_CREDIT,
+    ),
     (
         r"content[_ ](management )?(policy|filter)|policy_violation|requires moderation|flagged",
         "none",
@@ -74,14 +87,16 @@ _FATAL = {
     401: _BAD_KEY,
     402: _NO_CREDIT,
     403: "the key may not use this model",
-    404: "the provider has no such model or address",
+    404: _NO_MODEL,
 }
+_PASSING = (408, 429, 498)  # with 498, Groq's flex tier is full
+_MAYBE_PASSING = (409, 499)  # a conflict, and a request that the server cancelled
 
 # The status that an error's code or type stands for, where there is no status or a misleading one.
 _STATUS_BY_CODE = {
     r"rate.?limit|throttl|too.?many.?requests|quota|resource_exhausted|usage_|slow_down": 429,
     r"authenticat|invalid_api_key|expiredtoken|unrecognizedclient|invalidsignature": 401,
-    r"billing|budget": 402,
+    r"billing|budget|credit|spend_limit": 402,
     r"permission|accessdenied": 403,
     r"^(model_|resource)?not_?found": 404,
     r"overloaded|unavailable|modelnotready|capacity": 503,
@@ -103,7 +118,10 @@ _NEVER_SENT = {
 }
 _STATUS_BY_CLASS = {
     "ModelAuthenticationError": 401,
-    "NoCredentialsError": 401,
+    # From botocore and google-auth, which get a token before they send a request.
+    **dict.fromkeys(("NoCredentialsError", "PartialCredentialsError", "NoAuthTokenError"), 401),
+    **dict.fromkeys(("CredentialRetrievalError", "TokenRetrievalError", "SSOError"), 401),
+    **dict.fromkeys(("DefaultCredentialsError", "RefreshError"), 401),
     "ModelPermissionDeniedError": 403,
     "ModelNotFoundError": 404,
     "ModelRateLimitError": 429,
@@ -121,14 +139,20 @@ _BY_CLASS = (
     ({"ResponseError"}, _UNKNOWN),  # Ollama's, in mid-stream
 )
 
+# The finish reasons with which OpenRouter, Mistral, DeepSeek and Z.ai report their own failure.
+_FAILURES = ("failed", "error", "insufficient_system_resource", "aborted", "network_error")
+_SECONDS_IN = {"h": 3600, "m": 60, "s": 1, "ms": 0.001}
+
 _LIMIT = r"(max_?(completion_|output_?|new_)?tokens|maximum tokens you requested)"
 _LIMIT_TOO_HIGH = re.compile(
     rf"{_LIMIT}.{{0,80}}(too large|above maximum|exceed|less than or equal|at most|must be <="
-    r"|cannot be greater|valid range|supported range|maximum allowed|> \d)",
+    r"|cannot be greater|valid range|supported range|maximum allowed|> \d|should be \[1,"
+    r"|is limited to)",
     re.IGNORECASE | re.DOTALL,
 )
 _HIGHEST_LIMIT = re.compile(
-    r"(?:at most|less than or equal to|must be <=|\d >|\(inclusive\) to) `?(\d+)\b(?![,.]\d)"
+    r"(?:at most|less than or equal to|<=|\d >|\(inclusive\) to|\[1,|model limit of|limited to)"
+    r" `?(\d+)\b(?![,.]\d)"
 )
 _WINDOW = re.compile(r"(?:context length (?:is|of)(?: only)?|context limit: \d+ \+ \d+ >) (\d+)")
 _INPUT_SHARE = re.compile(
@@ -146,10 +170,12 @@ def from_reply(status: int, headers: Mapping[str, str], body: object) -> Provide
     text = str(body).lower()
     if status == 429 and (reset := _seconds_to_reset(headers, text)) is not None:
         return ProviderError("retry", "the subscription's limit is reached", False, reset)
-    remedy: Remedy = "retry" if status in (408, 429, 498) or status >= 500 else "none"
+    remedy: Remedy = "reconnect" if status in _MAYBE_PASSING else "none"
+    if status in _PASSING or status >= 500:
+        remedy = "reconnect" if headers.get("x-should-retry") == "false" else "retry"
     remedy, cause = ("stop", _FATAL[status]) if status in _FATAL else (remedy, _ANSWERED)
     for pattern, meaning, words in _BY_TEXT if status < 500 else ():
-        if re.search(pattern, text) and (meaning != "retry" or status == 429):
+        if re.search(pattern, text):
             remedy, cause = meaning, words
             break
     cause = f"{cause} {status}" if cause == _ANSWERED else f"{cause} ({status})"
@@ -161,7 +187,7 @@ def error_in(response: Json) -> ProviderError | None:
     choices = as_dicts(response.get("choices"))
     error = next((each["error"] for each in (response, *choices) if each.get("error")), None)
     reasons = [response.get("status"), *(choice.get("finish_reason") for choice in choices)]
-    if not error and "failed" not in reasons and "error" not in reasons:
+    if not error and not any(reason in _FAILURES for reason in reasons):
         return None
     messages = [as_dict(choice.get("message")) for choice in choices]
     has_output = any(response.get(key) for key in ("content", "output", "candidates")) or any(
@@ -223,7 +249,8 @@ def _from_reply_in(error: BaseException) -> ProviderError | None:
         status = _status_of(code) or _status_of(metadata.get("HTTPStatusCode"))
         headers = as_dict(metadata.get("HTTPHeaders"))
         found = from_reply(status, headers, str(error)) if status else _UNKNOWN
-        return replace(found, may_be_billed=type(error).__name__ == "EventStreamError")
+        is_in_a_stream = type(error).__name__ == "EventStreamError"
+        return replace(found, may_be_billed=is_in_a_stream and status not in (400, 429))
     statuses = [getattr(error, name, None) for name in ("status_code", "code", "status")]
     for status in (*statuses, getattr(response, "status_code", None)):
         if isinstance(status, int) and 400 <= status < 600:
@@ -268,8 +295,9 @@ def _retry_after(headers: Mapping[str, str], text: str) -> float:
         return seconds
     with suppress(ValueError, TypeError, OverflowError):
         return max(parsedate_to_datetime(given).timestamp() - time.time(), 0)
-    if advice := re.search(r"try again in ([\d.]+) ?(ms|s)", text):
-        return _number(advice[1]) / (1000 if advice[2] == "ms" else 1)
+    if advice := re.search(r"try again in ((?:[\d.]+ ?(?:ms|[hms]) ?)+)", text):
+        parts = re.findall(r"([\d.]+) ?(ms|[hms])", advice[1])
+        return sum(_number(number) * _SECONDS_IN[unit] for number, unit in parts)
     return _field("retry_?delay", text)
 
 

@@ -5,6 +5,7 @@ do. Its requests take the same path as all others, in a protocol of their own.
 """
 
 import json
+import re
 from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import aclosing
 from contextvars import ContextVar
@@ -20,6 +21,8 @@ from handrail.budget import is_reserved
 from handrail.calls.call import metered
 from handrail.calls.meter import Meter, current_meter
 from handrail.calls.protocols import Outcome, Part, Terms
+from handrail.calls.protocols.prompt import Prompt
+from handrail.calls.protocols.values import as_count, as_dict
 from handrail.calls.request import ModelRequest, Reply
 from handrail.models import CallRecord, Json
 from handrail.patches.langchain import Request
@@ -38,19 +41,32 @@ _ON_THE_WIRE = {
     )
 }
 _TOKENS_PER_REQUEST, _TOKENS_PER_MESSAGE = 64, 16
-_TOKENS_FOR_TOOLS = 768  # Anthropic's preamble for tools is about 530 tokens
+_TOKENS_FOR_TOOLS = 804  # the longest of Anthropic's preambles for tools
 _READ_SETTINGS = ("tools", "functions", "response_format", "output_config", "system", "text")
 _NOT_SENT = ("input", "messages", "config", "run_manager", "stream", "ls_structured_output_format")
 _LIMIT_SETTINGS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "num_predict")
 _LIMIT_FIELDS = ("max_output_tokens", "num_predict")  # Vertex's and Ollama's
+_EXTRA_SETTINGS = ("additional_model_request_fields", "model_kwargs")  # Bedrock's
 _STOP_KEYS = ("finish_reason", "stop_reason", "stopReason", "done_reason")
 _AT_THE_LIMIT = ("length", "max_tokens", "max_output_tokens")
+# Any model may have its own word for a whole reply, so only the known reasons are unfinished.
 _UNFINISHED = {
-    *("content_filter", "refusal", "pause_turn", "model_context_window_exceeded", "model_length"),
-    *("safety", "recitation", "blocklist", "prohibited_content", "spii", "language"),
-    *("malformed_function_call", "malformed_model_output", "malformed_tool_use"),
-    *("content_filtered", "guardrail_intervened"),
+    # OpenAI, and the servers that imitate it
+    *("content_filter", "max_messages", "steered", "reasoning_deadline_exceeded", "error"),
+    *("model_length", "insufficient_system_resource", "aborted", "network_error", "sensitive"),
+    # Anthropic
+    *("refusal", "pause_turn", "model_context_window_exceeded", "server_timeout", "compaction"),
+    "schema_enforcement_failed",
+    # Gemini
+    *("safety", "recitation", "blocklist", "prohibited_content", "spii", "language", "other"),
+    *("image_safety", "image_prohibited_content", "image_recitation", "image_other", "no_image"),
+    *("malformed_function_call", "unexpected_tool_call", "too_many_tool_calls", "model_armor"),
+    *("missing_thought_signature", "malformed_response", "escalation", "pup_limited_disabled"),
+    "continuation",
+    # Bedrock
+    *("content_filtered", "guardrail_intervened", "malformed_model_output", "malformed_tool_use"),
 }
+_REPEATED = re.compile(r"^(.+?)\1+$")  # LangChain joins a reason that comes in several chunks
 
 _END = object()
 _enclosing: ContextVar["LangChainRequest | None"] = ContextVar("handrail_call", default=None)
@@ -63,7 +79,8 @@ def stop_reason(reply: BaseMessage | None) -> str | None:
     reasons = [metadata.get(key) for key in _STOP_KEYS]
     reasons.append((metadata.get("incomplete_details") or {}).get("reason"))
     reasons.append("refusal" if reply and reply.additional_kwargs.get("refusal") else None)
-    for reason in (str(each).lower() for each in reasons):
+    for each in reasons:
+        reason = _REPEATED.sub(r"\1", str(each).lower())
         if reason in _AT_THE_LIMIT or reason in _UNFINISHED:
             return "length" if reason in _AT_THE_LIMIT else reason
     return None
@@ -126,16 +143,21 @@ class LangChainRequest(ModelRequest):
         tools = [self.body[name] for name in _READ_SETTINGS if self.body.get(name)]
         parts = [*tools, *(v for m in self.body["messages"] for k, v in m.items() if k != "role")]
         overhead = _TOKENS_PER_REQUEST + _TOKENS_PER_MESSAGE * len(messages)
-        limits = (each.get(name) for each in (settings, vars(model)) for name in _LIMIT_SETTINGS)
+        holders = [settings, as_dict(settings.get("options")), vars(model)]
+        limits = (each.get(name) for each in holders for name in _LIMIT_SETTINGS)
+        limit = min((each for each in limits if isinstance(each, int) and each > 0), default=None)
+        blocks = Prompt(name := params.get("ls_model_name") or type(model).__name__)
+        blocks.overhead = 0  # only for images and files, which may be larger than their text
+        blocks.add_content([each["content"] for each in self.body["messages"]])
         self.terms = Terms(
-            model=params.get("ls_model_name") or type(model).__name__,
+            model=name,
             text="\n".join(
                 p if isinstance(p, str) else json.dumps(p, ensure_ascii=False) for p in parts
             ),
-            overhead=overhead + _TOKENS_FOR_TOOLS * bool(tools),
-            limit=min(
-                (each for each in limits if isinstance(each, int) and each > 0), default=None
-            ),
+            overhead=overhead + _TOKENS_FOR_TOOLS * bool(tools) + blocks.overhead,
+            limit=limit,
+            least=blocks.terms(limit, thinking=_thinking_budget(holders)).least,
+            is_open_ended=blocks.is_open_ended,
             dearest_input="cache_write_1h_tokens",
         )
 
@@ -223,11 +245,22 @@ class _Recorded(BaseChatModel):
 
 def _with_limit(model: BaseChatModel, settings: Json, limit: int) -> tuple[BaseChatModel, Json]:
     """Set the output limit in the model's own field if it has one, or else in the settings."""
-    if field := next((name for name in _LIMIT_FIELDS if name in type(model).model_fields), None):
+    # ChatBedrock prefers its field to a setting, and knows each model's own name only for that.
+    is_bedrock = any(each.__module__.startswith("langchain_aws") for each in type(model).__mro__)
+    fields = ("max_tokens",) if is_bedrock else _LIMIT_FIELDS
+    if field := next((name for name in fields if name in type(model).model_fields), None):
         others = {name: value for name, value in settings.items() if name not in _LIMIT_SETTINGS}
+        if isinstance(options := others.get("options"), dict):  # these replace all Ollama's fields
+            others["options"] = options | {field: limit}
         return model.model_copy(update={field: limit}), others
     named = [name for name in _LIMIT_SETTINGS if name in settings] or ["max_tokens"]
     return model, settings | dict.fromkeys(named, limit)
+
+
+def _thinking_budget(holders: list[Json]) -> int:
+    extras = [as_dict(each.get(name)) for each in holders for name in _EXTRA_SETTINGS]
+    settings = (as_dict(each.get("thinking")) for each in (*holders, *extras))
+    return max(as_count(each.get("budget_tokens")) for each in settings)
 
 
 def _is_ending(piece: Any) -> bool:

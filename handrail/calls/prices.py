@@ -2,13 +2,14 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
-from handrail.calls.protocols import Terms
+from handrail.calls.protocols import Outcome, Terms
 from handrail.models import Price
 from handrail.models.spend import dollars
 
@@ -21,13 +22,15 @@ NO_PRICE = (
 )
 
 _INPUT, _OUTPUT = "input_tokens", "output_tokens"
-_READ, _WRITE, _LONG_WRITE = "cache_read_tokens", "cache_write_tokens", "cache_write_1h_tokens"
+_READ, _WRITE = "cache_read_tokens", "cache_write_tokens"
+# What Anthropic's and OpenAI's long-lived cache writes cost, as multiples of the input price.
+_LONG_WRITES = {"cache_write_1h_tokens": 2, "cache_write_12h_tokens": 2.5}
 
 # Each unit, with the units whose counts include it. A unit comes before those that include it.
 _INCLUDED_IN: dict[str, tuple[str, ...]] = {
     "cache_audio_read_tokens": (_READ, "input_audio_tokens", _INPUT),
     "cache_image_read_tokens": (_READ, "input_image_tokens", _INPUT),
-    _LONG_WRITE: (_WRITE, _INPUT),
+    **dict.fromkeys(_LONG_WRITES, (_WRITE, _INPUT)),
     _READ: (_INPUT,),
     _WRITE: (_INPUT,),
     "input_audio_tokens": (_INPUT,),
@@ -48,7 +51,11 @@ _PRICE_KEYS = {
     unit.replace("_tokens", "_mtok") if "_tokens" in unit else f"{unit}_kcount": unit
     for unit in _INCLUDED_IN
 }
-_GEMINI_TIERS = {"flex": 0.5, "priority": 1.8}  # for the models whose tiers are not in the list
+# What the providers publish, and the list lacks for some models or for all.
+_GEMINI_TIERS = {"flex": 0.5, "priority": 1.8}
+_SEARCH_FEE, _HAS_SEARCH_FEE = 0.01, re.compile(r"claude-|gpt-(?!oss)|o\d")
+_US_FACTOR, _HAS_US_FACTOR = 1.1, re.compile(r"claude-(?!\d|.*-4-[015]$)")  # from Claude 4.6 on
+_ROUNDED_WINDOW, _FULL_WINDOW = 1_000_000, 1_050_000  # only Claude's is a million exactly
 _LONGEST_CALL = timedelta(hours=1)
 
 Rates = dict[str, float]
@@ -92,19 +99,26 @@ class _Listed(Tariff):
 
     def __init__(self, model: "ModelInfo") -> None:
         self._model, self.window = model, model.context_window
-        listed = {variant.when.get("service_tier") for variant in model.price_variants or ()}
-        factors = _GEMINI_TIERS if model.id.startswith("gemini") else {}
-        self._factors = {tier: factor for tier, factor in factors.items() if tier not in listed}
+        if self.window == _ROUNDED_WINDOW and "claude" not in model.id:
+            self.window = _FULL_WINDOW
+        self._tiers = {variant.when.get("service_tier") for variant in model.price_variants or ()}
 
     def rates(self, input_tokens: int, tier: str | None, at: datetime) -> Rates:
+        name, (tier, _, region) = self._model.id, (tier or "").partition(" ")
+        if tier == "priority" and tier not in self._tiers and "fast" in self._tiers:
+            tier = "fast"  # OpenAI has two names for one tier
+        factor = _US_FACTOR if region == "us" and _HAS_US_FACTOR.match(name) else 1
+        if name.startswith("gemini") and tier not in self._tiers:
+            factor = _GEMINI_TIERS.get(tier, 1)
         context = {"service_tier": tier, "speed": tier} if tier else None
-        per_token, rates = self._factors.get(tier or "", 1) / 1e6, {}
+        rates = {"web_searches": _SEARCH_FEE} if _HAS_SEARCH_FEE.match(name) else {}
         for key, price in vars(self._model.get_prices(at, context)).items():
             if key in _PRICE_KEYS and price is not None:
-                scale = per_token if key.endswith("_mtok") else 1e-3
+                scale = factor / 1e6 if key.endswith("_mtok") else 1e-3
                 rates[_PRICE_KEYS[key]] = _at_length(price, input_tokens) * scale
         if _WRITE in rates:
-            rates.setdefault(_LONG_WRITE, max(2 * rates.get(_INPUT, 0), rates[_WRITE]))
+            for unit, multiple in _LONG_WRITES.items():
+                rates.setdefault(unit, max(multiple * rates.get(_INPUT, 0), rates[_WRITE]))
         return rates
 
 
@@ -129,6 +143,23 @@ def window_of(model: str | None) -> int | None:
     return listed.window if listed else None
 
 
+def cost_of(outcome: Outcome, terms: Terms, find: Callable[[str], Tariff | None]) -> float:
+    """Return the dollars for a reply. `find` gives the tariff of a model, by its name.
+
+    Each iteration has the prices of its own model, and of its own length.
+    """
+    rest = Counter(outcome.counts)
+    for _, counts in outcome.iterations:
+        rest -= Counter(counts)
+    total = 0.0
+    for model, counts in (*outcome.iterations, (None, rest)):
+        # The reply names the model that answered, which an alias or a deployment's name hides.
+        names = filter(None, [model, outcome.model, terms.model])
+        tariff = next(filter(None, map(find, names)), FREE)
+        total += tariff.cost(counts, outcome.tier or terms.tier)
+    return dollars(total)
+
+
 def worst_case(
     tariff: Tariff, terms: Terms, input_tokens: int, most_output: int
 ) -> tuple[float, float]:
@@ -136,8 +167,9 @@ def worst_case(
 
     The second is for one token of one choice. `input_tokens` is an upper bound on the input.
     """
-    # If the request leaves the tier open, the account's settings or a header may choose priority.
-    tiers = {None, "priority" if terms.tier in (None, "auto") else terms.tier}
+    # The account's settings may choose the region, and also the tier if the request leaves it open.
+    asked = "priority" if terms.tier in (None, "auto") else terms.tier
+    tiers = ("standard us", f"{asked} us")
     input_units = [_INPUT, "input_image_tokens", terms.dearest_input or _WRITE]
     if terms.is_open_ended:
         input_units += ["input_audio_tokens", "input_video_tokens"]

@@ -3,6 +3,7 @@
 import socket
 import time
 from email.utils import formatdate
+from typing import get_args
 
 import aiohttp
 import anthropic
@@ -10,15 +11,23 @@ import httpx
 import httpx2
 import pytest
 import requests
-from botocore.exceptions import ClientError, EndpointConnectionError, EventStreamError
+from botocore.exceptions import (
+    ClientError,
+    EndpointConnectionError,
+    EventStreamError,
+    UnauthorizedSSOTokenError,
+)
+from google.auth.exceptions import RefreshError
 from google.genai.errors import APIError
 from langchain_core import exceptions
+from openai.types import responses
 
 from handrail.calls.errors import (
     ProviderError,
     error_in,
     from_exception,
     from_reply,
+    highest_limit_in,
     is_limit_too_high,
 )
 
@@ -68,6 +77,19 @@ class ResponseError(Exception):
         (400, error("Your credit balance is too low to access the Anthropic API."), "stop"),
         (400, error("You have reached your specified workspace API usage limits."), "stop"),
         (429, error(details={"error_code": "enforced_spend_limit_reached"}), "stop"),
+        (429, error(code="organization_usage_limit_exceeded"), "stop"),
+        (
+            429,
+            error("You exceeded your spend-based rate limit.", status="RESOURCE_EXHAUSTED"),
+            "retry",
+        ),
+        (402, error(metadata={"limit_source": "openrouter_in_flight_budget"}), "retry"),
+        (400, error("This organization has been disabled."), "stop"),
+        (400, error("User location is not supported for the API use."), "stop"),
+        (400, error("The provided model identifier is invalid."), "stop"),
+        (400, error("a/b is not a valid model ID"), "stop"),
+        (400, error("/chat/completions: Invalid model name passed in model=a"), "stop"),
+        *((status, "", "reconnect") for status in (409, 499)),
         (400, error(code="content_filter"), "none"),
         (403, error('This model requires moderation. Your input was flagged for "x"'), "none"),
         (503, "<html>The billing_service is down</html>", "retry"),
@@ -77,6 +99,19 @@ def test_an_error_status_has_a_remedy_and_is_not_billed(status, body, remedy):
     found = from_reply(status, {}, body)
     assert (found.remedy, found.may_be_billed) == (remedy, False)
     assert str(status) in found.cause
+
+
+def test_a_request_is_not_retried_for_ever_if_the_provider_advises_against_it():
+    assert from_reply(429, {"x-should-retry": "false"}, "").remedy == "reconnect"
+
+
+def test_of_openais_codes_for_a_failed_response_only_its_own_trouble_is_retried():
+    codes = get_args(responses.ResponseError.model_fields["code"].annotation)
+    remedies = {code: error_in(error(code=code)).remedy for code in codes}
+    retried = dict.fromkeys(
+        ("server_error", "rate_limit_exceeded", "vector_store_timeout"), "retry"
+    )
+    assert {code: remedy for code, remedy in remedies.items() if remedy != "none"} == retried
 
 
 def test_the_cause_never_quotes_the_provider():
@@ -93,6 +128,7 @@ def test_the_cause_never_quotes_the_provider():
         *(({"retry-after": odd}, "", 0) for odd in ("soon", "inf", "nan", "-3")),
         ({}, gemini_quota("Minute"), 36.5),
         ({}, error("Rate limit reached. Please try again in 250ms."), 0.25),
+        ({}, error("Rate limit reached. Please try again in 1h39m33.5s. Need more?"), 5973.5),
         ({}, error(type="usage_limit_reached", resets_in_seconds=900), 900),
     ],
 )
@@ -133,6 +169,10 @@ def test_pauses_double_up_to_a_minute_unless_the_provider_asks_for_more():
         (error(type="invalid_request_error"), "none"),
         (error(code="rate_limit_exceeded", type="invalid_request_error"), "retry"),
         (error(code="insufficient_quota"), "stop"),
+        (error(code="credit_balance_exhausted"), "stop"),
+        (error(code="project_spend_limit_exceeded"), "stop"),
+        (error(code="organization_usage_limit_exceeded"), "stop"),
+        ({"choices": [{"finish_reason": "insufficient_system_resource"}]}, "reconnect"),
         (error(code="context_length_exceeded"), "none"),
         (gemini_quota("Minute"), "retry"),
         ({"error": "something unheard of"}, "reconnect"),
@@ -173,6 +213,9 @@ def test_a_reply_that_only_speaks_of_an_error_has_none():
         (bedrock("ExpiredTokenException", 400), "stop", False),
         (bedrock("ValidationException", 400), "none", False),
         (bedrock("modelStreamErrorException", 200, EventStreamError), "retry", True),
+        (bedrock("throttlingException", 200, EventStreamError), "retry", False),
+        (UnauthorizedSSOTokenError(), "stop", False),
+        (RefreshError(), "stop", False),
         (EndpointConnectionError(endpoint_url="u"), "reconnect", False),
         (ResponseError(404), "stop", False),
         (ResponseError(-1), "reconnect", True),
@@ -225,6 +268,20 @@ WINDOW = "This model's maximum context length is 4096 tokens. However, "
 )
 def test_a_limit_that_is_too_high_is_recognised(message):
     assert is_limit_too_high(message)
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "max_tokens is too large: 9000. This model supports at most 8192 completion tokens",
+        "Invalid 'max_output_tokens': integer above maximum value. Expected a value <= 8192, but",
+        "The maximum tokens you requested exceeds the model limit of 8192. Try again",
+        "Range of max_tokens should be [1, 8192]",
+        "max_completion_tokens is limited to 8192 for this model",
+    ],
+)
+def test_the_highest_limit_is_read_from_the_refusal(message):
+    assert (is_limit_too_high(message), highest_limit_in(message)) == (True, 8192)
 
 
 @pytest.mark.parametrize(

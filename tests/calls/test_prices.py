@@ -5,7 +5,7 @@ from genai_prices import Usage, calc_price
 from genai_prices.data_snapshot import get_snapshot
 
 from handrail import Price
-from handrail.calls.prices import FREE, tariff_for, window_of, worst_case
+from handrail.calls.prices import FREE, cost_of, tariff_for, window_of, worst_case
 from handrail.calls.protocols import PROTOCOLS, Terms
 
 PLAIN = {"input_tokens": 100_000, "output_tokens": 10_000}
@@ -18,7 +18,6 @@ MIXED = {
     "cache_audio_read_tokens": 2_000,
     "output_tokens": 10_000,
     "output_reasoning_tokens": 4_000,
-    "web_searches": 3,
 }
 
 
@@ -67,12 +66,66 @@ def test_claudes_cache_writes_cost_more_the_longer_they_last():
     assert (cost("ephemeral_5m_input_tokens"), cost("ephemeral_1h_input_tokens")) == (0.375, 0.6)
 
 
-def test_openais_cache_writes_for_twelve_hours_cost_twice_the_input():
+def test_openais_cache_writes_for_twelve_hours_cost_two_and_a_half_times_the_input():
     writes = {"cache_write_tokens": 1000, "cache_write_tokens_details": {"ttl_12h_tokens": 1000}}
     usage = {"input_tokens": 1000, "input_tokens_details": writes}
     counts = PROTOCOLS["responses"].outcome({"usage": usage}).counts
     tariff = tariff_for("gpt-6.2-sol", None)
-    assert tariff.cost(counts) == tariff.cost({"input_tokens": 2000})
+    assert tariff.cost(counts) == tariff.cost({"input_tokens": 2500})
+
+
+def bill(protocol, model, usage):
+    outcome = PROTOCOLS[protocol].outcome({"model": model, "usage": usage})
+    return pytest.approx(cost_of(outcome, Terms("", "", 0), lambda name: tariff_for(name, None)))
+
+
+def test_claudes_long_writes_and_searches_keep_their_price_behind_litellm():
+    writes = {"ephemeral_1h_input_tokens": 100_000}
+    details = {"cache_write_tokens": 100_000, "cache_creation_token_details": writes}
+    usage = {"prompt_tokens": 100_000, "prompt_tokens_details": details}
+    usage["server_tool_use"] = {"web_search_requests": 2}
+    assert bill("chat_completions", "claude-sonnet-4-5", usage) == 0.6 + 0.02
+
+
+@pytest.mark.parametrize(("speed", "usd"), [(None, 2.2), ("fast", 4.4)])
+def test_claude_costs_a_tenth_more_in_the_united_states_alone(speed, usd):
+    usage = {"output_tokens": 100_000, "speed": speed, "inference_geo": "us"}
+    assert bill("messages", "claude-opus-5-5", usage) == usd
+
+
+def test_an_iteration_has_the_price_of_its_own_model():
+    own = {"type": "message", "output_tokens": 1000}
+    advice = {"type": "advisor_message", "model": "claude-opus-4-6", "output_tokens": 1000}
+    usage = {"output_tokens": 1000, "server_tool_use": {"web_search_requests": 1}}
+    usage["iterations"] = [own, advice]
+    assert bill("messages", "claude-haiku-4-5", usage) == 0.005 + 0.025 + 0.01
+
+
+def test_short_iterations_do_not_add_up_to_a_long_context():
+    usage = {"input_tokens": 120_000, "iterations": [{"input_tokens": 60_000}] * 2}
+    assert bill("messages", "claude-haiku-5-5", usage) == 0.012
+
+
+@pytest.mark.parametrize(
+    ("model", "provider", "usd"),
+    [
+        ("gpt-5.3-codex", "openai", 10),
+        ("claude-opus-4-6", "google", 10),
+        ("gemini-3.8-flash", None, 14),
+    ],
+)
+def test_a_search_has_a_fee_even_where_the_list_has_none(model, provider, usd):
+    assert tariff_for(model, None, provider).cost({"web_searches": 1000}) == pytest.approx(usd)
+
+
+def test_openais_priority_tier_is_its_fast_tier():
+    tariff = tariff_for("gpt-6-astra-healthcare", None)
+    assert tariff.cost(PLAIN, "priority") == 2 * tariff.cost(PLAIN)
+
+
+def test_a_window_that_the_list_rounds_down_is_still_a_bound():
+    assert window_of("gemini-3.8-flash") >= 1_048_576 and window_of("gpt-5.5") >= 1_050_000
+    assert window_of("claude-opus-4-6") == 1_000_000
 
 
 @pytest.mark.parametrize(
@@ -122,6 +175,7 @@ def test_the_price_is_that_of_the_address_then_the_provider_then_the_maker():
         ("gpt-5.4", {"tier": "default"}, {"input_tokens": 300_000}, None),
         ("gpt-6.2-sol", {"tier": "ultrafast"}, {"cache_write_tokens": 100_000}, "ultrafast"),
         ("claude-sonnet-4-5", {"dearest_input": "input_tokens"}, {}, None),
+        ("claude-opus-5-5", {"dearest_input": "input_tokens", "tier": "fast"}, {}, "fast us"),
         (
             "claude-sonnet-4-5",
             {"dearest_input": "cache_write_1h_tokens", "worst_counts": {"web_searches": 5}},

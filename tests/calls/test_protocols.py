@@ -2,16 +2,22 @@
 
 import copy
 import json
+from typing import get_args
 
 import anthropic
+import botocore.session
 import httpx2
 import openai
 import pytest
 from google import genai
+from langchain_core.messages import AIMessage, AIMessageChunk
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
+from openai.types.chat.chat_completion import Choice
 from openai.types.responses import Response, ResponseStreamEvent
+from openai.types.responses.response import IncompleteDetails
 from pydantic import TypeAdapter
 
+from handrail.calls import stop_reason
 from handrail.calls.errors import error_in
 from handrail.calls.protocols import PROTOCOLS, protocol_for
 
@@ -299,8 +305,16 @@ def test_the_arguments_of_a_tool_are_text_even_if_they_look_like_a_file():
 def test_an_image_counts_as_the_largest_one_and_not_as_its_data(protocol, part, tokens):
     found = terms_with(protocol, part)
     assert "DATA" not in found.text
-    assert tokens <= found.overhead < 5000
+    assert tokens <= found.overhead < 8000
     assert not found.is_open_ended
+
+
+@pytest.mark.parametrize(
+    ("model", "tokens"),
+    [("gpt-4.1-mini", 4096 * 1.62), ("gpt-5.2", 4096 * 1.2), ("gpt-5.6-sol", 30_000 * 1.2)],
+)
+def test_the_largest_image_depends_on_the_model(model, tokens):
+    assert terms_with(RESPONSES, {"type": "input_image"}, model=model).overhead >= tokens
 
 
 @pytest.mark.parametrize(
@@ -324,6 +338,9 @@ def test_a_file_may_be_of_any_size(protocol, part):
         (RESPONSES, {"tools": [{"type": "file_search"}]}, {"storage_searches": 20}),
         (RESPONSES, {"tools": [{"type": "shell", "environment": {"type": "container_auto"}}]}, {}),
         (RESPONSES, {"prompt": {"id": "pmpt_1"}}, {}),
+        (RESPONSES, {"reasoning": {"mode": "pro"}}, {}),
+        (RESPONSES, {"multi_agent": {"enabled": True}}, {}),
+        (GEMINI, {"continuationToken": "c2ln"}, {}),
         (RESPONSES, {"input": [{"type": "additional_tools", "tools": [{"type": "mcp"}]}]}, {}),
         (MESSAGES, {"tools": [{"type": "web_search_2025", "max_uses": 3}]}, {"web_searches": 3}),
         (MESSAGES, {"mcp_servers": [{"url": "u"}]}, {}),
@@ -374,6 +391,17 @@ def test_claude_writes_to_its_cache_only_where_it_is_asked_to():
     assert dearest(type="ephemeral").text == dearest().text
 
 
+def test_openai_keeps_a_part_for_twelve_hours_if_the_request_or_the_part_says_so():
+    part = {"type": "input_text", "text": "hi", "prompt_cache_breakpoint": {"ttl": "12h"}}
+    for found in terms_with(RESPONSES, part), terms(RESPONSES, prompt_cache_options={"ttl": "12h"}):
+        assert found.dearest_input == "cache_write_12h_tokens"
+
+
+def test_a_request_that_only_fills_claudes_cache_has_no_output():
+    found = terms(MESSAGES, max_tokens=0)
+    assert (found.limit, found.least) == (0, 0)
+
+
 def test_the_least_limit_is_above_the_thinking_budget_but_not_above_the_callers_limit():
     assert terms(MESSAGES, thinking={"budget_tokens": 2000}).least == 2001
     for budget, least in ((512, 513), (-1, 16)):
@@ -395,6 +423,8 @@ def test_a_limit_is_set_on_a_copy(protocol):
     [
         ({"model": "o3"}, {"max_completion_tokens"}),
         ({"model": "gpt-5", "max_tokens": None}, {"max_completion_tokens"}),
+        ({"model": "prod-GPT5-mini"}, {"max_completion_tokens"}),
+        ({"model": "azure/o4-mini"}, {"max_completion_tokens"}),
         ({"model": "gpt-oss-20b"}, {"max_tokens"}),
         ({"model": "gpt-4o", "max_tokens": 99}, {"max_tokens"}),
         ({"max_tokens": 9, "max_completion_tokens": 9}, {"max_tokens", "max_completion_tokens"}),
@@ -454,11 +484,57 @@ def test_an_outcome_has_the_text_without_the_thinking_and_the_tool_calls(protoco
         ),
         (GEMINI, {"candidates": [{"finish_reason": "MAX_TOKENS"}]}, "length"),
         (GEMINI, {"candidates": [{"finishReason": "RECITATION"}]}, "RECITATION"),
+        (GEMINI, {"candidates": [{"finishReason": 2}]}, "length"),
+        (GEMINI, {"candidates": [{"finishReason": 3}]}, "OTHER"),
+        (GEMINI, {"candidates": [{"finishReason": "CONTINUATION"}]}, "pause_turn"),
+        (MESSAGES, {"stop_reason": "server_timeout"}, "pause_turn"),
         (GEMINI, {"promptFeedback": {"blockReason": "SAFETY"}}, "SAFETY"),
     ],
 )
 def test_a_reply_that_is_not_whole_says_why(protocol, reply, stop):
     assert protocol.outcome(reply).stop == stop
+
+
+def test_a_response_that_runs_in_the_background_has_not_stopped():
+    assert RESPONSES.outcome({"status": "queued", "background": True}).stop is None
+
+
+def test_geminis_unspecified_reasons_do_not_end_a_stream():
+    event = {"candidates": [{"finishReason": "FINISH_REASON_UNSPECIFIED"}]}
+    event["promptFeedback"] = {"blockReason": "BLOCKED_REASON_UNSPECIFIED"}
+    stream, parts = read(GEMINI, [event])
+    assert (parts, stream.is_complete) == (["opening"], False)
+
+
+def literals(annotation):
+    if isinstance(annotation, str):
+        return [annotation]
+    return [word for each in get_args(annotation) for word in literals(each)]
+
+
+def test_only_the_sdks_reasons_for_a_whole_reply_are_taken_for_one():
+    bedrock = botocore.session.Session().get_service_model("bedrock-runtime")
+    chat = literals(Choice.model_fields["finish_reason"].annotation)
+    responses = literals(IncompleteDetails.model_fields["reason"].annotation)
+    messages = literals(anthropic.types.beta.BetaStopReason)
+    gemini = [each.value for each in genai.types.FinishReason]
+    whole = {"stop", "tool_calls", "function_call", "end_turn", "stop_sequence", "tool_use"}
+    whole |= {"STOP", "FINISH_REASON_UNSPECIFIED"}
+    stops = [
+        *((r, CHAT.outcome({"choices": [{"finish_reason": r}]}).stop) for r in chat),
+        *((r, RESPONSES.outcome({"incomplete_details": {"reason": r}}).stop) for r in responses),
+        *((r, MESSAGES.outcome({"stop_reason": r}).stop) for r in messages),
+        *((r, GEMINI.outcome({"candidates": [{"finishReason": r}]}).stop) for r in gemini),
+    ]
+    for reason in (*chat, *responses, *messages, *gemini, *bedrock.shape_for("StopReason").enum):
+        message = AIMessage("", response_metadata={"finish_reason": reason})
+        stops.append((reason, stop_reason(message)))
+    assert [reason for reason, stop in stops if (stop is None) != (reason in whole)] == []
+
+
+def test_a_reason_that_langchain_joined_from_two_chunks_is_still_read():
+    last = AIMessageChunk("", response_metadata={"finish_reason": "length"})
+    assert stop_reason(last + last) == "length"
 
 
 def test_reasoning_that_is_only_in_the_total_is_output():
@@ -489,6 +565,17 @@ def test_searches_are_counted_as_each_provider_bills_them():
     for model, searches in (("gemini-2.5-pro", 1), ("gemini-3.5-flash", 2)):
         reply = REPLIES[GEMINI] | grounded | {"modelVersion": model}
         assert GEMINI.outcome(reply).counts["web_searches"] == searches
+
+
+@pytest.mark.parametrize(("more", "tokens"), [({}, 10), ({"urlContextMetadata": {"u": 1}}, 5010)])
+def test_what_google_search_finds_is_free_but_a_page_is_not(more, tokens):
+    grounding = {"webSearchQueries": ["owl"], "imageSearchQueries": ["owl"]}
+    reply = {
+        "candidates": [{"groundingMetadata": grounding} | more],
+        "usageMetadata": {"promptTokenCount": 10, "toolUsePromptTokenCount": 5000},
+    }
+    counts = GEMINI.outcome(reply).counts
+    assert (counts["input_tokens"], counts["web_searches"]) == (tokens, 2)
 
 
 @every_protocol

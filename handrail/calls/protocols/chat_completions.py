@@ -27,7 +27,10 @@ from handrail.calls.protocols.values import (
 from handrail.models import Json
 
 _LIMITS = ("max_completion_tokens", "max_tokens")
-_OPENAI_MODEL = re.compile(r"(ft:)?(gpt-(?!oss)|chatgpt-|codex-|o\d)")
+# A proxy, or the name of a deployment on Azure, may put other words before the model's name.
+_OPENAI_MODEL = re.compile(
+    r"^(ft:)?(gpt-(?!oss)|chatgpt-|codex-)|gpt-?[5-9]|\bo\d\b", re.IGNORECASE
+)
 _SEARCHING_MODEL = re.compile(r"-search-|deep-research|(^|/)sonar|:online$|(^|/)compound")
 _DEPLOYMENT = re.compile(r"/deployments/([^/]+)/")
 _FINISHED = {"", "stop", "tool_calls", "function_call", "eos", "eos_token", "end_turn"}
@@ -82,7 +85,7 @@ class ChatCompletions(Protocol):
 
     def with_limit(self, body: Json, tokens: int) -> Json:
         # OpenAI's newer models refuse max_tokens, and many other servers know nothing else.
-        is_openai = _OPENAI_MODEL.match(as_text(body.get("model")))
+        is_openai = _OPENAI_MODEL.search(as_text(body.get("model")))
         default = "max_completion_tokens" if is_openai else "max_tokens"
         fields = [field for field in _LIMITS if body.get(field) is not None] or [default]
         return without(body, *_LIMITS) | dict.fromkeys(fields, tokens)

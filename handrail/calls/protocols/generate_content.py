@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 
 from handrail.calls.protocols import usage
 from handrail.calls.protocols.prompt import ASSUMED_SEARCHES, Prompt
@@ -33,6 +34,9 @@ _CLIENT_TOOLS = {"functionDeclarations": 0, "computerUse": 4_000}
 _SCHEMAS = ("responseSchema", "responseJsonSchema", "responseFormat")
 _GROWING = ("citationMetadata", "groundingMetadata", "logprobsResult")
 _PAYS_BY_PROMPT = re.compile(r"gemini-[12]\.")  # later models pay for each search
+_QUERIES = ("webSearchQueries", "imageSearchQueries")
+_BY_NUMBER = {1: "STOP", 2: "MAX_TOKENS"}  # Google's older clients ask for enums as numbers
+_STOPS = {"MAX_TOKENS": "length", "CONTINUATION": "pause_turn"}
 
 
 def model_in(path: str) -> str:
@@ -61,12 +65,16 @@ class GenerateContent(Protocol):
                 most = 1 if _PAYS_BY_PROMPT.search(model) else ASSUMED_SEARCHES
                 prompt.worst_counts["web_searches"] = most
         prompt.is_open_ended |= bool(body.get("cachedContent"))
-        return prompt.terms(
+        terms = prompt.terms(
             config.get("maxOutputTokens"),
             thinking=camel_case(config.get("thinkingConfig")).get("thinkingBudget"),
             choices=config.get("candidateCount"),
             tier=_tier(body.get("serviceTier")),
         )
+        if body.get("continuationToken"):
+            # The model reads its earlier output again, and a limit would count that output too.
+            return replace(terms, is_open_ended=True, accepts_limit=False)
+        return terms
 
     def with_limit(self, body: Json, tokens: int) -> Json:
         key = "generation_config" if "generation_config" in body else "generationConfig"
@@ -75,7 +83,7 @@ class GenerateContent(Protocol):
 
     def count_request(self, path: str, body: Json) -> tuple[str, Json] | None:
         body, count_path = camel_case(body), f"{path.rpartition(':')[0]}:countTokens"
-        if any(tool not in _CLIENT_TOOLS for tool in _tool_types(body)):
+        if body.get("continuationToken") or set(_tool_types(body)) - _CLIENT_TOOLS.keys():
             return None
         if "/publishers/" not in path and "/endpoints/" not in path:
             request = body | {"model": f"models/{model_in(path)}"}
@@ -93,11 +101,11 @@ class GenerateContent(Protocol):
         parts = [camel_case(part) for first in candidates[:1] for part in _parts(first)]
         calls = [as_dict(part["functionCall"]) for part in parts if part.get("functionCall")]
         used, model = camel_case(response.get("usageMetadata")), response.get("modelVersion")
-        reasons = [as_text(each.get("finishReason")) for each in candidates]
-        stops = [why for why in (_block_reason(response), *reasons) if why not in ("", "STOP")]
+        reasons = [_block_reason(response), *map(_finish_reason, candidates)]
+        stops = [_STOPS.get(why, why) for why in reasons if why not in ("", "STOP")]
         return Outcome(
             counts=usage.reported(_counts(used, candidates, as_text(model))),
-            stop="length" if "MAX_TOKENS" in stops else next(iter(stops), None),
+            stop="length" if "length" in stops else next(iter(stops), None),
             text="".join(as_text(part.get("text")) for part in parts if not part.get("thought")),
             tool_calls=tuple((as_text(call.get("name")), call.get("args", {})) for call in calls),
             model=as_text(model) or None,
@@ -129,7 +137,7 @@ class _Chunks(OrderedStream):
             index = as_count(chunk.get("index"))
             _merge(self._candidates.setdefault(index, {}), chunk)
             has_content |= any(any(part.values()) for part in _parts(chunk))
-            if chunk.get("finishReason"):
+            if _finish_reason(chunk):
                 self._finished.add(index)
         is_blocked, has_failed = bool(_block_reason(self._head)), bool(self._head.get("error"))
         self.is_complete = (is_blocked or len(self._finished) >= self._expected) and not has_failed
@@ -176,8 +184,19 @@ def _tool_types(body: Json) -> list[str]:
     return [name for tool in tools for name, value in tool.items() if value is not None]
 
 
+def _finish_reason(candidate: Json) -> str:
+    reason = candidate.get("finishReason")
+    return _BY_NUMBER.get(as_count(reason)) or _reason(reason)
+
+
 def _block_reason(response: Json) -> str:
-    return as_text(camel_case(response.get("promptFeedback")).get("blockReason"))
+    return _reason(camel_case(response.get("promptFeedback")).get("blockReason"))
+
+
+def _reason(value: object) -> str:
+    """Return the name of an enum's value, or nothing if the value only says that there is none."""
+    name = "OTHER" if as_count(value) else as_text(value)
+    return "" if name.endswith("_UNSPECIFIED") else name
 
 
 def _tier(name: object) -> str | None:
@@ -191,7 +210,17 @@ def _counts(used: Json, candidates: list[Json], model: str) -> Counter[str]:
     used = used | {key: list(map(camel_case, as_dicts(value))) for key, value in details.items()}
     counts = usage.extract("google", "default", used)
     grounding = [camel_case(each.get("groundingMetadata")) for each in candidates]
-    queries = {as_text(q) for each in grounding for q in as_list(each.get("webSearchQueries"))}
-    searches = len(queries - {""})
+    lists = [(kind, as_list(each.get(kind))) for each in grounding for kind in _QUERIES]
+    searches = len({(kind, q) for kind, queries in lists for q in map(as_text, queries) if q})
+    if searches and not any(map(_has_billed_tool_input, candidates)):
+        counts["input_tokens"] -= counts.pop("input_tool_tokens", 0)  # the fee covers the results
     counts["web_searches"] = min(searches, 1) if _PAYS_BY_PROMPT.search(model) else searches
     return counts
+
+
+def _has_billed_tool_input(candidate: Json) -> bool:
+    """Return whether the model read a page, a stored file, or the result of its own code."""
+    chunks = as_dicts(camel_case(candidate.get("groundingMetadata")).get("groundingChunks"))
+    holders = map(camel_case, [candidate, *chunks, *_parts(candidate)])
+    signs = ("urlContextMetadata", "retrievedContext", "codeExecutionResult")
+    return any(holder.get(sign) for holder in holders for sign in signs)

@@ -4,6 +4,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 
 from handrail.calls.protocols import usage
 from handrail.calls.protocols.prompt import ASSUMED_SEARCHES, Prompt
@@ -44,7 +45,11 @@ _COUNTED_FIELDS = (
     *("model", "messages", "system", "tools", "tool_choice", "thinking", "output_config"),
     *("output_format", "context_management", "anthropic_version"),
 )
-_FINISHED = ("", "end_turn", "stop_sequence", "tool_use")
+_STOPS: dict[str, str | None] = {
+    **dict.fromkeys(("", "end_turn", "stop_sequence", "tool_use")),
+    "max_tokens": "length",
+    "server_timeout": "pause_turn",
+}
 _STOP_FIELDS = ("stop_reason", "stop_sequence", "stop_details", "container")
 
 
@@ -73,12 +78,14 @@ class Messages(Protocol):
                 most = as_count(tool.get("max_uses")) or ASSUMED_SEARCHES
                 prompt.worst_counts["web_searches"] = most
         prompt.is_open_ended |= _works_on_server(body)
-        return prompt.terms(
+        terms = prompt.terms(
             body.get("max_tokens"),
             thinking=as_dict(body.get("thinking")).get("budget_tokens"),
             continues=as_dict(body.get("thread")).get("previous_message_id"),
             tier=body.get("speed"),
         )
+        # A limit of 0 asks only to fill the cache.
+        return replace(terms, limit=0, least=0) if body.get("max_tokens") == 0 else terms
 
     def with_limit(self, body: Json, tokens: int) -> Json:
         return body | {"max_tokens": tokens}
@@ -97,19 +104,25 @@ class Messages(Protocol):
 
     def outcome(self, response: Json) -> Outcome:
         blocks, used = as_dicts(response.get("content")), as_dict(response.get("usage"))
+        iterations = tuple(
+            (as_text(each.get("model")) or None, +_counts(each))
+            for each in as_dicts(used.get("iterations"))
+        )
         # The totals leave out some iterations, such as a compaction, and iterations have no fees.
-        iterations = sum(map(_counts, as_dicts(used.get("iterations"))), Counter[str]())
-        reason = as_text(response.get("stop_reason"))
+        counts = _counts(used) | sum((each for _, each in iterations), Counter[str]())
+        reason, speed = as_text(response.get("stop_reason")), as_text(used.get("speed"))
+        is_in_the_us = used.get("inference_geo") == "us"
         return Outcome(
-            counts=usage.reported(_counts(used) | iterations),
-            stop=None if reason in _FINISHED else "length" if reason == "max_tokens" else reason,
+            counts=usage.reported(counts),
+            stop=_STOPS.get(reason, reason),
             text="".join(as_text(block.get("text")) for block in blocks),
             tool_calls=tuple(
                 (as_text(block.get("name")), block["input"]) for block in blocks if "input" in block
             ),
             model=as_text(response.get("model")) or None,
-            tier=as_text(used.get("speed")) or None,
+            tier=f"{speed or 'standard'} us" if is_in_the_us else speed or None,
             id=as_text(response.get("id")) or None,
+            iterations=iterations,
         )
 
     def stream(self, body: Json) -> Stream:

@@ -19,8 +19,9 @@ class _Overhead(NamedTuple):
 
 _OVERHEADS = {
     "gpt-4o-mini": _Overhead(16, 64, 48_169),  # 2,833, and 5,667 for each of 8 tiles
-    r"gpt-[34]": _Overhead(16, 64, 3_779),  # 1,536 patches, at up to 2.46 tokens
-    r"gpt-5(\.[1-3])?(-|$)|(^|/)o\d": _Overhead(16, 200, 3_779),
+    r"gpt-4\.1-(mini|nano)": _Overhead(16, 64, 10_077),  # 4,096 patches, at up to 2.46 tokens
+    r"gpt-[34]": _Overhead(16, 64, 1_445),  # 85, and 170 for each of 8 tiles
+    r"gpt-5(\.[1-3])?(-|$)|(^|/)o\d": _Overhead(16, 200, 7_046),  # 4,096, at up to 1.72
     r"gpt-\d": _Overhead(16, 200, 36_000),  # 30,000 patches at full size, at 1.2 tokens
     "claude": _Overhead(48, 804, 4_800),
     "gemini": _Overhead(8, 64, 4_400),
@@ -38,9 +39,12 @@ _DATA_FIELDS = {"input", "args", "arguments", "response", "tools", "action", "op
 _DATA_FIELDS |= {"input_schema", "parameters"}  # a tool may be defined in mid-conversation
 _IMAGES = {"image", "image_url", "input_image", "computer_screenshot"}
 _FILES = {"file", "input_file", "document_url", "audio_url", "video_url", "input_video"}
+_FILES |= {"audio", "video"}  # LangChain's
 _STORED = {"item_reference", "container_upload"}
 _BLOBS = {"inlineData", "inline_data", "fileData", "file_data"}
-_INPUT_UNITS = ("input_tokens", "cache_write_tokens", "cache_write_1h_tokens", "input_audio_tokens")
+_CACHE_MARKS = ("cache_control", "prompt_cache_breakpoint")
+_LONG_WRITES = {"1h": "cache_write_1h_tokens", "12h": "cache_write_12h_tokens"}
+_INPUT_UNITS = ("input_tokens", "cache_write_tokens", *_LONG_WRITES.values(), "input_audio_tokens")
 
 
 class Prompt:
@@ -64,12 +68,13 @@ class Prompt:
                 self.add_content(item)
         elif isinstance(content, dict):
             self.overhead += _TOKENS_PER_BLOCK
-            self.add_cache_mark(content.get("cache_control"))
+            for key in _CACHE_MARKS:
+                self.add_cache_mark(content.get(key))
             if not self._add_media(content):
                 for key, value in content.items():
                     if key in _DATA_FIELDS:
                         self.add_data(value)
-                    elif key != "cache_control":
+                    elif key not in _CACHE_MARKS:
                         self.add_content(value)
 
     def add_data(self, data: object) -> None:
@@ -96,8 +101,8 @@ class Prompt:
 
     def add_cache_mark(self, mark: object) -> None:
         if mark:
-            is_long = as_dict(mark).get("ttl") in ("1h", "12h")
-            self._may_bill("cache_write_1h_tokens" if is_long else "cache_write_tokens")
+            lifetime = as_text(as_dict(mark).get("ttl"))
+            self._may_bill(_LONG_WRITES.get(lifetime, "cache_write_tokens"))
 
     def terms(
         self,

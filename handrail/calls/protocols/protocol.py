@@ -52,13 +52,19 @@ class Outcome:
     counts: Mapping[str, int] | None
     """The usage in genai-prices' units, or None if the reply reports none."""
     stop: str | None = None
-    """None for a whole reply, `length` at the output limit, or else the provider's own reason."""
+    """None for a whole reply, `length` at the output limit, or else the provider's own reason.
+
+    It is `pause_turn` for any reply that a further request can continue.
+    """
     text: str = ""
     tool_calls: tuple[tuple[str, object], ...] = ()
     """The name and the arguments of each."""
     model: str | None = None
     tier: str | None = None
+    """The service tier. The word `us` follows it if the model ran only in the United States."""
     id: str | None = None
+    iterations: tuple[tuple[str | None, Mapping[str, int]], ...] = ()
+    """If the provider sampled more than once: the model, if it is named, and the counts of each."""
 
 
 class Stream(ABC):

@@ -112,7 +112,7 @@ class Responses(Protocol):
         ]
         counts = usage.extract_openai("responses", as_dict(response.get("usage")))
         return Outcome(
-            counts=usage.reported(counts + _searches(items)),
+            counts=usage.reported(counts | _searches(items)),
             stop=_stop(response, parts),
             text="".join(as_text(part.get("text") or part.get("refusal")) for part in parts),
             tool_calls=tuple(_tool_call(i) for i in items if _type(i).endswith("_call")),
@@ -251,11 +251,18 @@ def _all_tools(body: Json) -> list[Json]:
 
 def _works_on_server(body: Json) -> bool:
     """Return whether the provider may run tools, or sample the model more than once."""
-    return bool(body.get("prompt") or body.get("context_management")) or any(
-        _type(tool) not in _CLIENT_TOOLS
-        or (_type(tool) == "tool_search" and tool.get("execution") != "client")
-        or _type(as_dict(tool.get("environment"))).startswith("container")
-        for tool in _all_tools(body)
+    if body.get("prompt") or body.get("context_management"):
+        return True
+    is_pro = as_dict(body.get("reasoning")).get("mode") == "pro"
+    return (
+        is_pro
+        or bool(as_dict(body.get("multi_agent")).get("enabled"))
+        or any(
+            _type(tool) not in _CLIENT_TOOLS
+            or (_type(tool) == "tool_search" and tool.get("execution") != "client")
+            or _type(as_dict(tool.get("environment"))).startswith("container")
+            for tool in _all_tools(body)
+        )
     )
 
 
@@ -281,6 +288,8 @@ def _searches(items: list[Json]) -> Counter[str]:
 def _stop(response: Json, parts: list[Json]) -> str | None:
     reason = as_text(as_dict(response.get("incomplete_details")).get("reason"))
     reason = reason or as_text(response.get("status"))
+    if response.get("background") and reason in ("queued", "in_progress"):
+        return None  # the caller will fetch the reply
     if reason in ("", "completed"):
         return "refusal" if any(_type(part) == "refusal" for part in parts) else None
     return "length" if reason in ("max_output_tokens", "max_tokens") else reason

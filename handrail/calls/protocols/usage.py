@@ -29,9 +29,13 @@ def extract_openai(flavor: str, usage: Json) -> Counter[str]:
     rest = as_count(usage.get("total_tokens")) - counts["input_tokens"]
     counts["output_tokens"] = max(counts["output_tokens"], rest)
     details = as_dict(usage.get("input_tokens_details") or usage.get("prompt_tokens_details"))
-    # The list has one unit for long-lived cache writes. Both kinds cost twice the input price.
     writes = as_dict(details.get("cache_write_tokens_details"))
-    counts["cache_write_1h_tokens"] = as_count(writes.get("ttl_12h_tokens"))
+    counts["cache_write_12h_tokens"] = as_count(writes.get("ttl_12h_tokens"))
+    # LiteLLM's proxy passes on what Chat Completions has no field for.
+    writes = as_dict(details.get("cache_creation_token_details"))
+    counts["cache_write_1h_tokens"] = as_count(writes.get("ephemeral_1h_input_tokens"))
+    searches = as_dict(usage.get("server_tool_use")) or details
+    counts["web_searches"] = as_count(searches.get("web_search_requests"))
     return counts
 
 
