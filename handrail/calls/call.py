@@ -241,12 +241,9 @@ class Call:
             return None
         request, role = self._request, self._meter.role
         price = role.price if role else None
-        # The reply names the model that answered, which an alias or a deployment's name hides.
-        names = filter(None, [outcome.model, self._terms.model])
-        tariffs = (prices.tariff_for(name, price, request.provider, request.url) for name in names)
-        tariff = next(filter(None, tariffs), prices.FREE)
+        find = partial(prices.tariff_for, price=price, provider=request.provider, url=request.url)
         tokens = counts.get("input_tokens", 0) + counts.get("output_tokens", 0)
-        return Usage(tokens=tokens, usd=tariff.cost(counts, outcome.tier or self._terms.tier))
+        return Usage(tokens=tokens, usd=prices.cost_of(outcome, self._terms, find))
 
     def _record(self, reply: Reply, usage: Usage, **more: Any) -> None:
         seconds = round(time.time() - self._began, 3)
