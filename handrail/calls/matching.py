@@ -12,11 +12,21 @@ from handrail.calls.protocols import PROTOCOLS
 from handrail.errors import InputError
 from handrail.models import CallRecord, Json
 
+_MONTH = r"(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)[a-z]*"
+_WEEKDAY = r"\b(?:Mon|Tue|Wed|Thu|Fri|Sat|Sun)[a-z]*,? "
+_DATE = (
+    rf"(?:{_WEEKDAY})?\b(?:\d{{4}}[-/]\d\d[-/]\d\d|\d\d?[/.]\d\d?[/.]\d{{4}}\b"
+    rf"|\d\d? {_MONTH},? \d{{4}}"
+    rf"|{_MONTH} +\d\d?(?:,? \d{{4}}| \d\d:\d\d(?::\d\d(?: \w+)? \d{{4}})?))"
+)
+_CLOCK = (
+    r"(?<![\d:])\d\d?:\d\d:\d\d(?:[.,]\d+)?\b"
+    r"|(?<=[A-Z][a-z]{2} [ \d]\d )\d\d:\d\d\b(?!:)"  # as `ls -l` prints it
+)
 _TIMES = (
-    r"\b\d{4}-\d\d-\d\d(?:[T ]\d\d:\d\d(?::\d\d(?:[.,]\d+)?)?(?:Z|[+-]\d\d:?\d\d)?)?"
-    r"|\b\d\d?:\d\d:\d\d(?:\.\d+)?\b"
-    r"|\b(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)[a-z]* +\d\d?(?:,? \d{4}| \d\d:\d\d)"
-    r"|\b(?:Mon|Tue|Wed|Thu|Fri|Sat|Sun)[a-z]*,? (?=\d|[A-Z][a-z]+ +\d)"
+    rf"{_DATE}(?:[T ]\d\d:\d\d(?::\d\d(?:[.,]\d+)?)?(?:Z|[+-]\d\d:?\d\d| ?[AP]M)?|:\d\d)?"
+    rf"|\b\d\d?:\d\d(?::\d\d)? ?[AP]M\b|{_CLOCK}"
+    r"|(?<!\d)20\d{6}[_T-]\d{6}(?!\d)|\bdate(?:time)?\(20\d\d(?:, \d+){2,6}"
     r"|\b1[6-9]\d{8}(?:\d{3}|\.\d+)?\b"  # seconds or milliseconds since 1970
 )
 _DURATIONS = r"\b(?:\d+m)?\d+\.\d+ ?(?:m?s|secs?|seconds)\b|\b\d+ ?ms\b"
@@ -28,7 +38,7 @@ _RUN_FOLDER = r"handrail-[0-9a-f]{16}/\w+"  # it holds a clone, or temporary fil
 _OF_ONE_LAUNCH = re.compile(
     r"handrail-[0-9a-f]{16}-tmp[\w-]{8}|\.gemini/tmp/[\w-]+"  # folders named after the clone
     r"|(?<=_)\d{13}(?=_\d)|PGID: \d+"  # in Gemini CLI's tool calls and results
-    r"|Today's date(?: is|:) [\w ,-]+"
+    rf"|Today's date(?: is|:) {_DATE}"
 )
 """Matches what coding agents add to their requests, and change each time that they start."""
 _HAS_NO_EFFECT = re.compile(r"(.*\.)?cache_control|input\[\d+\]\.id", re.DOTALL)
@@ -75,7 +85,7 @@ class Comparison:
         elif isinstance(recorded, list) and isinstance(given, list):
             for index, (old, new) in enumerate(zip_longest(recorded, given)):
                 yield from self.differences(old, new, f"{path}[{index}]")
-        elif not self._are_alike(recorded, given):
+        elif path == "model" or not self._are_alike(recorded, given):  # its date is its version
             yield Difference(path, recorded, given)
 
     def _is_ignored(self, key: str, path: str) -> bool:
@@ -97,14 +107,14 @@ class RecordedCalls:
         calls: Sequence[CallRecord],
         comparison: Comparison,
         quoted: re.Pattern[str],
-        in_conversation: Comparison | None = None,
+        in_tool_results: Comparison | None = None,
     ) -> None:
         """`quoted` matches what a reply may quote from its request, and what may have changed.
 
-        `in_conversation` is a looser comparison, for the messages that follow a reply.
+        `in_tool_results` is a looser comparison, for what tools returned.
         """
         self.unused, self._quoted = list(calls), quoted
-        self._comparison, self._in_conversation = comparison, in_conversation
+        self._comparison, self._in_tool_results = comparison, in_tool_results
         self._lock = threading.Lock()
 
     def take(self, asked: CallRecord) -> CallRecord | None:
@@ -145,9 +155,9 @@ class RecordedCalls:
 
     def _is_alike(self, recorded: Json, given: Json) -> bool:
         for found in self._comparison.differences(recorded, given):
-            if not (self._in_conversation and _follows_a_reply(found.field, given)):
+            if not (self._in_tool_results and _is_in_a_tool_result(found.field, given)):
                 return False
-            if any(self._in_conversation.differences(found.recorded, found.given)):
+            if any(self._in_tool_results.differences(found.recorded, found.given)):
                 return False
         return True
 
@@ -155,16 +165,16 @@ class RecordedCalls:
 def for_a_resume(calls: Sequence[CallRecord], task_id: str) -> RecordedCalls:
     """Match the calls of a turn that runs again. A wrong match here would give a wrong result.
 
-    So ids count, and so do the times in a first request, which may be what it asks about.
+    So ids and dates count. So does a time outside a tool's result: it may be what is asked about.
     """
     own = re.compile(rf"{_RUN_FOLDER}|/{re.escape(task_id)}/\d+\b")  # the latter ends `turn.id`
-    times = re.compile(f"{_TIMES}|{_DURATIONS}")
+    times = re.compile(f"{_CLOCK}|{_DURATIONS}")
 
     def mask(text: str) -> str:
         return own.sub("", _OF_ONE_LAUNCH.sub("", text))
 
-    later = Comparison(lambda text: times.sub("", mask(text)))
-    return RecordedCalls(calls, Comparison(mask), re.compile(_RUN_FOLDER), later)
+    looser = Comparison(lambda text: times.sub("", mask(text)))
+    return RecordedCalls(calls, Comparison(mask), re.compile(_RUN_FOLDER), looser)
 
 
 class RerunRules:
@@ -185,12 +195,17 @@ def _compared(call: CallRecord) -> Json:
     return {"model": call.model, **fields} if call.model else fields
 
 
-def _follows_a_reply(field: str, request: Json) -> bool:
-    """Return whether the field is in a message that comes after a reply of the model."""
-    if not (place := re.match(r"(\w+)\[(\d+)\]", field)):
-        return False
-    return any(
-        each.get("role") in ("assistant", "model") or str(each.get("type")).endswith("_call")
-        for each in request[place[1]][: int(place[2])]
-        if isinstance(each, dict)
-    )
+def _is_in_a_tool_result(field: str, request: Json) -> bool:
+    value: Any = request
+    for key, index in re.findall(r"([^.\[\]]+)|\[(\d+)\]", field):
+        try:
+            value = value[key or int(index)]
+        except (LookupError, TypeError):
+            return False
+        if isinstance(value, dict) and (
+            value.get("role") in ("tool", "function")
+            or str(value.get("type")).endswith(("tool_result", "_call_output"))
+            or value.keys() & {"functionResponse", "function_response"}
+        ):
+            return True
+    return False

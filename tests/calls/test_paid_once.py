@@ -20,10 +20,10 @@ def chat(provider, monkeypatch):
     monkeypatch.setenv("OPENAI_BASE_URL", f"{provider.url}/v1")
     provider.script = lambda request: f"Reply {len(provider.requests)}"
 
-    def converse(texts):
+    def converse(texts, later_role="user"):
         messages = []
         for text in texts:
-            messages.append({"role": "user", "content": text})
+            messages.append({"role": later_role if messages else "user", "content": text})
             reply = openai.OpenAI().chat.completions.create(model="gpt-4o", messages=messages)
             messages.append({"role": "assistant", "content": reply.choices[0].message.content})
         return [message["content"] for message in messages[1::2]]
@@ -46,28 +46,39 @@ def test_a_turn_of_ten_calls_that_meets_the_cap_twice_makes_ten_in_all(chat, pro
     assert result.spend.tokens == provider.billed == 10 * A_CALL
 
 
-@pytest.mark.parametrize("timing", ["3 passed in 0.{}s", "real\t0m0.{}s"])
+@pytest.mark.parametrize("timing", ["3 passed in 0.{}s", "real\t0m0.{}s", "Dec  3 10:{:02} a.py"])
 def test_a_timing_in_a_tools_output_does_not_break_the_conversation(timing, chat, provider):
     seconds = itertools.count()
 
     def work(turn):
-        return chat([f"Turn {turn.id}", *(timing.format(next(seconds)) for _ in range(4))])
+        return chat([f"Turn {turn.id}", *(timing.format(next(seconds)) for _ in range(4))], "tool")
 
     assert resumed(team(work, max_tokens=4000), 20_000).spend.tokens == 5 * A_CALL
 
 
 @pytest.mark.parametrize(
-    "texts",
+    ("texts", "role"),
     [
-        lambda hour: [f"What happened at 2026-01-01 {hour}:00?", "Why?", "And?"],
-        lambda hour: ["Make an order.", f"Its id is {uuid.uuid4()}", "And?"],
+        (lambda n: [f"What happened at 2026-01-01 {n}:00?", "Why?", "And?"], "user"),
+        (lambda n: ["Hello.", f"What happened at {n}:00:00?", "And?"], "user"),
+        (lambda n: ["Take the next day.", f"It is 2026-01-{n}", "And?"], "tool"),
+        (lambda n: ["Make an order.", f"Its id is {uuid.uuid4()}", "And?"], "tool"),
+        (lambda n: [f"Today's date is 2026-01-01, so pay {n}", "Why?", "And?"], "user"),
     ],
-    ids=["a time in the question", "an id in the conversation"],
+    ids=["a time", "a time in a later question", "a tool's date", "a tool's id", "after the date"],
 )
-def test_a_reply_is_never_reused_for_another_question(texts, chat):
+def test_a_reply_is_never_reused_for_another_question(texts, role, chat):
     hours = itertools.count(10)
-    result = resumed(team(lambda turn: chat(texts(next(hours))), max_tokens=2500), 20_000)
+    result = resumed(team(lambda turn: chat(texts(next(hours)), role), max_tokens=2500), 20_000)
     assert "Reply 2" not in result.tasks["t"].output
+
+
+def test_a_reply_that_was_stored_without_its_key_is_asked_for_again(chat, provider, monkeypatch):
+    monkeypatch.setenv("DB_PASS", password := "hunter2-0123456789")
+    provider.script = [f"Log in with {password}", "Fine"]
+    seen = []
+    resumed(team(lambda turn: [seen.extend(chat(each)) for each in "abc"], max_tokens=2500), 20_000)
+    assert "Log in with [DB_PASS]" not in seen
 
 
 def test_a_new_attempt_asks_again(chat, provider):

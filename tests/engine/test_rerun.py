@@ -138,6 +138,20 @@ def test_ids_and_times_may_differ_and_the_user_can_name_more(offline):
         team(work).rerun(path, ignore=["T-("])
 
 
+def test_a_date_may_differ_in_each_usual_form_but_not_in_a_models_name(offline):
+    forms = "%m/%d/%Y|%d %b %Y|%d.%m.%Y|%Y/%m/%d|%c|%I:%M %p|%Y%m%d_%H%M%S|%A, %B %d, %Y|%FT%T"
+
+    def crew(now, model="gpt-4o-2024-05-13", order="approve"):
+        text = f"{now:{forms}} {now!r}. Today's date is {now:%F}, so {order}"
+        return team(lambda turn: ask(text, model=model))
+
+    _, path = saved(crew(then := datetime(2026, 12, 30, 14, 1, 2)))
+    offline()
+    assert crew(datetime(2027, 1, 4, 9, 30, 59, 123)).rerun(path).status == "done"
+    assert diverges(crew(then, model="gpt-4o-2024-11-20"), path)[0] == "calls[0].model"
+    assert diverges(crew(then, order="refuse"), path)[0] == "calls[0].messages[0].content"
+
+
 def test_a_reply_that_quotes_an_id_gets_the_new_one(provider, offline):
     def work(turn):
         orders = {str(uuid.uuid4()): "paid"}
