@@ -80,14 +80,15 @@ def without_passwords(text: str) -> str:
 
 
 class Secrets:
-    """The keys in the environment and those remembered. It also remembers the keys of `models`."""
+    """The keys in the environment, those remembered, and `keys`. It remembers those of `models`."""
 
-    def __init__(self, models: Iterable[object] = ()) -> None:
+    def __init__(self, models: Iterable[object] = (), keys: Iterable[str] = ()) -> None:
         for model in models:
             for name, value in getattr(getattr(model, "bound", model), "__dict__", {}).items():
                 if hasattr(value, "get_secret_value"):
                     _remembered[str(value.get_secret_value())] = name
-        found = [(name, key) for key, name in _remembered.copy().items()]
+        found = [("key", key) for key in keys]
+        found += [(name, key) for key, name in _remembered.copy().items()]
         for name, value in os.environ.items():
             found += _find(name, value)
         names = {form: name for name, key in found if _is_distinctive(key) for form in _forms(key)}

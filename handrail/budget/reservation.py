@@ -32,7 +32,7 @@ class Reservation:
     def __init__(self, account: Account, want: Want, usd_per_token: float | None = None) -> None:
         self._account, self._want, self._usd_per_token = account, want, usd_per_token
         self._hold: Hold | None = None
-        self._is_settled = self.is_entered = False
+        self.is_settled = self.is_entered = False
 
     @property
     def granted(self) -> Hold:
@@ -54,7 +54,7 @@ class Reservation:
             RuntimeError: If it is called twice, or outside the reservation's `with` block.
         """
         reserved = self.granted.usage
-        if self._is_settled:
+        if self.is_settled:
             raise RuntimeError("this reservation is closed: settle it once, inside its `with`")
         tokens = reserved.tokens if tokens is None else tokens
         if usd is None:
@@ -90,7 +90,7 @@ class Reservation:
     def close(
         self, usage: Usage | None = None, note: str = "", *, is_repeated: bool = True
     ) -> Usage:
-        self._is_settled = True
+        self.is_settled = True
         return self._account.settle(self.granted, usage, note, is_repeated=is_repeated)
 
     def __enter__(self) -> Self:
@@ -108,7 +108,7 @@ class Reservation:
         self.__exit__()
 
     def _try(self, *, patient: bool) -> bool:
-        self._hold, self._is_settled = self._account.reserve(self._want, patient=patient), False
+        self._hold, self.is_settled = self._account.reserve(self._want, patient=patient), False
         return self._hold is not None
 
     def _entered(self) -> Self:

@@ -52,8 +52,12 @@ class Allowance:
         """The provider's count of the input, once it was asked. It is 0 if it could not say."""
         self._cut_at = 0
         """The limit of ours that cut off an earlier try."""
-        self._rate_limit = LARGEST_WINDOW
-        """The highest output limit that the provider's rate limit is expected to let through."""
+        self._highest_limit = LARGEST_WINDOW
+        """The highest output limit that the provider is expected to let through."""
+        self._refused: int | None = None
+        """A limit of ours that is more than the model can write in this call."""
+        self._is_limit_suspect = False
+        """Whether a limit of ours may be why the provider refused a try."""
 
     @property
     def our_limit(self) -> int:
@@ -73,7 +77,7 @@ class Allowance:
         least, enough = self._likely_output()
         shares = self._shares()
         await self._tighten_input_bound(free, shares, least)
-        share = min(self._output_that_fits(free, shares), self._rate_limit)
+        share = min(self._output_that_fits(free, shares), self._highest_limit)
         return self._want(least, enough, max(share, enough))
 
     def grant(self, output_tokens: int) -> None:
@@ -90,6 +94,8 @@ class Allowance:
         if outcome.counts and outcome.counts.get("output_tokens", 0) < self.our_limit // 2:
             return False  # it met a limit of the model's own, so more room would not help
         self._cut_at = self.our_limit
+        if self._is_limit_suspect:
+            self._highest_limit = LARGEST_WINDOW
         return True
 
     def adapt(self, message: str) -> bool:
@@ -98,13 +104,28 @@ class Allowance:
             return False
         if self._users_limit is None and errors.is_limit_too_high(message):
             # The model cannot write more, so with no limit it stays within a reservation of that.
-            most = min(ours, errors.highest_limit_in(message) or ours)
+            # If it gives no maximum, the cause may be the window, which the input shares.
+            most = errors.highest_limit_in(message) or ours + self._input_bound
+            self._refused = min(ours, most)
             self._history.refused_limits[self._request.url, self._terms.model] = most
             return True
-        if "Request too large" in message and _ENOUGH_OUTPUT < ours <= self._rate_limit:
-            self._rate_limit = ours // 2  # OpenAI counts the limit towards its rate limit
+        if "Request too large" in message and _ENOUGH_OUTPUT < ours <= self._highest_limit:
+            self._highest_limit = ours // 2  # OpenAI counts the limit towards its rate limit
             return True
         return False
+
+    def suspect_limit(self) -> bool:
+        """After a refusal in unknown words, return whether to try again with another limit.
+
+        A low one comes first. Only if that is accepted is it safe to send none.
+        """
+        if self._users_limit is not None or self.our_limit <= _ENOUGH_OUTPUT:
+            return False
+        if self._is_limit_suspect:
+            self._refused = self.our_limit
+        else:
+            self._is_limit_suspect, self._highest_limit = True, _ENOUGH_OUTPUT
+        return True
 
     def _ceiling(self) -> int:
         """Return the most output that the call can have if we set no limit."""
@@ -113,7 +134,7 @@ class Allowance:
         if self._users_limit is not None:
             return self._users_limit
         refused = self._history.refused_limits.get((self._request.url, self._terms.model))
-        return refused or self._tariff.window or LARGEST_WINDOW
+        return self._refused or refused or self._tariff.window or LARGEST_WINDOW
 
     def _likely_output(self) -> tuple[int, int]:
         """Return the least output that is worth a try, and the output that is worth a wait."""

@@ -15,7 +15,7 @@ from statistics import median_high
 
 from handrail.calls.protocols import Outcome, Terms
 
-LARGEST_WINDOW = 1_000_000
+LARGEST_WINDOW = 1_050_000
 """What is assumed of a model whose context window is not known."""
 
 _WORD = re.compile(r"\s?(?:[^\W\d]{1,24}|\d{1,3}|[^\w\s]{1,8})|\s{1,32}")  # as tokenizers split

@@ -4,6 +4,7 @@ It is written once, as a coroutine. For a sync caller nothing in it ever suspend
 `threads.run_now` runs it with no event loop.
 """
 
+import asyncio
 import json
 import math
 import time
@@ -26,10 +27,12 @@ from handrail.calls.meter import Meter
 from handrail.calls.protocols import Outcome
 from handrail.calls.request import ModelRequest, NotSent, Reply
 from handrail.models import CallRecord, Usage
+from handrail.models.calls import Ending
 from handrail.threads import TurnEnded, in_thread
 
 _SECONDS_TO_READ_ON = 1
 """If a stream is left unread for longer, the other calls of its turn stop waiting for it."""
+_SECONDS_TO_GIVE_UP = 10
 # No tokenizer gets 32 bytes of real text into a token: a server that reports so cut the input.
 _MAX_BYTES_PER_TOKEN = 32
 _LARGE_INPUT = 100_000
@@ -45,6 +48,10 @@ async def metered(
     try:
         call = Call(meter, request, is_async, is_prepaid)
         recorded = call.recorded()
+        if recorded and recorded.ending == "cancelled":  # in a rerun, the caller gives up again
+            if is_async:
+                await asyncio.sleep(recorded.seconds + _SECONDS_TO_GIVE_UP)
+            raise TimeoutError("the recorded call was cancelled before its reply came")
         async with aclosing(request.replay(recorded) if recorded else call.make()) as pieces:
             async for piece in pieces:
                 yield piece
@@ -64,12 +71,13 @@ class Call:
         self._meter, self._request = meter, request
         self._is_async, self._is_prepaid = is_async, is_prepaid
         self._terms, self._input = request.terms, Input(request.terms)
-        self._asked = meter.new_record(
-            "model", protocol=request.protocol, model=request.terms.model, request=request.body
-        )
+        asked = {"model": request.terms.model, "request": request.recorded_body}
+        self._asked = meter.new_record("model", protocol=request.protocol, **asked)
         self._allowance = Allowance(meter, request, self._input, self._is_being_read)
         self._reservation: Reservation | None = None
         self._failures = 0
+        self._charged, self._is_recorded = Usage(), False
+        """What the current try has been charged, and whether it has its record."""
         self._began, self._earlier_trouble = time.time(), meter.trouble
         self._offered_at: float | None = None
         """When the caller was given a piece of the stream, if it has not asked for the next."""
@@ -83,7 +91,7 @@ class Call:
         if not found or found.runs_again:
             return None
         self._meter.used += Usage(tokens=found.tokens, usd=found.usd)
-        if found.status < 400:
+        if found.status < 400 and found.ending == "whole":
             outcome = self._request.outcome_of(found.response)
             self._learn(outcome)
             self._note(outcome)
@@ -98,6 +106,7 @@ class Call:
             held: list[Any] = []
             has_begun = is_ending = False
             self._began, self._earlier_trouble = time.time(), self._meter.trouble
+            self._charged, self._is_recorded = Usage(), False
             self._meter.count_sending(1)
             try:
                 async with aclosing(self._request.send(self._limit)) as pieces:
@@ -113,6 +122,9 @@ class Call:
             except NotSent:
                 self._request.release()
                 raise
+            except (GeneratorExit, asyncio.CancelledError) as error:
+                self._record_unfinished("dropped" if type(error) is GeneratorExit else "cancelled")
+                raise
             except Exception as error:
                 pause = self._failed(errors.from_exception(error), str(error), has_begun)
                 if pause is None:
@@ -120,8 +132,9 @@ class Call:
             else:
                 pause = self._finished(self._request.reply(), has_begun)
             finally:
-                if self._reservation:
-                    self._reservation.close()
+                self._close()
+                if self._charged != Usage():
+                    self._record_unfinished("failed")
                 self._meter.count_sending(-1)
             if pause is None:
                 break
@@ -134,9 +147,11 @@ class Call:
         """Note that the caller has a piece of the stream. It may never ask for the next."""
         self._offered_at = time.monotonic()
         self._meter.count_sending(-1)
+        self._meter.unread[self] = partial(self._record_unfinished, "dropped")
         try:
             yield
         finally:
+            self._meter.unread.pop(self, None)
             self._offered_at = None
             self._meter.count_sending(1)
 
@@ -174,10 +189,9 @@ class Call:
         if not self._reservation:
             return None
         if not has_begun and self._allowance.adapt(message):
-            self._reservation.close(Usage(), error.cause)
+            self._close(Usage(), error.cause)
             return 0
-        is_billed = error.may_be_billed or has_begun
-        self._reservation.close(None if is_billed else Usage(), error.cause)
+        self._close(None if error.may_be_billed or has_begun else Usage(), error.cause)
         if error.remedy == "none":
             return 0 if not has_begun and self._request.adapt(message) else None
         self._failures += 1
@@ -197,7 +211,9 @@ class Call:
         if self._request.is_wrapper:
             self._meter.record(self._asked.model_copy(update={"runs_again": True}))
             return None
-        self._record(reply, usage, is_reusable=not self._is_prepaid)
+        # The record of a reply that quotes a key is not the reply, so that one is asked for again.
+        has_key = self._meter.run.secrets.found_in(reply.response)
+        self._record(reply, usage, is_reusable=not (self._is_prepaid or has_key))
         self._trace(reply.outcome, None)
         self._meter.used += usage
         self._note(reply.outcome)
@@ -208,13 +224,15 @@ class Call:
     ) -> float | None:
         is_refused_login = reply.status == 401 and self._request.has_own_login
         if is_refused_login and self._reservation and self._meter.lets_login_be_renewed(error):
-            self._reservation.close(Usage(), error.cause)
+            self._close(Usage(), error.cause)
             return None
         if has_begun and reply.outcome.counts and error.remedy == "none":
             self._settle(reply, error.cause)
         pause = self._failed(error, json.dumps(reply.response), has_begun)
+        if pause is None and reply.status in (400, 422) and self._allowance.suspect_limit():
+            return 0
         if pause is None:
-            self._record(reply, Usage())
+            self._record(reply, self._charged)
             if reply.status == 200:  # many clients raise nothing, and return the text so far
                 self._note_ending(replace(reply.outcome, stop=error.cause))
         return pause
@@ -232,9 +250,22 @@ class Call:
     def _settle(self, reply: Reply, note: str, *, is_repeated: bool = True) -> Usage:
         """Charge for the reply, unless the call is prepaid, and return what it cost."""
         usage = Usage() if reply.is_free else self._usage(reply.outcome)
-        if self._reservation:
-            return self._reservation.close(usage, note, is_repeated=is_repeated)
-        return usage or Usage()
+        self._close(usage, note, is_repeated=is_repeated)
+        return self._charged if self._reservation else usage or Usage()
+
+    def _close(
+        self, usage: Usage | None = None, note: str = "", *, is_repeated: bool = True
+    ) -> None:
+        """Settle the try's reservation, if that is still open. With no `usage` it is estimated."""
+        if self._reservation and not self._reservation.is_settled:
+            self._charged = self._reservation.close(usage, note, is_repeated=is_repeated)
+
+    def _record_unfinished(self, ending: Ending) -> None:
+        if not (self._is_recorded or self._request.is_wrapper):
+            self._close()
+            self._record(
+                Reply(self._request.response_so_far(), Outcome(None)), self._charged, ending=ending
+            )
 
     def _usage(self, outcome: Outcome) -> Usage | None:
         if not (counts := outcome.counts):
@@ -246,7 +277,7 @@ class Call:
         return Usage(tokens=tokens, usd=prices.cost_of(outcome, self._terms, find))
 
     def _record(self, reply: Reply, usage: Usage, **more: Any) -> None:
-        seconds = round(time.time() - self._began, 3)
+        seconds, self._is_recorded = round(time.time() - self._began, 3), True
         fields = {"response": reply.response, "status": reply.status, "seconds": seconds}
         self._meter.record(self._asked.model_copy(update=fields | dict(usage) | more))
 

@@ -24,7 +24,7 @@ from handrail.calls.routes import Route, Routes
 from handrail.calls.wire import model_request, note_if_unmeasured
 from handrail.errors import StorageError
 from handrail.patches.http import Head, HttpRequest, Pieces
-from handrail.threads import TurnEnded, iterate_now, spawn
+from handrail.threads import THREAD_NAME, TurnEnded, iterate_now, spawn
 
 if TYPE_CHECKING:
     import httpx2
@@ -108,6 +108,7 @@ class _Handler(BaseHTTPRequestHandler):
         """Log nothing, because the path holds the token."""
 
     def handle(self) -> None:
+        threading.current_thread().name = THREAD_NAME  # so that the hooks leave its requests alone
         with suppress(OSError, NotSent):
             super().handle()
 

@@ -4,9 +4,15 @@ from dataclasses import dataclass
 
 from handrail.budget import Budget, is_reserved
 from handrail.calls import gateway, langchain, tools
-from handrail.calls.meter import Meter, RunMeter, current_meter
+from handrail.calls.meter import (
+    IN_ANOTHER_THREAD,
+    Meter,
+    RunMeter,
+    current_meter,
+    turns_it_may_serve,
+)
 from handrail.calls.wire import model_request, note_if_unmeasured
-from handrail.patches.http import HttpRequest, Pieces, hook_http
+from handrail.patches.http import Hook, HttpRequest, Pieces, hook_http
 from handrail.patches.langchain import hook_requests, hook_tools
 from handrail.patches.stdlib import hook_multiprocessing
 from handrail.secrets import Secrets
@@ -24,8 +30,21 @@ def run_meter(
     return RunMeter(budget, log, secrets, gateway.routes_for, outer)
 
 
-def _current_hook() -> "_HttpHook | None":
-    return _HttpHook(meter) if (meter := current_meter()) else None
+def _current_hook() -> Hook | None:
+    if meter := current_meter():
+        return _HttpHook(meter)
+    return _StrayCalls() if turns_it_may_serve() else None
+
+
+class _StrayCalls:
+    """Notes the calls of a thread that no turn started, and lets them pass untouched."""
+
+    def on_request(self, request: HttpRequest) -> None:
+        self.on_unhooked_request(request.url, request.content)
+
+    def on_unhooked_request(self, url: str, content: bytes) -> None:
+        for meter in () if gateway.is_gateway(url) else turns_it_may_serve():
+            note_if_unmeasured(meter, url, content, IN_ANOTHER_THREAD)
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from pydantic import BaseModel
 
 from handrail.budget import is_reserved
 from handrail.calls.call import metered
-from handrail.calls.meter import Meter, current_meter
+from handrail.calls.meter import IN_ANOTHER_THREAD, Meter, current_meter, turns_it_may_serve
 from handrail.calls.protocols import Outcome, Part, Terms
 from handrail.calls.protocols.prompt import Prompt
 from handrail.calls.protocols.values import as_count, as_dict
@@ -99,7 +99,11 @@ def note_inner_call() -> None:
 
 
 def current_hook() -> Callable[[Request], Any] | None:
-    return partial(_send, meter) if (meter := current_meter()) else None
+    if meter := current_meter():
+        return partial(_send, meter)
+    for meter in turns_it_may_serve():
+        meter.unmeasured(f"it called a chat model {IN_ANOTHER_THREAD}")
+    return None
 
 
 def _send(meter: Meter, request: Request) -> Any:
@@ -174,12 +178,14 @@ class LangChainRequest(ModelRequest):
                 yield "ending" if _is_ending(piece) else "content", piece
 
     def reply(self) -> Reply:
-        message = self._whole_message()
-        fields = message.model_dump(exclude={"id", "type"}, exclude_defaults=True)
-        outcome = self.outcome_of(response := as_json(fields))
+        outcome = self.outcome_of(response := self.response_so_far())
         # This is how LangChain marks a hit in its cache.
         is_free = response.get("usage_metadata", {}).get("total_cost") == 0
         return Reply(response, outcome, is_free=is_free)
+
+    def response_so_far(self) -> Json:
+        fields = self._whole_message().model_dump(exclude={"id", "type"}, exclude_defaults=True)
+        return dict(as_json(fields))
 
     def outcome_of(self, response: Json) -> Outcome:
         message, usage = AIMessage(**response), response.get("usage_metadata") or {}

@@ -4,7 +4,7 @@ import os
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, InvalidStateError
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
@@ -26,7 +26,9 @@ from handrail.patches.stdlib import hook_threads
 from handrail.secrets import Secrets
 from handrail.store import Payer
 from handrail.store.calls import Bases, CallLog
-from handrail.threads import CancelScope, TurnEnded, setting
+from handrail.threads import THREAD_NAME, CancelScope, TurnEnded, setting
+
+IN_ANOTHER_THREAD = "(or other code did) in a thread that no turn started"
 
 _MAX_RECONNECTIONS = 4
 _MAX_RESTARTS = 4
@@ -37,9 +39,12 @@ _LONG_PAUSE = 120  # seconds, which is longer than any pause of our own
 _current: ContextVar["Meter | None"] = ContextVar("handrail_meter", default=None)
 _is_child_thread = ContextVar("handrail_meter_is_inherited", default=False)
 _listings: ContextVar[tuple[list[CallKind], ...]] = ContextVar("handrail_listings", default=())
+_running: dict["Meter", None] = {}
+"""The meters that are in use in this process, oldest first."""
 
 # A forked process must not write to the database through its copy of our connection.
 os.register_at_fork(after_in_child=partial(_current.set, None))
+os.register_at_fork(after_in_child=_running.clear)
 
 
 class TurnFailed(Exception):
@@ -86,8 +91,22 @@ def current_meter() -> "Meter | None":
     """Return the meter of the turn or the check that this code runs in, if there is one."""
     meter = _current.get()
     if meter and meter.has_returned and _is_child_thread.get():
-        return None if meter.run.is_over else meter.for_late_calls
+        if not meter.run.is_over:
+            return meter.for_late_calls
+        # It may be a worker thread that the agent started once, and uses in each run.
+        return next((m for m in _running_turns() if m.payer.role == meter.payer.role), None)
     return meter
+
+
+def turns_it_may_serve() -> list["Meter"]:
+    """For a thread with no meter, return the turns whose work it may be doing, as from a queue."""
+    is_anyones = threading.current_thread().name not in ("MainThread", THREAD_NAME)
+    return [each for each in _running_turns() if not each.account.holds] if is_anyones else []
+
+
+def _running_turns() -> list["Meter"]:
+    """Return the meters of the turns whose own Python code is running in this process."""
+    return [m for m in _running.copy() if m.role and m.is_switched_on and not m.has_returned]
 
 
 @contextmanager
@@ -118,9 +137,11 @@ class Meter:
         self.latest: Outcome | None = None
         self.used = Usage()
         """What the calls cost, including those that were answered from the journal."""
-        self.has_reusable_calls = self.has_returned = False
+        self.unread: dict[object, Callable[[], None]] = {}
+        """For each stream that its caller may have left, a function that records it so far."""
+        self.has_reusable_calls = self.is_switched_on = self.has_returned = False
         self._numbers, self._bases = count(1), Bases(run.first_calls)
-        self._changed, self._recording = threading.Condition(), threading.Lock()
+        self._changed, self._recording = threading.Condition(), threading.RLock()
         self._has_recorded = False
         self._sending = self._waiting = self._refused_logins = 0
         self._unmeasured: set[str] = set()
@@ -129,18 +150,22 @@ class Meter:
     def switch_on(self) -> None:
         """Meter the calls of this thread or task, and of the threads and tasks that it starts."""
         hook_threads(_child_thread_setup)
-        self.trace = tracing.current()
+        self.trace, self.is_switched_on = tracing.current(), True
         _current.set(self)
         _is_child_thread.set(False)
 
     @contextmanager
     def in_use(self) -> Iterator["Meter"]:
         """Meter the processes that this thread starts, and then close the account."""
+        _running[self] = None
         try:
             with setting(_current, self), setting(enclosing_reservations, ()):
                 yield self
         finally:
-            self.account.close()
+            _running.pop(self, None)
+            with closing(self.account):
+                for record_so_far in self.unread.copy().values():
+                    record_so_far()
 
     @cached_property
     def for_late_calls(self) -> "Meter":

@@ -1,5 +1,6 @@
 """A model request, in the form that is the same on the wire and in LangChain."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass
@@ -8,6 +9,10 @@ from typing import Any
 from handrail.calls.errors import ProviderError
 from handrail.calls.protocols import Outcome, Part, Terms
 from handrail.models import CallRecord, Json
+
+_TOOLS = {"tools", "mcp_servers", "data_sources", "api_key"}
+_CREDENTIAL = re.compile(r"authorization(_token)?|headers|authentication|api_?key(string)?", re.I)
+_SCHEMA = re.compile(r"function(_?declarations)?|parameters|input_schema", re.I)
 
 
 @dataclass(frozen=True)
@@ -47,6 +52,12 @@ class ModelRequest(ABC):
     release: Callable[[], object] = staticmethod(lambda: None)
     """Gives up the reservation of the current try, at no charge."""
 
+    @property
+    def recorded_body(self) -> Json:
+        """The request without the credentials that it gives the provider for other services."""
+        tools = {name: self.body[name] for name in _TOOLS & self.body.keys()}
+        return self.body | dict(_without_credentials(tools))
+
     @abstractmethod
     def send(self, limit: int | None) -> AsyncGenerator[tuple[Part, Any], None]:
         """Make one try, and yield the pieces of the reply. A `limit` replaces the caller's own."""
@@ -54,6 +65,10 @@ class ModelRequest(ABC):
     @abstractmethod
     def reply(self) -> Reply:
         """Return the whole reply, once `send` has ended."""
+
+    @abstractmethod
+    def response_so_far(self) -> Json:
+        """Return what the latest try has received of a reply that has not ended."""
 
     @abstractmethod
     def replay(self, recorded: CallRecord) -> AsyncGenerator[Any, None]:
@@ -69,3 +84,12 @@ class ModelRequest(ABC):
     def adapt(self, message: str) -> bool:
         """Leave out an addition of ours that the provider refused. Return whether there was one."""
         return False
+
+
+def _without_credentials(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_without_credentials, value))
+    if not isinstance(value, dict):
+        return value
+    inner = {k: v if _SCHEMA.fullmatch(k) else _without_credentials(v) for k, v in value.items()}
+    return inner | {k: "[hidden]" for k, v in value.items() if v and _CREDENTIAL.fullmatch(k)}

@@ -11,10 +11,11 @@ from handrail.calls import errors
 from handrail.calls.call import metered
 from handrail.calls.errors import ProviderError
 from handrail.calls.meter import Meter
-from handrail.calls.protocols import Outcome, Part, Protocol, protocol_for
+from handrail.calls.protocols import Outcome, Part, Protocol, Stream, protocol_for
 from handrail.calls.request import ModelRequest, Reply
 from handrail.models import CallRecord, Json
 from handrail.patches.http import Head, HttpRequest, Pieces
+from handrail.secrets import Secrets
 
 _EVENT_END = re.compile(rb"\r\n\r\n|\n\n|\r\r")
 _DATA = re.compile(rb"^data: ?(.*?)\r?$", re.MULTILINE)
@@ -25,6 +26,8 @@ _MAY_BE_BILLED = re.compile(
 )
 _KNOWN_PATH = re.compile(r"(/completions|/v1/responses|/v1/messages|/embeddings|enerateContent)$")
 _PROMPT_FIELDS = {"prompt", "input", "messages", "query"}
+_NEW_FIELD = "Use 'max_completion_tokens' instead"
+_KEY_HEADERS = ("authorization", "x-api-key", "x-goog-api-key", "api-key")
 _UNKNOWN = "in a form that handrail cannot read"
 _BROKEN_OFF = ProviderError("retry", "the provider's reply broke off", may_be_billed=True)
 
@@ -59,6 +62,9 @@ class WireRequest(ModelRequest):
         self.provider, self.terms = protocol.provider, protocol.terms(self._path, body)
         self.is_stream = body.get("stream") is True or ":stream" in self._path
         self.takes_limit = self._asks_for_usage = takes_limit and self.terms.accepts_limit
+        self._stream: Stream | None = None
+        self._limit_field: Json = {}
+        """The field that the server wants the output limit in, once it has said so."""
 
     def through(self, meter: Meter, *, is_prepaid: bool) -> Pieces:
         self._asks_for_usage &= not is_prepaid
@@ -66,14 +72,14 @@ class WireRequest(ModelRequest):
 
     async def send(self, limit: int | None) -> AsyncGenerator[tuple[Part, Any], None]:
         body = self._adapter.with_usage(self.body) if self._asks_for_usage else self.body
-        body = self._adapter.with_limit(body, limit) if limit else body
+        body = self._adapter.with_limit(body | self._limit_field, limit) if limit else body
         content = self._http.content if body is self.body else json.dumps(body).encode()
-        self.received = 0
+        self.received, self._stream, self._has_our_limit = 0, None, bool(limit)
         async with aclosing(self._http.send(self._http.url, content)) as pieces:
             head: Head = await anext(pieces)
             yield "opening", head
             if head.status == 200 and "event-stream" in head.header("content-type"):
-                stream = self._adapter.stream(self.body)
+                stream = self._stream = self._adapter.stream(self.body)
                 async for raw in _events(pieces):
                     if event := _json_object(b"\n".join(_DATA.findall(raw))):
                         part = stream.add(event)
@@ -91,6 +97,9 @@ class WireRequest(ModelRequest):
 
     def reply(self) -> Reply:
         return self._reply
+
+    def response_so_far(self) -> Json:
+        return self._stream.response() if self._stream else {}
 
     def outcome_of(self, response: Json) -> Outcome:
         return self._adapter.outcome(response)
@@ -122,6 +131,9 @@ class WireRequest(ModelRequest):
         return None
 
     def adapt(self, message: str) -> bool:
+        if self._has_our_limit and not self._limit_field and _NEW_FIELD in message:
+            self._limit_field = {"max_completion_tokens": 1}  # a deployment's name hid the model
+            return self.terms.limit is None
         is_refused = self._asks_for_usage and "stream_options" in message
         self._asks_for_usage &= not is_refused
         return is_refused
@@ -142,12 +154,18 @@ class WireRequest(ModelRequest):
         if head.status >= 400:
             headers = {name.lower(): value for name, value in head.headers}
             error = errors.from_reply(head.status, headers, response)
-            return Reply(response, Outcome(None), head.status, error)
+            return Reply(self._without_key(response), Outcome(None), head.status, error)
         if head.status >= 300:  # the client follows a redirect with a request of its own
             error = ProviderError("none", f"the provider answered {head.status}", False)
             return Reply(response, Outcome(None), head.status, error)
         found = errors.error_in(response) or (None if is_complete else _BROKEN_OFF)
-        return Reply(response, self._adapter.outcome(response), error=found)
+        outcome = self._adapter.outcome(response)
+        return Reply(self._without_key(response) if found else response, outcome, error=found)
+
+    def _without_key(self, response: Json) -> Json:
+        """Hide the request's key in an error that quotes it. It may be in no variable."""
+        keys = (self._http.headers.get(name, "").rpartition(" ")[2] for name in _KEY_HEADERS)
+        return dict(Secrets(keys=keys).redact(response))
 
 
 async def _events(chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:

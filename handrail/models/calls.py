@@ -7,6 +7,7 @@ from pydantic import Field
 from handrail.models.base import Json, Record
 
 CallKind = Literal["model", "check", "tool", "memory", "printed"]
+Ending = Literal["whole", "dropped", "cancelled", "failed"]
 
 
 class CallRecord(Record):
@@ -32,6 +33,8 @@ class CallRecord(Record):
     seconds: float = 0.0
     cut_at: int | None = None
     """The output limit, if handrail's limit cut the reply off, so that the agent did not get it."""
+    ending: Ending = "whole"
+    """Unless it is `whole`: the caller `dropped` the stream or `cancelled`, or the try `failed`."""
     is_first: bool = False
     """Whether it is the first record since its turn started, or started again."""
     runs_again: bool = False

@@ -10,7 +10,8 @@ We rely on:
 - `Popen.__init__` starting every process of `subprocess` and `asyncio`, and its parameters.
 - `BaseProcess.start` starting every process of `multiprocessing`, and so of a process pool.
 - `os.system` returning a wait status.
-- A thread calling its own `run` attribute, and `submit` taking the function first.
+- A thread calling its own `run` attribute, and a pool's methods taking the function first.
+- Each `map` of `multiprocessing`'s `ThreadPool` calling the private `_map_async`.
 - The arguments of the audit events in `_WRITE_EVENTS`.
 """
 
@@ -23,6 +24,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import Context, copy_context
 from functools import partial, wraps
+from multiprocessing.pool import ThreadPool
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any, Protocol
@@ -125,7 +127,6 @@ def _current_setups() -> list[Setup]:
 @once
 def _patch_threads(current: Callable[[], list[Setup]]) -> None:
     start = threading.Thread.start
-    submit: Callable[..., Any] = ThreadPoolExecutor.submit
 
     @wraps(start)
     def hooked_start(thread: threading.Thread) -> None:
@@ -134,15 +135,23 @@ def _patch_threads(current: Callable[[], list[Setup]]) -> None:
             thread.run = partial(_run_after, setups, _quietly, thread.run)  # type: ignore[method-assign]
         start(thread)
 
-    @wraps(submit)
-    def hooked_submit(pool: Any, work: Any, /, *arguments: Any, **named: Any) -> Any:
-        if not (setups := current()):
-            return submit(pool, work, *arguments, **named)
-        # A pool's threads serve many turns, so a thread that starts here must not get the setup.
-        return Context().run(submit, pool, partial(_run_after, setups, work), *arguments, **named)
+    def hook_pool(pool: type, method: str, run: Callable[..., Any]) -> None:
+        submit = getattr(pool, method)
+
+        @wraps(submit)
+        def hooked_submit(pool: Any, /, *arguments: Any, **named: Any) -> Any:
+            if not (setups := current()):
+                return submit(pool, *arguments, **named)
+            work, *others = arguments or [named.pop("func")]
+            # A pool's threads serve many turns, so one that starts here must not get the setup.
+            return Context().run(submit, pool, partial(run, setups, work), *others, **named)
+
+        setattr(pool, method, hooked_submit)
 
     threading.Thread.start = hooked_start  # type: ignore[method-assign, assignment]
-    ThreadPoolExecutor.submit = hooked_submit  # type: ignore[method-assign]
+    hook_pool(ThreadPoolExecutor, "submit", _run_after)
+    for method in ("apply_async", "_map_async", "imap", "imap_unordered"):
+        hook_pool(ThreadPool, method, _run_in_a_thread_pool)
 
 
 def _run_after(setups: list[Setup], work: Any, /, *arguments: Any, **named: Any) -> Any:
@@ -150,6 +159,13 @@ def _run_after(setups: list[Setup], work: Any, /, *arguments: Any, **named: Any)
     for setup in setups:
         context.run(setup)
     return context.run(work, *arguments, **named)
+
+
+def _run_in_a_thread_pool(setups: list[Setup], work: Any, /, *arguments: Any, **named: Any) -> Any:
+    try:
+        return _run_after(setups, work, *arguments, **named)
+    except TurnEnded as error:  # only an `Exception` leaves the pool's thread alive
+        raise RuntimeError(str(error)) from None
 
 
 def _quietly(run: Callable[[], None]) -> None:

@@ -192,7 +192,8 @@ class _Answers:
         """`earlier` are the calls of the turns that began this work, until a cap ended them."""
         starts = [place for place, call in enumerate(own) if call.is_first and call.kind != "check"]
         start = max(starts, default=0)  # the turn may have started again, as after a kill
-        last = [call for call in own[start:] if not (call.is_note or call.cut_at)]
+        seen = (call for call in own[start:] if not (call.is_note or call.cut_at))
+        last = [call for call in seen if call.ending != "failed"]
         self._all = [call for call in [*earlier, *own[:start]] if call.is_reusable] + last
         self._expected = [call for call in last if call.kind != "check"]
         self._recorded, self._step = rules.match(self._all), step

@@ -21,7 +21,17 @@ from handrail.views.timeline import job_records
 
 _NOT_TOLD = {"task_id", "sender", "receiver", "attempt", "budget"}
 """The fields of a handoff that the text leaves out, or has in its heading."""
-_CALL_FIELDS = {"kind", "protocol", "model", "status", "tokens", "usd", "seconds", "cut_at"}
+_CALL_FIELDS = {
+    "kind",
+    "protocol",
+    "model",
+    "status",
+    "tokens",
+    "usd",
+    "seconds",
+    "cut_at",
+    "ending",
+}
 _DIFF_COLOURS = {"+": "green", "-": "red"}
 
 

@@ -56,6 +56,8 @@ def call_line(call: CallRecord) -> str:
     usage = Usage(tokens=call.tokens, usd=call.usd)
     if has_failed(call):
         ending = "failed" if call.status == 200 else f"failed with status {call.status}"
+    elif call.ending != "whole":
+        ending = f"{call.ending} before its end"
     elif call.cut_at:
         ending = f"cut off by the budget at {call.cut_at:,} tokens"
     else:

@@ -120,6 +120,32 @@ def test_a_limit_above_the_models_maximum_is_left_out_and_not_tried_again(path, 
     assert served.requests[1:] == [request_for(path)] * 3
 
 
+@pytest.mark.parametrize("written", [100, 6000])
+def test_a_limit_that_is_refused_in_unknown_words_does_not_fail_the_call(written, served):
+    def script(asked):
+        is_too_high = asked.get("max_completion_tokens", 0) > 8192
+        return Error(400, "Bad request") if is_too_high else Reply("Hi", read=200, written=written)
+
+    served.script = script
+    result = team(lambda turn: text_in(post(served)), max_tokens=50_000, max_attempts=1).run(goal())
+    assert (result.tasks["t"].output, result.spend.tokens) == ("Hi", served.billed)
+
+
+def test_a_limit_that_the_window_refused_still_holds_for_a_shorter_prompt(served):
+    window = "maximum context length is 30000 tokens: 9000 in the messages, 22000 in the completion"
+    served.script = [Error(400, window), ANSWER]
+    crew = team(lambda turn: [post(served, prompt=PROMPT * n) for n in (9, 1)], max_tokens=64_000)
+    assert crew.run(goal()).status == "done"
+    assert ["max_completion_tokens" in each for each in served.requests] == [True, False, True]
+
+
+def test_a_deployment_that_wants_the_newer_field_gets_our_limit_there(served):
+    refusal = Error(400, "'max_tokens' is not supported. Use 'max_completion_tokens' instead.")
+    served.script = lambda asked: refusal if "max_tokens" in asked else ANSWER
+    result = team(lambda turn: post(served, model="ours"), max_tokens=5000).run(goal())
+    assert (result.spend.steps, served.requests[-1]["max_completion_tokens"] < 5000) == (1, True)
+
+
 def test_a_reply_at_a_limit_of_the_models_own_is_not_asked_for_again(served):
     served.script = [Reply("Owls", read=200, written=2048, stop="length")]
     crew = team(lambda turn: post(served)["choices"][0]["finish_reason"], max_tokens=50_000)

@@ -64,6 +64,20 @@ def test_the_store_gives_back_the_calls_that_it_was_given(made):
         assert as_text(log.of_turns(["b"])) == as_text(c for c in calls if c.lease_id == "b")
 
 
+def test_a_credential_that_is_in_no_variable_is_not_stored_either(served):
+    own = "a-key-that-only-the-code-has-0123"
+    server = {"type": "mcp", "authorization": own, "headers": {"X-Key": own}}
+    schema = {"type": "function", "parameters": {"properties": {"headers": {"type": "object"}}}}
+    served.script, body = [Error(400, f"Not with {own}")], request_for(CHAT, tools=[server, schema])
+    crew = team(
+        lambda turn: opened(served.url + CHAT, body, Authorization=f"Bearer {own}"), max_attempts=1
+    )
+    crew.run(goal(), "db", "r")
+    [call] = stored_calls("db", "r")
+    assert (served.requests, call.request["tools"][1]) == ([body], schema)
+    assert own not in call.model_dump_json() and "Not with" in call.model_dump_json()
+
+
 def test_no_key_or_header_is_in_the_database_or_a_recording(served, pauses):
     served.script = [Error(429, KEY), f"Your key is {KEY}", ANSWER]
 

@@ -1,6 +1,7 @@
 """The calls of the threads, pools and tasks that a turn starts are the turn's."""
 
 import asyncio
+import queue
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -82,6 +83,29 @@ def test_a_pool_that_turns_share_charges_the_turn_that_gave_it_the_work(served):
         "a": A_CALL,
         "b": 2 * A_CALL,
     }
+
+
+def test_a_thread_pool_from_before_the_run_keeps_the_cap_and_its_threads(served):
+    with ThreadPool(1) as pool:
+        result = team(lambda turn: pool.map(post, [served] * 9), max_tokens=2000).run(goal())
+        assert pool.apply_async(len, ["owl"]).get(PATIENCE) == 3
+    assert (result.reason, result.spend.tokens) == ("max_tokens", served.billed)
+
+
+@pytest.mark.parametrize(
+    ("starter", "tokens", "unmeasured"), [("a turn", A_CALL, []), ("the program", 0, ["worker"])]
+)
+def test_a_thread_that_serves_a_queue_is_metered_or_said_not_to_be(
+    starter, tokens, unmeasured, served
+):
+    asked, replies = queue.Queue(), queue.Queue()
+    worker = threading.Thread(target=lambda: replies.put(post(asked.get(timeout=PATIENCE))))
+    if starter == "a turn":
+        team(lambda turn: worker.start()).run(goal())
+    else:
+        worker.start()
+    spend = team(lambda turn: asked.put(served) or replies.get(timeout=PATIENCE)).run(goal()).spend
+    assert (spend.tokens, spend.unmeasured) == (tokens, unmeasured)
 
 
 def outliving(go, call):
