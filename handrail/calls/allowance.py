@@ -23,6 +23,7 @@ _LONGEST_REPLY = 128_000
 """What is reserved where no limit can be set. The models of ChatGPT's back end write no more."""
 _MAX_UNSEEN_OUTPUT = 16_384
 _TOKENS_PER_SECOND = 200
+_STORED_CALLS = 8
 
 
 class _Free(NamedTuple):
@@ -47,7 +48,7 @@ class Allowance:
         self.limit: int | None = None
         """The output limit that this try sends, if it is not the request's own."""
         self._tariff, self._has_cap, self._granted_at = prices.FREE, False, 0.0
-        self._input_bound = self._calls_known = 0
+        self._input_bound, self._spent_when_asked = 0, Usage()
         self._input_count: int | None = None
         """The provider's count of the input, once it was asked. It is 0 if it could not say."""
         self._cut_at = 0
@@ -66,7 +67,7 @@ class Allowance:
 
     async def want(self) -> Want:
         """Return what the next try should reserve."""
-        self._calls_known = self._history.calls
+        self._spent_when_asked = self._meter.account.budget.spent
         free = _Free(*self._meter.account.free())
         self._has_cap = free != (None, None)
         self._tariff = self._tariff_under(free)
@@ -160,10 +161,26 @@ class Allowance:
         if self._output_that_fits(free, 2 * shares) < self._ceiling():
             tight = self._history.tight_bound(self._input, self._meter.payer.lease_id)
             self._input_bound = min(self._input_bound, tight or self._input_bound)
+        if self._output_that_fits(free, 1) < least:
+            stored = self._input.bound_by(self._stored_counts())
+            self._input_bound = min(self._input_bound, stored or self._input_bound)
         if self._input_count is None and self._output_that_fits(free, 1) < least:
             self._input_count = await self._request.count() or 0
         if count := self._input_count:  # it is an estimate
             self._input_bound = min(self._input_bound, count + count // 50 + 16)
+
+    def _stored_counts(self) -> list[tuple[Input, int]]:
+        """Return the latest calls' counts, also those of other workers and from before a resume."""
+        counted = []
+        for call in self._meter.run.log.latest(_STORED_CALLS):
+            if call.is_reusable and (terms := self._request.terms_of(call)):
+                counts = self._request.outcome_of(call.response).counts or {}
+                counted.append((Input(terms), counts.get("input_tokens", 0)))
+        return [(given, tokens) for given, tokens in counted if tokens]
+
+    def _is_outdated(self) -> bool:
+        """Return whether a call has ended since `want`, which may bound this one better."""
+        return self._has_cap and self._meter.account.budget.spent != self._spent_when_asked
 
     def _output_that_fits(self, free: _Free, shares: int) -> int:
         """Return the output that fits into one share beside the input, or -1 if that does not."""
@@ -187,7 +204,7 @@ class Allowance:
             tokens_per_unit=terms.choices,
             settles_itself=not self._request.is_stream,
             is_being_read=self._is_being_read,
-            is_outdated=lambda: self._has_cap and self._history.calls > self._calls_known,
+            is_outdated=self._is_outdated,
             enough=enough,
             model=terms.model,
             if_unsettled=self._unreported_output,

@@ -9,6 +9,7 @@ import re
 import threading
 from bisect import bisect_left
 from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from statistics import median_high
@@ -32,6 +33,11 @@ class Input:
 
     terms: Terms
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether the text is all that the model reads, and the provider adds nothing unknown."""
+        return not (self.terms.is_open_ended or self.terms.continues)
+
     @cached_property
     def size(self) -> int:
         return _size(self.terms.text) + self.terms.overhead
@@ -51,6 +57,15 @@ class Input:
         )
         return len(ours[:end].rpartition(" ")[0].rstrip())
 
+    def bound_by(self, counted: Sequence[tuple["Input", int]]) -> int | None:
+        """Bound the tokens by requests whose tokens are known. Return None if there are none."""
+        counted = [pair for pair in counted if self.is_whole and pair[0].is_whole]
+        for each, tokens in counted:
+            # Splitting a long conversation into words is slow, and only its end is new.
+            if (start := self.shared_start(each)) > max(_LONG_TEXT, len(self.terms.text) // 2):
+                return tokens + self.size_beyond(each, start)
+        return min((tokens + self.size_beyond(each) for each, tokens in counted), default=None)
+
     def size_beyond(self, earlier: "Input", start: int = 0) -> int:
         """Return the bytes of what is new. The texts must be the same before `start`."""
         new = self.words_from(start) - earlier.words_from(start)
@@ -64,8 +79,6 @@ class History:
     def __init__(self) -> None:
         self.refused_limits: dict[tuple[str | None, str], int] = {}
         """By URL and model, an output limit that is more than the model can write."""
-        self.calls = 0
-        """How many calls it has learned from."""
         self._lock = threading.Lock()
         self._counted: dict[tuple[str, str], list[tuple[Input, int]]] = {}
         """The latest requests with their counts, by model and turn. The turn "" is any turn."""
@@ -83,15 +96,9 @@ class History:
 
     def tight_bound(self, given: Input, turn: str) -> int | None:
         """Bound the input by the turn's counted requests, or the run's. Return None with none."""
-        if given.terms.is_open_ended or given.terms.continues:
-            return None
         model = given.terms.model
         counted = self._counted.get((model, turn), []) + self._counted.get((model, ""), [])[:1]
-        for each, tokens in counted:
-            # Splitting a long conversation into words is slow, and only its end is new.
-            if (start := given.shared_start(each)) > max(_LONG_TEXT, len(given.terms.text) // 2):
-                return tokens + given.size_beyond(each, start)
-        return min((tokens + given.size_beyond(each) for each, tokens in counted), default=None)
+        return given.bound_by(counted)
 
     def usual_reply(self, role: str) -> int:
         return median_high(self._replies[role].copy() or [0])
@@ -111,12 +118,11 @@ class History:
                 self._responses[outcome.id] = read + written
                 if len(self._responses) > _MAX_RESPONSES:
                     self._responses.popitem(last=False)
-            if read and not (terms.is_open_ended or terms.continues):
+            if read and given.is_whole:
                 added = self._added_by_server  # such as a system prompt of its own
                 added[terms.model] = max(added[terms.model], read - given.size)
                 for key in ((terms.model, turn), (terms.model, "")):
                     self._counted[key] = [(given, read), *self._counted.get(key, ())][:_MAX_COUNTED]
-            self.calls += 1
 
     def forget(self, turn: str) -> None:
         """Free the texts of a turn that has ended."""

@@ -77,6 +77,10 @@ class ModelRequest(ABC):
     @abstractmethod
     def outcome_of(self, response: Json) -> Outcome: ...
 
+    def terms_of(self, recorded: CallRecord) -> Terms | None:
+        """Read a recorded request to the same model. Return None if it cannot be compared."""
+        return None
+
     async def count(self) -> int | None:
         """Ask the provider how many tokens the input has. Return None if it cannot say."""
         return None

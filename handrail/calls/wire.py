@@ -11,7 +11,7 @@ from handrail.calls import errors
 from handrail.calls.call import metered
 from handrail.calls.errors import ProviderError
 from handrail.calls.meter import Meter
-from handrail.calls.protocols import Outcome, Part, Protocol, Stream, protocol_for
+from handrail.calls.protocols import Outcome, Part, Protocol, Stream, Terms, protocol_for
 from handrail.calls.request import ModelRequest, Reply
 from handrail.models import CallRecord, Json
 from handrail.patches.http import Head, HttpRequest, Pieces
@@ -103,6 +103,10 @@ class WireRequest(ModelRequest):
 
     def outcome_of(self, response: Json) -> Outcome:
         return self._adapter.outcome(response)
+
+    def terms_of(self, recorded: CallRecord) -> Terms | None:
+        is_alike = (recorded.protocol, recorded.model) == (self.protocol, self.terms.model)
+        return self._adapter.terms(self._path, recorded.request) if is_alike else None
 
     async def replay(self, recorded: CallRecord) -> Pieces:
         is_events = self.is_stream and recorded.status == 200

@@ -52,6 +52,11 @@ class CallLog:
         query = f"{_READ} AND lease_id IN ({','.join('?' * len(lease_ids))}) ORDER BY number"
         return list(self._decoded(self._db.read(query, self._run_id, *map(as_key, lease_ids))))
 
+    def latest(self, count: int) -> list[CallRecord]:
+        """Return the run's last calls, the latest first."""
+        query = f"{_READ} ORDER BY number DESC LIMIT ?"
+        return list(self._decoded(self._db.read(query, self._run_id, count)))
+
     def all(self) -> list[CallRecord]:
         if not self._db.has_current_tables():
             return []

@@ -16,6 +16,7 @@ from langgraph.graph import END, START, MessagesState, StateGraph
 from pydantic import BaseModel
 
 from handrail import Goal, Limits, Role, Task, Team, current_turn
+from handrail.calls import current_meter
 from handrail.testing import ScriptedModel, tool_call
 from tests.kit import entries, goal, numbered, team, until
 from tests.provider import READ, WRITTEN, Error, Reply
@@ -94,19 +95,31 @@ def test_all_that_is_new_in_a_long_conversation_is_bounded_by_its_bytes():
 
 
 def test_a_call_that_has_waited_is_bounded_by_what_was_counted_meanwhile(provider):
-    model, accounts = ChatOpenAI(model="gpt-4o", base_url=f"{provider.url}/v1"), []
+    model, meters = ChatOpenAI(model="gpt-4o", base_url=f"{provider.url}/v1"), []
 
     def work(turn):
-        accounts.append(turn.account)
+        meters.append(current_meter())
         return model.invoke("word " * 640).text
 
     def reply(request):
-        until(lambda: len(provider.requests) > 1 or accounts[0].rivals == 3)
+        until(lambda: len(provider.requests) > 1 or sum(each._waiting for each in meters) == 3)
         return Reply("Hi", read=800, written=200)
 
     provider.script = reply
     tasks = (Task(id=str(number)) for number in range(4))
     assert team(work, max_children=4, max_tokens=5000).run(goal(*tasks)).status == "done"
+
+
+def test_a_call_is_bounded_by_what_was_counted_before_a_resume(provider):
+    model = ChatOpenAI(model="gpt-4o", base_url=f"{provider.url}/v1")
+    provider.script = [Reply("Hi", read=800, written=200)]
+    crew = team(
+        lambda turn: model.invoke("word " * 640).text, max_children=1, max_steps=2, max_tokens=4500
+    )
+    stopped = crew.run(numbered(4))
+    assert (stopped.reason, provider.billed) == ("max_steps", 2000)
+    result = crew.resume(stopped.run_id, limits=Limits(max_steps=10))
+    assert (result.status, provider.billed) == ("done", 4000)
 
 
 def test_outside_a_turn_and_under_no_cap_a_model_is_called_as_it_always_was():
