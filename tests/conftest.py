@@ -9,7 +9,6 @@ import pytest
 from hypothesis import settings
 
 from handrail.engine.driver import RunDriver
-from handrail.graph import wire
 from handrail.graph.replay import replay_to_end
 from handrail.runtime.playback import Playback
 from handrail.store.store import recording_of
@@ -44,7 +43,7 @@ def replayed(request, monkeypatch):
         result = go(drive, visit, loop, **settings)
         with drive.store_ref.open() as store:
             playback = Playback(recording_of(store, drive.run_id))
-        assert replay_to_end(playback, partial(wire, drive.roster)) == result
+        assert replay_to_end(playback, partial(drive.wire, drive.roster)) == result
         return result
 
     monkeypatch.setattr(RunDriver, "go", go_and_replay)

@@ -24,6 +24,7 @@ from handrail.engine.resume import (
 from handrail.errors import InputError, RunBusy, StorageError, Unavailable
 from handrail.graph.gates import collecting_decisions
 from handrail.graph.replay import config_for, wire_for_long_runs
+from handrail.graph.wiring import TeamWiring
 from handrail.live_output import Screen
 from handrail.models import Decision, Goal, Json, Kind, Limits, RunStatus, Update
 from handrail.nodes.finish import result_of, unsaved_result
@@ -58,11 +59,14 @@ class RunDriver:
     """Everything that is needed to drive one run."""
 
     run_id: str
+    wire: TeamWiring
     roster: Roster
     location: Location
     store_ref: StoreRef
     goal: Goal | None = None
     """The goal of a new run. It is None once the run has begun."""
+    shared: Json = field(default_factory=dict)
+    """The first values of a new run's shared keys."""
     spec: Json | None = None
     changes: ResumeOptions = field(default_factory=ResumeOptions)
     has_commits: bool = True
@@ -98,7 +102,7 @@ class RunDriver:
             self.new_session(store) as session,
         ):
             saver = Saver(store.checkpoints, batch_turns=not is_stepped)
-            runner = _GraphRunner(self.roster, session, store, saver, on_node)
+            runner = _GraphRunner(self.wire, self.roster, session, store, saver, on_node)
             stops, self.session, session.loop = self._stops, session, loop
             session.screen = self.screen
             for _ in range(stops):
@@ -106,7 +110,7 @@ class RunDriver:
             try:
                 if self.goal is None:
                     return runner.resume(self.changes, self._warn), None
-                return runner.begin(self.goal, self.spec, self.location), None
+                return runner.begin(self.goal, self.shared, self.spec, self.location), None
             except StorageError as error:
                 if runner.latest is None:
                     raise
@@ -164,19 +168,28 @@ class _GraphRunner:
     """Invokes the graph for one session, and keeps the latest saved state in `latest`."""
 
     def __init__(
-        self, roster: Roster, session: Session, store: Store, saver: Saver, on_node: NodeListener
+        self,
+        wire: TeamWiring,
+        roster: Roster,
+        session: Session,
+        store: Store,
+        saver: Saver,
+        on_node: NodeListener,
     ) -> None:
         self.latest: StateView | None = None
         self._roster, self.session, self.store, self._on_node = roster, session, store, on_node
         self._run_id, self._config = session.run_id, config_for(session.run_id)
-        self._graph: Pregel[Any, Any, Any, Any] = wire_for_long_runs(roster, session).compile(saver)
+        self._graph: Pregel[Any, Any, Any, Any] = wire_for_long_runs(wire, roster, session).compile(
+            saver
+        )
 
-    def begin(self, goal: Goal, spec: Json | None, location: Location) -> Result:
+    def begin(self, goal: Goal, shared: Json, spec: Json | None, location: Location) -> Result:
         store, run_id = self.store, self._run_id
         if store.has_begun(run_id):
             raise InputError(f"run {run_id!r} exists already; resume it, or give another id")
         is_new = store.find_run(run_id) is None
-        store.add_run(run_id, goal.to_json(), spec, location.repo)
+        self.session.changes = {"shared": shared} if shared else {}
+        store.add_run(run_id, goal.to_json() | self.session.changes, spec, location.repo)
         try:
             self.session.prepare(goal, self._roster.limits, opened=None, is_new=is_new)
         except Unavailable as error:
@@ -208,10 +221,11 @@ class _GraphRunner:
         """Start again a run that was interrupted before it opened, and so has only its goal."""
         if changes.answers or changes.retry:
             raise InputError(f"run {self._run_id!r} has had no turn, so nothing to answer or retry")
-        goal = Goal.model_validate(self.store.goal_of(self._run_id))
+        shared = (stored := self.store.goal_of(self._run_id)).pop("shared", {})
+        goal = Goal.model_validate(stored)
         limits = self._roster.limits.changed(changes.limits)
         self.store.checkpoints.remove(self._run_id)
-        self.session.changes = {"limits": changes.limits}
+        self.session.changes = {"limits": changes.limits, "shared": shared}
         self.session.prepare(goal, limits, opened=None, is_new=False)
         return self._run_to_end(goal.id, {"goal": goal.to_json()})
 
@@ -261,10 +275,10 @@ class _GraphRunner:
             durability="sync",
             control=RunControl(),  # so that draining an outer graph does not skip `finish`
         )
-        checkpoints, unreported = self.store.checkpoints, deque[NodeRun]()
+        checkpoints, unreported, last = self.store.checkpoints, deque[NodeRun](), ""
         with collecting_decisions() as collected, closing(cast(Generator[Any, None, None], events)):
             for node, writes, view in _nodes_in(events):
-                decisions, collected[:] = collected[:], []
+                decisions, collected[:], last = collected[:], [], node or last
                 unreported.append(NodeRun(node, writes, decisions, view))
                 if node == "orchestrator":  # save here too, as it may have written nothing
                     checkpoints.save()
@@ -274,6 +288,11 @@ class _GraphRunner:
                         self.latest = node_run.view
                     self._on_node(node_run)
         assert self.latest is not None
+        if self.latest.state["phase"] != "over":
+            raise InputError(
+                f"the team's graph ended after the node {last!r}, and never reached 'finish'. Give "
+                "that node an edge, add the node that its edge leads to, or take out its interrupt"
+            )
         # A resume that only applies the saved writes of `finish` has no result in its state.
         result = self.latest.state.get("result")
         return result if isinstance(result, Result) else result_of(self.latest, self._roster)

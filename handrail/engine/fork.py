@@ -1,9 +1,12 @@
 """A new run from the state of another. The other's record, budget and branch do not change."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from handrail.engine.driver import RunDriver
+from handrail.engine.edits import edit_outputs, edit_shared
 from handrail.engine.resume import require_no_secret, require_same_roles
+from handrail.engine.wiring import state_schema
 from handrail.errors import InputError
 from handrail.graph.replay import seed_thread
 from handrail.models import (
@@ -25,7 +28,7 @@ from handrail.nodes.intake import plan
 from handrail.nodes.people import withdraw_question
 from handrail.reducers import deep_merge, merge_by_key
 from handrail.rules.lifecycle import TaskEvent, transition
-from handrail.state import Draft, Roster, StateView
+from handrail.state import Draft, Roster, StateView, TeamState
 from handrail.state.roster import role_limits
 from handrail.store.store import checked_run_id, new_run_id, saved_state
 from handrail.workspace.git import WorkspaceError
@@ -39,6 +42,8 @@ def fork(
     limits: Limits | None,
     goal: Goal | None,
     run_id: str | None,
+    shared: Mapping[str, Any],
+    outputs: Mapping[str, Any],
 ) -> RunDriver:
     old.require_commits()
     terms = view
@@ -53,7 +58,10 @@ def fork(
     roster.check_goal(goal)
     require_no_secret(goal)
     run_id = new_run_id(goal.id) if run_id is None else checked_run_id(run_id)
-    start = _first_state(view, roster, goal, old.run_id)
+    schema = state_schema(old.wire, roster)
+    own_keys = schema.__annotations__.keys() - TeamState.__annotations__.keys()
+    start = _first_state(view, roster, goal, old.run_id, shared, outputs)
+    start |= {key: value for key, value in view.state.items() if key in own_keys}
     require_same_roles(StateView(start), roster)
     with old.store_ref.open() as store, store.drivers.lock(run_id):
         if store.has_begun(run_id):
@@ -66,8 +74,8 @@ def fork(
         kept = {event.get("lease_id") for event in start["arrivals"]}
         calls = store.calls(old.run_id).all()
         store.calls(run_id).add_all(call for call in calls if call.lease_id in kept)
-        seed_thread(start, store.saver, run_id)
-    return RunDriver(run_id, roster, old.location, old.store_ref)
+        seed_thread(start, schema, store.saver, run_id)
+    return RunDriver(run_id, old.wire, roster, old.location, old.store_ref)
 
 
 def _team(old: Roster, roles: Sequence[Role]) -> list[Role]:
@@ -125,12 +133,19 @@ def _branch(old: RunDriver, run_id: str, head: str) -> str:
     return repository.branch
 
 
-_COPIED_KEYS = ("shared", "step", "head", "audit", "contract_phase")
+_COPIED_KEYS = ("step", "head", "audit", "contract_phase")
 _NOT_INHERITED = ("charges", "seconds", "began", "glimpse", "needed")
 _TASK_DEFINITION = {"brief", "after", "writes", "check", "rubric", "reviewers", "approval", "role"}
 
 
-def _first_state(view: StateView, roster: Roster, goal: Goal, old_id: str) -> Json:
+def _first_state(
+    view: StateView,
+    roster: Roster,
+    goal: Goal,
+    old_id: str,
+    shared: Mapping[str, Any],
+    outputs: Mapping[str, Any],
+) -> Json:
     """Build the fork's first state. Its queue is empty, since opening a run builds it again."""
     state, draft = view.state, Draft(view.state)
     for lease in view.leases.values():
@@ -142,11 +157,14 @@ def _first_state(view: StateView, roster: Roster, goal: Goal, old_id: str) -> Js
             _apply_changes(draft, roster, planned, has_more_work=has_more_work)
     text = f"forked from {old_id} after step {state['step']}; the charges above are that run's"
     draft.log(Kind.OPENED, Reason("forked", text))
+    edit_shared(draft, roster, shared)
+    edits = edit_outputs(draft, roster, outputs)
     writes = draft.update()
     frontier = deep_merge(state["frontier"], writes.get("frontier", {}))
     return {
         **{key: state.get(key) for key in _COPIED_KEYS if key in state},
         "seen": dict(state["seen"]),
+        "shared": merge_by_key(state["shared"], writes.get("shared", {})),
         "mail": merge_by_key(state["mail"], writes.get("mail", {})),
         "questions": merge_by_key(state["questions"], writes.get("questions", {})),
         "surface": goal.model_copy(update={"tasks": []}).to_json(),
@@ -158,7 +176,8 @@ def _first_state(view: StateView, roster: Roster, goal: Goal, old_id: str) -> Js
         "tallies": {},
         "arrivals": [
             {name: value for name, value in event.items() if name not in _NOT_INHERITED}
-            for event in state["arrivals"]
+            | ({"edited": edits[index]} if index in edits else {})
+            for index, event in enumerate(state["arrivals"])
         ],
         "ledger": [*state["ledger"], *writes["ledger"]],
     }

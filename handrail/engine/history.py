@@ -8,6 +8,7 @@ from numbers import Integral
 from handrail.engine.driver import RunDriver
 from handrail.errors import InputError
 from handrail.graph.replay import replayed_states, wire_for_long_runs
+from handrail.graph.wiring import TeamWiring
 from handrail.models import Charge, Goal, is_turn
 from handrail.models.events import has_user_input
 from handrail.runtime.context import Location
@@ -91,6 +92,7 @@ def _before_human_changes(store: Store, run_id: str, view: StateView, kept: int)
 
 def load_recording(
     recording: Recording,
+    wire: TeamWiring,
     roster: Roster,
     location: Location,
     goal: Goal | None,
@@ -103,7 +105,7 @@ def load_recording(
     store, playback = Store(), Playback(recording, roster, goal, step)
     store.add_run(opened.run_id, playback.goal.to_json(), None, None)
     with suppress(ReachedLastStep):
-        for _ in replayed_states(playback, partial(wire_for_long_runs, roster), store.saver):
+        for _ in replayed_states(playback, partial(wire_for_long_runs, wire, roster), store.saver):
             pass
     journal = store.journal(opened.run_id)
     for event in playback.handed_out:
@@ -113,4 +115,6 @@ def load_recording(
     kept = {event.get("lease_id") for event in playback.handed_out}
     store.calls(opened.run_id).add_all(call for call in recording.calls if call.lease_id in kept)
     has_commits = opened.branch is None
-    return RunDriver(opened.run_id, roster, location, StoreRef(store), has_commits=has_commits)
+    return RunDriver(
+        opened.run_id, wire, roster, location, StoreRef(store), has_commits=has_commits
+    )

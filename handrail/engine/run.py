@@ -23,6 +23,7 @@ from handrail.models import Goal, Limits, Role
 from handrail.nodes.intake import unopened
 from handrail.secrets import Secrets
 from handrail.state import Roster, StateView
+from handrail.state.shared import SharedWrite
 from handrail.state.view import Recording
 from handrail.store import Store
 from handrail.store.recordings import write_recording
@@ -197,7 +198,8 @@ class Run:
         driver = self._driver
         if driver.goal is not None and driver.session is None:  # it has not begun
             step_number(step, 0, 0, f"run {self.run_id!r}")
-            return Snapshot(StateView(unopened(driver.goal, driver.roster)), driver.roster)
+            first = {"shared": {"": SharedWrite.of_user(driver.shared, {}, 0).to_json()}}
+            return Snapshot(StateView(unopened(driver.goal, driver.roster) | first), driver.roster)
         with driver.store_ref.open(read_only=True) as store:
             return Snapshot(state_at(store, self.run_id, step), driver.roster)
 
@@ -217,6 +219,8 @@ class Run:
         goal: Goal | None = None,
         *,
         run_id: str | None = None,
+        shared: Mapping[str, Any] | None = None,
+        outputs: Mapping[str, Any] | None = None,
     ) -> "Run":
         """Return a new run that keeps the first steps of this one, and pays only for what follows.
 
@@ -229,10 +233,14 @@ class Run:
             limits: Only the fields that you set change.
             goal: A goal that adds tasks, or changes tasks that are not yet accepted or split.
             run_id: The id of the fork. By default it is made from the goal's id and the time.
+            shared: Updates to the shared keys. They go through the keys' reducers.
+            outputs: By task id, a value that replaces the task's latest output.
         """
         with self._open_store() as store:
             view = state_at(store, self.run_id, step)
-        forked = Run(fork(self._driver, view, roles, limits, goal, run_id))
+        forked = Run(
+            fork(self._driver, view, roles, limits, goal, run_id, shared or {}, outputs or {})
+        )
         forked._parents = self._parents | {self.run_id: self._driver.roster}
         return forked
 
@@ -251,12 +259,12 @@ class Run:
 
     def replay(self) -> Result:
         """Do the same as `Team.replay`, with this run's own roles and limits, as a fork needs."""
-        return replay_recording(self._recording(), self._driver.roster)
+        return replay_recording(self._recording(), self._driver.wire, self._driver.roster)
 
     def rerun(self, *, ignore: Sequence[str] = ()) -> Result:
         """Do the same as `Team.rerun`, with this run's own roles and limits, as a fork needs."""
         driver, recording = self._driver, self._recording(with_calls=True)
-        return rerun_recording(recording, driver.roster, driver.location, None, ignore)
+        return rerun_recording(recording, driver.wire, driver.roster, driver.location, None, ignore)
 
     def __repr__(self) -> str:
         return f"<Run {self.run_id}>"

@@ -8,13 +8,15 @@ from typing import Any
 
 from handrail.address import Database, address_of
 from handrail.engine.driver import RunDriver
+from handrail.engine.edits import checked_shared
 from handrail.engine.history import StepRef, load_recording
 from handrail.engine.resume import ResumeOptions, Retry, require_no_secret, store_answers
 from handrail.engine.run import Run
+from handrail.engine.wiring import require_drivable
 from handrail.errors import InputError
-from handrail.graph import wire
+from handrail.graph import wiring
 from handrail.graph.replay import replay_recording, rerun_recording
-from handrail.graph.wiring import TeamGraph
+from handrail.graph.wiring import TeamGraph, TeamWiring
 from handrail.models import Goal, Json, Limits, Orchestration, Question, Role, Workspace
 from handrail.models.base import too_large
 from handrail.remote import Endpoint, Worker
@@ -42,6 +44,8 @@ class Team:
         folder: Where relative paths start, and where commands and checks run if there is no
             workspace. The default is the current folder.
         orchestration: The contract of a launch spec, which the roles must then follow.
+        wire: A function of `(roster, executor)` that builds your own graph, in place of
+            `handrail.graph.wire`.
 
     Raises:
         InputError: If the roles cannot work together, such as when two have the same id.
@@ -62,12 +66,17 @@ class Team:
         shared: type | None = None,
         folder: str | os.PathLike[str] | None = None,
         orchestration: Orchestration | None = None,
+        *,
+        wire: TeamWiring | None = None,
     ) -> None:
         self.roles = [Role.model_validate(role) for role in roles]
         if orchestration is not None:
             orchestration = Orchestration.model_validate(orchestration)
             limits = orchestration.applied_to(Limits.model_validate(limits or {}))
         self.roster = Roster(self.roles, limits, shared, orchestration)
+        if wire is not None:
+            require_drivable(wire, self.roster)
+        self.wire = wire or wiring.wire
         self._location = Location(workspace, folder)
         self.limits, self.shared = self.roster.limits, shared
         self.workspace, self.folder = self._location.workspace, self._location.folder
@@ -81,6 +90,7 @@ class Team:
         run_id: str | None = None,
         *,
         executor: str | None = None,
+        shared: Mapping[str, Any] | None = None,
     ) -> Result:
         """Work on a goal until the run is done, stops, or waits for a person.
 
@@ -92,11 +102,12 @@ class Team:
                 for as long as the team exists.
             run_id: The id of the new run. By default it is made from the goal's id and the time.
             executor: A `temporal://` URL, to send the turns to workers (see `worker`). Needs `db`.
+            shared: The first values of the team's shared keys.
 
         Raises:
             InputError: If the team cannot work on this goal, or if `run_id` exists already.
         """
-        return self.start(goal, db, run_id, executor=executor).finish()
+        return self.start(goal, db, run_id, executor=executor, shared=shared).finish()
 
     async def arun(
         self,
@@ -105,9 +116,10 @@ class Team:
         run_id: str | None = None,
         *,
         executor: str | None = None,
+        shared: Mapping[str, Any] | None = None,
     ) -> Result:
         """Do the same as `run`, with async agents on the caller's event loop."""
-        return await self.start(goal, db, run_id, executor=executor).afinish()
+        return await self.start(goal, db, run_id, executor=executor, shared=shared).afinish()
 
     def resume(
         self,
@@ -162,6 +174,7 @@ class Team:
         run_id: str | None = None,
         *,
         executor: str | None = None,
+        shared: Mapping[str, Any] | None = None,
         spec: Json | None = None,
     ) -> Run:
         """Return a new `Run`. Nothing runs or is stored until you step through it or finish it.
@@ -176,6 +189,7 @@ class Team:
         run_id = new_run_id(goal.id) if run_id is None else checked_run_id(run_id)
         driver = self._driver(run_id, db, executor)
         driver.goal, driver.spec = goal, spec
+        driver.shared = checked_shared(self.roster, shared or {}, {})
         return Run(driver)
 
     def open(
@@ -228,7 +242,9 @@ class Team:
             step: The step to stop after. By default, the last one.
             goal: A goal to compare with the recorded one, as for `replay`.
         """
-        return Run(load_recording(self.recording(path), self.roster, self._location, goal, step))
+        return Run(
+            load_recording(self.recording(path), self.wire, self.roster, self._location, goal, step)
+        )
 
     def recording(self, path: str | os.PathLike[str]) -> Recording:
         """Read a recording file, and restore its paths for this team's folder and repository."""
@@ -265,7 +281,7 @@ class Team:
             Divergence: If a decision differs, or if an agent would have been asked something else.
                 The roles' instructions, models and versions are compared too.
         """
-        return replay_recording(self._recording_of(run_id, db), self.roster, goal)
+        return replay_recording(self._recording_of(run_id, db), self.wire, self.roster, goal)
 
     def rerun(
         self,
@@ -291,7 +307,7 @@ class Team:
             Divergence: At the first request, return or edit that differs from the recorded one.
         """
         recording = self._recording_of(run_id, db, with_calls=True)
-        return rerun_recording(recording, self.roster, self._location, goal, ignore)
+        return rerun_recording(recording, self.wire, self.roster, self._location, goal, ignore)
 
     def graph(self, db: Database | None = None) -> TeamGraph:
         """Return the team as an uncompiled LangGraph graph, to use alone or inside your own.
@@ -300,7 +316,7 @@ class Team:
         lock and its journal of charges and finished turns. Checkpoints go to the checkpointer that
         you compile the graph with.
         """
-        return wire(self.roster, LocalExecutor(self.roster, self.workspace, db, self.folder))
+        return self.wire(self.roster, LocalExecutor(self.roster, self.workspace, db, self.folder))
 
     def __repr__(self) -> str:
         return f"<Team of {', '.join(self.roster.roles)}>"
@@ -318,7 +334,7 @@ class Team:
 
     def _driver(self, run_id: str, db: Database | None, executor: str | None) -> RunDriver:
         place, endpoint = self._place(db), _endpoint(executor, db)
-        return RunDriver(run_id, self.roster, self._location, place, executor=endpoint)
+        return RunDriver(run_id, self.wire, self.roster, self._location, place, executor=endpoint)
 
     def _place(self, db: Database | None) -> StoreRef:
         if db is not None and db != ":memory:":

@@ -1,10 +1,10 @@
 """The edges that decide whether the run goes on, and which node gets each event."""
 
-from typing import Literal
+from typing import Literal, cast
 
 from handrail.models import Halt
 from handrail.rules.caps import exceeded, stop_reason
-from handrail.rules.routes import LaneNode, lane_of, require_run
+from handrail.rules.routes import Destination, LaneNode, lane_of, require_run
 from handrail.state import StateView, TeamState
 
 
@@ -46,7 +46,7 @@ def lane(state: TeamState) -> LaneNode:
         >>> graph = StateGraph(TeamState).add_conditional_edges("collect", lane)
     """
     require_run(state)
-    return lane_of(StateView(state).event)
+    return cast(LaneNode, Destination(lane_of(StateView(state).event)))
 
 
 def waiting(state: TeamState) -> Literal["human", "__end__"]:

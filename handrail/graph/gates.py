@@ -13,7 +13,7 @@ from handrail import tracing
 from handrail.models import Decision, Gate
 from handrail.nodes.send_back import refuse
 from handrail.rules.gates import Case, judge
-from handrail.rules.routes import next_node, require_run
+from handrail.rules.routes import Destination, next_node, require_run
 from handrail.state import Roster, StateView, TeamState
 from handrail.state.roster import EMPTY_ROSTER
 from handrail.threads import setting
@@ -130,4 +130,4 @@ def _run_gate(
     case.record_decision(gate, "\n".join(map(str, reasons)) if fault else None, if_admitted)
     if (decisions := _decisions.get()) is not None:
         decisions += case.decisions
-    return refuse(state, *reasons, fault=fault) if fault else next_node(view.event)
+    return refuse(state, *reasons, fault=fault) if fault else Destination(next_node(view.event))

@@ -14,7 +14,7 @@ from langgraph.pregel import Pregel
 from langgraph.types import Durability, StateSnapshot
 
 from handrail.errors import Divergence, InputError, StorageError
-from handrail.graph.wiring import TeamGraph, wire
+from handrail.graph.wiring import TeamGraph, TeamWiring
 from handrail.models import Goal, Json
 from handrail.nodes import Executor
 from handrail.reducers.channels import WritesChannel
@@ -62,13 +62,18 @@ def replay(wiring: Wiring, saver: BaseCheckpointSaver[Any], thread_id: str) -> R
     return replay_to_end(Playback(recording), wiring)
 
 
-def replay_recording(recording: Recording, roster: Roster, goal: Goal | None = None) -> Result:
+def replay_recording(
+    recording: Recording, wire: TeamWiring, roster: Roster, goal: Goal | None = None
+) -> Result:
     """Replay through a team's graph. Its roles and the `goal` must match the recorded ones."""
-    return replay_to_end(Playback(recording, roster, goal), partial(wire_for_long_runs, roster))
+    return replay_to_end(
+        Playback(recording, roster, goal), partial(wire_for_long_runs, wire, roster)
+    )
 
 
 def rerun_recording(
     recording: Recording,
+    wire: TeamWiring,
     roster: Roster,
     location: Location,
     goal: Goal | None,
@@ -76,7 +81,7 @@ def rerun_recording(
 ) -> Result:
     """Do the same as `replay_recording`, and run the agents again on their recorded calls."""
     with Rerun(recording, roster, location, goal, ignore) as rerun:
-        return replay_to_end(rerun, partial(wire_for_long_runs, roster))
+        return replay_to_end(rerun, partial(wire_for_long_runs, wire, roster))
 
 
 def replayed_states(
@@ -90,7 +95,7 @@ def replayed_states(
     given: Any = {"goal": playback.goal.to_json()}
     graph, config = wiring(playback).compile(saver), config_for(run_id)
     if start := playback.start():
-        seed_thread(start, saver, run_id)
+        seed_thread(start, graph.builder.state_schema, saver, run_id)
         given = {}
     while True:  # once, and once more for each time that the run stopped and was resumed
         state: Json = {}
@@ -134,14 +139,16 @@ def _load(graph: Pregel[Any, Any, Any, Any], config: RunnableConfig) -> StateSna
     return saved
 
 
-def seed_thread(start: Json, saver: BaseCheckpointSaver[Any], run_id: str) -> None:
+def seed_thread(
+    start: Json, schema: type[TeamState], saver: BaseCheckpointSaver[Any], run_id: str
+) -> None:
     """Store a state as the first checkpoint of a thread, as if an invocation had ended in it."""
     writes = {**start, "queue": {"add": start["queue"]}, "phase": "over"}
-    graph = StateGraph(TeamState).add_node("fork", lambda state: writes).add_edge(START, "fork")
+    graph = StateGraph(schema).add_node("fork", lambda state: writes).add_edge(START, "fork")
     graph.compile(saver).invoke({}, config_for(run_id), durability="sync")
 
 
-def wire_for_long_runs(roster: Roster, executor: Executor) -> TeamGraph:
+def wire_for_long_runs(wire: TeamWiring, roster: Roster, executor: Executor) -> TeamGraph:
     """Build a team's graph so that a write does not copy the whole history of the run.
 
     Compile it only with a saver of ours, since these keys are then not plain JSON in memory.

@@ -1,5 +1,7 @@
 """The team's graph. Copy it to make your own: `handrail.graph` exports all these edges."""
 
+from collections.abc import Callable
+
 from langgraph.graph import START, StateGraph
 
 from handrail import nodes
@@ -8,6 +10,8 @@ from handrail.graph.gates import audit_gate, handoff_gate, landing_gate, scope_g
 from handrail.state import Roster, TeamInput, TeamOutput, TeamState
 
 TeamGraph = StateGraph[TeamState, None, TeamInput, TeamOutput]
+TeamWiring = Callable[[Roster, nodes.Executor], TeamGraph]
+"""A function like `wire`."""
 
 
 def wire(roster: Roster, executor: nodes.Executor) -> TeamGraph:

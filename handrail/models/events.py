@@ -121,6 +121,8 @@ class Opened(_Event):
     """The answers that people gave while the run was stopped, by question id."""
     retries: dict[str, str] = Field(default_factory=dict)
     """Failed tasks that the user gives fresh attempts, each with a note that may be empty."""
+    shared: Json = Field(default_factory=dict)
+    """The first values of the shared keys. Only a run's first event has them."""
     branch: str | None = None
     head: str | None = None
     notices: list[str] = Field(default_factory=list)
@@ -145,6 +147,8 @@ class Receipt(_Event):
     change: Change | None = None
     check: CheckRun | None = None
     glimpse: SharedRead | None = None
+    edited: Json = Field(default_factory=dict)
+    """The fields of `returned` that the user replaced at a fork."""
     needed: dict[str, float] = Field(default_factory=dict)
     """For each budget cap, the lowest value under which the turn would have got this far."""
 

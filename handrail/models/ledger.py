@@ -23,6 +23,7 @@ class Kind(StrEnum):
 
     OPENED = "opened"
     NOTICE = "notice"
+    EDITED = "edited"
     CONTRACT = "contract"
     PHASE = "phase"
     ASSIGNED = "assigned"

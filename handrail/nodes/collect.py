@@ -4,8 +4,9 @@ from typing import Any, Protocol
 
 from langchain_core.runnables import Runnable, RunnableConfig
 
-from handrail.models import Opened, Reason, Receipt, RunEvent, Update
+from handrail.models import Json, Kind, Opened, Reason, Receipt, RunEvent, Update
 from handrail.state import Draft, StateView, TeamState
+from handrail.state.shared import SharedWrite
 
 # One more turn and an orderly stop take five supersteps. The rest is for the user's own nodes.
 _SUPERSTEPS_TO_STOP = 10
@@ -86,8 +87,19 @@ def _add(draft: Draft, event: RunEvent) -> Update:
             draft.set_role_usage(event.role, collected=draft.role_usage(event.role).collected + 1)
     if isinstance(event, Opened):
         draft.writes |= {"phase": "running", "limits": event.limits, "head": event.head or ""}
+        if event.shared:
+            admit_shared(draft, event.shared)
     draft.book(event.charges)
     for each in event.incidents:
         draft.log(each.kind, Reason(each.code, each.reason), each.task_id, each.role)
     draft.merge("spend", {"seconds": event.seconds})
     return draft.update()
+
+
+def admit_shared(draft: Draft, values: Json) -> None:
+    """Apply the updates to shared keys that the user gave, at the start or at a fork."""
+    earlier = draft.state["shared"]
+    write = SharedWrite.of_user(values, earlier, draft.now)
+    draft.merge("shared", {f"user {len(earlier)}": write.to_json()})
+    text = f"the shared keys {', '.join(values)} were given values"
+    draft.log(Kind.EDITED, Reason("shared", text, keys=list(values)))

@@ -71,6 +71,14 @@ def next_node(event: RunEvent) -> str:
             assert_never(returned)
 
 
+class Destination(str):
+    """A node's name. If an edge lacks that node, LangGraph raises a `KeyError` with this `repr`."""
+
+    def __repr__(self) -> str:
+        name = super().__repr__()
+        return f"{name} (add the node `nodes.{self}`, and list it among the edge's destinations)"
+
+
 def require_run(state: Mapping[str, object]) -> None:
     """Explain the mistake of using one of our edges in a graph that has another state."""
     if not state.get("surface"):

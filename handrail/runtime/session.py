@@ -65,7 +65,7 @@ class Session:
         self.has_opened = False
         """Whether the graph has received this session's `Opened` event."""
         self.changes: Json = {}
-        """The new `limits` and `retries` of a resume, which go into the `Opened` event."""
+        """For the `Opened` event: a new run's `shared`, or a resume's `limits` and `retries`."""
         self.holds_turns = False
         """While this is set, no turn starts or is collected, so only landings go on."""
         self._held_back: deque[str] = deque()

@@ -12,7 +12,7 @@ from contextlib import suppress
 from copy import deepcopy
 from hashlib import blake2b
 from itertools import pairwise
-from typing import Any, get_origin, get_type_hints
+from typing import Any, Self, get_origin, get_type_hints
 
 from pydantic import PydanticUserError, ValidationError
 from typing_extensions import is_typeddict
@@ -38,6 +38,12 @@ class SharedWrite(Record):
     admitted: int
     """The index of the event at which the updates were accepted."""
     values: Json
+
+    @classmethod
+    def of_user(cls, values: Json, earlier: dict[str, Json], now: int) -> Self:
+        """Return updates that the user gives. They are applied after all the `earlier` ones."""
+        order = max((write["order"] for write in earlier.values()), default=-1)
+        return cls(task_id="", order=order, admitted=now, values=values)
 
 
 class SharedKeys:
@@ -107,8 +113,9 @@ class SharedKeys:
                 if name in other.values and key.overwrites(
                     key.codec.read(value), key.codec.read(other.values[name])
                 ):
+                    writer = f"task {other.task_id!r}" if other.task_id else "the user"
                     return (
-                        f"task {other.task_id!r} wrote the shared key {name!r} while this turn "
+                        f"{writer} wrote the shared key {name!r} while this turn "
                         "ran; read it again and redo the update"
                     )
         return None

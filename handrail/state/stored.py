@@ -66,6 +66,8 @@ class EventJson(TypedDict, total=False):
     returned: Json
     change: Json
     glimpse: Json
+    edited: Json
+    shared: Json
     limits: Json
     answers: dict[str, str]
     retries: dict[str, str]

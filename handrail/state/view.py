@@ -275,8 +275,10 @@ class StateView:
 
     def work(self, index: int | None) -> Work | None:
         """Give what a worker returned, by an index that a `Progress` holds."""
-        returned = None if index is None else self.receipt(index).returned
-        return returned if isinstance(returned, Work) else None
+        if index is None or not isinstance((receipt := self.receipt(index)).returned, Work):
+            return None
+        work = receipt.returned
+        return work.model_copy(update=receipt.edited) if receipt.edited else work
 
     def output(self, task_id: str) -> Any:
         """Give a copy of the task's latest output."""

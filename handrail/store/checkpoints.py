@@ -34,7 +34,6 @@ _LATEST = (
 )
 _BETWEEN = "FROM handrail_checkpoints WHERE run_id = ? AND number > ? AND number <= ?"
 _EDGE_PREFIX = "branch:to:"
-_KEYS = {*blank_state(), "phase", "audit"}
 
 
 class SavedCheckpoint(NamedTuple):
@@ -58,6 +57,15 @@ def next_nodes(channel_values: Json) -> set[str]:
     """Return the nodes that would run next after a checkpoint."""
     return {
         key.removeprefix(_EDGE_PREFIX) for key in channel_values if key.startswith(_EDGE_PREFIX)
+    }
+
+
+def whole_values(channel_values: Json) -> Json:
+    """Return the state's keys that are stored whole, without LangGraph's own and the input."""
+    return {
+        key: value
+        for key, value in channel_values.items()
+        if not (key == "goal" or key.startswith("__") or ":" in key)
     }
 
 
@@ -111,8 +119,7 @@ class Checkpoints:
         """Return the state at a checkpoint, or a blank state if there is no checkpoint."""
         if saved is None:
             return StateView(blank_state())
-        values = saved.checkpoint["channel_values"]
-        own = {key: value for key, value in values.items() if key in _KEYS}
+        own = whole_values(saved.checkpoint["channel_values"])
         view = StateView(blank_state() | own | self.grown(saved))
         if view.state["arrivals"]:
             with _or_damaged(saved.run_id):

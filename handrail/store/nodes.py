@@ -1,6 +1,6 @@
 """Read a run's checkpoints in order, as the nodes that ran and the state after each."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import takewhile
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ from handrail.models import Json, Update
 from handrail.reducers.persistent import append_to_log, merge_into_layers
 from handrail.state import StateView
 from handrail.state.stored import GROWING, blank_state
-from handrail.store.checkpoints import next_nodes
+from handrail.store.checkpoints import next_nodes, whole_values
 from handrail.store.store import Store
 
 _PAGE = (
@@ -24,7 +24,6 @@ _REDUCERS = (
     | dict.fromkeys(("ledger", "arrivals"), append_to_log)
     | dict.fromkeys(("frontier", "seen"), merge_into_layers)
 )
-_WHOLE_KEYS = {*blank_state(), "phase", "audit"} - GROWING.keys()
 
 
 class StoredNode(NamedTuple):
@@ -56,10 +55,14 @@ def _inherited(store: Store, start: StateView, forks: tuple[str, ...]) -> Iterat
     parent, kept = start.opened.origin.run_id, start.state["arrivals"]
     theirs = store.checkpoints.view(store.checkpoints.latest(parent)).state["arrivals"]
     pairs = zip(kept[1:], theirs[1:], strict=False)
-    is_parent = len(kept) <= len(theirs) and all(a.items() <= b.items() for a, b in pairs)
+    is_parent = len(kept) <= len(theirs) and all(_is_copy(a, b) for a, b in pairs)
     if is_parent and parent not in forks:  # if not, it is gone, or another run has taken its id
         nodes = stored_nodes(store, parent, forks)
         yield from takewhile(lambda node: len(node.view.state["arrivals"]) <= len(kept), nodes)
+
+
+def _is_copy(kept: Mapping[str, Any], original: Mapping[str, Any]) -> bool:
+    return all(original.get(name) == value for name, value in kept.items() if name != "edited")
 
 
 def _own_nodes(store: Store, run_id: str) -> Iterator[StoredNode]:
@@ -70,11 +73,11 @@ def _own_nodes(store: Store, run_id: str) -> Iterator[StoredNode]:
         values: Json = checkpoint["channel_values"]
         writes = from_json(others) | ({"ledger": from_json(ledger)} if ledger else {})
         grown |= {key: _REDUCERS[key](grown[key], write) for key, write in writes.items()}
-        whole = {key: values[key] for key in _WHOLE_KEYS & values.keys()}
+        whole = whole_values(values)
         sent: Json = dict(values.get("__pregel_tasks") or ())
         if name and metadata["source"] == "loop":  # new input discards the node that was next
             writes |= {key: whole[key] for key in checkpoint["updated_channels"] if key in whole}
-            refusal = sent["send_back"]["entry"]["reason"] if sent else None
+            refusal = sent["send_back"]["entry"]["reason"] if "send_back" in sent else None
             yield StoredNode(run_id, name, writes, StateView(blank | whole | grown), refusal)
         name = None if "__start__" in values else min([*next_nodes(values), *sent], default=None)
 

@@ -1,5 +1,6 @@
 """The LangGraph checkpointer that keeps a team's graph in the store."""
 
+import json
 from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
@@ -15,7 +16,9 @@ from langgraph.checkpoint.base import (
 from langgraph.constants import TASKS
 from langgraph.types import Send
 
+from handrail.errors import InputError
 from handrail.models import Json, is_turn
+from handrail.state.schema import TeamState
 from handrail.state.stored import GROWING
 from handrail.store.checkpoints import Checkpoints, SavedCheckpoint, next_nodes
 
@@ -42,7 +45,8 @@ class Saver(BaseCheckpointSaver[int]):
         task_id: str,
         task_path: str = "",
     ) -> None:
-        self._written[_run_id(config)] = {key: write for key, write in writes if key in GROWING}
+        if not _is_of_a_subgraph(config):
+            self._written[_run_id(config)] = {key: each for key, each in writes if key in GROWING}
 
     def put(
         self,
@@ -51,11 +55,14 @@ class Saver(BaseCheckpointSaver[int]):
         metadata: CheckpointMetadata,
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
+        if _is_of_a_subgraph(config):
+            return config
         run_id, channels = _run_id(config), checkpoint["channel_values"]
         # This also drops LangGraph's snapshots of those keys, which are slower to read than writes.
         values = {key: value for key, value in channels.items() if key not in GROWING}
         if values.get(TASKS):
             values[TASKS] = [[send.node, send.arg] for send in values[TASKS]]
+        _require_storable(values)
         written, source = self._written.pop(run_id, {}), metadata["source"]
         self._checkpoints.add(
             run_id,
@@ -70,7 +77,7 @@ class Saver(BaseCheckpointSaver[int]):
         return _config(run_id, checkpoint["id"])
 
     def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
-        if (saved := self._find(config)) is None:
+        if _is_of_a_subgraph(config) or (saved := self._find(config)) is None:
             return None
         values = saved.checkpoint["channel_values"]
         if TASKS in values:
@@ -91,6 +98,33 @@ class Saver(BaseCheckpointSaver[int]):
     def _find(self, config: RunnableConfig) -> SavedCheckpoint | None:
         checkpoint_id = config["configurable"].get("checkpoint_id")
         return self._checkpoints.latest(_run_id(config), checkpoint_id=checkpoint_id)
+
+
+def _is_of_a_subgraph(config: RunnableConfig) -> bool:
+    """A subgraph in the user's wiring is part of one node, so it needs no checkpoints."""
+    return bool(config["configurable"].get("checkpoint_ns"))
+
+
+def _require_storable(values: Json) -> None:
+    """Raise `InputError` if a resume would not get back the state of the user's own wiring."""
+    if len(nodes := [*sorted(next_nodes(values)), *(n for n, _ in values.get(TASKS, ()))]) > 1:
+        raise InputError(
+            f"the team's graph would run {' and '.join(nodes)} at once. Wire them one after the "
+            "other: turns run side by side, but nodes never do"
+        )
+    for key in values.keys() - TeamState.__annotations__.keys():
+        if not (key == TASKS or ":" in key or key.startswith("__") or _is_json(values[key])):
+            raise InputError(
+                f"the state's key {key!r} must hold plain JSON, not {values[key]!r:.80}. "
+                "Use lists, and dicts with text as keys"
+            )
+
+
+def _is_json(value: object) -> bool:
+    try:
+        return bool(json.loads(json.dumps(value, allow_nan=False)) == value)
+    except (TypeError, ValueError):
+        return False
 
 
 def _run_id(config: RunnableConfig) -> str:

@@ -132,7 +132,10 @@ class Store:
         return self.checkpoints.latest(run_id) is not None
 
     def add_run(self, run_id: str, goal: Json, spec: Json | None, repo: Path | None) -> None:
-        """Store a run's goal. This comes before the preflight, so a kill there can be resumed."""
+        """Store a run's goal, with any first values under `shared`.
+
+        This comes before the preflight, so a kill there can be resumed.
+        """
         with self.connection.use() as sql:
             sql.execute(
                 "INSERT INTO handrail_runs (run_id, repo, goal, spec) VALUES (?,?,?,?)"

@@ -1,6 +1,6 @@
 """Record a team's run on request, and replay it as a test from then on."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import pairwise
@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from handrail.agents.turn import Turn, inbox_of
+from handrail.engine.edits import checked_shared
 from handrail.engine.history import StepRef
 from handrail.engine.run import Run
 from handrail.engine.team import Team
 from handrail.errors import Divergence, InputError, unknown
-from handrail.graph import wire
 from handrail.graph.replay import replayed_states
 from handrail.models import Failed, Goal, Json, Opened, Question, Receipt, Role, Starved
 from handrail.models.role import RoleSignature
@@ -25,6 +25,9 @@ from handrail.state.view import Recording
 from handrail.views.snapshot import Result
 
 __tracebackhide__ = True  # makes pytest leave this module out of tracebacks
+
+Shared = Mapping[str, Any] | None
+"""The first values of the shared keys, as for `Team.run`."""
 
 
 class Recorded:
@@ -49,28 +52,34 @@ class Recorded:
         self._should_record = record
         self._written: set[Path] = set()
 
-    def run(self, team: Team, goal: Goal) -> Result:
+    def run(self, team: Team, goal: Goal, *, shared: Shared = None) -> Result:
         """Replay the whole recording, even if it was just made. Raise `Divergence` at a change."""
         try:
-            return team.replay(self._recording_path(team, goal), goal=goal)
+            return team.replay(self._recording_path(team, goal, shared), goal=goal)
         except Divergence as error:
             raise _with_advice(error) from None
 
-    def rerun(self, team: Team, goal: Goal, *, ignore: Sequence[str] = ()) -> Result:
+    def rerun(
+        self, team: Team, goal: Goal, *, ignore: Sequence[str] = (), shared: Shared = None
+    ) -> Result:
         """Do the same as `run`, and run your agents' own code too, as `Team.rerun` does."""
         try:
-            return team.rerun(self._recording_path(team, goal), goal=goal, ignore=ignore)
+            return team.rerun(self._recording_path(team, goal, shared), goal=goal, ignore=ignore)
         except Divergence as error:
             raise _with_advice(error) from None
 
-    def load(self, team: Team, goal: Goal, step: StepRef | None = None) -> Run:
+    def load(
+        self, team: Team, goal: Goal, step: StepRef | None = None, *, shared: Shared = None
+    ) -> Run:
         """Replay up to `step`, and return the run. Only an earlier change raises `Divergence`."""
         try:
-            return team.load(self._recording_path(team, goal), step, goal=goal)
+            return team.load(self._recording_path(team, goal, shared), step, goal=goal)
         except Divergence as error:
             raise _with_advice(error) from None
 
-    def go_on(self, team: Team, goal: Goal, step: StepRef, *live: Role | str) -> Result:
+    def go_on(
+        self, team: Team, goal: Goal, step: StepRef, *live: Role | str, shared: Shared = None
+    ) -> Result:
         """Replay up to `step`, and then finish the run, really calling only the `live` roles.
 
         Each is the id of one of the team's roles, or a `Role` that replaces one. Other roles give
@@ -81,11 +90,11 @@ class Recorded:
         """
         if not all(isinstance(each, Role | str) for each in live):
             raise InputError("give each live role as an argument of its own: an id, or a Role")
-        run, roles = self.load(team, goal, step), team.roster.roles
+        run, roles = self.load(team, goal, step, shared=shared), team.roster.roles
         for name in (each if isinstance(each, str) else each.id for each in live):
             if name not in roles:
                 raise InputError(unknown("role", name, roles))
-        replayer = _ReplayAgent(team.recording(self.path), team.roster, run.state.step)
+        replayer = _ReplayAgent(team.recording(self.path), team, run.state.step)
         replayed = {
             name: role.model_copy(update={"agent": replayer, "tools": []})
             for name, role in roles.items()
@@ -100,13 +109,13 @@ class Recorded:
             raise _with_advice(replayer.divergences[0])
         return result
 
-    def _recording_path(self, team: Team, goal: Goal) -> Path:
+    def _recording_path(self, team: Team, goal: Goal, shared: Shared) -> Path:
         path = Path(self.path)
         if self._should_record and path not in self._written:
             settings = (team.roles, team.limits, team.workspace, team.shared, team.folder)
-            fresh = Team(*settings, team.roster.orchestration)
+            fresh = Team(*settings, team.roster.orchestration, wire=team.wire)
             # A fixed run id keeps diffs small, but a workspace's branch needs an unused name.
-            run = fresh.start(goal, run_id=None if team.workspace else "recorded")
+            run = fresh.start(goal, run_id=None if team.workspace else "recorded", shared=shared)
             run.finish()
             self._written.add(run.save(path))
         if not path.exists():
@@ -114,6 +123,10 @@ class Recorded:
                 f"there is no recording at {path}, and no agent was called. "
                 "Make it with `pytest --handrail-record`, and commit it"
             )
+        if team.shared or shared:
+            recording, given = team.recording(path), checked_shared(team.roster, shared or {}, {})
+            if not recording.alike(recording.opened.shared, given):
+                raise Divergence(0, "shared", recording.opened.shared, given)
         return path
 
 
@@ -125,13 +138,14 @@ def _with_advice(error: Divergence) -> Divergence:
 class _ReplayAgent:
     """An agent that gives the recorded return for a turn with the same inputs."""
 
-    def __init__(self, recording: Recording, roster: Roster, step: int) -> None:
+    def __init__(self, recording: Recording, team: Team, step: int) -> None:
+        roster = team.roster
         self.divergences: list[Divergence] = []
         self._roster, self._alike = roster, recording.alike
         self._turns: list[tuple[Json, Receipt]] = []
         self._answers: list[tuple[Question, str]] = []
         roles = recording.opened.roles
-        for before, view in _state_changes(recording, roster):
+        for before, view in _state_changes(recording, team):
             event = view.event
             roles = event.roles if isinstance(event, Opened) else roles
             if isinstance(event, Receipt) and event.role and view.state["step"] > step:
@@ -181,9 +195,9 @@ class _ReplayAgent:
         return [name for name in recorded if not self._alike(recorded[name], inputs.get(name))]
 
 
-def _state_changes(recording: Recording, roster: Roster) -> Iterator[tuple[StateView, StateView]]:
+def _state_changes(recording: Recording, team: Team) -> Iterator[tuple[StateView, StateView]]:
     """Yield the states before and after each event, until the replay ends or diverges."""
-    states = replayed_states(Playback(recording), partial(wire, roster))
+    states = replayed_states(Playback(recording), partial(team.wire, team.roster))
     with suppress(Divergence):
         for before, view in pairwise(map(StateView, states)):
             if before.state.get("arrivals") and view.now > before.now:

@@ -214,7 +214,9 @@ class Simulation:
                 return SimulatedSession(_RUN_ID, roster, location, store, pool)
 
         goal = None if store.runs() else self._goal
-        driver = SimulatedDriver(_RUN_ID, roster, location, StoreRef(store), goal, changes=options)
+        driver = SimulatedDriver(
+            _RUN_ID, wire, roster, location, StoreRef(store), goal, changes=options
+        )
         run = Run(driver)
         self._facts.stop_requested = False
         if self._rng.random() < 0.15:
