@@ -5,13 +5,23 @@ from typing import TYPE_CHECKING
 
 from handrail.models import Kind
 from handrail.state.draft import Draft
+from handrail.state.gated import GatedState
 from handrail.state.roster import Roster
 from handrail.state.view import StateView
 
 if TYPE_CHECKING:
     from handrail.state.schema import TeamInput, TeamOutput, TeamState
 
-__all__ = ["Draft", "Kind", "Roster", "StateView", "TeamInput", "TeamOutput", "TeamState"]
+__all__ = [
+    "Draft",
+    "GatedState",
+    "Kind",
+    "Roster",
+    "StateView",
+    "TeamInput",
+    "TeamOutput",
+    "TeamState",
+]
 
 
 def __getattr__(name: str) -> object:
