@@ -7,7 +7,7 @@ from handrail.agents.replies import BadReply, validate_output
 from handrail.errors import InputError, unknown
 from handrail.models import Json, Kind, Reason, TaskStatus
 from handrail.models.values import MAX_OUTPUT_BYTES, NotJson, TooLarge, to_json_value
-from handrail.nodes.collect import admit_shared
+from handrail.nodes.collect import admit_shared, log_shared
 from handrail.secrets import Secrets
 from handrail.state import Draft, Roster
 from handrail.state.shared import SharedWrite
@@ -22,32 +22,36 @@ def checked_shared(roster: Roster, given: Mapping[str, Any], earlier: dict[str, 
     if given and not roster.shared.names:
         raise InputError("the team has no shared keys; declare them with `Team(shared=...)`")
     _storable("shared", dict(given))
-    values = roster.shared.stored(dict(given))
+    try:
+        values = roster.shared.stored(dict(given))
+    except NotJson as error:
+        raise InputError(str(error)) from None
     if fault := roster.shared.fault(SharedWrite.of_user(values, earlier, 0), earlier):
         raise InputError(fault)
     return values
 
 
 def edit_shared(draft: Draft, roster: Roster, given: Mapping[str, Any]) -> None:
+    """Apply and log a fork's updates to the shared keys."""
     if values := checked_shared(roster, given, draft.state["shared"]):
         admit_shared(draft, values)
+        log_shared(draft, values)
 
 
 def edit_outputs(draft: Draft, roster: Roster, given: Mapping[str, Any]) -> dict[int, Json]:
-    """Log each edit. Return the `Receipt.edited` for the index of each output's receipt."""
+    """Check and log a fork's new outputs. Return each `Receipt.edited`, by its event's index."""
     if not isinstance(given, Mapping):
         raise InputError(f"outputs must be a dict by task id, not a {type(given).__name__}")
     edits = {}
     for task_id, output in given.items():
         index = _editable_receipt(draft, task_id)
         role = roster.roles.get(draft.receipt(index).role)
+        stored = _storable(f"the output of task {task_id!r}", output)
         try:
-            stored = _storable(f"the output of task {task_id!r}", output)
-            edits[index] = {
-                "output": validate_output(role, output) if role and role.output else stored
-            }
-        except BadReply as error:
-            raise InputError(f"task {task_id!r}: {error.problem}") from None
+            stored = validate_output(role, output) if role and role.output else stored
+        except (BadReply, NotJson) as error:
+            raise InputError(f"task {task_id!r}: {getattr(error, 'problem', error)}") from None
+        edits[index] = {"output": stored}
         reason = Reason("output", "its output was replaced at the fork, and not checked again")
         draft.log(Kind.EDITED, reason, task_id)
     return edits

@@ -6,7 +6,6 @@ from typing import Any
 from handrail.engine.driver import RunDriver
 from handrail.engine.edits import edit_outputs, edit_shared
 from handrail.engine.resume import require_no_secret, require_same_roles
-from handrail.engine.wiring import state_schema
 from handrail.errors import InputError
 from handrail.graph.replay import seed_thread
 from handrail.models import (
@@ -28,8 +27,9 @@ from handrail.nodes.intake import plan
 from handrail.nodes.people import withdraw_question
 from handrail.reducers import deep_merge, merge_by_key
 from handrail.rules.lifecycle import TaskEvent, transition
-from handrail.state import Draft, Roster, StateView, TeamState
+from handrail.state import Draft, Roster, StateView
 from handrail.state.roster import role_limits
+from handrail.state.schema import own_values
 from handrail.store.store import checked_run_id, new_run_id, saved_state
 from handrail.workspace.git import WorkspaceError
 from handrail.workspace.repository import Repository
@@ -58,10 +58,7 @@ def fork(
     roster.check_goal(goal)
     require_no_secret(goal)
     run_id = new_run_id(goal.id) if run_id is None else checked_run_id(run_id)
-    schema = state_schema(old.wire, roster)
-    own_keys = schema.__annotations__.keys() - TeamState.__annotations__.keys()
     start = _first_state(view, roster, goal, old.run_id, shared, outputs)
-    start |= {key: value for key, value in view.state.items() if key in own_keys}
     require_same_roles(StateView(start), roster)
     with old.store_ref.open() as store, store.drivers.lock(run_id):
         if store.has_begun(run_id):
@@ -74,7 +71,7 @@ def fork(
         kept = {event.get("lease_id") for event in start["arrivals"]}
         calls = store.calls(old.run_id).all()
         store.calls(run_id).add_all(call for call in calls if call.lease_id in kept)
-        seed_thread(start, schema, store.saver, run_id)
+        seed_thread(start, store.saver, run_id)
     return RunDriver(run_id, old.wire, roster, old.location, old.store_ref)
 
 
@@ -155,13 +152,15 @@ def _first_state(
     for task_id, planned in tasks.items():
         if task_id in state["tasks"]:
             _apply_changes(draft, roster, planned, has_more_work=has_more_work)
-    text = f"forked from {old_id} after step {state['step']}; the charges above are that run's"
-    draft.log(Kind.OPENED, Reason("forked", text))
     edit_shared(draft, roster, shared)
     edits = edit_outputs(draft, roster, outputs)
+    # This entry comes last, since the views know by it that the fork has not gone on yet.
+    text = f"forked from {old_id} after step {state['step']}; the charges above are that run's"
+    draft.log(Kind.OPENED, Reason("forked", text))
     writes = draft.update()
     frontier = deep_merge(state["frontier"], writes.get("frontier", {}))
     return {
+        **own_values(state),
         **{key: state.get(key) for key in _COPIED_KEYS if key in state},
         "seen": dict(state["seen"]),
         "shared": merge_by_key(state["shared"], writes.get("shared", {})),

@@ -4,15 +4,17 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import groupby
 from operator import attrgetter
-from typing import overload
+from typing import Any, overload
+
+from langchain_core.runnables import Runnable
 
 from handrail.engine.driver import NodeRun, RunDriver
 from handrail.engine.stepping import StepBuilder
+from handrail.engine.wiring import gate_edges
 from handrail.errors import InputError, plural
-from handrail.graph import audit_gate, handoff_gate, landing_gate, scope_gate, verdict_gate
 from handrail.graph.gates import collecting_decisions
 from handrail.models import Decision
-from handrail.rules.routes import GATES
+from handrail.rules.routes import GATES, lane_of
 from handrail.state import Roster
 from handrail.store.nodes import StoredNode, stored_nodes
 from handrail.views.snapshot import Step
@@ -82,11 +84,12 @@ class Steps(Sequence[Step]):
         """Group the nodes of one run, as `Run.step` does, and build the wanted steps."""
         roster = self._parents.get(run_id, self._driver.roster)
         builder = StepBuilder(roster, self._driver.store_ref, run_id)
+        edges = gate_edges(self._driver.wire, roster)
         for node in nodes:
             number = node.view.state["step"]
             # The nodes before a turn belong to its step, but have the number of the one before.
             is_wanted = number in wanted or number + 1 in wanted
-            decisions = _decisions(node, roster) if is_wanted and node.name in GATES else []
+            decisions = _decisions(node, edges.get(node.name, [])) if is_wanted else []
             writes = node.writes | {"result": node.name == "finish"}  # it is never stored
             node_run = NodeRun(node.name, writes, decisions, node.view)
             if builder.is_interrupted_by(node_run):
@@ -101,22 +104,17 @@ class Steps(Sequence[Step]):
             yield from builder.flush(wanted)
 
 
-def _decisions(node: StoredNode, roster: Roster) -> list[Decision]:
+def _decisions(node: StoredNode, edges: list[Runnable[Any, Any]]) -> list[Decision]:
     """Ask the gate after a node again, because only its outcome is stored.
 
     If the team has changed so that the gate decides otherwise, give the stored outcome alone.
     """
-    gate, is_admitted = GATES[node.name], node.refusal is None
-    edges = {
-        "handoff": handoff_gate(roster),
-        "scope": scope_gate(roster),
-        "verdict": verdict_gate(roster),
-        "landing": landing_gate,
-        "audit": audit_gate,
-    }
+    is_admitted = node.refusal is None
     with collecting_decisions() as decisions, suppress(KeyError):  # the team may lack the role
-        edges[gate](node.view.state)
-        last = decisions[-1]
-        if last.admitted == is_admitted and node.refusal in (None, last.reason):
+        for edge in edges:
+            edge.invoke(node.view.state)
+        last = decisions[-1] if decisions else None
+        if not last or (last.admitted == is_admitted and node.refusal in (None, last.reason)):
             return decisions
+    gate = GATES.get(lane_of(node.view.event), node.name)
     return [Decision(gate=gate, admitted=is_admitted, reason=node.refusal or "it was admitted")]

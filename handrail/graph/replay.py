@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from langchain_core.runnables import RunnableConfig
+from langgraph.channels import LastValue
 from langgraph.checkpoint.base import BaseCheckpointSaver
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
@@ -23,6 +24,7 @@ from handrail.runtime.context import Location
 from handrail.runtime.playback import Playback
 from handrail.runtime.rerun import Rerun
 from handrail.state import Roster, StateView, TeamState
+from handrail.state.schema import own_values
 from handrail.state.view import Recording
 from handrail.views.snapshot import Result
 
@@ -95,7 +97,7 @@ def replayed_states(
     given: Any = {"goal": playback.goal.to_json()}
     graph, config = wiring(playback).compile(saver), config_for(run_id)
     if start := playback.start():
-        seed_thread(start, graph.builder.state_schema, saver, run_id)
+        seed_thread(start, saver, run_id)
         given = {}
     while True:  # once, and once more for each time that the run stopped and was resumed
         state: Json = {}
@@ -139,12 +141,12 @@ def _load(graph: Pregel[Any, Any, Any, Any], config: RunnableConfig) -> StateSna
     return saved
 
 
-def seed_thread(
-    start: Json, schema: type[TeamState], saver: BaseCheckpointSaver[Any], run_id: str
-) -> None:
+def seed_thread(start: Json, saver: BaseCheckpointSaver[Any], run_id: str) -> None:
     """Store a state as the first checkpoint of a thread, as if an invocation had ended in it."""
     writes = {**start, "queue": {"add": start["queue"]}, "phase": "over"}
-    graph = StateGraph(schema).add_node("fork", lambda state: writes).add_edge(START, "fork")
+    graph = StateGraph(TeamState).add_node("fork", lambda state: writes).add_edge(START, "fork")
+    for key in own_values(start):  # these are whole values, which no reducer may take as writes
+        graph.channels[key] = LastValue(object, key)
     graph.compile(saver).invoke({}, config_for(run_id), durability="sync")
 
 

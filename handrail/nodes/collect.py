@@ -53,25 +53,25 @@ def collect(executor: Executor) -> Runnable[TeamState, Update]:
         >>> def add_to(graph, executor):
         ...     graph.add_node("collect", collect(executor))
     """
-    return _Collect(executor)
+    return Collect(executor)
 
 
-class _Collect(Runnable[TeamState, Update]):
+class Collect(Runnable[TeamState, Update]):
     """It has an async side too, or concurrent `ainvoke` calls would queue for a few threads."""
 
     name = "collect"
 
     def __init__(self, executor: Executor) -> None:
-        self._executor = executor
+        self.executor = executor
 
     def invoke(self, input: TeamState, config: RunnableConfig | None = None, **_: Any) -> Update:
-        event = self._executor.collect(StateView(input), wind_up=_must_wind_up(input))
+        event = self.executor.collect(StateView(input), wind_up=_must_wind_up(input))
         return _add(Draft(input), event)
 
     async def ainvoke(
         self, input: TeamState, config: RunnableConfig | None = None, **_: Any
     ) -> Update:
-        event = await self._executor.acollect(StateView(input), wind_up=_must_wind_up(input))
+        event = await self.executor.acollect(StateView(input), wind_up=_must_wind_up(input))
         return _add(Draft(input), event)
 
 
@@ -98,8 +98,11 @@ def _add(draft: Draft, event: RunEvent) -> Update:
 
 def admit_shared(draft: Draft, values: Json) -> None:
     """Apply the updates to shared keys that the user gave, at the start or at a fork."""
-    earlier = draft.state["shared"]
-    write = SharedWrite.of_user(values, earlier, draft.now)
-    draft.merge("shared", {f"user {len(earlier)}": write.to_json()})
-    text = f"the shared keys {', '.join(values)} were given values"
+    write = SharedWrite.of_user(values, draft.state["shared"], draft.now)
+    # A fork of a fork may have the same events, but its ledger is always longer.
+    draft.merge("shared", {f"user {len(draft.state['ledger'])}": write.to_json()})
+
+
+def log_shared(draft: Draft, values: Json) -> None:
+    text = f"the user wrote to the shared keys: {', '.join(values)}"
     draft.log(Kind.EDITED, Reason("shared", text, keys=list(values)))

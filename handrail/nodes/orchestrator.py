@@ -23,7 +23,7 @@ from handrail.models import (
     Update,
 )
 from handrail.nodes.advance import advance
-from handrail.nodes.collect import Node
+from handrail.nodes.collect import Node, log_shared
 from handrail.nodes.people import take_answers, take_retries
 from handrail.nodes.queue import queue_goal_task, requeue, requeue_all
 from handrail.nodes.scheduler import Scheduler, WritesIndex, enter_phase
@@ -106,6 +106,8 @@ def _log_opening(draft: Draft, opened: Opened) -> None:
 def _open(draft: Draft, roster: Roster, opened: Opened) -> None:
     """Start or resume the run, and apply what the user has changed since it stopped."""
     _log_opening(draft, opened)
+    if opened.shared:
+        log_shared(draft, opened.shared)
     for lease in draft.leases.values():
         if lease.is_checking:  # its agent may have to run again, so it takes a lane again
             _set_checking(draft, lease, is_checking=False)

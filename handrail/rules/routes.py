@@ -72,11 +72,15 @@ def next_node(event: RunEvent) -> str:
 
 
 class Destination(str):
-    """A node's name. If an edge lacks that node, LangGraph raises a `KeyError` with this `repr`."""
+    """The name of the node that an edge chooses.
+
+    An edge cannot see its graph. If the node is not among the edge's destinations, LangGraph raises
+    a `KeyError` that shows only the name's `repr`, so that is where the advice has to be.
+    """
 
     def __repr__(self) -> str:
         name = super().__repr__()
-        return f"{name} (add the node `nodes.{self}`, and list it among the edge's destinations)"
+        return f"{name} (the graph needs `nodes.{self}`, listed among this edge's destinations)"
 
 
 def require_run(state: Mapping[str, object]) -> None:

@@ -1,6 +1,7 @@
 """The state of a run: each key with its type and its reducer. Every saved value is plain JSON."""
 
-from typing import Annotated, Literal
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
 
 from langgraph.channels import EphemeralValue, UntrackedValue
 from langgraph.managed import RemainingSteps
@@ -100,3 +101,8 @@ class TeamState(TeamInput, TeamOutput, total=False):
     phase: Annotated[Literal["opening", "running", "over"], replace]
     supersteps_left: RemainingSteps
     """LangGraph sets this and never saves it, so only `collect` may read it."""
+
+
+def own_values(state: Mapping[str, Any]) -> Json:
+    """Return the keys that the user's own wiring adds to `TeamState`, with their values."""
+    return {key: value for key, value in state.items() if key not in TeamState.__annotations__}

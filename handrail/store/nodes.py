@@ -41,8 +41,8 @@ class StoredNode(NamedTuple):
 def stored_nodes(store: Store, run_id: str, forks: tuple[str, ...] = ()) -> Iterator[StoredNode]:
     """Yield each node of a run. A fork begins with its parent's, if the parent is still stored."""
     try:
-        for node in _own_nodes(store, run_id):
-            if node.name == "fork":
+        for index, node in enumerate(_own_nodes(store, run_id)):
+            if index == 0 and node.name == "fork":  # a later one is the user's own
                 yield from _inherited(store, node.view, (*forks, run_id))
             else:
                 yield node

@@ -199,7 +199,9 @@ def _without(record: Json, *names: str) -> Json:
 
 def _without_shared_paths(recording: Recording, paths: "Paths") -> Recording:
     """Drop the recorded values of shared keys that hold a path, as a replay cannot match them."""
-    writes = (each.get("returned", {}).get("shared", {}) for each in recording.arrivals)
+    writes = [each.get("returned", each).get("shared", {}) for each in recording.arrivals]
+    if origin := recording.opened.origin:  # it has the user's edits at the fork
+        writes += [write["values"] for write in origin.start["shared"].values()]
     names = {name for write in writes for name in write if paths.redact(write[name]) != write[name]}
     arrivals = [dict(event) for event in recording.arrivals]
     for event in arrivals:

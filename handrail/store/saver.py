@@ -18,9 +18,9 @@ from langgraph.types import Send
 
 from handrail.errors import InputError
 from handrail.models import Json, is_turn
-from handrail.state.schema import TeamState
+from handrail.state.schema import own_values
 from handrail.state.stored import GROWING
-from handrail.store.checkpoints import Checkpoints, SavedCheckpoint, next_nodes
+from handrail.store.checkpoints import Checkpoints, SavedCheckpoint, next_nodes, whole_values
 
 
 class Saver(BaseCheckpointSaver[int]):
@@ -62,8 +62,13 @@ class Saver(BaseCheckpointSaver[int]):
         values = {key: value for key, value in channels.items() if key not in GROWING}
         if values.get(TASKS):
             values[TASKS] = [[send.node, send.arg] for send in values[TASKS]]
-        _require_storable(values)
         written, source = self._written.pop(run_id, {}), metadata["source"]
+        _require_storable(values)
+        if written.get("surface") and metadata["step"] > 1:  # only a run's first node writes it
+            raise InputError(
+                "a node of the team's graph returned the whole state, which would double it. "
+                "Return only the keys that the node changes"
+            )
         self._checkpoints.add(
             run_id,
             {**checkpoint, "channel_values": values},
@@ -107,15 +112,16 @@ def _is_of_a_subgraph(config: RunnableConfig) -> bool:
 
 def _require_storable(values: Json) -> None:
     """Raise `InputError` if a resume would not get back the state of the user's own wiring."""
-    if len(nodes := [*sorted(next_nodes(values)), *(n for n, _ in values.get(TASKS, ()))]) > 1:
+    nodes = sorted(next_nodes(values)) + [node for node, _ in values.get(TASKS, ())]
+    if len(nodes) > 1:
         raise InputError(
             f"the team's graph would run {' and '.join(nodes)} at once. Wire them one after the "
             "other: turns run side by side, but nodes never do"
         )
-    for key in values.keys() - TeamState.__annotations__.keys():
-        if not (key == TASKS or ":" in key or key.startswith("__") or _is_json(values[key])):
+    for key, value in own_values(whole_values(values)).items():
+        if not _is_json(value):
             raise InputError(
-                f"the state's key {key!r} must hold plain JSON, not {values[key]!r:.80}. "
+                f"the state's key {key!r} must hold plain JSON, not {value!r:.80}. "
                 "Use lists, and dicts with text as keys"
             )
 
