@@ -38,6 +38,7 @@ from handrail.store.saver import Saver
 from handrail.views.snapshot import Result
 
 _log = logging.getLogger("handrail")
+_MAX_NODES_IN_A_ROW = 1000  # the default wiring runs `collect` after a handful
 
 
 class NodeRun(NamedTuple):
@@ -302,11 +303,18 @@ def _nodes_in(events: Iterable[Any]) -> Iterator[tuple[str, Update, StateView]]:
     """Yield each node, its writes and the state. LangGraph sends a state only after a write."""
     node, view = "", StateView({})
     writes: Update = {}
+    in_a_row = 0
     for mode, event in events:
         if mode == "values":
             view = StateView(event)
         elif names := [name for name in event if not name.startswith("__")]:
             node, writes = names[0], event[names[0]] or {}
+            in_a_row = 0 if node == "collect" else in_a_row + 1
+            if in_a_row > _MAX_NODES_IN_A_ROW:
+                raise InputError(
+                    f"the team's graph ran {_MAX_NODES_IN_A_ROW:,} nodes and never came back to "
+                    f"'collect', so no cap could end it. Give the cycle through {node!r} a way out"
+                )
         if mode == "values" or (node and not writes):
             yield node, writes, view
             node, writes = "", {}

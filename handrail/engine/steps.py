@@ -110,11 +110,14 @@ def _decisions(node: StoredNode, edges: list[Runnable[Any, Any]]) -> list[Decisi
     If the team has changed so that the gate decides otherwise, give the stored outcome alone.
     """
     is_admitted = node.refusal is None
-    with collecting_decisions() as decisions, suppress(KeyError):  # the team may lack the role
+    # The team may lack the role, and a user's edge may work only inside a running graph.
+    with collecting_decisions() as decisions, suppress(Exception):
         for edge in edges:
             edge.invoke(node.view.state)
         last = decisions[-1] if decisions else None
         if not last or (last.admitted == is_admitted and node.refusal in (None, last.reason)):
             return decisions
+    if not decisions and node.name not in GATES:
+        return []
     gate = GATES.get(lane_of(node.view.event), node.name)
     return [Decision(gate=gate, admitted=is_admitted, reason=node.refusal or "it was admitted")]

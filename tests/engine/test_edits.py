@@ -9,7 +9,7 @@ import pytest
 from pydantic import BaseModel
 from typing_extensions import TypedDict
 
-from handrail import Ask, Divergence, Done, Failed, InputError, Role, Task, Team
+from handrail import Ask, Divergence, Done, Failed, InputError, Role, Task, Team, Transfer
 from handrail.reducers import add, append, union, write_once
 from handrail.runtime.session import Session
 from handrail.testing import Recorded
@@ -89,12 +89,13 @@ class Killed(BaseException):
     pass
 
 
+def die(*_, **__):
+    raise Killed
+
+
 @pytest.mark.conformance
 @pytest.mark.parametrize("moment", ["prepare", "collect"])
 def test_first_values_outlast_a_kill_before_the_run_opens(moment, monkeypatch):
-    def die(*_, **__):
-        raise Killed
-
     with monkeypatch.context() as patch, pytest.raises(Killed):
         patch.setattr(Session, moment, die)
         writers().run(goal(), "runs.db", "run", shared=FIRST)
@@ -173,6 +174,30 @@ def test_an_edited_fork_is_replayed_rerun_saved_and_loaded():
     assert writers().load(path, 1).finish().tasks["c"].output == "edited b:Larks c:Larks"
 
 
+@pytest.mark.conformance
+def test_a_forks_edits_outlast_a_kill_before_it_goes_on(monkeypatch):
+    run = finished(db="runs.db")
+    fork = run.fork(1, shared={"count": 1}, outputs={"a": "edited"}, run_id="fork")
+    with monkeypatch.context() as patch, pytest.raises(Killed):
+        patch.setattr(Session, "collect", die)
+        fork.finish()
+    result = writers().resume("fork", "runs.db")
+    assert (result.tasks["b"].output, result.shared["count"]) == ("edited b:", 1)
+    assert edits(result) == [("shared", None), ("output", "a")]
+
+
+def test_a_new_output_leaves_the_tasks_files_as_they_are(repo):
+    def work(turn):
+        (turn.workdir / turn.handoff.task_id).write_text(turn.handoff.inputs.get("a", "first"))
+        return "returned"
+
+    made = repo({"README": ""})
+    tasks = goal(Task(id="a", writes=["a"]), Task(id="b", after="a", writes=["b"]))
+    (run := team(work, workspace=made.workspace()).start(tasks)).finish()
+    branch = run.fork(1, outputs={"a": "edited"}).finish().branch
+    assert [made.git("show", f"{branch}:{name}") for name in "ab"] == ["first", "edited"]
+
+
 def test_a_forks_steps_keep_what_the_agent_returned():
     fork = finished().fork(1, outputs={"a": "edited"})
     fork.finish()
@@ -207,6 +232,15 @@ def test_a_reviewer_judges_the_new_output():
     review.turns.clear()
     run.fork(1, outputs={"a": "edited"}).finish()
     assert review.handoffs[0].output == "edited"
+
+
+def test_the_receiver_of_a_transfer_gets_the_new_output():
+    roles = [
+        Role(id="one", agent=lambda turn: Transfer(to="two", output="draft"), transfers_to=["two"]),
+        Role(id="two", agent=lambda turn: f"{turn.handoff.output}!"),
+    ]
+    (run := Team(roles).start(goal())).finish()
+    assert run.fork(1, outputs={"t": "edited"}).finish().tasks["t"].output == "edited!"
 
 
 def test_work_in_review_does_not_overwrite_an_edit_unseen():

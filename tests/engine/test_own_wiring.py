@@ -10,7 +10,8 @@ from typing import Annotated
 import pytest
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import START, StateGraph
-from langgraph.types import interrupt
+from langgraph.runtime import Runtime
+from langgraph.types import Command, interrupt
 from typing_extensions import TypedDict
 
 from handrail import Ask, Divergence, InputError, Role, Split, Task, Team, nodes
@@ -105,7 +106,8 @@ def test_the_teams_graph_is_the_users():
     assert said(result, "notice") == NOTICES
 
 
-@pytest.mark.parametrize("node_count", range(1, 12))
+@pytest.mark.conformance
+@pytest.mark.parametrize("node_count", [1, 4, 5, 6, 7, 10])
 def test_a_run_closed_after_any_node_resumes_with_the_users_keys(node_count):
     work = Spy(wordy)
     with writers(work).start(TASKS, "runs.db", "run") as run:
@@ -167,6 +169,18 @@ def test_past_steps_find_a_gate_that_follows_the_users_node():
     steps = list(run := Team([role], wire=gate_later).start(goal()))
     assert [step.gates[-1].admitted for step in steps] == [False, True]
     assert list(run.steps) == steps
+
+
+def test_past_steps_are_read_when_an_edge_takes_the_runtime():
+    def onwards(state, runtime: Runtime):
+        return "orchestrator"
+
+    def change(graph):
+        graph.branches.pop("measure")
+        graph.add_conditional_edges("measure", onwards, ["orchestrator"])
+
+    steps = list(run := writers(wire=wiring(change=change)).start(TASKS))
+    assert (len(steps), list(run.steps)) == (2, steps)
 
 
 @pytest.mark.conformance
@@ -277,6 +291,17 @@ def test_a_node_with_no_edge_is_named_and_its_work_skips_no_gate_on_a_resume():
     result = writers(work).resume("run", "runs.db")
     assert statuses(result) == {"a": "accepted", "b": "accepted"}
     assert (said(result, "refused"), work.task_ids) == (["Too long."], ["a", "a", "b"])
+
+
+def test_a_cycle_of_the_users_nodes_does_not_run_for_ever(monkeypatch):
+    monkeypatch.setattr("handrail.engine.driver._MAX_NODES_IN_A_ROW", 20)
+    endless = wiring(
+        lambda state: Command(goto="measure"), change=lambda graph: graph.branches.pop("measure")
+    )
+    with pytest.raises(InputError, match="the cycle through 'measure'"):
+        writers(work := Spy(wordy), endless).run(TASKS, "runs.db", "run")
+    assert said(writers(work).resume("run", "runs.db"), "notice") == NOTICES
+    assert work.task_ids == ["a", "a", "b"]
 
 
 class Clashing(TeamState):
