@@ -160,7 +160,10 @@ class Handoff(PublicRecord):
     writes: list[str] = Field(default_factory=list)
     """Globs of the files that the task may change."""
     inputs: dict[str, Any] = Field(default_factory=dict)
-    """The accepted outputs of the tasks that this task waited for, by task id."""
+    """The accepted outputs of the tasks that this task waited for, by task id.
+
+    For a reviewer, these are the sources that the work was built from.
+    """
     evidence: dict[str, Evidence] = Field(default_factory=dict)
     """For a coordinator under an `Orchestration`, the evidence for each of the `inputs`."""
     signals: list[str] = Field(default_factory=list)

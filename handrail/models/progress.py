@@ -85,6 +85,8 @@ class Progress(Record):
     attempt: int = 1
     handoffs: int = 0
     replans: int = 0
+    has_empty_split: bool = False
+    """Whether its worker has returned a split with no tasks."""
     retries: int = 0
     """How often a person has given it fresh attempts."""
     stale: int = 0

@@ -98,12 +98,12 @@ class Split(Tagged, PublicRecord):
     """
 
     kind: Literal["split"] = "split"
-    tasks: Tasks = Field(min_length=1)
-    """The subtasks, at least one."""
+    tasks: Tasks
+    """The subtasks. With none, the task comes back at once."""
     shared: Json = Field(default_factory=dict)
     """Updates to the team's shared keys."""
 
-    def __init__(self, tasks: Any = (), **fields: Any) -> None:
+    def __init__(self, tasks: Any = None, **fields: Any) -> None:
         super().__init__(**dict(fields, tasks=tasks))
 
 

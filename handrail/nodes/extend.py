@@ -30,6 +30,8 @@ def extend(roster: Roster) -> Node:
         plan, progress = plan_split(draft, parent_id, split), draft.progress(parent_id)
         draft.end_lease(receipt.lease_id)
         draft.patch(parent_id, owns=False, failure=None, feedback=[])
+        if not split.tasks:
+            draft.patch(parent_id, has_empty_split=True)
         if parent_id != GOAL:
             draft.patch(parent_id, handoffs=progress.handoffs + 1)
         elif draft.task_ids:

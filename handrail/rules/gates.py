@@ -204,9 +204,9 @@ def _findings(case: Case) -> list[Reason]:
 
 
 def _no_plan(case: Case) -> Reason | None:
-    return (
-        None if case.view.task_ids else Reason("no_plan", "there are no tasks yet: plan them first")
-    )
+    if case.view.is_split(GOAL):
+        return None
+    return Reason("no_plan", "there are no tasks yet: plan them first")
 
 
 def _too_many_plans(case: Case) -> Reason | None:
@@ -256,11 +256,11 @@ def _failed_check(case: Case) -> Reason | None:
 
 
 def _no_change(case: Case) -> Reason | None:
-    change, planned = case.receipt.change, case.view.state["tasks"][case.task_id]
+    change, view = case.receipt.change, case.view
     if change is None or change.files or case.receipt.check:  # None if there is no workspace
         return None
-    if not planned["task"].get("writes") or planned.get("parts"):  # it had nothing to write itself
-        return None
+    if not view.task(case.task_id).writes or view.is_split(case.task_id):
+        return None  # it had nothing to write itself
     text = "it changed no file, and has no check to show that none needed changing"
     return Reason("no_change", text)
 
@@ -280,7 +280,8 @@ def _not_attempted(case: Case) -> Reason | None:
         return None
     if isinstance(split := (receipt := case.receipt).returned, Split):
         keeps_a_part = any(task.role in (None, receipt.role) for task in split.tasks)
-        if keeps_a_part or case.task_id == GOAL or has_submitted(case.view, receipt):
+        passes_all_on = split.tasks and not keeps_a_part
+        if not passes_all_on or case.task_id == GOAL or has_submitted(case.view, receipt):
             return None
     text = "a role must attempt its task before it may pass it on"
     return Reason("not_attempted", f"{text}: bring an output, edits, or what it `tried`")

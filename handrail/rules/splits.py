@@ -58,7 +58,7 @@ def asks_only_for_finished_parts(
 ) -> bool:
     """Whether a valid split repeats parts that are finished, while no other part is unfinished."""
     parts, found = view.parts(parent_id), set()
-    if any(view.status(part) not in CLOSED for part in parts):
+    if not view.is_split(parent_id) or any(view.status(part) not in CLOSED for part in parts):
         return False
     for task in split.tasks:
         part = _existing(view, parent_id, task)

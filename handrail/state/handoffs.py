@@ -89,13 +89,16 @@ def typed_output(view: StateView, roster: Roster, task_id: str) -> Any:
 def _for_reviewer(view: StateView, roster: Roster, task_id: str, reviewer: str) -> Handoff:
     evidence, output = _evidence(view, roster, task_id), typed_output(view, roster, task_id)
     is_of_files = view.task(task_id).writes or (task_id == GOAL and not output)
+    sender = view.progress(task_id).role
     return Handoff(
         **_terms(view, task_id, reviewer),
         **evidence,
-        sender=view.progress(task_id).role or "orchestrator",
+        sender=sender or "orchestrator",
         receiver=reviewer,
         brief=view.task(task_id).brief,
         expects="A verdict on whether the work meets the brief, the constraints and the rubric.",
+        # With no coordinator, the goal's work is the tasks' outputs themselves.
+        inputs=_inputs(view, roster, task_id) if sender or task_id != GOAL else {},
         output=evidence["diff"] if view.head and is_of_files else output,
     )
 
@@ -109,11 +112,11 @@ def _for_worker(
         sender = view.receipt(transfer_at).role
         brief, expects = transfer.brief or brief, transfer.expects or expects
     work = view.work(progress.work)
-    accepted = [name for name in view.needs(task_id) if view.status(name) in PASSED]
+    inputs = _inputs(view, roster, task_id)
     failures = (
         [_describe_failure(view, name) for name in view.failures()] if task_id == GOAL else []
     )
-    with_evidence = accepted if task_id == GOAL and roster.orchestration else []
+    with_evidence = inputs if task_id == GOAL and roster.orchestration else {}
     return Handoff(
         **_terms(view, task_id, receiver),
         **_evidence(view, roster, task_id),
@@ -121,7 +124,7 @@ def _for_worker(
         receiver=receiver,
         brief=brief,
         expects=expects,
-        inputs={name: typed_output(view, roster, name) for name in accepted},
+        inputs=inputs,
         evidence={name: _evidence_of_input(view, roster, name) for name in with_evidence},
         output=typed_output(view, roster, task_id),
         tried=progress.tried,
@@ -136,9 +139,16 @@ def _for_worker(
     )
 
 
+def _inputs(view: StateView, roster: Roster, task_id: str) -> dict[str, Any]:
+    accepted = (name for name in view.needs(task_id) if view.status(name) in PASSED)
+    return {name: typed_output(view, roster, name) for name in accepted}
+
+
 def _expected(view: StateView, roster: Roster, task_id: str) -> str:
-    if task_id == GOAL and not view.task_ids:
+    if task_id == GOAL and not view.is_split(GOAL):
         return "A plan: the tasks that together reach the objective."
+    if view.is_split(task_id) and not view.parts(task_id):
+        return "The finished whole. It was split into no tasks, so there is nothing to wait for."
     if task_id == GOAL and view.failures():
         return "A new plan for what failed. Give a failed task's id to have it tried again."
     if task_id == GOAL and roster.orchestration:

@@ -214,6 +214,10 @@ class StateView:
             return list(self.state["tasks"][task_id].get("parts", ()))
         return [name for name in self.task_ids if "parent" not in self.state["tasks"][name]]
 
+    def is_split(self, task_id: str) -> bool:
+        """Whether the task was split, or the goal was planned, even if into no tasks."""
+        return bool(self.parts(task_id)) or self.progress(task_id).has_empty_split
+
     def needs(self, task_id: str) -> list[str]:
         """Give the tasks that this one waits for: its `after`, and its parts."""
         after = self.state["tasks"][task_id]["task"].get("after", ())
