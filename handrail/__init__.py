@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from handrail.agents import Turn, current_turn
     from handrail.engine.run import Run
     from handrail.engine.team import Team
+    from handrail.engine.workflow import Workflow
     from handrail.errors import Divergence, InputError, RunBusy, RunStopped, StorageError
     from handrail.models import (
         Ask,
@@ -70,10 +71,19 @@ __all__ = [
     "Transfer",
     "Turn",
     "Verdict",
+    "Workflow",
     "Workspace",
     "current_turn",
 ]
-_MODULES = ("errors", "models", "views.snapshot", "agents", "engine.run", "engine.team")
+_MODULES = (
+    "errors",
+    "models",
+    "views.snapshot",
+    "agents",
+    "engine.run",
+    "engine.team",
+    "engine.workflow",
+)
 
 
 def __getattr__(name: str) -> object:

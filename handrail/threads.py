@@ -16,6 +16,8 @@ from typing import Any, NoReturn, TypeVar, cast
 T = TypeVar("T")
 
 THREAD_NAME = "handrail"
+POLL_SECONDS = 0.2
+"""How often a driver polls for a stop or an answer that another process has stored."""
 
 
 class Clock:

@@ -11,7 +11,7 @@ import pytest
 from handrail.address import address_of
 from handrail.calls import current_meter
 from handrail.engine.driver import RunDriver
-from handrail.engine.team import Team
+from handrail.engine.runner import Runner
 from handrail.remote import Endpoint, Worker
 from handrail.store import StoreRef
 
@@ -75,7 +75,7 @@ def _keep_runs_in(new_db, monkeypatch, but_files=False):
                 pass
         return places[key]
 
-    monkeypatch.setattr(Team, "_place", place)
+    monkeypatch.setattr(Runner, "_place", place)
 
 
 def _give_turns_to(temporal, workers, monkeypatch):

@@ -17,6 +17,7 @@ from handrail.agents.replies import INTERRUPTED, BadReply, is_interrupted
 from handrail.agents.turn import Turn
 from handrail.calls import Meter, TurnFailed
 from handrail.models import Done, Failed, Return
+from handrail.patches import pregel
 from handrail.process import ProcessTracker, WriteGuard
 from handrail.secrets import Secrets
 from handrail.threads import CancelScope, OutOfTime, Stopped, TurnEnded, background_loop, spawn
@@ -67,6 +68,7 @@ class FunctionAgent:
             meter.switch_on()
             tracker.switch_on()
             guard.switch_on()
+            pregel.switch_on(turn.graphs)
             live_output.switch_on(turn.launcher.show)
 
         def call() -> object:

@@ -123,15 +123,14 @@ def run_graph(
             return cast(Return, finished.value)
 
     try:
-        while not _is_async_only(graph):
+        while not is_async_only(graph):
             with _explain_missing_keys(graph, inputs):
                 output = graph.invoke(inputs, config, **options)
             inputs = loop.send(output)
     except StopIteration as finished:
         return cast(Return, finished.value)
     except NotImplementedError as error:
-        # Async-only middleware is hidden in a closure, so it is found only when it is called.
-        if "Synchronous implementation" not in str(error):
+        if not needs_a_loop(error):
             raise
     return run_async(inputs)
 
@@ -202,9 +201,16 @@ def _unbound(graph: Runnable[Any, Any]) -> object:
     return getattr(graph, "bound", graph)
 
 
-def _is_async_only(part: Any) -> bool:
+def needs_a_loop(error: Exception) -> bool:
+    """Recognise async-only middleware. It is hidden in a closure, so only calling it finds it."""
+    return isinstance(error, NotImplementedError) and "Synchronous implementation" in str(error)
+
+
+def is_async_only(part: Any) -> bool:
     inner: Iterable[Any] = ()
     if isinstance(part, Pregel):
+        if any(node.timeout for node in part.nodes.values()):
+            return True
         edges = getattr(getattr(part, "builder", None), "branches", {}).values()
         routers = [branch.path for branches in edges for branch in branches.values()]
         inner = [*(node.bound for node in part.nodes.values()), *routers]
@@ -212,4 +218,4 @@ def _is_async_only(part: Any) -> bool:
         inner = part.tools_by_name.values()
     elif hasattr(part, "afunc") or hasattr(part, "coroutine"):
         return getattr(part, "func", None) is None
-    return any(map(_is_async_only, inner))
+    return any(map(is_async_only, inner))

@@ -14,6 +14,7 @@ from handrail.models import Contract, Handoff, Json, Lease, Message, Role, Stage
 from handrail.models.handoff import INBOX_SIZE, MAX_MESSAGE_BYTES
 from handrail.models.spend import dollars
 from handrail.models.values import TooLarge, as_text, to_json_value
+from handrail.patches.pregel import Parent
 from handrail.process import IsUserFile, Launcher
 from handrail.state import Roster, StateView
 from handrail.state.frontier import Frontier
@@ -49,6 +50,8 @@ class Turn:
     lease: Lease
     launcher: Launcher
     is_user_file: IsUserFile | None = None
+    graphs: Parent | None = None
+    """What follows the LangGraph graphs that the agent invokes."""
     is_abandoned: threading.Event = field(default_factory=threading.Event)
     """Set if the turn ended while a thread of its agent may still be running."""
     outbox: list[Message] = field(default_factory=list)

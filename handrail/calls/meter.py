@@ -234,6 +234,10 @@ class Meter:
                 self._waiting -= 1
 
     @property
+    def is_sending(self) -> bool:
+        return bool(self._sending)
+
+    @property
     def must_stop(self) -> bool:
         """Whether the turn cannot go on, and no reply that is being paid for is on its way."""
         return self.ended.done() and not self._sending

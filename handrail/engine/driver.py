@@ -13,6 +13,7 @@ from langgraph.pregel import Pregel
 from langgraph.runtime import RunControl
 
 from handrail import tracing
+from handrail.agents.user_graph import Listener
 from handrail.engine.resume import (
     ResumeOptions,
     Warn,
@@ -66,15 +67,17 @@ class RunDriver:
     store_ref: StoreRef
     goal: Goal | None = None
     """The goal of a new run. It is None once the run has begun."""
-    shared: Json = field(default_factory=dict)
-    """The first values of a new run's shared keys."""
+    first: Json = field(default_factory=dict)
+    """A new run's first values: of a team's `shared` keys, or a workflow's `input`."""
     spec: Json | None = None
     changes: ResumeOptions = field(default_factory=ResumeOptions)
     has_commits: bool = True
     """False for a workspace run that was loaded from a recording, which has no commits."""
     executor: Endpoint | None = None
     screen: Screen | None = None
+    listener: Listener | None = None
     session: Session | None = None
+    result: Result | None = None
     _stops: int = 0
     _warn: Warn = field(default_factory=warn_at_caller)
 
@@ -90,6 +93,7 @@ class RunDriver:
             with suppress(RunBusy):
                 while failed and self._wait_for_server(failed):
                     result, failed = self._run_session(on_node, loop, is_stepped)
+            self.result = result
             return result
         finally:
             self._stops = 0
@@ -105,13 +109,13 @@ class RunDriver:
             saver = Saver(store.checkpoints, batch_turns=not is_stepped)
             runner = _GraphRunner(self.wire, self.roster, session, store, saver, on_node)
             stops, self.session, session.loop = self._stops, session, loop
-            session.screen = self.screen
+            session.screen, session.listener = self.screen, self.listener
             for _ in range(stops):
                 session.stop()
             try:
                 if self.goal is None:
                     return runner.resume(self.changes, self._warn), None
-                return runner.begin(self.goal, self.shared, self.spec, self.location), None
+                return runner.begin(self.goal, self.first, self.spec, self.location), None
             except StorageError as error:
                 if runner.latest is None:
                     raise
@@ -184,13 +188,13 @@ class _GraphRunner:
             saver
         )
 
-    def begin(self, goal: Goal, shared: Json, spec: Json | None, location: Location) -> Result:
+    def begin(self, goal: Goal, first: Json, spec: Json | None, location: Location) -> Result:
         store, run_id = self.store, self._run_id
         if store.has_begun(run_id):
             raise InputError(f"run {run_id!r} exists already; resume it, or give another id")
         is_new = store.find_run(run_id) is None
-        self.session.changes = {"shared": shared} if shared else {}
-        store.add_run(run_id, goal.to_json() | self.session.changes, spec, location.repo)
+        self.session.changes = first
+        store.add_run(run_id, first | goal.to_json(), spec, location.repo)
         try:
             self.session.prepare(goal, self._roster.limits, opened=None, is_new=is_new)
         except Unavailable as error:
@@ -222,11 +226,12 @@ class _GraphRunner:
         """Start again a run that was interrupted before it opened, and so has only its goal."""
         if changes.answers or changes.retry:
             raise InputError(f"run {self._run_id!r} has had no turn, so nothing to answer or retry")
-        shared = (stored := self.store.goal_of(self._run_id)).pop("shared", {})
+        stored = self.store.goal_of(self._run_id)
+        first: Json = {name: stored.pop(name) for name in ("shared", "input") if name in stored}
         goal = Goal.model_validate(stored)
         limits = self._roster.limits.changed(changes.limits)
         self.store.checkpoints.remove(self._run_id)
-        self.session.changes = {"limits": changes.limits, "shared": shared}
+        self.session.changes = {"limits": changes.limits, **first}
         self.session.prepare(goal, limits, opened=None, is_new=False)
         return self._run_to_end(goal.id, {"goal": goal.to_json()})
 

@@ -31,14 +31,22 @@ def checked_shared(roster: Roster, given: Mapping[str, Any], earlier: dict[str, 
     return values
 
 
-def edit_shared(draft: Draft, roster: Roster, given: Mapping[str, Any]) -> None:
+def edit_team(
+    shared: Mapping[str, Any], outputs: Mapping[str, Any], draft: Draft, roster: Roster
+) -> dict[int, Json]:
+    """Apply the edits at a team's fork. See `fork.Edit`."""
+    _edit_shared(draft, roster, shared)
+    return _edit_outputs(draft, roster, outputs)
+
+
+def _edit_shared(draft: Draft, roster: Roster, given: Mapping[str, Any]) -> None:
     """Apply and log a fork's updates to the shared keys."""
     if values := checked_shared(roster, given, draft.state["shared"]):
         admit_shared(draft, values)
         log_shared(draft, values)
 
 
-def edit_outputs(draft: Draft, roster: Roster, given: Mapping[str, Any]) -> dict[int, Json]:
+def _edit_outputs(draft: Draft, roster: Roster, given: Mapping[str, Any]) -> dict[int, Json]:
     """Check and log a fork's new outputs. Return each `Receipt.edited`, by its event's index."""
     if not isinstance(given, Mapping):
         raise InputError(f"outputs must be a dict by task id, not a {type(given).__name__}")

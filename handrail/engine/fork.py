@@ -1,10 +1,8 @@
 """A new run from the state of another. The other's record, budget and branch do not change."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 from handrail.engine.driver import RunDriver
-from handrail.engine.edits import edit_outputs, edit_shared
 from handrail.engine.resume import require_no_secret, require_same_roles
 from handrail.errors import InputError
 from handrail.graph.replay import seed_thread
@@ -22,7 +20,7 @@ from handrail.models import (
     TaskStatus,
     Usage,
 )
-from handrail.models.events import ForkOrigin
+from handrail.models.events import ForkOrigin, callers_in
 from handrail.nodes.intake import plan
 from handrail.nodes.people import withdraw_question
 from handrail.reducers import deep_merge, merge_by_key
@@ -34,6 +32,9 @@ from handrail.store.store import checked_run_id, new_run_id, saved_state
 from handrail.workspace.git import WorkspaceError
 from handrail.workspace.repository import Repository
 
+Edit = Callable[[Draft, Roster], dict[int, Json]]
+"""Writes the user's edits to the draft, and returns each `Receipt.edited` by its event's index."""
+
 
 def fork(
     old: RunDriver,
@@ -42,8 +43,7 @@ def fork(
     limits: Limits | None,
     goal: Goal | None,
     run_id: str | None,
-    shared: Mapping[str, Any],
-    outputs: Mapping[str, Any],
+    edit: Edit,
 ) -> RunDriver:
     old.require_commits()
     terms = view
@@ -58,7 +58,7 @@ def fork(
     roster.check_goal(goal)
     require_no_secret(goal)
     run_id = new_run_id(goal.id) if run_id is None else checked_run_id(run_id)
-    start = _first_state(view, roster, goal, old.run_id, shared, outputs)
+    start = _first_state(view, roster, goal, old.run_id, edit)
     require_same_roles(StateView(start), roster)
     with old.store_ref.open() as store, store.drivers.lock(run_id):
         if store.has_begun(run_id):
@@ -67,8 +67,9 @@ def fork(
         origin = _origin(old, start, limits).to_json()
         start["arrivals"][0] |= {"run_id": run_id, "branch": branch, "origin": origin}
         store.upgrade()
-        store.add_run(run_id, goal.to_json(), None, old.location.repo)
-        kept = {event.get("lease_id") for event in start["arrivals"]}
+        first: Json = {"input": {}} if view.is_workflow else {}
+        store.add_run(run_id, first | goal.to_json(), None, old.location.repo)
+        kept = set(callers_in(start["arrivals"]))
         calls = store.calls(old.run_id).all()
         store.calls(run_id).add_all(call for call in calls if call.lease_id in kept)
         seed_thread(start, store.saver, run_id)
@@ -140,8 +141,7 @@ def _first_state(
     roster: Roster,
     goal: Goal,
     old_id: str,
-    shared: Mapping[str, Any],
-    outputs: Mapping[str, Any],
+    edit: Edit,
 ) -> Json:
     """Build the fork's first state. Its queue is empty, since opening a run builds it again."""
     state, draft = view.state, Draft(view.state)
@@ -152,8 +152,7 @@ def _first_state(
     for task_id, planned in tasks.items():
         if task_id in state["tasks"]:
             _apply_changes(draft, roster, planned, has_more_work=has_more_work)
-    edit_shared(draft, roster, shared)
-    edits = edit_outputs(draft, roster, outputs)
+    edits = edit(draft, roster)
     # This entry comes last, since the views know by it that the fork has not gone on yet.
     text = f"forked from {old_id} after step {state['step']}; the charges above are that run's"
     draft.log(Kind.OPENED, Reason("forked", text))
@@ -176,7 +175,7 @@ def _first_state(
         "arrivals": [
             {name: value for name, value in event.items() if name not in _NOT_INHERITED}
             | ({"edited": edits[index]} if index in edits else {})
-            for index, event in enumerate(state["arrivals"])
+            for index, event in enumerate([*state["arrivals"], *writes.get("arrivals", ())])
         ],
         "ledger": [*state["ledger"], *writes["ledger"]],
     }

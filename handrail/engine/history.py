@@ -10,7 +10,7 @@ from handrail.errors import InputError
 from handrail.graph.replay import replayed_states, wire_for_long_runs
 from handrail.graph.wiring import TeamWiring
 from handrail.models import Charge, Goal, is_turn
-from handrail.models.events import has_user_input
+from handrail.models.events import callers_in, has_user_input
 from handrail.runtime.context import Location
 from handrail.runtime.playback import Playback, ReachedLastStep
 from handrail.state import Roster, StateView
@@ -90,6 +90,12 @@ def _before_human_changes(store: Store, run_id: str, view: StateView, kept: int)
     return view
 
 
+def step_in(recording: Recording, when: StepRef | None) -> int:
+    """Return the number of a step of a recording. None stands for its last."""
+    first = origin.step if (origin := recording.opened.origin) else 0
+    return step_number(-1 if when is None else when, first, recording.steps, "the recording")
+
+
 def load_recording(
     recording: Recording,
     wire: TeamWiring,
@@ -100,9 +106,7 @@ def load_recording(
 ) -> RunDriver:
     """Replay a recording up to a step into a store in memory, and return a driver for that run."""
     opened = recording.opened
-    first = opened.origin.step if opened.origin else 0
-    step = step_number(-1 if when is None else when, first, recording.steps, "the recording")
-    store, playback = Store(), Playback(recording, roster, goal, step)
+    store, playback = Store(), Playback(recording, roster, goal, step_in(recording, when))
     store.add_run(opened.run_id, playback.goal.to_json(), None, None)
     with suppress(ReachedLastStep):
         for _ in replayed_states(playback, partial(wire_for_long_runs, wire, roster), store.saver):
@@ -112,7 +116,7 @@ def load_recording(
         for charge in map(Charge.model_validate, event.get("charges", ())):
             payer = Payer("", charge.task_id, charge.role, model=charge.model)
             journal.charge(payer, charge.usage, charge.basis, charge.note)
-    kept = {event.get("lease_id") for event in playback.handed_out}
+    kept = set(callers_in(playback.handed_out))
     store.calls(opened.run_id).add_all(call for call in recording.calls if call.lease_id in kept)
     has_commits = opened.branch is None
     return RunDriver(

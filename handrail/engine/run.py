@@ -5,17 +5,21 @@ import os
 import signal
 import weakref
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import aclosing, contextmanager
+from functools import partial
 from inspect import isawaitable, iscoroutinefunction
 from pathlib import Path
 from typing import Any, Self
 
+from handrail.agents.user_graph import Listener
 from handrail.engine.driver import Loop, NodeListener, NodeRun, RunDriver
-from handrail.engine.fork import fork
+from handrail.engine.edits import edit_team
+from handrail.engine.fork import Edit, fork
 from handrail.engine.history import StepRef, state_at, step_number
 from handrail.engine.resume import store_answers
 from handrail.engine.stepping import Distance, Stepper, take_over
 from handrail.engine.steps import Steps
+from handrail.engine.streaming import Put, async_chunks_of, chunks_of
 from handrail.errors import InputError, RunBusy, RunStopped
 from handrail.graph.replay import replay_recording, rerun_recording
 from handrail.live_output import Screen
@@ -139,6 +143,36 @@ class Run:
         loop = asyncio.get_running_loop()
         return await in_thread(lambda: self._finish(watch, loop), self.cancel)
 
+    def stream(
+        self, stream_mode: str | Sequence[str] | None = None, **options: Any
+    ) -> Iterator[Any]:
+        """Do the same as `finish`, and yield what LangGraph streams meanwhile.
+
+        Afterwards, `result` has the `Result`. If you stop reading early, the run stops.
+
+        Args:
+            stream_mode: As for LangGraph. A workflow has all its graph's modes. A team has
+                `"messages"` and `"custom"`, from its agents.
+            options: LangGraph's `subgraphs` and `version`.
+        """
+        drive = partial(self._stream_to, options | {"stream_mode": stream_mode}, None)
+        return chunks_of(drive, self.stop)
+
+    async def astream(
+        self, stream_mode: str | Sequence[str] | None = None, **options: Any
+    ) -> AsyncIterator[Any]:
+        """Do the same as `stream`, with async agents on the caller's event loop."""
+        loop = asyncio.get_running_loop()
+        drive = partial(self._stream_to, options | {"stream_mode": stream_mode}, loop)
+        async with aclosing(async_chunks_of(drive, self.stop)) as chunks:
+            async for chunk in chunks:
+                yield chunk
+
+    @property
+    def result(self) -> Result | None:
+        """The `Result` of the last time that this object drove the run as far as it could go."""
+        return self._driver.result
+
     def show_on(self, screen: Screen) -> None:
         """Send live output to `screen(lease_id, text)`. Call this before the run is driven."""
         self._driver.screen = screen
@@ -198,7 +232,8 @@ class Run:
         driver = self._driver
         if driver.goal is not None and driver.session is None:  # it has not begun
             step_number(step, 0, 0, f"run {self.run_id!r}")
-            first = {"shared": {"": SharedWrite.of_user(driver.shared, {}, 0).to_json()}}
+            shared = SharedWrite.of_user(driver.first.get("shared", {}), {}, 0)
+            first = {"shared": {"": shared.to_json()}}
             return Snapshot(StateView(unopened(driver.goal, driver.roster) | first), driver.roster)
         with driver.store_ref.open(read_only=True) as store:
             return Snapshot(state_at(store, self.run_id, step), driver.roster)
@@ -236,13 +271,8 @@ class Run:
             shared: Updates to the shared keys. They go through the keys' reducers.
             outputs: By task id, a value that replaces the task's latest output.
         """
-        with self._open_store() as store:
-            view = state_at(store, self.run_id, step)
-        forked = Run(
-            fork(self._driver, view, roles, limits, goal, run_id, shared or {}, outputs or {})
-        )
-        forked._parents = self._parents | {self.run_id: self._driver.roster}
-        return forked
+        edit = partial(edit_team, shared or {}, outputs or {})
+        return self._fork(step, roles, limits, goal, run_id, edit)
 
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Write the run so far to a file for `Team.replay` and `Team.load`, and return its path.
@@ -279,6 +309,32 @@ class Run:
             return draw("team", roster=driver.roster, location=driver.location, run_id=self.run_id)
         return draw("run", view, otherwise="running" if is_running else "paused")
 
+    def _fork(
+        self,
+        step: StepRef,
+        roles: Sequence[Role] | None,
+        limits: Limits | None,
+        goal: Goal | None,
+        run_id: str | None,
+        edit: Edit,
+    ) -> Self:
+        with self._open_store() as store:
+            view = state_at(store, self.run_id, step)
+        forked = type(self)(fork(self._driver, view, roles, limits, goal, run_id, edit))
+        forked._parents = self._parents | {self.run_id: self._driver.roster}
+        return forked
+
+    def _stream_to(self, options: dict[str, Any], loop: Loop | None, put: Put) -> None:
+        if self._driver.executor:
+            raise InputError("a run on workers cannot be streamed; use `finish(watch=...)`")
+        if stepper := self._live_stepper():  # its jobs began with no one listening
+            stepper.close()
+        self._driver.listener = Listener(options, put)
+        try:
+            self._finish(None, loop)
+        finally:
+            self._driver.listener = None
+
     def _state_of(self, when: StepRef) -> Snapshot:
         if isinstance(when, Step):
             return when.state
@@ -297,6 +353,7 @@ class Run:
 
     @contextmanager
     def _stepping(self, distance: Distance, loop: Loop | None) -> Iterator[Stepper]:
+        distance = "turn" if self._driver.roster.graph else distance
         if (stepper := self._live_stepper()) is None:
             take_over(self._driver)
             self._stepper = stepper = Stepper(self._driver, distance, loop)

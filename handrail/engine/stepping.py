@@ -22,6 +22,7 @@ from handrail.graph import caps
 from handrail.models import CallRecord, Entry, Receipt, RunStatus, is_turn
 from handrail.runtime.session import Session
 from handrail.state import Roster, StateView
+from handrail.state.graph_log import is_state_key, latest_updates
 from handrail.state.handoffs import handoff_for
 from handrail.store import StoreRef
 from handrail.threads import spawn
@@ -47,7 +48,7 @@ class Stepper:
     def __init__(self, driver: RunDriver, distance: Distance, loop: Loop | None) -> None:
         self.is_in_use = True
         self._driver, self._is_async, self._loop = driver, loop is not None, loop
-        self._builder = StepBuilder(driver.roster, driver.store_ref, driver.run_id)
+        self._builder = step_builder(driver.roster, driver.store_ref, driver.run_id)
         self._steps: deque[Step] = deque()
         self._changed = threading.Condition()
         self._distance: Distance | None = distance
@@ -161,6 +162,7 @@ class Stepper:
             if self._distance is None and not self.is_closing:
                 self._changed.wait(seconds)
             if self.is_closing and session and session.has_jobs:
+                session.wind_down()
                 self._changed.wait(seconds)
                 return False
             return self.is_closing or self._distance is not None
@@ -254,6 +256,43 @@ class StepBuilder:
             calls=Calls(partial(_read_calls, self._store_ref, self._run_id, lease_ids)),
         )
         return [step]
+
+
+class _SuperstepBuilder(StepBuilder):
+    """Makes a `Step` of each superstep of a workflow's graph."""
+
+    def add(self, node_run: NodeRun) -> None:
+        self._node_runs.append(node_run)
+        self.is_complete = _brings_turn(node_run)
+
+    def flush(self, wanted: Container[int] | None = None) -> list[Step]:
+        if not self.is_complete:
+            return []
+        node_runs, self._node_runs, self.is_complete = self._node_runs, [], False
+        view = node_runs[-1].view
+        if wanted is not None and view.state["step"] not in wanted:
+            return []
+        events, graph = view.state["arrivals"], self._roster.graph
+        entries = (entry for each in node_runs for entry in each.writes.get("ledger", ()))
+        step = Step(
+            number=view.state["step"],
+            task_id=None,
+            role=None,
+            handoff=None,
+            returned=None,
+            gates=[],
+            nodes=list(events[-1]["nodes"]),
+            changed=list(filter(is_state_key, events[-1]["entries"][-1]["updated"])),
+            entries=list(map(Entry.model_validate, entries)),
+            state=Snapshot(view, self._roster),
+            calls=Calls(partial(_read_calls, self._store_ref, self._run_id, events[-1]["callers"])),
+            read_updates=partial(latest_updates, events, graph),
+        )
+        return [step]
+
+
+def step_builder(roster: Roster, store_ref: StoreRef, run_id: str) -> StepBuilder:
+    return (_SuperstepBuilder if roster.graph else StepBuilder)(roster, store_ref, run_id)
 
 
 def _read_calls(store_ref: StoreRef, run_id: str, lease_ids: list[str]) -> list[CallRecord]:

@@ -9,7 +9,7 @@ from typing import Any, overload
 from langchain_core.runnables import Runnable
 
 from handrail.engine.driver import NodeRun, RunDriver
-from handrail.engine.stepping import StepBuilder
+from handrail.engine.stepping import step_builder
 from handrail.engine.wiring import gate_edges
 from handrail.errors import InputError, plural
 from handrail.graph.gates import collecting_decisions
@@ -83,7 +83,7 @@ class Steps(Sequence[Step]):
     def _steps(self, run_id: str, nodes: Iterable[StoredNode], wanted: range) -> Iterator[Step]:
         """Group the nodes of one run, as `Run.step` does, and build the wanted steps."""
         roster = self._parents.get(run_id, self._driver.roster)
-        builder = StepBuilder(roster, self._driver.store_ref, run_id)
+        builder = step_builder(roster, self._driver.store_ref, run_id)
         edges = gate_edges(self._driver.wire, roster)
         for node in nodes:
             number = node.view.state["step"]
@@ -99,7 +99,7 @@ class Steps(Sequence[Step]):
                 yield from builder.flush(wanted)
             elif node.name == "finish":
                 yield from builder.flush(wanted) if builder.has_turn else ()
-                builder = StepBuilder(roster, self._driver.store_ref, run_id)
+                builder = step_builder(roster, self._driver.store_ref, run_id)
         if builder.is_in_turn:
             yield from builder.flush(wanted)
 

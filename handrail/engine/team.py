@@ -1,36 +1,29 @@
 """`Team`, the entry point of the library: it starts, resumes and replays runs."""
 
 import os
-import threading
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
-from handrail.address import Database, address_of
-from handrail.engine.driver import RunDriver
+from handrail.address import Database
 from handrail.engine.edits import checked_shared
 from handrail.engine.history import StepRef, load_recording
-from handrail.engine.resume import ResumeOptions, Retry, require_no_secret, store_answers
+from handrail.engine.resume import Retry, require_no_secret
 from handrail.engine.run import Run
+from handrail.engine.runner import Runner
 from handrail.engine.wiring import require_drivable
 from handrail.errors import InputError
 from handrail.graph import wiring
 from handrail.graph.replay import replay_recording, rerun_recording
 from handrail.graph.wiring import TeamGraph, TeamWiring
-from handrail.models import Goal, Json, Limits, Orchestration, Question, Role, Workspace
+from handrail.models import Goal, Json, Limits, Orchestration, Role, Workspace
 from handrail.models.base import too_large
-from handrail.remote import Endpoint, Worker
 from handrail.runtime import LocalExecutor
 from handrail.runtime.context import Location
 from handrail.state import Roster
-from handrail.state.view import Recording
-from handrail.store import Store, StoreRef
-from handrail.store.recordings import read_recording
-from handrail.store.store import checked_run_id, names_a_file, new_run_id, recording_of, unanswered
 from handrail.views.snapshot import Result, draw
 
 
-class Team:
+class Team(Runner):
     """A group of roles that work on goals, inside one set of limits.
 
     `run` works on a goal until the run ends, and `start` returns a `Run` that you can step through.
@@ -73,15 +66,11 @@ class Team:
         if orchestration is not None:
             orchestration = Orchestration.model_validate(orchestration)
             limits = orchestration.applied_to(Limits.model_validate(limits or {}))
-        self.roster = Roster(self.roles, limits, shared, orchestration)
+        roster = Roster(self.roles, limits, shared, orchestration)
         if wire is not None:
-            require_drivable(wire, self.roster)
-        self.wire = wire or wiring.wire
-        self._location = Location(workspace, folder)
-        self.limits, self.shared = self.roster.limits, shared
-        self.workspace, self.folder = self._location.workspace, self._location.folder
-        self._memory: Store | None = None
-        self._memory_lock = threading.Lock()
+            require_drivable(wire, roster)
+        super().__init__(roster, wire or wiring.wire, Location(workspace, folder))
+        self.shared, self.workspace = shared, self._location.workspace
 
     def run(
         self,
@@ -186,10 +175,9 @@ class Team:
             raise InputError(fault)
         self.roster.check_goal(goal)
         require_no_secret(goal, spec)
-        run_id = new_run_id(goal.id) if run_id is None else checked_run_id(run_id)
-        driver = self._driver(run_id, db, executor)
-        driver.goal, driver.spec = goal, spec
-        driver.shared = checked_shared(self.roster, shared or {}, {})
+        driver = self._new_driver(goal, run_id, db, executor)
+        values = checked_shared(self.roster, shared or {}, {})
+        driver.spec, driver.first = spec, {"shared": values} if values else {}
         return Run(driver)
 
     def open(
@@ -207,28 +195,7 @@ class Team:
 
         The arguments are those of `resume`. They take effect only when the run continues.
         """
-        driver = self._driver(run_id, db, executor)
-        with driver.store_ref.open(read_only=True) as store:
-            store.require_run(run_id)
-        new_limits = Limits.model_validate(limits or {}).model_dump(exclude_unset=True)
-        driver.changes = ResumeOptions(new_limits, answers or {}, retry, note)
-        return Run(driver)
-
-    def worker(
-        self, db: Database, executor: str, *, concurrency: int = 1, task_queues: Sequence[str] = ()
-    ) -> Worker:
-        """Return a `Worker` that takes this team's turns for runs that are driven elsewhere.
-
-        Args:
-            db: The database that those runs are stored in.
-            executor: The `temporal://` URL that those runs were given.
-            concurrency: The most turns that the worker takes at once.
-            task_queues: The task queues to serve. By default, the queues of all the roles.
-        """
-        if (endpoint := _endpoint(executor, db)) is None:
-            raise InputError("a worker needs an executor, such as temporal://HOST:PORT/NAMESPACE")
-        address = address_of(db)
-        return Worker(self.roster, self._location, address, endpoint, concurrency, task_queues)
+        return Run(self._stored_driver(run_id, db, executor, limits, answers, retry, note))
 
     def load(
         self, path: str | os.PathLike[str], step: StepRef | None = None, *, goal: Goal | None = None
@@ -245,23 +212,6 @@ class Team:
         return Run(
             load_recording(self.recording(path), self.wire, self.roster, self._location, goal, step)
         )
-
-    def recording(self, path: str | os.PathLike[str]) -> Recording:
-        """Read a recording file, and restore its paths for this team's folder and repository."""
-        return read_recording(Path(path).expanduser(), self._location.paths())
-
-    def questions(self, run_id: str, db: Database | None = None) -> list[Question]:
-        """Return a run's questions that have no answer yet, even while the run is being driven."""
-        with self._place(db).open(read_only=True) as store:
-            return unanswered(store, run_id)
-
-    def answer(self, run_id: str, answers: Mapping[str, Any], db: Database | None = None) -> None:
-        """Store answers, by question id, without continuing the run.
-
-        A run that is being driven uses them at once. Otherwise the next `resume` does.
-        """
-        with self._place(db).open() as store:
-            store_answers(store, run_id, answers)
 
     def replay(
         self,
@@ -323,28 +273,3 @@ class Team:
 
     def _repr_html_(self) -> str:
         return draw("team", roster=self.roster, location=self._location)
-
-    def _recording_of(
-        self, run_id: str | os.PathLike[str], db: Database | None, *, with_calls: bool = False
-    ) -> Recording:
-        with self._place(db).open(read_only=True) as store:
-            if names_a_file(run_id, [run.run_id for run in store.runs()]):
-                return self.recording(run_id)
-            return recording_of(store, os.fspath(run_id), with_calls=with_calls)
-
-    def _driver(self, run_id: str, db: Database | None, executor: str | None) -> RunDriver:
-        place, endpoint = self._place(db), _endpoint(executor, db)
-        return RunDriver(run_id, self.wire, self.roster, self._location, place, executor=endpoint)
-
-    def _place(self, db: Database | None) -> StoreRef:
-        if db is not None and db != ":memory:":
-            return StoreRef(address_of(db))
-        with self._memory_lock:
-            self._memory = self._memory or Store()
-        return StoreRef(self._memory)
-
-
-def _endpoint(executor: str | None, db: Database | None) -> Endpoint | None:
-    if executor is not None and db in (None, ":memory:"):
-        raise InputError("an executor needs a db, which its workers share with the driver")
-    return None if executor is None else Endpoint.parse(executor)

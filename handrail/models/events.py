@@ -4,12 +4,13 @@ The `collect` node appends each event to the state key `arrivals`. A run's decis
 function of the goal, the team and these events, so a replay needs nothing else.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, TypeAdapter
 
 from handrail.models.base import Json, Record, Tagged
+from handrail.models.graphs import GRAPH, GraphEntry, GraphOutline, Row
 from handrail.models.handoff import Message
 from handrail.models.ledger import Kind
 from handrail.models.limits import RunReason
@@ -123,6 +124,10 @@ class Opened(_Event):
     """Failed tasks that the user gives fresh attempts, each with a note that may be empty."""
     shared: Json = Field(default_factory=dict)
     """The first values of the shared keys. Only a run's first event has them."""
+    input: Json = Field(default_factory=dict)
+    """The input of a workflow's graph, as `stored_alone` gives it. Only the first event has it."""
+    graph: GraphOutline | None = None
+    """A workflow's graph, from here on."""
     branch: str | None = None
     head: str | None = None
     notices: list[str] = Field(default_factory=list)
@@ -210,8 +215,23 @@ class Answered(_Event):
     """The answers, by question id."""
 
 
+class GraphProgress(_Event):
+    """A workflow's graph has got further. This is a step if it has `nodes`."""
+
+    kind: Literal["progress"] = "progress"
+    number: int
+    """How many payloads the graph's jobs had sent, up to the last one in this event."""
+    rows: list[Row] = Field(default_factory=list)
+    """The new rows of the run's table of values."""
+    entries: list[GraphEntry]
+    nodes: list[str] = Field(default_factory=list)
+    """The names of the nodes whose superstep the last entry ends."""
+    callers: list[str] = Field(default_factory=list)
+    """The ids of the nodes whose model calls belong to the step."""
+
+
 Finished = Receipt | Landing | Audit
-RunEvent = Opened | Finished | Checking | Answered | Billed | Halt
+RunEvent = Opened | Finished | GraphProgress | Checking | Answered | Billed | Halt
 
 _ADAPTER: TypeAdapter[RunEvent] = TypeAdapter(Annotated[RunEvent, Field(discriminator="kind")])
 
@@ -221,8 +241,21 @@ def read_event(stored: Mapping[str, Any]) -> RunEvent:
 
 
 def is_turn(stored: Mapping[str, Any]) -> bool:
-    """Return whether a stored event is the end of an agent's turn, which begins a step."""
-    return stored["kind"] == "receipt" and bool(stored["role"])
+    """Return whether a stored event begins a step: the end of a turn, or of a graph's superstep."""
+    if stored["kind"] == "receipt":
+        return bool(stored["role"]) and stored.get("stage") != GRAPH
+    return "nodes" in stored
+
+
+def callers_in(events: Iterable[Mapping[str, Any]]) -> Iterator[str]:
+    """Yield the ids under which the calls of these events are stored: of leases, and of nodes."""
+    for event in events:
+        yield from filter(None, [event.get("lease_id")])
+        for entry in event.get("entries", ()):
+            if entry["kind"] == "node":
+                yield from (entry["id"], *entry.get("inner", ()))
+            elif entry["kind"] == "invocation":
+                yield entry["parent"]
 
 
 def has_user_input(stored: Mapping[str, Any]) -> bool:

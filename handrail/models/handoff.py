@@ -1,12 +1,14 @@
 """What an agent is given: the handoff, messages from other roles, and people's answers."""
 
-from collections.abc import Callable, Collection, Mapping
+import json
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 from pydantic import Field
 
 from handrail.errors import InputError, unknown
-from handrail.models.base import PublicRecord, Record
+from handrail.models.base import Json, PublicRecord, Record
 from handrail.models.values import NotJson, as_text, to_json_value
 from handrail.secrets import Secrets
 
@@ -14,6 +16,7 @@ INBOX_SIZE = 100
 """How many messages from one task may wait for one role."""
 MAX_MESSAGE_BYTES = 1_000_000
 _APPROVING = ("yes", "y", "approve", "approved", "ok", "lgtm", "true")
+_as_json = partial(json.dumps, ensure_ascii=False)
 
 
 class Message(PublicRecord):
@@ -64,6 +67,10 @@ class Question(PublicRecord):
     """Whether the person is asked to approve the task's work."""
     work: str | None = None
     """For an approval, the work to approve: its diff, or else its output."""
+    is_interrupt: bool = False
+    """Whether a graph called `interrupt`. That call returns the answer, which is any JSON value."""
+    value: Any = None
+    """What `interrupt` was given, as JSON."""
 
 
 class Answer(Record):
@@ -77,22 +84,27 @@ def approves(answer: str) -> bool:
     return answer.strip().rstrip(".!").casefold() in _APPROVING
 
 
-def checked_answers(answers: Mapping[str, Any], open_ids: Collection[str]) -> dict[str, str]:
+def checked_answers(answers: Mapping[str, Any], asked: Mapping[str, Json]) -> dict[str, str]:
     """Return the answers as text. Raise `InputError` for a bad answer or an unknown question."""
     if not isinstance(answers, Mapping):
         raise InputError("answers must be a dict from a question's id to its answer")
-    for question_id, answer in answers.items():
-        if question_id not in open_ids:
-            raise InputError(unknown("open question", question_id, open_ids))
-        if answer is None or not str(answer).strip():
-            raise InputError(f"the answer to {question_id!r} is blank")
-    return {name: words(f"the answer to {name!r}", answer) for name, answer in answers.items()}
+    texts = {}
+    for name, answer in answers.items():
+        if name not in asked:
+            raise InputError(unknown("open question", name, asked))
+        if asked[name].get("is_interrupt"):  # as JSON, so that "true" and True stay apart
+            texts[name] = words(f"the answer to {name!r}", answer, _as_json)
+        elif answer is None or not str(answer).strip():
+            raise InputError(f"the answer to {name!r} is blank")
+        else:
+            texts[name] = words(f"the answer to {name!r}", answer)
+    return texts
 
 
-def words(what: str, value: Any) -> str:
+def words(what: str, value: Any, write: Callable[[Any], str] = as_text) -> str:
     """Return a person's input as text to store. `what` names the input in any `InputError`."""
     try:
-        text = as_text(to_json_value(value))
+        text = write(to_json_value(value))
     except NotJson as error:
         raise InputError(f"{what}: {error}") from None
     if len(text.encode()) > MAX_MESSAGE_BYTES:

@@ -139,6 +139,10 @@ class RunReason(StrEnum):
     """A model's provider refuses calls, or keeps failing."""
     OUTER_BUDGET = "outer_budget"
     """The run is nested in a turn of another run, whose budget is spent."""
+    NODE_FAILED = "node_failed"
+    """In a workflow, a node raised an exception or took longer than `turn_seconds`."""
+    REPEAT = "repeat"
+    """In a workflow, the model calls of a cycle brought nothing new."""
 
 
 class TaskReason(StrEnum):

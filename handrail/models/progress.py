@@ -40,6 +40,8 @@ class Stage(StrEnum):
     """Only a lease has this stage. A role is woken to read its messages."""
     AUDIT = "audit"
     """Only a lease has this stage. Every accepted task's check runs again."""
+    GRAPH = "graph"
+    """Only a lease has this stage. A workflow's graph runs, for as many steps as it takes."""
 
 
 class Planned(Record):

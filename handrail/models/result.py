@@ -48,7 +48,7 @@ class RunResult(PublicRecord):
     reason: RunReason | None
     """Why the run stopped. The last ledger entry says more."""
     output: Any
-    """The coordinator's last output, if the team has a coordinator."""
+    """The coordinator's last output, if the team has one. For a workflow, the graph's state."""
     tasks: dict[str, TaskResult]
     """The outcome of each task, by id, in the goal's order."""
     spend: Spend
@@ -65,5 +65,5 @@ class RunResult(PublicRecord):
     def __str__(self) -> str:
         accepted = sum(task.status == TaskStatus.ACCEPTED for task in self.tasks.values())
         outcome = f"{self.status} ({self.reason})" if self.reason else self.status
-        tasks = f"{accepted} of {len(self.tasks)} tasks accepted"
-        return f"Run {self.run_id}: {outcome}. {tasks}; {self.spend}."
+        tasks = f"{accepted} of {len(self.tasks)} tasks accepted; " if self.tasks else ""
+        return f"Run {self.run_id}: {outcome}. {tasks}{self.spend}."

@@ -1,11 +1,25 @@
 """The `collect` node, which is the only way for the outside world to get into the state."""
 
+from collections import Counter
 from typing import Any, Protocol
 
 from langchain_core.runnables import Runnable, RunnableConfig
 
-from handrail.models import Json, Kind, Opened, Reason, Receipt, RunEvent, Update
+from handrail.models import (
+    GraphProgress,
+    Json,
+    Kind,
+    Opened,
+    Question,
+    Reason,
+    Receipt,
+    RunEvent,
+    Update,
+    is_turn,
+)
+from handrail.models.graphs import GRAPH
 from handrail.state import Draft, StateView, TeamState
+from handrail.state.graph_log import question_from
 from handrail.state.shared import SharedWrite
 
 # One more turn and an orderly stop take five supersteps. The rest is for the user's own nodes.
@@ -80,8 +94,10 @@ def _must_wind_up(state: TeamState) -> bool:
 
 
 def _add(draft: Draft, event: RunEvent) -> Update:
-    draft.writes["arrivals"] = [event.to_json()]
-    if isinstance(event, Receipt) and event.role:
+    draft.writes["arrivals"] = [stored := event.to_json()]
+    if isinstance(event, GraphProgress):
+        _add_progress(draft, event)
+    elif isinstance(event, Receipt) and is_turn(stored):
         draft.count("step")
         if event.role in draft.state["limits"].get("max_role_steps", ()):
             draft.set_role_usage(event.role, collected=draft.role_usage(event.role).collected + 1)
@@ -94,6 +110,25 @@ def _add(draft: Draft, event: RunEvent) -> Update:
         draft.log(each.kind, Reason(each.code, each.reason), each.task_id, each.role)
     draft.merge("spend", {"seconds": event.seconds})
     return draft.update()
+
+
+def _add_progress(draft: Draft, event: GraphProgress) -> None:
+    for entry in event.entries:
+        if entry["kind"] == "question":
+            ask(draft, question_from(entry, entry["id"], GRAPH))
+    if event.nodes:
+        draft.count("step")
+        draft.merge("spend", {"steps": draft.state["spend"].get("steps", 0) + 1})
+        runs = Counter(event.nodes).items()
+        text = ", ".join(name + f" ({count} times)" * (count > 1) for name, count in runs)
+        draft.log(Kind.RETURNED, Reason("superstep", text))
+
+
+def ask(draft: Draft, question: Question, role: str | None = None) -> None:
+    draft.merge("questions", {question.id: question.to_json()})
+    code = "approval" if question.is_approval else "question"
+    reason = Reason(code, f"[{question.id}] {question.text}", id=question.id)
+    draft.log(Kind.ASKED, reason, question.task_id, role)
 
 
 def admit_shared(draft: Draft, values: Json) -> None:

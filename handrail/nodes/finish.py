@@ -1,5 +1,7 @@
 """The `finish` node: it logs why the run ended, and gives out the `Result`."""
 
+from typing import Any
+
 from handrail.errors import StorageError, plural
 from handrail.models import (
     GOAL,
@@ -16,6 +18,7 @@ from handrail.models import (
 from handrail.nodes.collect import Executor, Node
 from handrail.rules.caps import exceeded, stop_reason
 from handrail.state import Draft, Roster, StateView, TeamState
+from handrail.state.graph_log import graph_state
 from handrail.state.handoffs import typed_output
 from handrail.state.shared import summarize_shared
 from handrail.views.snapshot import FinalState, Result, Snapshot
@@ -83,7 +86,7 @@ def _closing_entry(view: StateView, stop: Reason | None) -> Entry:
     if asked := len(view.state["questions"]):
         text = f"for answers to {plural(asked, 'question')}"
         return Entry.of(step, Kind.WAITING, Reason("questions", text, questions=asked))
-    text = "every task is accepted"
+    text = "the graph has reached its end" if view.is_workflow else "every task is accepted"
     if idle := sum(view.status(name) == TaskStatus.UNCHANGED for name in view.task_ids):
         text = f"{plural(idle, 'task')} changed nothing; any others are accepted"
     return Entry.of(step, Kind.DONE, Reason("all_passed", text))
@@ -97,17 +100,25 @@ def _is_logged(view: StateView, closing: Entry) -> bool:
     return (last.kind, last.code) == (closing.kind, closing.code) and has_detail
 
 
+def _output(view: StateView, roster: Roster) -> Any:
+    if view.reopened and (outline := view.reopened.graph):
+        return graph_state(view.state["arrivals"], roster.graph, outline.outputs)
+    is_coordinated = GOAL in view.state["tasks"] and view.task(GOAL).role
+    return typed_output(view, roster, GOAL) if is_coordinated else None
+
+
 def _result(view: StateView, roster: Roster, stop: Reason | None, added: list[Entry]) -> Result:
     assert view.opened is not None
-    is_coordinated = GOAL in view.state["tasks"] and view.task(GOAL).role
     snapshot = Snapshot(view, roster)
     started = view.turns_granted() - len(_refused_turns(view))
     result = Result(
         run_id=view.opened.run_id,
         status=RunStatus(_closing_entry(view, stop).kind),
         reason=stop and RunReason(stop.code),
-        output=typed_output(view, roster, GOAL) if is_coordinated else None,
-        tasks={task_id: snapshot.result_of(task_id) for task_id in view.task_ids},
+        output=_output(view, roster),
+        tasks={}
+        if view.is_workflow
+        else {name: snapshot.result_of(name) for name in view.task_ids},
         spend=snapshot.spend.model_copy(update={"steps": started}),
         questions=view.questions(),
         shared=snapshot.shared,

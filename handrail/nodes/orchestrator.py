@@ -10,6 +10,7 @@ from handrail.models import (
     Billed,
     Checking,
     Entry,
+    GraphProgress,
     Halt,
     Kind,
     Landing,
@@ -48,7 +49,7 @@ def orchestrator(roster: Roster) -> Node:
             return {"phase": "opening"}
         draft = Draft(state)
         match event := draft.event:
-            case Billed() | Halt():
+            case Billed() | Halt() | GraphProgress():
                 return {}
             case Opened():
                 _open(draft, roster, event)
@@ -91,8 +92,11 @@ def _reset_steps_and_requeue(draft: Draft, roster: Roster) -> None:
     requeue_all(draft, roster)
 
 
-def _log_opening(draft: Draft, opened: Opened) -> None:
-    if len(draft.state["arrivals"]) == 1:
+def log_opening(draft: Draft, opened: Opened) -> None:
+    if len(draft.state["arrivals"]) == 1 and opened.graph:
+        text = f"{draft.goal.id}, a graph of {plural(len(opened.graph.nodes), 'node')}"
+        draft.log(Kind.OPENED, Reason("started", text))
+    elif len(draft.state["arrivals"]) == 1:
         goal_id, tasks = draft.goal.id, len(draft.task_ids)
         where = f", on {opened.branch} from {opened.head}" if opened.branch else ""
         text = f"goal {goal_id}, {plural(tasks, 'task')}{where}"
@@ -105,7 +109,7 @@ def _log_opening(draft: Draft, opened: Opened) -> None:
 
 def _open(draft: Draft, roster: Roster, opened: Opened) -> None:
     """Start or resume the run, and apply what the user has changed since it stopped."""
-    _log_opening(draft, opened)
+    log_opening(draft, opened)
     if opened.shared:
         log_shared(draft, opened.shared)
     for lease in draft.leases.values():

@@ -5,7 +5,7 @@ from langgraph.types import interrupt
 from handrail.errors import InputError
 from handrail.models import Answer, Ask, Json, Kind, Question, Reason, TaskStatus, Update
 from handrail.models.handoff import approves, checked_answers
-from handrail.nodes.collect import Executor, Node
+from handrail.nodes.collect import Executor, Node, ask
 from handrail.nodes.queue import retry
 from handrail.rules.lifecycle import TaskEvent, transition
 from handrail.state import Draft, StateView, TeamState
@@ -31,7 +31,7 @@ def park() -> Node:
         # Until it has edits to protect, other tasks may have its files while it waits.
         owns = not draft.head or bool(draft.edits(task_id))
         transition(draft, task_id, TaskEvent.ASK, failure=None, owns=owns)
-        _ask(
+        ask(
             draft, Question(id=receipt.lease_id, task_id=task_id, text=asked.question), receipt.role
         )
         return draft.update()
@@ -70,7 +70,7 @@ def ask_for_approval(draft: Draft, task_id: str) -> None:
     transition(draft, task_id, TaskEvent.REQUEST_APPROVAL)
     question_id = f"{task_id}/{draft.progress(task_id).leases}"
     text = _APPROVAL.format(task_id=task_id)
-    _ask(draft, Question(id=question_id, task_id=task_id, text=text, is_approval=True))
+    ask(draft, Question(id=question_id, task_id=task_id, text=text, is_approval=True))
 
 
 def withdraw_question(draft: Draft, task_id: str) -> None:
@@ -110,13 +110,6 @@ def take_retries(draft: Draft, notes: dict[str, str]) -> None:
         if note:
             answer = Answer(question=_AFTER_FAILURE.format(reason=progress.reason), text=note)
             _tell_worker(draft, task_id, TaskEvent.SEND_BACK, answer)
-
-
-def _ask(draft: Draft, question: Question, role: str | None = None) -> None:
-    draft.merge("questions", {question.id: question.to_json()})
-    code = "approval" if question.is_approval else "question"
-    reason = Reason(code, f"[{question.id}] {question.text}", id=question.id)
-    draft.log(Kind.ASKED, reason, question.task_id, role)
 
 
 def _tell_worker(draft: Draft, task_id: str, event: TaskEvent, answer: Answer) -> None:

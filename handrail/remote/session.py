@@ -41,6 +41,7 @@ from handrail.remote.protocol import (
 )
 from handrail.runtime.context import ContextBuilder, Location, RunContext, as_bad_input
 from handrail.runtime.jobs import complete_record, halt_for
+from handrail.runtime.relay import Relay
 from handrail.runtime.session import Session
 from handrail.runtime.turns import Job
 from handrail.state import Roster, StateView
@@ -80,6 +81,7 @@ class RemoteSession(Session):
     ) -> None:
         super().__init__(run_id, roster, location, store)
         self._endpoint, self._orders = endpoint, store.orders(run_id)
+        self._relay = Relay(store, run_id) if roster.graph else None
         self._sender: CommitSender | None = None
         self._inherited: dict[str, Order] = {}
         """The orders of an earlier driver that no job has taken over yet, by lease id."""
@@ -101,7 +103,8 @@ class RemoteSession(Session):
         self._store.note_executor(self.run_id, self._endpoint.url)
         self._temporal = connect(self._endpoint)
         for order in self._orders.all():
-            if order.stage in ACTIVE_STAGES:
+            # A workflow's job has the limits and the answers of the driver that started it.
+            if order.stage in ACTIVE_STAGES and not self._roster.graph:
                 self._inherited[order.lease_id] = order
             else:
                 self._orders.end(order.ticket)

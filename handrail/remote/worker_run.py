@@ -34,6 +34,7 @@ from handrail.runtime import preflight
 from handrail.runtime.cleanup import remove_tree
 from handrail.runtime.context import Location, RunContext, as_bad_input, metering_preflight
 from handrail.runtime.jobs import check_due, outcome_of
+from handrail.runtime.relay import Relay
 from handrail.runtime.turns import F, Job
 from handrail.secrets import Secrets
 from handrail.state import Roster, StateView
@@ -97,7 +98,9 @@ class WorkerRun:
                 job = _WorkerJob(
                     context, view, lease, cancel_scope, trace, None, on_check, order.ticket
                 )
-                return outcome_of(job)
+                fence = partial(_under_ticket, context, order.ticket)
+                relay = Relay(self._worker.store, self.run_id, fence=fence)
+                return outcome_of(replace(job, relay=relay))
             finally:
                 if self._folders:
                     self._folders.keep_edits(lease.id)
@@ -167,9 +170,7 @@ class _WorkerJob(Job):
         return self._record_under_ticket(finished)
 
     def _record_under_ticket(self, finished: F) -> F:
-        budget = cast(SharedBudget, self.context.budget)
-        with budget.journal.transaction():
-            budget.require_order(self.ticket, *OrderStage)
+        with _under_ticket(self.context, self.ticket) as budget:
             if isinstance(finished, Receipt) and self.context.workspace and not finished.check:
                 mirror = cast(Mirror, self.context.workspace.repository)
                 mirror.send_lfs(patch_of(finished.change))
@@ -181,6 +182,15 @@ class _WorkerJob(Job):
     def _report(self, incident: Incident) -> None:
         with suppress(StorageError):
             cast(SharedBudget, self.context.budget).payloads.report(incident)
+
+
+@contextmanager
+def _under_ticket(context: RunContext, ticket: str) -> Iterator[SharedBudget]:
+    """Begin a transaction, and raise `StorageError` unless the order still exists."""
+    budget = cast(SharedBudget, context.budget)
+    with budget.journal.transaction():
+        budget.require_order(ticket, *OrderStage)
+        yield budget
 
 
 def _with_cancel_scope(context: RunContext, cancel_scope: CancelScope) -> RunContext:

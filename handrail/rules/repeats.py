@@ -59,7 +59,7 @@ def cycle(view: StateView, receiver: str) -> list[str] | None:
     ]
 
 
-_FEWEST_WORDS = 8
+FEWEST_WORDS = 8
 _LONG_TEXT = 50
 _KEPT_OF_A_DRAFT = 0.8
 _KEPT_OF_A_SNIPPET = 0.4
@@ -119,7 +119,7 @@ def note_novelty(draft: Draft, receipt: Receipt) -> None:
     texts = [message.payload for message in receipt.messages]
     texts += [transfer.brief, transfer.output, transfer.shared or None] if transfer else []
     text = "\n".join(part for part in texts if isinstance(part, str))
-    words = _words(text)
+    words = words_in(text)
     new = _new_words(memory, words, f"{draft.goal.objective} {draft.task(task_id).brief}")
     different = len(set(words))
     code = _CODE.findall(_URL.sub("", text))
@@ -137,7 +137,7 @@ def note_novelty(draft: Draft, receipt: Receipt) -> None:
         memory.note("new work")
         return
     is_revision = any(_is_edit_of_draft(old, output) for old in earlier)
-    if new_code or is_revision or len(words) < _FEWEST_WORDS or len(new) >= least * different:
+    if new_code or is_revision or len(words) < FEWEST_WORDS or len(new) >= least * different:
         if output:
             memory.note("new output")
         return
@@ -165,7 +165,7 @@ def note_novelty(draft: Draft, receipt: Receipt) -> None:
 def _new_words(memory: _Memory, words: list[Word], given: str) -> list[str]:
     """Give the words that neither the user nor an earlier turn has used, and remember them."""
     forms = dict.fromkeys(form for word in words for form in word)
-    known = {form for word in _words(given) for form in word}
+    known = {form for word in words_in(given) for form in word}
     unseen = {form for form in forms if form not in known and memory.learn(form)}
     return [word[0] for word in dict.fromkeys(words) if unseen.issuperset(word)]
 
@@ -191,22 +191,27 @@ def _earlier_versions(draft: Draft, memory: _Memory, receipt: Receipt, output: s
     return {old for old in earlier if old and isinstance(old, str) and old != output}
 
 
+def is_edit(old: str, new: str) -> bool:
+    """Return whether a text revises an earlier draft or snippet, and so needs no new words."""
+    return _is_edit_of_draft(old, new) or _is_edit_of_snippet(old, new)
+
+
 def _is_edit_of_draft(old: str, new: str) -> bool:
-    return old in new or (len(_words(old)) > _LONG_TEXT and _kept(old, new) >= _KEPT_OF_A_DRAFT)
+    return old in new or (len(words_in(old)) > _LONG_TEXT and _kept(old, new) >= _KEPT_OF_A_DRAFT)
 
 
 def _is_edit_of_snippet(old: str, new: str) -> bool:
-    is_snippet = len(_words(old)) <= _LONG_TEXT and _SYMBOL.search(_URL.sub("", new))
+    is_snippet = len(words_in(old)) <= _LONG_TEXT and _SYMBOL.search(_URL.sub("", new))
     return bool(is_snippet) and _kept(old, new) >= _KEPT_OF_A_SNIPPET
 
 
 def _kept(old: str, new: str) -> float:
     """Give the share of word pairs that both texts have. An edit keeps most, a rewording few."""
-    before, after = (Counter(pairwise(_words(text))) for text in (old, new))
+    before, after = (Counter(pairwise(words_in(text))) for text in (old, new))
     return (before & after).total() / max((before | after).total(), 1)
 
 
-def _words(text: str) -> list[Word]:
+def words_in(text: str) -> list[Word]:
     """Split text into words. In a script with no spaces, each character counts as a word.
 
     Its forms are then the short runs of characters that contain it.

@@ -13,6 +13,7 @@ from handrail.models import (
     Checking,
     Done,
     Failed,
+    GraphProgress,
     Halt,
     Landing,
     Opened,
@@ -50,7 +51,7 @@ def lane_of(event: RunEvent) -> LaneNode:
             return "lander"
         case Audit():
             return "auditor"
-        case Opened() | Checking() | Answered() | Billed() | Halt():
+        case Opened() | Checking() | Answered() | Billed() | Halt() | GraphProgress():
             return "orchestrator"
         case _:
             assert_never(event)

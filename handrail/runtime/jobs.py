@@ -8,14 +8,12 @@ from queue import Empty, SimpleQueue
 from handrail.calls import Meter, TurnFacts
 from handrail.models import CheckRun, Finished, Halt, Receipt, RunEvent, RunReason, Stage, Work
 from handrail.models.values import as_text
-from handrail.runtime.turns import OUTER_BUDGET, Halted, Job, take_turn
-from handrail.threads import Stopped, TurnEnded, clock, spawn
+from handrail.runtime.turns import Halted, Job, halt_for_budget, take_turn
+from handrail.runtime.workflow import run_workflow
+from handrail.threads import POLL_SECONDS, Stopped, TurnEnded, clock, spawn
 from handrail.workspace import landing
 from handrail.workspace.git import WorkspaceError
 from handrail.workspace.shell import FULL
-
-POLL_SECONDS = 0.2
-"""How often a driver polls for a stop or an answer that another process has stored."""
 
 
 class Pool:
@@ -82,15 +80,8 @@ def halt_for(job: Job, error: WorkspaceError | OSError) -> Halt:
 
 def _halt_for_check(meter: Meter, error: TurnEnded) -> Halt:
     """Stop the run for a check that could not make a model call, which says nothing of the work."""
-    if isinstance(ending := meter.account.ending, Halt):
-        return ending
-    if ending:
-        reason = RunReason.MAX_USD if ending.cap == "max_task_usd" else RunReason(ending.cap)
-        detail = f"a check's model call needs {ending.needs}. Raise {ending.cap} and resume"
-        return Halt(reason=reason, detail=detail)
-    if any(level.ending for level in meter.account.levels):
-        return OUTER_BUDGET
-    return Halt(reason=RunReason.PROVIDER, detail=f"a check's model call failed: {error}")
+    failed = Halt(reason=RunReason.PROVIDER, detail=f"a check's model call failed: {error}")
+    return halt_for_budget(meter.account, "a check's model call") or failed
 
 
 def _do(job: Job) -> Finished:
@@ -101,6 +92,8 @@ def _do(job: Job) -> Finished:
         case Stage.AUDIT:
             assert workspace is not None
             return job.record(landing.audit(workspace, job.view, job.lease))
+        case Stage.GRAPH:
+            return run_workflow(job)
         case _:
             return take_turn(job)
 

@@ -126,7 +126,7 @@ class Playback:
         if isinstance(event, Finished | Checking) and event.lease_id not in view.leases:
             raise Divergence(step, "lease", event.lease_id, list(view.leases))
         if isinstance(event, Receipt):
-            step += bool(event.role)
+            step += is_turn(self.recording.arrivals[self._handed_out - 1])
             self._compare_turn(step, event)
         if not isinstance(event, Opened):
             _require_same_effect(step, event, self._opened.caps, view.limits)

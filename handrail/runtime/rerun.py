@@ -64,8 +64,9 @@ class Rerun(Playback):
         location: Location,
         goal: Goal | None,
         ignore: Sequence[str],
+        last_step: int | None = None,
     ) -> None:
-        super().__init__(recording, roster, goal)
+        super().__init__(recording, roster, goal, last_step)
         self._team, self._location = roster, location
         patterns = [ignore] if isinstance(ignore, str) else ignore
         self._rules = RerunRules(location.paths().local, patterns)
@@ -119,7 +120,7 @@ class Rerun(Playback):
         self, view: StateView, lease: Lease, recorded: Receipt, step: int
     ) -> Divergence | None:
         earlier = [c for name in interrupted_leases(view, lease)[::-1] for c in self._calls[name]]
-        answers = _Answers(earlier, self._calls[lease.id], self._rules, step)
+        answers = Answers(earlier, self._calls[lease.id], self._rules, step)
         job = Job(self._context, view, lease, CancelScope(), rerun=answers)
         if workspace := self._context.workspace:
             base, so_far = start_of(job)
@@ -183,7 +184,7 @@ class Rerun(Playback):
             self._commits[landing.head] = made
 
 
-class _Answers:
+class Answers:
     """Answers the calls of one turn from the recording."""
 
     def __init__(

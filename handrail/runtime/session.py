@@ -14,6 +14,7 @@ from functools import partial
 from typing import Self
 
 from handrail import tracing
+from handrail.agents.user_graph import Listener
 from handrail.errors import RunStopped, StorageError
 from handrail.live_output import Screen
 from handrail.models import (
@@ -22,6 +23,7 @@ from handrail.models import (
     Checking,
     Finished,
     Goal,
+    GraphProgress,
     Halt,
     Json,
     Limits,
@@ -33,11 +35,12 @@ from handrail.models.limits import EXECUTOR_CAPS
 from handrail.process import new_mark
 from handrail.runtime import cleanup
 from handrail.runtime.context import ContextBuilder, Location, RunContext, take_worker_reports
-from handrail.runtime.jobs import POLL_SECONDS, Pool, outcome_of
+from handrail.runtime.jobs import Pool, outcome_of
+from handrail.runtime.relay import Relay
 from handrail.runtime.turns import Job
 from handrail.state import Roster, StateView
 from handrail.store import Store
-from handrail.threads import CancelScope, Stopped, in_thread, spawn
+from handrail.threads import POLL_SECONDS, CancelScope, Stopped, in_thread, spawn
 from handrail.workspace.git import WorkspaceError
 
 _HEARTBEAT_SECONDS = 5  # a kill loses at most this much of the run's clock
@@ -62,10 +65,11 @@ class Session:
         self.loop: asyncio.AbstractEventLoop | None = None
         """The event loop for async agents. By default they run on a loop of handrail's own."""
         self.screen: Screen | None = None
+        self.listener: Listener | None = None
         self.has_opened = False
         """Whether the graph has received this session's `Opened` event."""
         self.changes: Json = {}
-        """For the `Opened` event: a new run's `shared`, or a resume's `limits` and `retries`."""
+        """For the `Opened` event: a new run's first values, or what a resume changes."""
         self.holds_turns = False
         """While this is set, no turn starts or is collected, so only landings go on."""
         self._held_back: deque[str] = deque()
@@ -74,6 +78,9 @@ class Session:
         self._roster, self._location, self._store = roster, location, store
         self._journal = store.journal(run_id)
         self._pool = pool or Pool()
+        self._relay = Relay(store, run_id, on_send=self._pool.wake) if roster.graph else None
+        self._ending: RunEvent | None = None
+        """How a workflow's job ended, while the graph's last progress is still to be collected."""
         self._cancel_scope = CancelScope()
         self._own_stops = self._stored_stops = 0  # the stored ones come from other processes
         self._stopping_since = math.inf
@@ -146,6 +153,11 @@ class Session:
     def has_jobs(self) -> bool:
         return not all(job.done() for job in list(self._pool.jobs.values()))
 
+    def wind_down(self) -> None:
+        """Let a workflow's job end once its running nodes have. A turn ends by itself."""
+        if self._relay:
+            self._relay.ask_to_stop()
+
     def pause(self, wait: Callable[[float], bool]) -> None:
         """Block until `wait(seconds)` returns True or a stop comes. The run's clock is stopped."""
         since = self._pool.now()
@@ -156,9 +168,13 @@ class Session:
     def collect(self, view: StateView, *, wind_up: bool) -> RunEvent:
         """Return the run's next event, with the time, charges and incidents up to now."""
         is_opening = not self.has_opened or view.state["phase"] == "opening"
-        event = self._open(view) if is_opening else self._next(view, wind_up)
+        event = self._open(view) if is_opening else self._ending or self._next(view, wind_up)
+        self._ending = None
         if isinstance(event, Halt):
             self._end_jobs()
+        is_ending = isinstance(event, Finished | Halt)
+        if is_ending and self._relay and (progress := self._relay.take(view)):
+            event, self._ending = progress, event
         lease_id = event.lease_id if isinstance(event, Finished) else ""
         self._checking_since.pop(lease_id, None)
         incidents = self._context.incidents
@@ -238,11 +254,15 @@ class Session:
         if not self.has_opened:
             self._seconds_before = self._journal.clock(view.spend.seconds)
             self._since = self._pool.now()
+        graph = self._roster.graph
+        if self._relay:
+            self._relay.open()
         repository = self._context.workspace.repository if self._context.workspace else None
         limits = view.limits.changed(self.changes.get("limits", {}))
         opened = Opened(
             run_id=self.run_id,
-            caps=limits.model_dump(include=EXECUTOR_CAPS),
+            caps=limits.model_dump(include=EXECUTOR_CAPS | ({"max_steps"} if graph else set())),
+            graph=graph and graph.outline,
             contract=self._roster.contract(limits),
             answers=self._journal.answers(view.state["questions"]),
             branch=repository.branch if repository else None,
@@ -275,7 +295,8 @@ class Session:
         is_holding = self.holds_turns and not self.is_stopping
         if self._held_back and not is_holding:
             return self._held_back.popleft()
-        lease_id = self._pool.next_finished(self._seconds_left(view.limits))
+        patience = self._relay.poll_seconds if self._relay else POLL_SECONDS
+        lease_id = self._pool.next_finished(min(self._seconds_left(view.limits), patience))
         if lease_id and is_holding and view.leases[lease_id].is_turn:
             self._held_back.append(lease_id)
             return None
@@ -294,8 +315,8 @@ class Session:
             return Halt(reason=RunReason.RECURSION_LIMIT, detail=detail)
         return None
 
-    def _poll(self, view: StateView) -> Answered | Billed | Checking | None:
-        """Return any event other than a job's end: an answer, new charges or a slow check."""
+    def _poll(self, view: StateView) -> Answered | Billed | Checking | GraphProgress | None:
+        """Return any event other than a job's end, such as an answer, charges or a slow check."""
         now = self._pool.now()
         if now - self._polled_at >= POLL_SECONDS:
             self._polled_at = now
@@ -309,6 +330,10 @@ class Session:
             self._journal.clock(self._seconds())
             if self._journal.charges(after=view.state["last_charge"]):
                 return Billed()
+        if self._relay:
+            if self.is_stopping:
+                self._relay.ask_to_stop()
+            return self._relay.take(view)
         return None if self.holds_turns or self.is_stopping else self._slow_check(view, now)
 
     def _slow_check(self, view: StateView, now: float) -> Checking | None:
@@ -344,6 +369,7 @@ class Session:
                 job = Job(
                     self._context, view, lease, cancel_scope, tracing.current(), show, on_check
                 )
+                job = replace(job, relay=self._relay, listener=self.listener)
                 self._began[lease.id] = self._seconds()
                 self._pool.start(lease.id, self._work_for(job))
 

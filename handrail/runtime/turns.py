@@ -15,7 +15,8 @@ from handrail import tracing
 from handrail.address import in_full
 from handrail.agents import Turn
 from handrail.agents.function import failure
-from handrail.budget import OutOfBudget
+from handrail.agents.user_graph import Listener
+from handrail.budget import Account, OutOfBudget
 from handrail.calls import Meter, TurnFacts
 from handrail.live_output import Show
 from handrail.models import (
@@ -44,7 +45,9 @@ from handrail.models import (
 )
 from handrail.models.events import SharedRead
 from handrail.models.globs import forbidden
+from handrail.patches.pregel import Parent
 from handrail.runtime.context import RunContext
+from handrail.runtime.relay import Relay
 from handrail.runtime.returns import as_recorded, outputs_of_parts, unless_unfinished
 from handrail.state import StateView
 from handrail.state.handoffs import interrupted_leases, previous_attempt
@@ -83,6 +86,9 @@ class Job:
     """On a remote worker, the ticket of the order for this turn."""
     rerun: Callable[[CallRecord], CallRecord] | None = None
     """In a rerun, gives the recorded call for each request."""
+    relay: Relay | None = None
+    """For a workflow, the way to its driver."""
+    listener: Listener | None = None
 
     @property
     def payer(self) -> Payer:
@@ -131,6 +137,16 @@ class Halted(Exception):
 
     def __init__(self, halt: Halt) -> None:
         self.halt = halt
+
+
+def halt_for_budget(account: Account, who: str) -> Halt | None:
+    """Return the `Halt` for work that cannot be given to another turn, if the budget ended it."""
+    if isinstance(ending := account.ending, Starved):
+        reason = RunReason.MAX_USD if ending.cap == "max_task_usd" else RunReason(ending.cap)
+        return Halt(
+            reason=reason, detail=f"{who} needs {ending.needs}. Raise {ending.cap} and resume"
+        )
+    return ending or (OUTER_BUDGET if any(level.ending for level in account.levels) else None)
 
 
 class _Restart(Exception):
@@ -267,7 +283,7 @@ def _call_once(job: Job, workdir: Path) -> Attempt:
         return Attempt(job.receipt(Done(outputs_of_parts(view, GOAL))), keeps_edits=True)
     if lease.stage == Stage.REVIEW or view.progress(lease.task_id).transfer is not None:
         context.budget.journal.begin(lease.id)  # records when the handoff was taken up
-    turn = _new_turn(job, workdir, denials := list[str]())
+    turn = new_turn(job, workdir, denials := list[str]())
     meter, account = turn.meter, turn.account
     with meter.in_use():
         returned = _agents_return(job, turn)
@@ -297,7 +313,7 @@ def _call_once(job: Job, workdir: Path) -> Attempt:
     return Attempt(receipt, hit_limit or _keeps_edits(returned), hit_limit or is_abandoned)
 
 
-def _new_turn(job: Job, workdir: Path, denials: list[str]) -> Turn:
+def new_turn(job: Job, workdir: Path, denials: list[str], graphs: Parent | None = None) -> Turn:
     context, view, lease = job.context, job.view, job.lease
     facts = TurnFacts(
         role=context.roster.role_for(lease.role, lease.task_id),
@@ -313,7 +329,7 @@ def _new_turn(job: Job, workdir: Path, denials: list[str]) -> Turn:
     protected = tuple(workspace.settings.protected) if workspace else None
     is_user_file = partial(workspace.is_user_file, writes=writes) if workspace else None
     meter = Meter(context.meter, job.payer, facts)
-    given = (meter, view, context.roster, lease, launcher, is_user_file)
+    given = (meter, view, context.roster, lease, launcher, is_user_file, graphs)
     return Turn(context.run_id, workdir, protected, *given)
 
 

@@ -19,7 +19,9 @@ from handrail.models import (
     Work,
 )
 from handrail.models.base import normalize_name
+from handrail.models.limits import MAX_COUNT
 from handrail.models.values import Codec
+from handrail.state.graph_log import StateReader
 from handrail.state.shared import SharedKeys
 
 
@@ -71,6 +73,11 @@ class Roster:
         """The workers that get the tasks which name no role."""
         given = Limits.model_validate(limits or {}).model_dump(exclude_unset=True)
         self.limits = Limits.model_validate(role_limits(roles)).changed(given)
+        self.graph = next((r.agent for r in roles if isinstance(r.agent, StateReader)), None)
+        """The user's graph, if this is the roster of a workflow."""
+        if self.graph and "max_children" not in given:  # the graph's own concurrency stands
+            unlimited: Json = dict(self.limits, max_children=MAX_COUNT)
+            self.limits = Limits.model_construct(self.limits.model_fields_set, **unlimited)
         self.shared = SharedKeys(shared)
         if not self.workers:
             raise InputError("a team needs at least one role in the worker lane")

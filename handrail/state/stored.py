@@ -55,7 +55,17 @@ class EntryJson(TypedDict, total=False):
 
 class EventJson(TypedDict, total=False):
     kind: Required[
-        Literal["opened", "receipt", "landing", "audit", "checking", "answered", "billed", "halt"]
+        Literal[
+            "opened",
+            "receipt",
+            "landing",
+            "audit",
+            "progress",
+            "checking",
+            "answered",
+            "billed",
+            "halt",
+        ]
     ]
     seconds: float
     charges: list[Json]
@@ -72,6 +82,11 @@ class EventJson(TypedDict, total=False):
     answers: dict[str, str]
     retries: dict[str, str]
     origin: Json
+    input: Json
+    number: int
+    entries: list[Json]
+    nodes: list[str]
+    callers: list[str]
 
 
 QueueItem = list[Any]

@@ -114,7 +114,7 @@ class StateView:
         return [
             lease["role"]
             for key, lease in self.state["leases"].items()
-            if "role" in lease and lease["stage"] != "land" and key != finished
+            if "role" in lease and lease["stage"] not in ("land", "graph") and key != finished
         ]
 
     def queued(self) -> list[str]:
@@ -125,6 +125,11 @@ class StateView:
     def opened(self) -> Opened | None:
         """The first event, which names the run and its branch."""
         return Opened.model_validate(self.state["arrivals"][0]) if self.state["arrivals"] else None
+
+    @property
+    def is_workflow(self) -> bool:
+        """Whether this is a run of the user's own graph, and not of a team."""
+        return any("input" in event for event in self.state.get("arrivals", ())[:1])
 
     @property
     def head(self) -> str | None:

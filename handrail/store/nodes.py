@@ -53,6 +53,8 @@ def stored_nodes(store: Store, run_id: str, forks: tuple[str, ...] = ()) -> Iter
 def _inherited(store: Store, start: StateView, forks: tuple[str, ...]) -> Iterator[StoredNode]:
     assert start.opened is not None and start.opened.origin is not None
     parent, kept = start.opened.origin.run_id, start.state["arrivals"]
+    while "rerouted" in kept[-1].get("entries", [{}])[-1]:  # an edit at the fork
+        kept = kept[:-1]
     theirs = store.checkpoints.view(store.checkpoints.latest(parent)).state["arrivals"]
     pairs = zip(kept[1:], theirs[1:], strict=False)
     is_parent = len(kept) <= len(theirs) and all(_is_copy(a, b) for a, b in pairs)

@@ -13,6 +13,7 @@ import re
 import stat
 import sys
 import tempfile
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from hashlib import blake2b
@@ -23,6 +24,7 @@ from typing import Any
 
 from handrail.errors import InputError
 from handrail.models import CallRecord, Entry, Goal, Json, is_turn, read_event
+from handrail.models.events import callers_in
 from handrail.secrets import Secrets
 from handrail.state.view import Recording
 from handrail.store.calls import Bases, patched
@@ -88,28 +90,27 @@ def _lines(recording: Recording) -> Iterator[Json]:
     yield {"goal": goal}
     yield from ({"task": task} for task in tasks)
     decided = ((entry["step"], {"ledger": entry}) for entry in recording.ledger)
-    finished = filter(_is_finished, recording.arrivals)
-    by_turn = {event["lease_id"]: list[CallRecord]() for event in finished}
+    by_caller = defaultdict[str, list[CallRecord]](list)
     for call in recording.calls:
-        by_turn.get(call.lease_id, []).append(call)
+        by_caller[call.lease_id].append(call)
+    bases, written = Bases(), list[CallRecord]()
     for _, body in merge(_arrivals(recording), decided, key=lambda pair: pair[0]):
-        if _is_finished(event := body.get("arrival", {})):
-            yield from _call_lines(by_turn[event["lease_id"]])
+        if (event := body.get("arrival")) and event["kind"] != "checking":
+            calls = [call for each in callers_in([event]) for call in by_caller.pop(each, ())]
+            # A turn stands alone, but the nodes of a graph continue each other's conversations.
+            bases = bases if event["kind"] == "progress" else Bases()
+            yield from _call_lines(calls, bases, len(written))
+            written += calls
         yield body
     yield {"times": list(map(_times, recording.arrivals))}
     if recording.calls:
-        yield {"call_times": [call.seconds for calls in by_turn.values() for call in calls]}
+        yield {"call_times": [call.seconds for call in written]}
     yield {"end": recording.concluded}
 
 
-def _is_finished(event: Json) -> bool:
-    return event.get("kind") in ("receipt", "landing", "audit")
-
-
-def _call_lines(calls: list[CallRecord]) -> Iterator[Json]:
-    """Yield a turn's calls, each as its difference from the call that is `back` lines earlier."""
-    bases = Bases()
-    for number, timed in enumerate(calls):
+def _call_lines(calls: list[CallRecord], bases: Bases, first: int) -> Iterator[Json]:
+    """Yield calls, each as its difference from the call that is `back` calls earlier."""
+    for number, timed in enumerate(calls, first):
         base, change = bases.difference(call := timed.model_copy(update={"seconds": 0.0}))
         bases.add(number, call)
         yield {"call": {"back": None if base is None else number - base, **change}}

@@ -132,7 +132,7 @@ class Store:
         return self.checkpoints.latest(run_id) is not None
 
     def add_run(self, run_id: str, goal: Json, spec: Json | None, repo: Path | None) -> None:
-        """Store a run's goal, with any first values under `shared`.
+        """Store a run's goal, with any first values under `shared` or `input`.
 
         This comes before the preflight, so a kill there can be resumed.
         """
@@ -156,6 +156,9 @@ class Store:
 
     def goal_of(self, run_id: str) -> Json:
         return dict(self._json_column("goal", run_id))
+
+    def is_workflow(self, run_id: str) -> bool:
+        return "input" in self.goal_of(run_id)
 
     def spec_of(self, run_id: str) -> Json | None:
         """Return the run's stored spec, or None if it was not started from a spec file."""

@@ -101,8 +101,9 @@ class Orders:
             self._journal.charge_abandoned(ticket)
 
 
-PayloadKind = Literal["terms", "commits", "news"]
-"""What a payload holds: the run's settings or commits, from the driver, or a worker's report."""
+PayloadKind = Literal["terms", "commits", "news", "graph"]
+"""What a payload holds: the run's settings or commits, from the driver, a worker's report, or the
+progress of a workflow's graph."""
 
 
 class Payload(NamedTuple):
@@ -137,8 +138,14 @@ class Payloads:
         query = "SELECT content FROM handrail_parcels WHERE number = ?"
         return b"".join(content for (content,) in self._db.read(query, payload.number))
 
-    def remove(self, payload: Payload) -> None:
-        self._db.write("DELETE FROM handrail_parcels WHERE number = ?", payload.number)
+    def contents(self, kind: PayloadKind) -> list[bytes]:
+        query = "SELECT content FROM handrail_parcels WHERE run_id = ? AND kind = ? ORDER BY number"
+        return [bytes(content) for (content,) in self._db.read(query, self._run_id, kind)]
+
+    def remove(self, *payloads: Payload) -> None:
+        with self._db.use() as sql:
+            for payload in payloads:
+                sql.execute("DELETE FROM handrail_parcels WHERE number = ?", (payload.number,))
 
     def remove_all(self, kind: PayloadKind) -> None:
         statement = "DELETE FROM handrail_parcels WHERE run_id = ? AND kind = ?"

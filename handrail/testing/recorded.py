@@ -1,4 +1,4 @@
-"""Record a team's run on request, and replay it as a test from then on."""
+"""Record a run of a team or a workflow on request, and replay it as a test from then on."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -11,7 +11,9 @@ from handrail.agents.turn import Turn, inbox_of
 from handrail.engine.edits import checked_shared
 from handrail.engine.history import StepRef
 from handrail.engine.run import Run
+from handrail.engine.runner import without_runs
 from handrail.engine.team import Team
+from handrail.engine.workflow import Workflow
 from handrail.errors import Divergence, InputError, unknown
 from handrail.graph.replay import replayed_states
 from handrail.models import Failed, Goal, Json, Opened, Question, Receipt, Role, Starved
@@ -33,6 +35,9 @@ Shared = Mapping[str, Any] | None
 class Recorded:
     """A test's recording of a run. The pytest fixture `recorded` gives one.
 
+    Its methods take a team and a goal. Except for `go_on`, they also take a `Workflow` and its
+    graph's input.
+
     Args:
         path: The recording's file. Set the attribute `path` to use another test's recording.
         record: Whether to run the real agents first, and write the file.
@@ -52,28 +57,34 @@ class Recorded:
         self._should_record = record
         self._written: set[Path] = set()
 
-    def run(self, team: Team, goal: Goal, *, shared: Shared = None) -> Result:
+    def run(self, team: Team | Workflow, goal: Any, *, shared: Shared = None) -> Result:
         """Replay the whole recording, even if it was just made. Raise `Divergence` at a change."""
         try:
-            return team.replay(self._recording_path(team, goal, shared), goal=goal)
+            return team.replay(self._recording_path(team, goal, shared), **_named(team, goal))
         except Divergence as error:
             raise _with_advice(error) from None
 
     def rerun(
-        self, team: Team, goal: Goal, *, ignore: Sequence[str] = (), shared: Shared = None
+        self, team: Team | Workflow, goal: Any, *, ignore: Sequence[str] = (), shared: Shared = None
     ) -> Result:
         """Do the same as `run`, and run your agents' own code too, as `Team.rerun` does."""
         try:
-            return team.rerun(self._recording_path(team, goal, shared), goal=goal, ignore=ignore)
+            path = self._recording_path(team, goal, shared)
+            return team.rerun(path, **_named(team, goal), ignore=ignore)
         except Divergence as error:
             raise _with_advice(error) from None
 
     def load(
-        self, team: Team, goal: Goal, step: StepRef | None = None, *, shared: Shared = None
+        self,
+        team: Team | Workflow,
+        goal: Any,
+        step: StepRef | None = None,
+        *,
+        shared: Shared = None,
     ) -> Run:
         """Replay up to `step`, and return the run. Only an earlier change raises `Divergence`."""
         try:
-            return team.load(self._recording_path(team, goal, shared), step, goal=goal)
+            return team.load(self._recording_path(team, goal, shared), step, **_named(team, goal))
         except Divergence as error:
             raise _with_advice(error) from None
 
@@ -88,6 +99,8 @@ class Recorded:
         Raises:
             Divergence: A role that is not live got a handoff that is not in the recording.
         """
+        if isinstance(team, Workflow):
+            raise InputError("a workflow has no roles; use `load(flow, input, step).finish()`")
         if not all(isinstance(each, Role | str) for each in live):
             raise InputError("give each live role as an argument of its own: an id, or a Role")
         run, roles = self.load(team, goal, step, shared=shared), team.roster.roles
@@ -109,13 +122,10 @@ class Recorded:
             raise _with_advice(replayer.divergences[0])
         return result
 
-    def _recording_path(self, team: Team, goal: Goal, shared: Shared) -> Path:
+    def _recording_path(self, team: Team | Workflow, goal: Any, shared: Shared) -> Path:
         path = Path(self.path)
         if self._should_record and path not in self._written:
-            settings = (team.roles, team.limits, team.workspace, team.shared, team.folder)
-            fresh = Team(*settings, team.roster.orchestration, wire=team.wire)
-            # A fixed run id keeps diffs small, but a workspace's branch needs an unused name.
-            run = fresh.start(goal, run_id=None if team.workspace else "recorded", shared=shared)
+            run = _new_run(team, goal, shared)
             run.finish()
             self._written.add(run.save(path))
         if not path.exists():
@@ -123,11 +133,23 @@ class Recorded:
                 f"there is no recording at {path}, and no agent was called. "
                 "Make it with `pytest --handrail-record`, and commit it"
             )
-        if team.shared or shared:
+        if isinstance(team, Team) and (team.shared or shared):
             recording, given = team.recording(path), checked_shared(team.roster, shared or {}, {})
             if not recording.alike(recording.opened.shared, given):
                 raise Divergence(0, "shared", recording.opened.shared, given)
         return path
+
+
+def _new_run(team: Team | Workflow, goal: Any, shared: Shared) -> Run:
+    """Start a run with a fixed id, which keeps diffs small. A branch needs an unused name."""
+    if isinstance(team, Workflow):
+        return without_runs(team).start(goal, run_id="recorded")
+    run_id = None if team.workspace else "recorded"
+    return without_runs(team).start(goal, run_id=run_id, shared=shared)
+
+
+def _named(team: Team | Workflow, goal: Any) -> Json:
+    return {"input" if isinstance(team, Workflow) else "goal": goal}
 
 
 def _with_advice(error: Divergence) -> Divergence:

@@ -1,7 +1,7 @@
 """What users read about a run: `Snapshot`, `Step` and `Result`. Notebooks draw each as HTML."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -23,7 +23,9 @@ from handrail.models import (
     TaskStatus,
     Usage,
 )
+from handrail.models.values import to_json_value
 from handrail.state import Roster, StateView
+from handrail.state.graph_log import WHOLE_STATE, graph_state
 from handrail.state.handoffs import typed_output
 from handrail.state.roster import EMPTY_ROSTER
 from handrail.views.calls import Calls
@@ -67,7 +69,8 @@ class Snapshot:
     @cached_property
     def tasks(self) -> dict[str, TaskState]:
         """Each task by id, with its result's fields and `brief`, `stage`, `role` and `attempt`."""
-        view = self.view
+        if (view := self.view).is_workflow:
+            return {}
         leases = {lease.task_id: lease.id for lease in view.leases.values()}
         return {
             task_id: TaskState(
@@ -80,6 +83,13 @@ class Snapshot:
             )
             for task_id in view.task_ids
         }
+
+    @cached_property
+    def values(self) -> Any:
+        """The state of a workflow's graph, with its own types. For a team, the same as `shared`."""
+        if not self.view.is_workflow:
+            return self.shared
+        return graph_state(self.view.state["arrivals"], self._roster.graph, None)
 
     @cached_property
     def spend(self) -> Spend:
@@ -130,18 +140,23 @@ class Snapshot:
         """
         ours, theirs = self._fields(), later._fields()
         pairs = {name: (ours.get(name), theirs.get(name)) for name in ours | theirs}
-        return {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
+        return {name: pair for name, pair in pairs.items() if _differ(*pair)}
 
     def _fields(self) -> Json:
         groups = {
             **{f"tasks.{task_id}": dict(task) for task_id, task in self.tasks.items()},
             "shared": self.shared,
+            "values": self._named_values(),
             "questions": {question.id: question.text for question in self.questions},
             "limits": dict(self.limits),
             "spend": self.view.spend.model_dump(include={"tokens", "usd", "steps"}),
         }
         fields = {f"{group}.{name}": each[name] for group, each in groups.items() for name in each}
         return fields | {"head": self.head}
+
+    def _named_values(self) -> Json:
+        values = self.values if self.view.is_workflow else {}
+        return values if isinstance(values, dict) else {WHOLE_STATE: values}
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Snapshot) and self.step == other.step and not self.diff(other)
@@ -150,6 +165,8 @@ class Snapshot:
         view = self.view
         accepted = sum(view.status(name) == TaskStatus.ACCEPTED for name in view.task_ids)
         tasks = f"{accepted} of {len(view.task_ids)} tasks accepted"
+        if view.is_workflow:
+            tasks = ", ".join(self._named_values()) or "no state"
         spend = usage_text(view.spend, unmeasured(view.state["arrivals"]))
         return f"<Snapshot at step {self.step}: {tasks}; {spend}>"
 
@@ -194,6 +211,15 @@ class Step:
     entries: list[Entry]
     state: Snapshot
     calls: Calls
+    read_updates: Callable[[], dict[str, Any]] = field(default=dict, compare=False)
+
+    @cached_property
+    def updates(self) -> dict[str, Any]:
+        """What each node of your graph returned, by its name. A subgraph's is `outer/inner`.
+
+        A node that ran more than once in the step has a list of updates.
+        """
+        return self.read_updates()
 
     @property
     def spend(self) -> Usage:
@@ -202,7 +228,8 @@ class Step:
 
     def __repr__(self) -> str:
         turn = f"{self.role} on {self.task_id}, {self.returned.kind}; " if self.returned else ""
-        return f"<Step {self.number}: {turn}{' → '.join(self.nodes)}>"
+        between = ", " if self.state.view.is_workflow else " → "
+        return f"<Step {self.number}: {turn}{between.join(self.nodes)}>"
 
     def _repr_html_(self) -> str:
         return draw("step", self.state.view, step=self)
@@ -247,6 +274,13 @@ class Result(RunResult):
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         """Give IPython one line to store beside the HTML, and not the whole ledger."""
         printer.text(str(self))
+
+
+def _differ(first: Any, second: Any) -> bool:
+    try:
+        return bool(first != second)
+    except ValueError:  # an array compares item by item
+        return to_json_value(first) != to_json_value(second)
 
 
 def last_event(result: Result) -> RunEvent | None:

@@ -1,0 +1,379 @@
+"""Record a graph of the user's while it runs, and let a recorded one go on where it was.
+
+This takes the place of a checkpointer. A graph, and each subgraph that its nodes invoke, starts as
+usual. If the record has that invocation, it is then moved to its last checkpoint and is given the
+results of the nodes that have finished since.
+"""
+
+import json
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from hashlib import blake2b
+from typing import Any
+
+from langgraph.errors import GraphBubbleUp, GraphDrained, GraphInterrupt, is_invalid_resume
+
+from handrail.models import Json
+from handrail.models.graphs import CheckpointEntry, GraphEntry, NodeEntry, QuestionEntry, Stored
+from handrail.patches.pregel import Loop, Task, Watcher, Writes, is_transient
+from handrail.secrets import Secrets
+from handrail.state.graph_log import (
+    EDGE_PREFIX,
+    SENDS,
+    START,
+    Events,
+    GraphLog,
+    Invocation,
+    is_state_key,
+    rows_of,
+)
+from handrail.state.objects import Objects
+from handrail.state.values import ValueTable, ValueWriter
+
+_KEYS_OF_A_TEAM = {"arrivals", "leases", "ledger"}
+
+
+class CannotResume(Exception):
+    """The stored state does not fit this graph, or this process."""
+
+
+@dataclass(eq=False)
+class RunningNode:
+    """A node that is running. The code around the outermost graph is one too, with an empty id."""
+
+    on_invoke: Callable[["RunningNode", Loop], Watcher | None]
+    id: str = ""
+    name: str = ""
+    parent: "RunningNode | None" = None
+    within: list[int] = field(default_factory=list)
+    """The invocations that it is in, the outermost first."""
+    invoked: list[int] = field(default_factory=list)
+    inner: dict[str, None] = field(default_factory=dict)
+    """The ids of the nodes that have run inside it, and that are in no finished superstep."""
+    stopped_by: BaseException | None = None
+    """What has stopped a graph that it invoked. Even if it catches that, it has not finished."""
+
+    def watch(self, loop: Loop) -> Watcher | None:
+        """Leave alone a graph with its own checkpointer, and a team's, which has its own record."""
+        is_left_alone = loop.has_checkpointer or loop.channels.keys() >= _KEYS_OF_A_TEAM
+        return None if is_left_alone else self.on_invoke(self, loop)
+
+    def child(self, task: Task, invocation: int) -> "RunningNode":
+        name = f"{self.name}/{task.name}" if self.name else task.name
+        return RunningNode(self.on_invoke, task.id, name, self, [*self.within, invocation])
+
+    @contextmanager
+    def passing_on_stops(self) -> Iterator[None]:
+        try:
+            yield
+        except (GraphDrained, GraphInterrupt) as stop:
+            self.stopped_by = stop
+            raise
+
+
+class Recorder:
+    """Keeps the record of the graphs that one job invokes. A subclass stores it."""
+
+    def __init__(
+        self, events: Events, answers: Mapping[str, str], objects: Objects, secrets: Secrets
+    ) -> None:
+        """`events` have the record so far. `answers` are JSON texts, by the id of the question."""
+        self.log, self.table = GraphLog(events), ValueWriter(rows_of(events), objects, secrets)
+        self.answers, self.lock = answers, threading.RLock()
+        self.root = RunningNode(self._watch)
+        self.has_ended = False
+        """Whether the outermost graph has reached its end."""
+        self._unsaved: list[GraphEntry] = []
+        self._saved_rows = len(self.table.rows)
+
+    def store(self, progress: Json) -> None:
+        """Store the fields of a `GraphProgress`."""
+        raise NotImplementedError
+
+    async def run(self, node: RunningNode, task: Task, work: Callable[[], Any]) -> Any:
+        """Await `work()`, which runs the node. Raise `GraphDrained` to stop the graph here."""
+        return await work()
+
+    def count_step(self) -> None:
+        """Called before a superstep is applied. Raise `GraphDrained` to leave it for later."""
+
+    def is_always_resumed(self, parent: RunningNode) -> bool:
+        """Return whether a graph that `parent` invokes goes on even if it is not the same one."""
+        return False
+
+    def add(self, entry: GraphEntry) -> None:
+        self.log.add(entry)
+        self._unsaved.append(entry)
+
+    def save(self, **step: list[str]) -> None:
+        """Store the new entries. If the last one ends a step, give its `nodes` and `callers`."""
+        with self.lock:
+            if self._unsaved:
+                rows = self.table.rows
+                self.store({"rows": rows[self._saved_rows :], "entries": self._unsaved, **step})
+                self._unsaved, self._saved_rows = [], len(rows)
+
+    def _watch(self, parent: RunningNode, loop: Loop) -> Watcher | None:
+        loop.take_over_pauses(lets_interrupts_out=not self.is_always_resumed(parent))
+        with self.lock:
+            shape, given = shape_of(loop.node_names), self.table.add(loop.input)
+            invocation = self._resumed(parent, loop, shape, given)
+            is_new, invocation = not invocation, invocation or self._new(parent, loop, shape, given)
+            parent.invoked.append(invocation.number)
+            watcher = _InvocationRecorder(self, invocation, parent, loop)
+            if is_new:
+                watcher.add_checkpoint([])
+        return watcher
+
+    def _resumed(
+        self, parent: RunningNode, loop: Loop, shape: str, given: Stored
+    ) -> Invocation | None:
+        """Restore the invocation that this one repeats, if there is one.
+
+        It must have the same input, as a node may invoke several at once, in any order. Only one
+        that has asked a question is taken by order alone, or its answer could never be used.
+        """
+        recorded = self.log.invoked_by[parent.id]
+        if recorded and self.is_always_resumed(parent):
+            restore(loop, recorded[0], self.table)
+            return recorded[0]
+        unused = [each for each in recorded if each.number not in parent.invoked]
+        alike = [each for each in unused if each.entry["shape"] == shape]
+        same = (each for each in alike if _as_json(each.entry["input"]) == _as_json(given))
+        if found := next(same, None) or next((each for each in alike if each.has_asked), None):
+            with suppress(CannotResume):
+                restore(loop, found, self.table)
+                return found
+        return None
+
+    def _new(self, parent: RunningNode, loop: Loop, shape: str, given: Stored) -> Invocation:
+        kept_from = self.log.keeping_state.get((parent.name, shape)) if loop.keeps_state else None
+        if kept_from:
+            state = read_checkpoint(loop, kept_from.checkpoints[-1], self.table)
+            values = {key: value for key, value in state.items() if is_state_key(key)}
+            loop.restore(values | {START: loop.input}, loop.checkpoint)
+        entry: GraphEntry = {
+            "kind": "invocation",
+            "parent": parent.id,
+            "path": parent.name,
+            "shape": shape,
+            "input": _as_json(given),
+        }
+        self.add({**entry, "keeps_state": True} if loop.keeps_state else entry)  # type: ignore[arg-type]
+        return self.log.invocations[-1]
+
+
+class _InvocationRecorder:
+    """Records one invocation of a graph."""
+
+    def __init__(
+        self, recorder: Recorder, invocation: Invocation, parent: RunningNode, loop: Loop
+    ) -> None:
+        self._recorder, self._invocation, self._loop = recorder, invocation, loop
+        self._parent, self._log, self._table = parent, recorder.log, recorder.table
+        self._is_alone = False
+        """Whether the superstep has one node, whose result can be stored with the checkpoint."""
+
+    def before_superstep(self) -> None:
+        latest = self._invocation.checkpoints[-1]
+        ran = (self._log.nodes[each]["name"].rpartition("/")[2] for each in latest.get("ran", ()))
+        if "rerouted" not in latest and (where := self._loop.breakpoint(ran)):
+            with self._parent.passing_on_stops():
+                if not self._answers_for(latest["id"]):
+                    text = f"The graph has paused {where}. Any answer lets it go on."
+                    self._ask(latest["id"], self._parent.name or "breakpoint", 0, text)
+                    raise GraphInterrupt
+        self._is_alone = len(self._loop.tasks) == 1
+        self._recorder.has_ended |= self._loop.is_done and not self._parent.id
+
+    async def run_node(self, task: Task) -> Any:
+        if task.is_call:  # it is a part of the node that called it
+            caller = task.caller
+            assert isinstance(caller, RunningNode)
+            value = await self._call(task, caller)
+            self._add_node(task, caller.child(task, self._invocation.number), is_urgent=True)
+            return value
+        node = self._parent.child(task, self._invocation.number)
+        try:
+            with self._parent.passing_on_stops():
+                value = await self._recorder.run(node, task, lambda: self._call(task, node))
+        finally:
+            self._parent.inner |= {**node.inner, node.id: None}
+        self._add_node(task, node, is_urgent=not self._is_alone)
+        return value
+
+    def finish_superstep(self, apply_writes: Callable[[], None]) -> None:
+        recorder, tasks = self._recorder, self._loop.tasks
+        latest, finished = self._invocation.checkpoints[-1], self._invocation.finished
+        is_step = "rerouted" not in latest and any(task.name != START for task in tasks)
+        with recorder.lock, self._parent.passing_on_stops():
+            for task in tasks:
+                if task.id not in finished:  # a cache gave its result, or a handler took its error
+                    self._add_node(task, self._parent.child(task, self._invocation.number))
+            if is_step:
+                recorder.count_step()
+            nodes = [finished[task.id] for task in tasks]
+            try:
+                apply_writes()
+            except Exception:
+                recorder.add(latest)  # so that its nodes run again, once they are mended
+                raise
+            self.add_checkpoint([each["id"] for each in nodes])
+            if is_step:
+                callers = [id_ for each in nodes for id_ in (*each.get("inner", ()), each["id"])]
+                for caller in callers:
+                    self._parent.inner.pop(caller, None)
+                recorder.save(nodes=[each["name"] for each in nodes], callers=callers)
+
+    def add_checkpoint(self, ran: list[str]) -> None:
+        loop = self._loop
+        checkpoint_id, step, updated = loop.checkpoint
+        entry: CheckpointEntry = {
+            "kind": "checkpoint",
+            "invocation": self._invocation.number,
+            "id": checkpoint_id,
+            "step": step,
+            "values": _as_json(self._table.add_pairs(loop.values(), loop.untracked)),
+            "updated": updated,
+        }
+        self._recorder.add({**entry, "ran": ran} if ran else entry)
+
+    async def _call(self, task: Task, node: RunningNode) -> Any:
+        if rerouted := self._invocation.checkpoints[-1].get("rerouted"):
+            return await reroute(task, rerouted, self._log, self._loop, self._table)
+        task.give_answers(answers := self._answers_for(task.id))
+        try:
+            value = await task.run(node)
+        except GraphInterrupt as paused:
+            if not (interrupts := paused.args[0]) or node.stopped_by:
+                raise
+            self._ask(task.id, node.name, len(answers), interrupts[0].value)
+            raise
+        except Exception as error:
+            if answers and is_invalid_resume(error) and not node.stopped_by:
+                asked = self._log.questions[self._log.asked_by[task.id][-1]]
+                self._ask(task.id, node.name, asked["index"], asked["value"], str(error))
+                raise GraphInterrupt from None
+            if node.stopped_by and not isinstance(error, GraphBubbleUp):
+                raise node.stopped_by from None
+            raise
+        if node.stopped_by:
+            raise node.stopped_by
+        return value
+
+    def _answers_for(self, asker: str) -> list[Any]:
+        return answers_for(asker, self._log, self._recorder.answers)
+
+    def _ask(self, asker: str, name: str, index: int, value: Any, refusal: str = "") -> None:
+        with self._recorder.lock:
+            plain, problem = self._table.plain(self._table.add([value, refusal]))
+            entry: QuestionEntry = {
+                "kind": "question",
+                "invocation": self._invocation.number,
+                "id": f"{name}/{len(self._log.questions) + 1}",
+                "asker": asker,
+                "within": [*self._parent.within, self._invocation.number],
+                "index": index,
+                "value": plain,
+            }
+            self._recorder.add({**entry, "refusal": problem} if refusal else entry)
+            self._recorder.save()
+
+    def _add_node(self, task: Task, node: RunningNode, *, is_urgent: bool = False) -> None:
+        loop = self._loop
+
+        def stored(writes: Writes) -> Stored:
+            return _as_json(self._table.add_pairs(loop.storable(writes), loop.untracked))
+
+        with self._recorder.lock:
+            entry: NodeEntry = {
+                "kind": "node",
+                "invocation": self._invocation.number,
+                "id": task.id,
+                "name": node.name,
+                "place": task.place,
+                "writes": stored(task.writes),
+            }
+            if task.goto is not None:
+                entry["goto"] = stored(task.goto)
+            if task.error is not None:
+                entry["error"] = type(task.error).__name__
+            if node.invoked:
+                entry["invoked"] = node.invoked
+            if node.inner:
+                entry["inner"] = list(node.inner)
+            self._recorder.add(entry)
+            if is_urgent:
+                self._recorder.save()
+
+
+def shape_of(node_names: list[str]) -> str:
+    return blake2b(json.dumps(node_names).encode(), digest_size=4).hexdigest()
+
+
+def answers_for(asker: str, log: GraphLog, answers: Mapping[str, str]) -> list[Any]:
+    """Return the answers to a node's questions. Raise `GraphInterrupt` if one is still open."""
+    latest = {log.questions[each]["index"]: each for each in log.asked_by.get(asker, ())}
+    if not answers.keys() >= {*latest.values()}:
+        raise GraphInterrupt
+    return [json.loads(answers[each]) for each in latest.values()]
+
+
+def restore(loop: Loop, invocation: Invocation, table: ValueTable) -> None:
+    """Move a graph to the end of a recorded invocation. Raise `CannotResume` if it does not fit."""
+    latest = invocation.checkpoints[-1]
+    values = read_checkpoint(loop, latest, table)
+    coming = [key.removeprefix(EDGE_PREFIX) for key in values if key.startswith(EDGE_PREFIX)]
+    for name in [*coming, *(send.node for send in values.get(SENDS, ()))]:
+        if name not in loop.node_names:
+            raise CannotResume(f"the next node is {name!r}, and the graph has no such node")
+    loop.restore(values, (latest["id"], latest["step"], latest["updated"]))
+    for node in invocation.finished.values():
+        with suppress(CannotResume):  # then the node runs again
+            loop.restore_writes(node["id"], _read_pairs(loop, node["writes"], table))
+
+
+def read_checkpoint(loop: Loop, checkpoint: CheckpointEntry, table: ValueTable) -> Json:
+    return dict(_read_pairs(loop, checkpoint["values"], table))
+
+
+async def reroute(task: Task, ran: list[str], log: GraphLog, loop: Loop, table: ValueTable) -> None:
+    """Follow a finished node's edges again. Its updates are in the state already."""
+    [node] = (log.nodes[each] for each in ran if log.nodes[each]["place"] == task.place)
+    await substitute(task, node, table, lambda key: is_transient(loop.channels.get(key)))
+
+
+async def substitute(
+    task: Task, node: NodeEntry, table: ValueTable, is_wanted: Callable[[str], bool] = bool
+) -> None:
+    """Send what a node once returned through today's edges, in place of calling the node."""
+    if "error" in node:
+        raise RuntimeError(f"the node {node['name']!r} raised {node['error']}")
+
+    def read(stored: Stored) -> Writes:
+        return [(key, table.read(value)) for key, value in table.pairs(stored)]
+
+    goto = read(node["goto"]) if "goto" in node else None
+    writes = [
+        (key, value)
+        for key, value in read(node["writes"])
+        if (is_wanted(key) if is_state_key(key) else goto is None)
+    ]
+    await task.write(writes, goto)
+
+
+def _read_pairs(loop: Loop, stored: Stored, table: ValueTable) -> Writes:
+    pairs = []
+    for key, each in table.pairs(stored):
+        value = table.read(each, missing := list[str]())
+        if missing and key not in loop.untracked:
+            where = f"the state's key {key!r}" if is_state_key(key) else "the next node's input"
+            raise CannotResume(f"{where} holds {missing[0]}")
+        pairs += [] if missing else [(key, value)]
+    return pairs
+
+
+def _as_json(stored: Stored) -> Stored:
+    return list(stored) if isinstance(stored, tuple) else stored

@@ -1,0 +1,109 @@
+"""The graph of a `Workflow`, with all that is needed to invoke it."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from langchain_core.runnables import RunnableConfig
+from langgraph.graph import END, StateGraph
+from langgraph.graph.state import CompiledStateGraph
+
+from handrail.agents.graphs import is_async_only, needs_a_loop
+from handrail.agents.turn import Turn
+from handrail.errors import InputError
+from handrail.models import Json
+from handrail.models.graphs import GraphOutline
+from handrail.patches.pregel import DEFAULT_RECURSION_LIMIT, restored_channels, shown_values
+from handrail.state.graph_log import StateReader, is_state_key
+from handrail.state.objects import Objects
+
+Compiled = CompiledStateGraph[Any, Any, Any, Any]
+AnyGraph = StateGraph[Any, Any, Any, Any] | Compiled
+
+
+class Listener(NamedTuple):
+    """Someone who reads a run's stream."""
+
+    options: Json
+    """The arguments for LangGraph's `stream`, such as `stream_mode`."""
+    put: Callable[[Any], object]
+
+
+@dataclass(eq=False)
+class UserGraph(StateReader):
+    """The agent of a workflow's one role. It returns the graph's exception, if there is one."""
+
+    graph: Compiled
+    """A copy of the user's graph, without a checkpointer."""
+    config: RunnableConfig
+    context: Any
+    objects: Objects = field(default_factory=Objects)
+    input: Any = None
+    listener: Listener | None = None
+    prefers_async: bool = False
+
+    def __call__(self, turn: Turn) -> Exception | Awaitable[BaseException | None] | None:
+        options = {"stream_mode": [], **(self.listener.options if self.listener else {})}
+        arguments = {"config": self._config_for(turn), "context": self.context, **options}
+        put = self.listener.put if self.listener else lambda chunk: None
+
+        async def run_async() -> BaseException | None:
+            try:
+                async for chunk in self.graph.astream(self.input, **arguments):
+                    put(chunk)
+            except (Exception, asyncio.CancelledError) as error:
+                return error
+            return None
+
+        if self.prefers_async or is_async_only(self.graph):
+            return run_async()
+        try:
+            for chunk in self.graph.stream(self.input, **arguments):
+                put(chunk)
+        except Exception as error:
+            return run_async() if needs_a_loop(error) else error
+        return None
+
+    def state_from(self, channels: Json) -> Json:
+        specs = {key: spec for key, spec in self.graph.channels.items() if is_state_key(key)}
+        return shown_values(restored_channels(specs, channels))
+
+    @cached_property
+    def outline(self) -> GraphOutline:
+        builder, outputs = self.graph.builder, self.graph.output_channels
+        joins = [(source, to) for sources, to in builder.waiting_edges for source in sources]
+        branches = [
+            (source, to)
+            for source, named in builder.branches.items()
+            for branch in named.values()
+            for to in (branch.ends or {}).values()
+        ]
+        branches += [(name, to) for name, node in builder.nodes.items() for to in node.ends or ()]
+        return GraphOutline(
+            nodes=list(builder.nodes),
+            edges=sorted({*builder.edges, *joins}),
+            branches=sorted({each for each in branches if each[1] in (*builder.nodes, END)}),
+            outputs=[outputs] if isinstance(outputs, str) else list(outputs),
+        )
+
+    def _config_for(self, turn: Turn) -> RunnableConfig:
+        own = {"thread_id": turn.run_id, **self.config.get("configurable", {})}
+        config: RunnableConfig = {**self.config, "configurable": own}
+        has_limit = "recursion_limit" in {**(self.graph.config or {}), **config}
+        if not has_limit and turn.view.max_steps >= DEFAULT_RECURSION_LIMIT:
+            config["recursion_limit"] = turn.view.state["step"] + turn.view.max_steps + 1
+        return config
+
+
+def without_checkpointer(graph: AnyGraph) -> Compiled:
+    """Return a compiled copy of a graph, so that the user's own is never changed."""
+    if isinstance(graph, StateGraph):
+        return graph.compile()
+    if not isinstance(graph, CompiledStateGraph):
+        raise InputError(
+            f"a workflow needs a StateGraph, compiled or not, and not a {type(graph).__name__}. "
+            "Anything else can be a node of one"
+        )
+    return graph.copy({"checkpointer": None})

@@ -1,0 +1,103 @@
+"""What is recorded while a graph of the user's runs.
+
+The entries refer to values in a `state.values.ValueTable`, and so are small.
+"""
+
+from typing import Annotated, Any, Literal, NotRequired
+
+from pydantic import Field
+from typing_extensions import TypedDict
+
+from handrail.models.base import Record
+
+GRAPH = "graph"
+"""The id of the one task, and of the one role, in a run of a `Workflow`."""
+
+Stored = Any
+"""A value as the table gives it: a short JSON scalar, or a list with the index of a row."""
+Row = list[Any]
+
+
+class InvocationEntry(TypedDict):
+    """A graph or a subgraph was invoked. Invocations are numbered in order, from 0."""
+
+    kind: Literal["invocation"]
+    parent: str
+    """The id of the node that invoked it. It is empty for the outermost graph."""
+    path: str
+    """The name of that node, such as `outer/inner`."""
+    shape: str
+    """A hash of the names of the graph's nodes."""
+    input: Stored
+    keeps_state: NotRequired[bool]
+    """Whether it was compiled with `checkpointer=True`, to keep its state between invocations."""
+
+
+class CheckpointEntry(TypedDict):
+    """The channels of an invocation, before its first superstep or after any."""
+
+    kind: Literal["checkpoint"]
+    invocation: int
+    id: str
+    step: int
+    """LangGraph derives the ids of the next nodes from `id` and `step`."""
+    values: Stored
+    updated: list[str]
+    ran: NotRequired[list[str]]
+    """The ids of the nodes whose superstep led here."""
+    rerouted: NotRequired[list[str]]
+    """After an edit, the ids of the nodes whose edges must be followed again."""
+
+
+class NodeEntry(TypedDict):
+    """A node has finished."""
+
+    kind: Literal["node"]
+    invocation: int
+    id: str
+    name: str
+    place: str
+    """Its place in the superstep, which tells two `Send`s to one node apart."""
+    writes: Stored
+    """All that it and its edges wrote, as pairs of a channel and a value."""
+    goto: NotRequired[Stored]
+    """The writes of its own `Command(goto=)`. It is absent if its return was not seen."""
+    error: NotRequired[str]
+    """What it raised, if the graph's error handler then took over."""
+    invoked: NotRequired[list[int]]
+    inner: NotRequired[list[str]]
+    """The ids of the nodes inside it whose superstep never finished."""
+
+
+class QuestionEntry(TypedDict):
+    """A node has called `interrupt`, or the graph has reached a breakpoint."""
+
+    kind: Literal["question"]
+    invocation: int
+    id: str
+    asker: str
+    """The id of the node, or that of the checkpoint at a breakpoint."""
+    within: list[int]
+    """Its invocation, and those around it."""
+    index: int
+    """How many calls of `interrupt` the node had made before."""
+    value: Any
+    """What `interrupt` was given, as plain JSON."""
+    refusal: NotRequired[str]
+    """Why an earlier answer did not fit the interrupt's `response_schema`."""
+
+
+GraphEntry = Annotated[
+    InvocationEntry | CheckpointEntry | NodeEntry | QuestionEntry, Field(discriminator="kind")
+]
+
+
+class GraphOutline(Record):
+    """A graph's nodes and edges, by which a stored run is drawn without the user's code."""
+
+    nodes: list[str]
+    edges: list[tuple[str, str]]
+    branches: list[tuple[str, str]]
+    """The conditional edges and the destinations of `Command`s, where the graph declares them."""
+    outputs: list[str]
+    """The keys of the state that are the graph's output."""

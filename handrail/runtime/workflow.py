@@ -1,0 +1,318 @@
+"""The job of a workflow: run the user's graph inside the caps, for as long as the driver wants.
+
+Each node has a meter of its own, as a turn has, so its calls are stored under the node's id.
+"""
+
+import math
+import threading
+from asyncio import CancelledError
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NoReturn
+
+from langgraph.errors import GraphBubbleUp, GraphDrained, GraphRecursionError
+
+from handrail import tracing
+from handrail.agents import Turn
+from handrail.agents.function import FunctionAgent, failure
+from handrail.agents.recorder import CannotResume, Recorder, RunningNode
+from handrail.agents.replies import truncated
+from handrail.agents.user_graph import UserGraph
+from handrail.budget import OutOfBudget
+from handrail.calls import Meter, TurnFacts
+from handrail.errors import StorageError, plural
+from handrail.models import Ask, CallRecord, Done, Failed, Halt, Json, Receipt, RunReason
+from handrail.patches.pregel import Task
+from handrail.rules.cycles import CycleGuard
+from handrail.runtime.admission import Admission
+from handrail.runtime.turns import Halted, Job, halt_for_budget, new_turn
+from handrail.state.graph_log import START, answers_in
+from handrail.state.values import read_alone
+from handrail.threads import OutOfTime, Stopped, TurnEnded, clock, spawn
+from handrail.views.conversation import has_failed, reply_rows
+
+_SECONDS_BETWEEN_DRIVER_CHECKS = 5
+
+
+def run_workflow(job: Job) -> Receipt:
+    """Run the graph to its end or to a question. Raise `Halted` or `Stopped` if it stops before."""
+    tracing.attach(job.trace)
+    while True:
+        supervisor = _Supervisor(job)
+        if returned := supervisor.run_graph():
+            return job.record(job.receipt(returned))
+        if supervisor.pause is None:
+            raise Stopped
+        job.cancel_scope.is_done_before_a_stop(spawn(partial(supervisor.sleep, supervisor.pause)))
+
+
+class _NodeMeter(Meter):
+    """A meter that also tells the repeat guard of each call."""
+
+    on_call: Callable[[CallRecord], None]
+
+    def record(self, call: CallRecord) -> None:
+        super().record(call)
+        if call.kind == "model" and not (call.runs_again or call.cut_at or has_failed(call)):
+            self.on_call(call)
+
+
+@dataclass(eq=False)
+class _Activity:
+    """What the supervisor knows of a running node."""
+
+    meter: Meter
+    deadline: float
+    children: int = 0
+    """How many nodes of its subgraphs are running or waiting. Its own time does not count then."""
+    is_new: bool | None = None
+    """Whether its model calls have brought anything new. None if it has made none."""
+
+
+class _Supervisor(Recorder):
+    """Runs the graph once, from where its record ends."""
+
+    def __init__(self, job: Job) -> None:
+        assert job.relay is not None
+        self._job, self._relay = job, job.relay
+        self._view, events = job.relay.history()
+        self._graph: UserGraph = job.context.roster.roles[job.lease.role].agent
+        super().__init__(events, answers_in(events), self._graph.objects, job.context.secrets)
+        self._limits, opened = self._view.limits, self._view.opened
+        assert opened is not None
+        inherited = opened.origin.step if opened.origin else 0
+        self._steps = sum("nodes" in event for event in events) - inherited
+        self._input = read_alone(opened.input, self._graph.objects)
+        self._admission = Admission(self._limits.max_children)
+        self._guard = CycleGuard(self._limits.min_novelty or 0)
+        self._running: dict[RunningNode, _Activity] = {}
+        self._halt: Halt | None = None
+        self._raised: tuple[BaseException, str] | None = None
+        """The latest exception of a node, with the name of the innermost node that raised it."""
+        self._is_drained, self._is_over = False, threading.Event()
+        self._has_sent = threading.Event()
+        self.pause: float | None = None
+        """If a provider's trouble means that a node must run again, the seconds to wait first."""
+
+    def run_graph(self) -> Done | Ask | None:
+        """Return how the graph ended, or None if it was only asked to stop."""
+        job = self._job
+        self._turn = turn = new_turn(job, job.context.folder, [], self.root)
+        scope = replace(job.cancel_scope, seconds_left=self._seconds_left)
+        graph = replace(self._graph, input=self._input, listener=job.listener)
+        graph.prefers_async = scope.loop is not None
+        self._relay.on_orders = self._take_orders
+        self._take_orders()
+        if self._relay.is_polled:
+            spawn(self._poll)
+        try:
+            with turn.meter.in_use():
+                returned = FunctionAgent(graph)(turn, scope)
+        except OutOfTime:
+            name = min(self._leaves(), key=self._deadline_of, default=self.root).name
+            detail = f"the node {name!r} took over {self._limits.turn_seconds:g} s"
+            halt = Halt(reason=RunReason.NODE_FAILED, detail=f"{detail}. Raise turn_seconds")
+            raise Halted(halt) from None
+        except TurnEnded as error:
+            returned = Done(error)
+        finally:
+            self._close()
+        return self._outcome(returned.output if isinstance(returned, Done) else returned, turn)
+
+    def sleep(self, seconds: float) -> None:
+        clock.sleep(seconds, threading.Event())
+
+    def is_always_resumed(self, parent: RunningNode) -> bool:
+        return parent is self.root
+
+    def store(self, progress: Json) -> None:
+        if self._is_over.is_set():
+            raise GraphDrained
+        if "nodes" in progress:
+            self._steps += 1
+            self._admission.set_open(False)
+        try:
+            self._relay.send(progress)
+        except StorageError as error:
+            self._is_over.set()
+            self._stop(Halt(reason=RunReason.STORAGE, detail=str(error)))
+        self._has_sent.set()
+
+    def count_step(self) -> None:
+        if self._steps >= (limit := self._view.max_steps):
+            detail = f"the run has used its {plural(limit, 'step')}. Raise max_steps and resume"
+            self._stop(Halt(reason=RunReason.MAX_STEPS, detail=detail))
+
+    async def run(self, node: RunningNode, task: Task, work: Callable[[], Any]) -> Any:
+        around = self._running.get(node.parent) if node.parent else None
+        latest = self.log.invocations[node.within[-1]].checkpoints[-1]
+        visit = node.within[-1], node.name, latest["id"]
+        try:
+            with self.lock:
+                if around:
+                    around.children += 1
+                is_real = task.name != START and "rerouted" not in latest
+                admitted = self._ask_to_start(node, task, visit) if is_real else None
+            if admitted and not await task.wait(admitted):
+                raise GraphDrained
+            value, is_new = await self._run_metered(node, task, work)
+        finally:
+            with self.lock:
+                self._admission.leave(node)
+                activity = self._running.pop(node, None)
+                if around:
+                    around.children -= 1
+                    around.deadline = self._new_deadline(around.meter)
+                    if activity and activity.is_new is not None:
+                        around.is_new = around.is_new or activity.is_new
+        if is_new is not None:
+            self._guard.note_visit(*visit, is_new=is_new)
+        return value
+
+    def _ask_to_start(self, node: RunningNode, task: Task, visit: tuple[int, str, str]) -> Any:
+        self.count_step()
+        if self._guard.is_repeating(*visit):
+            detail = f"the model calls of the node {node.name!r} have twice brought nothing new"
+            self._stop(Halt(reason=RunReason.REPEAT, detail=f"{detail}. Resume to let it go on"))
+        if self._is_drained:
+            raise GraphDrained
+        self.save()  # the node's id is safe then, and so its calls can be found after a kill
+        return self._admission.ask(node) if task.can_wait else None
+
+    async def _run_metered(
+        self, node: RunningNode, task: Task, work: Callable[[], Any]
+    ) -> tuple[Any, bool | None]:
+        job, error = self._job, None
+        width = min(len(self._running) + 1, self._limits.max_children)
+        facts = TurnFacts(role=self._turn.role, lanes=width, notify=job.notify)
+        meter = _NodeMeter(job.context.meter, job.payer._replace(lease_id=node.id), facts)
+        activity = _Activity(meter, self._new_deadline(meter))
+        meter.on_call = partial(self._note_call, node, activity)
+        with meter.in_use():
+            with self.lock:
+                if self._is_over.is_set():
+                    raise GraphDrained
+                self._running[node] = activity
+            meter.switch_on()
+            try:
+                value = await work()
+            except (Exception, TurnEnded) as raised:
+                error = raised
+            if meter.is_sending:
+                await task.wait(spawn(partial(meter.wait_for_replies, job.cancel_scope)))
+            meter.has_returned = not meter.ended.done()
+            self._require_paid_for(node, meter, error)
+        if error:
+            if not (self._raised and self._raised[0] is error):
+                self._raised = error, node.name
+            raise error
+        return value, activity.is_new
+
+    def _require_paid_for(self, node: RunningNode, meter: Meter, error: object) -> None:
+        """Stop the graph if a call of the node was refused, even if the node has caught that."""
+        with suppress(OutOfBudget):  # the account says why
+            has_failed = error is not None and not isinstance(error, GraphBubbleUp)
+            if (pause := meter.pause_before_restart(has_failed=has_failed)) is not None:
+                self.pause = max(self.pause or 0, pause)
+                self._stop(None)
+        accounts = meter.account, self._turn.account  # the latter has the user's own reservations
+        halts = (halt_for_budget(each, f"the node {node.name!r}") for each in accounts)
+        if halt := next(filter(None, halts), None):
+            self._stop(halt)
+        if cause := meter.failure or (isinstance(error, TurnEnded) and error):
+            self._stop(self._node_failed(node.name, cause))
+
+    def _note_call(self, node: RunningNode, activity: _Activity, call: CallRecord) -> None:
+        if self._limits.min_novelty:
+            said = (row for row in reply_rows(call) if row.kind != "thinking")
+            reply = "\n".join(f"{row.name} {row.text}".strip() for row in said)
+            is_new = self._guard.is_new(node.name, call.request, reply)
+            activity.is_new = activity.is_new or is_new
+
+    def _stop(self, halt: Halt | None) -> NoReturn:
+        self._drain(halt)
+        raise GraphDrained
+
+    def _drain(self, halt: Halt | None) -> None:
+        """Start no more nodes. Those that are running finish, and are recorded."""
+        with self.lock:
+            self._halt, self._is_drained = self._halt or halt, True
+            self._admission.close()
+
+    def _take_orders(self) -> None:
+        with self.lock:
+            if not self._is_over.is_set():
+                orders = self._relay.orders()
+                if orders.must_stop:
+                    self._drain(None)
+                self._admission.set_open(orders.may_go_on)
+
+    def _poll(self) -> None:
+        """Follow a driver in another process. If it has died, free the worker."""
+        checked_at = clock.now()
+        while not self._is_over.is_set():
+            self._has_sent.wait(self._relay.poll_seconds)
+            self._has_sent.clear()
+            with suppress(StorageError):
+                self._take_orders()
+                if clock.now() - checked_at > _SECONDS_BETWEEN_DRIVER_CHECKS:
+                    checked_at = clock.now()
+                    if not self._relay.has_driver:
+                        self._drain(None)
+
+    def _close(self) -> None:
+        """Store what is left, and end the nodes that a limit has abandoned."""
+        with self.lock:
+            with suppress(GraphDrained):
+                self.save()
+            self._is_over.set()
+            self._drain(None)
+            abandoned = list(self._running.values())
+        for activity in abandoned:
+            activity.meter.end()
+            activity.meter.account.close()
+
+    def _outcome(self, raised: object, turn: Turn) -> Done | Ask | None:
+        is_pause = isinstance(raised, GraphDrained | CancelledError)  # the latter if its loop ends
+        if raised and not (is_pause or self._halt):
+            self._halt = halt_for_budget(turn.account, "the graph") or self._halt_for(raised)
+        if self._halt:
+            raise Halted(self._halt)
+        if self.has_ended:
+            return Done(None)
+        is_asking = raised is None and self.pause is None
+        return Ask("The graph waits for answers.") if is_asking else None
+
+    def _halt_for(self, raised: object) -> Halt:
+        if isinstance(raised, GraphRecursionError):
+            detail = "the graph has reached its recursion_limit. Raise that in `config` and resume"
+            return Halt(reason=RunReason.RECURSION_LIMIT, detail=detail)
+        if isinstance(raised, CannotResume):
+            detail = f"the run cannot go on with this graph and process: {raised}"
+            return Halt(reason=RunReason.NODE_FAILED, detail=detail)
+        is_of_a_node = self._raised and self._raised[0] is raised
+        return self._node_failed(self._raised[1] if self._raised and is_of_a_node else "", raised)
+
+    def _node_failed(self, name: str, error: Any) -> Halt:
+        failed = error if isinstance(error, Failed) else failure(error, self._turn)
+        who = f"the node {name!r}" if name else "the graph"
+        detail = self._job.context.secrets.redact(f"{who} failed: {failed.reason}")
+        return Halt(reason=RunReason.NODE_FAILED, detail=truncated(detail))
+
+    def _new_deadline(self, meter: Meter) -> float:
+        return clock.now() + self._limits.turn_seconds - meter.account.excused.seconds()
+
+    def _leaves(self) -> list[RunningNode]:
+        return [node for node, activity in self._running.copy().items() if not activity.children]
+
+    def _deadline_of(self, node: RunningNode) -> float:
+        activity = self._running.get(node)
+        return (
+            activity.deadline + activity.meter.account.excused.seconds() if activity else math.inf
+        )
+
+    def _seconds_left(self) -> float:
+        soonest = min(map(self._deadline_of, self._leaves()), default=math.inf)
+        return min(soonest - clock.now(), self._limits.turn_seconds)

@@ -1,0 +1,178 @@
+"""Read the record of a user's graph: its invocations, checkpoints, finished nodes and questions."""
+
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, assert_never
+
+from handrail.models import Json, Question
+from handrail.models.graphs import (
+    CheckpointEntry,
+    GraphEntry,
+    GraphOutline,
+    InvocationEntry,
+    NodeEntry,
+    QuestionEntry,
+    Row,
+    Stored,
+)
+from handrail.models.values import as_text
+from handrail.state.objects import Objects
+from handrail.state.values import ValueTable
+
+Events = Sequence[Mapping[str, Any]]
+"""A run's stored events. Those of a graph have `rows` and `entries`."""
+
+START, SENDS, WHOLE_STATE = "__start__", "__pregel_tasks", "__root__"
+EDGE_PREFIX = "branch:to:"
+_CONTROL_PREFIXES = (EDGE_PREFIX, "join:", "__")
+
+
+def is_state_key(channel: str) -> bool:
+    """Return False for a channel by which LangGraph decides what runs next."""
+    return channel == WHOLE_STATE or not channel.startswith(_CONTROL_PREFIXES)
+
+
+class StateReader(ABC):
+    """What the user's graph itself adds to reading its record."""
+
+    objects: Objects
+
+    @property
+    @abstractmethod
+    def outline(self) -> GraphOutline: ...
+
+    @abstractmethod
+    def state_from(self, channels: Json) -> Json:
+        """Return the state that nodes would see, given what the channels have stored."""
+
+
+@dataclass(eq=False)
+class Invocation:
+    """One invocation of the graph or of a subgraph."""
+
+    number: int
+    entry: InvocationEntry
+    checkpoints: list[CheckpointEntry] = field(default_factory=list)
+    finished: dict[str, NodeEntry] = field(default_factory=dict)
+    """By id, the nodes that have finished since the last checkpoint."""
+    has_asked: bool = False
+    """Whether a question came from it, or from a subgraph in it."""
+
+
+class GraphLog:
+    """The entries of a graph's record, sorted by what they are about."""
+
+    def __init__(self, events: Events = ()) -> None:
+        self.invocations: list[Invocation] = []
+        self.invoked_by: defaultdict[str, list[Invocation]] = defaultdict(list)
+        """By the id of the node that invoked them."""
+        self.nodes: dict[str, NodeEntry] = {}
+        self.questions: dict[str, QuestionEntry] = {}
+        self.asked_by: defaultdict[str, list[str]] = defaultdict(list)
+        """The ids of the questions, by the id of the node or the checkpoint that asked them."""
+        self.keeping_state: dict[tuple[str, str], Invocation] = {}
+        """By its path and shape, the latest invocation of each subgraph that keeps its state."""
+        for event in events:
+            for entry in event.get("entries", ()):
+                self.add(entry)
+
+    def add(self, entry: GraphEntry) -> None:
+        if entry["kind"] == "invocation":
+            self.invocations.append(invocation := Invocation(len(self.invocations), entry))
+            self.invoked_by[entry["parent"]].append(invocation)
+            if entry.get("keeps_state"):
+                self.keeping_state[entry["path"], entry["shape"]] = invocation
+            return
+        invocation = self.invocations[entry["invocation"]]
+        if entry["kind"] == "checkpoint":
+            if entry not in invocation.checkpoints[-1:]:  # it comes again to discard the nodes
+                invocation.checkpoints.append(entry)
+            invocation.finished = {}
+        elif entry["kind"] == "node":
+            invocation.finished[entry["id"]] = self.nodes[entry["id"]] = entry
+        elif entry["kind"] == "question":
+            self.questions[entry["id"]] = entry
+            self.asked_by[entry["asker"]].append(entry["id"])
+            for number in entry["within"]:
+                self.invocations[number].has_asked = True
+        else:
+            assert_never(entry)
+
+
+def rows_of(events: Events) -> list[Row]:
+    return [row for event in events for row in event.get("rows", ())]
+
+
+def last_number(events: Events) -> int:
+    """Return how many of the jobs' payloads the events have."""
+    return next((each["number"] for each in reversed(events) if each["kind"] == "progress"), 0)
+
+
+def question_from(entry: QuestionEntry, question_id: str, task_id: str) -> Question:
+    text = as_text(entry["value"])
+    if refusal := entry.get("refusal"):
+        text += f"\nThe last answer does not fit: {refusal}"
+    return Question(
+        id=question_id, task_id=task_id, text=text, is_interrupt=True, value=entry["value"]
+    )
+
+
+def answers_in(events: Events) -> dict[str, str]:
+    return {name: text for event in events for name, text in event.get("answers", {}).items()}
+
+
+def graph_state(events: Events, reader: StateReader | None, keys: Iterable[str] | None) -> Any:
+    """Return the outermost graph's latest state, or only these keys of it.
+
+    Without a `reader` it is plain JSON.
+    """
+    checkpoints = (each for each in _latest_first(events) if each["kind"] == "checkpoint")
+    latest = next((each for each in checkpoints if each["invocation"] == 0), None)
+    if latest is None:
+        return {}
+    state = dict(_state_pairs(_table(events, reader), latest["values"], reader))
+    state = reader.state_from(state) if reader else state
+    if WHOLE_STATE in state:
+        return state[WHOLE_STATE]
+    return state if keys is None else {key: state[key] for key in keys if key in state}
+
+
+def latest_updates(events: Events, reader: StateReader | None) -> Json:
+    """Return what each node of the latest step wrote to the state, by the node's name.
+
+    A node that ran several times in the step, or wrote a key twice, has a list of updates.
+    """
+    last = next((at for at in reversed(range(len(events))) if events[at].get("nodes")), None)
+    if last is None:
+        return {}
+    names, ids = events[last]["nodes"], events[last]["entries"][-1]["ran"]
+    table, found = _table(events, reader), dict[str, NodeEntry]()
+    for entry in _latest_first(events):
+        if entry["kind"] == "node" and entry["id"] in ids:
+            found.setdefault(entry["id"], entry)
+            if len(found) == len(ids):
+                break
+    updates: dict[str, list[Any]] = {name: [] for name in names}
+    for node in map(found.__getitem__, ids):
+        pairs = _state_pairs(table, node["writes"], reader)
+        has_repeats = len(dict(pairs)) < len(pairs)
+        updates[node["name"]] += [dict([each]) for each in pairs] if has_repeats else [dict(pairs)]
+    return {name: each[0] if len(each) == 1 else each for name, each in updates.items()}
+
+
+def _table(events: Events, reader: StateReader | None) -> ValueTable:
+    return ValueTable(rows_of(events), reader.objects if reader else None)
+
+
+def _state_pairs(
+    table: ValueTable, stored: Stored, reader: StateReader | None
+) -> list[tuple[str, Any]]:
+    read = table.read if reader else table.plain
+    return [(key, read(value)) for key, value in table.pairs(stored) if is_state_key(key)]
+
+
+def _latest_first(events: Events) -> Iterator[GraphEntry]:
+    for event in reversed(events):
+        yield from reversed(event.get("entries", ()))

@@ -1,0 +1,316 @@
+"""Store the Python values of a user's graph as JSON, and read them back with their types.
+
+Values go into a table that only grows. Each list, dict, object and long text is one row, which is
+`[kind, base, kept, *items]`: the first `kept` items of the row `base`, and then its own items. An
+item is a short scalar, or `[index]` for another row. Equal values share a row, so a state that is
+stored after every step costs only what has changed in it.
+
+Reading runs no code that the table names. It only fills in classes that the program already has.
+"""
+
+import math
+from base64 import b64decode, b64encode
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable, Container, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import fields, is_dataclass
+from enum import Enum
+from functools import cache
+from itertools import chain
+from typing import Any
+
+from pydantic import BaseModel
+
+from handrail.models import Json
+from handrail.models.graphs import Row, Stored
+from handrail.secrets import Secrets
+from handrail.state.objects import Objects, Unstored, is_send, name_of
+
+Pairs = list[tuple[str, Any]]
+
+_SHORT_TEXT = 60
+_SEQUENCES: dict[str, type[Any]] = {
+    each.__name__: each for each in (list, tuple, set, frozenset, deque)
+}
+_MAPPINGS: dict[str, type[Any]] = {
+    each.__name__: each for each in (OrderedDict, Counter, defaultdict, dict)
+}
+_FACTORIES: dict[str, Any] = {each.__name__: each for each in (list, set, dict, int, float, str)}
+_SERIALIZED_MODULES = {"datetime", "decimal", "ipaddress", "numpy", "pathlib", "re", "uuid"}
+"""LangGraph's serializer has the formats for the types of these modules, and for `bytes`."""
+
+
+class ValueTable:
+    """Reads the rows of a table.
+
+    Args:
+        rows: The rows. The list may grow.
+        objects: The classes and the unstored objects of this process.
+    """
+
+    def __init__(self, rows: list[Row], objects: Objects | None = None) -> None:
+        self.rows, self.objects = rows, objects or Objects()
+
+    def read(self, stored: Stored, missing: list[str] | None = None) -> Any:
+        """Return a new copy of a value. `missing` gets each part that could not be rebuilt."""
+        return self._read(stored, [] if missing is None else missing)
+
+    def pairs(self, stored: Stored) -> Pairs:
+        """Return the names and the unread values that `ValueWriter.add_pairs` was given."""
+        _, items = self._row(stored)
+        return list(zip(map(self.read, items[::2]), items[1::2], strict=True))
+
+    def plain(self, stored: Stored) -> Any:
+        """Return a value as JSON, to show or compare. An object becomes a dict of its fields."""
+        if not isinstance(stored, list | tuple):
+            return stored
+        kind, items = self._row(stored)
+        if kind in ("object", "serialized", "enum", "float"):
+            return self.plain(items[-1])
+        values = list(map(self.plain, items))
+        if kind == "text":
+            return "".join(values)
+        if kind in _SEQUENCES:
+            return sorted(values, key=repr) if "set" in kind else values[kind == "deque" :]
+        values = values[{"model": 3, "fields": 1, "defaultdict": 1}.get(kind, 0) :]
+        return dict(zip(map(str, values[::2]), values[1::2], strict=True))
+
+    def _row(self, stored: Stored) -> tuple[str, list[Stored]]:
+        kind, base, kept, *own = self.rows[index := stored[0]]
+        parts = [own]
+        while base is not None and base < index:
+            row, end, index = self.rows[base], kept, base
+            _, base, kept = row[:3]
+            parts.append(row[3 : 3 + end - kept])
+        return kind, list(chain.from_iterable(reversed(parts)))
+
+    def _read(self, stored: Stored, missing: list[str]) -> Any:
+        if not isinstance(stored, list | tuple):
+            return stored
+        kind, items = self._row(stored)
+        values = [self._read(item, missing) for item in items]
+        match kind, values:
+            case "text", _:
+                return "".join(values)
+            case "float", [text]:
+                return float(text)
+            case "serialized", [form, data, _]:
+                return _deserialized(form, b64decode(data))
+            case "object", [token, name, shown]:
+                found = self.objects.find(token, shown if name == "str" else Unstored(token, name))
+                missing += [f"a {name}, which cannot be stored"] * isinstance(found, Unstored)
+                return found
+            case "deque", [limit, *rest]:
+                return deque(rest, limit)
+            case "defaultdict", [factory, *rest]:
+                return defaultdict(_FACTORIES.get(factory), _as_dict(rest))
+            case (("model" | "fields" | "enum"), [name, *rest]):
+                with suppress(LookupError, TypeError, ValueError, AttributeError):
+                    return _instance(kind, self.objects.class_named(name), rest)
+                missing.append(f"a {name}, and this program has not imported that class")
+                return self.plain(stored)
+        return _SEQUENCES[kind](values) if kind in _SEQUENCES else _MAPPINGS[kind](_as_dict(values))
+
+
+class ValueWriter(ValueTable):
+    """Adds values to a table. One thread may use it at a time."""
+
+    def __init__(self, rows: list[Row], objects: Objects, secrets: Secrets) -> None:
+        super().__init__([], objects)
+        self._secrets = secrets
+        self.hidden_key: str | None = None
+        """The name of the last API key that was left out."""
+        # A trie of all rows. Its nodes are numbered, and the root for each kind is that kind.
+        self._children: dict[tuple[object, object, type], int] = {}
+        self._first_row: list[int] = []
+        """By node, the row that added it."""
+        self._ending_at: dict[object, int] = {}
+        self._first_node: list[int] = []
+        """By row, the node of its first own item."""
+        for kind, base, kept, *own in rows:
+            at = kind if base is None else self._first_node[base] + kept - rows[base][2] - 1
+            items = [tuple(item) if isinstance(item, list) else item for item in own]
+            self._append(at, items, [kind, base, kept, *own])
+
+    def add_pairs(self, pairs: Iterable[tuple[str, Any]], unstored: Container[str] = ()) -> Stored:
+        """Add named values. Those with a name in `unstored` are only kept in this process."""
+        items: list[Stored] = []
+        for name, value in pairs:
+            items += self._add(name), self._kept(value) if name in unstored else self.add(value)
+        return self._add_row("dict", items)
+
+    def add(self, value: Any) -> Stored:
+        """Add a value. A part that has no stored form is kept in this process."""
+        try:
+            return self._add(value)
+        except RecursionError:  # it contains itself
+            return self._kept(value)
+
+    def _add(self, value: Any) -> Stored:
+        kind = type(value)
+        if kind is str:
+            if not (value.isascii() or _is_unicode(value)):
+                data = b64encode(value.encode(errors="surrogatepass")).decode()
+                return self._add_serialized(value, "text", data, ascii(value))
+            is_short = len(value) <= _SHORT_TEXT
+            return value if is_short else self._add_row("text", value.splitlines(keepends=True))
+        if value is None or kind is int or kind is bool:
+            return value
+        if kind is float:
+            is_plain = math.isfinite(value) and repr(value) != "-0.0"
+            return value if is_plain else self._add_row("float", [repr(value)])
+        if kind is dict:
+            return self._add_items("dict", chain.from_iterable(value.items()))
+        return self._add_items("list", value) if kind is list else self._add_other(value)
+
+    def _add_other(self, value: Any) -> Stored:
+        kind = type(value)
+        if isinstance(value, BaseModel):
+            given, own = " ".join(sorted(value.model_fields_set)), value.__pydantic_private__
+            head = self.objects.remember_class(kind), given, own
+            named = chain(vars(value).items(), (value.model_extra or {}).items())
+            return self._add_items("model", chain(head, chain.from_iterable(named)))
+        if isinstance(value, Enum):
+            return self._add_items("enum", [self.objects.remember_class(kind), value.value])
+        if (names := _field_names(value)) is not None:
+            pairs = chain.from_iterable((name, getattr(value, name)) for name in names)
+            return self._add_items("fields", [self.objects.remember_class(kind), *pairs])
+        for name, base in _MAPPINGS.items():
+            if isinstance(value, base):
+                factory = getattr(value, "default_factory", None)
+                if factory not in (None, *_FACTORIES.values()):
+                    return self._kept(value)
+                first = [factory and factory.__name__] if base is defaultdict else []
+                return self._add_items(name, chain(first, chain.from_iterable(value.items())))
+        for name, base in _SEQUENCES.items():
+            if isinstance(value, base):
+                return self._add_items(name, [value.maxlen, *value] if base is deque else value)
+        if kind is bytes or kind.__module__.partition(".")[0] in _SERIALIZED_MODULES:
+            with suppress(Exception):  # not all of those modules' types have a format
+                form, data = _serializer().dumps_typed(value)
+                if type(_deserialized(form, data)) is kind:
+                    shown = f"<{len(value):,} bytes>" if kind is bytes else str(value)
+                    return self._add_serialized(value, form, b64encode(data).decode(), shown)
+        for base in (str, int, float):
+            if isinstance(value, base):
+                return self._add(getattr(base, f"__{base.__name__}__")(value))
+        return self._kept(value)
+
+    def _add_serialized(self, value: object, form: str, data: str, shown: str) -> Stored:
+        if self._secrets.found_in(b64decode(data).decode(errors="ignore")):
+            return self._kept(value)
+        return self._add_row("serialized", [form, data, shown])
+
+    def _kept(self, value: object, shown: str = "") -> Stored:
+        token, name = self.objects.keep(value), name_of(value)
+        return self._add_row("object", [token, name, shown or f"<{name}>"])
+
+    def _add_items(self, kind: str, values: Iterable[Any]) -> Stored:
+        return self._add_row(kind, list(map(self._add, values)))
+
+    def _add_row(self, kind: str, items: list[Stored]) -> Stored:
+        at: Any = kind
+        children, kept = self._children, 0
+        for item in items:
+            # The type is in the key because 1, 1.0 and True are equal.
+            if (child := children.get((at, item, type(item)))) is None:
+                break
+            at, kept = child, kept + 1
+        if kept < len(items) or at not in self._ending_at:
+            new = items[kept:]
+            stored = list(map(self._as_json, new))
+            row = [kind, self._first_row[at] if kept else None, kept, *stored]
+            at = self._append(at, new, row)
+        return (self._ending_at[at],)
+
+    def _as_json(self, item: Stored) -> Stored:
+        """Return an item for a new row. A text with an API key is stored without the key."""
+        if isinstance(item, str) and (name := self._secrets.found_in(item)):
+            item, self.hidden_key = self._kept(item, self._secrets.redact(item)), name
+        return list(item) if isinstance(item, tuple) else item
+
+    def _append(self, at: Any, items: list[Stored], row: Row) -> Any:
+        self._first_node.append(len(self._first_row))
+        for item in items:
+            self._children[at, item, type(item)] = len(self._first_row)
+            at = len(self._first_row)
+            self._first_row.append(len(self.rows))
+        self._ending_at[at] = len(self.rows)
+        self.rows.append(row)
+        return at
+
+
+def stored_alone(value: Any, objects: Objects, secrets: Secrets) -> tuple[Json, str | None]:
+    """Return a value with a table of its own, and the name of an API key in it, if it has one."""
+    writer = ValueWriter([], objects, secrets)
+    stored = writer.add([value])
+    return {"rows": writer.rows, "value": list(stored)}, writer.hidden_key
+
+
+def read_alone(stored: Json, objects: Objects) -> Any:
+    return ValueTable(stored["rows"], objects).read(stored["value"])[0]
+
+
+def _is_unicode(text: str) -> bool:
+    """Return False for a text with a lone surrogate, as in a file name that is not UTF-8."""
+    return text.encode(errors="ignore").decode() == text
+
+
+def _field_names(value: Any) -> Iterable[str] | None:
+    """Return the fields of a dataclass, a named tuple or a `Send`, and None for anything else."""
+    if is_dataclass(value) and not isinstance(value, type):
+        declared = [each.name for each in fields(value) if hasattr(value, each.name)]
+        return dict.fromkeys([*declared, *getattr(value, "__dict__", ())])
+    if isinstance(value, tuple):
+        return getattr(value, "_fields", None)
+    return value.__slots__ if is_send(type(value)) else None
+
+
+def _as_dict(values: list[Any]) -> dict[Any, Any]:
+    return dict(zip(values[::2], values[1::2], strict=True))
+
+
+def _instance(kind: str, cls: type[Any], values: list[Any]) -> Any:
+    """Fill in an instance without calling its class. A field that is new gets its default."""
+    if kind == "enum" and issubclass(cls, Enum):
+        return cls(*values)
+    if kind == "model" and issubclass(cls, BaseModel):
+        given, private, named = values[0], values[1], _as_dict(values[2:])
+        own = {name: named.pop(name) for name in cls.model_fields if name in named}
+        for name, field in cls.model_fields.items():
+            if name not in own and not field.is_required():
+                own[name] = field.get_default(call_default_factory=True, validated_data=own)
+        model = object.__new__(cls)
+        extra = named if cls.model_config.get("extra") == "allow" else None
+        state = {"__pydantic_fields_set__": set(given.split()), "__pydantic_private__": private}
+        BaseModel.__setstate__(model, state | {"__dict__": own, "__pydantic_extra__": extra})
+        return model
+    if kind == "fields" and issubclass(cls, tuple) and hasattr(cls, "_fields"):
+        return tuple.__new__(cls, values[1::2])
+    if kind == "fields" and (is_dataclass(cls) or is_send(cls)):
+        made = object.__new__(cls)
+        for name, value in chain(_default_fields(cls), _as_dict(values).items()):
+            object.__setattr__(made, name, value)
+        return made
+    raise TypeError(f"{cls} is not the class of a stored {kind}")
+
+
+def _default_fields(cls: type[Any]) -> Iterator[tuple[str, Any]]:
+    for each in fields(cls) if is_dataclass(cls) else ():
+        factory: Callable[[], Any] | object = each.default_factory
+        if callable(factory):
+            yield each.name, factory()
+
+
+def _deserialized(form: str, data: bytes) -> Any:
+    if form == "text":
+        return data.decode(errors="surrogatepass")
+    return _serializer().loads_typed((form, data))
+
+
+@cache
+def _serializer() -> Any:
+    # Imported here, so that reading a run needs no LangGraph.
+    from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
+
+    return JsonPlusSerializer(allowed_msgpack_modules=None)  # only the types that it knows are safe
