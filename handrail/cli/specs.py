@@ -107,6 +107,7 @@ def _task_row(task: "PlannedTask") -> list[str]:
     details = {
         "by": task.role,
         "after": _first_names(task.after),
+        "need": task.need is not None and str(task.need),
         "writes": _first_names(task.writes),
         "check": one_line(task.check or ""),
     }

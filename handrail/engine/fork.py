@@ -133,7 +133,10 @@ def _branch(old: RunDriver, run_id: str, head: str) -> str:
 
 _COPIED_KEYS = ("step", "head", "audit", "contract_phase")
 _NOT_INHERITED = ("charges", "seconds", "began", "glimpse", "needed")
-_TASK_DEFINITION = {"brief", "after", "writes", "check", "rubric", "reviewers", "approval", "role"}
+_TASK_DEFINITION = {
+    *("brief", "after", "need", "writes"),
+    *("check", "rubric", "reviewers", "approval", "role"),
+}
 
 
 def _first_state(

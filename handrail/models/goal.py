@@ -9,7 +9,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from handrail.errors import unknown
+from handrail.errors import plural, unknown
 from handrail.models.base import Lines, Name, Names, OneOrMany, Text, UserRecord, Words
 from handrail.models.globs import Globs
 from handrail.secrets import URL_PASSWORD, without_login
@@ -18,6 +18,12 @@ MAX_TASKS = 100_000
 GOAL = "(goal)"
 """The id of the task for the goal as a whole. It is the coordinator's, and has the goal's check."""
 RESERVED_IDS = (GOAL, "__overwrite__")  # LangGraph reads the key `__overwrite__` as a command
+
+
+def _number_of_tasks(given: Any) -> Any:
+    if isinstance(given, bool | list | tuple):
+        raise ValueError("must be a number: how many of the tasks in `after` must be accepted")
+    return given
 
 
 class Task(UserRecord):
@@ -37,6 +43,8 @@ class Task(UserRecord):
     """The worker role that starts the task. By default, the least busy worker."""
     after: Names = Field(default_factory=list)
     """The ids of tasks that must be accepted first. Their outputs are this task's `inputs`."""
+    need: Annotated[Annotated[int, Field(ge=0)] | None, BeforeValidator(_number_of_tasks)] = None
+    """How many of `after` must be accepted, once they have all ended. By default, all of them."""
     writes: Globs = Field(default_factory=list)
     """Globs of the files that the task may change, from the repository root. Empty is read-only."""
     check: Text | None = None
@@ -99,8 +107,19 @@ class Goal(UserRecord):
             for needed in task.after:
                 if needed not in ids:
                     raise ValueError(f"task {task.id!r} comes after {unknown('task', needed, ids)}")
+            if problem := why_need_is_too_high(task):
+                raise ValueError(problem)
         in_task_order(self.tasks)
         return self
+
+
+def why_need_is_too_high(task: Task) -> str | None:
+    if not task.need or task.need <= (count := len({*task.after})):
+        return None
+    return (
+        f"task {task.id!r} has need={task.need}, and comes after {plural(count, 'task')}, "
+        "so it could never start; lower its need, or add tasks to its after"
+    )
 
 
 def unreserved(name: str) -> str:

@@ -74,7 +74,9 @@ class Progress(Record):
     reason: TaskReason | None = None
     stage: Stage = Stage.WORK
     waits: int = 0
-    """How many of the tasks that it needs have not passed yet."""
+    """How many tasks it still waits for."""
+    without: list[str] = Field(default_factory=list)
+    """The failed tasks that it goes on without. If it has begun, their retry does not affect it."""
     owns: bool = False
     """Whether it holds its `writes`, which it does from its first turn until it closes."""
     leases: int = 0

@@ -1,6 +1,6 @@
 """The `extend` node: a split's tasks join the run."""
 
-from handrail.models import GOAL, Kind, Planned, Reason, Split, Task, TaskStatus, Update
+from handrail.models import GOAL, PASSED, Kind, Planned, Reason, Split, Task, TaskStatus, Update
 from handrail.nodes.collect import Node
 from handrail.nodes.intake import longest_paths
 from handrail.nodes.queue import retry
@@ -29,7 +29,7 @@ def extend(roster: Roster) -> Node:
         assert isinstance(split, Split), "the gate before extend admitted something else"
         plan, progress = plan_split(draft, parent_id, split), draft.progress(parent_id)
         draft.end_lease(receipt.lease_id)
-        draft.patch(parent_id, owns=False, failure=None, feedback=[])
+        draft.patch(parent_id, owns=False, failure=None, feedback=[], without=[])
         if not split.tasks:
             draft.patch(parent_id, has_empty_split=True)
         if parent_id != GOAL:
@@ -76,11 +76,15 @@ def _add(draft: Draft, parent_id: str, plan: SplitPlan, author: str) -> None:
     parent, is_plan = draft.planned(parent_id), parent_id == GOAL
     changed: dict[str, Planned] = {}
     paths = longest_paths(list(plan.new.values()))
+    inherited = [each for each in parent.task.after if draft.status(each) in PASSED]
     for order, (name, asked) in enumerate(plan.new.items(), start=len(draft.state["tasks"])):
+        after = list(dict.fromkeys([*inherited, *asked.after]))
+        more_needed = len(after) - len({*asked.after})
         task = asked.model_copy(
             update={
                 "role": asked.role or (None if is_plan else parent.task.role),
-                "after": list(dict.fromkeys([*parent.task.after, *asked.after])),
+                "after": after,
+                "need": None if asked.need is None else asked.need + more_needed,
                 "reviewers": None if is_plan else parent.task.reviewers,
                 "approval": parent.task.approval,  # or a split would escape it
                 "priority": asked.priority if is_plan else parent.task.priority,

@@ -3,6 +3,7 @@
 from enum import IntEnum
 from graphlib import TopologicalSorter
 
+from handrail.errors import first_few
 from handrail.models import (
     CLOSED,
     GOAL,
@@ -21,6 +22,7 @@ from handrail.state import Draft, Roster
 from handrail.state.stored import QueueItem
 
 _STOPPED = (TaskStatus.FAILED, TaskStatus.BLOCKED)
+_GIVEN_UP = (*_STOPPED, TaskStatus.REPLACED)
 
 
 class Urgency(IntEnum):
@@ -34,15 +36,16 @@ class Urgency(IntEnum):
 
 
 def requeue(draft: Draft, roster: Roster, task_id: str) -> None:
-    """Queue a task that has just come back or, if it has passed, the tasks that waited for it."""
+    """Queue a task that has just come back or, if it has ended, the tasks that waited for it."""
     if task_id == GOAL:
         return
-    if draft.status(task_id) not in PASSED:
-        _queue_or_fail(draft, roster, task_id)
-        return
-    for later in draft.planned(task_id).dependants:
-        draft.patch(later, waits=draft.progress(later).waits - 1)
-        _queue_or_fail(draft, roster, later)
+    has_passed = draft.status(task_id) in PASSED
+    ended = [task_id] if has_passed else _queue_or_stop(draft, roster, task_id)
+    while ended:
+        for later in draft.dependants(earlier := ended.pop()):
+            if not _holds_up(draft, earlier, later):
+                draft.patch(later, waits=draft.progress(later).waits - 1)
+                ended += _queue_or_stop(draft, roster, later)
 
 
 def requeue_all(draft: Draft, roster: Roster) -> None:
@@ -50,25 +53,29 @@ def requeue_all(draft: Draft, roster: Roster) -> None:
     for item in draft.state["queue"]:
         draft.dequeue(item)
     leased = {lease.task_id for lease in draft.leases.values()}
-    needs = {task_id: draft.needs(task_id) for task_id in draft.task_ids}
+    # A task that has not begun may yet wait for those that it was to go without.
+    needs = {each: [*draft.needs(each), *draft.without(each)] for each in draft.task_ids}
     if GOAL in draft.state["tasks"]:
         needs[GOAL] = draft.task_ids
     for task_id in TopologicalSorter(needs).static_order():
         status = draft.status(task_id)
         if status in CLOSED or task_id in leased:
             continue
-        needed = [draft.status(name) for name in needs[task_id]]
         if status == TaskStatus.FAILED and task_cap(draft, roster, task_id):
             continue
-        if status == TaskStatus.BLOCKED and any(each in _STOPPED for each in needed):
+        if status == TaskStatus.BLOCKED and _is_still_blocked(draft, task_id):
             continue
         if status in _STOPPED:
             transition(draft, task_id, TaskEvent.REOPEN, reason=None)
             reason = Reason("unblocked", "the limit or the failure that stopped it may be gone")
             draft.log(Kind.REOPENED, reason, task_id)
+        if (without := draft.without(task_id)) and not draft.progress(task_id).leases:
+            draft.patch(
+                task_id, without=[each for each in without if draft.status(each) in _GIVEN_UP]
+            )
         if task_id != GOAL:
-            draft.patch(task_id, waits=sum(each not in PASSED for each in needed))
-            _queue_or_fail(draft, roster, task_id)
+            draft.patch(task_id, waits=len(_waited_for(draft, task_id)))
+            _queue_or_stop(draft, roster, task_id)
 
 
 def queue_goal_task(draft: Draft, roster: Roster) -> None:
@@ -78,7 +85,7 @@ def queue_goal_task(draft: Draft, roster: Roster) -> None:
     if draft.waiting_tasks() or draft.queue():
         return
     if not draft.failures() or (roster.coordinator and may_replan(draft)):
-        _queue_or_fail(draft, roster, GOAL)
+        _queue_or_stop(draft, roster, GOAL)
 
 
 def retry(draft: Draft, task_id: str, reason: Reason, role: str | None = None) -> None:
@@ -88,21 +95,66 @@ def retry(draft: Draft, task_id: str, reason: Reason, role: str | None = None) -
     draft.log(Kind.REOPENED, reason, task_id, role)
 
 
-def _queue_or_fail(draft: Draft, roster: Roster, task_id: str) -> None:
-    progress = draft.progress(task_id)
+def _holds_up(draft: Draft, needed: str, task_id: str) -> bool:
+    status = draft.status(needed)
+    return not (status in PASSED or (status in _GIVEN_UP and draft.is_optional(needed, task_id)))
+
+
+def _waited_for(draft: Draft, task_id: str) -> list[str]:
+    return [each for each in draft.needs(task_id) if _holds_up(draft, each, task_id)]
+
+
+def _is_still_blocked(draft: Draft, task_id: str) -> bool:
+    if task_id == GOAL:
+        return any(draft.status(each) in _STOPPED for each in draft.unfinished())
+    if waited_for := _waited_for(draft, task_id):
+        return any(draft.status(each) in _STOPPED for each in waited_for)
+    return _too_few_passed(draft, task_id) is not None
+
+
+def _too_few_passed(draft: Draft, task_id: str) -> Reason | None:
+    task = draft.state["tasks"][task_id]["task"]
+    if not (need := task.get("need")):
+        return None
+    after = set(task["after"]).difference(draft.without(task_id))
+    if (passed := sum(draft.status(each) in PASSED for each in after)) >= need:
+        return None
+    code = TaskReason.DEPENDENCY_FAILED.value
+    text = f"{code}: it needs {need} of the tasks before it, and {passed} passed"
+    return Reason(code, text, need=need, passed=passed)
+
+
+def _queue_or_stop(draft: Draft, roster: Roster, task_id: str) -> list[str]:
+    """Queue a task unless it still waits. If it cannot go on, give the tasks that this stops."""
+    progress, code = draft.progress(task_id), TaskReason.DEPENDENCY_FAILED
     if progress.status != TaskStatus.OPEN or progress.waits:
-        return
-    if not (cap := task_cap(draft, roster, task_id)):
+        return []
+    if too_few := _too_few_passed(draft, task_id):
+        transition(draft, task_id, TaskEvent.BLOCK, reason=code, without=[])
+        draft.log(Kind.BLOCKED, too_few, task_id)
+    elif cap := task_cap(draft, roster, task_id):
+        transition(draft, task_id, TaskEvent.FAIL, reason=TaskReason(cap.code), without=[])
+        draft.log(Kind.FAILED, cap, task_id, progress.role)
+    else:
+        _go_on_without_failures(draft, task_id)
         draft.enqueue(_queue_item(draft.planned(task_id), progress))
-        return
-    transition(draft, task_id, TaskEvent.FAIL, reason=TaskReason(cap.code))
-    draft.log(Kind.FAILED, cap, task_id, progress.role)
-    code = TaskReason.DEPENDENCY_FAILED
-    for later in draft.downstream(task_id):
-        if draft.status(later) == TaskStatus.OPEN:
-            transition(draft, later, TaskEvent.BLOCK, reason=code)
+        return []
+    stopped, doomed = [task_id], set(draft.downstream(task_id, strictly=True))
+    for later in draft.downstream(task_id) if doomed else ():
+        if later in doomed and draft.status(later) == TaskStatus.OPEN:
+            transition(draft, later, TaskEvent.BLOCK, reason=code, without=[])
             reason = Reason(code.value, f"{code}: it needs {task_id}", needs=task_id)
             draft.log(Kind.BLOCKED, reason, later)
+            stopped.append(later)
+    return stopped
+
+
+def _go_on_without_failures(draft: Draft, task_id: str) -> None:
+    needs = () if task_id == GOAL else draft.needs(task_id)
+    if failed := [each for each in needs if draft.status(each) not in PASSED]:
+        draft.patch(task_id, without=[*draft.without(task_id), *failed])
+        reason = Reason("without", f"it goes on without {first_few(failed)}", tasks=failed)
+        draft.log(Kind.NOTICE, reason, task_id)
 
 
 def _queue_item(planned: Planned, progress: Progress) -> QueueItem:

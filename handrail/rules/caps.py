@@ -13,9 +13,8 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, NamedTuple, cast
 
-from handrail.errors import plural
+from handrail.errors import first_few, plural
 from handrail.models import (
-    CLOSED,
     GOAL,
     Halt,
     Lease,
@@ -273,13 +272,12 @@ def stop_reason(view: StateView) -> Reason | None:
     if state["questions"]:
         return None
     if failed := view.failures():
-        named = ", ".join(failed[:10]) + (", ..." if len(failed) > 10 else "")
         has_no_replans = GOAL in state["tasks"] and not may_replan(view)
         more = (
             f"; max_replans allows no more than {view.limits.max_replans}" if has_no_replans else ""
         )
-        return _stop(RunReason.TASKS_FAILED, f"{len(failed)} failed: {named}{more}")
-    if undone := [name for name in view.task_ids if view.status(name) not in CLOSED]:
+        return _stop(RunReason.TASKS_FAILED, f"{len(failed)} failed: {first_few(failed)}{more}")
+    if undone := view.unfinished():
         return _stop(RunReason.TASKS_FAILED, f"task {undone[0]!r} waits for one that failed")
     if GOAL in state["tasks"] and view.status(GOAL) != TaskStatus.ACCEPTED:
         return _goal_failure(view)

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from itertools import chain, count, filterfalse
 
 from handrail.errors import InputError, plural, unknown
-from handrail.models import CLOSED, GOAL, PASSED, Reason, Split, Task, TaskStatus
+from handrail.models import GOAL, PASSED, Reason, Split, Task, TaskStatus
 from handrail.models.base import too_large
 from handrail.models.globs import covers
-from handrail.models.goal import RESERVED_IDS, in_task_order
+from handrail.models.goal import RESERVED_IDS, in_task_order, why_need_is_too_high
 from handrail.state import Roster, StateView
 
 
@@ -58,7 +58,7 @@ def asks_only_for_finished_parts(
 ) -> bool:
     """Whether a valid split repeats parts that are finished, while no other part is unfinished."""
     parts, found = view.parts(parent_id), set()
-    if not view.is_split(parent_id) or any(view.status(part) not in CLOSED for part in parts):
+    if not view.is_split(parent_id) or not {*parts}.isdisjoint(view.unfinished()):
         return False
     for task in split.tasks:
         part = _existing(view, parent_id, task)
@@ -141,6 +141,8 @@ def _within(allowed: list[str]) -> Callable[[str], bool]:
 
 def _bad_dependencies(view: StateView, task: Task, names: Collection[str]) -> Iterator[Reason]:
     """A new task may wait only for its siblings and for finished work, so it can close no cycle."""
+    if problem := why_need_is_too_high(task):
+        yield _invalid(problem)
     for needed in filterfalse(names.__contains__, task.after):
         if needed == GOAL or needed not in view.state["tasks"]:
             yield _invalid(f"task {task.id!r} comes after {unknown('task', needed, names)}")

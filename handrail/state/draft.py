@@ -86,6 +86,10 @@ class Draft(StateView):
         patched = self._patches.get(task_id, {}).get("status")
         return TaskStatus(patched) if patched else super().status(task_id)
 
+    def without(self, task_id: str) -> list[str]:
+        patched: list[str] | None = self._patches.get(task_id, {}).get("without")
+        return super().without(task_id) if patched is None else patched
+
     def add_task(self, task_id: str) -> None:
         self._patches[task_id] = {}
 

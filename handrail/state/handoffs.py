@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from itertools import takewhile
 from typing import Any
 
+from handrail.errors import first_few
 from handrail.models import (
     GOAL,
     PASSED,
@@ -111,6 +112,10 @@ def _for_worker(
     if transfer_at is not None and isinstance(transfer := view.work(transfer_at), Transfer):
         sender = view.receipt(transfer_at).role
         brief, expects = transfer.brief or brief, transfer.expects or expects
+    if progress.without:
+        expects += (
+            f" These tasks failed, so do without their outputs: {first_few(progress.without)}."
+        )
     work = view.work(progress.work)
     inputs = _inputs(view, roster, task_id)
     failures = (
@@ -164,7 +169,7 @@ def _expected(view: StateView, roster: Roster, task_id: str) -> str:
 
 def _describe_failure(view: StateView, task_id: str) -> str:
     progress = view.progress(task_id)
-    blocked = ", ".join(view.downstream(task_id))
+    blocked = ", ".join(view.blocked_by(task_id))
     text = f"task {task_id!r} failed ({progress.reason}){blocked and ', blocking '}{blocked}"
     return ": ".join([text, *progress.objections[:1]])
 

@@ -17,12 +17,14 @@ class TaskJson(TypedDict, total=False):
     id: Required[str]
     role: str
     after: list[str]
+    need: int
     writes: list[str]
     reviewers: list[str]
 
 
 class PlannedJson(TypedDict, total=False):
     task: Required[TaskJson]
+    dependants: list[str]
     name: str
     parent: str
     parts: list[str]
@@ -31,6 +33,7 @@ class PlannedJson(TypedDict, total=False):
 class ProgressJson(TypedDict, total=False):
     status: str
     waits: int
+    without: list[str]
     role: str
     reviewers: list[str]
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Self, cast
 from pydantic import TypeAdapter
 
 from handrail.models import (
+    CLOSED,
     GOAL,
     CallRecord,
     Change,
@@ -195,15 +196,49 @@ class StateView:
     def status(self, task_id: str) -> TaskStatus:
         return TaskStatus(self.state["frontier"][task_id].get("status", TaskStatus.OPEN))
 
-    def downstream(self, task_id: str) -> list[str]:
-        """Give the tasks that depend on this one, directly or not."""
+    def without(self, task_id: str) -> list[str]:
+        """Give the failed tasks that this one goes on without."""
+        return self.state["frontier"][task_id].get("without", [])
+
+    def dependants(self, task_id: str) -> list[str]:
+        """Give the tasks that wait for this one, or were built on it."""
+        planned = self.state["tasks"][task_id].get("dependants", ())
+        return [later for later in planned if task_id not in self.without(later)]
+
+    def downstream(self, task_id: str, *, strictly: bool = False) -> list[str]:
+        """Give the tasks that depend on this one, directly or not.
+
+        With `strictly`, give only those that can never start without it.
+        """
         found: dict[str, None] = {}
         pending = [task_id]
         while pending:
-            new = [later for later in self.planned(pending.pop()).dependants if later not in found]
+            earlier = pending.pop()
+            new = [
+                later
+                for later in self.dependants(earlier)
+                if later not in found and not (strictly and self.is_optional(earlier, later))
+            ]
             found |= dict.fromkeys(new)
             pending += new
         return list(found)
+
+    def blocked_by(self, task_id: str) -> list[str]:
+        return [
+            each for each in self.downstream(task_id) if self.status(each) == TaskStatus.BLOCKED
+        ]
+
+    def is_optional(self, needed: str, task_id: str) -> bool:
+        """Whether a task may start although this one of its `needs` has failed.
+
+        That is so for the `after` of a task with a `need`. It is also so for a part that another
+        part comes after, since that part's own `need` decides.
+        """
+        tasks = self.state["tasks"]
+        if tasks[needed].get("parent") != task_id:
+            return "need" in tasks[task_id]["task"]
+        later = tasks[needed].get("dependants", ())
+        return any(tasks[each].get("parent") == task_id for each in later)
 
     @cached_property
     def task_ids(self) -> list[str]:
@@ -211,7 +246,30 @@ class StateView:
         return [task_id for task_id in self.state["tasks"] if task_id != GOAL]
 
     def failures(self) -> list[str]:
-        return [name for name in self.task_ids if self.status(name) == TaskStatus.FAILED]
+        """Give the failed tasks, except those that all later tasks have gone on without."""
+        failed = [name for name in self.task_ids if self.status(name) == TaskStatus.FAILED]
+        unfinished = set(self.unfinished() if failed else ())
+        return [name for name in failed if name in unfinished]
+
+    def unfinished(self) -> list[str]:
+        """Give the tasks that must still pass for the goal to be reached."""
+        not_closed = dict.fromkeys(
+            each for each in self.task_ids if self.status(each) not in CLOSED
+        )
+        pending = [
+            name
+            for name in not_closed
+            if all(
+                self.status(later) == TaskStatus.REPLACED
+                for later in self.state["tasks"][name].get("dependants", ())
+            )
+        ]
+        found = set(pending)
+        while pending:
+            new = (self.needs(pending.pop()) & not_closed.keys()) - found
+            found |= new
+            pending += new
+        return [name for name in not_closed if name in found]
 
     def parts(self, task_id: str) -> list[str]:
         """Give the tasks that this one was split into. The goal's parts are the top-level tasks."""
@@ -224,9 +282,15 @@ class StateView:
         return bool(self.parts(task_id)) or self.progress(task_id).has_empty_split
 
     def needs(self, task_id: str) -> list[str]:
-        """Give the tasks that this one waits for: its `after`, and its parts."""
+        """Give the tasks that this one waits for: its `after`, and its parts.
+
+        Those that it goes on `without` are left out.
+        """
         after = self.state["tasks"][task_id]["task"].get("after", ())
-        return list(dict.fromkeys([*after, *self.parts(task_id)]))
+        without = set(self.without(task_id))
+        return [
+            each for each in dict.fromkeys([*after, *self.parts(task_id)]) if each not in without
+        ]
 
     def ancestry(self, task_id: str) -> list[Planned]:
         """Give the task, then the task that was split into it, and so on up."""
