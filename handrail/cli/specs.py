@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from rich.text import Text
 
 from handrail.cli.terminal import json_output, plain_console
-from handrail.errors import InputError, printable
+from handrail.errors import InputError, plural, printable
 from handrail.models import Contract
 from handrail.store.files import write_new
 from handrail.views.summary import money
@@ -127,6 +127,9 @@ def _bound_rows(bounds: "Bounds") -> Iterator[list[str]]:
         else:
             fewest = f"; {bounds.fewest_turns:,} if all goes well" if key == "turns" else ""
             yield [name, figure, f"by {bounds.by[key]}{fewest}"]
+    for each in bounds.escalations:
+        failure = f"{each.role} fails {plural(each.after, 'time')} at {plural(each.tasks, 'task')}"
+        yield [f"attempts by {each.to}", f"{each.attempts:,}", f"if {failure}; 0 if all goes well"]
 
 
 def _join_details(details: Mapping[str, object]) -> str:

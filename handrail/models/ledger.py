@@ -40,6 +40,7 @@ class Kind(StrEnum):
     READY = "ready"
     HELD = "held"
     HANDED_OFF = "handed_off"
+    ESCALATED = "escalated"
     APPROVED = "approved"
     LANDED = "landed"
     ACCEPTED = "accepted"

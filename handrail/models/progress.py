@@ -87,12 +87,16 @@ class Progress(Record):
     """The reviewers that have not approved the work yet."""
 
     attempt: int = 1
+    first_attempt: int = 1
+    """The attempt at which `role` got it."""
+    escalated_by: list[str] = Field(default_factory=list)
+    """The roles that have failed at it, and so lost it to their `escalate_to`."""
     handoffs: int = 0
     replans: int = 0
     has_empty_split: bool = False
     """Whether its worker has returned a split with no tasks."""
     retries: int = 0
-    """How often a person has given it fresh attempts."""
+    """How often it was given fresh attempts, by a person or by an escalation."""
     stale: int = 0
     """How many replies brought almost no new words."""
     failed_reviews: int = 0

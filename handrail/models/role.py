@@ -118,6 +118,10 @@ class RoleSettings(UserRecord):
     """Any label. Change it when the agent's code changes, so that a replay reports the change."""
     transfers_to: Names = Field(default_factory=list)
     """The roles to which this role may transfer a task."""
+    escalate_to: Name | None = None
+    """The worker that takes over a task at which this role keeps failing, with fresh attempts."""
+    escalate_after: Count | None = None
+    """After how many failed attempts of this role that happens. By default, `max_attempts`."""
     hints: Labels = Field(default_factory=list)
     """The signals that the role may raise. If there are any, its work must raise one of them."""
     max_steps: Count | None = None

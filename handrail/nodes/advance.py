@@ -58,7 +58,9 @@ def _after_work(draft: Draft, roster: Roster, receipt: Receipt) -> None:
     receiver = roster.receiver(sender, work.to) if isinstance(work, Transfer) else None
     if receiver and receiver.lane == "worker":
         transition(draft, task_id, TaskEvent.TRANSFER, role=receiver.id, transfer=draft.now)
-        draft.patch(task_id, handoffs=draft.progress(task_id).handoffs + 1, has_attempted=False)
+        progress = draft.progress(task_id)
+        draft.patch(task_id, handoffs=progress.handoffs + 1, has_attempted=False)
+        draft.patch(task_id, first_attempt=progress.attempt)
         draft.merge("seen", {transfer_fingerprint(draft, receiver.id): draft.now})
         _hand_off(draft, roster, [receiver.id])
         draft.admit_shared(task_id, draft.progress(task_id).work)

@@ -16,13 +16,20 @@ from handrail.models import (
     TaskReason,
     TaskStatus,
 )
-from handrail.rules.caps import may_replan, task_cap
+from handrail.rules.caps import escalation, may_replan, task_cap
 from handrail.rules.lifecycle import TaskEvent, transition
 from handrail.state import Draft, Roster
 from handrail.state.stored import QueueItem
 
 _STOPPED = (TaskStatus.FAILED, TaskStatus.BLOCKED)
 _GIVEN_UP = (*_STOPPED, TaskStatus.REPLACED)
+_FRESH_ATTEMPTS = {
+    "reason": None,
+    "attempt": 1,
+    "first_attempt": 1,
+    "failed_reviews": 0,
+    "stale": 0,
+}
 
 
 class Urgency(IntEnum):
@@ -90,9 +97,21 @@ def queue_goal_task(draft: Draft, roster: Roster) -> None:
 
 def retry(draft: Draft, task_id: str, reason: Reason, role: str | None = None) -> None:
     """Reopen a failed task, with all its attempts and handoffs back."""
-    counts = {"attempt": 1, "handoffs": 0, "failed_reviews": 0, "stale": 0}
-    transition(draft, task_id, TaskEvent.REOPEN, reason=None, **counts)
+    transition(draft, task_id, TaskEvent.REOPEN, **_FRESH_ATTEMPTS, handoffs=0, escalated_by=[])
     draft.log(Kind.REOPENED, reason, task_id, role)
+
+
+def _escalate_if_due(draft: Draft, roster: Roster, task_id: str) -> None:
+    if reason := escalation(draft, roster, task_id):
+        progress = draft.progress(task_id)
+        transition(draft, task_id, TaskEvent.ESCALATE, **_FRESH_ATTEMPTS, role=reason.data["to"])
+        draft.patch(
+            task_id,
+            escalated_by=[*progress.escalated_by, progress.role],
+            retries=progress.retries + 1,  # so that the repeat guard forgets the earlier work
+            has_attempted=False,
+        )
+        draft.log(Kind.ESCALATED, reason, task_id, progress.role)
 
 
 def _holds_up(draft: Draft, needed: str, task_id: str) -> bool:
@@ -126,9 +145,10 @@ def _too_few_passed(draft: Draft, task_id: str) -> Reason | None:
 
 def _queue_or_stop(draft: Draft, roster: Roster, task_id: str) -> list[str]:
     """Queue a task unless it still waits. If it cannot go on, give the tasks that this stops."""
-    progress, code = draft.progress(task_id), TaskReason.DEPENDENCY_FAILED
-    if progress.status != TaskStatus.OPEN or progress.waits:
+    if draft.status(task_id) != TaskStatus.OPEN or draft.progress(task_id).waits:
         return []
+    _escalate_if_due(draft, roster, task_id)
+    progress, code = draft.progress(task_id), TaskReason.DEPENDENCY_FAILED
     if too_few := _too_few_passed(draft, task_id):
         transition(draft, task_id, TaskEvent.BLOCK, reason=code, without=[])
         draft.log(Kind.BLOCKED, too_few, task_id)

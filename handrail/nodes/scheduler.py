@@ -218,6 +218,7 @@ class Scheduler:
             reason = Reason("woken", f"woken by {plural(messages, 'message')}", messages=messages)
         if lease.stage == Stage.WORK and progress.role != lease.role:
             draft.patch(task_id, role=lease.role or None, has_attempted=False)
+            draft.patch(task_id, first_attempt=progress.attempt)
         if lease.stage == Stage.WORK:  # a message may wake a worker whose work is in review
             transition(draft, task_id, TaskEvent.SEND_BACK, reviewers=[])
         for owner in (GOAL, task_id) if lease.inbox else ():
@@ -326,11 +327,15 @@ class Availability:
         return self._can_start[key]
 
     def worker_for(self, task_id: str, progress: Progress) -> str:
-        """Give the task's worker. A task that names none leaves a worker whose share is spent."""
+        """Give the task's worker. A task that names none leaves a worker whose share is spent.
+
+        A task that was escalated stays, as the other workers have failed at it or would.
+        """
         named, workers = self._draft.task(task_id).role, self._roster.default_workers
         role = progress.role or named or ""
         is_for_anyone = task_id != GOAL and not named and progress.transfer is None
-        if is_for_anyone and (not role or self._lacks_share(role, progress)):
+        must_leave = not progress.escalated_by and self._lacks_share(role, progress)
+        if is_for_anyone and (not role or must_leave):
             able = [each for each in workers if not self._lacks_share(each, progress)]
             free = filter(self._is_free, able)
             return min(free, key=self._load, default=(able or [role or workers[0]])[0])

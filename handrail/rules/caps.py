@@ -22,6 +22,7 @@ from handrail.models import (
     Opened,
     Progress,
     Reason,
+    Role,
     RunReason,
     Stage,
     TaskReason,
@@ -206,6 +207,32 @@ def task_cap(view: StateView, roster: Roster, task_id: str) -> Reason | None:
     return reached(view, CapScope.TASK_BUDGET, turn)
 
 
+def attempts_of(role: Role, limits: Limits) -> int:
+    """Give how many attempts a role has at a task before the task escalates or fails."""
+    return min(role.escalate_after or limits.max_attempts, limits.max_attempts)
+
+
+def escalation(view: StateView, roster: Roster, task_id: str) -> Reason | None:
+    """Say why a task must go to the `escalate_to` of its worker.
+
+    A role escalates a task only once, or a transfer back to it would renew the attempts again.
+    """
+    progress = view.progress(task_id)
+    name = progress.role or ""
+    if name not in roster.escalations or name in progress.escalated_by:
+        return None
+    if task_id == GOAL or progress.stage != Stage.WORK or progress.reason == TaskReason.GAVE_UP:
+        return None
+    to, failed = roster.escalations[name], progress.attempt - progress.first_attempt
+    if progress.reason == TaskReason.REPEAT:
+        return Reason("repeat", f"to {to}, as {progress.failure}", to=to)
+    has_none_left = progress.attempt > view.limits.max_attempts
+    if has_none_left or failed >= attempts_of(roster.roles[name], view.limits):
+        text = f"to {to}, after {plural(failed, 'failed attempt')}"
+        return Reason("attempts", text, to=to, attempts=failed)
+    return None
+
+
 def is_metered_review(progress: Progress, roster: Roster) -> bool:
     """Whether the next turn is a review by an agent that can reserve. Commands cannot."""
     return progress.stage == Stage.REVIEW and not roster.roles[progress.reviewers[0]].is_command
@@ -242,7 +269,8 @@ def _rechecks(cap: Cap, lease: Lease) -> bool:
 
 def steps_per_task(limits: Limits, roster: Roster) -> int:
     """Give twice the turns that a task's caps allow: one that the budget ends uses no attempt."""
-    return 2 * (limits.max_attempts * (1 + len(roster.reviewers)) + limits.max_handoffs)
+    attempts = limits.max_attempts * (1 + len(roster.escalations))
+    return 2 * (attempts * (1 + len(roster.reviewers)) + limits.max_handoffs)
 
 
 def default_steps(limits: Limits, roster: Roster, tasks: int) -> int:

@@ -14,6 +14,8 @@ from handrail.state import Draft
 class TaskEvent(StrEnum):
     TRANSFER = "transfer"
     """The worker passed the task to another worker."""
+    ESCALATE = "escalate"
+    """The worker kept failing, so its `escalate_to` gets the task."""
     REQUEST_REVIEW = "request review"
     REQUEST_APPROVAL = "request approval"
     """Its stage becomes `land` at once, so it goes on from there when its question is closed."""
@@ -62,6 +64,7 @@ FAILED, BLOCKED = TaskStatus.FAILED, TaskStatus.BLOCKED
 
 TRANSITIONS: dict[TaskEvent, Transition] = {
     TaskEvent.TRANSFER:         Transition((WORK,),                              stage=WORK),
+    TaskEvent.ESCALATE:         Transition((WORK,),                              stage=WORK),
     TaskEvent.REQUEST_REVIEW:   Transition((WORK, REVIEW),                       stage=REVIEW),
     TaskEvent.REQUEST_APPROVAL: Transition((WORK, REVIEW),                       WAITING, LAND),
     TaskEvent.REQUEST_LANDING:  Transition((WORK, REVIEW),                       stage=LAND),

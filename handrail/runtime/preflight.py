@@ -193,6 +193,14 @@ def goal_notices(
         yield f"no reviewer will hold task {unjudged[0]!r} to its rubric"
     if idle := _never_called(goal, roster):
         yield f'no task or role names the worker {", ".join(idle)}; a reviewer has lane="reviewer"'
+    for name, to in roster.escalations.items():
+        first, later = roster.roles[name], roster.roles[to]
+        lacks = {
+            "gates": first.gates and not later.gates,
+            "output": first.output and not later.output,
+        }
+        for key in filter(lacks.get, lacks):
+            yield f"work escalated to {to} need not pass the {key} of {name}; give {to} its own"
     if workspace is None and any(task.writes for task in goal.tasks):
         yield "there is no workspace, so nothing checks that agents keep to their writes"
     protected = workspace.protected if workspace else []
@@ -224,9 +232,8 @@ def _never_called(goal: Goal, roster: Roster) -> list[str]:
     roles, named = roster.roles.values(), {task.role for task in goal.tasks}
     if None in named or roster.coordinator or any(role.splits for role in roles):
         return []
-    reached = {
-        normalize_name(to) for role in roles for to in (*role.transfers_to, *role.messages_to)
-    }
+    receivers = (to for role in roles for to in (*role.transfers_to, *role.messages_to))
+    reached = {*map(normalize_name, [*receivers, *roster.escalations.values()])}
     return [
         name for name in roster.workers if name not in named and normalize_name(name) not in reached
     ]

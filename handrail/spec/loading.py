@@ -167,7 +167,8 @@ def _team(spec: SpecFile, folder: Path) -> Team:
         coordinator = find_role_id(name, roles) or name
         orchestration = orchestration.model_copy(update={"coordinator": coordinator})
     if orchestration and all(role.lane != "orchestrator" for role in roles):
-        workers = [role.id for role in roles if role.lane == "worker"]
+        reserved = {role.escalate_to for role in roles}
+        workers = [role.id for role in roles if role.lane == "worker" and role.id not in reserved]
         orchestration = orchestration.elect(spec.goal_id, workers)
     return Team(roles, spec.limits, spec.workspace, folder=folder, orchestration=orchestration)
 
@@ -184,7 +185,8 @@ def _task(spec: TaskSpec, find_role: Callable[[str], str | None]) -> Task:
 def _default_tasks(spec: SpecFile, roster: Roster) -> list[Task]:
     """Return the default tasks: one for each worker, or none if an orchestrator role plans them.
 
-    A worker that was elected as the coordinator gets a task only if it has a scope.
+    A worker that was elected as the coordinator gets a task only if it has a scope. A worker that
+    others escalate to gets none.
     """
     if any(role.lane == "orchestrator" for role in roster.roles.values()):
         return []
@@ -193,7 +195,7 @@ def _default_tasks(spec: SpecFile, roster: Roster) -> list[Task]:
             id=role.id, role=role.id, brief=role.scope or spec.objective, writes=spec.writes
         )
         for role in map(roster.roles.__getitem__, roster.workers)
-        if role.id in roster.default_workers or role.scope
+        if role.id in roster.default_workers or (role.scope and role.id == roster.coordinator)
     ]
 
 

@@ -19,11 +19,24 @@ from handrail.models.globs import overlapping_pairs
 from handrail.models.goal import MAX_TASKS, in_task_order
 from handrail.models.spend import dollars
 from handrail.nodes.intake import unopened
-from handrail.rules.caps import steps_per_task
+from handrail.rules.caps import attempts_of, steps_per_task
 from handrail.runtime.preflight import goal_notices
-from handrail.state import StateView
+from handrail.state import Roster, StateView
 
 MAX_OVERLAPS = 1_000  # their number can grow with the square of the number of tasks
+
+
+class Escalation(Record):
+    """What one role's `escalate_to` can cost."""
+
+    role: str
+    to: str
+    after: int
+    """How many attempts `role` has at a task."""
+    tasks: int
+    """How many of the goal's tasks can come to `role`. It is `max_tasks` if they are planned."""
+    attempts: int
+    """How many attempts `to` makes if it fails at all of them too."""
 
 
 class Bounds(Record):
@@ -38,6 +51,7 @@ class Bounds(Record):
     """For each of the fields above, the cap that sets it."""
     fewest_turns: int
     """The number of turns if all work passes the first time."""
+    escalations: list[Escalation]
 
 
 class PlannedRole(Record):
@@ -167,8 +181,31 @@ def _bounds(team: Team, goal: Goal) -> Bounds:
     return Bounds.model_validate(
         {name: bound for name, (_, bound) in measures.items()}
         | {"by": {name: cap for name, (cap, bound) in measures.items() if bound}}
-        | {"fewest_turns": fewest}
+        | {"fewest_turns": fewest, "escalations": list(_escalations(team, goal, view.max_tasks))}
     )
+
+
+def _escalations(team: Team, goal: Goal, max_tasks: int) -> Iterator[Escalation]:
+    roster = team.roster
+    starts = Counter(task.role for task in goal.tasks)
+    reach = {
+        role: _reached_from([role] if role else roster.default_workers, roster) for role in starts
+    }
+    for name, to in roster.escalations.items():
+        tasks = sum(starts[role] for role in starts if name in reach[role]) if starts else max_tasks
+        after, each = (attempts_of(roster.roles[role], team.limits) for role in (name, to))
+        yield Escalation(role=name, to=to, after=after, tasks=tasks, attempts=tasks * each)
+
+
+def _reached_from(first: list[str], roster: Roster) -> set[str]:
+    """Return the roles that a task can come to, by transfers and escalations."""
+    reached, pending = set(first), list(first)
+    while pending:
+        role = roster.roles[pending.pop()]
+        new = {*role.transfers_to, role.escalate_to or role.id} - reached
+        reached |= new
+        pending += new
+    return reached
 
 
 def _tightest(caps: Mapping[str, float | None]) -> tuple[str, float | None]:

@@ -92,7 +92,11 @@ def roles_of(spec: SpecFile, folder: Path) -> list[Role]:
 
     def with_ids(role: Role) -> Role:
         names = {"transfers_to": role.transfers_to, "messages_to": role.messages_to}
-        ids = {key: [find_role_id(name, roles) or name for name in names[key]] for key in names}
+        ids: Json = {
+            key: [find_role_id(name, roles) or name for name in names[key]] for key in names
+        }
+        if role.escalate_to:
+            ids["escalate_to"] = find_role_id(role.escalate_to, roles) or role.escalate_to
         return role.model_copy(update=ids)
 
     return [with_ids(role) for role in roles]

@@ -108,7 +108,8 @@ def _for_worker(
     view: StateView, roster: Roster, task_id: str, receiver: str | None, transfer_at: int | None
 ) -> Handoff:
     task, progress = view.task(task_id), view.progress(task_id)
-    sender, brief, expects = "orchestrator", task.brief, _expected(view, roster, task_id)
+    sender = progress.escalated_by[-1] if progress.escalated_by else "orchestrator"
+    brief, expects = task.brief, _expected(view, roster, task_id)
     if transfer_at is not None and isinstance(transfer := view.work(transfer_at), Transfer):
         sender = view.receipt(transfer_at).role
         brief, expects = transfer.brief or brief, transfer.expects or expects

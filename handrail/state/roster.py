@@ -68,8 +68,10 @@ class Roster:
         if coordinators[1:]:
             raise InputError(f"only one role can coordinate, not {' and '.join(coordinators)}")
         self.coordinator = next(iter(coordinators), None)
-        others = [name for name in self.workers if name != self.coordinator]
-        self.default_workers = others or self.workers
+        self.escalations = {role.id: role.escalate_to for role in roles if role.escalate_to}
+        """The `escalate_to` of each role that has one."""
+        first = [name for name in self.workers if name not in self.escalations.values()]
+        self.default_workers = [name for name in first if name != self.coordinator] or first
         """The workers that get the tasks which name no role."""
         given = Limits.model_validate(limits or {}).model_dump(exclude_unset=True)
         self.limits = Limits.model_validate(role_limits(roles)).changed(given)
@@ -83,6 +85,7 @@ class Roster:
             raise InputError("a team needs at least one role in the worker lane")
         for role in roles:
             self._check_role(role)
+            self._check_escalation(role)
         self.check_limits(self.limits)
 
     def contract(self, limits: Limits) -> Contract:
@@ -200,6 +203,23 @@ class Roster:
                 raise InputError(
                     f"role {role.id!r} transfers to the coordinator, which takes no task"
                 )
+
+    def _check_escalation(self, role: Role) -> None:
+        if role.escalate_to is None:
+            if role.escalate_after:
+                raise InputError(f"role {role.id!r} has escalate_after, so give it escalate_to too")
+            return
+        if role.lane != "worker":
+            raise InputError(f"role {role.id!r} has escalate_to, but only workers escalate")
+        if role.escalate_to not in self.workers:
+            problem = unknown("worker", role.escalate_to, self.workers)
+            raise InputError(f"role {role.id!r} escalates to {problem}")
+        chain = [role.id]
+        while later := self.escalations.get(chain[-1]):
+            if later in chain:
+                cycle = " to ".join([*chain, later])
+                raise InputError(f"roles escalate in a circle, {cycle}; remove one escalate_to")
+            chain.append(later)
 
 
 def find_role_id(name: str, roles: Sequence[Role]) -> str | None:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from markupsafe import Markup
 
-from handrail.models import GOAL
+from handrail.models import GOAL, Kind
 from handrail.views.calls import Calls
 from handrail.views.conversation import Row, conversation, row_size, shortened
 from handrail.views.html import render
@@ -79,6 +79,7 @@ def render_report(
         job_records=by_task,
         roles=view.roles,
         turns=Counter(each.get("role") for each in view.state["arrivals"]),
+        escalated=Counter(each.data["to"] for each in state.ledger if each.kind == Kind.ESCALATED),
         limit=min(max(share, _MIN_CHARACTERS), _MAX_CHARACTERS),
         conversations=_Conversations(calls_of, show_command, state.step),
         message_limit=_MESSAGE_CHARACTERS,

@@ -11,7 +11,7 @@ from handrail.secrets import Secrets
 COLOURS = {
     **dict.fromkeys(("accepted", "landed", "done", "taken_up"), "green"),
     **dict.fromkeys(("refused", "stale", "unchanged", "undone"), "yellow"),
-    **dict.fromkeys(("notice", "blocked", "held"), "yellow"),
+    **dict.fromkeys(("notice", "blocked", "held", "escalated"), "yellow"),
     **dict.fromkeys(("ready", "asked", "waiting"), "cyan"),
     **dict.fromkeys(("phase", "running"), "blue"),
     **dict.fromkeys(("interrupted", "failed", "stopped"), "red"),

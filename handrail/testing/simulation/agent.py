@@ -93,7 +93,8 @@ class RandomAgent:
             return Done()
         if behaviour == "asking":
             return Ask(f"What now, in {turn.id}? {REASONING}")
-        must_plan = turn.handoff.task_id == GOAL and (not turn.frontier or turn.view.failures())
+        has_no_plan = not turn.view.is_split(GOAL) or turn.view.failures()
+        must_plan = turn.handoff.task_id == GOAL and has_no_plan
         if must_plan or behaviour == "greedy":
             return self._split(turn, overreaches=behaviour != "honest" and self.rng.random() < 0.5)
         if behaviour == "looping":
@@ -141,7 +142,12 @@ class RandomAgent:
             fields = {"id": f"part{number}", "brief": f"For {turn.id}, {number}", "writes": writes}
             fields |= self.rng.choice(_OVERREACH) if overreaches else {}
             tasks.append(Task.model_validate(fields))
-        return Split(tasks)
+        # A generator of its own, so that these draws do not change those of `rng`.
+        shape = Random(f"{turn.id} {self.call_cost}").random()
+        if shape < 0.2 and tasks[2:]:
+            last = {"after": [task.id for task in tasks[:-1]], "need": 1}
+            tasks[-1] = tasks[-1].model_copy(update=last)
+        return Split([] if shape > 0.9 else tasks)
 
     def _output(self, text: str) -> Any:
         return self.rng.choice(self.outputs) if self.outputs else text

@@ -5,7 +5,19 @@ from contextlib import contextmanager
 from functools import wraps
 
 from handrail.agents import Turn
-from handrail.models import Entry, Failed, Gate, Handoff, Kind, Lease, Stage, Usage, Verdict, Work
+from handrail.models import (
+    Entry,
+    Failed,
+    Gate,
+    Handoff,
+    Kind,
+    Lease,
+    Split,
+    Stage,
+    Usage,
+    Verdict,
+    Work,
+)
 from handrail.state import StateView
 from handrail.testing.simulation import promises
 from handrail.testing.simulation.promises import Facts, ObservedTurn
@@ -79,8 +91,10 @@ class Monitor:
         facts.recorded.add(lease_id)
         if seen and seen.stage == Stage.WORK:
             facts.last_turn[seen.task_id] = seen
+            facts.escalated_to.pop(seen.task_id, None)
             facts.failures[seen.task_id] += isinstance(seen.returned, Failed)
-            if isinstance(seen.returned, Work):
+            # An empty split hands in the outputs of the parts, if the task has been split before.
+            if isinstance(seen.returned, Work) or seen.returned == Split([]):
                 facts.work[seen.task_id] = seen
         elif seen and isinstance(seen.returned, Verdict) and seen.returned.approved:
             self.approved(seen.task_id, seen.role)
@@ -132,6 +146,11 @@ class Monitor:
                 facts.accepted.discard(task_id)
             case Kind.LANDED:
                 self._broken += promises.check_landing(facts, view, task_id)
+            case Kind.FAILED | Kind.BLOCKED:
+                facts.have_stopped.add(task_id)
+            case Kind.ESCALATED:
+                facts.failures[task_id] = 0
+                facts.escalated_to[task_id] = facts.roster.escalations[entry.role or ""]
             case Kind.REOPENED:
                 facts.failures[task_id] = facts.handoffs[task_id] = 0
             case Kind.HANDED_OFF if entry.code == "to_worker":

@@ -72,6 +72,10 @@ class Facts:
         self.failures: Counter[str] = Counter()
         self.handoffs: Counter[str] = Counter()
         self.accepted: set[str] = set()
+        self.have_stopped: set[str] = set()
+        """The tasks that have ever failed or been blocked."""
+        self.escalated_to: dict[str, str] = {}
+        """Who must take a task's next turn, because it has been escalated."""
         # By role id.
         self.spent_by: defaultdict[str, Usage] = defaultdict(Usage)
 
@@ -83,6 +87,12 @@ class Facts:
         top = view.ancestry(task_id)[-1].task.id
         reviewers: list[str] | None = None if task_id != GOAL or self.goal.rubric else []
         return self.listed.get(top) or Task(id=top, writes=self.goal.writes, reviewers=reviewers)
+
+    def has_what_it_needs(self, task: Task) -> bool:
+        if task.need is None:
+            return self.accepted.issuperset(task.after)
+        have_ended = (self.accepted | self.have_stopped).issuperset(task.after)
+        return have_ended and len(self.accepted.intersection(task.after)) >= task.need
 
     def branch_texts(self) -> list[str]:
         return list(self.repository.files(self.repository.tip).values())
@@ -123,7 +133,8 @@ def _check_assignment(facts: Facts, seen: ObservedTurn) -> Violations:
     if failures >= limits.max_attempts or handoffs > limits.max_handoffs:
         yield "P1", f"{task_id} has a turn past its attempts or its handoffs"
     task, last = facts.listed.get(task_id), facts.last_turn.get(task_id)
-    allowed = [task.role] if task and task.role else facts.roster.workers
+    workers = facts.roster.default_workers if task else facts.roster.workers
+    allowed = [task.role] if task and task.role else workers
     if last:
         asked = last.returned.to if isinstance(last.returned, Transfer) else None
         peers = facts.roster.roles[last.role].transfers_to
@@ -132,9 +143,11 @@ def _check_assignment(facts: Facts, seen: ObservedTurn) -> Violations:
         kept = [last.role, *(peer for peer in peers if peer == asked and is_ready)]
         may_be_reassigned = last.role in limits.roles_with_shares and not (task and task.role)
         allowed = [*allowed, *kept] if may_be_reassigned else kept
+    if task_id in facts.escalated_to:
+        allowed = [facts.escalated_to[task_id]]
     if seen.role not in allowed:
         yield "P4", f"{seen.role} got {task_id} with no transfer to it"
-    if task and not facts.accepted.issuperset(task.after):
+    if task and not facts.has_what_it_needs(task):
         yield "P4", f"{task_id} began before the tasks that it needs were accepted"
 
 
@@ -245,14 +258,28 @@ def check_ending(facts: Facts, view: StateView, result: Result, seconds: float) 
         yield "P1", f"the run stopped without a stop request: {result.ledger[-1].reason}"
     if (real := sum(facts.spent.values(), Usage())).beyond(result.spend) != Usage():
         yield "P2", f"{real} was spent, which is more than was charged"
-    failing = [check for check in facts.checks if not passes(check, *facts.branch_texts())]
+    left_out = {task.check for task in facts.listed.values() if task.id not in facts.accepted}
+    checks = (check for check in facts.checks if check not in left_out)
+    failing = [check for check in checks if not passes(check, *facts.branch_texts())]
     if failing and result.status == "done":
         yield "P7", f"the run is done, but {failing[0]!r} fails on its branch"
+    yield from _check_unfinished(facts, result)
     yield from _check_ledger(facts, view, result)
     commits = {task.commit for task in result.tasks.values() if task.commit}
     is_landing = any(not lease.is_turn for lease in view.leases.values())  # until the next resume
     if commits != set(facts.repository.history()) and not is_landing:
         yield "P9", "the branch does not have each landing once"
+
+
+def _check_unfinished(facts: Facts, result: Result) -> Violations:
+    """Only a task that a later one comes after may be left out, and no ready task is forgotten."""
+    earlier = {name for task in facts.listed.values() for name in task.after}
+    for name in facts.listed:
+        if result.status == "done" and name not in facts.accepted | earlier:
+            yield "P7", f"the run is done, but {name} is not accepted"
+        has_ended = result.status == "done" or result.reason == "tasks_failed"
+        if has_ended and result.tasks[name].status == TaskStatus.OPEN:
+            yield "P1", f"the run has ended, and {name} is neither finished nor blocked"
 
 
 def _check_ledger(facts: Facts, view: StateView, result: Result) -> Violations:

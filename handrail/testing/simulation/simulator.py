@@ -6,7 +6,7 @@ from collections.abc import Container, Iterable, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from pathlib import Path
 from random import Random
 from typing import Any, cast
@@ -324,7 +324,8 @@ def _random_team(rng: Random) -> Team:
     )
     guard = rng.choice([None, "guard"])
     workspace = Workspace(protected=["src/f.py"], guard=guard) if rng.random() < 0.6 else None
-    # A generator of its own, so that these draws do not change those of `rng`.
+    # Generators of their own, so that these draws do not change those of `rng`.
+    roles = _with_escalations(roles, workers, Random(repr(limits)))
     if (launch_rng := Random(repr(limits) + repr(workers + reviewers))).random() < 0.7:
         return Team(roles, limits, workspace, SharedNotes)
     may_spawn = launch_rng.random() < 0.8
@@ -336,6 +337,15 @@ def _random_team(rng: Random) -> Team:
     roles = [_with_launch_settings(role, launch_rng) for role in roles]
     chosen = orchestration if launch_rng.random() < 0.7 else None
     return Team(roles, limits, workspace, SharedNotes, orchestration=chosen)
+
+
+def _with_escalations(roles: list[Role], workers: list[str], rng: Random) -> list[Role]:
+    settings = {
+        name: {"escalate_to": to, "escalate_after": rng.choice([None, 1, 2])}
+        for name, to in pairwise(workers)
+        if rng.random() < 0.3
+    }
+    return [role.model_copy(update=settings.get(role.id)) for role in roles]
 
 
 def _with_launch_settings(role: Role, rng: Random) -> Role:
@@ -359,6 +369,8 @@ def _random_goal(rng: Random, team: Team) -> Goal:
             approval=rng.random() < 0.15,
             priority=rng.randint(0, 1),
         )
+        if task.after and (need_rng := Random(repr(task))).random() < 0.5:
+            task = task.model_copy(update={"need": need_rng.randint(0, len(task.after))})
         tasks.append(task)
     return Goal(
         id=_GOAL_ID,
