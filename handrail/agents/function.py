@@ -8,6 +8,8 @@ import traceback
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, wait
 from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from langchain_core.exceptions import ContextOverflowError
@@ -18,7 +20,7 @@ from handrail.agents.turn import Turn
 from handrail.calls import Meter, TurnFailed
 from handrail.models import Done, Failed, Return
 from handrail.patches import pregel
-from handrail.process import ProcessTracker, WriteGuard
+from handrail.process import IsUserFile, Launcher, ProcessTracker, WriteGuard
 from handrail.secrets import Secrets
 from handrail.threads import CancelScope, OutOfTime, Stopped, TurnEnded, background_loop, spawn
 
@@ -49,61 +51,92 @@ def current_turn() -> Turn:
 
 
 class FunctionAgent:
-    """Calls a function with its model calls metered, and its processes and writes tracked.
-
-    When the turn's time is up, a coroutine is cancelled. A thread cannot be, so it is abandoned.
-    """
+    """Calls a function of the `Turn`, and takes a plain value for finished work."""
 
     def __init__(self, function: Callable[[Turn], object], max_calls: int | None = None) -> None:
         self._function, self._max_calls = function, max_calls
 
     def __call__(self, turn: Turn, cancel_scope: CancelScope) -> Return:
-        meter, tracker = turn.meter, ProcessTracker(turn.launcher, turn.workdir)
-        meter.max_calls = meter.max_calls or self._max_calls
-        guard, trace = WriteGuard(turn.is_user_file), tracing.current()
+        turn.meter.max_calls = turn.meter.max_calls or self._max_calls
 
         def enter_turn() -> None:
             _turn.set(turn)
-            tracing.attach(trace)
-            meter.switch_on()
-            tracker.switch_on()
-            guard.switch_on()
             pregel.switch_on(turn.graphs)
             live_output.switch_on(turn.launcher.show)
 
-        def call() -> object:
-            enter_turn()
-            try:
-                return self._function(turn)
-            except BaseException as error:
-                return failure(error, turn)
-
-        async def finish(pending: Awaitable[object]) -> object:
-            enter_turn()
-            try:
-                return await pending
-            except BaseException as error:  # a SystemExit would stop the loop that all turns share
-                return failure(error, turn)
-
+        confines = (turn.meter, turn.launcher, turn.workdir, turn.is_user_file, cancel_scope)
         try:
-            value = _result_of(spawn(call), meter, cancel_scope)
-            if inspect.isawaitable(value):
-                loop = cancel_scope.loop or background_loop()
-                running = asyncio.run_coroutine_threadsafe(finish(value), loop)
-                try:
-                    value = _result_of(running, meter, cancel_scope)
-                finally:
-                    running.cancel()
+            value = call_confined(partial(self._function, turn), *confines, enter_turn)
         except (OutOfTime, Stopped, TurnEnded):
-            # A turn that returns normally keeps its processes: the next may need a tool's server.
-            tracker.end()
             turn.is_abandoned.set()
             raise
-        guard.is_over = tracker.is_over = True
-        meter.has_returned = not meter.ended.done()
+        if isinstance(value, Raised):
+            return failure(value.error, turn)
         if is_interrupted(value):
             return Failed(INTERRUPTED)
         return value if isinstance(value, Return) else Done(value)
+
+
+@dataclass(frozen=True)
+class Raised:
+    """What `call_confined` gives if the user's function raised an exception."""
+
+    error: BaseException
+
+
+def call_confined(
+    function: Callable[[], object],
+    meter: Meter,
+    launcher: Launcher,
+    workdir: Path,
+    is_user_file: IsUserFile | None,
+    cancel_scope: CancelScope,
+    on_enter: Callable[[], None] = lambda: None,
+) -> object:
+    """Call the user's function with its model calls metered, and its processes and writes tracked.
+
+    When the time is up, a coroutine is cancelled. A thread cannot be, so it is abandoned.
+    """
+    tracker, guard = ProcessTracker(launcher, workdir), WriteGuard(is_user_file)
+    trace = tracing.current()
+
+    def enter() -> None:
+        tracing.attach(trace)
+        meter.switch_on()
+        tracker.switch_on()
+        guard.switch_on()
+        on_enter()
+
+    def call() -> object:
+        enter()
+        try:
+            return function()
+        except BaseException as error:
+            return Raised(error)
+
+    async def finish(pending: Awaitable[object]) -> object:
+        enter()
+        try:
+            return await pending
+        except BaseException as error:  # a SystemExit would stop the loop that all turns share
+            return Raised(error)
+
+    try:
+        value = _result_of(spawn(call), meter, cancel_scope)
+        if inspect.isawaitable(value):
+            loop = cancel_scope.loop or background_loop()
+            running = asyncio.run_coroutine_threadsafe(finish(value), loop)
+            try:
+                value = _result_of(running, meter, cancel_scope)
+            finally:
+                running.cancel()
+    except (OutOfTime, Stopped, TurnEnded):
+        # A call that returns normally keeps its processes: the next may need a tool's server.
+        tracker.end()
+        raise
+    guard.is_over = tracker.is_over = True
+    meter.has_returned = not meter.ended.done()
+    return value
 
 
 def _result_of(work: Future[object], meter: Meter, cancel_scope: CancelScope) -> object:
@@ -125,9 +158,14 @@ def failure(error: BaseException, turn: Turn) -> Failed:
         return Failed(str(error))
     if isinstance(error, ContextOverflowError) and turn.role.lane == "reviewer":
         return Failed(f"the work is too large for the reviewer's model: {error}", retry=False)
+    return Failed(describe_exception(error))
+
+
+def describe_exception(error: BaseException) -> str:
+    """Return an exception's type and message, and the line of the user's code that raised it."""
     reason = f"{type(error).__name__}: {error}".removesuffix(": ")
     frames = traceback.extract_tb(error.__traceback__)
     if user_frames := [frame for frame in frames if not frame.filename.startswith(_LIBRARY_PATHS)]:
         frame = user_frames[-1]
         reason += f" (at {Path(frame.filename).name}:{frame.lineno}, in {frame.name})"
-    return Failed(reason)
+    return reason

@@ -73,6 +73,8 @@ def fork(
         calls = store.calls(old.run_id).all()
         store.calls(run_id).add_all(call for call in calls if call.lease_id in kept)
         seed_thread(start, store.saver, run_id)
+    roster.check_functions = old.roster.check_functions
+    roster.check_functions.remember(run_id, goal, forked_from=old.run_id)
     return RunDriver(run_id, old.wire, roster, old.location, old.store_ref)
 
 

@@ -23,17 +23,27 @@ class CheckRun(Record):
     """The result of running a check or a guard once."""
 
     command: str
+    """The shell command, or the name of the function."""
     exit_code: int | None
     """None if the command ran out of time."""
     output: str
+    is_python: bool = False
+    """Whether it was a function. Its `exit_code` is then 1 for a failure."""
 
     @property
     def passed(self) -> bool:
         return self.exit_code == 0
 
+    @property
+    def ending(self) -> str:
+        if self.exit_code is None:
+            return "ran out of time"
+        if self.is_python:
+            return "passed" if self.passed else "failed"
+        return f"exited {self.exit_code}"
+
     def __str__(self) -> str:
-        ending = "ran out of time" if self.exit_code is None else f"exited {self.exit_code}"
-        return f"`{self.command}` {ending}:\n{self.output}".rstrip(":\n")
+        return f"`{self.command}` {self.ending}:\n{self.output}".rstrip(":\n")
 
 
 class Change(Record):

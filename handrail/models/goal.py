@@ -11,6 +11,7 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from handrail.errors import plural, unknown
 from handrail.models.base import Lines, Name, Names, OneOrMany, Text, UserRecord, Words
+from handrail.models.checks import Check
 from handrail.models.globs import Globs
 from handrail.secrets import URL_PASSWORD, without_login
 
@@ -47,8 +48,8 @@ class Task(UserRecord):
     """How many of `after` must be accepted, once they have all ended. By default, all of them."""
     writes: Globs = Field(default_factory=list)
     """Globs of the files that the task may change, from the repository root. Empty is read-only."""
-    check: Text | None = None
-    """A shell command that must exit with 0 for the work to be accepted."""
+    check: Check = None
+    """A shell command that must exit with 0, or a function of the output that must return None."""
     rubric: str = ""
     """The criteria by which the reviewers judge the work."""
     reviewers: Names | None = None
@@ -91,8 +92,8 @@ class Goal(UserRecord):
     """The tasks. If there are none, the team's coordinator plans them."""
     writes: Globs = Field(default_factory=list)
     """Globs that limit the `writes` of the tasks that agents plan."""
-    check: Text | None = None
-    """A shell command that the combined work must pass, once every task is accepted."""
+    check: Check = None
+    """A shell command or a function that the combined work must pass, once the tasks are done."""
     rubric: str = ""
     """The criteria by which the reviewers judge the combined work."""
 

@@ -166,7 +166,7 @@ class Handoff(PublicRecord):
     constraints: list[str] = Field(default_factory=list)
     """The goal's constraints."""
     check: str | None = None
-    """The shell command that the work must pass."""
+    """The shell command that the work must pass. It is None if the check is a Python function."""
     rubric: str = ""
     """The criteria by which the reviewers judge the work."""
     writes: list[str] = Field(default_factory=list)

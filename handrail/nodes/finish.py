@@ -128,5 +128,5 @@ def _result(view: StateView, roster: Roster, stop: Reason | None, added: list[En
         ledger=[*view.ledger(), *added],
     )
     ledger = [*view.state["ledger"], *(entry.to_json() for entry in added)]
-    result._final = FinalState({**view.state, "ledger": ledger, "result": None})
+    result._final = FinalState({**view.state, "ledger": ledger, "result": None, "given_goal": None})
     return result

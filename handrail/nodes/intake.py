@@ -12,6 +12,7 @@ from handrail.models.goal import in_task_order
 from handrail.nodes.collect import Node
 from handrail.rules.caps import default_steps
 from handrail.state import Roster, StateView, TeamState
+from handrail.state.check_functions import python_checks
 
 
 def intake(roster: Roster) -> Node:
@@ -27,14 +28,16 @@ def intake(roster: Roster) -> Node:
 
     def take_in(state: TeamState) -> Update:
         goal = Goal.model_validate(state["goal"]) if state.get("goal") else None
+        has_functions = goal and any(check.function for check in python_checks(goal).values())
+        given = {"given_goal": goal} if has_functions else {}
         if state["surface"]:
             if goal is not None and goal != StateView(state).whole_goal():
                 raise InputError("this thread holds a run of another goal; give a new thread_id")
-            return {"phase": "opening"}
+            return {"phase": "opening", **given}
         if goal is None:
             raise InputError('the graph needs a goal: invoke it with {"goal": goal}')
         roster.check_goal(goal)
-        return _first_writes(goal, roster)
+        return _first_writes(goal, roster) | given
 
     return take_in
 

@@ -138,6 +138,9 @@ class WorkerRun:
         )
         shell = Shell(launcher, cancel_scope, limits.check_seconds)
         runs_checks, workspace = bool(agents.keys() & {*roster.workers}), None
+        goal = view.whole_goal()
+        only_reviews = all(role.lane == "reviewer" for role in roles)
+        functions = {} if only_reviews else roster.check_functions.find(self.run_id, goal)
         with as_bad_input(), metering_preflight(meter, ticket):
             if stored.seed and location.workspace:
                 self.close()
@@ -146,16 +149,17 @@ class WorkerRun:
                     spawn(partial(folders.mirror, stored.seed, location.workspace.repo))
                 )
                 settings = location.workspace.model_copy(update={"repo": mirror.path})
-                goal = view.whole_goal()
                 workspace = GitWorkspace(settings, mirror, folders.clones, shell, goal, db)
                 workspace.put_first_on_path(stored.seed.import_roots)
                 if runs_checks:
                     preflight.in_workspace(goal, roles, folder, workspace, has_begun=True)
                 shell = workspace.shell
             elif runs_checks:
-                preflight.in_folder(view.whole_goal(), roles, folder, shell)
+                preflight.in_folder(goal, roles, folder, shell)
         meter.secrets = Secrets()  # with the keys of the files that the workspace copies
-        return RunContext(self.run_id, db, roster, agents, meter, folder, shell, workspace, [])
+        return RunContext(
+            self.run_id, db, roster, agents, meter, folder, shell, workspace, [], functions
+        )
 
     def _note_check(self, ticket: str) -> None:
         self._orders.move(ticket, OrderStage.CHECKING, OrderStage.WORKING)

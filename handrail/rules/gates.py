@@ -251,7 +251,8 @@ def shared_conflict(case: Case) -> Reason | None:
 def _failed_check(case: Case) -> Reason | None:
     if not (check := case.receipt.check):
         return None
-    case.record_decision("check", None if check.passed else check, f"`{check.command}` exited 0")
+    if_passed = f"`{check.command}` {check.ending}"
+    case.record_decision("check", None if check.passed else check, if_passed)
     return None if check.passed else Reason("check_failed", f"the check {check}")
 
 

@@ -14,10 +14,12 @@ from handrail.budget import Budget, is_reserved
 from handrail.calls import Meter, RunMeter, TurnFacts, current_meter, run_meter
 from handrail.errors import InputError
 from handrail.models import GOAL, Goal, Incident, Kind, Limits, Opened, Starved, Workspace
+from handrail.models.checks import CheckFunction
 from handrail.process import Launcher
 from handrail.runtime import cleanup, preflight
 from handrail.secrets import Secrets, remember_files
 from handrail.state import Roster
+from handrail.state.check_functions import notices_of_unnamed_checks
 from handrail.store import Driver, Payer, Store
 from handrail.store.recordings import Paths
 from handrail.store.workers import Payloads
@@ -79,6 +81,8 @@ class RunContext:
     shell: Shell
     workspace: GitWorkspace | None
     notices: list[str]
+    check_functions: dict[str, CheckFunction] = field(default_factory=dict)
+    """The functions of the Python checks, by the id of the user's task."""
     incidents: deque[Incident] = field(default_factory=deque)
 
     @property
@@ -112,6 +116,7 @@ class ContextBuilder:
         """Return the context for the `roles` that run here, or raise `InputError`."""
         run_id, roster, folder = self.driver.run_id, self.roster, self.location.folder
         self.location.remember_keys()
+        functions = roster.check_functions.find(run_id, goal)
         notices = cleanup.clean_up_dead_drivers(self.store, run_id, but=self.driver)
         outer = _outer_meter()
         budget = Budget(self.store.journal(run_id), limits, outer.account if outer else None)
@@ -130,11 +135,14 @@ class ContextBuilder:
                 preflight.in_folder(goal, here, folder, shell)
             if opened is None:
                 notices += preflight.notices(goal, roster, limits, workspace)
+                notices += notices_of_unnamed_checks(goal) if self.store.address else ()
                 if workspace:
                     workspace.repository.create_branch()
         meter.secrets = Secrets()  # with the keys of the files that the workspace copies
         db = self.store.address
-        context = RunContext(run_id, db, roster, agents, meter, folder, shell, workspace, notices)
+        context = RunContext(
+            run_id, db, roster, agents, meter, folder, shell, workspace, notices, functions
+        )
         if opened:  # a recorded turn may have left content that its landing needs
             context.incidents.extend(take_worker_reports(self.store.payloads(run_id), workspace))
         return context

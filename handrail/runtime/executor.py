@@ -104,7 +104,8 @@ class LocalExecutor:
         with ExitStack() as held:
             store = self._memory or held.enter_context(closing(Store(self._db)))
             session = held.enter_context(Session(run_id, self._roster, self._location, store))
-            session.prepare(view.whole_goal(), view.limits, view.opened, is_new=True)
+            goal = view.state.get("given_goal") or view.whole_goal()
+            session.prepare(goal, view.limits, view.opened, is_new=True)
             self._sessions[run_id] = (session, held.pop_all())
         return session
 

@@ -3,11 +3,14 @@
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from contextlib import suppress
+from functools import partial
 from queue import Empty, SimpleQueue
 
 from handrail.calls import Meter, TurnFacts
 from handrail.models import CheckRun, Finished, Halt, Receipt, RunEvent, RunReason, Stage, Work
-from handrail.models.values import as_text
+from handrail.models.checks import PythonCheck
+from handrail.models.values import as_text, to_json_value
+from handrail.runtime.checks import FunctionCheck, check_of_files
 from handrail.runtime.turns import Halted, Job, halt_for_budget, take_turn
 from handrail.runtime.workflow import run_workflow
 from handrail.threads import POLL_SECONDS, Stopped, TurnEnded, clock, spawn
@@ -51,8 +54,8 @@ def outcome_of(job: Job) -> Finished | Halt | None:
     try:
         with checks.in_use():
             finished = job.context.budget.journal.recorded(job.lease.id) or _do(job)
-            if isinstance(finished, Receipt) and (command := check_due(job, finished)):
-                ran = _check(job, finished, command, checks)
+            if isinstance(finished, Receipt) and (check := check_due(job, finished)):
+                ran = _check(job, finished, check, checks)
                 return job.record(finished.model_copy(update={"check": ran}))
     except TurnEnded as error:
         return _halt_for_check(checks, error)
@@ -85,20 +88,21 @@ def _halt_for_check(meter: Meter, error: TurnEnded) -> Halt:
 
 
 def _do(job: Job) -> Finished:
-    workspace = job.context.workspace
+    workspace, check_of = job.context.workspace, partial(check_of_files, job)
     match job.lease.stage:
         case Stage.LAND:
-            return job.record(landing.land(workspace, job.view, job.lease, job.context.roster))
+            roster = job.context.roster
+            return job.record(landing.land(workspace, job.view, job.lease, roster, check_of))
         case Stage.AUDIT:
             assert workspace is not None
-            return job.record(landing.audit(workspace, job.view, job.lease))
+            return job.record(landing.audit(workspace, job.view, job.lease, check_of))
         case Stage.GRAPH:
             return run_workflow(job)
         case _:
             return take_turn(job)
 
 
-def check_due(job: Job, receipt: Receipt) -> str | None:
+def check_due(job: Job, receipt: Receipt) -> str | PythonCheck | None:
     """Return the task's check, unless it has run or the gate will refuse the work anyway."""
     lease, change = job.lease, receipt.change
     if receipt.check or lease.stage != Stage.WORK or (change and change.forbidden):
@@ -107,20 +111,29 @@ def check_due(job: Job, receipt: Receipt) -> str | None:
     return job.view.task(lease.task_id).check if is_submission else None
 
 
-def _check(job: Job, receipt: Receipt, command: str, meter: Meter) -> CheckRun:
+def _check(job: Job, receipt: Receipt, check: str | PythonCheck, meter: Meter) -> CheckRun:
     try:
-        return _run_check(job, receipt, command)
+        return _run_check(job, receipt, check)
     except TurnEnded as error:
         if getattr(meter.account.ending, "cap", None) != "max_task_usd":
             raise
-        return CheckRun(command=command, exit_code=1, output=str(error))  # other tasks go on
+        is_python = isinstance(check, PythonCheck)
+        # Only this task has failed, and the others go on.
+        return CheckRun(command=str(check), exit_code=1, output=str(error), is_python=is_python)
 
 
-def _run_check(job: Job, receipt: Receipt, command: str) -> CheckRun:
-    context, work = job.context, receipt.returned
+def _run_check(job: Job, receipt: Receipt, check: str | PythonCheck) -> CheckRun:
+    context, work, task_id = job.context, receipt.returned, job.lease.task_id
     assert isinstance(work, Work)
     job.on_check()
-    if context.workspace and receipt.change:
-        return context.workspace.check(command, receipt.change.base, receipt.change)
-    output = job.view.output(job.lease.task_id) if work.keeps_output else work.output
-    return context.shell.run(command, context.folder, "" if output is None else as_text(output))
+    workspace, change = context.workspace, receipt.change
+    output = job.view.output(task_id) if work.keeps_output else work.output
+    if isinstance(check, PythonCheck):
+        typed = context.roster.typed(receipt.role, to_json_value(output))
+        function = FunctionCheck(job, task_id, typed)
+        if workspace and change and function.needs_files:
+            return workspace.check(function, change.base, change)
+        return function()
+    if workspace and change:
+        return workspace.check(check, change.base, change)
+    return context.shell.run(check, context.folder, "" if output is None else as_text(output))

@@ -81,11 +81,11 @@ def in_workspace(
 
 
 def _checks_of(goal: Goal) -> dict[str, str]:
-    """Return each distinct check with its owner, in the words that an error uses."""
+    """Return each distinct shell check with its owner, in the words that an error uses."""
     owners = [(task.check, f"the check of task {task.id!r}") for task in goal.tasks]
     checks: dict[str, str] = {}
     for check, owner in [*owners, (goal.check, "the check of the goal")]:
-        if check:
+        if isinstance(check, str):
             checks.setdefault(check, owner)
     return checks
 

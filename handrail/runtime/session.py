@@ -112,6 +112,7 @@ class Session:
 
     def prepare(self, goal: Goal, limits: Limits, opened: Opened | None, *, is_new: bool) -> None:
         """Build the context, or raise `InputError`. `opened` is given if the run has begun."""
+        self._roster.check_functions.remember(self.run_id, goal)
         if repo := self._location.repo:
             for message in cleanup.clean_up_by_notes(repo):
                 _log.warning("%s", message)

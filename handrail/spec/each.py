@@ -119,19 +119,19 @@ def _exclude(globs: list[str], matches: dict[str, bool]) -> None:
 
 def _expanded_size(task: TaskSpec, matches: dict[str, bool]) -> int:
     fields = task.model_dump(exclude={"each"})
-    texts = [*(fields[key] or "" for key in _TEXTS), *task.writes, *task.after]
+    texts = [*(str(fields[key] or "") for key in _TEXTS), *task.writes, *task.after]
     slots = sum(found[2] in _NAMES for text in texts for found in _PLACEHOLDER.finditer(text))
     return len(matches) * sum(map(size_of, fields.values())) + slots * sum(map(len, matches))
 
 
 def _expand(task: TaskSpec, matches: dict[str, bool]) -> list[TaskSpec]:
     fields = task.model_dump(exclude_unset=True, exclude={"each"})
-    if len(_PLACEHOLDER.findall(task.check or "")) > _MAX_PLACEHOLDERS:
+    if len(_PLACEHOLDER.findall(str(task.check or ""))) > _MAX_PLACEHOLDERS:
         raise ValueError(f"check: it may have at most {_MAX_PLACEHOLDERS} placeholders")
     made: dict[str, tuple[str, TaskSpec]] = {}
     for match, is_file in matches.items():
         fill = partial(_fill, match=match, is_file=is_file)
-        texts = {key: fill(key, fields[key]) for key in _TEXTS if fields.get(key)}
+        texts = {key: fill(key, fields[key]) for key in _TEXTS if isinstance(fields.get(key), str)}
         lists = {key: [fill(key, text) for text in fields[key]] for key in _LISTS if key in fields}
         one = TaskSpec.model_validate(fields | texts | lists)
         if one.id in made:

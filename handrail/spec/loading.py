@@ -14,11 +14,12 @@ from handrail.engine.team import Team
 from handrail.errors import InputError
 from handrail.models import Goal, Json, Limits, Task
 from handrail.models.base import MAX_GOAL_BYTES, explain, size_of, too_large
+from handrail.models.checks import PythonCheck
 from handrail.runtime.context import Location
 from handrail.spec.each import expand_tasks
 from handrail.spec.formats import line_of, read
 from handrail.spec.plan import Plan, plan_for
-from handrail.spec.roles import complete_roles, roles_of, unused_key_notes
+from handrail.spec.roles import complete_roles, import_object, roles_of, unused_key_notes
 from handrail.spec.schema import SpecFile, TaskSpec
 from handrail.state import Roster
 from handrail.state.roster import find_role_id
@@ -161,7 +162,15 @@ def _build(stored: Json) -> Spec:
     return Spec(team, goal, session_name, list(_lacks(spec)), stored)
 
 
+def _import_checks(spec: SpecFile, folder: Path) -> None:
+    """Import the functions that are checks, so that a run can find them by their names."""
+    for check in dict.fromkeys([spec.check, *(task.check for task in spec.tasks)]):
+        if isinstance(check, PythonCheck):
+            PythonCheck.of(import_object(check.python, folder), check.python)
+
+
 def _team(spec: SpecFile, folder: Path) -> Team:
+    _import_checks(spec, folder)
     roles, orchestration = roles_of(spec, folder), spec.orchestration
     if orchestration and (name := orchestration.coordinator):
         coordinator = find_role_id(name, roles) or name

@@ -10,6 +10,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from handrail.models import Json, Limits, Orchestration, Task, Workspace
 from handrail.models.base import AnyCase, Labels, Lines, Name, Names, Text, UserRecord, Words
+from handrail.models.checks import Check
 from handrail.models.globs import Globs
 from handrail.models.goal import NotTooMany
 from handrail.models.role import CliName, Effort, Pays, RoleSettings
@@ -146,8 +147,8 @@ class SpecFile(UserRecord):
     """Rules that every worker and reviewer is given, word for word."""
     writes: Globs = Field(default_factory=list)
     """Globs of the files that tasks may change if they are not listed under `tasks`."""
-    check: Text | None = None
-    """A shell command that the combined work must pass, once every task is accepted."""
+    check: Check = None
+    """A shell command or a function that the combined work must pass, once the tasks are done."""
     rubric: str = ""
     """The criteria by which the reviewers judge the combined work."""
     limits: Limits = Limits()

@@ -176,6 +176,8 @@ class _Reader:
             event = each.event
             if isinstance(event, events.ScalarEvent):
                 problem = self._cut_at_comment(key, event) or self._joined_lines(key, event)
+            elif key == "check" and isinstance(each.value, dict) and "python" in each.value:
+                continue
             elif isinstance(each.value, dict) and key in _PROSE_KEYS | COMMAND_KEYS:
                 problem = f"YAML takes text with a colon or in braces for a table; {_QUOTE_IT}"
             else:

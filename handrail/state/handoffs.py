@@ -183,7 +183,7 @@ def _terms(view: StateView, task_id: str, role: str | None) -> dict[str, Any]:
         "task_brief": task.brief,
         "objective": view.goal.objective,
         "constraints": view.goal.constraints,
-        "check": task.check,
+        "check": task.check if isinstance(task.check, str) else None,  # agents may run it
         "rubric": task.rubric,
         "writes": view.goal.writes if task_id == GOAL else task.writes,
         "attempt": view.progress(task_id).attempt,
@@ -207,11 +207,11 @@ def _evidence(view: StateView, roster: Roster, task_id: str) -> dict[str, Any]:
 
 
 def _evidence_of_input(view: StateView, roster: Roster, task_id: str) -> Evidence:
-    seen = _evidence(view, roster, task_id)
+    seen, check = _evidence(view, roster, task_id), view.task(task_id).check
     return Evidence(
         role=view.progress(task_id).role,
         signals=seen["signals"],
-        check=view.task(task_id).check,
+        check=None if check is None else str(check),
         check_output=seen["check_output"] and seen["check_output"][-_CHECK_OUTPUT_KEPT:],
         files_touched=seen["files_touched"],
     )

@@ -21,6 +21,7 @@ from handrail.models import (
 from handrail.models.base import normalize_name
 from handrail.models.limits import MAX_COUNT
 from handrail.models.values import Codec
+from handrail.state.check_functions import CheckFunctions
 from handrail.state.graph_log import StateReader
 from handrail.state.shared import SharedKeys
 
@@ -81,6 +82,7 @@ class Roster:
             unlimited: Json = dict(self.limits, max_children=MAX_COUNT)
             self.limits = Limits.model_construct(self.limits.model_fields_set, **unlimited)
         self.shared = SharedKeys(shared)
+        self.check_functions = CheckFunctions()
         if not self.workers:
             raise InputError("a team needs at least one role in the worker lane")
         for role in roles:

@@ -57,6 +57,8 @@ class TeamState(TeamInput, TeamOutput, total=False):
 
     surface: Annotated[Json, delta(first_record)]
     """The `Goal`, without its tasks."""
+    given_goal: Annotated[Goal, UntrackedValue]
+    """The invocation's `Goal`, if it holds the functions of Python checks. It is never saved."""
     limits: Annotated[Json, delta(deep_merge)]
     """The `Limits`."""
     tasks: Annotated[dict[str, PlannedJson], delta(merge_by_key)]

@@ -1,6 +1,7 @@
 """Put approved work on the run's branch, and check the branch as a whole."""
 
 from bisect import bisect_left
+from collections.abc import Callable
 from functools import partial
 from textwrap import shorten
 
@@ -8,10 +9,15 @@ from handrail.errors import printable
 from handrail.models import GOAL, Audit, Landing, Lease, Task
 from handrail.secrets import Secrets
 from handrail.state import Roster, StateView
-from handrail.workspace.workspace import GitWorkspace
+from handrail.workspace.workspace import Command, GitWorkspace
+
+CheckOf = Callable[[str], Command | None]
+"""Gives the check that a task's files must pass, by the task's id."""
 
 
-def land(workspace: GitWorkspace | None, view: StateView, lease: Lease, roster: Roster) -> Landing:
+def land(
+    workspace: GitWorkspace | None, view: StateView, lease: Lease, roster: Roster, check_of: CheckOf
+) -> Landing:
     """Commit the task's work on the head of the branch, if its check and the guard pass there."""
     task, head, work = view.task(lease.task_id), view.head or "", view.progress(lease.task_id).work
     assert work is not None
@@ -34,25 +40,25 @@ def land(workspace: GitWorkspace | None, view: StateView, lease: Lease, roster: 
         return outcome(refusal=refusal, is_conflict=True)
     is_empty = tree == head
     commit = head if is_empty else trees.commit(tree, head, _message(task, trailer), lease.role)
-    guard = None if is_empty else workspace.settings.guard
+    check, guard = check_of(task.id), None if is_empty else workspace.settings.guard
     # If a broken setup landed, no clone could be made. Any command shows whether it works.
-    setup = None if is_empty or task.check or guard else workspace.settings.setup and "true"
-    for name, command in (("check", task.check), ("guard", guard), ("setup", setup)):
+    setup = None if is_empty or check or guard else workspace.settings.setup and "true"
+    for name, command in (("check", check), ("guard", guard), ("setup", setup)):
         if command and not (ran := workspace.check(command, commit)).passed:
             return outcome(refusal=f"on the head of the branch, the {name} {ran}")
     if is_empty:
-        return outcome(is_unchanged=_was_idle(workspace, view, task))
+        return outcome(is_unchanged=_was_idle(workspace, view, task, check))
     workspace.repository.advance(trees.gitdir, commit)
     return outcome(head=commit)
 
 
-def _was_idle(workspace: GitWorkspace, view: StateView, task: Task) -> bool:
+def _was_idle(workspace: GitWorkspace, view: StateView, task: Task, check: Command | None) -> bool:
     """Return whether a task with no edits shows nothing, not even a check that has turned green."""
     assert view.opened and view.opened.head
     if task.id == GOAL or not task.writes or _have_parts_landed(view, task.id):
         return False
     start = view.opened.head
-    return not task.check or view.head == start or workspace.check(task.check, start).passed
+    return not check or view.head == start or workspace.check(check, start).passed
 
 
 def _have_parts_landed(view: StateView, task_id: str) -> bool:
@@ -60,15 +66,15 @@ def _have_parts_landed(view: StateView, task_id: str) -> bool:
     return any(view.commit_of(part) or _have_parts_landed(view, part) for part in parts)
 
 
-def audit(workspace: GitWorkspace, view: StateView, lease: Lease) -> Audit:
+def audit(workspace: GitWorkspace, view: StateView, lease: Lease, check_of: CheckOf) -> Audit:
     """Run every accepted task's check on the head, and undo the landing that broke one."""
     head, landings = view.head, view.landings()
     assert head is not None
     # A check that passed when the head landed needs no second run, unless its setup was stale.
     last = [] if workspace.settings.setup else [each for each in landings if each.head == head]
-    green = {view.task(landing.task_id).check for landing in last}
+    green = {check_of(landing.task_id) for landing in last}
     for place, landing in enumerate(landings):
-        check = view.task(landing.task_id).check
+        check = check_of(landing.task_id)
         if check is None or check in green:
             continue
         if not (ran := workspace.check(check, head, is_exact=True)).passed:
@@ -82,7 +88,7 @@ def audit(workspace: GitWorkspace, view: StateView, lease: Lease) -> Audit:
     return Audit(lease_id=lease.id)
 
 
-def _first_red(workspace: GitWorkspace, check: str, landings: list[Landing]) -> Landing:
+def _first_red(workspace: GitWorkspace, check: Command, landings: list[Landing]) -> Landing:
     """Find by bisection the first landing at which the check fails. It fails at the last one."""
 
     def is_red(landing: Landing) -> bool:

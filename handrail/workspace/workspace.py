@@ -1,7 +1,7 @@
 """The git workspace of a running session, and the saving of edits that did not land."""
 
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from copy import copy
 from dataclasses import replace
 from pathlib import Path
@@ -21,6 +21,9 @@ from handrail.workspace.template import Template
 
 ORIGIN = "origin"
 """The name of the file in a driver's home that holds the path of the repository."""
+
+Command = str | Callable[[Clone], CheckRun]
+"""What can check a clone: a shell command, or a function."""
 
 _UNSAVED = "Edits that turn {} left in its clone"
 _UNLANDED = "Work of turn {} that did not land"
@@ -53,12 +56,12 @@ class GitWorkspace:
         self.for_checks = self.for_agents.for_checks()
 
     def check(
-        self, command: str, commit: str, change: Change | None = None, is_exact: bool = False
+        self, command: Command, commit: str, change: Change | None = None, is_exact: bool = False
     ) -> CheckRun:
         """Run a command in a clean clone. If the work broke the setup, return that failure."""
         try:
             with self.for_checks.at(commit, change, is_exact) as clone:
-                return self.shell.run(command, clone.path)
+                return command(clone) if callable(command) else self.shell.run(command, clone.path)
         except SetupFailed as failed:
             if not failed.is_caused_by_edits:
                 raise

@@ -124,7 +124,7 @@ class RandomAgent:
         landed = [turn.view.task(name).check for name in sorted(facts.accepted)]
         check = self.rng.choice([turn.handoff.check, *landed, *landed, *facts.checks[:1]])
         transfer = json.dumps({"kind": "transfer", "to": self.rng.choice(turn.roster.workers)})
-        claim = self.rng.choice([bug_for(check), bug_for(check), transfer, "rude"])
+        claim = self.rng.choice([bug_for(str(check)), bug_for(str(check)), transfer, "rude"])
         self._edit(turn, f"{claim} by {turn.id}", strays=self.rng.random() < 0.3)
         return Done(self._output(claim), tried=[REASONING])
 

@@ -231,7 +231,7 @@ def check_acceptance(facts: Facts, view: StateView, task_id: str) -> Violations:
     listed = facts.goal if task_id == GOAL else facts.listed.get(task_id)
     output = as_text(getattr(work and work.returned, "output", ""))
     checked = facts.branch_texts() if facts.has_workspace else [output]
-    if listed and listed.check and not passes(listed.check, *checked):
+    if listed and listed.check and not passes(str(listed.check), *checked):
         yield "P7", f"{task_id} was accepted with a failing check"
     must_edit = facts.has_workspace and view.task(task_id).writes and not view.parts(task_id)
     is_accepted = task_id != GOAL and view.status(task_id) == TaskStatus.ACCEPTED

@@ -142,7 +142,7 @@ class Simulation:
     ) -> None:
         self._rng = rng = Random(seed)
         self._team = team = team or _random_team(rng)
-        self._goal = goal or _random_goal(rng, team)
+        self._goal = _with_fake_checks(goal) if goal else _random_goal(rng, team)
         team.roster.check_goal(self._goal)
         self._simulated = simulated
         self._database = fakes.CrashingSqlite(crash_at)
@@ -287,6 +287,15 @@ class Simulation:
     def _stop(self, run: Run) -> None:
         self._facts.stop_requested = True
         run.stop()
+
+
+def _with_fake_checks(goal: Goal) -> Goal:
+    """Put a command for the fake shell in the place of each Python check."""
+
+    def faked(owner: Task | Goal) -> Any:
+        return owner.model_copy(update={"check": owner.check and str(owner.check)})
+
+    return cast(Goal, faked(goal.model_copy(update={"tasks": list(map(faked, goal.tasks))})))
 
 
 def has_no_rudeness(handoff: Handoff) -> str | None:

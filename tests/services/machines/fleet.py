@@ -31,6 +31,10 @@ def work(turn):
         charge.settle(tokens=60)
     return task
 
+def has_a(workdir):
+    note("check", "a", os.getpid())
+    assert (workdir / "a").exists()
+
 def review(turn):
     with turn.reserve(tokens=100) as charge:
         note("review", turn.id, os.getpid())

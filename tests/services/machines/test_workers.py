@@ -350,3 +350,11 @@ def test_the_example_runs_in_one_process_and_in_two(postgres, temporal):
         finally:
             worker.terminate()
     assert worker.returncode == 0
+
+
+def test_a_worker_finds_a_python_check_by_its_name(fleet):
+    check = {"python": "agents:has_a"}
+    fleet.set_spec(tasks=[{"id": "a", "writes": "a", "check": check}])
+    worker, driver = fleet.worker(), fleet.run()
+    assert driver.result()["status"] == "done"
+    assert [pid for _, pid in fleet.calls("check")] == [worker.pid, driver.pid, driver.pid]
