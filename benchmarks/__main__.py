@@ -15,10 +15,12 @@ from benchmarks.lanes import makespan, width
 from benchmarks.large_run import large_run
 from benchmarks.machines import machines
 from benchmarks.repository import repository
+from benchmarks.workflow import workflow_cost, workflow_growth, workflow_storage
 
 OF_ONE_MACHINE = (cost, growth, makespan, width, repository, large_run, peer_handoffs, peer_conduct)
 OF_CALLS = (bill_over_cap, tight_cap, paid_twice, added_time, stored_calls)
-PARTS = {part.__name__: part for part in (*OF_ONE_MACHINE, *OF_CALLS, machines)}
+OF_WORKFLOWS = (workflow_cost, workflow_growth, workflow_storage)
+PARTS = {part.__name__: part for part in (*OF_ONE_MACHINE, *OF_CALLS, *OF_WORKFLOWS, machines)}
 KEPT = Path(__file__).parents[1] / ".services/figures"
 
 
@@ -31,7 +33,7 @@ def main() -> None:
         (KEPT / f"{name}.json").write_text(json.dumps(PARTS[name]()))
         print(f"{name}: measured in {time.monotonic() - began:.0f} s", flush=True)
     # A process that measures starts with this one's peak memory, which the plot's imports raise.
-    from benchmarks.page import write_calls, write_deployment, write_page
+    from benchmarks.page import write_calls, write_deployment, write_page, write_workflow
 
     figures = {file.stem: json.loads(file.read_text()) for file in KEPT.glob("*.json")}
     if "machines" in figures:
@@ -39,6 +41,7 @@ def main() -> None:
     for parts, write, place in (
         (OF_ONE_MACHINE, write_page, "Most of docs/performance.md"),
         (OF_CALLS, write_calls, "The section on model calls"),
+        (OF_WORKFLOWS, write_workflow, "The section on your own graph"),
     ):
         if missing := [part.__name__ for part in parts if part.__name__ not in figures]:
             print(f"{place} is left as it is, for want of {', '.join(missing)}.")

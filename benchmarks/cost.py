@@ -91,12 +91,15 @@ def _turn(work: Work, count: int) -> Cost:
         return Cost(1000 * cpu / result.spend.steps, db.stat().st_size / 1000 / result.spend.steps)
 
 
-def _superstep_ms(saver: BaseCheckpointSaver[Any]) -> float:
+def counting_graph(steps: int) -> StateGraph[Count]:
     """One node that adds 1 to the only key, and an edge back to itself."""
     graph = StateGraph(Count).add_node("count", lambda state: {"number": state["number"] + 1})
     graph.add_edge(START, "count")
-    graph.add_conditional_edges("count", lambda s: END if s["number"] == _SUPERSTEPS else "count")
-    compiled = graph.compile(saver)
+    return graph.add_conditional_edges("count", lambda s: END if s["number"] == steps else "count")
+
+
+def _superstep_ms(saver: BaseCheckpointSaver[Any]) -> float:
+    compiled = counting_graph(_SUPERSTEPS).compile(saver)
     began = time.process_time()
     compiled.invoke({"number": 0}, config_for("bare"), durability="sync")
     return 1000 * (time.process_time() - began) / _SUPERSTEPS

@@ -79,6 +79,17 @@ def call_targets(figures: Figures) -> Iterator[Target]:
         yield Target(f"Stored for 200 calls over their transcript, in the {place}", [worst], 3, 1)
 
 
+def workflow_targets(figures: Figures) -> Iterator[Target]:
+    cost, growth = figures["workflow_cost"], figures["workflow_growth"]
+    yield Target("CPU a node over the saver's", over(cost["workflow"], cost["saver"]), 3, 1)
+    yield Target(
+        "CPU a node at 1,000 steps over that at 100", over(growth["many"], growth["few"]), 1.5
+    )
+    for kind, row in figures["workflow_storage"].items():
+        name = f"Stored for a chat of 200 turns over the saver's, with {kind.lower()}"
+        yield Target(name, [row["workflow kb"] / row["saver kb"]], 0.1, 3)
+
+
 class Handoff(NamedTuple):
     """One way to set up one library. `ms` and `kb` are by the number of handoffs."""
 

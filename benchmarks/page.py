@@ -10,14 +10,23 @@ from statistics import median
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from benchmarks.comparison import PEERS_SHAPES
-from benchmarks.figures import Figures, about, call_targets, handoffs, over, spread, targets
+from benchmarks.figures import (
+    Figures,
+    about,
+    call_targets,
+    handoffs,
+    over,
+    spread,
+    targets,
+    workflow_targets,
+)
 from benchmarks.plot import draw
 from benchmarks.shapes import SHAPES
 
 _HERE = Path(__file__).parent
 _DOCS, _README = _HERE.parent / "docs", _HERE.parent / "README.md"
 _PAGE = _DOCS / "performance.md"
-_MARKED = re.compile(r"(?<=<!-- make bench -->\n).*(?=<!-- end -->)", re.DOTALL)
+_WORKFLOW_MARK = "make bench: workflow"
 
 
 def write_page(figures: Figures) -> None:
@@ -26,7 +35,8 @@ def write_page(figures: Figures) -> None:
         "handoffs": list(handoffs(figures)),
         "shapes": list(SHAPES),
         "peers_shapes": PEERS_SHAPES,
-        "calls": _MARKED.findall(_PAGE.read_text())[0],
+        "calls": _marked("make bench").findall(_PAGE.read_text())[0],
+        "workflow": _marked(_WORKFLOW_MARK).findall(_PAGE.read_text())[0],
     }
     _PAGE.write_text(_rendered("page", given))
     _fill_in(_README, _rendered("readme", given))
@@ -35,6 +45,11 @@ def write_page(figures: Figures) -> None:
 
 def write_calls(figures: Figures) -> None:
     _fill_in(_PAGE, _rendered("calls", figures | {"targets": list(call_targets(figures))}))
+
+
+def write_workflow(figures: Figures) -> None:
+    text = _rendered("workflow", figures | {"targets": list(workflow_targets(figures))})
+    _fill_in(_PAGE, text, _WORKFLOW_MARK)
 
 
 def write_deployment(samples: Figures) -> None:
@@ -54,8 +69,12 @@ def _rendered(name: str, given: Figures) -> str:
     return templates.get_template(f"{name}.md").render()
 
 
-def _fill_in(page: Path, text: str) -> None:
-    page.write_text(_MARKED.sub(lambda _: text, page.read_text()))
+def _fill_in(page: Path, text: str, mark: str = "make bench") -> None:
+    page.write_text(_marked(mark).sub(lambda _: text, page.read_text()))
+
+
+def _marked(mark: str) -> re.Pattern[str]:
+    return re.compile(rf"(?<=<!-- {mark} -->\n).*?(?=<!-- end -->)", re.DOTALL)
 
 
 def _machine() -> str:
