@@ -49,8 +49,8 @@ class Objects:
             self._classes[name] = cls
         return name
 
-    def class_named(self, name: str) -> type[Any]:
-        """Return a class that this program has. Raise `LookupError` if it has none by that name."""
+    def class_named(self, name: str) -> type[Any] | None:
+        """Return the class that this program has by that name, or None."""
         if name not in self._classes:
             module, _, inner = name.partition(":")
             if module.startswith(_IMPORTABLE) and "__" not in module:
@@ -58,7 +58,10 @@ class Objects:
                     import_module(module)
             found = getattr(sys.modules.get(module), "__dict__", {}).get(inner)
             if not isinstance(found, type):  # it is defined in a function or in another class
-                found = [each for each in _all_classes(object) if _full_name(each) == name][-1]
+                named = [each for each in _all_classes(object) if _full_name(each) == name]
+                if not named:
+                    return None
+                found = named[-1]
             self._classes[name] = found
         return self._classes[name]
 

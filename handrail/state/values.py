@@ -11,12 +11,13 @@ Reading runs no code that the table names. It only fills in classes that the pro
 import math
 from base64 import b64decode, b64encode
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import fields, is_dataclass
+from dataclasses import MISSING, fields, is_dataclass
 from enum import Enum
-from functools import cache
+from functools import cache, cached_property
 from itertools import chain
+from types import MemberDescriptorType
 from typing import Any
 
 from pydantic import BaseModel
@@ -29,6 +30,8 @@ from handrail.state.objects import Objects, Unstored, is_send, name_of
 Pairs = list[tuple[str, Any]]
 
 _SHORT_TEXT = 60
+_SHORT_INTS = range(-(2**63), 2**63)
+"""The integers that MessagePack has a form for."""
 _SEQUENCES: dict[str, type[Any]] = {
     each.__name__: each for each in (list, tuple, set, frozenset, deque)
 }
@@ -36,8 +39,17 @@ _MAPPINGS: dict[str, type[Any]] = {
     each.__name__: each for each in (OrderedDict, Counter, defaultdict, dict)
 }
 _FACTORIES: dict[str, Any] = {each.__name__: each for each in (list, set, dict, int, float, str)}
-_SERIALIZED_MODULES = {"datetime", "decimal", "ipaddress", "numpy", "pathlib", "re", "uuid"}
-"""LangGraph's serializer has the formats for the types of these modules, and for `bytes`."""
+_SERIALIZED_MODULES = {
+    "datetime",
+    "decimal",
+    "ipaddress",
+    "numpy",
+    "pathlib",
+    "re",
+    "uuid",
+    "zoneinfo",
+}
+"""LangGraph's serializer has the formats for the types of these modules, and for bytes."""
 
 
 class ValueTable:
@@ -65,7 +77,7 @@ class ValueTable:
         if not isinstance(stored, list | tuple):
             return stored
         kind, items = self._row(stored)
-        if kind in ("object", "serialized", "enum", "float"):
+        if kind in ("object", "serialized", "enum", "float", "int"):
             return self.plain(items[-1])
         values = list(map(self.plain, items))
         if kind == "text":
@@ -94,22 +106,33 @@ class ValueTable:
                 return "".join(values)
             case "float", [text]:
                 return float(text)
-            case "serialized", [form, data, _]:
-                return _deserialized(form, b64decode(data))
+            case "int", [text]:
+                return int(text, 16)
+            case "serialized", [form, data, shown]:
+                with suppress(ValueError):
+                    return _deserialized(form, b64decode(data))
+                missing.append("a value in a format that this program cannot read")
+                return shown
             case "object", [token, name, shown]:
                 found = self.objects.find(token, shown if name == "str" else Unstored(token, name))
                 missing += [f"a {name}, which cannot be stored"] * isinstance(found, Unstored)
                 return found
             case "deque", [limit, *rest]:
                 return deque(rest, limit)
-            case "defaultdict", [factory, *rest]:
-                return defaultdict(_FACTORIES.get(factory), _as_dict(rest))
             case (("model" | "fields" | "enum"), [name, *rest]):
+                if (cls := self.objects.class_named(name)) is None:
+                    missing.append(f"a {name}, and this program has not imported that class")
+                    return self.plain(stored)
                 with suppress(LookupError, TypeError, ValueError, AttributeError):
-                    return _instance(kind, self.objects.class_named(name), rest)
-                missing.append(f"a {name}, and this program has not imported that class")
+                    return _instance(kind, cls, rest)
+                missing.append(f"a {name}, which does not fit that class as it is in this program")
                 return self.plain(stored)
-        return _SEQUENCES[kind](values) if kind in _SEQUENCES else _MAPPINGS[kind](_as_dict(values))
+        try:
+            return _collection(kind, values)
+        except TypeError:
+            if not missing:
+                raise
+            return self.plain(stored)  # the dict that stands for a missing object cannot be a key
 
 
 class ValueWriter(ValueTable):
@@ -142,7 +165,7 @@ class ValueWriter(ValueTable):
     def add(self, value: Any) -> Stored:
         """Add a value. A part that has no stored form is kept in this process."""
         try:
-            return self._add(value)
+            return self._without_key(self._add(value))
         except RecursionError:  # it contains itself
             return self._kept(value)
 
@@ -154,8 +177,10 @@ class ValueWriter(ValueTable):
                 return self._add_serialized(value, "text", data, ascii(value))
             is_short = len(value) <= _SHORT_TEXT
             return value if is_short else self._add_row("text", value.splitlines(keepends=True))
-        if value is None or kind is int or kind is bool:
+        if value is None or kind is bool:
             return value
+        if kind is int:
+            return value if value in _SHORT_INTS else self._add_row("int", [hex(value)])
         if kind is float:
             is_plain = math.isfinite(value) and repr(value) != "-0.0"
             return value if is_plain else self._add_row("float", [repr(value)])
@@ -166,10 +191,9 @@ class ValueWriter(ValueTable):
     def _add_other(self, value: Any) -> Stored:
         kind = type(value)
         if isinstance(value, BaseModel):
-            given, own = " ".join(sorted(value.model_fields_set)), value.__pydantic_private__
-            head = self.objects.remember_class(kind), given, own
-            named = chain(vars(value).items(), (value.model_extra or {}).items())
-            return self._add_items("model", chain(head, chain.from_iterable(named)))
+            return self._add_model(value)
+        if kind is Unstored:
+            return self._add_row("object", [value.token, value.name, repr(value)])
         if isinstance(value, Enum):
             return self._add_items("enum", [self.objects.remember_class(kind), value.value])
         if (names := _field_names(value)) is not None:
@@ -182,23 +206,39 @@ class ValueWriter(ValueTable):
                     return self._kept(value)
                 first = [factory and factory.__name__] if base is defaultdict else []
                 return self._add_items(name, chain(first, chain.from_iterable(value.items())))
+        if isinstance(value, set | frozenset):  # each process has its own order for a set
+            name = "set" if isinstance(value, set) else "frozenset"
+            return self._add_row(name, sorted(map(self._add, value), key=repr))
         for name, base in _SEQUENCES.items():
             if isinstance(value, base):
                 return self._add_items(name, [value.maxlen, *value] if base is deque else value)
-        if kind is bytes or kind.__module__.partition(".")[0] in _SERIALIZED_MODULES:
+        is_bytes = kind in (bytes, bytearray)
+        if is_bytes or kind.__module__.partition(".")[0] in _SERIALIZED_MODULES:
             with suppress(Exception):  # not all of those modules' types have a format
                 form, data = _serializer().dumps_typed(value)
                 if type(_deserialized(form, data)) is kind:
-                    shown = f"<{len(value):,} bytes>" if kind is bytes else str(value)
+                    shown = f"<{len(value):,} bytes>" if is_bytes else str(value)
                     return self._add_serialized(value, form, b64encode(data).decode(), shown)
         for base in (str, int, float):
             if isinstance(value, base):
                 return self._add(getattr(base, f"__{base.__name__}__")(value))
         return self._kept(value)
 
+    def _add_model(self, model: BaseModel) -> Stored:
+        add, kind = self._add, type(model)
+        given = self._add_row("set", list(map(add, sorted(model.__pydantic_fields_set__))))
+        items = [add(self.objects.remember_class(kind)), given, add(model.__pydantic_private__)]
+        declared = kind.__pydantic_fields__
+        for name, value in vars(model).items():
+            if name in declared:  # the others are cached properties
+                items += name, add(value)
+        items += map(add, chain.from_iterable((model.__pydantic_extra__ or {}).items()))
+        return self._add_row("model", items)
+
     def _add_serialized(self, value: object, form: str, data: str, shown: str) -> Stored:
-        if self._secrets.found_in(b64decode(data).decode(errors="ignore")):
-            return self._kept(value)
+        if name := self._secrets.found_in(b64decode(data).decode(errors="ignore")):
+            self.hidden_key = name
+            return self._kept(value, self._secrets.redact(shown))
         return self._add_row("serialized", [form, data, shown])
 
     def _kept(self, value: object, shown: str = "") -> Stored:
@@ -218,16 +258,17 @@ class ValueWriter(ValueTable):
             at, kept = child, kept + 1
         if kept < len(items) or at not in self._ending_at:
             new = items[kept:]
-            stored = list(map(self._as_json, new))
+            safe = map(self._without_key, new)
+            stored = [list(item) if isinstance(item, tuple) else item for item in safe]
             row = [kind, self._first_row[at] if kept else None, kept, *stored]
             at = self._append(at, new, row)
         return (self._ending_at[at],)
 
-    def _as_json(self, item: Stored) -> Stored:
-        """Return an item for a new row. A text with an API key is stored without the key."""
+    def _without_key(self, item: Stored) -> Stored:
+        """Keep a text with an API key in this process, and store it without the key."""
         if isinstance(item, str) and (name := self._secrets.found_in(item)):
             item, self.hidden_key = self._kept(item, self._secrets.redact(item)), name
-        return list(item) if isinstance(item, tuple) else item
+        return item
 
     def _append(self, at: Any, items: list[Stored], row: Row) -> Any:
         self._first_node.append(len(self._first_row))
@@ -260,10 +301,22 @@ def _field_names(value: Any) -> Iterable[str] | None:
     """Return the fields of a dataclass, a named tuple or a `Send`, and None for anything else."""
     if is_dataclass(value) and not isinstance(value, type):
         declared = [each.name for each in fields(value) if hasattr(value, each.name)]
-        return dict.fromkeys([*declared, *getattr(value, "__dict__", ())])
+        others = (name for name in getattr(value, "__dict__", ()) if not _is_derived(value, name))
+        return dict.fromkeys([*declared, *others])
     if isinstance(value, tuple):
         return getattr(value, "_fields", None)
     return value.__slots__ if is_send(type(value)) else None
+
+
+def _is_derived(value: object, name: str) -> bool:
+    """Return whether Python has set an attribute, as it does for `Box[int]()` or a cache."""
+    return name.startswith("__") or isinstance(getattr(type(value), name, None), cached_property)
+
+
+def _collection(kind: str, values: list[Any]) -> Any:
+    if kind == "defaultdict":
+        return defaultdict(_FACTORIES.get(values[0]), _as_dict(values[1:]))
+    return _SEQUENCES[kind](values) if kind in _SEQUENCES else _MAPPINGS[kind](_as_dict(values))
 
 
 def _as_dict(values: list[Any]) -> dict[Any, Any]:
@@ -273,7 +326,7 @@ def _as_dict(values: list[Any]) -> dict[Any, Any]:
 def _instance(kind: str, cls: type[Any], values: list[Any]) -> Any:
     """Fill in an instance without calling its class. A field that is new gets its default."""
     if kind == "enum" and issubclass(cls, Enum):
-        return cls(*values)
+        return cls(values[0])
     if kind == "model" and issubclass(cls, BaseModel):
         given, private, named = values[0], values[1], _as_dict(values[2:])
         own = {name: named.pop(name) for name in cls.model_fields if name in named}
@@ -282,29 +335,42 @@ def _instance(kind: str, cls: type[Any], values: list[Any]) -> Any:
                 own[name] = field.get_default(call_default_factory=True, validated_data=own)
         model = object.__new__(cls)
         extra = named if cls.model_config.get("extra") == "allow" else None
-        state = {"__pydantic_fields_set__": set(given.split()), "__pydantic_private__": private}
-        BaseModel.__setstate__(model, state | {"__dict__": own, "__pydantic_extra__": extra})
+        state: Json = {"__dict__": own, "__pydantic_fields_set__": set(given)}
+        if not cls.__pydantic_root_model__:
+            state |= {"__pydantic_extra__": extra, "__pydantic_private__": private}
+        elif private is not None:
+            state |= {"__pydantic_private__": private}
+        for name, value in state.items():
+            object.__setattr__(model, name, value)
         return model
     if kind == "fields" and issubclass(cls, tuple) and hasattr(cls, "_fields"):
-        return tuple.__new__(cls, values[1::2])
+        named = getattr(cls, "_field_defaults", {}) | _as_dict(values)
+        return tuple.__new__(cls, [named[name] for name in cls._fields])
     if kind == "fields" and (is_dataclass(cls) or is_send(cls)):
-        made = object.__new__(cls)
-        for name, value in chain(_default_fields(cls), _as_dict(values).items()):
-            object.__setattr__(made, name, value)
+        made, named = object.__new__(cls), _as_dict(values)
+        for name, value in chain(named.items(), _defaults(cls, named)):
+            if isinstance(slot := getattr(cls, name, None), MemberDescriptorType):
+                slot.__set__(made, value)
+            elif hasattr(made, "__dict__"):
+                vars(made)[name] = value  # `setattr` could run a property
         return made
     raise TypeError(f"{cls} is not the class of a stored {kind}")
 
 
-def _default_fields(cls: type[Any]) -> Iterator[tuple[str, Any]]:
+def _defaults(cls: type[Any], stored: Container[str]) -> Iterator[tuple[str, Any]]:
+    """Yield the default of each field of a dataclass that was not stored."""
     for each in fields(cls) if is_dataclass(cls) else ():
-        factory: Callable[[], Any] | object = each.default_factory
-        if callable(factory):
-            yield each.name, factory()
+        if each.name not in stored and each.default_factory is not MISSING:
+            yield each.name, each.default_factory()
+        elif each.name not in stored and each.default is not MISSING:
+            yield each.name, each.default
 
 
 def _deserialized(form: str, data: bytes) -> Any:
     if form == "text":
         return data.decode(errors="surrogatepass")
+    if form not in ("msgpack", "bytes", "bytearray"):  # its other formats can name code to run
+        raise ValueError(f"{form!r} is not the format of a stored value")
     return _serializer().loads_typed((form, data))
 
 
