@@ -40,7 +40,7 @@ def agent_for(role: Role, limits: Limits, folder: Path) -> Agent:
         refuse_if_unmetered(role, limits, folder)
         return agent
     if isinstance(role.agent, StateGraph | Runnable):
-        return FunctionAgent(GraphAgent(role.id, role.agent))
+        return FunctionAgent(GraphAgent(role.agent))
     if callable(role.agent):
         _require_one_argument(role)
         return FunctionAgent(role.agent)

@@ -13,6 +13,7 @@ from functools import partial
 from pathlib import Path
 
 from langchain_core.exceptions import ContextOverflowError
+from langgraph.errors import GraphInterrupt
 
 from handrail import live_output, tracing
 from handrail.agents.replies import INTERRUPTED, BadReply, is_interrupted
@@ -20,6 +21,7 @@ from handrail.agents.turn import Turn
 from handrail.calls import Meter, TurnFailed
 from handrail.models import Done, Failed, Return
 from handrail.patches import pregel
+from handrail.patches.runnable_config import set_config
 from handrail.process import IsUserFile, Launcher, ProcessTracker, WriteGuard
 from handrail.secrets import Secrets
 from handrail.threads import CancelScope, OutOfTime, Stopped, TurnEnded, background_loop, spawn
@@ -62,6 +64,7 @@ class FunctionAgent:
         def enter_turn() -> None:
             _turn.set(turn)
             pregel.switch_on(turn.graphs)
+            set_config(turn.config)
             live_output.switch_on(turn.launcher.show)
 
         confines = (turn.meter, turn.launcher, turn.workdir, turn.is_user_file, cancel_scope)
@@ -151,7 +154,7 @@ def _result_of(work: Future[object], meter: Meter, cancel_scope: CancelScope) ->
 
 def failure(error: BaseException, turn: Turn) -> Failed:
     """Return a `Failed` that says where the user's code raised, and log the whole traceback."""
-    if _log.isEnabledFor(logging.INFO):
+    if _log.isEnabledFor(logging.INFO) and not isinstance(error, GraphInterrupt):
         trace = "".join(traceback.format_exception(error))
         _log.info("an agent raised:\n%s", Secrets([turn.role.agent]).redact(trace))
     if isinstance(error, TurnFailed | BadReply):

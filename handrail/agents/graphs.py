@@ -15,7 +15,6 @@ from handrail.agents import memory, prompts, replies
 from handrail.agents.replies import INTERRUPTED, MAX_REPAIRS, PLAN_FORMAT, BadReply
 from handrail.agents.turn import Turn
 from handrail.calls import TurnFailed, stop_reason
-from handrail.errors import InputError
 from handrail.models import Ask, Done, Failed, Json, Return, Stage
 
 _ANSWER_KEYS = ("structured_response", "output")
@@ -31,15 +30,8 @@ RepairLoop = Generator[Any, Any, Return]
 class GraphAgent:
     """Fills a graph's input from the turn, and reads a return from the graph's output."""
 
-    def __init__(self, role_id: str, graph: StateGraph[Any] | Runnable[Any, Any]) -> None:
+    def __init__(self, graph: StateGraph[Any] | Runnable[Any, Any]) -> None:
         graph = graph.compile() if isinstance(graph, StateGraph) else graph
-        core = _unbound(graph)
-        # Such a pause leaves no mark in the state, so unfinished work would look finished.
-        if isinstance(core, Pregel) and (core.interrupt_before_nodes or core.interrupt_after_nodes):
-            raise InputError(
-                f"role {role_id!r}: its graph is compiled to pause, which a turn cannot wait for; "
-                "return an Ask, or give the task `approval`"
-            )
         self._graph = graph
         self._keys = _input_keys(graph)
 
@@ -107,7 +99,9 @@ def run_graph(
     graph: Runnable[Any, Any], turn: Turn, loop: RepairLoop, **configurable: object
 ) -> Return | Awaitable[Return]:
     """Run `loop` in this thread, or return a coroutine if part of the graph is async only."""
-    config: RunnableConfig = {"configurable": {"thread_id": turn.id, **configurable}}
+    outer = turn.config.get("configurable", {}) if turn.config else {}
+    own = {"thread_id": turn.id, "checkpoint_ns": "", **configurable}
+    config: RunnableConfig = {"configurable": outer | own}
     inputs, control = next(loop), RunControl()
     # A thread cannot be killed, but a drain stops the graph before its next node.
     turn.account.on_close.append(control.request_drain)

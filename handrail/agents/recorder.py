@@ -10,7 +10,9 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import cache
 from hashlib import blake2b
+from itertools import chain
 from typing import Any
 
 from langgraph.errors import GraphBubbleUp, GraphDrained, GraphInterrupt, is_invalid_resume
@@ -31,8 +33,6 @@ from handrail.state.graph_log import (
 )
 from handrail.state.objects import Objects
 from handrail.state.values import ValueTable, ValueWriter
-
-_KEYS_OF_A_TEAM = {"arrivals", "leases", "ledger"}
 
 
 class CannotResume(Exception):
@@ -56,20 +56,24 @@ class RunningNode:
     """What has stopped a graph that it invoked. Even if it catches that, it has not finished."""
 
     def watch(self, loop: Loop) -> Watcher | None:
-        """Leave alone a graph with its own checkpointer, and a team's, which has its own record."""
-        is_left_alone = loop.has_checkpointer or loop.channels.keys() >= _KEYS_OF_A_TEAM
-        return None if is_left_alone else self.on_invoke(self, loop)
+        return None if loop.is_left_alone else self.on_invoke(self, loop)
+
+    def unused(self, recorded: list[Invocation]) -> list[Invocation]:
+        """Return the recorded invocations that this run of the node has not made yet."""
+        used = set(self.invoked) if len(recorded) > len(self.invoked) else None
+        return [each for each in recorded if each.number not in used] if used is not None else []
 
     def child(self, task: Task, invocation: int) -> "RunningNode":
         name = f"{self.name}/{task.name}" if self.name else task.name
         return RunningNode(self.on_invoke, task.id, name, self, [*self.within, invocation])
 
     @contextmanager
-    def passing_on_stops(self) -> Iterator[None]:
+    def passing_on_stops(self, *, with_interrupts: bool = True) -> Iterator[None]:
         try:
             yield
         except (GraphDrained, GraphInterrupt) as stop:
-            self.stopped_by = stop
+            if with_interrupts or isinstance(stop, GraphDrained):
+                self.stopped_by = stop
             raise
 
 
@@ -99,9 +103,17 @@ class Recorder:
     def count_step(self) -> None:
         """Called before a superstep is applied. Raise `GraphDrained` to leave it for later."""
 
-    def is_always_resumed(self, parent: RunningNode) -> bool:
-        """Return whether a graph that `parent` invokes goes on even if it is not the same one."""
-        return False
+    def next_by_order(self, parent: RunningNode) -> Invocation | None:
+        """Return the invocation that `parent` now continues, whatever its input, if one is due."""
+        raise NotImplementedError
+
+    def lets_interrupts_out(self, parent: RunningNode, loop: Loop) -> bool | None:
+        """Return whether a pause is raised to `parent`, or None if it is no question of ours."""
+        raise NotImplementedError
+
+    def cannot_resume(self, invocation: Invocation, error: CannotResume) -> None:
+        """Raise if an invocation that cannot be restored must not start again either."""
+        raise NotImplementedError
 
     def add(self, entry: GraphEntry) -> None:
         self.log.add(entry)
@@ -116,13 +128,15 @@ class Recorder:
                 self._unsaved, self._saved_rows = [], len(rows)
 
     def _watch(self, parent: RunningNode, loop: Loop) -> Watcher | None:
-        loop.take_over_pauses(lets_interrupts_out=not self.is_always_resumed(parent))
+        if (lets_out := self.lets_interrupts_out(parent, loop)) is not None:
+            loop.take_over_pauses(lets_interrupts_out=lets_out)
         with self.lock:
             shape, given = shape_of(loop.node_names), self.table.add(loop.input)
             invocation = self._resumed(parent, loop, shape, given)
             is_new, invocation = not invocation, invocation or self._new(parent, loop, shape, given)
             parent.invoked.append(invocation.number)
             watcher = _InvocationRecorder(self, invocation, parent, loop)
+            watcher.asks = lets_out is not None
             if is_new:
                 watcher.add_checkpoint([])
         return watcher
@@ -135,18 +149,23 @@ class Recorder:
         It must have the same input, as a node may invoke several at once, in any order. Only one
         that has asked a question is taken by order alone, or its answer could never be used.
         """
-        recorded = self.log.invoked_by[parent.id]
-        if recorded and self.is_always_resumed(parent):
-            restore(loop, recorded[0], self.table)
-            return recorded[0]
-        unused = [each for each in recorded if each.number not in parent.invoked]
+        unused = parent.unused(self.log.invoked_by[parent.id])
         alike = [each for each in unused if each.entry["shape"] == shape]
         same = (each for each in alike if _as_json(each.entry["input"]) == _as_json(given))
-        if found := next(same, None) or next((each for each in alike if each.has_asked), None):
-            with suppress(CannotResume):
+        wanted = cache(lambda: _without_message_ids(self.table.plain(given)))
+        renamed = (
+            each
+            for each in alike
+            if _without_message_ids(self.table.plain(each.entry["input"])) == wanted()
+        )
+        asking = (each for each in alike if each.has_asked)
+        if found := self.next_by_order(parent) or next(chain(same, renamed, asking), None):
+            try:
                 restore(loop, found, self.table)
-                return found
-        return None
+            except CannotResume as error:
+                self.cannot_resume(found, error)
+                return None
+        return found
 
     def _new(self, parent: RunningNode, loop: Loop, shape: str, given: Stored) -> Invocation:
         kept_from = self.log.keeping_state.get((parent.name, shape)) if loop.keeps_state else None
@@ -154,6 +173,8 @@ class Recorder:
             state = read_checkpoint(loop, kept_from.checkpoints[-1], self.table)
             values = {key: value for key, value in state.items() if is_state_key(key)}
             loop.restore(values | {START: loop.input}, loop.checkpoint)
+        elif loop.is_subgraph and loop.thread_id:  # an earlier try of its node had the same id
+            loop.forget_thread()
         entry: GraphEntry = {
             "kind": "invocation",
             "parent": parent.id,
@@ -173,6 +194,8 @@ class _InvocationRecorder:
     ) -> None:
         self._recorder, self._invocation, self._loop = recorder, invocation, loop
         self._parent, self._log, self._table = parent, recorder.log, recorder.table
+        self.asks = True
+        """Whether its interrupts are questions for a person, and not for the code around it."""
         self._is_alone = False
         """Whether the superstep has one node, whose result can be stored with the checkpoint."""
 
@@ -197,7 +220,7 @@ class _InvocationRecorder:
             return value
         node = self._parent.child(task, self._invocation.number)
         try:
-            with self._parent.passing_on_stops():
+            with self._parent.passing_on_stops(with_interrupts=self.asks):
                 value = await self._recorder.run(node, task, lambda: self._call(task, node))
         finally:
             self._parent.inner |= {**node.inner, node.id: None}
@@ -247,7 +270,7 @@ class _InvocationRecorder:
         try:
             value = await task.run(node)
         except GraphInterrupt as paused:
-            if not (interrupts := paused.args[0]) or node.stopped_by:
+            if not (interrupts := paused.args[0]) or node.stopped_by or not self.asks:
                 raise
             self._ask(task.id, node.name, len(answers), interrupts[0].value)
             raise
@@ -373,6 +396,15 @@ def _read_pairs(loop: Loop, stored: Stored, table: ValueTable) -> Writes:
             raise CannotResume(f"{where} holds {missing[0]}")
         pairs += [] if missing else [(key, value)]
     return pairs
+
+
+def _without_message_ids(plain: Any) -> Any:
+    """A message that a node makes gets a new id each time, from its reducer."""
+    if isinstance(plain, dict):
+        is_message = "content" in plain and not plain.keys().isdisjoint(("type", "role"))
+        kept = (key for key in plain if not (is_message and key == "id"))
+        return {key: _without_message_ids(plain[key]) for key in kept}
+    return list(map(_without_message_ids, plain)) if isinstance(plain, list) else plain
 
 
 def _as_json(stored: Stored) -> Stored:

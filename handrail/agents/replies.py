@@ -17,7 +17,7 @@ from handrail.secrets import Secrets
 MAX_REPAIRS = 2
 PLAN_FORMAT = '{"tasks": [{"id": "...", "brief": "...", "after": [], "writes": []}]}'
 MAX_KEPT_CHARACTERS = 8_000
-INTERRUPTED = "the graph called interrupt(), which a turn cannot wait for; return an Ask instead"
+INTERRUPTED = "the graph called interrupt() where it cannot be resumed; return an Ask instead"
 _FENCED = re.compile(r"\A```(?:json)?(.*)```\Z", re.DOTALL)
 
 

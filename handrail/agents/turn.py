@@ -8,6 +8,8 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
+from langchain_core.runnables import RunnableConfig
+
 from handrail.budget import Account, Reservation, Want
 from handrail.calls import Meter
 from handrail.models import Contract, Handoff, Json, Lease, Message, Role, Stage, Usage
@@ -52,6 +54,8 @@ class Turn:
     is_user_file: IsUserFile | None = None
     graphs: Parent | None = None
     """What follows the LangGraph graphs that the agent invokes."""
+    config: RunnableConfig | None = None
+    """What the agent has of the LangGraph config around the run."""
     is_abandoned: threading.Event = field(default_factory=threading.Event)
     """Set if the turn ended while a thread of its agent may still be running."""
     outbox: list[Message] = field(default_factory=list)

@@ -119,7 +119,10 @@ def listing_calls() -> Iterator[list[CallKind]]:
 class Meter:
     """What the model calls of one turn, or of one check, share."""
 
-    def __init__(self, run: RunMeter, payer: Payer, facts: TurnFacts) -> None:
+    def __init__(
+        self, run: RunMeter, payer: Payer, facts: TurnFacts, bases: Bases | None = None
+    ) -> None:
+        """Meters whose calls continue one conversation share their `bases`."""
         self.run, self.payer, self.facts, self.role = run, payer, facts, facts.role
         self.account = Account(run.budget, payer)
         self.trace = tracing.current()
@@ -140,7 +143,7 @@ class Meter:
         self.unread: dict[object, Callable[[], None]] = {}
         """For each stream that its caller may have left, a function that records it so far."""
         self.has_reusable_calls = self.is_switched_on = self.has_returned = False
-        self._numbers, self._bases = count(1), Bases(run.first_calls)
+        self._numbers, self._bases = count(1), bases or Bases(run.first_calls)
         self._changed, self._recording = threading.Condition(), threading.RLock()
         self._has_recorded = False
         self._sending = self._waiting = self._refused_logins = 0

@@ -11,6 +11,7 @@ from handrail.calls.langchain import as_json
 from handrail.calls.meter import current_meter, listing_calls
 from handrail.models import Json
 from handrail.patches.langchain import ToolCall
+from handrail.patches.pregel import writes_so_far
 
 
 @contextmanager
@@ -30,12 +31,14 @@ def recording(call: ToolCall) -> Iterator[None]:
         return
     with listing_calls() as inner_calls:
         result: Json | None = None
+        written = writes_so_far()
         try:
             yield
             result = _response(call.result)
         finally:
             # A tool that calls a model, as a sub-agent does, is code that a rerun must test.
-            runs_again = result is None or bool(inner_calls)
+            # One that writes to its graph's state has done more than its result shows.
+            runs_again = result is None or bool(inner_calls) or writes_so_far() > written
             fields = {"response": {} if runs_again else result, "runs_again": runs_again}
             meter.record(asked.model_copy(update=fields))
 

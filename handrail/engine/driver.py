@@ -9,6 +9,7 @@ from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, cast
 
+from langchain_core.runnables import RunnableConfig
 from langgraph.pregel import Pregel
 from langgraph.runtime import RunControl
 
@@ -29,6 +30,7 @@ from handrail.graph.wiring import TeamWiring
 from handrail.live_output import Screen
 from handrail.models import Decision, Goal, Json, Kind, Limits, RunStatus, Update
 from handrail.nodes.finish import result_of, unsaved_result
+from handrail.patches.runnable_config import current_config
 from handrail.remote import Endpoint, RemoteSession
 from handrail.runtime.context import Location
 from handrail.runtime.session import Session
@@ -76,6 +78,8 @@ class RunDriver:
     executor: Endpoint | None = None
     screen: Screen | None = None
     listener: Listener | None = None
+    config: RunnableConfig | None = None
+    """The LangGraph config for the agents. By default, that of the code which drives the run."""
     session: Session | None = None
     result: Result | None = None
     _stops: int = 0
@@ -110,6 +114,7 @@ class RunDriver:
             runner = _GraphRunner(self.wire, self.roster, session, store, saver, on_node)
             stops, self.session, session.loop = self._stops, session, loop
             session.screen, session.listener = self.screen, self.listener
+            session.config = self.config or current_config()
             for _ in range(stops):
                 session.stop()
             try:

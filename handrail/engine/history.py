@@ -85,7 +85,7 @@ def _before_human_changes(store: Store, run_id: str, view: StateView, kept: int)
         candidate = store.checkpoints.view(saved)
         if len(candidate.state["arrivals"]) > min(changes):
             break
-        if candidate.state["phase"] != "opening":
+        if candidate.state.get("phase", "opening") != "opening":
             view = candidate
     return view
 

@@ -11,6 +11,8 @@ from inspect import isawaitable, iscoroutinefunction
 from pathlib import Path
 from typing import Any, Self
 
+from langchain_core.runnables import RunnableConfig
+
 from handrail.agents.user_graph import Listener
 from handrail.engine.driver import Loop, NodeListener, NodeRun, RunDriver
 from handrail.engine.edits import edit_team
@@ -19,7 +21,7 @@ from handrail.engine.history import StepRef, state_at, step_number
 from handrail.engine.resume import store_answers
 from handrail.engine.stepping import Distance, Stepper, take_over
 from handrail.engine.steps import Steps
-from handrail.engine.streaming import Put, async_chunks_of, chunks_of
+from handrail.engine.streaming import Put, async_chunks_of, chunks_of, stream_agents
 from handrail.errors import InputError, RunBusy, RunStopped
 from handrail.graph.replay import replay_recording, rerun_recording
 from handrail.live_output import Screen
@@ -152,8 +154,9 @@ class Run:
 
         Args:
             stream_mode: As for LangGraph. A workflow has all its graph's modes. A team has
-                `"messages"` and `"custom"`, from its agents.
-            options: LangGraph's `subgraphs` and `version`.
+                `"messages"`, which is its default, and `"custom"`, from its agents.
+            options: For a workflow, LangGraph's `subgraphs` and `version`. For a team, the
+                `config`, `context` and `store` that its agents get.
         """
         drive = partial(self._stream_to, options | {"stream_mode": stream_mode}, None)
         return chunks_of(drive, self.stop)
@@ -329,11 +332,17 @@ class Run:
             raise InputError("a run on workers cannot be streamed; use `finish(watch=...)`")
         if stepper := self._live_stepper():  # its jobs began with no one listening
             stepper.close()
-        self._driver.listener = Listener(options, put)
         try:
-            self._finish(None, loop)
+            self._drive_for(Listener(options, put), partial(self._finish, None, loop))
         finally:
-            self._driver.listener = None
+            self._driver.listener = self._driver.config = None
+
+    def _drive_for(self, listener: Listener, finish: Callable[[], Result]) -> None:
+        def finish_with(config: RunnableConfig) -> None:
+            self._driver.config = config
+            finish()
+
+        stream_agents(finish_with, listener.put, **listener.options)
 
     def _state_of(self, when: StepRef) -> Snapshot:
         if isinstance(when, Step):

@@ -22,7 +22,7 @@ from handrail.graph import caps
 from handrail.models import CallRecord, Entry, Receipt, RunStatus, is_turn
 from handrail.runtime.session import Session
 from handrail.state import Roster, StateView
-from handrail.state.graph_log import is_state_key, latest_updates
+from handrail.state.graph_log import is_state_key, latest_updates, updates_in_turn
 from handrail.state.handoffs import handoff_for
 from handrail.store import StoreRef
 from handrail.threads import spawn
@@ -242,6 +242,7 @@ class StepBuilder:
         lease_ids = [event["lease_id"] for event in events if event["kind"] in _FINISHED]
         written = (key for each in node_runs for key, write in each.writes.items() if write)
         entries = (entry for each in node_runs for entry in each.writes.get("ledger", ()))
+        read_calls = partial(_read_calls, self._store_ref, self._run_id, lease_ids)
         step = Step(
             number=node_runs[-1].view.state["step"],
             task_id=receipt.task_id if receipt else None,
@@ -253,7 +254,8 @@ class StepBuilder:
             changed=sorted(set(written)),
             entries=list(map(Entry.model_validate, entries)),
             state=Snapshot(node_runs[-1].view, self._roster),
-            calls=Calls(partial(_read_calls, self._store_ref, self._run_id, lease_ids)),
+            calls=Calls(read_calls),
+            read_updates=lambda: updates_in_turn(read_calls()),
         )
         return [step]
 

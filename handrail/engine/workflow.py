@@ -15,7 +15,7 @@ from handrail.agents.user_graph import AnyGraph, UserGraph, without_checkpointer
 from handrail.engine.driver import RunDriver
 from handrail.engine.history import StepRef, load_recording, step_in
 from handrail.engine.runner import Runner
-from handrail.engine.workflow_run import WorkflowRun, check_graph, roster_for
+from handrail.engine.workflow_run import STREAM_OPTIONS, WorkflowRun, check_graph, roster_for
 from handrail.errors import InputError
 from handrail.graph.workflow import wire_workflow
 from handrail.models import Goal, Limits, Task
@@ -294,5 +294,4 @@ class Workflow(Runner):
 
 
 def _take_stream_options(options: dict[str, Any]) -> dict[str, Any]:
-    names = options.keys() & {"stream_mode", "subgraphs", "version"}
-    return {name: options.pop(name) for name in names}
+    return {name: options.pop(name) for name in options.keys() & STREAM_OPTIONS}

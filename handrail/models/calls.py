@@ -6,7 +6,7 @@ from pydantic import Field
 
 from handrail.models.base import Json, Record
 
-CallKind = Literal["model", "check", "tool", "memory", "printed"]
+CallKind = Literal["model", "check", "tool", "memory", "graph", "printed"]
 Ending = Literal["whole", "dropped", "cancelled", "failed"]
 
 
@@ -15,8 +15,10 @@ class CallRecord(Record):
 
     kind: CallKind = "model"
     """A `model` call of an agent, a model call of a `check`, a LangChain `tool` call, the
-    `memory` that an agent left for its next attempt, or the end of what a command `printed`."""
+    `memory` that an agent left for its next attempt, the progress of an agent's `graph`, or the end
+    of what a command `printed`."""
     lease_id: str
+    """The id of the turn's lease. In a workflow, the id of the node's run."""
     task_id: str
     role: str
     protocol: str = ""
@@ -45,4 +47,4 @@ class CallRecord(Record):
     @property
     def is_note(self) -> bool:
         """Whether it only keeps something of the turn, and no call was made."""
-        return self.kind in ("memory", "printed")
+        return self.kind in ("memory", "graph", "printed")

@@ -162,6 +162,8 @@ class Receipt(_Event):
     change: Change | None = None
     check: CheckRun | None = None
     glimpse: SharedRead | None = None
+    interrupt: Json = Field(default_factory=dict)
+    """If the `Ask` comes from a graph's `interrupt`, what that was given, under `value`."""
     edited: Json = Field(default_factory=dict)
     """The fields of `returned` that the user replaced at a fork."""
     needed: dict[str, float] = Field(default_factory=dict)

@@ -31,9 +31,9 @@ def park() -> Node:
         # Until it has edits to protect, other tasks may have its files while it waits.
         owns = not draft.head or bool(draft.edits(task_id))
         transition(draft, task_id, TaskEvent.ASK, failure=None, owns=owns)
-        ask(
-            draft, Question(id=receipt.lease_id, task_id=task_id, text=asked.question), receipt.role
-        )
+        of_graph = {"is_interrupt": True, **receipt.interrupt} if receipt.interrupt else {}
+        question = Question(id=receipt.lease_id, task_id=task_id, text=asked.question, **of_graph)
+        ask(draft, question, receipt.role)
         return draft.update()
 
     return put_question

@@ -19,6 +19,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Protocol, TypeVar
 
+from langchain_core.runnables.config import var_child_runnable_config
 from langgraph._internal import _constants as names
 from langgraph._internal._config import DEFAULT_RECURSION_LIMIT, patch_configurable
 from langgraph._internal._typing import MISSING
@@ -29,6 +30,7 @@ from langgraph.errors import EmptyChannelError
 from langgraph.graph.state import _control_branch
 from langgraph.pregel import _runner
 from langgraph.pregel._algo import sanitize_untracked_values_in_send, task_path_str
+from langgraph.pregel._io import map_output_values
 from langgraph.pregel._loop import PregelLoop
 from langgraph.pregel._task_status import CONTROL_WRITES
 from langgraph.types import Command, PregelExecutableTask, Send
@@ -44,6 +46,7 @@ Channels = Mapping[str, BaseChannel[Any, Any, Any]]
 
 _WATCHER, _PARENT = "__handrail_watcher", "__handrail_parent"
 _EDGE_PREFIX = "branch:to:"
+_KEYS_OF_A_TEAM = {"arrivals", "leases", "ledger"}
 
 
 class Parent(Protocol):
@@ -76,11 +79,21 @@ class Loop:
         self._loop, self.input = loop, loop.input
         self.node_names = sorted(loop.nodes)
         self.has_checkpointer = bool(loop.checkpointer)
+        is_under_unwatched = loop.config[names.CONF].get(_WATCHER, True) is None
+        has_no_input = loop.input is None or isinstance(loop.input, Command)
+        self.is_continued = self.has_checkpointer and has_no_input and not loop.is_nested
+        """Whether it continues a thread of the graph's own checkpointer."""
+        is_a_team = loop.channels.keys() >= _KEYS_OF_A_TEAM
+        self.is_left_alone = self.is_continued or is_under_unwatched or is_a_team
+        """Whether something else keeps its record."""
         self.untracked = untracked_in(loop.channels)
         namespace = loop.config[names.CONF].get(names.CONFIG_KEY_CHECKPOINT_NS, "")
-        self.keeps_state = loop.is_nested and bool(namespace) and names.NS_END not in namespace
-        """Whether it is a subgraph that was compiled with `checkpointer=True`."""
-        self._breakpoints = loop.interrupt_before, loop.interrupt_after
+        is_stateful = loop.is_nested and bool(namespace) and names.NS_END not in namespace
+        self.keeps_state = is_stateful and not self.has_checkpointer
+        """Whether it is a subgraph with `checkpointer=True`, and has no checkpointer to use."""
+        self.thread_id = None if is_stateful else loop.config[names.CONF].get("thread_id")
+        self.is_subgraph = loop.is_nested
+        self._breakpoints: tuple[Any, Any] = (), ()
 
     @property
     def channels(self) -> Channels:
@@ -103,6 +116,7 @@ class Loop:
 
     def take_over_pauses(self, *, lets_interrupts_out: bool) -> None:
         """Leave breakpoints to the watcher. An interrupt may reach the caller, as in a subgraph."""
+        self._breakpoints = self._loop.interrupt_before, self._loop.interrupt_after
         self._loop.interrupt_before = self._loop.interrupt_after = ()
         self._loop.is_nested |= lets_interrupts_out
 
@@ -136,12 +150,23 @@ class Loop:
         loop = self._loop
         checkpoint_id, step, updated = checkpoint
         loop.channels = restored_channels(self.channels, values)
+        # With new versions, a checkpointer of the graph's own stores each channel again.
+        versions = loop.checkpoint["channel_versions"]
+        version = loop.checkpointer_get_next_version(max(versions.values(), default=None), None)
+        loop._delta_channels_forced_snapshot |= {*loop._delta_channel_names}
         loop.checkpoint = loop.checkpoint | {
             "id": checkpoint_id,
-            "channel_versions": dict.fromkeys([START, *values], 1),
+            "channel_versions": dict.fromkeys([*versions, *values], version),
             "versions_seen": {},
         }
         loop.step, loop.updated_channels = step + 1, set(updated)
+        if START not in values:  # `invoke` returns the last values that were streamed
+            loop._emit("values", map_output_values, loop.output_keys, True, loop.channels)
+
+    def forget_thread(self) -> None:
+        """Start from the input alone, whatever the graph's own checkpointer had for the thread."""
+        if self._loop._has_persisted_parent:
+            self.restore({START: self.input}, self.checkpoint)
 
     def restore_writes(self, task_id: str, writes: Writes) -> None:
         """Give the graph the result of a node, which then does not run."""
@@ -191,7 +216,8 @@ class Task:
 
     def give_answers(self, answers: list[Any]) -> None:
         """Make the node's calls of `interrupt` return these, in order."""
-        self._task.config[names.CONF][names.CONFIG_KEY_SCRATCHPAD].resume[:] = answers
+        if answers:
+            self._task.config[names.CONF][names.CONFIG_KEY_SCRATCHPAD].resume[:] = answers
 
     async def run(self, parent: Parent) -> Any:
         """Run the node and its edges. `parent` is asked about each graph that the node invokes."""
@@ -287,6 +313,13 @@ def shown_values(channels: Channels) -> dict[str, Any]:
         except EmptyChannelError:
             continue
     return values
+
+
+def writes_so_far() -> int:
+    """Count what the node that this code runs in has written to its graph's channels."""
+    given = (var_child_runnable_config.get() or {}).get("configurable", {})
+    writes = getattr(given.get(names.CONFIG_KEY_SEND), "__self__", ())
+    return sum(key not in CONTROL_WRITES for key, _ in [*writes])
 
 
 def switch_on(parent: Parent | None) -> None:

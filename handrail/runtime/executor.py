@@ -7,6 +7,7 @@ from contextlib import ExitStack, closing
 
 from handrail.address import Database
 from handrail.models import RunEvent, Workspace
+from handrail.patches.runnable_config import current_config
 from handrail.runtime.context import Location
 from handrail.runtime.session import Session
 from handrail.state import Roster, StateView
@@ -59,6 +60,7 @@ class LocalExecutor:
         call for a run raises `InputError` if the team or the workspace cannot work.
         """
         session = self._session(view)
+        session.config = current_config()
         try:
             return session.collect(view, wind_up=wind_up)
         except BaseException:
@@ -68,6 +70,7 @@ class LocalExecutor:
     async def acollect(self, view: StateView, *, wind_up: bool) -> RunEvent:
         """Do what `collect` does, without blocking the event loop."""
         session = self._running(view) or await in_thread(lambda: self._session(view), lambda: None)
+        session.config = current_config()
         try:
             return await session.acollect(view, wind_up=wind_up)
         except BaseException:

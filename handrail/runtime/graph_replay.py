@@ -172,7 +172,8 @@ class _Follower:
             invocation = self._recorded(parent, loop) if parent.id else self._top
             assert invocation is not None
             parent.invoked.append(invocation.number)
-        loop.take_over_pauses(lets_interrupts_out=True)
+        if not loop.has_checkpointer:
+            loop.take_over_pauses(lets_interrupts_out=True)
         self._followed[invocation.number] = _InvocationFollower(self, invocation, parent, loop)
         return self._followed[invocation.number]
 
@@ -230,7 +231,7 @@ class _InvocationFollower:
             return await task.run(task.caller)
         node, entry = self._parent.child(task, self._invocation.number), self._entry_of(task)
         is_begun = task.id in log.invoked_by or self._parent.id in log.nodes
-        with self._parent.passing_on_stops():
+        with self._parent.passing_on_stops(with_interrupts=not self._loop.has_checkpointer):
             if follower.found or not (entry or (is_begun and follower.replay.runs_nodes)):
                 raise GraphDrained
             try:

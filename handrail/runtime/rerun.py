@@ -43,6 +43,7 @@ from handrail.runtime.playback import Playback
 from handrail.runtime.turns import OUT_OF_TIME, Job, call_agent, start_of, with_edits
 from handrail.secrets import Secrets
 from handrail.state import Roster, StateView
+from handrail.state.graph_log import latest_notes
 from handrail.state.handoffs import interrupted_leases
 from handrail.state.view import Recording
 from handrail.store import Store
@@ -162,7 +163,7 @@ class Rerun(Playback):
             shell = workspace.shell
         held.callback(end_marked, mark)
         log = store.calls(run_id)
-        log.add_all(call for call in self.recording.calls if call.kind == "memory")
+        log.add_all(call for call in self.recording.calls if call.kind in ("memory", "graph"))
         secrets = Secrets(role.agent for role in roles)
         meter = run_meter(Budget(store.journal(run_id), limits), log, secrets)
         return RunContext(run_id, None, roster, agents, meter, folder, shell, workspace, [])
@@ -195,11 +196,16 @@ class Answers:
         start = max(starts, default=0)  # the turn may have started again, as after a kill
         seen = (call for call in own[start:] if not (call.is_note or call.cut_at))
         last = [call for call in seen if call.ending != "failed"]
-        self._all = [call for call in [*earlier, *own[:start]] if call.is_reusable] + last
+        before = [*earlier, *own[:start]]
+        # If its graph went on at a node, the nodes before that ran their tools only once.
+        is_resumed = any(note.get("is_resumed") for note in latest_notes(own[start:]))
+        notes = (at for at, call in enumerate(before) if call.kind == "graph" and is_resumed)
+        tools = [call for call in before[: max(notes, default=0)] if call.kind == "tool"]
+        self._all = [call for call in before if call.is_reusable] + tools + last
         self._expected = [call for call in last if call.kind != "check"]
         self._recorded, self._step = rules.match(self._all), step
         self.divergence: Divergence | None = None
-        self.has_tools = any(call.kind == "tool" and not call.runs_again for call in last)
+        self.has_tools = any(call.kind == "tool" and not call.runs_again for call in self._all)
         """Whether tools are answered from the recording, so that their edits are not made."""
 
     def __call__(self, asked: CallRecord) -> CallRecord:

@@ -13,6 +13,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Self
 
+from langchain_core.runnables import RunnableConfig
+
 from handrail import tracing
 from handrail.agents.user_graph import Listener
 from handrail.errors import RunStopped, StorageError
@@ -66,6 +68,8 @@ class Session:
         """The event loop for async agents. By default they run on a loop of handrail's own."""
         self.screen: Screen | None = None
         self.listener: Listener | None = None
+        self.config: RunnableConfig | None = None
+        """The LangGraph config of the code around the run."""
         self.has_opened = False
         """Whether the graph has received this session's `Opened` event."""
         self.changes: Json = {}
@@ -370,7 +374,7 @@ class Session:
                 job = Job(
                     self._context, view, lease, cancel_scope, tracing.current(), show, on_check
                 )
-                job = replace(job, relay=self._relay, listener=self.listener)
+                job = replace(job, relay=self._relay, listener=self.listener, config=self.config)
                 self._began[lease.id] = self._seconds()
                 self._pool.start(lease.id, self._work_for(job))
 

@@ -11,10 +11,15 @@ from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, TypeVar, assert_never
 
+from langchain_core.runnables import Runnable, RunnableConfig
+from langgraph.graph import StateGraph
+
 from handrail import tracing
 from handrail.address import in_full
 from handrail.agents import Turn
+from handrail.agents.factory import is_chat_model
 from handrail.agents.function import failure
+from handrail.agents.turn_graphs import TurnGraphs
 from handrail.agents.user_graph import Listener
 from handrail.budget import Account, OutOfBudget
 from handrail.calls import Meter, TurnFacts
@@ -46,6 +51,7 @@ from handrail.models import (
 from handrail.models.events import SharedRead
 from handrail.models.globs import forbidden
 from handrail.patches.pregel import Parent
+from handrail.patches.runnable_config import for_an_agent
 from handrail.runtime.context import RunContext
 from handrail.runtime.relay import Relay
 from handrail.runtime.returns import as_recorded, outputs_of_parts, unless_unfinished
@@ -89,6 +95,8 @@ class Job:
     relay: Relay | None = None
     """For a workflow, the way to its driver."""
     listener: Listener | None = None
+    config: RunnableConfig | None = None
+    """The LangGraph config of the code around the run."""
 
     @property
     def payer(self) -> Payer:
@@ -283,10 +291,15 @@ def _call_once(job: Job, workdir: Path) -> Attempt:
         return Attempt(job.receipt(Done(outputs_of_parts(view, GOAL))), keeps_edits=True)
     if lease.stage == Stage.REVIEW or view.progress(lease.task_id).transfer is not None:
         context.budget.journal.begin(lease.id)  # records when the handoff was taken up
-    turn = new_turn(job, workdir, denials := list[str]())
+    agent = context.roster.roles[lease.role].agent
+    is_ours = is_chat_model(
+        context.roster.roles[lease.role]
+    )  # its loop has state outside its graph
+    graphs = TurnGraphs(is_agent=isinstance(agent, StateGraph | Runnable))
+    graphs.turn = turn = new_turn(job, workdir, denials := list[str](), None if is_ours else graphs)
     meter, account = turn.meter, turn.account
     with meter.in_use():
-        returned = _agents_return(job, turn)
+        returned = _agents_return(job, turn, graphs)
         with suppress(OutOfBudget):  # the account says why
             pause = meter.pause_before_restart(has_failed=isinstance(returned, Failed))
             if pause is not None:
@@ -307,7 +320,12 @@ def _call_once(job: Job, workdir: Path) -> Attempt:
         receipt = job.receipt(account.ending).model_copy(update=needed)
         return Attempt(receipt, keeps_edits, is_abandoned)
     shared_read = SharedRead(at=view.now, shared=turn.shared_read) if turn.shared_read else None
-    sent = {"messages": list(turn.outbox), "refusals": list(turn.refusals), "glimpse": shared_read}
+    sent: Json = {
+        "messages": list(turn.outbox),
+        "refusals": list(turn.refusals),
+        "glimpse": shared_read,
+    }
+    sent["interrupt"] = graphs.interrupt if isinstance(returned, Ask) else {}
     receipt = job.receipt(returned).model_copy(update=sent | needed | {"notices": denials[:1]})
     hit_limit = bool(meter.failure)
     return Attempt(receipt, hit_limit or _keeps_edits(returned), hit_limit or is_abandoned)
@@ -329,11 +347,12 @@ def new_turn(job: Job, workdir: Path, denials: list[str], graphs: Parent | None 
     protected = tuple(workspace.settings.protected) if workspace else None
     is_user_file = partial(workspace.is_user_file, writes=writes) if workspace else None
     meter = Meter(context.meter, job.payer, facts)
-    given = (meter, view, context.roster, lease, launcher, is_user_file, graphs)
+    config = job.config and for_an_agent(job.config, {"role": lease.role, "task_id": lease.task_id})
+    given = (meter, view, context.roster, lease, launcher, is_user_file, graphs, config)
     return Turn(context.run_id, workdir, protected, *given)
 
 
-def _agents_return(job: Job, turn: Turn) -> Return:
+def _agents_return(job: Job, turn: Turn, graphs: TurnGraphs) -> Return:
     meter, agent = turn.meter, job.context.agents[job.lease.role]
     seconds, excused = job.view.limits.turn_seconds, turn.account.excused.seconds
     scope = job.cancel_scope.within(seconds, excused)
@@ -341,7 +360,9 @@ def _agents_return(job: Job, turn: Turn) -> Return:
         # The scheduler checked the budget, but not what other workers or an outer run spent since.
         if turn.role.is_command and (job.ticket or job.context.budget.outer):
             turn.account.require_room()
-        returned = _traced(turn, job.trace, lambda: as_recorded(turn, agent(turn, scope)))
+        returned = _traced(
+            turn, job.trace, lambda: as_recorded(turn, graphs.outcome(agent(turn, scope)))
+        )
     except (OutOfTime, Stopped):
         raise
     except (Exception, TurnEnded) as error:

@@ -24,12 +24,13 @@ from handrail.budget import OutOfBudget
 from handrail.calls import Meter, TurnFacts
 from handrail.errors import StorageError, plural
 from handrail.models import Ask, CallRecord, Done, Failed, Halt, Json, Receipt, RunReason
-from handrail.patches.pregel import Task
+from handrail.patches.pregel import Loop, Task
 from handrail.rules.cycles import CycleGuard
 from handrail.runtime.admission import Admission
 from handrail.runtime.turns import Halted, Job, halt_for_budget, new_turn
-from handrail.state.graph_log import START, answers_in
+from handrail.state.graph_log import START, Invocation, answers_in
 from handrail.state.values import read_alone
+from handrail.store.calls import Bases
 from handrail.threads import OutOfTime, Stopped, TurnEnded, clock, spawn
 from handrail.views.conversation import has_failed, reply_rows
 
@@ -87,6 +88,7 @@ class _Supervisor(Recorder):
         self._input = read_alone(opened.input, self._graph.objects)
         self._admission = Admission(self._limits.max_children)
         self._guard = CycleGuard(self._limits.min_novelty or 0)
+        self._bases = Bases()
         self._running: dict[RunningNode, _Activity] = {}
         self._halt: Halt | None = None
         self._raised: tuple[BaseException, str] | None = None
@@ -124,8 +126,16 @@ class _Supervisor(Recorder):
     def sleep(self, seconds: float) -> None:
         clock.sleep(seconds, threading.Event())
 
-    def is_always_resumed(self, parent: RunningNode) -> bool:
-        return parent is self.root
+    def next_by_order(self, parent: RunningNode) -> Invocation | None:
+        return next(iter(self.log.invocations), None) if parent is self.root else None
+
+    def lets_interrupts_out(self, parent: RunningNode, loop: Loop) -> bool | None:
+        # A graph that a node invokes on a thread of its own pauses for that node's code.
+        return None if loop.has_checkpointer else parent is not self.root
+
+    def cannot_resume(self, invocation: Invocation, error: CannotResume) -> None:
+        if invocation.number == 0 or invocation.has_asked:
+            raise error
 
     def store(self, progress: Json) -> None:
         if self._is_over.is_set():
@@ -187,7 +197,9 @@ class _Supervisor(Recorder):
         job, error = self._job, None
         width = min(len(self._running) + 1, self._limits.max_children)
         facts = TurnFacts(role=self._turn.role, lanes=width, notify=job.notify)
-        meter = _NodeMeter(job.context.meter, job.payer._replace(lease_id=node.id), facts)
+        meter = _NodeMeter(
+            job.context.meter, job.payer._replace(lease_id=node.id), facts, self._bases
+        )
         activity = _Activity(meter, self._new_deadline(meter))
         meter.on_call = partial(self._note_call, node, activity)
         with meter.in_use():

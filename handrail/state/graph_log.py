@@ -2,11 +2,11 @@
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, assert_never
 
-from handrail.models import Json, Question
+from handrail.models import CallRecord, Json, Question
 from handrail.models.graphs import (
     CheckpointEntry,
     GraphEntry,
@@ -24,6 +24,9 @@ from handrail.state.values import ValueTable
 Events = Sequence[Mapping[str, Any]]
 """A run's stored events. Those of a graph have `rows` and `entries`."""
 
+Read = Callable[[Stored], Any]
+
+_PARTS = ("rows", "entries")
 START, SENDS, WHOLE_STATE = "__start__", "__pregel_tasks", "__root__"
 EDGE_PREFIX = "branch:to:"
 _CONTROL_PREFIXES = (EDGE_PREFIX, "join:", "__")
@@ -132,7 +135,8 @@ def graph_state(events: Events, reader: StateReader | None, keys: Iterable[str] 
     latest = next((each for each in checkpoints if each["invocation"] == 0), None)
     if latest is None:
         return {}
-    state = dict(_state_pairs(_table(events, reader), latest["values"], reader))
+    table = _table(events, reader)
+    state = dict(_state_pairs(table, latest["values"], table.read if reader else table.plain))
     state = reader.state_from(state) if reader else state
     if WHOLE_STATE in state:
         return state[WHOLE_STATE]
@@ -147,16 +151,41 @@ def latest_updates(events: Events, reader: StateReader | None) -> Json:
     last = next((at for at in reversed(range(len(events))) if events[at].get("nodes")), None)
     if last is None:
         return {}
-    names, ids = events[last]["nodes"], events[last]["entries"][-1]["ran"]
+    ids = dict.fromkeys(events[last]["entries"][-1]["ran"])
     table, found = _table(events, reader), dict[str, NodeEntry]()
     for entry in _latest_first(events):
         if entry["kind"] == "node" and entry["id"] in ids:
             found.setdefault(entry["id"], entry)
             if len(found) == len(ids):
                 break
-    updates: dict[str, list[Any]] = {name: [] for name in names}
-    for node in map(found.__getitem__, ids):
-        pairs = _state_pairs(table, node["writes"], reader)
+    return _updates_of(map(found.__getitem__, ids), table, table.read if reader else table.plain)
+
+
+def latest_notes(calls: Iterable[CallRecord]) -> list[Json]:
+    """Return a turn's notes on its graphs, from the last time that the turn was started."""
+    notes = [call.response for call in calls if call.kind == "graph"]
+    return notes[max((at for at, note in enumerate(notes) if "before" in note), default=0) :]
+
+
+def joined_notes(notes: list[Json]) -> Json:
+    """Return the `rows` and `entries` of a turn's notes, with those that it went on from."""
+    parts = [part for note in notes for part in (note.get("before", {}), note)]
+    return {key: [each for part in parts for each in part.get(key, ())] for key in _PARTS}
+
+
+def updates_in_turn(calls: Iterable[CallRecord], *, is_plain: bool = False) -> Json:
+    """Do what `latest_updates` does, for all the nodes that a team's agent ran in a turn."""
+    notes = latest_notes(calls)
+    table = ValueTable(joined_notes(notes)["rows"])
+    nodes = [each for note in notes for each in note.get("entries", ()) if each["kind"] == "node"]
+    shown = (each for each in nodes if not each["name"].endswith(START))
+    return _updates_of(shown, table, table.plain if is_plain else table.read)
+
+
+def _updates_of(nodes: Iterable[NodeEntry], table: ValueTable, read: Read) -> Json:
+    updates = defaultdict[str, list[Any]](list)
+    for node in nodes:
+        pairs = _state_pairs(table, node["writes"], read)
         has_repeats = len(dict(pairs)) < len(pairs)
         updates[node["name"]] += [dict([each]) for each in pairs] if has_repeats else [dict(pairs)]
     return {name: each[0] if len(each) == 1 else each for name, each in updates.items()}
@@ -166,10 +195,7 @@ def _table(events: Events, reader: StateReader | None) -> ValueTable:
     return ValueTable(rows_of(events), reader.objects if reader else None)
 
 
-def _state_pairs(
-    table: ValueTable, stored: Stored, reader: StateReader | None
-) -> list[tuple[str, Any]]:
-    read = table.read if reader else table.plain
+def _state_pairs(table: ValueTable, stored: Stored, read: Read) -> list[tuple[str, Any]]:
     return [(key, read(value)) for key, value in table.pairs(stored) if is_state_key(key)]
 
 

@@ -67,6 +67,17 @@ def previous_attempt(view: StateView, lease: Lease) -> str | None:
     return last.lease_id if last and isinstance(last.returned, Done | Ask) else None
 
 
+def answered_interrupt(view: StateView, lease: Lease) -> tuple[str, str] | None:
+    """If the previous turn ended at a graph's `interrupt`, return its id and the answer."""
+    last = next(
+        (t for t in _earlier_turns(view, lease) if not isinstance(t.returned, Starved)), None
+    )
+    for event in reversed(view.state["arrivals"]) if last and last.interrupt else ():
+        if last and last.lease_id in event.get("answers", ()):
+            return last.lease_id, event["answers"][last.lease_id]
+    return None
+
+
 def _earlier_turns(view: StateView, lease: Lease) -> Iterator[Receipt]:
     """Yield the task's turns at this stage, latest first, back to one that another role took."""
     first = f"{lease.task_id}/1"

@@ -217,7 +217,8 @@ class Step:
     def updates(self) -> dict[str, Any]:
         """What each node of your graph returned, by its name. A subgraph's is `outer/inner`.
 
-        A node that ran more than once in the step has a list of updates.
+        In a team, these are the nodes of the agent's graph. A node that ran more than once in the
+        step has a list of updates.
         """
         return self.read_updates()
 
@@ -280,7 +281,7 @@ def _differ(first: Any, second: Any) -> bool:
     try:
         return bool(first != second)
     except ValueError:  # an array compares item by item
-        return to_json_value(first) != to_json_value(second)
+        return bool(to_json_value(first) != to_json_value(second))
 
 
 def last_event(result: Result) -> RunEvent | None:

@@ -7,12 +7,10 @@ from langchain.agents import create_agent
 from langchain_core.callbacks import get_usage_metadata_callback
 from langchain_core.messages import AIMessage
 from langchain_core.output_parsers import StrOutputParser
-from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import START, StateGraph
-from langgraph.types import interrupt
 from typing_extensions import TypedDict
 
-from handrail import InputError, Limits, Role, Task, Team, current_turn
+from handrail import Limits, Role, Task, Team, current_turn
 from handrail.testing import ScriptedModel, tool_call
 from tests.kit import PATIENCE, approve, entries, goal, team, until, write
 
@@ -70,13 +68,6 @@ def test_a_graph_may_ask_for_its_task():
     assert team(graph).run(goal()).tasks["t"].output == {"notes": "Do t"}
 
 
-@pytest.mark.parametrize("pause", ["interrupt_before", "interrupt_after"])
-def test_a_graph_that_is_compiled_to_pause_is_refused(pause):
-    graph = graph_of(lambda state: {"output": "draft"}).builder.compile(**{pause: ["n0"]})
-    with pytest.raises(InputError, match="role 'worker': its graph is compiled to pause"):
-        team(graph).run(goal())
-
-
 def test_a_nested_team_keeps_its_edits_when_the_turn_around_it_is_ended(repo):
     project, is_over, results = repo({"a": ""}), threading.Event(), []
 
@@ -103,17 +94,6 @@ def test_a_nested_team_keeps_its_edits_when_the_turn_around_it_is_ended(repo):
 def test_an_input_key_that_handrail_does_not_fill_is_named(key, message):
     graph = graph_of(lambda state: state[key], keys=["topic", "output"])
     assert team(graph, max_attempts=1).run(goal()).tasks["t"].feedback[0].startswith(message)
-
-
-@pytest.mark.parametrize("is_wrapped", [False, True])
-def test_an_interrupted_graph_has_not_done_its_work(is_wrapped):
-    graph = graph_of(lambda state: interrupt("Sure?"), checkpointer=InMemorySaver())
-
-    def wrapped(turn):
-        return graph.invoke({"brief": "Go"}, {"configurable": {"thread_id": turn.id}})
-
-    result = team(wrapped if is_wrapped else graph, max_attempts=1).run(goal())
-    assert "the graph called interrupt()" in result.tasks["t"].feedback[0]
 
 
 def test_a_graph_whose_turn_is_over_starts_no_further_node():
