@@ -110,7 +110,7 @@ def _finish(
             repository = Repository(spec.team.workspace.repo, run.run_id)
             if repository.kept():
                 console.print(f"Edits that did not land: git for-each-ref {repository.kept_under}")
-    tasks = result.tasks.values()
+    tasks = () if result.status == RunStatus.DONE else result.tasks.values()
     for label, command in next_commands(
         run.run_id, result.reason, result.questions, tasks, flags.db, flags.executor
     ):

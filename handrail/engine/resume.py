@@ -30,6 +30,7 @@ class ResumeOptions:
     def retries(self, view: StateView) -> dict[str, str]:
         """Return the note for each task to retry. Raise `InputError` if one has not failed."""
         failed = [name for name in view.state["tasks"] if view.status(name) == TaskStatus.FAILED]
+        left_out = view.left_out()
         if self.retry is True and not failed:
             raise InputError("no task has failed, so there is none to retry")
         if isinstance(self.retry, bool):
@@ -39,7 +40,14 @@ class ResumeOptions:
         notes = dict(chosen) if isinstance(chosen, Mapping) else dict.fromkeys(chosen, "")
         if self.note and not notes:
             raise InputError("a note goes with tasks to retry, and none was given")
+        if self.retry is True and notes.keys() - left_out:
+            notes = {name: note for name, note in notes.items() if name not in left_out}
         for name in notes:
+            if name in left_out:
+                raise InputError(
+                    f"the goal has gone on without task {name!r}, so it is too late to retry it; "
+                    "fork the run at a step before it failed"
+                )
             if name not in view.state["tasks"]:
                 raise InputError(unknown("task", name, view.task_ids))
             if name not in failed:

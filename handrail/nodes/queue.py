@@ -59,14 +59,14 @@ def requeue_all(draft: Draft, roster: Roster) -> None:
     """Build the queue again, after limits have changed, tasks were added or landings undone."""
     for item in draft.state["queue"]:
         draft.dequeue(item)
-    leased = {lease.task_id for lease in draft.leases.values()}
+    untouched = {lease.task_id for lease in draft.leases.values()} | draft.left_out()
     # A task that has not begun may yet wait for those that it was to go without.
     needs = {each: [*draft.needs(each), *draft.without(each)] for each in draft.task_ids}
     if GOAL in draft.state["tasks"]:
         needs[GOAL] = draft.task_ids
     for task_id in TopologicalSorter(needs).static_order():
         status = draft.status(task_id)
-        if status in CLOSED or task_id in leased:
+        if status in CLOSED or task_id in untouched:
             continue
         if status == TaskStatus.FAILED and task_cap(draft, roster, task_id):
             continue

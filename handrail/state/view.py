@@ -16,6 +16,7 @@ from handrail.models import (
     Entry,
     Goal,
     Json,
+    Kind,
     Landing,
     Lease,
     Limits,
@@ -250,6 +251,22 @@ class StateView:
         failed = [name for name in self.task_ids if self.status(name) == TaskStatus.FAILED]
         unfinished = set(self.unfinished() if failed else ())
         return [name for name in failed if name in unfinished]
+
+    def left_out(self) -> set[str]:
+        """Give the failed tasks that the goal has gone on without, once it is too late to retry.
+
+        Their work would miss the goal's own check.
+        """
+        is_done = any(entry["kind"] == Kind.DONE for entry in self.state["ledger"][-1:])
+        is_concluding = GOAL in self.state["tasks"] and (
+            self.status(GOAL) == TaskStatus.ACCEPTED
+            or self.progress(GOAL).stage != Stage.WORK
+            or any(lease.task_id == GOAL for lease in self.leases.values())
+        )
+        if not (is_done or is_concluding):
+            return set()
+        failed = {name for name in self.task_ids if self.status(name) == TaskStatus.FAILED}
+        return failed.difference(self.failures())
 
     def unfinished(self) -> list[str]:
         """Give the tasks that must still pass for the goal to be reached."""

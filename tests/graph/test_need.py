@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from handrail import Ask, Failed, Limits, Split, Task
+from handrail import Ask, Failed, InputError, Limits, Split, Task
 from tests.engine.test_recovery import Cut, cut_at
 from tests.graph.test_coordinator import aim, in_turn, led
 from tests.kit import Spy, approve, entries, goal, said, spec, statuses, team, write
@@ -88,6 +88,21 @@ def test_a_retried_task_is_waited_for_only_by_what_has_not_begun(steps, inputs):
     assert {*statuses(result).values()} == {"accepted"}
     [reviewed] = [each for each in review.handoffs if each.task_id == "report"]
     assert result.tasks["report"].output == [*reviewed.inputs] == [*inputs]
+
+
+def test_a_run_that_is_done_refuses_a_retry():
+    crew = team(failing({"a"}))
+    crew.run(survey(2), run_id="run")
+    with pytest.raises(InputError, match="too late to retry"):
+        crew.resume("run", retry=True)
+
+
+def test_no_work_comes_in_behind_the_goals_check():
+    crew = team(failing(broken := {"a"}), approve, max_attempts=1, max_steps=7)
+    assert crew.run(survey(2, rubric="It is whole"), run_id="run").reason == "max_steps"
+    broken.clear()
+    result = crew.resume("run", limits=Limits(max_steps=20, max_attempts=2))
+    assert (result.status, result.tasks["a"].status) == ("done", "failed")
 
 
 def test_a_task_that_is_retried_with_its_inputs_gets_them_all():
@@ -196,4 +211,4 @@ def test_a_spec_counts_the_tasks_that_each_gives(cli):
     assert "after: true, false, echo; need: 2" in cli("plan", path).stdout
     ran = cli("run", path, "--run-id=run", "--json")
     assert (ran.returncode, json.loads(ran.stdout)["tasks"]["report"]["status"]) == (0, "accepted")
-    assert "retry" not in cli("status", "run").stdout
+    assert "retry" not in ran.stderr + cli("status", "run").stdout

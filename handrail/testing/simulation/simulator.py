@@ -36,6 +36,7 @@ from handrail.runtime.session import Session
 from handrail.secrets import Secrets
 from handrail.state import Roster, StateView
 from handrail.store import Store, StoreRef
+from handrail.store.store import saved_state
 from handrail.testing.simulation import fakes
 from handrail.testing.simulation.agent import BEHAVIOURS, RandomAgent, SharedNotes
 from handrail.testing.simulation.monitor import BrokenPromise, Monitor
@@ -272,6 +273,8 @@ class Simulation:
         answers = {each.id: self._reply(each) for each in result.questions if rng.random() < 0.8}
         failed = [name for name, task in result.tasks.items() if task.status == "failed"]
         retry = {name: rng.choice(["", "Try harder"]) for name in failed if rng.random() < 0.3}
+        for name in saved_state(self._store, _RUN_ID).left_out():
+            retry.pop(name, None)
         return ResumeOptions(raised, answers, retry)
 
     def _reply(self, question: Question) -> str:
