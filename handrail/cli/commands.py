@@ -147,20 +147,21 @@ def answer(
     /,
     *,
     db: Db = DEFAULT_DB,
-    json: AsJson = False,
+    json: bool = False,
 ) -> None:
     """List a run's questions, or answer one, even while it is running.
 
     Args:
         question: The id of the question to answer. Leave it out to list the questions.
         text: Your answer. A plain "yes" approves work. If it starts with `-`, put `--` before it.
+        json: List the questions as JSON. With an answer to a graph's `interrupt`, read it as JSON.
     """
     from handrail.cli import managing
 
     if question is None:
         managing.show_questions(run, db, as_json=json)
     else:
-        managing.answer(run, question, text or "", db)
+        managing.answer(run, question, text, db, as_json=json)
 
 
 @app.command
@@ -208,8 +209,10 @@ def show(
 ) -> None:
     """Show each attempt at a task: what it was told, its model calls, its return, diff and check.
 
+    For a run of a Workflow, show each visit to a node: its model calls and its update.
+
     Args:
-        task: The task's id. `handrail status RUN` lists the tasks.
+        task: The task's id, or the node's name. `handrail status RUN` lists them.
         calls: Show the whole conversation, instead of one line for each call.
     """
     from handrail.cli import reading

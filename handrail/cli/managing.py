@@ -1,5 +1,6 @@
 """The commands that change a run from outside: answer, stop and clean. They load no user code."""
 
+import json
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
@@ -10,7 +11,7 @@ from pydantic import TypeAdapter
 
 from handrail.address import Address
 from handrail.cli.flags import DEFAULT_DB
-from handrail.cli.terminal import command_for, plain_console
+from handrail.cli.terminal import command_for, plain_console, resume_call
 from handrail.engine.resume import store_answers
 from handrail.errors import InputError, RunBusy, plural, printable
 from handrail.models import Question
@@ -36,20 +37,41 @@ def show_questions(run_id: str, db: Address, *, as_json: bool) -> None:
     for question in questions:
         console.print(question_in_full(question), end="\n\n")
     hint = f"To answer: {command_for('answer', run_id, db)} QUESTION ANSWER"
+    if any(question.is_interrupt for question in questions):
+        hint += "\nThe answer is text. For another value, such as true or an object, add --json."
     console.print(hint if questions else f"Run {run_id} has no unanswered question.")
 
 
-def answer(run_id: str, question_id: str, text: str, db: Address) -> None:
+def answer(
+    run_id: str, question_id: str, text: str | None, db: Address, *, as_json: bool = False
+) -> None:
     with closing(Store(db, create=False)) as store:
-        [question] = store_answers(store, run_id, {question_id: text})
+        asked = saved_state(store, run_id).state["questions"].get(question_id, {})
+        value = _interrupt_answer(text, as_json=as_json) if asked.get("is_interrupt") else text
+        [question] = store_answers(store, run_id, {question_id: value})
         is_driven = store.drivers.is_driven(run_id)
         is_taken = is_driven or question_id not in saved_state(store, run_id).state["questions"]
-        resume = command_for("resume", run_id, db, store.require_run(run_id).executor)
+        executor = store.require_run(run_id).executor
+        resume = f"To go on: {command_for('resume', run_id, db, executor)}"
+        if store.is_workflow(run_id):
+            resume = f"To go on, in Python: {resume_call(run_id, db, executor)}"
     outcome = "Answered."
     if question.is_approval:
-        outcome = "Approved." if approves(text) else _NOT_APPROVED
-    next_step = "The run will use your answer." if is_taken else f"To go on: {resume}"
+        outcome = "Approved." if approves(text or "") else _NOT_APPROVED
+    next_step = "The run will use your answer." if is_taken else resume
     plain_console().print(outcome, next_step)
+
+
+def _interrupt_answer(text: str | None, *, as_json: bool) -> object:
+    """Return the value for a graph's `interrupt` to return."""
+    if text is None:
+        raise InputError("give the answer after the question's id")
+    try:
+        return json.loads(text) if as_json else text
+    except ValueError as error:
+        raise InputError(
+            f"the answer {text!r} is not JSON ({error}). Leave out --json to give it as text"
+        ) from None
 
 
 def stop(run_id: str, db: Address, *, at_once: bool) -> None:
@@ -67,7 +89,9 @@ def stop(run_id: str, db: Address, *, at_once: bool) -> None:
                 time.sleep(0.05)
         with suppress(RunBusy), store.drivers.lock(run_id):
             if count := store.orders(run_id).cancel_all():
-                console.print(f"Called off {plural(count, 'turn')} that workers still had.")
+                is_workflow = store.find_run(run_id) and store.is_workflow(run_id)
+                jobs = plural(count, "job" if is_workflow else "turn")
+                console.print(f"Called off {jobs} that workers still had.")
             for fault in clean_up_dead_drivers(store, run_id):
                 console.print(fault)
     console.print(f"Run {run_id} {'has stopped' if was_driven else 'is not being driven'}.")

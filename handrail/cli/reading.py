@@ -19,12 +19,13 @@ from rich.text import Text
 
 from handrail.address import Address, PostgresUrl, address_of, beside
 from handrail.cli.flags import DEFAULT_DB
-from handrail.cli.terminal import command_for, next_commands, plain_console
+from handrail.cli.terminal import command_for, next_calls, next_commands, plain_console
 from handrail.engine.handoffs import stored_handoffs
 from handrail.errors import InputError, unknown
 from handrail.models import CallRecord, Entry, Json, RunReason
 from handrail.reducers.merging import deep_merge
 from handrail.state import Draft, StateView
+from handrail.state.graph_log import START
 from handrail.state.roster import EMPTY_ROSTER
 from handrail.store import Store
 from handrail.store.files import (
@@ -36,7 +37,9 @@ from handrail.store.files import (
 from handrail.store.store import opened_state, saved_state
 from handrail.views.attempts import jobs_of, task_json, task_lines
 from handrail.views.calls import Calls
-from handrail.views.report import render_report
+from handrail.views.graph_run import GraphRun
+from handrail.views.graph_text import graph_status_json, graph_status_lines, node_json, node_lines
+from handrail.views.report import render_graph_report, render_report
 from handrail.views.snapshot import Snapshot
 from handrail.views.status import HandoffStatus, handoffs, status_json, status_lines, turn_json
 from handrail.views.summary import Outcome
@@ -64,8 +67,7 @@ def status(run_id: str | None, db: Address | None, *, as_json: bool, watch: bool
         elif watch:
             _watch(store, run_id, db)
         elif as_json:
-            run = _read_run(store, run_id, db)
-            print(json.dumps(status_json(run.state, run.outcome, run.handoffs)))
+            print(json.dumps(_read_run(store, run_id, db).json()))
         else:
             plain_console().print(Text("\n").join(_read_run(store, run_id, db).lines()))
 
@@ -113,7 +115,12 @@ def _watch(store: Store, run_id: str, db: Address) -> None:
 def log(run_id: str, db: Address, task_id: str | None, *, follow: bool, as_json: bool) -> None:
     console, comma = plain_console(), ""
     with closing(Store(db, read_only=True)) as store:
-        store.require_run(run_id)
+        is_workflow = store.is_workflow(run_id)
+        if task_id and is_workflow:
+            raise InputError(
+                f"run {run_id!r} is a workflow's, so it has no tasks. For the steps of one node, "
+                f"use: {command_for('show', run_id, db)} NODE"
+            )
         if task_id and not follow:  # a run that is followed may yet add the task
             known = saved_state(store, run_id).state.get("tasks", {})
             if task_id not in known:
@@ -123,7 +130,8 @@ def log(run_id: str, db: Address, task_id: str | None, *, follow: bool, as_json:
         for entry in _entries(store, run_id, follow=follow):
             if task_id in (None, entry.task_id):
                 line = entry.model_dump_json(ensure_ascii=True) if as_json else None
-                console.print(f"{comma}{line}" if line else entry_line(entry))
+                text = entry_line(entry, with_subject=not is_workflow)
+                console.print(f"{comma}{line}" if line else text)
                 comma = ","
             if console.quiet:
                 break
@@ -146,6 +154,11 @@ def _entries(store: Store, run_id: str, *, follow: bool) -> Iterator[Entry]:
 def show(run_id: str, task_id: str, db: Address, *, with_calls: bool, as_json: bool) -> None:
     with closing(Store(db, read_only=True)) as store:
         view = _current_state(store, run_id)
+        if view.is_workflow:
+            _show_node(
+                store, run_id, GraphRun(view), task_id, with_calls=with_calls, as_json=as_json
+            )
+            return
         if task_id not in view.state["tasks"]:
             raise InputError(f"run {run_id!r}: {unknown('task', task_id, view.state['tasks'])}")
         told, calls_of = stored_handoffs(store, run_id, task_id), partial(_records, store, run_id)
@@ -156,6 +169,20 @@ def show(run_id: str, task_id: str, db: Address, *, with_calls: bool, as_json: b
         console = plain_console()
         for line in task_lines(state, task_id, jobs, with_calls=with_calls):
             console.print(line)
+
+
+def _show_node(
+    store: Store, run_id: str, run: GraphRun, name: str, *, with_calls: bool, as_json: bool
+) -> None:
+    if name not in (known := dict.fromkeys([*run.counts, *run.next_nodes, START])):
+        raise InputError(f"run {run_id!r}: {unknown('node', name, known)}")
+    records = store.calls(run_id).all()
+    if as_json:
+        print(json.dumps(node_json(run, name, records, with_calls=with_calls)))
+    else:
+        plain_console().print(
+            Text("\n").join(node_lines(run, name, records, with_calls=with_calls))
+        )
 
 
 def _records(store: Store, run_id: str, lease_id: str) -> list[CallRecord]:
@@ -173,8 +200,14 @@ def report(run_id: str, db: Address, output: Path | None) -> None:
         path = output or beside(db, f"{run_id}.html")
         if path.is_dir() or is_part_of_a_database(path):
             raise InputError(f"{path} is a folder or part of a database; give another --output")
-        calls_of, show_command = partial(_calls, store, run_id), command_for("show", run_id, db)
-        page = render_report(run.state, run.outcome, run.commands, calls_of, show_command)
+        shown, show_command = (
+            (run.state, run.outcome, run.commands),
+            command_for("show", run_id, db),
+        )
+        if run.state.view.is_workflow:
+            page = render_graph_report(*shown, store.calls(run_id).all(), show_command)
+        else:
+            page = render_report(*shown, partial(_calls, store, run_id), show_command)
     content = page.encode(errors="replace")
     try:
         make_parent_folder(path)
@@ -198,7 +231,14 @@ class _RunView:
 
     def lines(self) -> list[Text]:
         hints = (Text(f"{label}: {command}") for label, command in self.commands)
+        if self.state.view.is_workflow:
+            return [*graph_status_lines(self.state, self.outcome), *hints]
         return [*status_lines(self.state, self.outcome, self.handoffs), *hints]
+
+    def json(self) -> Json:
+        if self.state.view.is_workflow:
+            return graph_status_json(self.state, self.outcome)
+        return status_json(self.state, self.outcome, self.handoffs)
 
 
 def _read_run(store: Store, run_id: str, db: Address) -> _RunView:
@@ -208,9 +248,15 @@ def _read_run(store: Store, run_id: str, db: Address) -> _RunView:
     outcome = Outcome.of(view, "running" if is_driven else "interrupted")
     reason = RunReason.CANCELLED if outcome.status == "interrupted" else outcome.reason
     failed, executor = map(state.result_of, view.failures()), store.require_run(run_id).executor
-    commands = list(next_commands(run_id, reason, state.questions, failed, db, executor))
-    if is_driven or store.spec_of(run_id) is None:  # the shell can answer it, but not resume it
+    if view.is_workflow:
+        reason = RunReason.CANCELLED if outcome.status == "paused" else reason  # a new fork
+        commands = list(next_calls(run_id, reason, state.questions, db, executor))
+    else:
+        commands = list(next_commands(run_id, reason, state.questions, failed, db, executor))
+    if is_driven or not (view.is_workflow or store.spec_of(run_id)):  # it can only be answered
         commands = commands[:1] if state.questions else []
+    if view.is_workflow:
+        return _RunView(state, outcome, [], commands)
     begun = {*filter(store.journal(run_id).has_begun, view.leases)}
     return _RunView(state, outcome, handoffs(view, begun), commands)
 

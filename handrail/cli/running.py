@@ -14,7 +14,14 @@ from rich.console import Console
 
 from handrail.address import Address
 from handrail.cli.flags import DONE, STOPPED, WAITING, NewLimits, RunFlags, TmuxFlags, limit_changes
-from handrail.cli.terminal import OutputFilter, json_output, next_commands, plain_console
+from handrail.cli.terminal import (
+    OutputFilter,
+    json_output,
+    next_commands,
+    plain_console,
+    python_call,
+    resume_call,
+)
 from handrail.cli.tmux import TmuxRun
 from handrail.demo.project import make_project
 from handrail.engine.resume import Retry
@@ -25,6 +32,7 @@ from handrail.models import Goal, Halt, Json, Limits, RunStatus, TaskStatus
 from handrail.models.base import explain
 from handrail.remote.session import notices
 from handrail.remote.worker import log
+from handrail.runtime.context import Location
 from handrail.runtime.playback import ENDS_HERE
 from handrail.secrets import Secrets
 from handrail.spec import Spec, load_spec
@@ -32,6 +40,7 @@ from handrail.spec.loading import load_team, reload_spec
 from handrail.spec.roles import import_object
 from handrail.state import StateView
 from handrail.store import Store
+from handrail.store.recordings import read_recording
 from handrail.store.store import names_a_file
 from handrail.threads import calling_on_signals
 from handrail.views.progress import showing_progress
@@ -71,6 +80,10 @@ def resume(
     # Take the lock, so that a busy run is reported before any of the user's code is imported.
     with closing(Store(flags.db, create=False)) as store, store.drivers.lock(run_id):
         stored = store.spec_of(run_id)
+        if store.is_workflow(run_id):
+            executor = flags.executor or store.require_run(run_id).executor
+            given = ", ".join(f"{name}={value!r}" for name, value in changes.items())
+            raise _needs_graph(run_id, resume_call(run_id, flags.db, executor, given))
     if stored is None:
         raise InputError(f"run {run_id!r} was started from Python; resume it with Team.resume")
     with json_output(flags.json) as document:
@@ -80,6 +93,13 @@ def resume(
             run_id, flags.db, limits, retry=retry, note=note, executor=flags.executor
         )
         return _finish(opened, spec, flags, output, document, changes.get("max_children"))
+
+
+def _needs_graph(run: str, call: str) -> InputError:
+    return InputError(
+        f"{run!r} is a run of a Workflow, and the command line does not have its graph. "
+        f"In Python, call {call}"
+    )
 
 
 def _original_spec(stored: Json) -> Spec:
@@ -219,11 +239,13 @@ def replay(
 ) -> None:
     if spec and team_name:
         raise InputError("give --spec or --team, not both")
-    is_file, stored = _find_run(run, db)
+    is_file, stored = _find_run(run, db, save)
     if is_file and save:
         raise InputError(f"{run} is a recording already, so leave out --save")
     if is_file and not Path(run).expanduser().is_file():
         raise InputError(f"there is no recording at {run}")
+    if is_file and read_recording(Path(run).expanduser(), Location().paths()).opened.input:
+        raise _needs_graph(run, f"Workflow(graph).replay({run!r})")
     with json_output(as_json) as document:
         console = plain_console()
         team, goal = _team_for_replay(spec, team_name, stored)
@@ -240,13 +262,16 @@ def replay(
             print(result.model_dump_json(ensure_ascii=True), file=document)
 
 
-def _find_run(run: str, db: Address) -> tuple[bool, Json | None]:
+def _find_run(run: str, db: Address, save: Path | None) -> tuple[bool, Json | None]:
     """Return whether `run` names a recording, and if not, the spec that is stored with the run."""
     if isinstance(db, Path) and not db.exists() and names_a_file(run, ()):
         return True, None
     with closing(Store(db, read_only=True)) as store:
         if names_a_file(run, [each.run_id for each in store.runs()]):
             return True, None
+        if store.is_workflow(run):
+            call = python_call("open" if save else "replay", run, db)
+            raise _needs_graph(run, f"{call}.save({str(save)!r})" if save else call)
         return False, store.spec_of(run)
 
 

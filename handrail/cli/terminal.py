@@ -86,6 +86,33 @@ def next_commands(
         yield "To go on", " ".join([command_for("resume", run_id, db, executor), *more])
 
 
+def python_call(verb: str, run_id: str, db: Address, *arguments: str) -> str:
+    """Return the Python call that applies `verb` to a run of a workflow."""
+    return f"Workflow(graph).{verb}({', '.join([repr(run_id), f'db={str(db)!r}', *arguments])})"
+
+
+def next_calls(
+    run_id: str,
+    reason: RunReason | None,
+    questions: list[Question],
+    db: Address,
+    executor: str | None,
+) -> Iterator[tuple[str, str]]:
+    """Do the same as `next_commands`, for a run of a workflow."""
+    if questions:
+        yield "To answer", f"{command_for('answer', run_id, db)} QUESTION ANSWER"
+    if questions or reason:
+        limits = f"{reason}=MORE" if reason in Limits.model_fields else ""
+        yield "To go on, in Python", resume_call(run_id, db, executor, limits)
+
+
+def resume_call(run_id: str, db: Address, executor: str | None, limits: str = "") -> str:
+    """Return the call that resumes a workflow's run. `limits` has the arguments of `Limits`."""
+    more = [f"limits=Limits({limits})"] if limits else []
+    more += [f"executor={executor!r}"] if executor else []
+    return python_call("resume", run_id, db, *more)
+
+
 @contextmanager
 def json_output(wanted: bool) -> Iterator[TextIO | None]:
     """If `wanted`, yield the real stdout for one JSON document, and send all else to stderr."""

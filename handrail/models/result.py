@@ -1,14 +1,16 @@
 """The outcome of a run and of each of its tasks."""
 
 from enum import StrEnum
-from typing import Any
+from typing import Any, Self
+
+from pydantic import model_validator
 
 from handrail.models.base import PublicRecord
 from handrail.models.handoff import Question
 from handrail.models.ledger import Entry
 from handrail.models.limits import RunReason, TaskReason
 from handrail.models.progress import TaskStatus
-from handrail.models.spend import Spend, Usage
+from handrail.models.spend import GraphSpend, Spend, Usage
 
 
 class RunStatus(StrEnum):
@@ -61,6 +63,14 @@ class RunResult(PublicRecord):
     """In a workspace, the branch on which the work landed."""
     ledger: list[Entry]
     """Every assignment, refusal, charge and stop of the run, in order."""
+
+    @model_validator(mode="after")
+    def _restore_graph_spend(self) -> Self:
+        """JSON does not say that a run is a workflow's, but only a team's opens with a goal."""
+        first = None if self.tasks or not self.ledger else self.ledger[0]
+        if first and first.code == "started" and "goal" not in first.data:
+            object.__setattr__(self, "spend", GraphSpend(**dict(self.spend)))
+        return self
 
     def __str__(self) -> str:
         accepted = sum(task.status == TaskStatus.ACCEPTED for task in self.tasks.values())

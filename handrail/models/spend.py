@@ -38,7 +38,7 @@ class Spend(Usage):
     """All that a run has used."""
 
     steps: int = 0
-    """Turns started."""
+    """Turns started, or the finished steps of a workflow."""
     seconds: float = 0.0
     """Time during which the run was being driven."""
     uncertain: Usage = Usage()
@@ -53,6 +53,14 @@ class Spend(Usage):
     def __str__(self) -> str:
         more = f" and unmeasured calls of {', '.join(self.unmeasured)}" if self.unmeasured else ""
         return f"{plural(self.steps, 'turn')}, {super().__str__()}{more}, {self.seconds:.1f} s"
+
+
+class GraphSpend(Spend):
+    """All that a run of a workflow has used. It differs only in its words."""
+
+    def __str__(self) -> str:
+        more = " and unmeasured calls" if self.unmeasured else ""
+        return f"{plural(self.steps, 'step')}, {Usage.__str__(self)}{more}, {self.seconds:.1f} s"
 
 
 class RoleUsage(Record):

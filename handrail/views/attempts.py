@@ -1,6 +1,6 @@
 """What `handrail show` prints, as text or JSON: each turn, landing and final check of one task."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from textwrap import indent
@@ -13,12 +13,13 @@ from handrail.models import Audit, CallRecord, CheckRun, Finished, Handoff, Json
 from handrail.models.values import as_text
 from handrail.state import StateView
 from handrail.views.calls import Calls
-from handrail.views.conversation import conversation
+from handrail.views.conversation import Row, conversation
 from handrail.views.snapshot import Snapshot
 from handrail.views.spend import unmeasured, usage_text
 from handrail.views.text import COLOURS, duration, printable_lines
 from handrail.views.timeline import job_records
 
+CALLS_HINT = "For the whole conversation, add --calls."
 _NOT_TOLD = {"task_id", "sender", "receiver", "attempt", "budget"}
 """The fields of a handoff that the text leaves out, or has in its heading."""
 _CALL_FIELDS = {
@@ -89,8 +90,12 @@ def task_json(state: Snapshot, task_id: str, jobs: list[Job], *, with_calls: boo
     return dict(to_jsonable_python(document))
 
 
-def _job_json(job: Job, with_calls: bool) -> Json:
+def calls_json(calls: Calls, *, with_calls: bool) -> list[Json]:
     fields = _CALL_FIELDS | ({"request", "response"} if with_calls else set())
+    return [{name: value for name, value in call if name in fields} for call in calls]
+
+
+def _job_json(job: Job, with_calls: bool) -> Json:
     change = getattr(job.event, "change", None)
     return {
         "id": job.lease_id,
@@ -99,7 +104,7 @@ def _job_json(job: Job, with_calls: bool) -> Json:
         "step": job.step,
         "seconds": job.seconds,
         "handoff": job.handoff,
-        "calls": [{name: value for name, value in call if name in fields} for call in job.calls],
+        "calls": calls_json(job.calls, with_calls=with_calls),
         "printed": job.printed,
         "returned": getattr(job.event, "returned", None),
         "diff": change.diff if change else None,
@@ -123,7 +128,7 @@ def task_lines(
     for job in jobs:
         yield from (Text(), _heading(job), *_job_lines(job, with_calls))
     if not with_calls and any(job.calls for job in jobs):
-        yield from (Text(), Text("For the whole conversation, add --calls.", "dim"))
+        yield from (Text(), Text(CALLS_HINT, "dim"))
 
 
 def _heading(job: Job) -> Text:
@@ -140,62 +145,66 @@ def _job_lines(job: Job, with_calls: bool) -> Iterator[Text]:
         told = handoff.model_dump(mode="json", exclude=_NOT_TOLD)
         for name, same in (("task_brief", "brief"), ("output", "diff")):
             told[name] = None if told[name] == told[same] else told[name]
-        yield _title(f"Told by {handoff.sender}")
+        yield title_line(f"Told by {handoff.sender}")
         yield from _fields(told)
-    if job.calls:
-        yield _title(job.calls.summary)
-        yield from _conversation(job.calls) if with_calls else _call_lines(job.calls)
+    yield from call_lines(job.calls, with_calls=with_calls)
     event = job.event
     work = event.returned if isinstance(event, Receipt) else None
     if job.printed and job.printed != getattr(work, "output", None):
-        yield from (_title("Printed"), _block(job.printed, 4))
+        yield from (title_line("Printed"), _block(job.printed, 4))
     if isinstance(event, Receipt):
-        yield _title(f"Returned {event.returned.kind}")
+        yield title_line(f"Returned {event.returned.kind}")
         yield from _fields(event.returned.model_dump(mode="json") | {"kind": None, "retry": None})
         if event.change and event.change.diff:
-            yield _title("Diff")
+            yield title_line("Diff")
             for line in printable_lines(event.change.diff).split("\n"):
                 yield Text(f"    {line}", _DIFF_COLOURS.get(line[:1], ""))
     if check := _check(event):
-        yield _title("Check passed" if check.passed else "Check failed")
+        yield title_line("Check passed" if check.passed else "Check failed")
         yield _block(str(check), 4)
     if commit := _commit(event):
-        yield _title(f"Landed as {commit[:10]}")
+        yield title_line(f"Landed as {commit[:10]}")
     if job.refusal is not None:
-        yield _title("Sent back", "yellow")
+        yield title_line("Sent back", "yellow")
         yield _block(job.refusal.replace(str(check), "above") if check else job.refusal, 4)
 
 
-def _call_lines(calls: Calls) -> Iterator[Text]:
-    return (Text(f"    {number}. {call}") for number, call in enumerate(calls, 1))
+def call_lines(calls: Calls, *, with_calls: bool) -> Iterator[Text]:
+    """Yield a line for each call, or the whole conversation."""
+    if calls:
+        yield title_line(calls.summary)
+    if with_calls:
+        yield from row_lines(conversation(calls))
+    else:
+        yield from (Text(f"    {number}. {call}") for number, call in enumerate(calls, 1))
 
 
-def _conversation(calls: Calls) -> Iterator[Text]:
-    for row in conversation(calls):
+def row_lines(rows: Iterable[Row]) -> Iterator[Text]:
+    for row in rows:
         if row.kind == "call":
             yield Text.assemble("    ", (f"{row.name}: ", "bold"), printable(row.text))
         elif row.kind == "note":
             yield Text(f"      ({row.text})", "dim")
         else:
-            yield _field(f"{row.label} {row.name}".strip(), row.text, 6)
+            yield field_line(f"{row.label} {row.name}".strip(), row.text, 6)
 
 
 def _fields(fields: Json) -> Iterator[Text]:
     for name, value in fields.items():
         if value not in (None, "", [], {}):
             is_lines = isinstance(value, list) and all(isinstance(each, str) for each in value)
-            yield _field(
+            yield field_line(
                 name.replace("_", " "), "\n".join(value) if is_lines else as_text(value), 4
             )
 
 
-def _field(name: str, text: str, margin: int) -> Text:
+def field_line(name: str, text: str, margin: int) -> Text:
     label, lines = (f"{printable(name)}:", "cyan"), printable_lines(text)
-    value = Text("\n") + _block(text, margin + 2) if "\n" in lines else Text(f" {lines}")
+    value = Text("\n") + _block(text, margin + 2) if "\n" in lines else Text(lines and f" {lines}")
     return Text.assemble(" " * margin, label, value)
 
 
-def _title(text: str, colour: str = "") -> Text:
+def title_line(text: str, colour: str = "") -> Text:
     return Text(f"  {printable(text)}", f"bold {colour}")
 
 

@@ -51,6 +51,16 @@ def conversation(calls: Iterable[CallRecord]) -> Iterator[Row]:
         yield from reader.new_rows(call)
 
 
+def message_rows(messages: Iterable[Json]) -> list[Row]:
+    """Read messages that are in no call, such as those in a graph's state."""
+    reader, rows = _Reader(), list[Row]()
+    for message in messages:
+        role, speaker = str(message.get("role") or "other"), str(message.get("name") or "")
+        for row in [*_message_rows(role, message)] or [Row("text", "", role)]:
+            rows.append(row._replace(name=speaker) if row.kind == "text" else reader.named(row))
+    return rows
+
+
 def call_line(call: CallRecord) -> str:
     """Describe a call in one line: its model, its cost and how it ended."""
     usage = Usage(tokens=call.tokens, usd=call.usd)
@@ -135,10 +145,10 @@ class _Reader:
             if were_shown:
                 yield Row("note", f"{plural(len([*rows]), 'message')} from above")
             else:
-                yield from map(self._named, rows)
+                yield from map(self.named, rows)
         for row in reply_rows(call):
             is_repeated(row)
-            yield self._named(row)
+            yield self.named(row)
 
     def _request_rows(self, request: Json) -> Iterator[Row]:
         yield from _tools_row(request.get("tools") or request.get("functions"))
@@ -153,7 +163,7 @@ class _Reader:
                     self._parsed[id(message)] = message, [*_rows("user", message)]
                 yield from self._parsed[id(message)][1]
 
-    def _named(self, row: Row) -> Row:
+    def named(self, row: Row) -> Row:
         """Give a tool's result the name of the tool, which most protocols leave out."""
         if row.kind == "tool call" and row.call_id:
             self._tool_names[row.call_id] = row.name

@@ -10,13 +10,17 @@ from markupsafe import Markup
 
 from handrail.errors import plural
 from handrail.models import Ask, Done, Failed, Return, Split, Starved, Transfer, Usage, Verdict
+from handrail.models.limits import MAX_COUNT
 from handrail.models.values import to_json_value
 from handrail.state import Roster, StateView
-from handrail.views.conversation import conversation
+from handrail.views.conversation import conversation, shortened
 from handrail.views.diagram import Diagram, routes_in, routes_of
+from handrail.views.graph_diagram import GraphDiagram
+from handrail.views.graph_run import GraphRun, counted
+from handrail.views.graph_values import fields_of
 from handrail.views.spend import amount, unmeasured, unmeasured_note, usage_text
 from handrail.views.summary import Outcome, by_urgency, counts, detail, gauges, money
-from handrail.views.text import duration, one_line
+from handrail.views.text import duration, excerpt, one_line
 from handrail.views.timeline import Timeline
 
 # Control characters, lone surrogates, and the marks that make a browser reorder text.
@@ -39,13 +43,9 @@ def _reachable_nodes(team: StateView | Roster, has_workspace: bool) -> set[str]:
 
 
 def _excerpt(value: Any, limit: int) -> str:
-    """Shorten a value to its start and its end, because a test runner prints its summary last."""
     is_text = isinstance(value, str)
-    text: str = value if is_text else json.dumps(to_json_value(value), ensure_ascii=False, indent=2)
-    if len(text) <= limit:
-        return text
-    start, end = text[: limit // 2], text[-limit // 2 :]
-    return f"{start}\n[{len(text) - limit:,} characters left out]\n{end}"
+    text = value if is_text else json.dumps(to_json_value(value), ensure_ascii=False, indent=2)
+    return excerpt(text, limit)
 
 
 def _verb(returned: Return | Starved) -> str:
@@ -84,16 +84,20 @@ def _environment() -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    filters = (by_urgency, detail, duration, gauges, money, one_line, plural)
+    filters = (by_urgency, counted, detail, duration, gauges, money, one_line, plural)
     environment.filters |= {each.__name__: each for each in filters}
     environment.filters |= {"excerpt": _excerpt, "verb": _verb}
     environment.filters["counts"] = lambda tasks: counts(task.status for task in tasks.values())
     helpers = (
         Diagram,
+        GraphDiagram,
+        GraphRun,
         Outcome,
         Timeline,
         Usage,
         conversation,
+        fields_of,
+        shortened,
         routes_in,
         routes_of,
         amount,
@@ -101,5 +105,6 @@ def _environment() -> Environment:
         unmeasured_note,
         usage_text,
     )
-    environment.globals |= {each.__name__: each for each in helpers} | {"lanes": _reachable_nodes}
+    environment.globals |= {each.__name__: each for each in helpers}
+    environment.globals |= {"lanes": _reachable_nodes, "MAX_COUNT": MAX_COUNT}
     return environment

@@ -23,12 +23,14 @@ from handrail.models import (
     TaskStatus,
     Usage,
 )
+from handrail.models.spend import GraphSpend
 from handrail.models.values import to_json_value
 from handrail.state import Roster, StateView
 from handrail.state.graph_log import WHOLE_STATE, graph_state
 from handrail.state.handoffs import typed_output
 from handrail.state.roster import EMPTY_ROSTER
 from handrail.views.calls import Calls
+from handrail.views.graph_run import is_shown_key
 from handrail.views.spend import CHECKS, unmeasured, usage_text
 
 
@@ -104,7 +106,8 @@ class Snapshot:
                 if charge.basis == "uncertain":
                     uncertain += charge.usage
         parts = {"by_role": dict(by_role), "by_model": dict(by_model), "uncertain": uncertain}
-        return self.view.spend.model_copy(update=parts | {"unmeasured": unmeasured(events)})
+        spend = self.view.spend.model_copy(update=parts | {"unmeasured": unmeasured(events)})
+        return GraphSpend(**dict(spend)) if self.view.is_workflow else spend
 
     @cached_property
     def shared(self) -> dict[str, Any]:
@@ -166,7 +169,7 @@ class Snapshot:
         accepted = sum(view.status(name) == TaskStatus.ACCEPTED for name in view.task_ids)
         tasks = f"{accepted} of {len(view.task_ids)} tasks accepted"
         if view.is_workflow:
-            tasks = ", ".join(self._named_values()) or "no state"
+            tasks = ", ".join(filter(is_shown_key, self._named_values())) or "no state"
         spend = usage_text(view.spend, unmeasured(view.state["arrivals"]))
         return f"<Snapshot at step {self.step}: {tasks}; {spend}>"
 
@@ -289,9 +292,18 @@ def last_event(result: Result) -> RunEvent | None:
     return StateView(state).event if (state := result._final.state) else None
 
 
+def _is_of_a_workflow(view: StateView | None, given: Json) -> bool:
+    if view:
+        return view.is_workflow
+    if "roster" in given:
+        return bool(given["roster"].graph)
+    return isinstance(given["result"].spend, GraphSpend)
+
+
 def draw(what: str, view: StateView | None = None, /, **given: Any) -> str:
     """Return the HTML for a notebook. `what` is team, run, step, snapshot or result."""
     from handrail.views.html import render  # only drawing needs Jinja
 
     state = view and Snapshot(view, EMPTY_ROSTER)
-    return render("cell.html", what=what, view=view, state=state, **given)
+    template = "graph_cell.html" if _is_of_a_workflow(view, given) else "cell.html"
+    return render(template, what=what, view=view, state=state, **given)

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Literal
 
 from handrail.models import Usage
+from handrail.models.graphs import GRAPH
 from handrail.state.stored import EventJson
 
 CHECKS = "(checks)"
@@ -28,4 +29,5 @@ def usage_text(usage: Usage, is_partial: object) -> str:
 
 
 def unmeasured_note(roles: list[str]) -> str:
-    return f"Calls of {', '.join(roles)} could not be measured. The ledger says why."
+    calls = "Some calls" if roles == [GRAPH] else f"Calls of {', '.join(roles)}"
+    return f"{calls} could not be measured. The ledger says why."

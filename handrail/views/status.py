@@ -9,7 +9,7 @@ from pydantic_core import to_jsonable_python
 from rich.text import Text
 
 from handrail.errors import printable
-from handrail.models import PASSED, Json, Lease, Stage, is_turn
+from handrail.models import PASSED, Json, Lease, Question, Stage, is_turn
 from handrail.rules.caps import turn_cap
 from handrail.state import StateView
 from handrail.state.frontier import Frontier
@@ -18,7 +18,7 @@ from handrail.views.spend import amount, unmeasured, unmeasured_note
 from handrail.views.summary import Outcome, counts, gauges, headline, labelled, money, task_lines
 from handrail.views.text import COLOURS, one_line
 
-_MAX_LINES = 20
+MAX_LINES = 20
 _STATE_LABELS = {"blocked": "blocked", "ready": "ready", "taken_up": "taken up"}
 
 
@@ -109,10 +109,8 @@ def _blocker(view: StateView, task_id: str, receiver: str) -> str | None:
     return str(blocker) if blocker else None
 
 
-def status_lines(
-    state: Snapshot, outcome: Outcome, handoffs: list[HandoffStatus]
-) -> Iterator[Text]:
-    view = state.view
+def opening_lines(view: StateView, outcome: Outcome) -> Iterator[Text]:
+    """Yield the lines with which every status begins: the outcome and the spend."""
     assert view.opened is not None
     title = headline(view.opened.run_id, outcome.status, outcome.reason)
     yield title + f", {one_line(outcome.detail)}."
@@ -122,13 +120,26 @@ def status_lines(
     yield labelled("Spend", ", ".join(used))
     if partial := unmeasured(view.state["arrivals"]):
         yield Text(printable(unmeasured_note(partial)), "yellow")
+
+
+def question_lines(questions: list[Question]) -> Iterator[Text]:
+    for question in questions[:MAX_LINES]:
+        yield labelled(f"Question {printable(question.id)}", one_line(question.text))
+
+
+def status_lines(
+    state: Snapshot, outcome: Outcome, handoffs: list[HandoffStatus]
+) -> Iterator[Text]:
+    view = state.view
+    yield from opening_lines(view, outcome)
     if leases := list(view.leases.values()):
         yield Text("Under way:" if outcome.status == "running" else "Unfinished:", "bold")
-    for lease in leases[:_MAX_LINES]:
+    for lease in leases[:MAX_LINES]:
         by_role = f" ({lease.role})" if lease.role else ""
         yield Text(f"  {lease.stage:<10}{lease.task_id}{by_role}".rstrip())
     yield from _handoff_lines(handoffs)
-    for role in view.limits.roles_with_shares[:_MAX_LINES]:
+    partial = unmeasured(view.state["arrivals"])
+    for role in view.limits.roles_with_shares[:MAX_LINES]:
         yield labelled(f"Share of {role}", ", ".join(_share(view, role, role in partial)))
     if view.contract_phase and view.reopened:
         yield labelled("Contract", str(view.reopened.contract))
@@ -136,8 +147,7 @@ def status_lines(
     counted = ", ".join(f"{count:,} {name}" for name, count in counts(statuses.values()).items())
     yield labelled("Tasks", counted or "none yet")
     yield from task_lines(statuses, state.result_of)
-    for question in state.questions[:_MAX_LINES]:
-        yield labelled(f"Question {question.id}", one_line(question.text))
+    yield from question_lines(state.questions)
 
 
 def _share(view: StateView, role: str, is_partial: bool) -> Iterator[str]:
@@ -155,7 +165,7 @@ def _handoff_lines(handoffs: list[HandoffStatus]) -> Iterator[Text]:
     counted = Counter(_STATE_LABELS[each.state] for each in ordered)
     if totals := ", ".join(f"{count:,} {state}" for state, count in counted.items()):
         yield labelled("Handoffs", totals)
-    for each in ordered[:_MAX_LINES]:
+    for each in ordered[:MAX_LINES]:
         blocker = f": {one_line(each.blocked_on)}" if each.blocked_on else ""
         state = (f"{_STATE_LABELS[each.state]:<10}", COLOURS[each.state])
         yield Text.assemble("  ", state, printable(str(each)), blocker)
@@ -190,7 +200,7 @@ def turn_json(
         "spend": view.spend.model_dump(include={"tokens", "usd", "steps", "seconds"})
         | {"unmeasured": unmeasured(view.state["arrivals"])},
         "counts": {status: count for status, count in frontier["counts"].items() if count},
-        "handoffs": ours[-_MAX_LINES:],
+        "handoffs": ours[-MAX_LINES:],
         "tasks": {task["id"]: task for task in frontier["tasks"]},
         "frontier": frontier,
     }

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from rich.text import Text
 
+from handrail.errors import printable
 from handrail.models import (
     Kind,
     Question,
@@ -84,7 +85,7 @@ def gauges(view: StateView) -> list[Gauge]:
     measures: list[tuple[str, float, float | None, Callable[[Any], str]]] = [
         ("dollars", spend.usd, limits.max_usd, money),
         ("tokens", spend.tokens, limits.max_tokens, "{:,}".format),
-        ("turns", spend.steps, steps, "{:,}".format),
+        ("steps" if view.is_workflow else "turns", spend.steps, steps, "{:,}".format),
         ("time", spend.seconds, limits.max_seconds, duration),
     ]
     return [
@@ -152,7 +153,7 @@ def task_lines(
 
 def question_in_full(question: Question) -> Text:
     work = f"\n{printable_lines(question.work)}" if question.work else ""
-    title = (f"Question {question.id}\n", "bold")
+    title = (f"Question {printable(question.id)}\n", "bold")
     return Text.assemble(title, printable_lines(question.text), work)
 
 

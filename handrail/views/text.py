@@ -34,13 +34,21 @@ def one_line(text: str) -> str:
     return printable(shortened)
 
 
-def entry_line(entry: Entry) -> Text:
+def excerpt(text: str, limit: int) -> str:
+    """Shorten text to its start and its end, because a test runner prints its summary last."""
+    if len(text) <= limit:
+        return text
+    start, end = text[: limit // 2], text[-limit // 2 :]
+    return f"{start}\n[{len(text) - limit:,} characters left out]\n{end}"
+
+
+def entry_line(entry: Entry, *, with_subject: bool = True) -> Text:
     """Format a ledger entry as one line. A stop's reason is not cut short if it is one line."""
     in_full = entry.kind == Kind.STOPPED and "\n" not in entry.reason
     return Text.assemble(
         (f"{entry.step:>4} ", "dim"),
         (f"{entry.kind:<11}", COLOURS.get(entry.kind, "")),
-        (f"{entry.subject}: " if entry.subject else "", "bold"),
+        (f"{entry.subject}: " if entry.subject and with_subject else "", "bold"),
         printable(entry.reason) if in_full else one_line(entry.reason),
     )
 

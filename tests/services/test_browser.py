@@ -5,12 +5,14 @@ from pathlib import Path
 
 import pytest
 from langchain_core.messages import ChatMessage, ToolMessage
+from langgraph.types import interrupt
 from playwright.sync_api import expect, sync_playwright
 
-from handrail import Ask, Done, Failed, Goal, Limits, Role, Task, Team, Verdict
+from handrail import Ask, Done, Failed, Goal, Limits, Role, Task, Team, Verdict, Workflow
 from handrail.cli.reading import report
 from handrail.testing import ScriptedModel, tool_call
 from tests.kit import goal, numbered, team, write
+from tests.views.graphs import FIRST, chain, essay
 
 pytestmark = pytest.mark.replays_itself
 
@@ -155,5 +157,51 @@ def test_what_agents_and_users_wrote_stays_text(repo, visit):
         expect(page.locator(".conversation").first).to_contain_text(
             f"tool result {MARKUP} {MARKUP}"
         )
+        text = page.locator("body").text_content()
+        assert text.count(MARKUP) > 10 and "\u202e" not in text
+
+
+def test_the_report_of_a_workflow_has_its_graph_steps_state_and_spend(visit):
+    result = (run := Workflow(essay()).start(FIRST, "db", "run")).finish()
+    page = visit(page_of("run"), viewport={"width": 400, "height": 800})
+    expect(page.locator("h1")).to_have_text("waiting 3 steps")
+    for said in ("Publish it?", "Workflow(graph).resume('run', db='db')"):
+        expect(page.locator("#needs")).to_contain_text(said)
+    outer, inner = (page.locator(f"[data-node='{name}']") for name in ("review", "review/read"))
+    outer, inner = outer.bounding_box(), inner.bounding_box()
+    for at, size in (("x", "width"), ("y", "height")):
+        assert outer[at] < inner[at] < inner[at] + inner[size] < outer[at] + outer[size]
+    page.get_by_label("Node").select_option("writer")
+    steps = page.locator("#steps .list > :visible")
+    expect(steps).to_contain_text(["step 1", "step 2"])
+    steps.last.locator("summary").first.click()
+    expect(steps.last.locator(".values")).to_contain_text("Draft 2")
+    steps.last.locator(".calls summary").click()
+    expect(steps.last.get_by_text("Write about owls")).to_be_visible()
+    expect(page.locator("#state")).to_contain_text("Draft 1")
+    spent = result.spend.by_model["gpt-4o"]
+    expect(page.locator("#nodes")).to_contain_text(f"writer2 visits{spent}")
+    expect(page.locator("#models")).to_contain_text(f"gpt-4o{spent}")
+    expect(page.locator("#ledger")).to_contain_text("review/read")
+    assert page.evaluate("document.documentElement.scrollWidth") == 400
+
+    spent = run.fork(1, run_id="fork").finish().spend.by_model["gpt-4o"]
+    expect(visit(page_of("fork")).locator("#nodes")).to_contain_text(f"writer2 visits{spent}")
+
+
+def test_the_names_and_the_state_of_a_graph_stay_text(visit):
+    def write_markup(state):
+        said = [ChatMessage(MARKUP, role=MARKUP, name=MARKUP)]
+        reply = ScriptedModel([MARKUP], model_name=MARKUP).invoke(said)
+        return {"messages": [*said, reply], "notes": [{MARKUP: "\u202e"}], "count": MARKUP}
+
+    inner = chain(**{MARKUP: write_markup}).compile()
+    flow = Workflow(chain(**{MARKUP: inner, f"{MARKUP}?": lambda state: interrupt(MARKUP)}))
+    run = flow.start(FIRST, "db", "run")
+    cells = (each._repr_html_() for each in [flow, *run, run, run.at(2), run.finish()])
+    write(".", {"cells.html": "<meta charset=utf-8>" + "".join(cells)})
+    for path, scripts in (("cells.html", 0), (page_of("run"), 1)):
+        page = visit(path)
+        assert (page.locator("img").count(), page.locator("script").count()) == (0, scripts)
         text = page.locator("body").text_content()
         assert text.count(MARKUP) > 10 and "\u202e" not in text
