@@ -146,11 +146,14 @@ class GraphRun:
         return dict(taken)
 
     def targets(self, node: NodeEntry, path: str) -> list[str]:
-        """Return the nodes that a node's edges, `Command` and `Send`s led to."""
+        """Return the nodes that a node's edges, `Command`, `Send`s or error led to."""
         targets = list(self._triggered(self._table.pairs(node["writes"])))
+        if "error" in node:
+            handlers = f"__error_handler__{node['name']}", "__default_error_handler__"
+            return [name for name in handlers if not path and name in self.outline.nodes][:1]
         # LangGraph writes nothing for an edge to the end.
         always_ends = not path and (node["name"], END) in self.outline.edges
-        return [*targets, END] if always_ends or not (targets or "error" in node) else targets
+        return [*targets, END] if always_ends or not targets else targets
 
     def update(self, visit: Visit) -> Pairs:
         """Return what a node wrote to the state. A key may come more than once."""

@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ from langgraph.graph import START
 
 from handrail import Limits, Workflow
 from handrail.testing import ScriptedModel
+from handrail.threads import spawn
 from tests.kit import PATIENCE
 from tests.views.graphs import FIRST, chain, count, essay
 
@@ -50,7 +52,7 @@ def test_status_has_the_steps_the_nodes_the_state_and_how_to_go_on(on_run):
 def test_no_command_speaks_of_a_team(on_run, cli):
     Workflow(essay()).run(FIRST, "db", "run")
     assert cli("status", "--db", "db").stdout.split() == ["waiting", "run"]
-    commands = (["status"], ["log"], ["show", "writer"], ["answer"], ["stop"], ["clean"])
+    commands = (["status"], ["log"], ["show", "writer"], ["answer"], ["stop"], ["clean", "--force"])
     ran = [on_run(*command) for command in commands]
     assert [each.returncode for each in ran] == [0] * len(commands)
     assert re.search(r"3 asked +\[review/ask/1\] Publish it\?", ran[1].stdout)
@@ -63,6 +65,23 @@ def test_the_call_that_status_gives_for_a_cap_continues_the_run(on_run):
     names = {"Workflow": Workflow, "Limits": Limits, "graph": graph, "MORE": 5}
     assert eval(call, names).status == "done"
     assert "To go on" not in on_run("status").stdout
+
+
+def test_a_run_can_be_watched_and_stopped_from_another_terminal(on_run):
+    has_begun = threading.Event()
+
+    def tick(state):
+        has_begun.set()
+        time.sleep(0.05)
+
+    flow = Workflow(chain(tick=tick).add_edge("tick", "tick"))
+    running = spawn(lambda: flow.run(FIRST, "db", "run"))
+    assert has_begun.wait(PATIENCE)
+    assert re.match(r"Run run: running", status := on_run("status").stdout)
+    assert "To go on" not in status
+    assert on_run("stop").stdout.endswith("Run run has stopped.\n")
+    assert running.result(PATIENCE).reason == "cancelled"
+    assert "Next: tick" in on_run("status").stdout
 
 
 def test_show_has_each_visit_of_a_node(on_run):

@@ -101,6 +101,13 @@ def test_a_node_that_leaves_its_subgraph_with_a_command_has_been_visited():
     assert nodes_of(result, "next") == {}
 
 
+def test_a_node_that_raised_leads_to_its_error_handler():
+    graph = StateGraph(State).add_node("divide", lambda state: 1 / 0, error_handler=count)
+    [step] = Workflow(graph.add_edge(START, "divide")).start(FIRST)
+    assert edges_of(step)["divide", "__error_handler__divide"] == 1
+    assert "Update from divide raised ZeroDivisionError" in text_of(step)
+
+
 def test_a_fork_shows_the_edges_that_its_own_values_chose():
     (run := Workflow(essay()).start(FIRST)).finish()
     taken = edges_of(run.fork(1, values={"count": 5}).finish())
