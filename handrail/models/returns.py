@@ -103,7 +103,7 @@ class Split(Tagged, PublicRecord):
     shared: Json = Field(default_factory=dict)
     """Updates to the team's shared keys."""
 
-    def __init__(self, tasks: Any = None, **fields: Any) -> None:
+    def __init__(self, tasks: Any = (), **fields: Any) -> None:
         super().__init__(**dict(fields, tasks=tasks))
 
 
