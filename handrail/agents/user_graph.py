@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.graph import END, StateGraph
@@ -23,14 +23,6 @@ Compiled = CompiledStateGraph[Any, Any, Any, Any]
 AnyGraph = StateGraph[Any, Any, Any, Any] | Compiled
 
 
-class Listener(NamedTuple):
-    """Someone who reads a run's stream."""
-
-    options: Json
-    """The arguments for LangGraph's `stream`, such as `stream_mode`."""
-    put: Callable[[Any], object]
-
-
 @dataclass(eq=False)
 class UserGraph(StateReader):
     """The agent of a workflow's one role. It returns the graph's exception, if there is one."""
@@ -41,18 +33,21 @@ class UserGraph(StateReader):
     context: Any
     objects: Objects = field(default_factory=Objects)
     input: Any = None
-    listener: Listener | None = None
+    stream_options: Json = field(default_factory=lambda: {"stream_mode": []})
+    on_chunk: Callable[[Any], object] = field(default=lambda chunk: None)
     prefers_async: bool = False
 
     def __call__(self, turn: Turn) -> Exception | Awaitable[BaseException | None] | None:
-        options = {"stream_mode": [], **(self.listener.options if self.listener else {})}
-        arguments = {"config": self._config_for(turn), "context": self.context, **options}
-        put = self.listener.put if self.listener else lambda chunk: None
+        arguments = {
+            "config": self._config_for(turn),
+            "context": self.context,
+            **self.stream_options,
+        }
 
         async def run_async() -> BaseException | None:
             try:
                 async for chunk in self.graph.astream(self.input, **arguments):
-                    put(chunk)
+                    self.on_chunk(chunk)
             except (Exception, asyncio.CancelledError) as error:
                 return error
             return None
@@ -61,7 +56,7 @@ class UserGraph(StateReader):
             return run_async()
         try:
             for chunk in self.graph.stream(self.input, **arguments):
-                put(chunk)
+                self.on_chunk(chunk)
         except Exception as error:
             return run_async() if needs_a_loop(error) else error
         return None

@@ -9,12 +9,10 @@ from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, cast
 
-from langchain_core.runnables import RunnableConfig
 from langgraph.pregel import Pregel
 from langgraph.runtime import RunControl
 
 from handrail import tracing
-from handrail.agents.user_graph import Listener
 from handrail.engine.resume import (
     ResumeOptions,
     Warn,
@@ -34,6 +32,7 @@ from handrail.patches.runnable_config import current_config
 from handrail.remote import Endpoint, RemoteSession
 from handrail.runtime.context import Location
 from handrail.runtime.session import Session
+from handrail.runtime.streams import Listener
 from handrail.state import Roster, StateView
 from handrail.store import Store, StoreRef
 from handrail.store.connection import RECONNECT_SECONDS
@@ -78,8 +77,6 @@ class RunDriver:
     executor: Endpoint | None = None
     screen: Screen | None = None
     listener: Listener | None = None
-    config: RunnableConfig | None = None
-    """The LangGraph config for the agents. By default, that of the code which drives the run."""
     session: Session | None = None
     result: Result | None = None
     _stops: int = 0
@@ -114,7 +111,7 @@ class RunDriver:
             runner = _GraphRunner(self.wire, self.roster, session, store, saver, on_node)
             stops, self.session, session.loop = self._stops, session, loop
             session.screen, session.listener = self.screen, self.listener
-            session.config = self.config or current_config()
+            session.config = current_config()
             for _ in range(stops):
                 session.stop()
             try:

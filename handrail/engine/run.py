@@ -11,9 +11,6 @@ from inspect import isawaitable, iscoroutinefunction
 from pathlib import Path
 from typing import Any, Self
 
-from langchain_core.runnables import RunnableConfig
-
-from handrail.agents.user_graph import Listener
 from handrail.engine.driver import Loop, NodeListener, NodeRun, RunDriver
 from handrail.engine.edits import edit_team
 from handrail.engine.fork import Edit, fork
@@ -21,12 +18,13 @@ from handrail.engine.history import StepRef, state_at, step_number
 from handrail.engine.resume import store_answers
 from handrail.engine.stepping import Distance, Stepper, take_over
 from handrail.engine.steps import Steps
-from handrail.engine.streaming import Put, async_chunks_of, chunks_of, stream_agents
+from handrail.engine.streaming import Put, async_chunks_of, chunks_of
 from handrail.errors import InputError, RunBusy, RunStopped
 from handrail.graph.replay import replay_recording, rerun_recording
 from handrail.live_output import Screen
 from handrail.models import Goal, Limits, Role
 from handrail.nodes.intake import unopened
+from handrail.runtime.streams import Listener, check_options
 from handrail.secrets import Secrets
 from handrail.state import Roster, StateView
 from handrail.state.shared import SharedWrite
@@ -328,21 +326,16 @@ class Run:
         return forked
 
     def _stream_to(self, options: dict[str, Any], loop: Loop | None, put: Put) -> None:
-        if self._driver.executor:
-            raise InputError("a run on workers cannot be streamed; use `finish(watch=...)`")
+        driver = self._driver
+        is_workflow, is_remote = bool(driver.roster.graph), bool(driver.executor)
+        check_options(options, is_workflow=is_workflow, is_remote=is_remote)
         if stepper := self._live_stepper():  # its jobs began with no one listening
             stepper.close()
+        driver.listener = Listener(options, put)
         try:
-            self._drive_for(Listener(options, put), partial(self._finish, None, loop))
+            self._finish(None, loop)
         finally:
-            self._driver.listener = self._driver.config = None
-
-    def _drive_for(self, listener: Listener, finish: Callable[[], Result]) -> None:
-        def finish_with(config: RunnableConfig) -> None:
-            self._driver.config = config
-            finish()
-
-        stream_agents(finish_with, listener.put, **listener.options)
+            driver.listener = None
 
     def _state_of(self, when: StepRef) -> Snapshot:
         if isinstance(when, Step):

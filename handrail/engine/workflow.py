@@ -15,13 +15,14 @@ from handrail.agents.user_graph import AnyGraph, UserGraph, without_checkpointer
 from handrail.engine.driver import RunDriver
 from handrail.engine.history import StepRef, load_recording, step_in
 from handrail.engine.runner import Runner
-from handrail.engine.workflow_run import STREAM_OPTIONS, WorkflowRun, check_graph, roster_for
+from handrail.engine.workflow_run import WorkflowRun, check_graph, roster_for
 from handrail.errors import InputError
 from handrail.graph.workflow import wire_workflow
 from handrail.models import Goal, Limits, Task
 from handrail.models.graphs import GRAPH
 from handrail.runtime.context import Location
 from handrail.runtime.playback import ReachedLastStep
+from handrail.runtime.streams import WORKFLOW_OPTIONS
 from handrail.secrets import Secrets
 from handrail.state.values import stored_alone
 from handrail.views.snapshot import Result, draw
@@ -294,4 +295,4 @@ class Workflow(Runner):
 
 
 def _take_stream_options(options: dict[str, Any]) -> dict[str, Any]:
-    return {name: options.pop(name) for name in options.keys() & STREAM_OPTIONS}
+    return {name: options.pop(name) for name in options.keys() & WORKFLOW_OPTIONS}

@@ -1,12 +1,12 @@
 """The `Run` of a workflow, whose forks and replays are about the user's graph."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 from uuid import uuid4
 
-from handrail.agents.user_graph import AnyGraph, Listener, UserGraph, without_checkpointer
+from handrail.agents.user_graph import AnyGraph, UserGraph, without_checkpointer
 from handrail.engine.history import StepRef
 from handrail.engine.run import Run
 from handrail.errors import InputError, unknown
@@ -23,8 +23,6 @@ from handrail.state.graph_log import GraphLog, is_state_key, last_number, rows_o
 from handrail.state.values import ValueWriter
 from handrail.state.view import Recording
 from handrail.views.snapshot import Result
-
-STREAM_OPTIONS = {"stream_mode", "subgraphs", "version"}
 
 
 class WorkflowRun(Run):
@@ -68,12 +66,6 @@ class WorkflowRun(Run):
         return check_graph(
             recording, driver.roster, driver.location, ignore=ignore, runs_nodes=True
         )
-
-    def _drive_for(self, listener: Listener, finish: Callable[[], Result]) -> None:
-        if unknown_options := listener.options.keys() - STREAM_OPTIONS:
-            raise InputError(unknown("option of stream", min(unknown_options), STREAM_OPTIONS))
-        self._driver.listener = listener
-        finish()
 
 
 def roster_for(graph: UserGraph, limits: Limits | None) -> Roster:

@@ -118,6 +118,8 @@ class RunSettings(Record):
     limits: Limits
     team: Json
     seed: StartCommit | None
+    stream: Json | None = None
+    """The arguments of `Run.stream`, if the run has a reader."""
 
 
 class WorkerDied(Exception):

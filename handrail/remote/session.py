@@ -27,6 +27,7 @@ from handrail.models import (
     RunEvent,
     RunReason,
 )
+from handrail.models.values import to_json_value
 from handrail.remote.commits import CommitSender, start_of
 from handrail.remote.protocol import (
     VERSION,
@@ -45,6 +46,8 @@ from handrail.runtime.relay import Relay
 from handrail.runtime.session import Session
 from handrail.runtime.turns import Job
 from handrail.state import Roster, StateView
+from handrail.state.objects import Objects
+from handrail.state.values import read_alone
 from handrail.store import Store
 from handrail.store.connection import RECONNECT_SECONDS, as_key
 from handrail.store.workers import ACTIVE_STAGES, Order, OrderStage
@@ -117,7 +120,11 @@ class RemoteSession(Session):
                 self._sender = CommitSender(context.workspace, payloads, start)
                 seed = self._sender.start_commit(self._location.folder)
         team = team_fingerprint(self._roster, self._location.workspace)
-        payloads.send("terms", RunSettings(limits=limits, team=team, seed=seed).to_json())
+        payloads.remove_all("stream")  # what a killed driver's reader did not get
+        stream = to_json_value(self.listener.options) if self.listener else None
+        payloads.send(
+            "terms", RunSettings(limits=limits, team=team, seed=seed, stream=stream).to_json()
+        )
         return context
 
     def _work_for(self, job: Job) -> Callable[[], RunEvent | None]:
@@ -154,6 +161,7 @@ class RemoteSession(Session):
 
     def _next(self, view: StateView, wind_up: bool) -> RunEvent:
         event = super()._next(view, wind_up)
+        self._pass_on_chunks()
         # This may be the last event, and the workers' latest reports must reach the ledger.
         if isinstance(event, Halt) or not self._pool.jobs:
             self._take_payloads()
@@ -167,11 +175,20 @@ class RemoteSession(Session):
     def _poll_store(self) -> None:
         super()._poll_store()
         self._take_payloads()
+        self._pass_on_chunks()
         orders, now = self._orders.all(), self._pool.now()
         for order in orders:
             if order.stage == OrderStage.CHECKING:
                 self._checking_since.setdefault(order.lease_id, now)
         self._warn_of_unserved_queues(orders, now)
+
+    def _pass_on_chunks(self) -> None:
+        payloads = self._store.payloads(self.run_id)
+        if self.listener and (chunks := payloads.listed("stream")):
+            objects = self._roster.graph.objects if self._roster.graph else Objects()
+            for chunk in chunks:
+                self.listener.put(read_alone(chunk.label, objects))
+            payloads.remove(*chunks)
 
     def _warn_of_unserved_queues(self, orders: list[Order], now: float) -> None:
         """Warn about each task queue that has no worker, once until it has been served again."""

@@ -35,9 +35,12 @@ from handrail.runtime.cleanup import remove_tree
 from handrail.runtime.context import Location, RunContext, as_bad_input, metering_preflight
 from handrail.runtime.jobs import check_due, outcome_of
 from handrail.runtime.relay import Relay
+from handrail.runtime.streams import Listener
 from handrail.runtime.turns import F, Job
 from handrail.secrets import Secrets
 from handrail.state import Roster, StateView
+from handrail.state.objects import Objects
+from handrail.state.values import stored_alone
 from handrail.store import Store
 from handrail.store.checkpoints import Checkpoints
 from handrail.store.workers import Order, OrderStage
@@ -71,6 +74,7 @@ class WorkerRun:
         self._view_number, self._view = 0, StateView({})
         self._context: RunContext | None = None
         self._folders: WorkerFolders | None = None
+        self._listener: Listener | None = None
         self._lock = threading.Lock()
         self._turn_locks: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
 
@@ -100,7 +104,7 @@ class WorkerRun:
                 )
                 fence = partial(_under_ticket, context, order.ticket)
                 relay = Relay(self._worker.store, self.run_id, fence=fence)
-                return outcome_of(replace(job, relay=relay))
+                return outcome_of(replace(job, relay=relay, listener=self._listener))
             finally:
                 if self._folders:
                     self._folders.keep_edits(lease.id)
@@ -127,6 +131,7 @@ class WorkerRun:
         stored = RunSettings.model_validate(store.payloads(self.run_id).listed("terms")[-1].label)
         require_same_team(team_fingerprint(roster, location.workspace), stored.team)
         location.remember_keys()
+        self._listener = Listener(stored.stream, self._send_chunk) if stored.stream else None
         limits, folder, db, mark = stored.limits, location.folder, store.address, new_mark()
         roles = [roster.roles[name] for name in self._worker.roles]
         agents = {role.id: agent_for(role, limits, folder) for role in roles}
@@ -160,6 +165,12 @@ class WorkerRun:
         return RunContext(
             self.run_id, db, roster, agents, meter, folder, shell, workspace, [], functions
         )
+
+    def _send_chunk(self, chunk: object) -> None:
+        assert self._context is not None
+        stored, _ = stored_alone(chunk, Objects(), self._context.secrets)
+        with suppress(StorageError):  # the turn will find out by itself
+            self._worker.store.payloads(self.run_id).send("stream", stored)
 
     def _note_check(self, ticket: str) -> None:
         self._orders.move(ticket, OrderStage.CHECKING, OrderStage.WORKING)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from queue import Empty, SimpleQueue
 
@@ -11,6 +12,7 @@ from handrail.models import CheckRun, Finished, Halt, Receipt, RunEvent, RunReas
 from handrail.models.checks import PythonCheck
 from handrail.models.values import as_text, to_json_value
 from handrail.runtime.checks import FunctionCheck, check_of_files
+from handrail.runtime.streams import listening
 from handrail.runtime.turns import Halted, Job, halt_for_budget, take_turn
 from handrail.runtime.workflow import run_workflow
 from handrail.threads import POLL_SECONDS, Stopped, TurnEnded, clock, spawn
@@ -50,6 +52,8 @@ class Pool:
 
 def outcome_of(job: Job) -> Finished | Halt | None:
     """Do what the journal does not have of the job. Return the record, or None if cancelled."""
+    if job.listener and job.lease.is_turn and job.lease.stage != Stage.GRAPH:
+        return listening(job.listener, lambda c: outcome_of(replace(job, listener=None, config=c)))
     checks = Meter(job.context.meter, job.payer, TurnFacts(notify=job.notify))
     try:
         with checks.in_use():

@@ -16,7 +16,6 @@ from typing import Self
 from langchain_core.runnables import RunnableConfig
 
 from handrail import tracing
-from handrail.agents.user_graph import Listener
 from handrail.errors import RunStopped, StorageError
 from handrail.live_output import Screen
 from handrail.models import (
@@ -39,6 +38,7 @@ from handrail.runtime import cleanup
 from handrail.runtime.context import ContextBuilder, Location, RunContext, take_worker_reports
 from handrail.runtime.jobs import Pool, outcome_of
 from handrail.runtime.relay import Relay
+from handrail.runtime.streams import Listener
 from handrail.runtime.turns import Job
 from handrail.state import Roster, StateView
 from handrail.store import Store
@@ -161,6 +161,7 @@ class Session:
     def wind_down(self) -> None:
         """Let a workflow's job end once its running nodes have. A turn ends by itself."""
         if self._relay:
+            self._cancel_scope.begin_stop()  # or the job would be sent to a worker again
             self._relay.ask_to_stop()
 
     def pause(self, wait: Callable[[float], bool]) -> None:

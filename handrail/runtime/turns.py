@@ -20,7 +20,6 @@ from handrail.agents import Turn
 from handrail.agents.factory import is_chat_model
 from handrail.agents.function import failure
 from handrail.agents.turn_graphs import TurnGraphs
-from handrail.agents.user_graph import Listener
 from handrail.budget import Account, OutOfBudget
 from handrail.calls import Meter, TurnFacts
 from handrail.live_output import Show
@@ -55,6 +54,7 @@ from handrail.patches.runnable_config import for_an_agent
 from handrail.runtime.context import RunContext
 from handrail.runtime.relay import Relay
 from handrail.runtime.returns import as_recorded, outputs_of_parts, unless_unfinished
+from handrail.runtime.streams import Listener
 from handrail.state import StateView
 from handrail.state.handoffs import interrupted_leases, previous_attempt
 from handrail.store import Payer

@@ -103,8 +103,9 @@ class _Supervisor(Recorder):
         job = self._job
         self._turn = turn = new_turn(job, job.context.folder, [], self.root)
         scope = replace(job.cancel_scope, seconds_left=self._seconds_left)
-        graph = replace(self._graph, input=self._input, listener=job.listener)
-        graph.prefers_async = scope.loop is not None
+        graph = replace(self._graph, input=self._input, prefers_async=scope.loop is not None)
+        if job.listener:
+            graph.stream_options, graph.on_chunk = job.listener
         self._relay.on_orders = self._take_orders
         self._take_orders()
         if self._relay.is_polled:

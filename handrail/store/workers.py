@@ -101,9 +101,9 @@ class Orders:
             self._journal.charge_abandoned(ticket)
 
 
-PayloadKind = Literal["terms", "commits", "news", "graph"]
-"""What a payload holds: the run's settings or commits, from the driver, a worker's report, or the
-progress of a workflow's graph."""
+PayloadKind = Literal["terms", "commits", "news", "graph", "stream"]
+"""What a payload holds: the run's settings or commits, from the driver, a worker's report, the
+progress of a workflow's graph, or a chunk that a worker streams."""
 
 
 class Payload(NamedTuple):

@@ -82,6 +82,7 @@ def test_a_workflow_streams_what_its_graph_would(options):
     assert without_ids(asyncio.run(collect(Workflow(app).astream(given, **options)))) == plain
 
 
+@pytest.mark.conformance
 def test_a_run_streams_messages_from_where_it_is_and_then_has_its_result():
     model = ScriptedModel(["one", "two"])
 
@@ -121,6 +122,7 @@ def test_a_teams_run_streams_from_its_agents_and_gives_them_its_settings(agent):
     assert run.result.tasks["t"].output == "Ann: hunts"
 
 
+@pytest.mark.conformance
 def test_a_chat_model_role_streams_its_messages():
     [(message, _)] = team(ScriptedModel("Owls hunt.")).start(goal()).stream()
     assert message.text == "Owls hunt."
