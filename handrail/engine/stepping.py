@@ -163,7 +163,7 @@ class Stepper:
                 self._changed.wait(seconds)
             if self.is_closing and session and session.has_jobs:
                 session.wind_down()
-                self._changed.wait(seconds)
+                self._changed.wait(seconds / 20)
                 return False
             return self.is_closing or self._distance is not None
 

@@ -128,7 +128,7 @@ def ask(draft: Draft, question: Question, role: str | None = None) -> None:
     draft.merge("questions", {question.id: question.to_json()})
     code = "approval" if question.is_approval else "question"
     reason = Reason(code, f"[{question.id}] {question.text}", id=question.id)
-    draft.log(Kind.ASKED, reason, question.task_id, role)
+    draft.log(Kind.ASKED, reason, None if draft.is_workflow else question.task_id, role)
 
 
 def admit_shared(draft: Draft, values: Json) -> None:

@@ -103,8 +103,9 @@ def log_opening(draft: Draft, opened: Opened) -> None:
         draft.log(Kind.OPENED, Reason("started", text, goal=goal_id, tasks=tasks))
     elif opened.limits or draft.leases:
         changes = [f"{name} is now {value}" for name, value in opened.limits.items()]
-        text = ", ".join(changes + [f"taking up {lease_id}" for lease_id in draft.leases])
-        draft.log(Kind.OPENED, Reason("resumed", f"resumed: {text}", leases=list(draft.leases)))
+        changes += [] if opened.graph else [f"taking up {lease_id}" for lease_id in draft.leases]
+        text = f"resumed: {', '.join(changes)}".removesuffix(": ")
+        draft.log(Kind.OPENED, Reason("resumed", text, leases=list(draft.leases)))
 
 
 def _open(draft: Draft, roster: Roster, opened: Opened) -> None:

@@ -262,7 +262,8 @@ def _unfinished_work(store: Store, run_id: str, view: StateView) -> Iterator[str
     """Yield a reason for each open question or unsaved result that a removal would lose."""
     for question in view.questions():
         what = "approval" if question.is_approval else "an answer"
-        yield f"its task {question.task_id!r} is waiting for {what}"
+        who = "it" if view.is_workflow else f"its task {question.task_id!r}"
+        yield f"{who} is waiting for {what}"
     arrivals = enumerate(view.state["arrivals"])
     collected = (view.receipt(index) for index, each in arrivals if each["kind"] == "receipt")
     # After a kill, the journal can have turns that the graph has not seen.
