@@ -5,7 +5,6 @@ import inspect
 import json
 import re
 import sys
-import textwrap
 from enum import Enum
 from importlib import import_module
 from pathlib import Path
@@ -17,6 +16,7 @@ import handrail
 from handrail import Result, reducers, testing
 from handrail.budget import Reservation
 from handrail.cli.commands import app
+from handrail.engine.workflow_run import WorkflowRun
 from handrail.remote import Worker
 from handrail.spec import Plan
 from handrail.spec.schema import SpecFile
@@ -25,12 +25,25 @@ from tests.kit import PEERS, launch_spec, write
 from tests.pages import PAGES, ROOT
 
 RECORD = Path(__file__).with_name("record.txt")
-MADE_BY_HANDRAIL = {"Frontier", "Reservation", "Run", "Snapshot", "Spec", "Step", "Turn", "Worker"}
+MADE_BY_HANDRAIL = {
+    "Frontier",
+    "Reservation",
+    "Run",
+    "Snapshot",
+    "Spec",
+    "Step",
+    "Turn",
+    "Worker",
+    "WorkflowRun",
+}
 """Users get these from handrail, so how they are made may change."""
 NOT_FOR_USERS = {
-    "Turn": "account roster lease outbox refusals view",
+    "Turn": "account config roster lease outbox refusals view",
     "Limits": "changed",
     "Snapshot": "view",
+    "Workflow": "folder recording roster wire",
+    "Team": "recording",
+    "Roster": "graph",
 }
 """Members whose names the docs use for something else."""
 
@@ -93,6 +106,7 @@ def _of_python():
             shown[package, name] = shown.get((package, name), set()) | used
     yield from _of_class("turn.reserve()", Reservation, {"settle"})
     yield from _of_class("team.worker()", Worker, words)
+    yield from _of_class("flow.start()", WorkflowRun, {"fork"})
     for (package, name), members in shown.items():
         value = getattr(import_module(package), name)
         if inspect.ismodule(value):
@@ -127,7 +141,7 @@ def _of_class(name, kind, shown):
     elif dataclasses.is_dataclass(kind):
         said |= {field.name: "" for field in dataclasses.fields(kind)}
     elif inspect.isfunction(members.get("__init__")):
-        source = textwrap.dedent(inspect.getsource(kind.__init__))
+        source = "".join(inspect.getsource(b.__init__) for b in own if "__init__" in vars(b))
         said = dict.fromkeys(re.findall(r"self\.(\w+)(?=[\w., ]*(?::.*)? = )", source), "") | said
     protocols = {"__iter__", "__aiter__", "__enter__", "__aenter__", "__getitem__"}
     protocols |= (
