@@ -70,7 +70,7 @@ def _rendered(name: str, given: Figures) -> str:
 
 
 def _fill_in(page: Path, text: str, mark: str = "make bench") -> None:
-    page.write_text(_marked(mark).sub(lambda _: text, page.read_text()))
+    page.write_text(_marked(mark).sub(lambda _: text, page.read_text(), count=1))
 
 
 def _marked(mark: str) -> re.Pattern[str]:
