@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from functools import cache
 from hashlib import blake2b
 from itertools import chain
-from typing import Any
+from typing import Any, cast
 
 from langgraph.errors import GraphBubbleUp, GraphDrained, GraphInterrupt, is_invalid_resume
 
@@ -272,12 +272,13 @@ class _InvocationRecorder:
         except GraphInterrupt as paused:
             if not (interrupts := paused.args[0]) or node.stopped_by or not self.asks:
                 raise
-            self._ask(task.id, node.name, len(answers), interrupts[0].value)
+            inner: Json = {"is_inner": True} if task.is_inner(interrupts[0]) else {}
+            self._ask(task.id, node.name, len(answers), interrupts[0].value, **inner)
             raise
         except Exception as error:
             if answers and is_invalid_resume(error) and not node.stopped_by:
                 asked = self._log.questions[self._log.asked_by[task.id][-1]]
-                self._ask(task.id, node.name, asked["index"], asked["value"], str(error))
+                self._ask(task.id, node.name, asked["index"], asked["value"], refusal=str(error))
                 raise GraphInterrupt from None
             if node.stopped_by and not isinstance(error, GraphBubbleUp):
                 raise node.stopped_by from None
@@ -286,12 +287,12 @@ class _InvocationRecorder:
             raise node.stopped_by
         return value
 
-    def _answers_for(self, asker: str) -> list[Any]:
+    def _answers_for(self, asker: str) -> list[tuple[Any, bool]]:
         return answers_for(asker, self._log, self._recorder.answers)
 
-    def _ask(self, asker: str, name: str, index: int, value: Any, refusal: str = "") -> None:
+    def _ask(self, asker: str, name: str, index: int, value: Any, **more: Any) -> None:
         with self._recorder.lock:
-            plain, problem = self._table.plain(self._table.add([value, refusal]))
+            plain, more = self._table.plain(self._table.add([value, more]))
             entry: QuestionEntry = {
                 "kind": "question",
                 "invocation": self._invocation.number,
@@ -301,7 +302,7 @@ class _InvocationRecorder:
                 "index": index,
                 "value": plain,
             }
-            self._recorder.add({**entry, "refusal": problem} if refusal else entry)
+            self._recorder.add(cast(QuestionEntry, entry | more))
             self._recorder.save()
 
     def _add_node(self, task: Task, node: RunningNode, *, is_urgent: bool = False) -> None:
@@ -336,12 +337,14 @@ def shape_of(node_names: list[str]) -> str:
     return blake2b(json.dumps(node_names).encode(), digest_size=4).hexdigest()
 
 
-def answers_for(asker: str, log: GraphLog, answers: Mapping[str, str]) -> list[Any]:
+def answers_for(asker: str, log: GraphLog, answers: Mapping[str, str]) -> list[tuple[Any, bool]]:
     """Return the answers to a node's questions. Raise `GraphInterrupt` if one is still open."""
     latest = {log.questions[each]["index"]: each for each in log.asked_by.get(asker, ())}
     if not answers.keys() >= {*latest.values()}:
         raise GraphInterrupt
-    return [json.loads(answers[each]) for each in latest.values()]
+    return [
+        (json.loads(answers[each]), "is_inner" in log.questions[each]) for each in latest.values()
+    ]
 
 
 def restore(loop: Loop, invocation: Invocation, table: ValueTable) -> None:

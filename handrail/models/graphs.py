@@ -83,6 +83,8 @@ class QuestionEntry(TypedDict):
     """How many calls of `interrupt` the node had made before."""
     value: Any
     """What `interrupt` was given, as plain JSON."""
+    is_inner: NotRequired[bool]
+    """Whether it came from inside the node, from a graph with its own record, such as a team's."""
     refusal: NotRequired[str]
     """Why an earlier answer did not fit the interrupt's `response_schema`."""
 

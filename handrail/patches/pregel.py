@@ -33,7 +33,7 @@ from langgraph.pregel._algo import sanitize_untracked_values_in_send, task_path_
 from langgraph.pregel._io import map_output_values
 from langgraph.pregel._loop import PregelLoop
 from langgraph.pregel._task_status import CONTROL_WRITES
-from langgraph.types import Command, PregelExecutableTask, Send
+from langgraph.types import Command, Interrupt, PregelExecutableTask, Send, _interrupt_id
 
 from handrail.patches import once
 from handrail.threads import run_now
@@ -214,10 +214,20 @@ class Task:
     def error(self) -> object:
         return next((value for key, value in self._task.writes if key == names.ERROR), None)
 
-    def give_answers(self, answers: list[Any]) -> None:
-        """Make the node's calls of `interrupt` return these, in order."""
-        if answers:
-            self._task.config[names.CONF][names.CONFIG_KEY_SCRATCHPAD].resume[:] = answers
+    def give_answers(self, answers: list[tuple[Any, bool]]) -> None:
+        """Make calls of `interrupt` return these, in order. Each says whether it `is_inner`."""
+        if not answers:
+            return
+        scratchpad = self._task.config[names.CONF][names.CONFIG_KEY_SCRATCHPAD]
+        scratchpad.resume[:] = [value for value, is_inner in answers if not is_inner]
+        for_inner = (value for value, is_inner in answers if is_inner)
+        object.__setattr__(scratchpad, "get_null_resume", lambda _=False: next(for_inner, None))
+
+    def is_inner(self, interrupt: Interrupt[Any]) -> bool:
+        """Return whether an interrupt came from a graph inside the node."""
+        given = self._task.config[names.CONF]
+        answered = len(given[names.CONFIG_KEY_SCRATCHPAD].resume)
+        return interrupt.id != _interrupt_id(given[names.CONFIG_KEY_CHECKPOINT_NS], answered)
 
     async def run(self, parent: Parent) -> Any:
         """Run the node and its edges. `parent` is asked about each graph that the node invokes."""

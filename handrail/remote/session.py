@@ -26,6 +26,7 @@ from handrail.models import (
     Opened,
     RunEvent,
     RunReason,
+    Stage,
 )
 from handrail.models.values import to_json_value
 from handrail.remote.commits import CommitSender, start_of
@@ -306,7 +307,7 @@ class Dispatch:
             job.note(Kind.NOTICE, f"{message}; the turn is given out again")
         return None
 
-    def _handle_death(self, order: Order) -> Finished | None:
+    def _handle_death(self, order: Order) -> Finished | Halt | None:
         worker = (self._orders.find(order.ticket) or order).worker
         self._end_order()
         if not worker or complete_record(self._job):
@@ -316,8 +317,10 @@ class Dispatch:
         if self._deaths < MAX_TRIES:
             self._job.note(Kind.NOTICE, f"{message}; its turn is given out again")
             return None
-        failed = Failed(f"{message}, and {plural(MAX_TRIES, 'worker')} have now died in this turn")
-        return self._job.record(self._job.receipt(failed))
+        message += f", and {plural(MAX_TRIES, 'worker')} have now died in this"
+        if self._job.lease.stage == Stage.GRAPH:
+            return Halt(reason=RunReason.EXECUTOR, detail=f"{message} graph")
+        return self._job.record(self._job.receipt(Failed(f"{message} turn")))
 
     def _handle_outage(self, cause: str) -> Halt | None:
         """Wait briefly for Temporal. The order stays valid, as its worker needs only the store."""

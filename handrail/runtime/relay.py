@@ -85,6 +85,9 @@ class Relay:
     def orders(self) -> Orders:
         labels = [each.label for each in self._payloads.listed("graph")]
         has_step = any(each.get("is_step") for each in labels)
+        if not has_step:
+            with self._fence():  # the leave may be meant for the job that has replaced this one
+                pass
         return Orders(may_go_on=not has_step, must_stop=any("stop" in each for each in labels))
 
     # The driver's side

@@ -107,9 +107,10 @@ class _Supervisor(Recorder):
         if job.listener:
             graph.stream_options, graph.on_chunk = job.listener
         self._relay.on_orders = self._take_orders
-        self._take_orders()
         if self._relay.is_polled:
             spawn(self._poll)
+        else:
+            self._take_orders()
         try:
             with turn.meter.in_use():
                 returned = FunctionAgent(graph)(turn, scope)
@@ -295,8 +296,12 @@ class _Supervisor(Recorder):
             raise Halted(self._halt)
         if self.has_ended:
             return Done(None)
-        is_asking = raised is None and self.pause is None
-        return Ask("The graph waits for answers.") if is_asking else None
+        if raised or self.pause is not None:
+            return None
+        if self.answers.keys() >= self.log.questions.keys():
+            detail = "the graph paused with no question. To ask one, call interrupt(value)"
+            raise Halted(Halt(reason=RunReason.NODE_FAILED, detail=detail))
+        return Ask("The graph waits for answers.")
 
     def _halt_for(self, raised: object) -> Halt:
         if isinstance(raised, GraphRecursionError):

@@ -29,7 +29,7 @@ class Spy:
         pass
 
     async def run_node(self, task):
-        task.give_answers(["answer"])
+        task.give_answers([("answer", False)])
         value = await task.run(self)
         self.seen.append((task.name, task.goto))
         return value

@@ -4,8 +4,10 @@ import pytest
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.types import Command, interrupt
 from pydantic import BaseModel
+from typing_extensions import TypedDict
 
-from handrail import InputError, Workflow
+from handrail import Ask, InputError, Workflow
+from tests.kit import goal, team
 from tests.workflow.kit import chain, inner, note, side_by_side
 
 
@@ -96,3 +98,18 @@ def test_a_node_may_answer_a_graph_on_a_thread_of_its_own():
         return app.invoke(Command(resume="yes"), config)
 
     assert Workflow(chain(approver=approver)).run({"count": 0}).output["log"] == ["yes"]
+
+
+def test_a_team_that_is_a_node_gets_the_answers_to_its_questions():
+    class Outer(TypedDict, total=False):
+        goal: dict
+        result: object
+
+    crew = team(
+        lambda turn: turn.handoff.answers[0].text if turn.handoff.answers else Ask("Which?")
+    )
+    flow = Workflow(chain(schema=Outer, team=crew.graph().compile()))
+    waiting = flow.run({"goal": goal().to_json()})
+    assert waiting.questions[0].value["questions"][0]["text"] == "Which?"
+    done = flow.resume(waiting.run_id, answers={"team/1": {"t/1": "Owls"}})
+    assert done.output["result"].tasks["t"].output == "Owls"
