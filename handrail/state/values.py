@@ -8,6 +8,7 @@ stored after every step costs only what has changed in it.
 Reading runs no code that the table names. It only fills in classes that the program already has.
 """
 
+import marshal
 import math
 from base64 import b64decode, b64encode
 from collections import Counter, OrderedDict, defaultdict, deque
@@ -16,6 +17,7 @@ from contextlib import suppress
 from dataclasses import MISSING, fields, is_dataclass
 from enum import Enum
 from functools import cache, cached_property
+from hashlib import blake2b
 from itertools import chain
 from types import MemberDescriptorType
 from typing import Any
@@ -150,6 +152,10 @@ class ValueWriter(ValueTable):
         self._ending_at: dict[object, int] = {}
         self._first_node: list[int] = []
         """By row, the node of its first own item."""
+        self._known_models: dict[object, Stored] = {}
+        """By fingerprint, the models that hold only JSON's types, as most messages do."""
+        self._others = 0
+        """How many values of other types than JSON's have been added."""
         for kind, base, kept, *own in rows:
             at = kind if base is None else self._first_node[base] + kept - rows[base][2] - 1
             items = [tuple(item) if isinstance(item, list) else item for item in own]
@@ -189,7 +195,7 @@ class ValueWriter(ValueTable):
         return self._add_items("list", value) if kind is list else self._add_other(value)
 
     def _add_other(self, value: Any) -> Stored:
-        kind = type(value)
+        kind, self._others = type(value), self._others + 1
         if isinstance(value, BaseModel):
             return self._add_model(value)
         if kind is Unstored:
@@ -225,6 +231,15 @@ class ValueWriter(ValueTable):
         return self._kept(value)
 
     def _add_model(self, model: BaseModel) -> Stored:
+        """A chat adds all its messages at every step, so a known one is not taken apart again."""
+        fingerprint, others = _fingerprint(model), self._others
+        if (stored := self._known_models.get(fingerprint)) is None:
+            stored = self._add_new_model(model)
+            if fingerprint and others == self._others:
+                self._known_models[fingerprint] = stored
+        return stored
+
+    def _add_new_model(self, model: BaseModel) -> Stored:
         add, kind = self._add, type(model)
         given = self._add_row("set", list(map(add, sorted(model.__pydantic_fields_set__))))
         items = [add(self.objects.remember_class(kind)), given, add(model.__pydantic_private__)]
@@ -290,6 +305,19 @@ def stored_alone(value: Any, objects: Objects, secrets: Secrets) -> tuple[Json, 
 
 def read_alone(stored: Json, objects: Objects) -> Any:
     return ValueTable(stored["rows"], objects).read(stored["value"])[0]
+
+
+def _fingerprint(model: BaseModel) -> object:
+    """Return a quick hash of all that a model holds, or None if it holds an object.
+
+    It is exact only for JSON's types, as `marshal` takes any buffer for bytes.
+    """
+    given, extra = sorted(model.__pydantic_fields_set__), model.__pydantic_extra__
+    try:
+        content = marshal.dumps((vars(model), given, extra, model.__pydantic_private__))
+    except ValueError:
+        return None
+    return type(model), blake2b(content, digest_size=16).digest()
 
 
 def _is_unicode(text: str) -> bool:

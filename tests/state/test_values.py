@@ -238,6 +238,13 @@ def test_a_value_that_is_changed_in_place_is_stored_again():
     assert writer.read(before) == AIMessage("Before")
 
 
+def test_models_that_differ_only_in_a_type_stay_apart():
+    bodies = [1, 1.0, True, "1", b"1", bytearray(b"1"), [1], (1,), Level.LOW]
+    notes = [*(Note(body=each) for each in bodies), Note(body=1, stars=3), Open(body=1, stars=3)]
+
+    assert exactly(copied(notes * 2)[0]) == exactly(notes * 2)
+
+
 def test_equal_sets_share_a_row_whatever_their_order():
     writer, first, second = new_writer(), {0, 8}, set()
     second.update([8, 0])
