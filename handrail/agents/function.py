@@ -21,7 +21,7 @@ from handrail.agents.turn import Turn
 from handrail.calls import Meter, TurnFailed
 from handrail.models import Done, Failed, Return
 from handrail.patches import pregel
-from handrail.patches.runnable_config import set_config
+from handrail.patches.runnable_config import set_config, take_over_variables
 from handrail.process import IsUserFile, Launcher, ProcessTracker, WriteGuard
 from handrail.secrets import Secrets
 from handrail.threads import CancelScope, OutOfTime, Stopped, TurnEnded, background_loop, spawn
@@ -62,6 +62,7 @@ class FunctionAgent:
         turn.meter.max_calls = turn.meter.max_calls or self._max_calls
 
         def enter_turn() -> None:
+            take_over_variables(turn.variables)
             _turn.set(turn)
             pregel.switch_on(turn.graphs)
             set_config(turn.config)

@@ -54,9 +54,11 @@ class RunningNode:
     """The ids of the nodes that have run inside it, and that are in no finished superstep."""
     stopped_by: BaseException | None = None
     """What has stopped a graph that it invoked. Even if it catches that, it has not finished."""
+    is_over: bool = False
+    """Whether it has ended. A thread that it started may still invoke graphs."""
 
     def watch(self, loop: Loop) -> Watcher | None:
-        return None if loop.is_left_alone else self.on_invoke(self, loop)
+        return None if loop.is_left_alone or self.is_over else self.on_invoke(self, loop)
 
     def unused(self, recorded: list[Invocation]) -> list[Invocation]:
         """Return the recorded invocations that this run of the node has not made yet."""
@@ -223,6 +225,7 @@ class _InvocationRecorder:
             with self._parent.passing_on_stops(with_interrupts=self.asks):
                 value = await self._recorder.run(node, task, lambda: self._call(task, node))
         finally:
+            node.is_over = True
             self._parent.inner |= {**node.inner, node.id: None}
         self._add_node(task, node, is_urgent=not self._is_alone)
         return value
@@ -282,10 +285,19 @@ class _InvocationRecorder:
                 raise GraphInterrupt from None
             if node.stopped_by and not isinstance(error, GraphBubbleUp):
                 raise node.stopped_by from None
+            if answers and not (isinstance(error, GraphBubbleUp) or self._open_questions(task.id)):
+                asked = self._log.questions[self._log.asked_by[task.id][-1]]
+                more: Json = {"is_optional": True, "refusal": f"the node then raised {error!r}"}
+                self._ask(task.id, node.name, asked["index"], asked["value"], **more)
             raise
         if node.stopped_by:
             raise node.stopped_by
         return value
+
+    def _open_questions(self, asker: str) -> list[str]:
+        return [
+            each for each in self._log.asked_by.get(asker, ()) if each not in self._recorder.answers
+        ]
 
     def _answers_for(self, asker: str) -> list[tuple[Any, bool]]:
         return answers_for(asker, self._log, self._recorder.answers)
@@ -324,6 +336,8 @@ class _InvocationRecorder:
                 entry["goto"] = stored(task.goto)
             if task.error is not None:
                 entry["error"] = type(task.error).__name__
+            if withdrawn := self._open_questions(task.id):
+                entry["withdrawn"] = withdrawn
             if node.invoked:
                 entry["invoked"] = node.invoked
             if node.inner:
@@ -339,7 +353,8 @@ def shape_of(node_names: list[str]) -> str:
 
 def answers_for(asker: str, log: GraphLog, answers: Mapping[str, str]) -> list[tuple[Any, bool]]:
     """Return the answers to a node's questions. Raise `GraphInterrupt` if one is still open."""
-    latest = {log.questions[each]["index"]: each for each in log.asked_by.get(asker, ())}
+    asked = (log.questions[each] for each in log.asked_by.get(asker, ()))
+    latest = {q["index"]: q["id"] for q in asked if q["id"] in answers or "is_optional" not in q}
     if not answers.keys() >= {*latest.values()}:
         raise GraphInterrupt
     return [

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Mapping
+from contextvars import Context
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -56,6 +57,8 @@ class Turn:
     """What follows the LangGraph graphs that the agent invokes."""
     config: RunnableConfig | None = None
     """What the agent has of the LangGraph config around the run."""
+    variables: Context = field(default_factory=Context)
+    """The context variables of the code that drives the run."""
     is_abandoned: threading.Event = field(default_factory=threading.Event)
     """Set if the turn ended while a thread of its agent may still be running."""
     outbox: list[Message] = field(default_factory=list)

@@ -39,7 +39,7 @@ class TurnGraphs:
 
     def watch(self, loop: Loop) -> Watcher | None:
         self._resumes_itself |= loop.is_continued
-        if loop.is_left_alone:
+        if loop.is_left_alone or self.turn.account.is_closed:
             return None
         with self._lock:
             self._recorder = self._recorder or _TurnRecorder(self.turn, is_agent=self._is_agent)
@@ -54,7 +54,10 @@ class TurnGraphs:
         if not (recorder := self._recorder):
             return returned
         with recorder.lock:
-            questions = recorder.log.questions.values()
+            recorder.root.is_over = True
+            questions = (
+                each for each in recorder.log.questions.values() if "is_optional" not in each
+            )
             entry = next((each for each in questions if each["id"] not in recorder.answers), None)
             is_handled = self._resumes_itself or isinstance(returned, Ask)
             recorder.close(asked=None if is_handled or not entry else entry["id"])

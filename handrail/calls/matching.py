@@ -33,6 +33,7 @@ _DURATIONS = r"\b(?:\d+m)?\d+\.\d+ ?(?:m?s|secs?|seconds)\b|\b\d+ ?ms\b"
 _IDS = (
     r"(?i:(?<![\da-z])[\da-f]{8}(?:-[\da-f]{4}){3}-[\da-f]{12}\b)"
     r"|(?<![\da-zA-Z])(?=\d*[a-f])(?=[a-f]*\d)[\da-f]{12,}\b|\b0x[\da-f]{6,}\b"
+    r"|(?<=-)\d{4}-\d{4}-[\da-f]{6}\b"  # the end of a run's id
 )
 _RUN_FOLDER = r"handrail-[0-9a-f]{16}/\w+"  # it holds a clone, or temporary files
 _OF_ONE_LAUNCH = re.compile(
@@ -43,6 +44,7 @@ _OF_ONE_LAUNCH = re.compile(
 """Matches what coding agents add to their requests, and change each time that they start."""
 _HAS_NO_EFFECT = re.compile(r"(.*\.)?cache_control|input\[\d+\]\.id", re.DOTALL)
 """Matches the mark for a provider's cache, which moves, and the ids that Codex gives its items."""
+DISCARD = {"discards_replies": True}
 
 
 class Difference(NamedTuple):
@@ -162,6 +164,12 @@ class RecordedCalls:
         return True
 
 
+def not_discarded(calls: Sequence[CallRecord]) -> Sequence[CallRecord]:
+    """Return the calls after the last note that discards those before it."""
+    notes = (at + 1 for at, call in enumerate(calls) if call.is_note and call.response == DISCARD)
+    return calls[max(notes, default=0) :]
+
+
 def for_a_resume(calls: Sequence[CallRecord], task_id: str) -> RecordedCalls:
     """Match the calls of a turn that runs again. A wrong match here would give a wrong result.
 
@@ -184,6 +192,8 @@ class RerunRules:
         self._quoted = re.compile(f"{local_paths.pattern}|{_IDS}")
         varying = re.compile(f"{self._quoted.pattern}|{_RUN_FOLDER}|{_TIMES}|{_DURATIONS}")
         self.comparison = Comparison(lambda t: varying.sub("", _OF_ONE_LAUNCH.sub("", t)), ignore)
+        self.with_times = Comparison(lambda text: self._quoted.sub("", text), ignore)
+        """For what the user gives, where a date is data."""
 
     def match(self, calls: Sequence[CallRecord]) -> RecordedCalls:
         return RecordedCalls(calls, self.comparison, self._quoted)

@@ -16,12 +16,13 @@ from handrail import tracing
 from handrail.budget import Account, Budget, enclosing_reservations
 from handrail.calls.bounds import History
 from handrail.calls.errors import ProviderError
-from handrail.calls.matching import RecordedCalls, for_a_resume
+from handrail.calls.matching import DISCARD, RecordedCalls, for_a_resume, not_discarded
 from handrail.calls.protocols import Outcome
 from handrail.calls.routes import Routes
 from handrail.errors import StorageError
 from handrail.models import CallRecord, Json, Role, Usage
 from handrail.models.calls import CallKind
+from handrail.patches.pregel import current_parent
 from handrail.patches.stdlib import hook_threads
 from handrail.secrets import Secrets
 from handrail.store import Payer
@@ -142,7 +143,7 @@ class Meter:
         """What the calls cost, including those that were answered from the journal."""
         self.unread: dict[object, Callable[[], None]] = {}
         """For each stream that its caller may have left, a function that records it so far."""
-        self.has_reusable_calls = self.is_switched_on = self.has_returned = False
+        self.has_reusable_calls = self.has_reused = self.is_switched_on = self.has_returned = False
         self._numbers, self._bases = count(1), bases or Bases(run.first_calls)
         self._changed, self._recording = threading.Condition(), threading.RLock()
         self._has_recorded = False
@@ -303,9 +304,13 @@ class Meter:
             and self._reusable.unused
             and (call := self._reusable.take(self._redacted(asked)))
         ):
-            self.has_reusable_calls = True
+            self.has_reusable_calls = self.has_reused = True
             return call
         return self.run.outer.recorded(asked, may_reuse=may_reuse) if self.run.outer else None
+
+    def discard_replies(self) -> None:
+        """Let no later try get the replies that are recorded so far."""
+        self.record(self.new_record("graph", response=DISCARD))
 
     def remember(self, note: Json) -> None:
         """Store what the agent needs to continue its conversation in a later turn."""
@@ -350,7 +355,7 @@ class Meter:
     @cached_property
     def _reusable(self) -> RecordedCalls:
         leases = [self.payer.lease_id, *self.facts.interrupted()] if self.role else []
-        calls = [call for call in self.run.log.of_turns(leases) if call.is_reusable]
+        calls = [call for call in not_discarded(self.run.log.of_turns(leases)) if call.is_reusable]
         return for_a_resume(calls, self.payer.task_id)
 
 
@@ -362,11 +367,13 @@ def _child_thread_setup() -> Callable[[], None] | None:
     if not (meter := _current.get()):
         return None
     reservations, listings = enclosing_reservations.get(), _listings.get()
+    graphs = current_parent.get()
 
     def setup() -> None:
         _current.set(meter)
         enclosing_reservations.set(reservations)
         _listings.set(listings)
+        current_parent.set(graphs)
         _is_child_thread.set(True)
 
     return setup

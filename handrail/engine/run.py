@@ -4,7 +4,7 @@ import asyncio
 import os
 import signal
 import weakref
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Mapping, Sequence
 from contextlib import aclosing, contextmanager
 from functools import partial
 from inspect import isawaitable, iscoroutinefunction
@@ -161,7 +161,7 @@ class Run:
 
     async def astream(
         self, stream_mode: str | Sequence[str] | None = None, **options: Any
-    ) -> AsyncIterator[Any]:
+    ) -> AsyncGenerator[Any, None]:
         """Do the same as `stream`, with async agents on the caller's event loop."""
         loop = asyncio.get_running_loop()
         drive = partial(self._stream_to, options | {"stream_mode": stream_mode}, loop)

@@ -7,6 +7,8 @@ from copy import copy
 from pathlib import Path
 from typing import Any, TypeVar
 
+from langgraph.types import Command
+
 from handrail.address import Database, address_of
 from handrail.engine.driver import RunDriver
 from handrail.engine.resume import ResumeOptions, Retry, store_answers
@@ -115,6 +117,11 @@ class Runner:
         return RunDriver(run_id, self.wire, self.roster, self._location, place, executor=endpoint)
 
     def _place(self, db: Database | None) -> StoreRef:
+        if isinstance(db, Mapping | Command):
+            raise InputError(
+                f"`db` must be a path or a URL, not a {type(db).__name__}. Give LangGraph's config "
+                "as `config=`, and the value for an interrupt as `answers=`"
+            )
         if db is not None and db != ":memory:":
             return StoreRef(address_of(db))
         with self._memory_lock:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import aclosing, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +14,7 @@ from handrail.address import Database
 from handrail.agents.user_graph import AnyGraph, UserGraph, without_checkpointer
 from handrail.engine.driver import RunDriver
 from handrail.engine.history import StepRef, load_recording, step_in
+from handrail.engine.resume import Warn, warn_at_caller
 from handrail.engine.runner import Runner
 from handrail.engine.workflow_run import WorkflowRun, check_graph, roster_for
 from handrail.errors import InputError
@@ -108,18 +109,23 @@ class Workflow(Runner):
     ) -> Iterator[Any]:
         """Do the same as `run`, and yield what the graph's own `stream` would.
 
-        It also takes `stream_mode`, `subgraphs` and `version`. To have the `Result` too, use
-        `Run.stream`.
+        It also takes `stream_mode`, `subgraphs` and `version`. A run that stops gives a warning.
+        To have its `Result` instead, use `Run.stream`.
         """
-        streaming = _take_stream_options(options)
-        return self.start(input, db, run_id, **options).stream(**streaming)
+        streaming, warn = _take_stream_options(options), warn_at_caller()
+        yield from (run := self.start(input, db, run_id, **options)).stream(**streaming)
+        _warn_if_stopped(run, warn)
 
-    def astream(
+    async def astream(
         self, input: Any, db: Database | None = None, run_id: str | None = None, **options: Any
     ) -> AsyncIterator[Any]:
         """Do the same as `stream`, with the graph on the caller's event loop."""
-        streaming = _take_stream_options(options)
-        return self.start(input, db, run_id, **options).astream(**streaming)
+        streaming, warn = _take_stream_options(options), warn_at_caller()
+        run = self.start(input, db, run_id, **options)
+        async with aclosing(run.astream(**streaming)) as chunks:
+            async for chunk in chunks:
+                yield chunk
+        _warn_if_stopped(run, warn)
 
     def resume(
         self,
@@ -186,6 +192,12 @@ class Workflow(Runner):
             raise InputError(
                 f"the input holds the value of {key}. The state is stored and keys never are, "
                 "so pass it in `context` or `config`, or read it from the environment"
+            )
+        settings = merge_configs(self._user_graph.config, config).get("configurable", {})
+        if getattr(self.graph, "checkpointer", None) and "thread_id" in settings:
+            warn_at_caller()(
+                "a workflow does not use the graph's checkpointer, so this run does not continue "
+                "the thread. Give the earlier messages in the input"
             )
         name = self._user_graph.graph.name
         goal = Goal(id="workflow" if name == "LangGraph" else name, tasks=[Task(id=GRAPH)])
@@ -292,6 +304,11 @@ class Workflow(Runner):
             graph = replace(own, config=merge_configs(own.config, config), context=context)
             driver.roster = roster_for(graph, self._given_limits)
         return WorkflowRun(driver)
+
+
+def _warn_if_stopped(run: WorkflowRun, warn: Warn) -> None:
+    if run.result and run.result.reason:
+        warn(f"run {run.run_id!r} has stopped: {run.result.ledger[-1].reason}")
 
 
 def _take_stream_options(options: dict[str, Any]) -> dict[str, Any]:

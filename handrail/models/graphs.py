@@ -64,6 +64,8 @@ class NodeEntry(TypedDict):
     """The writes of its own `Command(goto=)`. It is absent if its return was not seen."""
     error: NotRequired[str]
     """What it raised, if the graph's error handler then took over."""
+    withdrawn: NotRequired[list[str]]
+    """Its optional questions that no one has answered."""
     invoked: NotRequired[list[int]]
     inner: NotRequired[list[str]]
     """The ids of the nodes inside it whose superstep never finished."""
@@ -85,6 +87,8 @@ class QuestionEntry(TypedDict):
     """What `interrupt` was given, as plain JSON."""
     is_inner: NotRequired[bool]
     """Whether it came from inside the node, from a graph with its own record, such as a team's."""
+    is_optional: NotRequired[bool]
+    """Whether the node failed after its answer, which stands unless a person gives another."""
     refusal: NotRequired[str]
     """Why an earlier answer did not fit the interrupt's `response_schema`."""
 

@@ -5,6 +5,7 @@ from typing import Any, Self
 
 from pydantic import model_validator
 
+from handrail.errors import printable
 from handrail.models.base import PublicRecord
 from handrail.models.handoff import Question
 from handrail.models.ledger import Entry
@@ -76,4 +77,7 @@ class RunResult(PublicRecord):
         accepted = sum(task.status == TaskStatus.ACCEPTED for task in self.tasks.values())
         outcome = f"{self.status} ({self.reason})" if self.reason else self.status
         tasks = f"{accepted} of {len(self.tasks)} tasks accepted; " if self.tasks else ""
-        return f"Run {self.run_id}: {outcome}. {tasks}{self.spend}."
+        cause = (
+            f"\n{printable(self.ledger[-1].reason)}" if self.reason == RunReason.NODE_FAILED else ""
+        )
+        return f"Run {self.run_id}: {outcome}. {tasks}{self.spend}.{cause}"

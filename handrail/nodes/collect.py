@@ -116,6 +116,8 @@ def _add_progress(draft: Draft, event: GraphProgress) -> None:
     for entry in event.entries:
         if entry["kind"] == "question":
             ask(draft, question_from(entry, entry["id"], GRAPH))
+        elif entry["kind"] == "node" and "withdrawn" in entry:
+            draft.merge("questions", dict.fromkeys(entry["withdrawn"]))
     if event.nodes:
         draft.count("step")
         draft.merge("spend", {"steps": draft.state["spend"].get("steps", 0) + 1})

@@ -10,6 +10,9 @@ We rely on:
 - A stream of protocol events ending in `message-finish`, at which point its `stream` argument holds
   the whole reply.
 - Every call of a tool passing through its `run` or `arun`.
+
+`agenerate` turns an error that is no `Exception` into an `AttributeError`, which an agent's retry
+loop would catch. So that is wrapped too.
 """
 
 from collections.abc import Callable
@@ -23,6 +26,7 @@ from langchain_core.messages import BaseMessage
 from langchain_core.tools import BaseTool
 
 from handrail.patches import once
+from handrail.threads import TurnEnded
 
 Kind = Literal["generate", "agenerate", "stream", "astream"]
 
@@ -64,6 +68,18 @@ def hook_requests(current: CurrentHook) -> None:
     """Let the current hook make each request. If `current` returns None, nothing changes."""
     for name in METHODS:
         setattr(BaseChatModel, name, _hooked(name, current))
+    their_agenerate = BaseChatModel.agenerate
+
+    @wraps(their_agenerate)
+    async def agenerate(model: BaseChatModel, *arguments: Any, **settings: Any) -> Any:
+        try:
+            return await their_agenerate(model, *arguments, **settings)
+        except AttributeError as error:
+            if isinstance(error.obj, TurnEnded):  # it took that for a result
+                raise error.obj from None
+            raise
+
+    setattr(BaseChatModel, "agenerate", agenerate)  # noqa: B010
 
 
 def _hooked(name: str, current: CurrentHook) -> Callable[..., Any]:

@@ -1,4 +1,4 @@
-"""Give an agent the LangGraph config of the code around its run.
+"""Give an agent the LangGraph config, and the context variables, of the code around its run.
 
 An agent runs outside any superstep, and outlives the node that started it. So it gets the
 callbacks, the user's own keys, the store, the context and the stream writer, and none of the
@@ -8,6 +8,7 @@ LangGraph lets the store in a config replace a graph's own, even with None. `Pre
 wrapped, so that an agent keeps the store that it was compiled with.
 """
 
+from contextvars import Context
 from typing import Any
 
 from langchain_core.runnables import RunnableConfig
@@ -27,6 +28,15 @@ _STORE = 5  # its place among the defaults
 def current_config() -> RunnableConfig | None:
     """Return the config of the node, or other `Runnable`, that this code runs in."""
     return var_child_runnable_config.get()
+
+
+def take_over_variables(context: Context) -> None:
+    """Set the user's context variables as they are in `context`, and none of ours."""
+    for variable, value in context.items():
+        # OpenTelemetry's is `current_context`, and the turn has a span of its own.
+        if not variable.name.startswith(("handrail_", "current_context")):
+            variable.set(value)
+    set_config(None)
 
 
 def set_config(config: RunnableConfig | None) -> None:

@@ -1,43 +1,59 @@
 """The repeat guard of a workflow, which stops a cycle whose model calls bring nothing new.
 
-A call is new if the model was told something, or said something, that no earlier call had. What
-the model was told is new unless it is made of earlier requests and replies. So a loop over many
-documents never repeats, however alike its replies are.
+A call is new if its node has not made that request before, or if the reply says something that no
+reply has. The replies that a request quotes as the conversation so far do not count as a part of
+it. So a loop over many documents goes on, however alike its replies are.
 """
 
 import re
 import threading
 from collections import defaultdict, deque
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 from handrail.models import Json
-from handrail.rules.caps import STALE_REPLIES
 from handrail.rules.repeats import FEWEST_WORDS, is_edit, words_in
+
+STALE_VISITS = 5
+"""It is more than a team's, as a list may have a few equal items, and an agent may poll a job."""
 
 _NAMES_AN_ID = re.compile(r"(.*_)?id|.*Id|(thought)?_?[sS]ignature|encrypted_content")
 _RECENT_LINES = 200
+
+
+@dataclass
+class _Caller:
+    """What one node has asked and been told."""
+
+    requests: set[int] = field(default_factory=set)
+    own_part: dict[int, int] = field(default_factory=dict)
+    """By the hash of each line that it has sent, the hash of that line without its quotes."""
+    last_call: int | None = None
+    last_reply: str = ""
 
 
 class CycleGuard:
     """Remembers what the model calls of a run have said, and which nodes go round in circles."""
 
     def __init__(self, min_novelty: float) -> None:
-        self._least, self._lock = min_novelty, threading.Lock()
-        self._seen: set[int] = set()
-        """The hashes of texts, lines and words."""
-        self._recent: deque[str] = deque(maxlen=_RECENT_LINES)
-        """The latest lines of replies, which a prompt may quote in the middle of its own lines."""
-        self._last_reply: dict[str, str] = {}
+        self._least, self._lock, self._calls = min_novelty, threading.Lock(), 0
+        self._said: set[int] = set()
+        """The hashes of all replies and of their words."""
+        self._recent: deque[tuple[int, str]] = deque(maxlen=_RECENT_LINES)
+        """The latest lines of replies, each with the number of its call."""
+        self._callers: defaultdict[str, _Caller] = defaultdict(_Caller)
         self._last_visit: dict[tuple[int, str], str] = {}
         self._stale_visits: defaultdict[int, dict[str, int]] = defaultdict(dict)
 
     def is_new(self, node: str, request: Json, reply: str) -> bool:
         """Take note of a node's model call, and return whether it brought something new."""
         with self._lock:
-            texts = [text for text in _texts_in(request) if self._learn(text)]
-            news = [self._is_new_line(line) for text in texts for line in text.splitlines()]
-            return self._is_new_reply(node, reply) or any(news)
+            caller, self._calls = self._callers[node], self._calls + 1
+            news = self._is_new_request(caller, request), self._is_new_reply(caller, reply)
+            caller.last_call, caller.last_reply = self._calls, reply
+            self._recent += ((self._calls, line) for line in _lines(reply))
+            return any(news)
 
     def note_visit(self, invocation: int, node: str, superstep: str, *, is_new: bool) -> None:
         """Take note of a node that has called a model. Runs in one superstep are one visit."""
@@ -52,37 +68,41 @@ class CycleGuard:
     def is_repeating(self, invocation: int, node: str, superstep: str) -> bool:
         """Return whether a node's last visits brought nothing new, so that it needs no other."""
         is_new_visit = self._last_visit.get((invocation, node)) != superstep
-        return is_new_visit and self._stale_visits[invocation].get(node, 0) >= STALE_REPLIES
+        return is_new_visit and self._stale_visits[invocation].get(node, 0) >= STALE_VISITS
 
-    def _is_new_line(self, line: str) -> bool:
-        if not self._learn(line := f"line {line.strip()}"):
-            return False
-        own = line
-        for quoted in sorted(filter(line.__contains__, self._recent), key=len, reverse=True):
-            own = own.replace(quoted, "")
-        return own == line or self._learn(own)
+    def _is_new_request(self, caller: _Caller, request: Json) -> bool:
+        since = caller.last_call or self._calls
+        replies = sorted({line for call, line in self._recent if call >= since}, key=len)[::-1]
+        parts = []
+        for line in (line for text in _texts_in(request) for line in _lines(text)):
+            if hash(line) not in caller.own_part:
+                quoted = next((each for each in replies if line.endswith(each)), "")
+                caller.own_part[hash(line)] = hash(line.removesuffix(quoted))
+            parts.append(caller.own_part[hash(line)])
+        return _learn(caller.requests, tuple(dict.fromkeys(parts)))
 
-    def _is_new_reply(self, node: str, reply: str) -> bool:
-        earlier, self._last_reply[node] = self._last_reply.get(node, ""), reply
-        for line in filter(None, map(str.strip, reply.splitlines())):
-            self._learn(f"line {line}")
-            if len(line.split()) >= FEWEST_WORDS // 2:  # a shorter one may be there by chance
-                self._recent.append(line)
+    def _is_new_reply(self, caller: _Caller, reply: str) -> bool:
         words = set(words_in(reply))
         forms = {form for word in words for form in word}
-        unseen = {form for form in forms if self._learn(f"word {form}")}
+        unseen = {form for form in forms if _learn(self._said, ("word", form))}
         new = list(filter(unseen.issuperset, words))
-        if not self._learn(f"reply {reply}"):
+        if not _learn(self._said, ("reply", reply)):
             return False
         is_too_short_to_tell = len(words) < FEWEST_WORDS
         has_new_figure = any(map(str.isdigit, "".join(word[0] for word in new)))
         has_new_words = has_new_figure or len(new) >= self._least * len(words)
-        return is_too_short_to_tell or has_new_words or bool(earlier and is_edit(earlier, reply))
+        is_revision = caller.last_reply and is_edit(caller.last_reply, reply)
+        return is_too_short_to_tell or has_new_words or bool(is_revision)
 
-    def _learn(self, text: str) -> bool:
-        is_new = hash(text) not in self._seen
-        self._seen.add(hash(text))
-        return is_new
+
+def _learn(seen: set[int], value: object) -> bool:
+    is_new = hash(value) not in seen
+    seen.add(hash(value))
+    return is_new
+
+
+def _lines(text: str) -> Iterator[str]:
+    return filter(None, map(str.strip, text.splitlines()))
 
 
 def _texts_in(value: Any, name: str = "") -> Iterator[str]:

@@ -81,7 +81,10 @@ class GraphReplay(Rerun):
             was_reached = isinstance(event, Halt) and event.reason == name
             is_changed = old != new and view.state["phase"] == "running"
             if is_changed and (was_reached or (limit and used(view) > limit)):
-                about = "\n  by this step, the run has reached the lower of the two"
+                about = (
+                    "\n  by this step, the run has reached the lower of the two. "
+                    "Give the workflow the limits that the run began with"
+                )
                 raise Divergence(view.state["step"], f"limits.{name}", old, new, about)
         return event
 
@@ -116,8 +119,11 @@ class _Follower:
         if not self.log.invocations:
             return []
         root = self.log.invocations[0]
-        if given is not None and (found := self.difference(0, "input", root.entry["input"], given)):
-            return [found]
+        if given is not None:
+            recorded = {"input": self.table.plain(root.entry["input"])}
+            now = {"input": self.table.plain(self.table.add(given))}
+            for found in self.replay.rules.with_times.differences(recorded, now):
+                return [Divergence(0, *found)]
         given = read_alone(self._opened.input, self._graph.objects) if given is None else given
         self._follow(root, replace(self._graph, input=given))
         for invocation, subgraph in () if self.replay.runs_nodes else self._subgraphs():
@@ -130,12 +136,13 @@ class _Follower:
             stored = self.table.add(value)
         if stored == (tuple(recorded) if isinstance(recorded, list) else recorded):
             return None
-        return self.plain_difference(step, name, *map(self.table.plain, (recorded, stored)))
-
-    def plain_difference(self, step: int, name: str, old: Any, new: Any) -> Divergence | None:
+        old, new = (_comparable(self.table.plain(each)) for each in (recorded, stored))
         group, _, key = name.rpartition(".")
         differences = self.replay.rules.comparison.differences({key: old}, {key: new}, group)
-        return next((Divergence(step, *each) for each in differences), None)
+        about = (
+            "\n  if it may differ from run to run, name it in `ignore=`" * self.replay.runs_nodes
+        )
+        return next((Divergence(step, *each, about) for each in differences), None)
 
     def diverge(self, found: Divergence) -> NoReturn:
         self.found.append(found)
@@ -274,7 +281,12 @@ class _InvocationFollower:
         ran = map(self._follower.log.nodes.__getitem__, self.target["ran"] if self.target else ())
         self._by_place = {each["place"]: each for each in ran}
         values, today = {}, dict(self._loop.values())
-        for key, stored in self._table.pairs(self._source["values"]):
+        pairs = dict(self._table.pairs(self._source["values"]))
+        if self.target and not self._follower.replay.runs_nodes:
+            # A key that changes with no update was changed in place, by a node that is not called.
+            after, updated = self._table.pairs(self.target["values"]), self.target["updated"]
+            pairs |= {k: v for k, v in after if k in pairs and is_state_key(k) and k not in updated}
+        for key, stored in pairs.items():
             values[key] = self._table.read(stored, missing := list[str]())
             if missing and key in today:  # the recording lacks an object, so use this run's own
                 values[key] = today[key]
@@ -332,6 +344,16 @@ class _InvocationFollower:
     def _compare(self, step: int, name: str, recorded: Stored, value: Any) -> None:
         if found := self._follower.difference(step, name, recorded, value):
             self._follower.diverge(found)
+
+
+def _comparable(plain: Any) -> Any:
+    """Leave out what a team inside the graph has spent, since a rerun pays for nothing."""
+    if not isinstance(plain, dict):
+        return plain
+    if plain.keys() >= {"run_id", "ledger", "tasks"}:
+        tasks = {name: task | {"spend": None} for name, task in plain["tasks"].items()}
+        return plain | {"spend": None, "ledger": None, "tasks": tasks}
+    return {key: _comparable(value) for key, value in plain.items()}
 
 
 def _next_nodes(channels: Json, sent: list[str]) -> list[str]:

@@ -15,7 +15,7 @@ from handrail.agents import agent_for
 from handrail.agents.factory import is_chat_model
 from handrail.budget import Budget
 from handrail.calls import current_meter, run_meter
-from handrail.calls.matching import RerunRules
+from handrail.calls.matching import RerunRules, not_discarded
 from handrail.calls.routes import PROVIDERS
 from handrail.errors import Divergence
 from handrail.models import (
@@ -192,6 +192,7 @@ class Answers:
         self, earlier: list[CallRecord], own: list[CallRecord], rules: RerunRules, step: int
     ) -> None:
         """`earlier` are the calls of the turns that began this work, until a cap ended them."""
+        own = list(not_discarded(own))
         starts = [place for place, call in enumerate(own) if call.is_first and call.kind != "check"]
         start = max(starts, default=0)  # the turn may have started again, as after a kill
         seen = (call for call in own[start:] if not (call.is_note or call.cut_at))
@@ -201,7 +202,11 @@ class Answers:
         is_resumed = any(note.get("is_resumed") for note in latest_notes(own[start:]))
         notes = (at for at, call in enumerate(before) if call.kind == "graph" and is_resumed)
         tools = [call for call in before[: max(notes, default=0)] if call.kind == "tool"]
-        self._all = [call for call in before if call.is_reusable] + tools + last
+        # A request with the time in it is no longer the same when it is made again.
+        again = rules.match(last)
+        reusable = ((call, again.take(call)) for call in before if call.is_reusable)
+        reused = [call for call, twin in reusable if not twin or twin.request == call.request]
+        self._all = reused + tools + last
         self._expected = [call for call in last if call.kind != "check"]
         self._recorded, self._step = rules.match(self._all), step
         self.divergence: Divergence | None = None

@@ -6,7 +6,8 @@ import sysconfig
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from contextvars import Context, copy_context
+from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, TypeVar, assert_never
@@ -97,6 +98,8 @@ class Job:
     listener: Listener | None = None
     config: RunnableConfig | None = None
     """The LangGraph config of the code around the run."""
+    variables: Context = field(default_factory=copy_context)
+    """The context variables of the code that drives the run, where the job is made."""
 
     @property
     def payer(self) -> Payer:
@@ -348,7 +351,17 @@ def new_turn(job: Job, workdir: Path, denials: list[str], graphs: Parent | None 
     is_user_file = partial(workspace.is_user_file, writes=writes) if workspace else None
     meter = Meter(context.meter, job.payer, facts)
     config = job.config and for_an_agent(job.config, {"role": lease.role, "task_id": lease.task_id})
-    given = (meter, view, context.roster, lease, launcher, is_user_file, graphs, config)
+    given = (
+        meter,
+        view,
+        context.roster,
+        lease,
+        launcher,
+        is_user_file,
+        graphs,
+        config,
+        job.variables,
+    )
     return Turn(context.run_id, workdir, protected, *given)
 
 

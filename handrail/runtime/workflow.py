@@ -25,7 +25,7 @@ from handrail.calls import Meter, TurnFacts
 from handrail.errors import StorageError, plural
 from handrail.models import Ask, CallRecord, Done, Failed, Halt, Json, Receipt, RunReason
 from handrail.patches.pregel import Loop, Task
-from handrail.rules.cycles import CycleGuard
+from handrail.rules.cycles import STALE_VISITS, CycleGuard
 from handrail.runtime.admission import Admission
 from handrail.runtime.turns import Halted, Job, halt_for_budget, new_turn
 from handrail.state.graph_log import START, Invocation, answers_in
@@ -86,13 +86,14 @@ class _Supervisor(Recorder):
         inherited = opened.origin.step if opened.origin else 0
         self._steps = sum("nodes" in event for event in events) - inherited
         self._input = read_alone(opened.input, self._graph.objects)
+        self.table.on_unstored = self._note_unstored if job.context.db else self.table.on_unstored
         self._admission = Admission(self._limits.max_children)
         self._guard = CycleGuard(self._limits.min_novelty or 0)
         self._bases = Bases()
         self._running: dict[RunningNode, _Activity] = {}
         self._halt: Halt | None = None
         self._raised: tuple[BaseException, str] | None = None
-        """The latest exception of a node, with the name of the innermost node that raised it."""
+        """The latest exception of a node, with the innermost node or edge that raised it."""
         self._is_drained, self._is_over = False, threading.Event()
         self._has_sent = threading.Event()
         self.pause: float | None = None
@@ -186,8 +187,14 @@ class _Supervisor(Recorder):
     def _ask_to_start(self, node: RunningNode, task: Task, visit: tuple[int, str, str]) -> Any:
         self.count_step()
         if self._guard.is_repeating(*visit):
-            detail = f"the model calls of the node {node.name!r} have twice brought nothing new"
-            self._stop(Halt(reason=RunReason.REPEAT, detail=f"{detail}. Resume to let it go on"))
+            calls = f"the model calls of the node {node.name!r}"
+            detail = f"{calls} have brought nothing new {STALE_VISITS} times"
+            self._stop(
+                Halt(
+                    reason=RunReason.REPEAT,
+                    detail=f"{detail}. Resume to let it go on, or set min_novelty=0",
+                )
+            )
         if self._is_drained:
             raise GraphDrained
         self.save()  # the node's id is safe then, and so its calls can be found after a kill
@@ -220,14 +227,17 @@ class _Supervisor(Recorder):
             self._require_paid_for(node, meter, error)
         if error:
             if not (self._raised and self._raised[0] is error):
-                self._raised = error, node.name
+                self._raised = (
+                    error,
+                    f"{'an edge after ' * bool(task.writes)}the node {node.name!r}",
+                )
             raise error
         return value, activity.is_new
 
     def _require_paid_for(self, node: RunningNode, meter: Meter, error: object) -> None:
         """Stop the graph if a call of the node was refused, even if the node has caught that."""
+        has_failed = error is not None and not isinstance(error, GraphBubbleUp)
         with suppress(OutOfBudget):  # the account says why
-            has_failed = error is not None and not isinstance(error, GraphBubbleUp)
             if (pause := meter.pause_before_restart(has_failed=has_failed)) is not None:
                 self.pause = max(self.pause or 0, pause)
                 self._stop(None)
@@ -236,7 +246,18 @@ class _Supervisor(Recorder):
         if halt := next(filter(None, halts), None):
             self._stop(halt)
         if cause := meter.failure or (isinstance(error, TurnEnded) and error):
-            self._stop(self._node_failed(node.name, cause))
+            self._stop(self._node_failed(f"the node {node.name!r}", cause))
+        if has_failed and meter.has_reused and not node.invoked:
+            # It has failed on replies from an earlier try, and would do so at every resume.
+            meter.discard_replies()
+            self.pause = self.pause or 0
+            self._stop(None)
+
+    def _note_unstored(self, kind: str) -> None:
+        self._job.notify(
+            f"the state has a value of the type {kind}, which cannot be stored. While it is there, "
+            "only this Workflow object can resume or fork the run"
+        )
 
     def _note_call(self, node: RunningNode, activity: _Activity, call: CallRecord) -> None:
         if self._limits.min_novelty:
@@ -311,11 +332,11 @@ class _Supervisor(Recorder):
             detail = f"the run cannot go on with this graph and process: {raised}"
             return Halt(reason=RunReason.NODE_FAILED, detail=detail)
         is_of_a_node = self._raised and self._raised[0] is raised
-        return self._node_failed(self._raised[1] if self._raised and is_of_a_node else "", raised)
+        who = self._raised[1] if self._raised and is_of_a_node else "the graph"
+        return self._node_failed(who, raised)
 
-    def _node_failed(self, name: str, error: Any) -> Halt:
+    def _node_failed(self, who: str, error: Any) -> Halt:
         failed = error if isinstance(error, Failed) else failure(error, self._turn)
-        who = f"the node {name!r}" if name else "the graph"
         detail = self._job.context.secrets.redact(f"{who} failed: {failed.reason}")
         return Halt(reason=RunReason.NODE_FAILED, detail=truncated(detail))
 

@@ -117,6 +117,7 @@ def question_from(entry: QuestionEntry, question_id: str, task_id: str) -> Quest
     text = as_text(entry["value"])
     if refusal := entry.get("refusal"):
         text += f"\nThe last answer does not fit: {refusal}"
+        text += ". Give another, or resume with none to keep it" * ("is_optional" in entry)
     return Question(
         id=question_id, task_id=task_id, text=text, is_interrupt=True, value=entry["value"]
     )

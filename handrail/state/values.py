@@ -12,13 +12,14 @@ import marshal
 import math
 from base64 import b64decode, b64encode
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import MISSING, fields, is_dataclass
 from enum import Enum
 from functools import cache, cached_property
 from hashlib import blake2b
 from itertools import chain
+from struct import iter_unpack, pack
 from types import MemberDescriptorType
 from typing import Any
 
@@ -32,6 +33,7 @@ from handrail.state.objects import Objects, Unstored, is_send, name_of
 Pairs = list[tuple[str, Any]]
 
 _SHORT_TEXT = 60
+_LONG_VECTOR = 32  # from here on a list of floats is packed, as taking it apart is slow
 _SHORT_INTS = range(-(2**63), 2**63)
 """The integers that MessagePack has a form for."""
 _SEQUENCES: dict[str, type[Any]] = {
@@ -79,8 +81,10 @@ class ValueTable:
         if not isinstance(stored, list | tuple):
             return stored
         kind, items = self._row(stored)
-        if kind in ("object", "serialized", "enum", "float", "int"):
+        if kind in ("object", "serialized", "enum", "float", "int", "scalar"):
             return self.plain(items[-1])
+        if kind == "floats":
+            return [each if math.isfinite(each) else repr(each) for each in self.read(stored)]
         values = list(map(self.plain, items))
         if kind == "text":
             return "".join(values)
@@ -108,6 +112,10 @@ class ValueTable:
                 return "".join(values)
             case "float", [text]:
                 return float(text)
+            case "floats", [data]:
+                return [each for (each,) in iter_unpack("<d", b64decode(data))]
+            case "scalar", [array]:
+                return array if isinstance(array, str) else array.reshape(())[()]
             case "int", [text]:
                 return int(text, 16)
             case "serialized", [form, data, shown]:
@@ -145,6 +153,9 @@ class ValueWriter(ValueTable):
         self._secrets = secrets
         self.hidden_key: str | None = None
         """The name of the last API key that was left out."""
+        self.on_unstored: Callable[[str], None] = lambda name: None
+        """Called with the name of each type whose values cannot be stored."""
+        self._unstored: set[type] = set()
         # A trie of all rows. Its nodes are numbered, and the root for each kind is that kind.
         self._children: dict[tuple[object, object, type], int] = {}
         self._first_row: list[int] = []
@@ -192,7 +203,15 @@ class ValueWriter(ValueTable):
             return value if is_plain else self._add_row("float", [repr(value)])
         if kind is dict:
             return self._add_items("dict", chain.from_iterable(value.items()))
-        return self._add_items("list", value) if kind is list else self._add_other(value)
+        if kind is not list:
+            return self._add_other(value)
+        if (
+            len(value) >= _LONG_VECTOR
+            and type(value[0]) is float
+            and {*map(type, value)} == {float}
+        ):
+            return self._add_row("floats", [b64encode(pack(f"<{len(value)}d", *value)).decode()])
+        return self._add_items("list", value)
 
     def _add_other(self, value: Any) -> Stored:
         kind, self._others = type(value), self._others + 1
@@ -218,6 +237,8 @@ class ValueWriter(ValueTable):
         for name, base in _SEQUENCES.items():
             if isinstance(value, base):
                 return self._add_items(name, [value.maxlen, *value] if base is deque else value)
+        if kind.__module__ == "numpy" and hasattr(value, "item") and kind.__name__ != "ndarray":
+            return self._add_items("scalar", [value.reshape(1)])
         is_bytes = kind in (bytes, bytearray)
         if is_bytes or kind.__module__.partition(".")[0] in _SERIALIZED_MODULES:
             with suppress(Exception):  # not all of those modules' types have a format
@@ -228,6 +249,9 @@ class ValueWriter(ValueTable):
         for base in (str, int, float):
             if isinstance(value, base):
                 return self._add(getattr(base, f"__{base.__name__}__")(value))
+        if kind not in self._unstored:
+            self._unstored.add(kind)
+            self.on_unstored(kind.__name__)
         return self._kept(value)
 
     def _add_model(self, model: BaseModel) -> Stored:

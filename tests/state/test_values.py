@@ -420,3 +420,20 @@ def test_hostile_rows_import_nothing_and_run_nothing(tmp_path, monkeypatch):
 
     assert "planted" not in sys.modules
     assert not Path("ran").exists()
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        np.int64(3),
+        np.float32(0.5),
+        np.bool_(True),
+        np.float64(2),
+        [0.1, -0.0, 2e300] * 20,
+    ],
+    ids=lambda value: type(value).__name__,
+)
+def test_numpy_scalars_and_long_vectors_come_back_the_same(value):
+    stored, _ = stored_alone(value, Objects(), Secrets())
+    back = read_alone(json.loads(json.dumps(stored)), Objects())
+    assert (type(back), repr(back)) == (type(value), repr(value))

@@ -174,3 +174,8 @@ def test_callbacks_see_the_model_calls_of_a_workflow():
     flow = Workflow(create_agent(ScriptedModel("Hi")))
     flow.run({"messages": ["Go"]}, config={"callbacks": [counted := Counter()]})
     assert counted.calls == 1
+
+
+def test_a_stream_that_has_no_result_to_read_warns_of_a_stop():
+    with pytest.warns(UserWarning, match="the node 'a' failed: ZeroDivisionError"):
+        assert list(Workflow(chain(a=lambda state: 1 / 0)).stream({})) == []

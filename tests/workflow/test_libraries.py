@@ -134,7 +134,7 @@ def test_agents_that_hand_over_for_ever_stop_at_the_cap_or_as_a_repeat():
     capped = Workflow(ping_pong(models := Models()), Limits(max_steps=5)).run(INPUT)
     assert (capped.reason, len(models.calls), len(capped.output["messages"])) == ("max_steps", 3, 5)
     assert Workflow(ping_pong(models := Models())).run(INPUT).reason == "repeat"
-    assert len(models.calls) < 10
+    assert len(models.calls) < 20
 
 
 KILLED = """

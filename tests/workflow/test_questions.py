@@ -113,3 +113,20 @@ def test_a_team_that_is_a_node_gets_the_answers_to_its_questions():
     assert waiting.questions[0].value["questions"][0]["text"] == "Which?"
     done = flow.resume(waiting.run_id, answers={"team/1": {"t/1": "Owls"}})
     assert done.output["result"].tasks["t"].output == "Owls"
+    assert flow.rerun(done.run_id).status == "done"
+
+
+@pytest.mark.parametrize("is_mended", [False, True])
+def test_an_answer_that_makes_its_node_fail_can_be_replaced_or_kept(is_mended):
+    def flow(read):
+        return Workflow(
+            chain(ask=lambda state: {"log": [read(interrupt("How many?"))]}, b=ask("?"))
+        )
+
+    run_id = flow(int).run({}, "runs.db").run_id
+    stopped = flow(int).resume(run_id, "runs.db", answers={"ask/1": "three"})
+    [again] = stopped.questions
+    assert (stopped.reason, "Give another" in again.text) == ("node_failed", True)
+    read, answers = (len, {}) if is_mended else (int, {again.id: "5"})
+    result = flow(read).resume(run_id, "runs.db", answers=answers)
+    assert (result.output["log"], [each.text for each in result.questions]) == ([5], ["?"])

@@ -1,5 +1,6 @@
 """A recorded run is a test of the user's graph: of its edges and reducers, or of its nodes too."""
 
+import itertools
 import time
 import uuid
 from pathlib import Path
@@ -159,3 +160,25 @@ def test_the_fixture_records_once_and_then_replays_reruns_and_loads():
     changed = Workflow(chain(schema=State, plan=note("plan"), outer=note("other")))
     assert recorded.load(changed, given, 1).finish().output["log"] == ["plan", "other"]
     assert recorded.load(flow, given, 1).finish().output["log"] == ["plan", "Owls sleep."]
+
+
+def test_a_date_in_the_input_is_data():
+    flow = Workflow(chain(a=note("a")))
+    path = recording(flow.graph, {"log": ["2024-05-10"]})
+    assert divergence(flow.rerun, path, input={"log": ["2019-01-02"]})[1] == "input.log[0]"
+
+
+def test_a_node_that_changes_the_state_in_place_can_be_replayed():
+    path = recording(chain(a=note("a"), b=lambda state: state["log"].append("b")), {})
+    assert Workflow(chain(a=never, b=never)).replay(path).output["log"] == ["a", "b"]
+
+
+def test_a_resumed_run_whose_prompts_have_the_time_can_be_rerun():
+    model, seconds = ScriptedModel(lambda call: "word " * 40), itertools.count(10)
+
+    def node(state):
+        return {"log": [model.invoke(f"12:00:{next(seconds)} Q{n}").text for n in range(4)]}
+
+    flow = Workflow(chain(a=node), Limits(max_tokens=150))
+    done = flow.resume(flow.run({}).run_id, limits=Limits(max_tokens=9000))
+    assert (len(model.calls) > 4, flow.rerun(done.run_id)) == (True, done)

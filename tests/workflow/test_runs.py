@@ -1,10 +1,13 @@
 """The user's own graph ends, inside its caps and its budget, and can be resumed."""
 
 import asyncio
+import json
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from contextvars import ContextVar, copy_context
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated
@@ -60,7 +63,7 @@ def test_a_loop_that_calls_no_model_is_left_to_the_default_cap():
 
 
 @pytest.mark.conformance
-@pytest.mark.parametrize("how", ["as a node", "inside a node", "with its own thread"])
+@pytest.mark.parametrize("how", ["as a node", "inside a node", "with its own thread", "in a pool"])
 def test_the_steps_of_a_subgraph_count_and_none_runs_again(how):
     ran = []
     graph = chain(is_inner=True, **{name: note(name, ran) for name in "abc"})
@@ -71,6 +74,7 @@ def test_the_steps_of_a_subgraph_count_and_none_runs_again(how):
         "with its own thread": lambda state: saved.invoke(
             state, {"configurable": {"thread_id": 1}}
         ),
+        "in a pool": lambda state: ThreadPoolExecutor().submit(own.invoke, state).result(),
     }[how]
     flow = Workflow(chain(outer=node, last=note("last", ran)), Limits(max_steps=2))
     stopped = flow.run({"count": 0})
@@ -137,7 +141,7 @@ def test_an_exception_stops_the_run_and_the_mended_node_goes_on(db):
     stopped = Workflow(graph(lambda state: 1 / 0)).run({"count": 0}, db := db or "runs.db")
     assert (stopped.status, stopped.reason) == ("stopped", "node_failed")
     assert "the node 'outer/second' failed: ZeroDivisionError" in stopped.ledger[-1].reason
-    assert "test_runs.py" in stopped.ledger[-1].reason
+    assert "test_runs.py" in str(stopped)
     done = Workflow(graph(note("second"))).resume(stopped.run_id, db)
     assert (done.output["log"], sorted(ran)) == (
         ["sibling", "first", "second"],
@@ -292,7 +296,7 @@ def test_a_team_in_a_node_and_a_workflow_in_a_turn_spend_the_outer_budget():
     assert team(lambda turn: flow.run({}).status).run(goal()).spend.tokens == outer.spend.tokens
 
 
-def talk(reply, prompt=lambda state: state["messages"], turns=20):
+def talk(reply, prompt=lambda state: state["messages"], turns=30):
     model = ScriptedModel(reply)
 
     def speak(state):
@@ -321,7 +325,7 @@ def as_one_prompt(state):
 def test_a_cycle_whose_model_calls_bring_nothing_new_ends_as_repeat(reply, prompt):
     graph, model = talk(reply, prompt, turns=99)
     result = Workflow(graph).run({"messages": [HumanMessage("Will it rise?")]})
-    assert (result.reason, len(model.calls) <= 10) == ("repeat", True)
+    assert (result.reason, len(model.calls) <= 20) == ("repeat", True)
     assert len(result.output["messages"]) == len(model.calls) + 1
 
 
@@ -330,9 +334,14 @@ def test_a_cycle_whose_model_calls_bring_nothing_new_ends_as_repeat(reply, promp
     [
         (lambda call: "yes", lambda state: f"Is item {len(state['messages'])} spam?", {}),
         (lambda call: f"Point {len(call.messages)}.", lambda state: state["messages"], {}),
+        (
+            lambda call: "yes",
+            lambda s: "Is it {}?\nText {}".format(*divmod(len(s["messages"]), 5)),
+            {},
+        ),
         (lambda call: "I agree.", lambda state: state["messages"], {"min_novelty": 0}),
     ],
-    ids=["new requests", "new replies", "switched off"],
+    ids=["new requests", "new replies", "new pairs of old lines", "switched off"],
 )
 def test_a_cycle_that_gets_somewhere_is_no_repeat(reply, prompt, limits):
     graph, _ = talk(reply, prompt)
@@ -481,6 +490,7 @@ def test_an_object_that_cannot_be_stored_works_in_its_process_and_is_named_in_an
     flow = Workflow(graph, Limits(max_steps=1))
     stopped = flow.run({"client": client}, "runs.db")
     elsewhere = Workflow(graph).resume(stopped.run_id, "runs.db", Limits(max_steps=2))
+    assert "a value of the type lock, which cannot be stored" in said(stopped, "notice")[0]
     assert "the state's key 'client' holds a lock, which cannot be" in elsewhere.ledger[-1].reason
     done = flow.resume(stopped.run_id, "runs.db", Limits(max_steps=2))
     assert done.status == "done" and done.output["client"] is client
@@ -499,7 +509,8 @@ def test_no_key_and_no_untracked_value_is_stored(monkeypatch):
 
 def test_the_graph_and_its_checkpointer_are_left_alone():
     app = counter(2).compile(saver := InMemorySaver())
-    assert Workflow(app).run({"count": 0}, config={"configurable": {"thread_id": "1"}}).output
+    with pytest.warns(UserWarning, match="does not continue the thread"):
+        Workflow(app).run({"count": 0}, config={"configurable": {"thread_id": "1"}})
     assert (app.checkpointer, list(saver.list(None))) == (saver, [])
 
 
@@ -508,9 +519,65 @@ def test_mistakes_are_named():
         Workflow(add_one)
     with pytest.raises(InputError, match="a new run needs the graph's input"):
         Workflow(counter(1)).run(Command(resume=1))
+    with pytest.raises(InputError, match="Give LangGraph's config as `config=`"):
+        Workflow(counter(1)).run({"count": 0}, {"configurable": {}})
     Workflow(counter(1)).run({"count": 0}, "runs.db", "flow")
     team(lambda turn: "done").run(goal(), "runs.db", "team")
     with pytest.raises(InputError, match="run 'flow' was made by a Workflow"):
         team(print).resume("flow", "runs.db")
     with pytest.raises(InputError, match="run 'team' was made by a Team"):
         Workflow(counter(1)).replay("team", "runs.db")
+
+
+def test_a_loop_over_the_items_of_an_earlier_reply_is_no_repeat():
+    claims = [f"Claim {letter} holds." for letter in "abcdefghijkl"]
+    model = ScriptedModel(lambda call: "\n".join(claims) if call.text == "List" else "yes")
+
+    def judge(state):
+        model.invoke(f"True?\n{state['log'][state['count']]}")
+        return add_one(state)
+
+    graph = chain(list=lambda state: {"log": model.invoke("List").text.splitlines()}, judge=judge)
+    graph.add_conditional_edges("judge", lambda state: "judge" if state["count"] < 12 else [])
+    assert Workflow(graph).run({"count": 0}).status == "done"
+
+
+def test_a_node_that_fails_again_on_its_recorded_reply_asks_for_another():
+    model = ScriptedModel(["Sure, here it is", "[1]"])
+    flow = Workflow(chain(parse=lambda state: {"log": json.loads(model.invoke("JSON?").text)}))
+    stopped = flow.run({})
+    done = flow.resume(stopped.run_id)
+    assert (stopped.reason, done.output["log"], len(model.calls)) == ("node_failed", [1], 2)
+    assert flow.rerun(done.run_id) == done
+
+
+def test_an_edge_that_fails_is_named():
+    graph = chain(a=note("a")).add_conditional_edges("a", lambda state: "typo", {"on": "a"})
+    assert "an edge after the node 'a' failed: KeyError: 'typo'" in str(Workflow(graph).run({}))
+
+
+def test_no_retry_loop_in_an_async_node_catches_a_refused_call():
+    model, caught = ScriptedModel(lambda call: "Hi"), []
+
+    async def stubborn(state):
+        for _ in range(3):
+            try:
+                return {"log": [(await model.ainvoke("word " * 500)).text]}
+            except Exception as error:
+                caught.append(error)
+        return {}
+
+    result = Workflow(chain(a=stubborn), Limits(max_tokens=50)).run({})
+    assert (result.reason, caught) == ("max_tokens", [])
+
+
+def test_nodes_and_agents_have_the_callers_context_variables():
+    tenant, context = ContextVar("tenant", default="nobody"), copy_context()
+    context.run(tenant.set, "Ann")
+
+    async def later(state):
+        return {"log": [tenant.get()]}
+
+    for node in (later, lambda state: {"log": [tenant.get()]}):
+        assert context.run(Workflow(chain(a=node)).run, {}).output["log"] == ["Ann"]
+    assert context.run(team(lambda turn: tenant.get()).run, goal()).tasks["t"].output == "Ann"
