@@ -6,14 +6,18 @@ goes on from, so a later turn needs the notes of only one earlier turn.
 
 import json
 import threading
+from collections.abc import Callable
 from hashlib import blake2b
+from typing import Any
+
+from langgraph.errors import GraphDrained
 
 from handrail.agents.recorder import CannotResume, Recorder, RunningNode
 from handrail.agents.turn import Turn
 from handrail.calls import TurnFailed
 from handrail.models import Ask, Failed, Json, Return, Stage
 from handrail.models.values import to_json_value
-from handrail.patches.pregel import Loop, Watcher
+from handrail.patches.pregel import Loop, Task, Watcher
 from handrail.state.graph_log import Invocation, joined_notes, latest_notes, question_from
 from handrail.state.handoffs import answered_interrupt
 from handrail.state.objects import Objects
@@ -95,6 +99,12 @@ class _TurnRecorder(Recorder):
         self.save()
         self._unstored |= {"asked": asked} if asked else {}
         self._add_note()
+
+    async def run(self, node: RunningNode, task: Task, work: Callable[[], Any]) -> Any:
+        # LangGraph drains no subgraph that lacks a checkpointer, and takes this graph for one.
+        if self._is_agent and self._turn.account.is_closed:
+            raise GraphDrained
+        return await work()
 
     def next_by_order(self, parent: RunningNode) -> Invocation | None:
         recorded = self.log.invoked_by[""] if self._is_agent and parent is self.root else []
