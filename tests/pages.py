@@ -12,7 +12,7 @@ from tests.provider import Tool
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
-_NEED_SERVICES = {"coding-agents"}  # tests/services runs their examples
+_RUN_ELSEWHERE = {"coding-agents", "backlog"}  # by tests/services, and tests/test_backlog_page.py
 
 MENDED = "DAYS = 366\n"
 _PROJECT = {
@@ -34,7 +34,7 @@ def examples(language, *names):
     return [
         pytest.param(code, id=f"{page.stem}-{number}")
         for page in PAGES
-        if page.stem in (names or {page.stem} - _NEED_SERVICES)
+        if page.stem in (names or {page.stem} - _RUN_ELSEWHERE)
         for number, code in enumerate(code for kind, code in blocks(page) if kind == language)
     ]
 

@@ -20,6 +20,7 @@ from tests.pages import MENDED, PAGES, ROOT, as_a_model_would, blocks, examples,
 RUN_HERE = {"python", "toml", "yaml", "json"}
 SHELL_RUN_BY = {
     "README": ".ci/run",
+    "backlog": "tests/test_backlog_page.py",
     "contributing": ".ci/run",
     "deployment": "tests/services/machines/test_docs.py",
     "launch": "tests/test_docs.py",

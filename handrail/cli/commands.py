@@ -221,15 +221,18 @@ def show(
 
 
 @app.command
-def report(run: RunId, /, *, output: Path | None = None, db: Db = DEFAULT_DB) -> None:
+def report(
+    run: RunId, /, *, markdown: bool = False, output: Path | None = None, db: Db = DEFAULT_DB
+) -> None:
     """Write an HTML report of a run, and print its path.
 
     Args:
+        markdown: Print Markdown instead, for the body of a pull request.
         output: The file to write. By default RUN.html, beside the SQLite file or else in .handrail.
     """
     from handrail.cli import reading
 
-    reading.report(run, db, output)
+    reading.report(run, db, output, as_markdown=markdown)
 
 
 @app.command

@@ -10,6 +10,7 @@ import time
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
+from datetime import datetime
 from functools import partial
 from pathlib import Path
 from tempfile import mkdtemp
@@ -20,9 +21,10 @@ from rich.text import Text
 from handrail.address import Address, PostgresUrl, address_of, beside
 from handrail.cli.flags import DEFAULT_DB
 from handrail.cli.terminal import command_for, next_calls, next_commands, plain_console
+from handrail.engine.base_branch import base_of
 from handrail.engine.handoffs import stored_handoffs
 from handrail.errors import InputError, unknown
-from handrail.models import CallRecord, Entry, Json, RunReason
+from handrail.models import CallRecord, CheckRun, Entry, Json, RunReason
 from handrail.reducers.merging import deep_merge
 from handrail.state import Draft, StateView
 from handrail.state.graph_log import START
@@ -34,16 +36,18 @@ from handrail.store.files import (
     make_parent_folder,
     write_atomically,
 )
-from handrail.store.store import opened_state, saved_state
+from handrail.store.store import last_on_finish, opened_state, saved_state
 from handrail.views.attempts import jobs_of, task_json, task_lines
 from handrail.views.calls import Calls
 from handrail.views.graph_run import GraphRun
 from handrail.views.graph_text import graph_status_json, graph_status_lines, node_json, node_lines
+from handrail.views.markdown import markdown_report
 from handrail.views.report import render_graph_report, render_report
+from handrail.views.review import Review
 from handrail.views.snapshot import Snapshot
 from handrail.views.status import HandoffStatus, handoffs, status_json, status_lines, turn_json
 from handrail.views.summary import Outcome
-from handrail.views.text import entry_line
+from handrail.views.text import cause_lines, entry_line
 
 _WATCH_SECONDS, _FOLLOW_SECONDS = 0.5, 0.25
 _NO_WRITE_ACCESS = (errno.EACCES, errno.EPERM, errno.EROFS)
@@ -127,10 +131,10 @@ def log(run_id: str, db: Address, task_id: str | None, *, follow: bool, as_json:
                 raise InputError(unknown("task", task_id, known))
         if as_json:
             console.print("[", end="")
-        for entry in _entries(store, run_id, follow=follow):
+        for at, entry in _entries(store, run_id, follow=follow):
             if task_id in (None, entry.task_id):
                 line = entry.model_dump_json(ensure_ascii=True) if as_json else None
-                text = entry_line(entry, with_subject=not is_workflow)
+                text = entry_line(entry, at, with_subject=not is_workflow)
                 console.print(f"{comma}{line}" if line else text)
                 comma = ","
             if console.quiet:
@@ -139,13 +143,13 @@ def log(run_id: str, db: Address, task_id: str | None, *, follow: bool, as_json:
         console.print("]")
 
 
-def _entries(store: Store, run_id: str, *, follow: bool) -> Iterator[Entry]:
+def _entries(store: Store, run_id: str, *, follow: bool) -> Iterator[tuple[datetime, Entry]]:
     after = 0
     while True:
         # Ask before reading, so that the last entries of a driver that exits are not missed.
         expects_more = follow and store.drivers.is_driven(run_id)
         after, entries = store.checkpoints.ledger(run_id, after)
-        yield from map(Entry.model_validate, entries)
+        yield from ((at, Entry.model_validate(entry)) for at, entry in entries)
         if not expects_more:
             return
         time.sleep(_FOLLOW_SECONDS)
@@ -193,21 +197,25 @@ def _calls(store: Store, run_id: str, lease_id: str) -> Calls:
     return Calls(partial(_records, store, run_id, lease_id))
 
 
-def report(run_id: str, db: Address, output: Path | None) -> None:
+def report(run_id: str, db: Address, output: Path | None, *, as_markdown: bool = False) -> None:
     """Write the report. If its default folder is read-only, use a temporary folder."""
     with closing(Store(db, read_only=True)) as store:
         run = _read_run(store, run_id, db)
+        view, repo = run.state.view, store.require_run(run_id).repo
+        review = Review(view, base_of(view, Path(repo) if repo else None))
+        if as_markdown and output is None:
+            plain_console().print(markdown_report(review, run.outcome), end="")
+            return
         path = output or beside(db, f"{run_id}.html")
         if path.is_dir() or is_part_of_a_database(path):
             raise InputError(f"{path} is a folder or part of a database; give another --output")
-        shown, show_command = (
-            (run.state, run.outcome, run.commands),
-            command_for("show", run_id, db),
-        )
-        if run.state.view.is_workflow:
-            page = render_graph_report(*shown, store.calls(run_id).all(), show_command)
+        shown = run.state, run.outcome, run.commands
+        if as_markdown:
+            page = markdown_report(review, run.outcome)
+        elif view.is_workflow:
+            page = render_graph_report(*shown, store.calls(run_id).all(), run.show_command)
         else:
-            page = render_report(*shown, partial(_calls, store, run_id), show_command)
+            page = render_report(*shown, review, partial(_calls, store, run_id), run.show_command)
     content = page.encode(errors="replace")
     try:
         make_parent_folder(path)
@@ -228,12 +236,20 @@ class _RunView:
     outcome: Outcome
     handoffs: list[HandoffStatus]
     commands: list[tuple[str, str]]
+    show_command: str
+    on_finish: CheckRun | None
 
     def lines(self) -> list[Text]:
-        hints = (Text(f"{label}: {command}") for label, command in self.commands)
+        hints = [Text(f"{label}: {command}") for label, command in self.commands]
+        if (ran := self.on_finish) and not ran.passed:
+            failure = cause_lines(f"on_finish {ran.ending}.\n{ran.output}")
+            hints.insert(0, Text("\n  ".join(failure), "red"))
         if self.state.view.is_workflow:
             return [*graph_status_lines(self.state, self.outcome), *hints]
-        return [*status_lines(self.state, self.outcome, self.handoffs), *hints]
+        lines = list(status_lines(self.state, self.outcome, self.handoffs))
+        if self.state.view.failures():
+            lines.append(Text(f"To see each attempt: {self.show_command} TASK"))
+        return [*lines, *hints]
 
     def json(self) -> Json:
         if self.state.view.is_workflow:
@@ -255,10 +271,13 @@ def _read_run(store: Store, run_id: str, db: Address) -> _RunView:
         commands = list(next_commands(run_id, reason, state.questions, failed, db, executor))
     if is_driven or not (view.is_workflow or store.spec_of(run_id)):  # it can only be answered
         commands = commands[:1] if state.questions else []
+    show_command, on_finish = command_for("show", run_id, db), last_on_finish(store, view)
+    if on_finish and not on_finish.passed and store.spec_of(run_id):
+        commands.append(("To run on_finish again", command_for("resume", run_id, db)))
     if view.is_workflow:
-        return _RunView(state, outcome, [], commands)
+        return _RunView(state, outcome, [], commands, show_command, on_finish)
     begun = {*filter(store.journal(run_id).has_begun, view.leases)}
-    return _RunView(state, outcome, handoffs(view, begun), commands)
+    return _RunView(state, outcome, handoffs(view, begun), commands, show_command, on_finish)
 
 
 def _current_state(store: Store, run_id: str) -> StateView:

@@ -13,6 +13,7 @@ from langgraph.pregel import Pregel
 from langgraph.runtime import RunControl
 
 from handrail import tracing
+from handrail.engine.hooks import Hooks, RunHooks
 from handrail.engine.resume import (
     ResumeOptions,
     Warn,
@@ -75,6 +76,7 @@ class RunDriver:
     has_commits: bool = True
     """False for a workspace run that was loaded from a recording, which has no commits."""
     executor: Endpoint | None = None
+    hooks: Hooks = field(default_factory=Hooks)
     screen: Screen | None = None
     listener: Listener | None = None
     session: Session | None = None
@@ -89,12 +91,20 @@ class RunDriver:
     def go(self, on_node: NodeListener, loop: Loop | None, *, is_stepped: bool = False) -> Result:
         """Drive the run as far as it can go, in one session, or in a new one after each outage."""
         self.require_commits()
+        hooks = RunHooks(self.hooks, self.store_ref, self.location, lambda: self._stops)
+
+        def watch(node_run: NodeRun) -> None:
+            hooks.watch(node_run.view)
+            on_node(node_run)
+
         try:
-            result, failed = self._run_session(on_node, loop, is_stepped)
-            with suppress(RunBusy):
-                while failed and self._wait_for_server(failed):
-                    result, failed = self._run_session(on_node, loop, is_stepped)
-            self.result = result
+            with hooks:
+                result, failed = self._run_session(watch, loop, is_stepped)
+                with suppress(RunBusy):
+                    while failed and self._wait_for_server(failed):
+                        result, failed = self._run_session(watch, loop, is_stepped)
+                self.result = result
+                hooks.conclude(result)
             return result
         finally:
             self._stops = 0

@@ -11,6 +11,7 @@ from langgraph.types import Command
 
 from handrail.address import Database, address_of
 from handrail.engine.driver import RunDriver
+from handrail.engine.hooks import Hooks
 from handrail.engine.resume import ResumeOptions, Retry, store_answers
 from handrail.errors import InputError
 from handrail.graph.wiring import TeamWiring
@@ -29,7 +30,8 @@ R = TypeVar("R", bound="Runner")
 class Runner:
     """The base of `Team` and `Workflow`."""
 
-    def __init__(self, roster: Roster, wire: TeamWiring, location: Location) -> None:
+    def __init__(self, roster: Roster, wire: TeamWiring, location: Location, hooks: Hooks) -> None:
+        self._hooks = hooks
         self.roster, self.wire, self._location = roster, wire, location
         self.limits, self.folder = roster.limits, location.folder
         self._memory: Store | None = None
@@ -114,7 +116,15 @@ class Runner:
 
     def _driver(self, run_id: str, db: Database | None, executor: str | None) -> RunDriver:
         place, endpoint = self._place(db), _endpoint(executor, db)
-        return RunDriver(run_id, self.wire, self.roster, self._location, place, executor=endpoint)
+        return RunDriver(
+            run_id,
+            self.wire,
+            self.roster,
+            self._location,
+            place,
+            executor=endpoint,
+            hooks=self._hooks,
+        )
 
     def _place(self, db: Database | None) -> StoreRef:
         if isinstance(db, Mapping | Command):
@@ -130,9 +140,9 @@ class Runner:
 
 
 def without_runs(runner: R) -> R:
-    """Return a copy that has none of the runs which the original keeps in memory."""
+    """Return a copy for a test: it has none of the runs in memory, and none of the hooks."""
     fresh = copy(runner)
-    fresh._memory = None
+    fresh._memory, fresh._hooks = None, Hooks()
     return fresh
 
 

@@ -7,6 +7,7 @@ from typing import Any
 from handrail.address import Database
 from handrail.engine.edits import checked_shared
 from handrail.engine.history import StepRef, load_recording
+from handrail.engine.hooks import Hooks, OnFinish
 from handrail.engine.resume import Retry, require_no_secret
 from handrail.engine.run import Run
 from handrail.engine.runner import Runner
@@ -39,6 +40,8 @@ class Team(Runner):
         orchestration: The contract of a launch spec, which the roles must then follow.
         wire: A function of `(roster, executor)` that builds your own graph, in place of
             `handrail.graph.wire`.
+        notify: Apprise URLs that are told of a question, a stop and the end.
+        on_finish: A shell command, or a function of the `Result`, to run when a run is done.
 
     Raises:
         InputError: If the roles cannot work together, such as when two have the same id.
@@ -61,6 +64,8 @@ class Team(Runner):
         orchestration: Orchestration | None = None,
         *,
         wire: TeamWiring | None = None,
+        notify: str | Sequence[str] = (),
+        on_finish: OnFinish = None,
     ) -> None:
         self.roles = [Role.model_validate(role) for role in roles]
         if orchestration is not None:
@@ -69,7 +74,9 @@ class Team(Runner):
         roster = Roster(self.roles, limits, shared, orchestration)
         if wire is not None:
             require_drivable(wire, roster)
-        super().__init__(roster, wire or wiring.wire, Location(workspace, folder))
+        super().__init__(
+            roster, wire or wiring.wire, Location(workspace, folder), Hooks(notify, on_finish)
+        )
         self.shared, self.workspace = shared, self._location.workspace
 
     def run(

@@ -14,6 +14,7 @@ from handrail.address import Database
 from handrail.agents.user_graph import AnyGraph, UserGraph, without_checkpointer
 from handrail.engine.driver import RunDriver
 from handrail.engine.history import StepRef, load_recording, step_in
+from handrail.engine.hooks import Hooks, OnFinish
 from handrail.engine.resume import Warn, warn_at_caller
 from handrail.engine.runner import Runner
 from handrail.engine.workflow_run import WorkflowRun, check_graph, roster_for
@@ -41,6 +42,8 @@ class Workflow(Runner):
             stands unless you set `max_children`.
         config: LangGraph's config for every run. Each call may add to it. It is never stored.
         context: LangGraph's context for every run, unless the call has one. It is never stored.
+        notify: Apprise URLs that are told of a question, a stop and the end.
+        on_finish: A shell command, or a function of the `Result`, to run when a run is done.
 
     Raises:
         InputError: If `graph` is not a `StateGraph`.
@@ -65,10 +68,13 @@ class Workflow(Runner):
         *,
         config: RunnableConfig | None = None,
         context: Any = None,
+        notify: str | Sequence[str] = (),
+        on_finish: OnFinish = None,
     ) -> None:
         self.graph, self._given_limits = graph, limits
         self._user_graph = UserGraph(without_checkpointer(graph), config or {}, context)
-        super().__init__(roster_for(self._user_graph, limits), wire_workflow, Location())
+        roster = roster_for(self._user_graph, limits)
+        super().__init__(roster, wire_workflow, Location(), Hooks(notify, on_finish))
 
     def run(
         self,

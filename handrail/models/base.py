@@ -31,7 +31,7 @@ MAX_TEXT_BYTES = 8_000_000  # more than the largest models can read
 MAX_GOAL_BYTES = 50_000_000
 
 GLOB_KEYS = ("writes", "protected", "copy", "writable")
-SHELL_KEYS = ("check", "guard", "setup")
+SHELL_KEYS = ("check", "guard", "setup", "each_from", "on_finish")
 SCOPE_KEYS = ("scope", "agent_scope", "responsibility")
 TEXT_KEYS = ("brief", "objective", "rubric", "instructions", *SCOPE_KEYS)
 _MAX_BYTES_BY_KEY = {

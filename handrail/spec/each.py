@@ -1,23 +1,25 @@
-"""Expand a task with `each` into one task per match, and quote each match safely in its check."""
+"""Expand a task with `each` or `each_from` into one task for each match or object."""
 
 import glob
 import re
-import shlex
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from enum import Enum, auto
 from functools import cache, lru_cache, partial
-from itertools import groupby, islice
+from itertools import groupby, islice, starmap
 from pathlib import Path, PurePosixPath
 
 from pydantic import ValidationError
 
 from handrail.errors import InputError, unknown
-from handrail.models.base import MAX_GOAL_BYTES, QUOTED, explain, size_of
+from handrail.models import Json
+from handrail.models.base import GLOB_KEYS, MAX_GOAL_BYTES, explain, size_of
 from handrail.models.globs import GlobIndex
 from handrail.models.goal import MAX_TASKS
-from handrail.spec.schema import TaskSpec
+from handrail.spec.each_from import Item
+from handrail.spec.quoting import open_quote, quoted_after
+from handrail.spec.schema import EXPANDING_KEYS, TaskSpec
 from handrail.workspace.repository import Repository
 
 _NAMES = ("path", "stem", "item")
@@ -36,26 +38,66 @@ class _Allowance:
     tasks: int = MAX_TASKS
     size: int = MAX_GOAL_BYTES
 
-    def take(self, tasks: int, size: int) -> None:
+    def take(self, key: str, tasks: int, size: int) -> None:
         self.tasks -= tasks
         self.size -= size
         if self.tasks < 0:
-            raise ValueError(f"each: it gives more tasks than the {MAX_TASKS:,} that a run takes")
+            raise ValueError(f"{key}: it gives more tasks than the {MAX_TASKS:,} that a run takes")
         if self.size < 0:
-            raise ValueError(f"each: {_TOO_LARGE}")
+            raise ValueError(f"{key}: {_TOO_LARGE}")
 
 
-def expand_tasks(tasks: list[TaskSpec], folder: Path, repo: Path | None) -> list[TaskSpec]:
-    """Return the tasks with each `each` expanded. In a workspace, globs match committed files."""
+@dataclass(frozen=True)
+class _Match:
+    """One match of an `each`. An `Item` is its counterpart for `each_from`."""
+
+    text: str
+    is_file: bool
+    names = _NAMES
+
+    def __str__(self) -> str:
+        return repr(self.text)
+
+    def size_of(self, name: str) -> int:
+        return len(self.text) if name in _NAMES else 0
+
+    def spread(self, names: list[str]) -> list["_Match"]:
+        return [self]
+
+    def value(self, key: str, name: str, before: str, after: str) -> str:
+        value = PurePosixPath(self.text).stem if name == "stem" else self.text
+        if key == "check":  # a file called `-rf` must not pass for a flag
+            if self.is_file and name != "stem" and value.startswith("-") and before[-1:] != "/":
+                value = f"./{value}"
+            return quoted_after(before, value, after, is_file=self.is_file)
+        is_wild = key in GLOB_KEYS and self.is_file and re.search(r"[*?]", value)
+        return glob.escape(value) if is_wild else value
+
+
+_Source = _Match | Item
+
+
+def expand_tasks(
+    tasks: list[TaskSpec], folder: Path, repo: Path | None, objects_of: Callable[[str], list[Json]]
+) -> list[TaskSpec]:
+    """Return the tasks with each `each` and `each_from` expanded.
+
+    In a workspace, globs match committed files. `objects_of` takes the command of an `each_from`.
+    """
     list_committed = cache(partial(_committed, repo))  # git is asked only if there is a glob
     search = cache(partial(_find_paths, root=repo or folder, files=list_committed))
-    allowance = _Allowance(tasks=MAX_TASKS - sum(task.each is None for task in tasks))
-    matches: dict[int, dict[str, bool]] = {}
+    allowance = _Allowance(MAX_TASKS - sum(not (task.each or task.each_from) for task in tasks))
+    matches: dict[int, Sequence[_Source]] = {}
     for index, task in enumerate(tasks):
-        if task.each is not None:
-            with _errors_in_task(index):
-                matches[index] = _matches_of(task, search)
-                allowance.take(len(matches[index]), _expanded_size(task, matches[index]))
+        with _errors_in_task(index):
+            if task.each_from:
+                matches[index] = Item.all_of(objects_of(task.each_from))
+            elif task.each is not None:
+                matches[index] = list(starmap(_Match, _matches_of(task, search).items()))
+            else:
+                continue
+            key = "each_from" if task.each_from else "each"
+            allowance.take(key, len(matches[index]), _expanded_size(task, matches[index]))
     groups = [[task] for task in tasks]
     # An `after` that names a task with `each` waits for all the tasks that it expands to.
     ids: dict[str, list[str]] = {}
@@ -68,6 +110,8 @@ def expand_tasks(tasks: list[TaskSpec], folder: Path, repo: Path | None) -> list
         allowance.size -= sum(sizes.get(name, 0) for task in group for name in task.after)
         if allowance.size < 0:
             raise InputError(f"tasks[{index}].after: {_TOO_LARGE}; put one task in between")
+    if tasks and not any(groups):  # a goal with no tasks would be planned from its objective
+        raise InputError("tasks[0].each_from: it printed no objects, so there is nothing to do")
     return [_expand_after(task, ids) for group in groups for task in group]
 
 
@@ -117,59 +161,79 @@ def _exclude(globs: list[str], matches: dict[str, bool]) -> None:
         raise ValueError(f"each: {'!' + pattern!r} leaves out nothing that is listed before it")
 
 
-def _expanded_size(task: TaskSpec, matches: dict[str, bool]) -> int:
-    fields = task.model_dump(exclude={"each"})
-    texts = [*(str(fields[key] or "") for key in _TEXTS), *task.writes, *task.after]
-    slots = sum(found[2] in _NAMES for text in texts for found in _PLACEHOLDER.finditer(text))
-    return len(matches) * sum(map(size_of, fields.values())) + slots * sum(map(len, matches))
+def _names_in(template: str) -> list[str]:
+    return [found[2] for found in _PLACEHOLDER.finditer(template) if found[2]]
 
 
-def _expand(task: TaskSpec, matches: dict[str, bool]) -> list[TaskSpec]:
-    fields = task.model_dump(exclude_unset=True, exclude={"each"})
+def _expanded_size(task: TaskSpec, sources: Sequence[_Source]) -> int:
+    fields = task.model_dump(exclude=EXPANDING_KEYS)
+    texts = [str(fields[key] or "") for key in _TEXTS]
+    texts += [text for key in _LISTS for text in fields[key]]
+    slots = Counter(name for text in texts for name in _names_in(text))
+    filled = sum(count * each.size_of(name) for each in sources for name, count in slots.items())
+    return len(sources) * sum(map(size_of, fields.values())) + filled
+
+
+def _expand(task: TaskSpec, sources: Sequence[_Source]) -> list[TaskSpec]:
+    fields = task.model_dump(exclude_unset=True, exclude=EXPANDING_KEYS)
     if len(_PLACEHOLDER.findall(str(task.check or ""))) > _MAX_PLACEHOLDERS:
         raise ValueError(f"check: it may have at most {_MAX_PLACEHOLDERS} placeholders")
-    made: dict[str, tuple[str, TaskSpec]] = {}
-    for match, is_file in matches.items():
-        fill = partial(_fill, match=match, is_file=is_file)
-        texts = {key: fill(key, fields[key]) for key in _TEXTS if isinstance(fields.get(key), str)}
-        lists = {key: [fill(key, text) for text in fields[key]] for key in _LISTS if key in fields}
+    made: dict[str, tuple[_Source, TaskSpec]] = {}
+    for source in sources:
+        given = (key for key in _TEXTS if isinstance(fields.get(key), str))
+        texts = {key: _fill(key, fields[key], source) for key in given}
+        lists = {key: _fill_list(key, fields[key], source) for key in _LISTS if key in fields}
         one = TaskSpec.model_validate(fields | texts | lists)
         if one.id in made:
-            both = f"{made[one.id][0]!r} and {match!r}"
-            raise ValueError(f"id: {both} both give {one.id!r}; put {{path}} or {{item}} in it")
-        made[one.id] = match, one
+            both = f"{made[one.id][0]} and {source}"
+            unique = "a field that differs" if task.each_from else "{path} or {item}"
+            raise ValueError(f"id: {both} both give {one.id!r}; put {unique} in it")
+        made[one.id] = source, one
     return [one for _, one in made.values()]
 
 
-def _fill(key: str, template: str, match: str, is_file: bool) -> str:
-    def fill(found: re.Match[str]) -> str:
-        name, before = found[2], template[: found.start()] if key == "check" else ""
-        if name is None:
-            return f"{{{found[1]}}}"
-        if name not in _NAMES:
-            # Prose and quoted scripts have braces of their own, so only a likely typo is refused.
-            problem = _unknown_placeholder(name)
-            is_own_text = key in _PROSE or (key == "check" and _open_quote(before)[0])
-            if is_own_text and "did you mean" not in problem:
-                return found[0]
-            raise ValueError(f"{problem} (write {{{found[0]}}} for literal braces)")
-        value = PurePosixPath(match).stem if name == "stem" else match
-        if key == "check":  # a file called `-rf` must not pass for a flag
-            if is_file and name != "stem" and value.startswith("-") and before[-1:] != "/":
-                value = f"./{value}"
-            return quoted_after(before, value, template[found.end() :], is_file=is_file)
-        is_wild = key == "writes" and is_file and re.search(r"[*?]", value)
-        return glob.escape(value) if is_wild else value
+def _fill_list(key: str, templates: list[str], source: _Source) -> list[str]:
+    with _errors_in_key(key):
+        entries = [(text, each) for text in templates for each in source.spread(_names_in(text))]
+    return [_fill(key, text, each) for text, each in entries]
 
+
+def _fill(key: str, template: str, source: _Source) -> str:
+    def fill(found: re.Match[str], so_far: str) -> str:
+        if (name := found[2]) is None:
+            return f"{{{found[1]}}}"
+        # A value is quoted, so it cannot change what the rest of a check means.
+        is_check = key == "check"
+        before = template[: found.start()] if is_check else so_far
+        if name in source.names:
+            return source.value(key, name, before, template[found.end() :] if is_check else "")
+        # Prose and quoted scripts have braces of their own, so only a likely typo is refused.
+        problem = _unknown_placeholder(name, source.names)
+        is_prose = key in _PROSE and isinstance(source, _Match)  # or a field was not asked for
+        if (is_prose or (is_check and open_quote(before)[0])) and "you mean" not in problem:
+            return found[0]
+        raise ValueError(f"{problem} (write {{{found[0]}}} for literal braces)")
+
+    filled, done = "", 0
+    with _errors_in_key(key):
+        for found in _PLACEHOLDER.finditer(template):
+            filled += template[done : found.start()]
+            filled += fill(found, filled)
+            done = found.end()
+    return filled + template[done:]
+
+
+@contextmanager
+def _errors_in_key(key: str) -> Iterator[None]:
     try:
-        return _PLACEHOLDER.sub(fill, template)
+        yield
     except ValueError as error:
         raise ValueError(f"{key}: {error}") from None
 
 
 @lru_cache(maxsize=4096)
-def _unknown_placeholder(name: str) -> str:
-    return unknown("placeholder", name, _NAMES)
+def _unknown_placeholder(name: str, names: tuple[str, ...]) -> str:
+    return unknown("placeholder", name, names)
 
 
 def _find_paths(pattern: str, root: Path, files: Callable[[], set[str] | None]) -> list[str]:
@@ -192,92 +256,3 @@ def _committed(repo: Path | None) -> set[str] | None:
         return None
     files = Repository(repo, "").files()
     return {*files, *(str(above) for file in files for above in PurePosixPath(file).parents)}
-
-
-# After this shell syntax, `_open_quote` cannot tell which quote is open.
-_UNREADABLE = re.compile(r"`|<<|\$\{[^}]*$|\$\(\(|\$'|(?:^|\s)#|\b(?:case|eval)\s|\\$")
-_SHELL = re.compile(r"(?<![\w.])(?:ba|da|fi|k|s|z)?sh(?:\s|$)|\bsu\s|SHELL")
-_READS_A_SCRIPT = re.compile(r"\b(?:sed|[gm]?awk)\s")
-_JOINS_ITS_ARGUMENTS = re.compile(r"(?:^|\s)(?:ssh|watch)\s")
-_SCRIPT_FOLLOWS = re.compile(r"\s-\w*c\s+$")
-_TAKES_TEXT = re.compile(r"[\s!(]*(?:echo|printf|test|\[|[ef]?grep|rg)\s")
-_PLAIN_WORDS = re.compile(r"[\w@%+=:,./ -]*")
-_PATH = re.compile(r"(?:[\w@%+=:,./~-]|\{\w+\}|\$\{?\w+\}?)*")
-_SEPARATOR = re.compile(r"[;&|\n]")
-_TOKEN = re.compile(r"\$\(|.", re.DOTALL)
-
-
-class _Safe(Enum):
-    """Which values are safe at a position in a shell command."""
-
-    ANY_VALUE = auto()
-    WORDS = auto()
-    """The text here may be read as a script, so only plain words and spaces are safe."""
-    ONE_WORD = auto()
-    """A second shell reads the text here, so only a value that needs no quotes is safe."""
-    SCRIPT = auto()
-    """The value is a whole script. That is fine for an entry of a list, but not for a file name."""
-    UNKNOWN = auto()
-
-
-def quoted_after(before: str, value: str, after: str = "", *, is_file: bool = False) -> str:
-    """Quote a value that stands between `before` and `after` in a command, maybe in quotes."""
-    if shlex.quote(value) == value:
-        return value
-    quote, safe = _safe_values(before, after)
-    if safe == _Safe.UNKNOWN or not value.isprintable():
-        raise ValueError(f"{value!r} cannot be quoted safely at its place in the check")
-    if (
-        safe == _Safe.ONE_WORD
-        or (safe == _Safe.WORDS and not _PLAIN_WORDS.fullmatch(value))
-        or (safe == _Safe.SCRIPT and is_file)
-    ):
-        raise ValueError(f"a script would read {value!r} as code; give it as an argument")
-    return f"{quote}{shlex.quote(value)}{quote}"
-
-
-@lru_cache(maxsize=256)
-def _safe_values(before: str, after: str) -> tuple[str, _Safe]:
-    """Return the quote that is open between `before` and `after`, and what is safe there.
-
-    Any program may read quoted text as a script, unless it is known to treat it as text.
-    """
-    quote, start = _open_quote(before)
-    command = before[:start] if quote else before
-    masked = QUOTED.sub(lambda found: _SEPARATOR.sub(" ", found[0]), command)
-    last_command = _SEPARATOR.split(masked)[-1]
-    rest, _, later = after.partition(quote) if quote else ("", "", after)
-    other_text = before[start + 1 :] + rest if quote else ""
-    is_piped_to_a_shell = _SHELL.search(later.partition("\n")[0].partition("|")[2])
-    if _UNREADABLE.search(before):
-        return quote, _Safe.UNKNOWN
-    if is_piped_to_a_shell or _JOINS_ITS_ARGUMENTS.search(last_command):
-        return quote, _Safe.ONE_WORD
-    if _SHELL.search(last_command) and _SCRIPT_FOLLOWS.search(last_command):
-        return quote, _Safe.ONE_WORD if other_text else _Safe.SCRIPT
-    is_whole_argument = not (other_text or command[-1:].strip())
-    if is_whole_argument or _TAKES_TEXT.match(last_command.rpartition("$(")[2]):
-        return quote, _Safe.ANY_VALUE
-    if _PATH.fullmatch(other_text) and not _READS_A_SCRIPT.search(last_command):
-        return quote, _Safe.ANY_VALUE
-    return quote, _Safe.ONE_WORD if _SHELL.search(last_command) else _Safe.WORDS
-
-
-@lru_cache(maxsize=256)
-def _open_quote(before: str) -> tuple[str, int]:
-    """Return the quote that is open at the end of `before` (or ""), and the index of its start."""
-    inside = [("", 0)]  # quoting starts again inside each `$(`
-    parts = _TOKEN.finditer(before)
-    for found in parts:
-        part, closer = found[0], inside[-1][0]
-        if part == closer:
-            inside.pop()
-        elif closer == "'":
-            continue
-        elif part == "\\":
-            next(parts, None)
-        elif part == "$(" or (part == "(" and closer != '"'):
-            inside.append((")", found.start()))
-        elif part in "'\"" and closer != '"':
-            inside.append((part, found.start()))
-    return inside[-1][0].strip(")"), inside[-1][1]

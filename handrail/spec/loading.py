@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from pathlib import Path
@@ -17,12 +17,15 @@ from handrail.models.base import MAX_GOAL_BYTES, explain, size_of, too_large
 from handrail.models.checks import PythonCheck
 from handrail.runtime.context import Location
 from handrail.spec.each import expand_tasks
+from handrail.spec.each_from import printed_objects
 from handrail.spec.formats import line_of, read
 from handrail.spec.plan import Plan, plan_for
 from handrail.spec.roles import complete_roles, import_object, roles_of, unused_key_notes
-from handrail.spec.schema import SpecFile, TaskSpec
+from handrail.spec.schema import EXPANDING_KEYS, SpecFile, TaskSpec
 from handrail.state import Roster
 from handrail.state.roster import find_role_id
+
+_NOT_STORED = {"agents", "lanes", "notify"}  # the first two have become `roles`
 
 
 @dataclass(frozen=True)
@@ -58,15 +61,20 @@ class Spec:
 
     @staticmethod
     def from_stored(stored: Json) -> "Spec":
-        """Rebuild a spec from its `stored` form, without reading the spec file."""
+        """Rebuild a spec from its `stored` form, with the `notify` that its file has now."""
+        notify: list[str] = []
+        with suppress(InputError):
+            notify = _parse(Path(stored["path"])).notify
         with _errors_in(Path(stored["path"])):
-            return _build(stored)
+            return _build(stored, notify)
 
 
 def load_spec(
     path: str | os.PathLike[str], agent: str | None = None, objective: str | None = None
 ) -> Spec:
-    """Read a spec file, and return its team and goal. Python modules that it names are imported.
+    """Read a spec file, and return its team and goal.
+
+    The Python modules that it names are imported, and the command of each `each_from` is run.
 
     Args:
         path: A JSON, TOML or YAML file. Relative paths in the file start from its folder.
@@ -85,11 +93,31 @@ def load_spec(
         >>> spec.team.run(spec.goal).tasks["writer"].output
         'Owls'
     """
+    return _load(path, {}, agent, objective)
+
+
+def _load(
+    path: str | os.PathLike[str],
+    known: Json,
+    agent: str | None = None,
+    objective: str | None = None,
+) -> Spec:
+    """Do the work of `load_spec`. An `each_from` is not run if `known` has what it printed."""
     folder, spec = Path(path).absolute().parent, _parse(Path(path))
+    printed: dict[str, list[Json]] = {}
+
+    def objects_of(command: str) -> list[Json]:
+        if command in known:
+            printed[command] = known[command]
+        elif command not in printed:
+            printed[command] = printed_objects(command, folder, spec.limits.check_seconds)
+        return printed[command]
+
     with _errors_in(Path(path)):
+        repo = Location(spec.workspace, folder).repo
         resolved = {
             "roles": complete_roles(spec, folder, agent),
-            "tasks": expand_tasks(spec.tasks, folder, Location(spec.workspace, folder).repo),
+            "tasks": expand_tasks(spec.tasks, folder, repo, objects_of),
             "objective": spec.objective if objective is None else objective,
         }
         full_spec = spec.model_copy(update=resolved)
@@ -101,9 +129,10 @@ def load_spec(
                     f"one task for each role would have over {MAX_GOAL_BYTES:,} bytes; "
                     "shorten the objective, or list the tasks"
                 )
-        dumped = full_spec.model_dump(mode="json", exclude_unset=True, exclude={"agents", "lanes"})
+        dumped = full_spec.model_dump(mode="json", exclude_unset=True, exclude=_NOT_STORED)
         given = {"agent": agent, "objective": objective}
-        built = _build({"path": str(Path(path).absolute()), "given": given, "spec": dumped})
+        stored = {"path": str(Path(path).absolute()), "given": given, "spec": dumped}
+        built = _build(stored | ({"each_from": printed} if printed else {}), spec.notify)
     return replace(built, unused=list(_unused(spec, agent)))
 
 
@@ -114,9 +143,15 @@ def load_team(path: str | os.PathLike[str], agent: str | None = None) -> Team:
         return _team(spec.model_copy(update={"roles": complete_roles(spec, folder, agent)}), folder)
 
 
-def reload_spec(stored: Json, path: str | os.PathLike[str] | None = None) -> Spec:
-    """Load a run's spec file again, or the file at `path`, with the run's agent and objective."""
-    return load_spec(path or stored["path"], **stored.get("given", {}))
+def reload_spec(
+    stored: Json, path: str | os.PathLike[str] | None = None, *, refresh: bool = False
+) -> Spec:
+    """Load a run's spec file again, or the file at `path`, with the run's agent and objective.
+
+    Each `each_from` gives what it printed for the run, unless `refresh` has it run again.
+    """
+    known = {} if refresh else stored.get("each_from", {})
+    return _load(path or stored["path"], known, **stored.get("given", {}))
 
 
 def _parse(path: Path) -> SpecFile:
@@ -149,8 +184,8 @@ def _errors_in(path: Path) -> Iterator[None]:
         raise InputError(f"{path}: {error}") from None
 
 
-def _build(stored: Json) -> Spec:
-    spec = SpecFile.model_validate(stored["spec"])
+def _build(stored: Json, notify: list[str]) -> Spec:
+    spec = SpecFile.model_validate(stored["spec"] | {"notify": notify})
     team = _team(spec, Path(stored["path"]).parent)
     find_role = cache(partial(find_role_id, roles=team.roles))
     tasks = [_task(task, find_role) for task in spec.tasks] or _default_tasks(spec, team.roster)
@@ -179,11 +214,19 @@ def _team(spec: SpecFile, folder: Path) -> Team:
         reserved = {role.escalate_to for role in roles}
         workers = [role.id for role in roles if role.lane == "worker" and role.id not in reserved]
         orchestration = orchestration.elect(spec.goal_id, workers)
-    return Team(roles, spec.limits, spec.workspace, folder=folder, orchestration=orchestration)
+    return Team(
+        roles,
+        spec.limits,
+        spec.workspace,
+        folder=folder,
+        orchestration=orchestration,
+        notify=spec.notify,
+        on_finish=spec.on_finish,
+    )
 
 
 def _task(spec: TaskSpec, find_role: Callable[[str], str | None]) -> Task:
-    fields = spec.model_dump(exclude_unset=True, exclude={"each"})
+    fields = spec.model_dump(exclude_unset=True, exclude=EXPANDING_KEYS)
     if spec.role:
         fields["role"] = find_role(spec.role) or spec.role
     if spec.reviewers:

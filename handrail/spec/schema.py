@@ -16,6 +16,7 @@ from handrail.models.goal import NotTooMany
 from handrail.models.role import CliName, Effort, Pays, RoleSettings
 from handrail.secrets import URL_PASSWORD
 
+EXPANDING_KEYS = {"each", "each_from"}
 HINT_KEYS = ("hints", "handoff", "handoff_hints", "interaction_hints")
 _UnlessBlank = BeforeValidator(lambda given: given if str(given).strip() else None)
 _OneTableOrMany = BeforeValidator(lambda given: [given] if isinstance(given, dict) else given)
@@ -114,11 +115,17 @@ class RoleSpec(RoleSettings):
 class TaskSpec(Task):
     each: Text | list[Text] | None = None
     """A glob or a list. Each match gives one task, with `{path}`, `{stem}` and `{item}` filled."""
+    each_from: Text | None = None
+    """A shell command that prints JSON objects. Each gives one task, with `{field}` filled."""
 
     @model_validator(mode="before")
     @classmethod
     def _check_each(cls, given: Any) -> Any:
         if not isinstance(given, dict):
+            return given
+        if "each_from" in given:
+            if "each" in given or given["each_from"] is None or "id" not in given:
+                raise ValueError('each_from needs a command, an id such as "{number}", and no each')
             return given
         if "each" not in given:
             if unfilled := re.search(r"\{(path|stem|item)\}", str(given.get("writes"))):
@@ -151,6 +158,10 @@ class SpecFile(UserRecord):
     """A shell command or a function that the combined work must pass, once the tasks are done."""
     rubric: str = ""
     """The criteria by which the reviewers judge the combined work."""
+    notify: Lines = Field(default_factory=list)
+    """Apprise URLs, or `$NAME` for one in the environment. They are never stored with a run."""
+    on_finish: Text | None = None
+    """A shell command to run in the spec's folder when the run is done."""
     limits: Limits = Limits()
     orchestration: Orchestration | None = None
     workspace: Workspace | None = None

@@ -8,6 +8,7 @@ import json
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import datetime
 from typing import Any, NamedTuple
 
 from pydantic_core import from_json
@@ -141,15 +142,19 @@ class Checkpoints:
         self._last_read = saved, values
         return values
 
-    def ledger(self, run_id: str, after: int = 0) -> tuple[int, list[Json]]:
-        """Return the latest checkpoint's number, and the ledger entries since number `after`."""
+    def ledger(self, run_id: str, after: int = 0) -> tuple[int, list[tuple[datetime, Json]]]:
+        """Return the latest checkpoint's number, and the ledger entries since number `after`.
+
+        Each entry comes with the time of its checkpoint. It has none itself, so that it replays.
+        """
         if (saved := self.latest(run_id)) is None:
             return after, []
         with _or_damaged(run_id):
-            query = f"SELECT ledger {_BETWEEN} AND ledger IS NOT NULL ORDER BY number"
+            query = f"SELECT ledger, body {_BETWEEN} AND ledger IS NOT NULL ORDER BY number"
             rows = self._db.read(query, run_id, after, saved.number)
-            written = _parsed([text for (text,) in rows])
-            return saved.number, [entry for entries in written for entry in entries]
+            times = (datetime.fromisoformat(from_json(body)[0]["ts"]) for _, body in rows)
+            written = zip(times, _parsed([text for text, _ in rows]), strict=True)
+            return saved.number, [(time, entry) for time, entries in written for entry in entries]
 
     def last_entry(self, run_id: str) -> Json | None:
         query = "SELECT ledger FROM handrail_checkpoints WHERE run_id = ? AND ledger IS NOT NULL"

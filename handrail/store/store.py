@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from handrail.address import Address, Database, PostgresUrl, address_of
 from handrail.errors import InputError, requiring_extra, unknown
-from handrail.models import Finished, Json, Question
+from handrail.models import CheckRun, Finished, Json, Question
 from handrail.state import StateView
 from handrail.state.view import Recording
 from handrail.store import calls, checkpoints, drivers, journal, workers
@@ -238,6 +238,15 @@ def unanswered(store: Store, run_id: str) -> list[Question]:
     view = saved_state(store, run_id)
     answered = store.journal(run_id).answers(view.state["questions"])
     return [question for question in view.questions() if question.id not in answered]
+
+
+def last_on_finish(store: Store, view: StateView) -> CheckRun | None:
+    """Return how `on_finish` ended, if it has run since the last entry of this state's ledger."""
+    assert view.opened is not None
+    for _, label in store.payloads(view.opened.run_id).listed("on_finish")[-1:]:
+        if label["entries"] == len(view.state["ledger"]):
+            return CheckRun.model_validate(label["ran"])
+    return None
 
 
 def opened_state(store: Store, run_id: str, saved: SavedCheckpoint | None) -> StateView:

@@ -101,9 +101,9 @@ class Orders:
             self._journal.charge_abandoned(ticket)
 
 
-PayloadKind = Literal["terms", "commits", "news", "graph", "stream"]
+PayloadKind = Literal["terms", "commits", "news", "graph", "stream", "on_finish"]
 """What a payload holds: the run's settings or commits, from the driver, a worker's report, the
-progress of a workflow's graph, or a chunk that a worker streams."""
+progress of a workflow's graph, a chunk that a worker streams, or how `on_finish` ended."""
 
 
 class Payload(NamedTuple):

@@ -19,7 +19,7 @@ from handrail.views.graph_diagram import GraphDiagram
 from handrail.views.graph_run import GraphRun, counted
 from handrail.views.graph_values import fields_of
 from handrail.views.spend import amount, unmeasured, unmeasured_note, usage_text
-from handrail.views.summary import Outcome, by_urgency, counts, detail, gauges, money
+from handrail.views.summary import Outcome, by_urgency, cause, counts, detail, gauges, money
 from handrail.views.text import duration, excerpt, one_line
 from handrail.views.timeline import Timeline
 
@@ -84,7 +84,7 @@ def _environment() -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    filters = (by_urgency, counted, detail, duration, gauges, money, one_line, plural)
+    filters = (by_urgency, cause, counted, detail, duration, gauges, money, one_line, plural)
     environment.filters |= {each.__name__: each for each in filters}
     environment.filters |= {"excerpt": _excerpt, "verb": _verb}
     environment.filters["counts"] = lambda tasks: counts(task.status for task in tasks.values())

@@ -17,6 +17,7 @@ from handrail.views.conversation import Row, conversation, row_size, shortened
 from handrail.views.graph_run import GraphRun
 from handrail.views.graph_text import shown_visits
 from handrail.views.html import render
+from handrail.views.review import Review
 from handrail.views.snapshot import Snapshot
 from handrail.views.summary import Outcome
 from handrail.views.timeline import JobRecord, job_records
@@ -64,6 +65,7 @@ def render_report(
     state: Snapshot,
     outcome: Outcome,
     commands: list[tuple[str, str]],
+    review: Review,
     calls_of: Callable[[str], Calls],
     show_command: str,
 ) -> str:
@@ -81,6 +83,7 @@ def render_report(
         commands,
         tasks=(tasks := {**state.tasks, **whole}),
         anchors={task_id: f"task-{place}" for place, task_id in enumerate(tasks)},
+        review=review,
         job_records=by_task,
         roles=view.roles,
         turns=Counter(each.get("role") for each in view.state["arrivals"]),

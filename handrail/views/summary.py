@@ -23,7 +23,7 @@ from handrail.models.values import as_text
 from handrail.rules.caps import stop_reason
 from handrail.state import StateView
 from handrail.views.spend import amount, unmeasured
-from handrail.views.text import COLOURS, duration, one_line, printable_lines
+from handrail.views.text import COLOURS, cause_lines, duration, one_line, printable_lines
 
 T = TypeVar("T", bound=TaskResult)
 
@@ -37,7 +37,7 @@ _URGENCY = [
     TaskStatus.REPLACED,
 ]
 """Tasks that need the user are listed first, so that a long list never hides them."""
-_MAX_TASKS = 40
+_MAX_TASKS, _MAX_CAUSES = 40, 10
 
 
 @dataclass(frozen=True)
@@ -113,10 +113,17 @@ def counts(statuses: Iterable[TaskStatus]) -> dict[str, int]:
     return {status.value: counted[status] for status in reversed(_URGENCY) if counted[status]}
 
 
+def totals(view: StateView) -> str:
+    """Return a sentence that counts the run's tasks by status. It is empty for a workflow."""
+    counted = {} if view.is_workflow else counts(map(view.status, view.task_ids))
+    listed = ", ".join(f"{count:,} {status}" for status, count in counted.items())
+    return f"Tasks: {listed}." if listed else ""
+
+
 def summary_lines(result: RunResult) -> Iterator[Text]:
     accepted = sum(task.status == TaskStatus.ACCEPTED for task in result.tasks.values())
-    totals = f". {accepted} of {len(result.tasks)} tasks accepted; {result.spend}."
-    yield headline(result.run_id, result.status, result.reason) + totals
+    outcome = f". {accepted} of {len(result.tasks)} tasks accepted; {result.spend}."
+    yield headline(result.run_id, result.status, result.reason) + outcome
     statuses = {task_id: task.status for task_id, task in result.tasks.items()}
     yield from task_lines(statuses, result.tasks.__getitem__)
     if result.output is not None:
@@ -143,10 +150,13 @@ def task_lines(
 ) -> Iterator[Text]:
     shown = sorted(statuses, key=lambda task_id: _URGENCY.index(statuses[task_id]))[:_MAX_TASKS]
     width = max(map(len, shown), default=0)
+    explained = [each for each in shown if statuses[each] == TaskStatus.FAILED][:_MAX_CAUSES]
     for task_id in shown:
         task = result_of(task_id)
+        first, *more = cause(task) if task_id in explained else [detail(task)]
         status = (f"{task.status:<10}", COLOURS.get(task.status, ""))
-        yield Text.assemble("  ", status, f"{task_id:<{width}}  {detail(task)}".rstrip())
+        yield Text.assemble("  ", status, f"{task_id:<{width}}  {first}".rstrip())
+        yield from (Text(f"{'':<14}{line}") for line in more)
     if len(statuses) > len(shown):
         yield Text(f"  and {len(statuses) - len(shown)} more; --json lists them all", "dim")
 
@@ -155,6 +165,13 @@ def question_in_full(question: Question) -> Text:
     work = f"\n{printable_lines(question.work)}" if question.work else ""
     title = (f"Question {printable(question.id)}\n", "bold")
     return Text.assemble(title, printable_lines(question.text), work)
+
+
+def cause(task: TaskResult) -> list[str]:
+    """Return a few lines on why a task failed. The first begins with its `reason`."""
+    objections = dict.fromkeys([*task.feedback[:2], *task.feedback[-1:]])  # the latest is last
+    first, *more = [line for each in objections for line in cause_lines(each)] or [""]
+    return [": ".join(filter(None, [task.reason, first])), *more]
 
 
 def detail(task: TaskResult) -> str:

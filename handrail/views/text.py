@@ -1,6 +1,7 @@
 """Formatting text for a terminal. Control characters are escaped, so agents cannot control it."""
 
 import re
+from datetime import datetime
 
 from rich.text import Text
 
@@ -17,6 +18,11 @@ COLOURS = {
     **dict.fromkeys(("interrupted", "failed", "stopped"), "red"),
 }
 _MAX_LINE_LENGTH = 300
+_MAX_CAUSE_LINES = 5
+_NAMES_AN_ERROR = re.compile(
+    r"^(?:E  |FAIL|--- FAIL|ERROR|not ok|[✕✗●])|(?:Error|Exception)\b:?(?: |$)"
+    r"|\b(?i:error|fatal|panic)(?:\[\w+\]| TS\d+)?:|panicked at|not found|No such file"
+)
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _UNFINISHED_CONTROL = re.compile(r"(?:\x1b(?:\[[0-9;]{0,64})?|\r)\Z")
 _NOT_PLAIN = re.compile(r"[^\n\t -~]+")
@@ -34,6 +40,14 @@ def one_line(text: str) -> str:
     return printable(shortened)
 
 
+def cause_lines(text: str) -> list[str]:
+    """Return a failure's first line, and the last few that name an error, or else its last few."""
+    lines = (line.strip() for line in _COLOUR.sub("", text).splitlines())
+    first, *rest = list(dict.fromkeys(filter(None, lines))) or [""]
+    errors = list(filter(_NAMES_AN_ERROR.search, rest)) if rest[_MAX_CAUSE_LINES:] else []
+    return [one_line(line) for line in [first, *(errors or rest)[-_MAX_CAUSE_LINES:]] if line]
+
+
 def excerpt(text: str, limit: int) -> str:
     """Shorten text to its start and its end, because a test runner prints its summary last."""
     if len(text) <= limit:
@@ -42,10 +56,11 @@ def excerpt(text: str, limit: int) -> str:
     return f"{start}\n[{len(text) - limit:,} characters left out]\n{end}"
 
 
-def entry_line(entry: Entry, *, with_subject: bool = True) -> Text:
+def entry_line(entry: Entry, time: datetime | None = None, *, with_subject: bool = True) -> Text:
     """Format a ledger entry as one line. A stop's reason is not cut short if it is one line."""
     in_full = entry.kind == Kind.STOPPED and "\n" not in entry.reason
     return Text.assemble(
+        (f"{time.astimezone():%Y-%m-%d %H:%M:%S} " if time else "", "dim"),
         (f"{entry.step:>4} ", "dim"),
         (f"{entry.kind:<11}", COLOURS.get(entry.kind, "")),
         (f"{entry.subject}: " if entry.subject and with_subject else "", "bold"),

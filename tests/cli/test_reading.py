@@ -36,7 +36,7 @@ def test_a_run_is_read_while_another_process_drives_it(cli):
             Path("go").touch()
             lines = so_far + log.communicate(timeout=PATIENCE)[0].splitlines()
         ledger = driver.result()["ledger"]
-    assert [line.split()[1] for line in lines] == [entry["kind"] for entry in ledger]
+    assert [line.split()[3] for line in lines] == [entry["kind"] for entry in ledger]
     assert json.loads(cli("log", "r", "--json").stdout) == ledger
     shown = cli("status", "r").stdout
     assert "Run r: done" in shown and "\\x1b[2J[bold]work" in shown

@@ -13,6 +13,7 @@ from handrail.cli.reading import report
 from handrail.testing import ScriptedModel, tool_call
 from tests.kit import goal, numbered, team, write
 from tests.views.graphs import FIRST, chain, essay
+from tests.views.nights import a_night
 
 pytestmark = pytest.mark.replays_itself
 
@@ -81,6 +82,24 @@ def test_the_report_tells_the_night(repo, visit):
     page.get_by_label("Filter the ledger").fill("FIXED critic")
     expect(page.locator("#ledger .list > :visible")).to_contain_text(["Name it better."])
     expect(page.locator("#ledger [role=status]")).to_have_text("1 of 1")
+
+
+def test_the_report_leads_with_what_to_look_at(repo, visit):
+    a_night(repo)
+    page = visit(page_of("run"), viewport={"width": 400, "height": 800})
+    expect(page.locator("h2")).to_contain_text(["What needs you", "What to look at", "Timeline"])
+    expect(page.locator("#needs")).to_contain_text("KeyError: 'EUR'")
+    for said in (
+        "main, has moved on by 2 commits. Changed on both sides: src/dates.py",
+        "edited testdatestests/test_dates.py (+0 -1)",
+        "open questiondatesIs 1900 a leap year?",
+        "unchangedidle",
+        "3 files, +3 -2",
+    ):
+        expect(page.locator("#review")).to_contain_text(said)
+    assert page.evaluate("document.documentElement.scrollWidth") == 400
+    page.locator("#review").get_by_role("link", name="dates").first.click()
+    expect(page.locator("details[open] del").last).to_have_text("-assert DAYS == 366")
 
 
 def test_the_report_is_usable_at_a_thousand_tasks_in_light_and_dark(visit):

@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, given, settings, strategies as st
 from handrail import InputError
 from handrail.models.globs import covers
 from handrail.spec import Spec, load_spec
-from handrail.spec.each import quoted_after
+from handrail.spec.quoting import quoted_after
 from tests.kit import launch_spec, write
 
 

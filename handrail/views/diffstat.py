@@ -1,0 +1,65 @@
+"""Count the lines that a change adds and removes in each file, and tell which files are tests."""
+
+import codecs
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from handrail.errors import plural, printable
+from handrail.models import Change
+
+_HEADER = re.compile(r"^diff --git (.*)\n", re.MULTILINE)
+_TEST = re.compile(
+    r"(?:^|/)(?:(?i:tests?|specs?|__tests__|__snapshots__|testdata|e2e)/|test_[^/]*$)"
+    r"|(?:(?:^|[/_.-])(?:tests?|conftest)|[_.]spec|Tests?)\.\w+$"
+)
+
+
+@dataclass
+class FileStat:
+    path: str
+    added: int = 0
+    removed: int = 0
+    is_new: bool = False
+    is_deleted: bool = False
+
+    @property
+    def is_test(self) -> bool:
+        return bool(_TEST.search(self.path))
+
+    def __str__(self) -> str:
+        lines = f"+{self.added:,} -{self.removed:,}" if self.added or self.removed else ""
+        words = ["new" * self.is_new, "deleted" * self.is_deleted, lines]
+        details = ", ".join(filter(None, words))
+        return printable(self.path) + (f" ({details})" if details else "")
+
+
+def diffstat(change: Change) -> list[FileStat]:
+    """Return a `FileStat` for each file that the change may land. A binary file has no lines."""
+    stats = {path: FileStat(path) for path in sorted({*change.files} - {*change.forbidden})}
+    _, *sections = _HEADER.split(change.diff)
+    for names, section in zip(sections[::2], sections[1::2], strict=True):
+        if stat := stats.get(_path_in(names)):
+            header, _, hunks = f"\n{section}".partition("\n@@")
+            stat.added += hunks.count("\n+")
+            stat.removed += hunks.count("\n-")
+            # A file that becomes a link is deleted in one section, and is new in the next.
+            stat.is_new = "\nnew file mode" in header and not stat.is_deleted
+            stat.is_deleted = "\ndeleted file mode" in header
+    return list(stats.values())
+
+
+def _path_in(names: str) -> str:
+    """Return the path in `a/PATH b/PATH`. git quotes an unusual path as C would."""
+    name = names[: len(names) // 2]
+    if name.startswith('"'):
+        unescaped = codecs.decode(name[1:-1].encode(), "unicode_escape")
+        name = unescaped.encode("latin-1").decode(errors="replace")
+    return name.removeprefix("a/")
+
+
+def total(files: Iterable[FileStat]) -> str:
+    """Return a summary such as `2 files, +10 -3`."""
+    stats = list(files)
+    added, removed = sum(each.added for each in stats), sum(each.removed for each in stats)
+    return f"{plural(len({each.path for each in stats}), 'file')}, +{added:,} -{removed:,}"

@@ -1,0 +1,114 @@
+"""What a person reads in the morning: the Markdown, and the causes and times in the terminal."""
+
+import re
+from datetime import datetime
+from pathlib import Path
+
+import pytest
+from markdown_it import MarkdownIt
+
+from handrail import Ask, Done, Failed, Task
+from handrail.views.diffstat import FileStat
+from handrail.views.text import cause_lines
+from tests.kit import goal, spec, team, write
+from tests.views.nights import a_night
+
+HOSTILE = "` ``x`` <img src=x> [a](http://a.test) @ann **b** | Fixes #7\x1b[2J\n\n# Title\n/close `"
+
+
+def markdown(cli):
+    return cli("report", "run", "--markdown", "--db", "db").stdout
+
+
+def test_the_markdown_leads_with_what_to_look_at(repo, cli):
+    project, result = a_night(repo)
+    dates, odd = (result.tasks[name].commit[:10] for name in ("dates", "odd"))
+    text = markdown(cli)
+    expected = f"""\
+### What to look at
+
+- The base, `main`, has moved on by 2 commits. Changed on both sides: `src/dates.py`.
+- **Edited test** `dates`: `tests/test_dates.py (+0 -1)`
+- **Edited test** `odd`: `tests/test_old.py (deleted, +0 -1)`
+- **Open question** `dates`: `Is 1900 a leap year?`
+- **Unchanged** `idle`: `it changed no file, and its check already passed before the run`
+
+### On the branch: 2 commits, 6 files, +5 -3
+
+- {dates} **`dates`** `Count leap years`
+  - 3 files, +3 -2: `src/dates.py (+2 -1)`, `tests/test_dates.py (+0 -1)`, \
+`tests/test_leap.py (new, +1 -0)`
+- {odd} **`odd`**
+  - 3 files, +2 -1: `a "b"\\té.txt (new, +2 -0)`, `logo.png`, `tests/test_old.py (deleted, +0 -1)`
+"""
+    assert expected in text
+    for said in (
+        "**Question** `zone/1`: `Which zone?`",
+        "`KeyError: 'EUR'`",
+        "**Blocked** `later`",
+    ):
+        assert said in text.partition(expected)[0]
+    cli("report", "run", "--markdown", "--db", "db", "--output", "body.md")
+    assert Path("body.md").read_text() == text
+
+    project.path.rename("moved")
+    assert "The base" not in (text := markdown(cli)) and "2 commits, 6 files" in text
+    Path("moved").rename(project.path)
+
+
+def test_what_others_wrote_is_only_ever_code(repo, cli):
+    name = HOSTILE.partition("\x1b")[0].replace("/", "")
+
+    def work(turn):
+        write(turn.workdir, {f"tests/{name}": "new"} if turn.handoff.task_id == name else {})
+        returns = {"asks": Ask(HOSTILE), "fails": Failed(HOSTILE, retry=False)}
+        return returns.get(turn.handoff.task_id, Done(open_questions=[HOSTILE, "", "\\"]))
+
+    crew = team(work, workspace=repo({f"tests/{name}": "old"}).workspace())
+    task = Task(id=name, brief=HOSTILE, writes="tests")
+    crew.run(goal(task, "asks", "fails", objective=HOSTILE), "db", "run")
+    page = MarkdownIt().enable("table").render(text := markdown(cli))
+    assert page.count("@ann") >= 9
+    assert {*re.findall(r"<(\w+)", page)} == {"p", "h3", "ul", "li", "strong", "code"}
+    assert not re.search("[@#`]|/close|a.test", re.sub("<code>.*?</code>", "", page))
+    assert "Fixes #7" not in text and "\x1b" not in text
+
+
+def test_the_markdown_of_a_large_run_fits_in_a_pull_request(cli):
+    crew = team(lambda turn: Failed("\n".join(c * 400 for c in "éèêëē"), retry=False))
+    crew.run(goal(*(f"t{number}" for number in range(40))), "db", "run")
+    assert len((text := markdown(cli)).encode()) < 65_536 and re.search(r"- and \d+ more", text)
+
+
+def test_tests_are_known_by_their_names():
+    tests = ["a/tests/b.txt", "test_a.py", "a_test.go", "a.spec.ts", "ATest.java", "conftest.py"]
+    others = ["latest.py", "contest/a.py", "src/spec.py", "test_a/b.py", "attest.md"]
+    assert [path for path in tests + others if FileStat(path).is_test] == tests
+
+
+def test_status_shows_the_cause_of_a_failure_and_where_to_read_more(cli):
+    write(".", {"test_rates.py": "def test_euro():\n    assert {}['EUR'] == 1\n"})
+    task = {"id": "rates", "check": "python -m pytest"}
+    ran = cli("run", spec(["echo", "Done"], [task], limits={"max_attempts": 1}), "--run-id", "r")
+    for shown in (ran.stdout, status := cli("status", "r").stdout):
+        assert re.search(r"failed +rates +max_attempts: .* exited 1:\n +E +KeyError: 'EUR'", shown)
+        assert "FAILED test_rates.py::test_euro" in shown
+    assert "handrail show r TASK" in status
+    assert "assert {}['EUR'] == 1" in cli("show", "r", "rates").stdout
+
+
+@pytest.mark.parametrize(
+    "cause", ["a.c:3: error: no type", "--- FAIL: TestA", "sh: 1: jq: not found", "TypeError: x"]
+)
+def test_a_cause_is_found_among_other_output(cause):
+    noise = [f"step {number}" for number in range(20)]
+    output = "\n".join([*noise[:10], f"\x1b[31m{cause}\x1b[0m", *noise[10:]])
+    assert cause_lines(f"it exited 1:\n{output}") == ["it exited 1:", cause]
+    assert cause_lines("\n".join(noise)) == ["step 0", *noise[-5:]]
+
+
+def test_the_log_has_the_time_at_which_each_entry_was_written(cli):
+    before = datetime.now().replace(microsecond=0)
+    team(lambda turn: "Owls.").run(goal(), "db", "run")
+    after, lines = datetime.now(), cli("log", "run", "--db", "db").stdout.splitlines()
+    assert lines and all(before <= datetime.fromisoformat(line[:19]) <= after for line in lines)
