@@ -16,11 +16,11 @@ def main() -> int:
 
     signal.alarm(2 * SECONDS)  # in case the driver is killed, and so cannot end this process
     url, notice = json.load(sys.stdin)
-    if not (service := Apprise.instantiate(url)):
+    if not (services := Apprise()).add(url):
         return BAD_URL
     if notice is None:
         return SENT
-    return SENT if Apprise(service).notify(**notice, body_format="text") else NOT_SENT
+    return SENT if services.notify(**notice, body_format="text") else NOT_SENT
 
 
 if __name__ == "__main__":

@@ -38,7 +38,7 @@ def printed_objects(command: str, folder: Path, seconds: float) -> list[Json]:
     if ran.exit_code != 0:
         ending = CheckRun(command=command, exit_code=ran.exit_code, output="").ending
         raise ValueError(f"each_from: it {ending}: {_shown(ran.stderr)}".removesuffix(": "))
-    return _objects_in(ran.stdout)
+    return _objects_in(ran.stdout.removeprefix("\N{BYTE ORDER MARK}"))
 
 
 def _objects_in(text: str) -> list[Json]:

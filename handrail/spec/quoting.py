@@ -66,7 +66,7 @@ def quoted_untrusted(before: str, value: str, after: str) -> str:
             """sh -c 'pytest -k "$1"' sh {name}"""
         )
     quoted = quoted_after(before, value, after)
-    if value.startswith("-") and re.search(r"""(?<!\s--)\s["']?$""", before):
+    if value.startswith("-") and re.search(r"""(?<!\s--)\s(?:["']|\{\w+\})*$""", before):
         raise ValueError(f"{value[:60]!r} would be read as an option; put -- before it")
     return quoted
 

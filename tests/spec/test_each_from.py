@@ -24,7 +24,8 @@ def one(value, **keys):
 
 
 @pytest.mark.parametrize(
-    "printed", ['[{"n": 1},\n {"n": 1.10}]', '{"n": 1}\n\n{"n": 1.10}\n', '[{"n":1}][{"n":1.10}]']
+    "printed",
+    ['[{"n": 1},\n {"n": 1.10}]', '{"n": 1}\n\n{"n": 1.10}\n', '\ufeff[{"n":1}][{"n":1.10}]'],
 )
 def test_an_array_json_lines_or_pages_give_a_task_for_each_object(printed):
     task = {"each_from": "echo Fetching >&2; cat out", "id": "v{n}"}
@@ -114,8 +115,9 @@ def test_only_a_number_may_stand_where_text_would_be_code(check):
 
 
 def test_text_does_not_become_an_option():
-    with pytest.raises(InputError, match="'--help' would be read as an option"):
-        one("--help", check="pytest {title}")
+    for check in ("pytest {title}", 'pytest "{body}{title}"'):
+        with pytest.raises(InputError, match="'--help' would be read as an option"):
+            tasks([{"number": 1, "title": "--help", "body": ""}], check=check)
     for check in ("grep -- {title} a", "pytest --deselect={title}", "A={title} make"):
         assert one("-x", check=check).check == check.replace("{title}", "-x")
 

@@ -8,7 +8,11 @@ import pytest
 from markdown_it import MarkdownIt
 
 from handrail import Ask, Done, Failed, Task
+from handrail.state import StateView
 from handrail.views.diffstat import FileStat
+from handrail.views.markdown import markdown_report
+from handrail.views.review import Review
+from handrail.views.summary import Outcome
 from handrail.views.text import cause_lines
 from tests.kit import goal, spec, team, write
 from tests.views.nights import a_night
@@ -78,6 +82,16 @@ def test_the_markdown_of_a_large_run_fits_in_a_pull_request(cli):
     crew = team(lambda turn: Failed("\n".join(c * 400 for c in "éèêëē"), retry=False))
     crew.run(goal(*(f"t{number}" for number in range(40))), "db", "run")
     assert len((text := markdown(cli)).encode()) < 65_536 and re.search(r"- and \d+ more", text)
+
+
+def test_a_flake_is_named_once_with_its_count():
+    (run := team(lambda turn: "Owls.").start(goal())).finish()
+    state = run.state.view.state
+    reason = "`pytest` both passed and failed:\n1 failed"
+    flake = {"step": 1, "kind": "flaky", "task_id": "t", "code": "flaky", "reason": reason}
+    view = StateView({**state, "ledger": [flake, flake, *state["ledger"]]})
+    text = markdown_report(Review(view, None), Outcome.of(view, "running"))
+    assert "- **Flaky** `t`: `` `pytest` both passed and failed (2 times) ``" in text
 
 
 def test_tests_are_known_by_their_names():
