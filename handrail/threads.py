@@ -12,6 +12,7 @@ from contextvars import ContextVar, copy_context
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NoReturn, TypeVar, cast
+from weakref import WeakSet
 
 T = TypeVar("T")
 
@@ -79,6 +80,16 @@ class CancelScope:
     seconds_left: Callable[[], float] = lambda: math.inf
     _stopping: Future[None] = field(default_factory=Future)
     _cancelled: Future[None] = field(default_factory=Future)
+    _children: "WeakSet[CancelScope]" = field(default_factory=WeakSet, compare=False)
+
+    def child(self, loop: asyncio.AbstractEventLoop | None) -> "CancelScope":
+        """Return a scope that can be cancelled alone. Keep it, or it stops following this one."""
+        self._children.add(child := CancelScope(loop))
+        if self._cancelled.done():
+            child.cancel()
+        elif self.is_stopping:
+            child.begin_stop()
+        return child
 
     def within(self, seconds: float, excused: Callable[[], float] = lambda: 0) -> "CancelScope":
         """Return a scope whose deadline is `seconds` from now, plus the `excused` seconds."""
@@ -89,12 +100,16 @@ class CancelScope:
         """Signal that the run is stopping. Work in progress may still finish."""
         with suppress(InvalidStateError):
             self._stopping.set_result(None)
+        for child in list(self._children):
+            child.begin_stop()
 
     def cancel(self) -> None:
         """Raise `Stopped` in every wait on this scope, and on the scopes made from it."""
         self.begin_stop()
         with suppress(InvalidStateError):
             self._cancelled.set_result(None)
+        for child in list(self._children):
+            child.cancel()
 
     def wait_for_stop(self) -> NoReturn:
         self.wait_for(self._stopping)

@@ -100,7 +100,10 @@ def _sections(turn: Turn) -> dict[str, str | None]:
         "Work to review" if is_review else "Work so far": work,
         "Why it was sent back": _bullets(feedback),
         "Answers from a person": "\n\n".join(
-            f"Question: {each.question}\nAnswer: {each.text}" for each in handoff.answers
+            f"Question: {each.question}\nAnswer: {each.text}"
+            if each.question
+            else f"Note: {each.text}"
+            for each in handoff.answers
         ),
     }
 

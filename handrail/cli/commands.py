@@ -17,6 +17,7 @@ from handrail.cli.flags import (
     Db,
     NewLimits,
     Objective,
+    Only,
     OptionalDb,
     ResultAsJson,
     RunFlags,
@@ -162,6 +163,43 @@ def answer(
         managing.show_questions(run, db, as_json=json)
     else:
         managing.answer(run, question, text, db, as_json=json)
+
+
+@app.command
+def tell(run: RunId, task: str, text: str, /, *, db: Db = DEFAULT_DB) -> None:
+    """Give a task a note for its next turn, even while the run is running.
+
+    Args:
+        task: The task's id.
+        text: Your note. If it starts with `-`, put `--` before it.
+    """
+    from handrail.cli import steering
+
+    steering.tell(run, task, text, db)
+
+
+@app.command
+def amend(
+    run: RunId,
+    /,
+    *,
+    spec: Path | None = None,
+    only: Only = None,
+    every_task: Annotated[bool, Parameter(name="--all")] = False,
+    db: Db = DEFAULT_DB,
+) -> None:
+    """Make a run take up its spec as it is now, even while it is running.
+
+    New tasks are added, dropped ones are cancelled, and changed ones start afresh. Accepted tasks
+    stay as they are.
+
+    Args:
+        spec: Take up this file. By default, the run's own spec file.
+        every_task: Bring back the tasks that --only has left out.
+    """
+    from handrail.cli import steering
+
+    steering.amend(run, spec, only, db, every_task=every_task)
 
 
 @app.command

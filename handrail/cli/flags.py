@@ -31,6 +31,13 @@ Executor = Annotated[
     str | None,
     Parameter(help="Run the agents on remote workers, through temporal://HOST:PORT/NAMESPACE."),
 ]
+Only = Annotated[
+    list[str] | None,
+    Parameter(
+        help="Run only this task and those that it comes after, and cancel the others. Repeat the "
+        "flag for more tasks."
+    ),
+]
 AsJson = Annotated[bool, Parameter(help="Print JSON.")]
 ResultAsJson = Annotated[bool, Parameter(help="Print the result as JSON, and progress on stderr.")]
 Agent = Annotated[
@@ -106,6 +113,9 @@ class RunFlags:
     db: Db = DEFAULT_DB
     executor: Executor = None
     json: ResultAsJson = False
+    only: Only = None
+    wait: bool = False
+    """When only an answer can move the run on, stay up until `handrail answer` gives it."""
     tmux_flags: TmuxFlags | None = None
 
 

@@ -24,7 +24,7 @@ from handrail.cli.terminal import command_for, next_calls, next_commands, plain_
 from handrail.engine.base_branch import base_of
 from handrail.engine.handoffs import stored_handoffs
 from handrail.errors import InputError, unknown
-from handrail.models import CallRecord, CheckRun, Entry, Json, RunReason
+from handrail.models import CallRecord, CheckRun, Entry, Json, Limits, RunReason
 from handrail.reducers.merging import deep_merge
 from handrail.state import Draft, StateView
 from handrail.state.graph_log import START
@@ -51,6 +51,7 @@ from handrail.views.text import cause_lines, entry_line
 
 _WATCH_SECONDS, _FOLLOW_SECONDS = 0.5, 0.25
 _NO_WRITE_ACCESS = (errno.EACCES, errno.EPERM, errno.EROFS)
+_ANSWERED = Outcome("waiting", None, "every question has an answer, which the run has yet to use")
 
 
 def status(run_id: str | None, db: Address | None, *, as_json: bool, watch: bool) -> None:
@@ -260,12 +261,21 @@ class _RunView:
 def _read_run(store: Store, run_id: str, db: Address) -> _RunView:
     is_driven = store.drivers.is_driven(run_id)
     view = _current_state(store, run_id)
-    state = Snapshot(view, EMPTY_ROSTER)
     outcome = Outcome.of(view, "running" if is_driven else "interrupted")
-    reason = RunReason.CANCELLED if outcome.status == "interrupted" else outcome.reason
+    answered = store.journal(run_id).answers(view.state["questions"])
+    if answered:  # they leave the state only when a driver takes the answers up
+        asked = {key: each for key, each in view.state["questions"].items() if key not in answered}
+        view = StateView({**view.state, "questions": asked})
+        outcome = outcome if asked or outcome.status != "waiting" else _ANSWERED
+    state = Snapshot(view, EMPTY_ROSTER)
+    # A plain resume continues a new fork, a killed run, and one with input to take up.
+    has_input = answered or store.steering(run_id).amendment(view)
+    is_ready = outcome.status in ("interrupted", "paused") or (
+        has_input and outcome.reason not in Limits.model_fields
+    )
+    reason = RunReason.CANCELLED if is_ready else outcome.reason
     failed, executor = map(state.result_of, view.failures()), store.require_run(run_id).executor
     if view.is_workflow:
-        reason = RunReason.CANCELLED if outcome.status == "paused" else reason  # a new fork
         commands = list(next_calls(run_id, reason, state.questions, db, executor))
     else:
         commands = list(next_commands(run_id, reason, state.questions, failed, db, executor))

@@ -16,6 +16,7 @@ from handrail.address import Address
 from handrail.cli.flags import DONE, STOPPED, WAITING, NewLimits, RunFlags, TmuxFlags, limit_changes
 from handrail.cli.terminal import (
     OutputFilter,
+    command_for,
     json_output,
     next_commands,
     plain_console,
@@ -64,7 +65,12 @@ def run(
         for remark in spec.unused:
             print(f"{path}: {remark}.")
         started = spec.team.start(
-            spec.goal, flags.db, run_id, executor=flags.executor, spec=spec.stored
+            spec.goal,
+            flags.db,
+            run_id,
+            executor=flags.executor,
+            only=flags.only or (),
+            spec=spec.stored,
         )
         return _finish(started, spec, flags, output, document)
 
@@ -88,9 +94,15 @@ def resume(
         raise InputError(f"run {run_id!r} was started from Python; resume it with Team.resume")
     with json_output(flags.json) as document:
         output = OutputFilter()
-        spec = _original_spec(stored)
+        spec = _original_spec(stored, command_for("amend", run_id, flags.db))
         opened = spec.team.open(
-            run_id, flags.db, limits, retry=retry, note=note, executor=flags.executor
+            run_id,
+            flags.db,
+            limits,
+            retry=retry,
+            note=note,
+            executor=flags.executor,
+            only=flags.only,
         )
         return _finish(opened, spec, flags, output, document, changes.get("max_children"))
 
@@ -102,12 +114,13 @@ def _needs_graph(run: str, call: str) -> InputError:
     )
 
 
-def _original_spec(stored: Json) -> Spec:
-    """Return the spec that a run began with, and tell the user if its file has changed."""
+def _original_spec(stored: Json, amend: str) -> Spec:
+    """Return the run's stored spec, and tell the user if its file has changed."""
     with suppress(InputError):  # the file may be gone
         if (spec := reload_spec(stored)).stored == stored:
             return spec
         print(f"{stored['path']} has changed; the run keeps the spec it began with.")
+        print(f"To take up the change: {amend}")
     return Spec.from_stored(stored)
 
 
@@ -124,7 +137,8 @@ def _finish(
     console, tmux = plain_console(output.terminal), None
     if flags.tmux_flags and flags.tmux_flags != TmuxFlags():
         tmux = TmuxRun(flags.tmux_flags, spec, run.run_id, flags.db, max_children, output)
-    result = _drive(run, console, output, tmux)
+    answer = f"{command_for('answer', run.run_id, flags.db)} QUESTION ANSWER"
+    result = _drive(run, console, output, tmux, answer if flags.wait else None)
     if spec.team.workspace:
         with suppress(InputError, WorkspaceError, OSError):
             repository = Repository(spec.team.workspace.repo, run.run_id)
@@ -141,9 +155,16 @@ def _finish(
 
 
 def _drive(
-    run: Run, console: Console, output: OutputFilter | None = None, tmux: TmuxRun | None = None
+    run: Run,
+    console: Console,
+    output: OutputFilter | None = None,
+    tmux: TmuxRun | None = None,
+    answer: str | None = None,
 ) -> Result:
-    """Drive a run, showing its progress and then a summary. A signal stops it, ready to resume."""
+    """Drive a run, showing its progress and then a summary. A signal stops it, ready to resume.
+
+    With `answer`, which is the command that gives one, the run stays up for answers.
+    """
 
     def stop() -> None:
         run.stop()
@@ -163,8 +184,10 @@ def _drive(
             if show_in_tmux:
                 show_in_tmux(view)
             show(view)
+            if answer and view.state["phase"] == "over" and view.ledger(-1)[0].kind == "waiting":
+                console.print(f"Staying up. To answer: {answer}")
 
-        result = run.finish(watch)
+        result = run.finish(watch, wait=bool(answer))
     console.print()
     for text in summary_lines(result):
         console.print(text)

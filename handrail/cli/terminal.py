@@ -58,11 +58,13 @@ def plain_console(file: TextIO | None = None) -> Console:
     return _Console(file=file, highlight=False, markup=False, emoji=False, soft_wrap=True)
 
 
-def command_for(verb: str, run_id: str, db: Address, executor: str | None = None) -> str:
+def command_for(
+    verb: str, run_id: str, db: Address, executor: str | None = None, *arguments: str
+) -> str:
     """Return the `handrail` command that applies `verb` to a run, quoted for a shell."""
     flags = ["--db", str(db)] if db != DEFAULT_DB else []
     flags += ["--executor", executor] if executor else []
-    return shlex.join(["handrail", verb, run_id, *flags])
+    return shlex.join(["handrail", verb, run_id, *arguments, *flags])
 
 
 def next_commands(

@@ -22,19 +22,24 @@ from handrail.engine.resume import (
     warn_at_caller,
     warn_of_ignored_limits,
 )
+from handrail.engine.steering import new_amendment, store_amendment
 from handrail.errors import InputError, RunBusy, StorageError, Unavailable
 from handrail.graph.gates import collecting_decisions
 from handrail.graph.replay import config_for, wire_for_long_runs
 from handrail.graph.wiring import TeamWiring
 from handrail.live_output import Screen
 from handrail.models import Decision, Goal, Json, Kind, Limits, RunStatus, Update
+from handrail.models.steering import narrowed
 from handrail.nodes.finish import result_of, unsaved_result
+from handrail.nodes.intake import unopened
 from handrail.patches.runnable_config import current_config
+from handrail.reducers import deep_merge
 from handrail.remote import Endpoint, RemoteSession
 from handrail.runtime.context import Location
 from handrail.runtime.session import Session
 from handrail.runtime.streams import Listener
 from handrail.state import Roster, StateView
+from handrail.state.stored import blank_state
 from handrail.store import Store, StoreRef
 from handrail.store.connection import RECONNECT_SECONDS
 from handrail.store.saver import Saver
@@ -79,9 +84,14 @@ class RunDriver:
     hooks: Hooks = field(default_factory=Hooks)
     screen: Screen | None = None
     listener: Listener | None = None
+    waits: bool = False
+    """Whether a run that waits for a person stays up for the answer."""
+    reload: Callable[[Json], tuple[Roster, Location]] | None = None
+    """Builds the team of a stored spec, for an amendment that changes it."""
     session: Session | None = None
     result: Result | None = None
     _stops: int = 0
+    _must_reopen: bool = False
     _warn: Warn = field(default_factory=warn_at_caller)
 
     @property
@@ -89,7 +99,7 @@ class RunDriver:
         return self.store_ref, self.run_id
 
     def go(self, on_node: NodeListener, loop: Loop | None, *, is_stepped: bool = False) -> Result:
-        """Drive the run as far as it can go, in one session, or in a new one after each outage."""
+        """Drive the run as far as it can go, in a new session after an outage or new settings."""
         self.require_commits()
         hooks = RunHooks(self.hooks, self.store_ref, self.location, lambda: self._stops)
 
@@ -101,7 +111,7 @@ class RunDriver:
             with hooks:
                 result, failed = self._run_session(watch, loop, is_stepped)
                 with suppress(RunBusy):
-                    while failed and self._wait_for_server(failed):
+                    while self._wait_for_server(failed) if failed else self._must_reopen:
                         result, failed = self._run_session(watch, loop, is_stepped)
                 self.result = result
                 hooks.conclude(result)
@@ -115,27 +125,40 @@ class RunDriver:
         """Return the result of one session, and its runner too if the database failed."""
         with (
             self.store_ref.open(create=self.goal is not None) as store,
-            self.new_session(store) as session,
+            self._session_with_amended_team(store) as session,
         ):
             saver = Saver(store.checkpoints, batch_turns=not is_stepped)
             runner = _GraphRunner(self.wire, self.roster, session, store, saver, on_node)
             stops, self.session, session.loop = self._stops, session, loop
             session.screen, session.listener = self.screen, self.listener
             session.config = current_config()
+            runner.waits = lambda: self.waits
             for _ in range(stops):
                 session.stop()
             try:
                 if self.goal is None:
                     return runner.resume(self.changes, self._warn), None
-                return runner.begin(self.goal, self.first, self.spec, self.location), None
+                return runner.begin(
+                    self.goal, self.first, self.spec, self.location, self.changes.only
+                ), None
             except StorageError as error:
                 if runner.latest is None:
                     raise
                 return unsaved_result(runner.latest, self.roster, error), runner
             finally:
-                self.session = None
+                self.session, self._must_reopen = None, session.must_reopen
                 if runner.latest:  # the goal or the changes are stored
                     self.goal, self.changes = None, ResumeOptions(self.changes.limits)
+                if self._must_reopen:
+                    self.changes = ResumeOptions()
+
+    def _session_with_amended_team(self, store: Store) -> Session:
+        is_amended = self.goal is None and store.steering(self.run_id).has_new_settings
+        if is_amended and self.reload and (spec := store.spec_of(self.run_id)):
+            functions = self.roster.check_functions
+            self.roster, self.location = self.reload(spec)
+            self.roster.check_functions = functions
+        return self.new_session(store)
 
     def _wait_for_server(self, failed: "_GraphRunner") -> bool:
         """Wait for the database to come back, and return whether this driver may continue the run.
@@ -194,21 +217,28 @@ class _GraphRunner:
         on_node: NodeListener,
     ) -> None:
         self.latest: StateView | None = None
+        self.waits: Callable[[], bool] = bool
         self._roster, self.session, self.store, self._on_node = roster, session, store, on_node
         self._run_id, self._config = session.run_id, config_for(session.run_id)
         self._graph: Pregel[Any, Any, Any, Any] = wire_for_long_runs(wire, roster, session).compile(
             saver
         )
 
-    def begin(self, goal: Goal, first: Json, spec: Json | None, location: Location) -> Result:
+    def begin(
+        self, goal: Goal, first: Json, spec: Json | None, location: Location, only: list[str] | None
+    ) -> Result:
         store, run_id = self.store, self._run_id
         if store.has_begun(run_id):
             raise InputError(f"run {run_id!r} exists already; resume it, or give another id")
         is_new = store.find_run(run_id) is None
         self.session.changes = first
         store.add_run(run_id, first | goal.to_json(), spec, location.repo)
+        if only:
+            self.session.steering.stored.add(new_amendment(goal, only))
         try:
-            self.session.prepare(goal, self._roster.limits, opened=None, is_new=is_new)
+            self.session.prepare(
+                self._first_goal(goal), self._roster.limits, opened=None, is_new=is_new
+            )
         except Unavailable as error:
             raise Unavailable(f"{error}\nRun {run_id!r} is stored, and can be resumed.") from None
         except InputError:
@@ -223,14 +253,22 @@ class _GraphRunner:
         if saved is None or not view.state["arrivals"]:
             return self._begin_again(changes)
         answers = answers_to(view, changes.answers)
-        self.session.changes = {"limits": changes.limits, "retries": changes.retries(view)}
-        if saved.has_ended and view.ledger(-1)[0].kind == Kind.DONE:
+        retries = changes.retries(view)
+        if changes.only is not None:
+            store_amendment(self.store, self._run_id, self._roster, None, None, changes.only)
+        self.session.steering.stored.poll()
+        amendment = self.session.steering.stored.amendment(view)
+        new_limits = deep_merge(amendment.limits if amendment else {}, changes.limits)
+        self.session.changes = {"limits": new_limits, "retries": retries}
+        if saved.has_ended and view.ledger(-1)[0].kind == Kind.DONE and not amendment:
             self.session.clean_up_dead_drivers()
             return self._mark_if_done(result_of(view, self._roster))
         require_same_roles(view, self._roster)
-        limits = view.limits.changed(changes.limits)
-        warn_of_ignored_limits(view, self._roster.limits, changes.limits, warn)
-        self.session.prepare(view.whole_goal(), limits, view.opened, is_new=False)
+        limits = view.limits.changed(new_limits)
+        warn_of_ignored_limits(view, self._roster.limits, new_limits, warn)
+        self.session.prepare(
+            self.session.steering.goal_to_prepare(view), limits, view.opened, is_new=False
+        )
         self.session.answer(view, answers)
         return self._run_to_end(view.goal.id, {} if saved.has_ended else None)
 
@@ -244,8 +282,20 @@ class _GraphRunner:
         limits = self._roster.limits.changed(changes.limits)
         self.store.checkpoints.remove(self._run_id)
         self.session.changes = {"limits": changes.limits, **first}
-        self.session.prepare(goal, limits, opened=None, is_new=False)
+        if changes.only is not None:
+            narrowed(goal, changes.only)
+            self.session.steering.stored.add(new_amendment(goal, changes.only))
+        self.session.prepare(self._first_goal(goal), limits, opened=None, is_new=False)
         return self._run_to_end(goal.id, {"goal": goal.to_json()})
+
+    def _first_goal(self, goal: Goal) -> Goal:
+        """Return the goal without the tasks that `only` leaves out, whose checks need not work."""
+        self.session.steering.stored.poll()
+        if self.session.steering.stored.latest is None:
+            return goal
+        self._roster.check_functions.remember(self._run_id, goal)
+        view = StateView(blank_state() | unopened(goal, self._roster))
+        return self.session.steering.goal_to_prepare(view)
 
     def _run_to_end(self, goal_id: str, graph_input: Json | None) -> Result:
         attributes: tracing.Attributes = {
@@ -271,13 +321,15 @@ class _GraphRunner:
     def _must_continue(self, result: Result) -> bool:
         """Return whether the graph must be invoked again.
 
-        It must if it only completed an interrupted `finish`, or if an answer has just arrived.
+        It must if it only completed an interrupted `finish`, or if a person has given input.
         """
-        if not self.session.has_opened:
-            return result.status != RunStatus.DONE
-        question_ids = {question.id for question in result.questions}
-        is_waiting = result.status == RunStatus.WAITING
-        return is_waiting and bool(self.store.journal(self._run_id).answers(question_ids))
+        session, view = self.session, self.latest
+        assert view is not None
+        if not session.has_opened:
+            return result.status != RunStatus.DONE or bool(session.steering.stored.amendment(view))
+        if result.status == RunStatus.WAITING and self.waits():
+            session.wait_for_input(view)
+        return session.can_go_on and session.has_input(view)
 
     def _mark_if_done(self, result: Result) -> Result:
         if result.status == RunStatus.DONE:

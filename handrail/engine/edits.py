@@ -12,7 +12,7 @@ from handrail.secrets import Secrets
 from handrail.state import Draft, Roster
 from handrail.state.shared import SharedWrite
 
-_GIVEN_UP = (TaskStatus.FAILED, TaskStatus.REPLACED)
+_GIVEN_UP = (TaskStatus.FAILED, TaskStatus.REPLACED, TaskStatus.CANCELLED)
 
 
 def checked_shared(roster: Roster, given: Mapping[str, Any], earlier: dict[str, Json]) -> Json:

@@ -14,7 +14,6 @@ from handrail.models import (
     Kind,
     Limits,
     Planned,
-    Progress,
     Reason,
     Role,
     TaskStatus,
@@ -22,8 +21,9 @@ from handrail.models import (
 )
 from handrail.models.events import ForkOrigin, callers_in
 from handrail.nodes.intake import plan
-from handrail.nodes.people import withdraw_question
+from handrail.nodes.steering import replanned, restart_task
 from handrail.reducers import deep_merge, merge_by_key
+from handrail.rules.amendments import changed_terms, require_unplanned
 from handrail.rules.lifecycle import TaskEvent, transition
 from handrail.state import Draft, Roster, StateView
 from handrail.state.roster import role_limits
@@ -68,7 +68,8 @@ def fork(
         start["arrivals"][0] |= {"run_id": run_id, "branch": branch, "origin": origin}
         store.upgrade()
         first: Json = {"input": {}} if view.is_workflow else {}
-        store.add_run(run_id, first | goal.to_json(), None, old.location.repo)
+        spec = None if roles else store.spec_of(old.run_id)  # so that `handrail resume` has a team
+        store.add_run(run_id, first | goal.to_json(), spec, old.location.repo)
         kept = set(callers_in(start["arrivals"]))
         calls = store.calls(old.run_id).all()
         store.calls(run_id).add_all(call for call in calls if call.lease_id in kept)
@@ -135,10 +136,6 @@ def _branch(old: RunDriver, run_id: str, head: str) -> str:
 
 _COPIED_KEYS = ("step", "head", "audit", "contract_phase")
 _NOT_INHERITED = ("charges", "seconds", "began", "glimpse", "needed")
-_TASK_DEFINITION = {
-    *("brief", "after", "need", "writes"),
-    *("check", "rubric", "reviewers", "approval", "role"),
-}
 
 
 def _first_state(
@@ -153,10 +150,14 @@ def _first_state(
     for lease in view.leases.values():
         draft.revoke(lease)
     tasks = _replanned(draft, roster, goal)
-    has_more_work = bool(tasks.keys() - state["tasks"])
+    known = (task.id for task in goal.tasks if task.id in state["tasks"])
+    revived = {name for name in known if view.status(name) == TaskStatus.CANCELLED}
+    has_more_work = bool(revived or tasks.keys() - state["tasks"])
     for task_id, planned in tasks.items():
         if task_id in state["tasks"]:
-            _apply_changes(draft, roster, planned, has_more_work=has_more_work)
+            _apply_changes(
+                draft, roster, planned, has_more_work=has_more_work, is_revived=task_id in revived
+            )
     edits = edit(draft, roster)
     # This entry comes last, since the views know by it that the fork has not gone on yet.
     text = f"forked from {old_id} after step {state['step']}; the charges above are that run's"
@@ -187,50 +188,37 @@ def _first_state(
 
 
 def _replanned(draft: Draft, roster: Roster, goal: Goal) -> dict[str, Planned]:
-    """Give the goal's tasks as they are given now, and then those that agents have planned."""
-    old = {task_id: draft.planned(task_id) for task_id in draft.state["tasks"]}
-    added = {task_id: planned for task_id, planned in old.items() if not planned.is_listed}
-    listed = {planned.task.id: planned for planned in plan(goal, roster)}
-    if taken := listed.keys() & added.keys():
-        raise InputError(f"an agent has planned a task {min(taken)!r}; give yours another id")
-    for task_id in old.keys() - added.keys():
-        if task_id in listed:
-            later = [name for name in old[task_id].dependants if name in added]
-            kept = {"dependants": listed[task_id].dependants + later, "parts": old[task_id].parts}
-            listed[task_id] = listed[task_id].model_copy(update=kept)
-        elif draft.progress(task_id).leases:
+    """Give the fork's tasks. A task that the goal has lost is left out, as if it had never been."""
+    require_unplanned(draft, goal)
+    tasks, listed = replanned(draft, roster, goal), {each.task.id for each in plan(goal, roster)}
+    for task_id in [name for name, each in tasks.items() if each.is_listed and name not in listed]:
+        if not draft.progress(task_id).leases:
+            del tasks[task_id]
+        elif draft.status(task_id) != TaskStatus.CANCELLED:
             raise InputError(f"task {task_id!r} has had a turn; to drop it, fork before that")
-    return listed | added
+    return tasks
 
 
-def _apply_changes(draft: Draft, roster: Roster, planned: Planned, *, has_more_work: bool) -> None:
+def _apply_changes(
+    draft: Draft, roster: Roster, planned: Planned, *, has_more_work: bool, is_revived: bool
+) -> None:
     """Have work done again if its task has changed, or if it waits for a reviewer who is gone."""
     task_id, old = planned.task.id, draft.task(planned.task.id)
     progress = draft.progress(task_id)
-    terms = _TASK_DEFINITION - {"role", "brief"} if task_id == GOAL else _TASK_DEFINITION
-    changed = sorted(name for name in terms if getattr(planned.task, name) != getattr(old, name))
+    changed = changed_terms(old, planned.task)
     draft.patch(task_id, spent=Usage(), starved=None)
     if progress.role not in roster.roles:
         draft.patch(task_id, role=None)
     if task_id == GOAL and (changed or has_more_work):
-        _restart_task(draft, task_id, "replans", "answers")  # the whole goal is checked again
+        restart_task(draft, task_id, "replans", "answers")  # the whole goal is checked again
+    elif is_revived:
+        restart_task(draft, task_id)
     elif changed and (progress.status in CLOSED or planned.parts):
         raise InputError(
             f"task {task_id!r} is {progress.status if progress.status in CLOSED else 'split'} "
             f"by then, so its {changed[0]} cannot change; fork before its turns"
         )
     elif changed:
-        _restart_task(draft, task_id)
+        restart_task(draft, task_id)
     elif progress.status not in CLOSED and not roster.roles.keys() >= {*progress.reviewers}:
         transition(draft, task_id, TaskEvent.INVALIDATE, reviewers=[], retries=progress.retries + 1)
-
-
-def _restart_task(draft: Draft, task_id: str, *kept: str) -> None:
-    withdraw_question(draft, task_id)
-    draft.set_mail(task_id, [])
-    old = draft.progress(task_id)
-    stays_blocked = old.status == TaskStatus.BLOCKED and task_id != GOAL
-    transition(draft, task_id, TaskEvent.INVALIDATE if stays_blocked else TaskEvent.RESTART)
-    kept += ("status", "stage", "reason") if stays_blocked else ("status", "stage")
-    fresh = Progress(leases=old.leases, retries=old.retries + 1)
-    draft.patch(task_id, **{name: value for name, value in fresh if name not in kept})

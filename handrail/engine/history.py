@@ -108,7 +108,7 @@ def load_recording(
     opened = recording.opened
     store, playback = Store(), Playback(recording, roster, goal, step_in(recording, when))
     store.add_run(opened.run_id, playback.goal.to_json(), None, None)
-    roster.check_functions.remember(opened.run_id, playback.goal)
+    roster.check_functions.remember(opened.run_id, playback.given_goal)
     with suppress(ReachedLastStep):
         for _ in replayed_states(playback, partial(wire_for_long_runs, wire, roster), store.saver):
             pass

@@ -26,6 +26,8 @@ class ResumeOptions:
     retry: Retry = False
     note: str = ""
     """The note for each retried task that has no note of its own."""
+    only: list[str] | None = None
+    """The tasks to run from here on. It is empty for all, and None to keep the selection."""
 
     def retries(self, view: StateView) -> dict[str, str]:
         """Return the note for each task to retry. Raise `InputError` if one has not failed."""
@@ -97,7 +99,10 @@ def warn_at_caller() -> Warn:
 
 def warn_of_ignored_limits(view: StateView, team: Limits, changes: Json, warn: Warn) -> None:
     """Warn about each limit that the team sets but that the run, which has its own, ignores."""
-    changed = set(changes).union(*(each.get("limits", {}) for each in view.state["arrivals"]))
+    origin = view.state["arrivals"][0].get("origin", {})
+    changed = set(changes).union(
+        origin.get("limits", ()), *(each.get("limits", {}) for each in view.state["arrivals"])
+    )
     for name, value in team.model_dump(exclude_unset=True).items():
         if name not in changed and value != (kept := getattr(view.limits, name)):
             warn(f"the run keeps its own {name} of {kept}; give `limits=` to change it")

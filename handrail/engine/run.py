@@ -16,6 +16,7 @@ from handrail.engine.edits import edit_team
 from handrail.engine.fork import Edit, fork
 from handrail.engine.history import StepRef, state_at, step_number
 from handrail.engine.resume import store_answers
+from handrail.engine.steering import Only, store_amendment, store_note
 from handrail.engine.stepping import Distance, Stepper, take_over
 from handrail.engine.steps import Steps
 from handrail.engine.streaming import Put, async_chunks_of, chunks_of
@@ -109,13 +110,14 @@ class Run:
                 break
         return step
 
-    def finish(self, watch: Watcher | None = None) -> Result:
+    def finish(self, watch: Watcher | None = None, *, wait: bool = False) -> Result:
         """Continue until the run is done, stops, or waits for a person, and return the `Result`.
 
         A Ctrl-C or SIGTERM calls `stop`, and has its usual effect once the run has stopped.
 
         Args:
             watch: A function that is called with the state after each node.
+            wait: Do not return to wait for a person, but stay until someone answers or stops it.
 
         Raises:
             RunBusy: If another call or another process is driving the run.
@@ -124,7 +126,7 @@ class Run:
         try:
             with calling_on_signals(self.stop) as caught:
                 try:
-                    result = self._finish(watch, None)
+                    result = self._finish(watch, None, wait=wait)
                 except RunStopped:
                     if not caught:
                         raise
@@ -135,13 +137,13 @@ class Run:
             raise
         return result
 
-    async def afinish(self, watch: Watcher | None = None) -> Result:
+    async def afinish(self, watch: Watcher | None = None, *, wait: bool = False) -> Result:
         """Do the same as `finish`, with async agents on the caller's event loop.
 
         `watch` is called in another thread. Cancelling this call cancels the run.
         """
         loop = asyncio.get_running_loop()
-        return await in_thread(lambda: self._finish(watch, loop), self.cancel)
+        return await in_thread(lambda: self._finish(watch, loop, wait=wait), self.cancel)
 
     def stream(
         self, stream_mode: str | Sequence[str] | None = None, **options: Any
@@ -182,6 +184,18 @@ class Run:
         """Store answers, by question id. The run uses them when it continues."""
         with self._open_store(read_only=False) as store:
             store_answers(store, self.run_id, answers)
+
+    def tell(self, task_id: str, text: str) -> None:
+        """Store a note for a task's next turn, as `Team.tell` does."""
+        with self._open_store(read_only=False) as store:
+            store_note(store, self.run_id, task_id, text)
+
+    def amend(
+        self, goal: Goal | None = None, limits: Limits | None = None, *, only: Only | None = None
+    ) -> None:
+        """Store a change of the goal, the limits or the selected tasks, as `Team.amend` does."""
+        with self._open_store(read_only=False) as store:
+            store_amendment(store, self.run_id, self._driver.roster, goal, limits, only)
 
     def stop(self) -> None:
         """Start no new turn, and give the running turns `grace_seconds` to finish.
@@ -358,6 +372,7 @@ class Run:
         distance = "turn" if self._driver.roster.graph else distance
         if (stepper := self._live_stepper()) is None:
             take_over(self._driver)
+            self._driver.waits = False
             self._stepper = stepper = Stepper(self._driver, distance, loop)
             weakref.finalize(self, stepper.close_soon).atexit = False
         else:
@@ -379,8 +394,9 @@ class Run:
             self._stepper = None
         return self._stepper
 
-    def _finish(self, watch: Watcher | None, loop: Loop | None) -> Result:
-        if (stepper := self._live_stepper()) is None:
+    def _finish(self, watch: Watcher | None, loop: Loop | None, *, wait: bool = False) -> Result:
+        stepper, self._driver.waits = self._live_stepper(), wait
+        if stepper is None:
             take_over(self._driver)
             return self._driver.go(_listener_for(watch), loop)
         stepper.advance("end", loop, _listener_for(watch))

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 from pathlib import Path
 from typing import Any, TypeVar
@@ -15,7 +15,7 @@ from handrail.engine.hooks import Hooks
 from handrail.engine.resume import ResumeOptions, Retry, store_answers
 from handrail.errors import InputError
 from handrail.graph.wiring import TeamWiring
-from handrail.models import Goal, Limits, Question
+from handrail.models import Goal, Json, Limits, Question
 from handrail.remote import Endpoint, Worker
 from handrail.runtime.context import Location
 from handrail.state import Roster
@@ -34,6 +34,8 @@ class Runner:
         self._hooks = hooks
         self.roster, self.wire, self._location = roster, wire, location
         self.limits, self.folder = roster.limits, location.folder
+        self._reload: Callable[[Json], tuple[Roster, Location]] | None = None
+        """For a team that was loaded from a spec, builds the team of an amended spec."""
         self._memory: Store | None = None
         self._memory_lock = threading.Lock()
 
@@ -124,6 +126,7 @@ class Runner:
             place,
             executor=endpoint,
             hooks=self._hooks,
+            reload=self._reload,
         )
 
     def _place(self, db: Database | None) -> StoreRef:

@@ -2,15 +2,17 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from handrail.address import Database
 from handrail.engine.edits import checked_shared
 from handrail.engine.history import StepRef, load_recording
 from handrail.engine.hooks import Hooks, OnFinish
-from handrail.engine.resume import Retry, require_no_secret
+from handrail.engine.resume import ResumeOptions, Retry, require_no_secret
 from handrail.engine.run import Run
 from handrail.engine.runner import Runner
+from handrail.engine.steering import Only, selection
 from handrail.engine.wiring import require_drivable
 from handrail.errors import InputError
 from handrail.graph import wiring
@@ -18,6 +20,7 @@ from handrail.graph.replay import replay_recording, rerun_recording
 from handrail.graph.wiring import TeamGraph, TeamWiring
 from handrail.models import Goal, Json, Limits, Orchestration, Role, Workspace
 from handrail.models.base import too_large
+from handrail.models.steering import narrowed
 from handrail.runtime import LocalExecutor
 from handrail.runtime.context import Location
 from handrail.state import Roster
@@ -87,6 +90,8 @@ class Team(Runner):
         *,
         executor: str | None = None,
         shared: Mapping[str, Any] | None = None,
+        only: Only = (),
+        wait: bool = False,
     ) -> Result:
         """Work on a goal until the run is done, stops, or waits for a person.
 
@@ -99,11 +104,14 @@ class Team(Runner):
             run_id: The id of the new run. By default it is made from the goal's id and the time.
             executor: A `temporal://` URL, to send the turns to workers (see `worker`). Needs `db`.
             shared: The first values of the team's shared keys.
+            only: Run only these tasks and those that they come after. The others are cancelled.
+            wait: Do not return to wait for a person, but stay until someone answers or stops it.
 
         Raises:
             InputError: If the team cannot work on this goal, or if `run_id` exists already.
         """
-        return self.start(goal, db, run_id, executor=executor, shared=shared).finish()
+        run = self.start(goal, db, run_id, executor=executor, shared=shared, only=only)
+        return run.finish(wait=wait)
 
     async def arun(
         self,
@@ -113,9 +121,12 @@ class Team(Runner):
         *,
         executor: str | None = None,
         shared: Mapping[str, Any] | None = None,
+        only: Only = (),
+        wait: bool = False,
     ) -> Result:
         """Do the same as `run`, with async agents on the caller's event loop."""
-        return await self.start(goal, db, run_id, executor=executor, shared=shared).afinish()
+        run = self.start(goal, db, run_id, executor=executor, shared=shared, only=only)
+        return await run.afinish(wait=wait)
 
     def resume(
         self,
@@ -127,6 +138,8 @@ class Team(Runner):
         retry: Retry = False,
         note: str = "",
         executor: str | None = None,
+        only: Only | None = None,
+        wait: bool = False,
     ) -> Result:
         """Continue a stored run, and return its `Result`. No recorded turn runs again.
 
@@ -140,13 +153,17 @@ class Team(Runner):
             note: The note for each retried task that has no note of its own.
             executor: As for `run`. Without it, turns run in this process, even if they began on
                 workers.
+            only: Select other tasks, as for `amend`.
+            wait: As for `run`.
 
         Raises:
             InputError: If there is no such run, or if the team or an argument does not fit it.
             RunBusy: If the run is already being driven.
         """
-        run = self.open(run_id, db, limits, answers, retry=retry, note=note, executor=executor)
-        return run.finish()
+        run = self.open(
+            run_id, db, limits, answers, retry=retry, note=note, executor=executor, only=only
+        )
+        return run.finish(wait=wait)
 
     async def aresume(
         self,
@@ -158,10 +175,14 @@ class Team(Runner):
         retry: Retry = False,
         note: str = "",
         executor: str | None = None,
+        only: Only | None = None,
+        wait: bool = False,
     ) -> Result:
         """Do the same as `resume`, with async agents on the caller's event loop."""
-        run = self.open(run_id, db, limits, answers, retry=retry, note=note, executor=executor)
-        return await run.afinish()
+        run = self.open(
+            run_id, db, limits, answers, retry=retry, note=note, executor=executor, only=only
+        )
+        return await run.afinish(wait=wait)
 
     def start(
         self,
@@ -171,6 +192,7 @@ class Team(Runner):
         *,
         executor: str | None = None,
         shared: Mapping[str, Any] | None = None,
+        only: Only = (),
         spec: Json | None = None,
     ) -> Run:
         """Return a new `Run`. Nothing runs or is stored until you step through it or finish it.
@@ -182,7 +204,9 @@ class Team(Runner):
             raise InputError(fault)
         self.roster.check_goal(goal)
         require_no_secret(goal, spec)
+        narrowed(goal, only := selection(only))
         driver = self._new_driver(goal, run_id, db, executor)
+        driver.changes = ResumeOptions(only=only or None)
         values = checked_shared(self.roster, shared or {}, {})
         driver.spec, driver.first = spec, {"shared": values} if values else {}
         return Run(driver)
@@ -197,12 +221,54 @@ class Team(Runner):
         retry: Retry = False,
         note: str = "",
         executor: str | None = None,
+        only: Only | None = None,
     ) -> Run:
         """Return a stored run as a `Run`, to inspect, fork, step through or finish.
 
         The arguments are those of `resume`. They take effect only when the run continues.
         """
-        return Run(self._stored_driver(run_id, db, executor, limits, answers, retry, note))
+        driver = self._stored_driver(run_id, db, executor, limits, answers, retry, note)
+        if only is not None:
+            driver.changes = replace(driver.changes, only=selection(only))
+        return Run(driver)
+
+    def tell(self, run_id: str, task_id: str, text: str, db: Database | None = None) -> None:
+        """Store a note for a task's next turn, without continuing the run.
+
+        The note reaches the worker in the same way as an answer. A running turn is not interrupted.
+
+        Raises:
+            InputError: If there is no such task, or if it needs no more turns.
+        """
+        self.open(run_id, db).tell(task_id, text)
+
+    def amend(
+        self,
+        run_id: str,
+        goal: Goal | None = None,
+        db: Database | None = None,
+        limits: Limits | None = None,
+        *,
+        only: Only | None = None,
+    ) -> None:
+        """Store a new version of a run's goal, without continuing the run.
+
+        New tasks are added, dropped ones are cancelled, and changed ones start afresh. Accepted
+        tasks stay as they are. A run that is being driven takes the amendment up at once.
+        Otherwise the next `resume` does, even if the run was done.
+
+        Args:
+            run_id: The id of the run.
+            goal: The whole goal, with the same id. By default, the goal does not change.
+            db: The database that the run was started with.
+            limits: Only the fields that you set change.
+            only: Run only these tasks and those that they come after, or all tasks for `[]`. By
+                default, the run keeps its selection.
+
+        Raises:
+            InputError: If the team or the run cannot work on this goal.
+        """
+        self.open(run_id, db).amend(goal, limits, only=only)
 
     def load(
         self, path: str | os.PathLike[str], step: StepRef | None = None, *, goal: Goal | None = None

@@ -17,6 +17,7 @@ from handrail.models.limits import RunReason
 from handrail.models.returns import Return
 from handrail.models.role import Contract, RoleSignature
 from handrail.models.spend import BudgetCap, Charge, Usage
+from handrail.models.steering import Amendment, Note
 
 
 class CheckRun(Record):
@@ -119,7 +120,16 @@ class _Event(Tagged):
     """Whether the run has been told to stop, so that nothing new may start."""
 
 
-class Opened(_Event):
+class FromPeople(_Event):
+    """An event that brings in what people have stored for the run."""
+
+    answers: dict[str, str] = Field(default_factory=dict)
+    """The answers, by question id."""
+    notes: list[Note] = Field(default_factory=list)
+    amendment: Amendment | None = None
+
+
+class Opened(FromPeople):
     """A driver has started or resumed the run."""
 
     kind: Literal["opened"] = "opened"
@@ -128,8 +138,6 @@ class Opened(_Event):
     """The limits that the user changed on resuming."""
     caps: Json = Field(default_factory=dict)
     """The values of the `EXECUTOR_CAPS` from here on. A replay compares them to notice a change."""
-    answers: dict[str, str] = Field(default_factory=dict)
-    """The answers that people gave while the run was stopped, by question id."""
     retries: dict[str, str] = Field(default_factory=dict)
     """Failed tasks that the user gives fresh attempts, each with a note that may be empty."""
     shared: Json = Field(default_factory=dict)
@@ -219,12 +227,10 @@ class Checking(_Event):
     lease_id: str
 
 
-class Answered(_Event):
-    """A person has answered questions while the run was running."""
+class Answered(FromPeople):
+    """A person has given answers, notes or an amendment while the run was running."""
 
     kind: Literal["answered"] = "answered"
-    answers: dict[str, str]
-    """The answers, by question id."""
 
 
 class GraphProgress(_Event):
@@ -271,5 +277,5 @@ def callers_in(events: Iterable[Mapping[str, Any]]) -> Iterator[str]:
 
 
 def has_user_input(stored: Mapping[str, Any]) -> bool:
-    """Return whether an event has answers, retries or new limits. They belong to the next step."""
-    return any(map(stored.get, ("answers", "retries", "limits")))
+    """Return whether an event has a person's changes. They belong to the next step."""
+    return any(map(stored.get, ("answers", "notes", "amendment", "retries", "limits")))

@@ -75,6 +75,7 @@ class Question(PublicRecord):
 
 class Answer(Record):
     question: str
+    """It is empty for a note, which a person gave without being asked."""
     text: str
     """The person's answer, word for word."""
 
@@ -195,9 +196,9 @@ class Handoff(PublicRecord):
     open_questions: list[str] = Field(default_factory=list)
     """What the previous worker did not find out."""
     feedback: list[str] = Field(default_factory=list)
-    """Why the task came back. If a person has just answered, the answer comes last."""
+    """Why the task came back. A person's latest answer or notes come last."""
     answers: list[Answer] = Field(default_factory=list)
-    """All answers that people gave to this task, and to the tasks that it was split from."""
+    """All answers and notes that people gave to this task, or to one that it was split from."""
     attempt: int = 1
     """The number of this attempt at the task, starting at 1."""
     budget: Remaining = Remaining()

@@ -23,11 +23,15 @@ class TaskStatus(StrEnum):
     """It waits for a person's answer or approval."""
     REPLACED = "replaced"
     """The coordinator planned it, it failed, and a later plan does without it."""
+    CANCELLED = "cancelled"
+    """An amendment dropped it, or the run has only some other tasks."""
 
 
 PASSED = (TaskStatus.ACCEPTED, TaskStatus.UNCHANGED)
 """A task with one of these has passed every gate, so the tasks after it can start."""
-CLOSED = (*PASSED, TaskStatus.REPLACED)
+DROPPED = (TaskStatus.REPLACED, TaskStatus.CANCELLED)
+"""A task with one of these is not part of the goal any more."""
+CLOSED = (*PASSED, *DROPPED)
 """A task with one of these needs no more work."""
 UNCHANGED_TEXT = "it changed no file, and its check already passed before the run"
 
@@ -126,6 +130,10 @@ class Progress(Record):
     tried: list[str] = Field(default_factory=list)
     decided: list[str] = Field(default_factory=list)
     answers: list[Answer] = Field(default_factory=list)
+    notes: list[tuple[int, str]] = Field(default_factory=list)
+    """A person's notes that no turn has read, each with the index of its event."""
+    restarted_at: int = 0
+    """The index of the event at which it was changed. Its earlier turns count for nothing."""
 
     @property
     def needs(self) -> Usage:

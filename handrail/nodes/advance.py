@@ -117,6 +117,9 @@ def _close(draft: Draft, task_id: str, event: TaskEvent, reason: Reason) -> None
     draft.admit_shared(task_id, draft.progress(task_id).work)
     transition(draft, task_id, event)
     draft.log(Kind(draft.status(task_id)), reason, task_id, draft.progress(task_id).role)
+    for _, note in draft.progress(task_id).notes:
+        text = f"it needed no more turns, so no agent has read the note: {note}"
+        draft.log(Kind.NOTICE, Reason("unread_note", text), task_id)
     if draft.head and task_id != GOAL:
         draft.writes["audit"] = "due"
 

@@ -1,6 +1,7 @@
 """The `extend` node: a split's tasks join the run."""
 
-from handrail.models import GOAL, PASSED, Kind, Planned, Reason, Split, Task, TaskStatus, Update
+from handrail.models import GOAL, PASSED, Kind, Planned, Reason, Split, Task, Update
+from handrail.models.progress import DROPPED
 from handrail.nodes.collect import Node
 from handrail.nodes.intake import longest_paths
 from handrail.nodes.queue import retry
@@ -66,7 +67,7 @@ def _replace_failures(draft: Draft) -> None:
     for failed in draft.failures():
         if not draft.ancestry(failed)[-1].is_listed:
             for task_id in (failed, *draft.downstream(failed)):
-                if draft.status(task_id) != TaskStatus.REPLACED:
+                if draft.status(task_id) not in DROPPED:
                     transition(draft, task_id, TaskEvent.REPLACE)
                     reason = Reason("new_plan", "the new plan does not need it")
                     draft.log(Kind.REPLACED, reason, task_id)

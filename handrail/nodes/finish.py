@@ -89,6 +89,8 @@ def _closing_entry(view: StateView, stop: Reason | None) -> Entry:
     text = "the graph has reached its end" if view.is_workflow else "every task is accepted"
     if idle := sum(view.status(name) == TaskStatus.UNCHANGED for name in view.task_ids):
         text = f"{plural(idle, 'task')} changed nothing; any others are accepted"
+    elif dropped := sum(view.status(name) == TaskStatus.CANCELLED for name in view.task_ids):
+        text = f"every task is accepted, apart from {dropped} cancelled"
     if failed := [name for name in view.task_ids if view.status(name) == TaskStatus.FAILED]:
         text = f"{first_few(failed)} failed, and the later tasks had all that they need"
     return Entry.of(step, Kind.DONE, Reason("all_passed", text))

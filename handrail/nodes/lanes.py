@@ -14,13 +14,13 @@ from handrail.models import (
     Return,
     Split,
     Starved,
-    TaskStatus,
     Transfer,
     Update,
     Verdict,
     Work,
 )
 from handrail.models.handoff import MessageRef
+from handrail.models.progress import DROPPED
 from handrail.models.values import as_text
 from handrail.nodes.collect import Node
 from handrail.nodes.people import withdraw_question
@@ -168,7 +168,7 @@ def _undo(draft: Draft, culprit: str) -> None:
             draft.log(Kind.UNDONE, Reason("landed_later", f"it landed after {culprit}"), task_id)
     failure = f"task {culprit!r}, which this work was built on, was undone; see its new output"
     for later in draft.downstream(culprit):
-        if draft.progress(later).leases and draft.status(later) != TaskStatus.REPLACED:
+        if draft.progress(later).leases and draft.status(later) not in DROPPED:
             withdraw_question(draft, later)
             transition(
                 draft, later, TaskEvent.INVALIDATE, reviewers=[], owns=False, failure=failure
@@ -181,6 +181,9 @@ def _record_work(state: TeamState) -> Update:
     task_id = receipt.task_id
     if isinstance(transfer := receipt.returned, Transfer) and _is_attempt(draft, receipt, transfer):
         draft.patch(task_id, has_attempted=True)
+    if (notes := draft.progress(task_id).notes) and not isinstance(receipt.returned, Starved):
+        since = draft.lease(receipt.lease_id).since
+        draft.patch(task_id, notes=[(at, text) for at, text in notes if at >= since])
     if receipt.change:
         draft.patch(task_id, edits=draft.now)
     if isinstance(work := receipt.returned, Work):

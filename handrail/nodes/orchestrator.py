@@ -23,11 +23,13 @@ from handrail.models import (
     TaskStatus,
     Update,
 )
+from handrail.models.events import FromPeople
 from handrail.nodes.advance import advance
 from handrail.nodes.collect import Node, log_shared
 from handrail.nodes.people import take_answers, take_retries
 from handrail.nodes.queue import queue_goal_task, requeue, requeue_all
 from handrail.nodes.scheduler import Scheduler, WritesIndex, enter_phase
+from handrail.nodes.steering import take_amendment, take_notes
 from handrail.rules.caps import budget_cap, default_steps
 from handrail.state import Draft, Roster, TeamState
 
@@ -61,7 +63,11 @@ def orchestrator(roster: Roster) -> Node:
                 )
                 draft.log(Kind.CHECKING, reason, lease.task_id, lease.role)
             case Answered():
-                for task_id in take_answers(draft, event.answers):
+                answered = take_answers(draft, event.answers)
+                _steer(draft, roster, event)
+                if event.amendment:
+                    _reset_steps_and_requeue(draft, roster)
+                for task_id in () if event.amendment else answered:
                     requeue(draft, roster, task_id)
             case Audit() | Receipt(returned=Split()):  # these can undo landings or add tasks
                 _reset_steps_and_requeue(draft, roster)
@@ -84,8 +90,17 @@ def _set_checking(draft: Draft, lease: Lease, *, is_checking: bool) -> None:
     draft.merge("leases", {lease.id: changed.to_json()})
 
 
+def _steer(draft: Draft, roster: Roster, event: FromPeople) -> None:
+    if event.amendment:
+        take_amendment(draft, roster, event.amendment)
+    take_notes(draft, event.notes)
+
+
 def _reset_steps_and_requeue(draft: Draft, roster: Roster) -> None:
-    retries = sum(len(event.get("retries", ())) for event in draft.state["arrivals"])
+    events = draft.state["arrivals"]
+    retries = sum(len(event.get("retries", ())) for event in events)
+    # An amendment may restart any task.
+    retries += len(draft.state["tasks"]) * sum("amendment" in event for event in events[1:])
     steps = default_steps(draft.limits, roster, len(draft.state["tasks"]) + retries)
     draft.writes["default_steps"] = steps
     draft.max_steps = draft.limits.max_steps or steps
@@ -125,6 +140,7 @@ def _open(draft: Draft, roster: Roster, opened: Opened) -> None:
         draft.patch(GOAL, attempt=1, reason=None)  # the goal's check may pass by now
     for notice in opened.notices:
         draft.log(Kind.NOTICE, Reason("notice", notice))
+    _steer(draft, roster, opened)
     for task_id in draft.queued():  # a raised budget frees the tasks that it had stopped
         starved = draft.progress(task_id).starved
         hit_run_budget = starved and starved.cap in ("max_tokens", "max_usd")

@@ -16,13 +16,14 @@ from handrail.models import (
     TaskReason,
     TaskStatus,
 )
+from handrail.models.progress import DROPPED
 from handrail.rules.caps import escalation, may_replan, task_cap
 from handrail.rules.lifecycle import TaskEvent, transition
 from handrail.state import Draft, Roster
 from handrail.state.stored import QueueItem
 
 _STOPPED = (TaskStatus.FAILED, TaskStatus.BLOCKED)
-_GIVEN_UP = (*_STOPPED, TaskStatus.REPLACED)
+_GIVEN_UP = (*_STOPPED, *DROPPED)
 _FRESH_ATTEMPTS = {
     "reason": None,
     "attempt": 1,

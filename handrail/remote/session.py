@@ -161,6 +161,8 @@ class RemoteSession(Session):
         return super()._open(view)
 
     def _next(self, view: StateView, wind_up: bool) -> RunEvent:
+        for lease_id in self._inherited.keys() - view.state["leases"]:  # an amendment ended it
+            self._orders.end(self._inherited.pop(lease_id).ticket)
         event = super()._next(view, wind_up)
         self._pass_on_chunks()
         # This may be the last event, and the workers' latest reports must reach the ledger.

@@ -20,7 +20,7 @@ from handrail.agents import agent_for
 from handrail.budget.shared import SharedBudget
 from handrail.calls import current_meter, run_meter
 from handrail.errors import InputError, StorageError
-from handrail.models import Finished, Halt, Incident, Receipt
+from handrail.models import Finished, Halt, Incident, Lease, Receipt, Stage
 from handrail.process import Launcher, new_mark
 from handrail.remote.commits import Mirror
 from handrail.remote.protocol import (
@@ -95,7 +95,8 @@ class WorkerRun:
                 return None
             if lease.role not in context.agents:
                 raise InputError(f"its spec or team has role {lease.role!r} on another task queue")
-            context = _with_cancel_scope(context, cancel_scope)
+            context = context.under(cancel_scope)
+            _find_amended_check(context, view, lease)
             on_check = partial(self._note_check, order.ticket)
             trace = tracing.carried(request.trace)
             try:
@@ -208,10 +209,12 @@ def _under_ticket(context: RunContext, ticket: str) -> Iterator[SharedBudget]:
         yield budget
 
 
-def _with_cancel_scope(context: RunContext, cancel_scope: CancelScope) -> RunContext:
-    shell = replace(context.shell, cancel_scope=cancel_scope)
-    workspace = context.workspace and context.workspace.under(shell)
-    return replace(context, shell=shell, workspace=workspace)
+def _find_amended_check(context: RunContext, view: StateView, lease: Lease) -> None:
+    """Look up the task's Python check again, since an amendment may have changed it."""
+    if lease.stage == Stage.WORK and not view.is_workflow:
+        top = view.ancestry(lease.task_id)[-1]
+        goal = view.goal.model_copy(update={"tasks": [top.task] * top.is_listed})
+        context.check_functions.update(context.roster.check_functions.find(context.run_id, goal))
 
 
 @contextmanager

@@ -41,7 +41,8 @@ class TaskEvent(StrEnum):
     INVALIDATE = "invalidate"
     """The work must be redone: a task that it needed was undone, or a fork lost its reviewer."""
     RESTART = "restart"
-    """A fork changed the task."""
+    """A fork or an amendment changed the task, or brought it back."""
+    CANCEL = "cancel"
 
 
 State = Stage | TaskStatus
@@ -60,7 +61,8 @@ WORK, REVIEW, LAND = Stage.WORK, Stage.REVIEW, Stage.LAND
 ACTIVE = (WORK, REVIEW, LAND)
 OPEN, WAITING, REPLACED = TaskStatus.OPEN, TaskStatus.WAITING, TaskStatus.REPLACED
 ACCEPTED, UNCHANGED = TaskStatus.ACCEPTED, TaskStatus.UNCHANGED
-FAILED, BLOCKED = TaskStatus.FAILED, TaskStatus.BLOCKED
+FAILED, BLOCKED, CANCELLED = TaskStatus.FAILED, TaskStatus.BLOCKED, TaskStatus.CANCELLED
+ENDED = (FAILED, BLOCKED, ACCEPTED, UNCHANGED, CANCELLED)
 
 TRANSITIONS: dict[TaskEvent, Transition] = {
     TaskEvent.TRANSFER:         Transition((WORK,),                              stage=WORK),
@@ -81,7 +83,8 @@ TRANSITIONS: dict[TaskEvent, Transition] = {
     TaskEvent.REPLACE:          Transition((*ACTIVE, FAILED, BLOCKED),           REPLACED),
     TaskEvent.UNDO:             Transition((ACCEPTED, UNCHANGED),                OPEN, LAND),
     TaskEvent.INVALIDATE:       Transition((*ACTIVE, FAILED, BLOCKED),           stage=WORK),
-    TaskEvent.RESTART:          Transition((*ACTIVE, FAILED, BLOCKED, ACCEPTED), OPEN, WORK),
+    TaskEvent.RESTART:          Transition((*ACTIVE, *ENDED),                    OPEN, WORK),
+    TaskEvent.CANCEL:           Transition((*ACTIVE, FAILED, BLOCKED),           CANCELLED),
 }  # fmt: skip
 
 _WORKED_TO_AN_END = (ACCEPTED, UNCHANGED, FAILED)

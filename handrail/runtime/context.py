@@ -4,7 +4,7 @@ import os
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
@@ -92,6 +92,22 @@ class RunContext:
     @property
     def secrets(self) -> Secrets:
         return self.meter.secrets
+
+    def under(self, cancel_scope: CancelScope) -> "RunContext":
+        """Return a context whose checks and setups end when this scope is cancelled."""
+        shell = replace(self.shell, cancel_scope=cancel_scope)
+        return replace(self, shell=shell, workspace=self.workspace and self.workspace.under(shell))
+
+    def for_goal(self, goal: Goal) -> "RunContext":
+        """Return the context for an amended goal. Raise `InputError` if its checks cannot run."""
+        functions = self.roster.check_functions.find(self.run_id, goal)
+        with as_bad_input(), metering_preflight(self.meter):
+            if self.workspace:
+                preflight.in_workspace(goal, [], self.folder, self.workspace, has_begun=True)
+            else:
+                preflight.in_folder(goal, [], self.folder, self.shell)
+        shell = self.workspace.shell if self.workspace else self.shell
+        return replace(self, shell=shell, check_functions=self.check_functions | functions)
 
 
 @dataclass(frozen=True)

@@ -4,13 +4,14 @@ All other limits are applied by nodes, so a change to them shows in the ledger.
 """
 
 import math
-from collections import defaultdict
+from collections import ChainMap, defaultdict
 from collections.abc import Iterable
 from itertools import zip_longest
 
 from handrail.errors import Divergence, InputError
 from handrail.models import (
     GOAL,
+    Answered,
     Checking,
     Entry,
     Finished,
@@ -30,7 +31,7 @@ from handrail.models.events import has_user_input
 from handrail.models.role import RoleSignature
 from handrail.state import Roster, StateView
 from handrail.state.shared import summarize_shared
-from handrail.state.view import Recording
+from handrail.state.view import Recording, amendments_in
 
 # The fields that a turn is told or judged by. A change to any other shows in the ledger.
 _OF_A_TASK = ("brief", "rubric", "check", "writes", "after")
@@ -49,7 +50,8 @@ class ReachedLastStep(Exception):
 class Playback:
     """Replays a recording, and raises `Divergence` at the first difference.
 
-    With no `roster`, only the decisions are compared. A `goal` takes the place of the recorded one.
+    With no `roster`, only the decisions are compared. A `goal` takes the place of the recorded one,
+    or of the latest amendment's.
     """
 
     def __init__(
@@ -60,9 +62,20 @@ class Playback:
         last_step: int | None = None,
     ) -> None:
         self.recording, self._roster, self._last_step = recording, roster, last_step
-        self._recorded_goal = Goal.model_validate(recording.goal)
-        self.goal = self._recorded_goal if goal is None else Goal.model_validate(goal)
-        self._tasks = [{t.id: t for t in each.tasks} for each in (self._recorded_goal, self.goal)]
+        self._amendments = amendments_in(recording.arrivals)
+        """The amendments that are still to come."""
+        first = Goal.model_validate(recording.goal)
+        self._recorded_goal = self.given_goal = self.goal = first
+        if goal is not None and Goal.model_validate(goal).to_json() != first.to_json():
+            self.given_goal = Goal.model_validate(goal)
+            if self._amendments:
+                self._recorded_goal = Goal.model_validate(self._amendments[-1].goal)
+            else:
+                self.goal = self.given_goal
+        elif goal is not None:
+            self.given_goal = self.goal = Goal.model_validate(goal)  # it has the checks' functions
+        both = (self._recorded_goal, self.given_goal)
+        self._tasks = [{task.id: task for task in each.tasks} for each in both]
         self._roles = {r.id: r.signature() for r in roster.roles.values()} if roster else {}
         self._opened = recording.opened
         origin = recording.opened.origin
@@ -96,7 +109,10 @@ class Playback:
             both = recorded[name], given[name]
             self._require_alike(origin.step, f"tasks.{name}", Task.model_fields, *both)
         self._compare_goal(origin.step, [name for name in Goal.model_fields if name != "tasks"])
-        limits = self._roster.limits.model_dump() | origin.limits if self._roster else None
+        limits = (
+            self._roster
+            and self._roster.limits.model_dump() | self._former_limits() | origin.limits
+        )
         return origin.start | {
             "limits": limits or origin.start["limits"],
             "arrivals": self.recording.arrivals[: origin.arrivals],
@@ -119,6 +135,8 @@ class Playback:
             return Halt(reason=RunReason.CANCELLED, detail=ENDS_HERE, seconds=view.spend.seconds)
         event, step = read_event(self.recording.arrivals[self._handed_out]), view.state["step"]
         self._handed_out += 1
+        if isinstance(event, Answered | Opened):
+            event = self._with_given_terms(event)
         if isinstance(event, Opened):
             self._opened = event
         elif view.state["phase"] == "opening":
@@ -154,6 +172,22 @@ class Playback:
             self._compared += 1
         self._compare_shared(view.state["step"], concluded or {}, view.state.get("concluded", {}))
 
+    def _with_given_terms(self, event: Answered | Opened) -> Answered | Opened:
+        """Fit an event to the team and the goal of the replay, which are those after amendments."""
+        if isinstance(event, Opened) and self._handed_out == 1:
+            event = event.model_copy(update={"limits": self._former_limits() | event.limits})
+        if not event.amendment or event.amendment.refusal:
+            return event
+        del self._amendments[0]
+        if not self._amendments and self.given_goal is not self.goal:
+            amendment = event.amendment.model_copy(update={"goal": self.given_goal.to_json()})
+            return event.model_copy(update={"amendment": amendment})
+        return event
+
+    def _former_limits(self) -> Json:
+        """Return what the spec had for the limits that amendments will change."""
+        return dict(ChainMap(*(each.former_limits for each in self._amendments)))
+
     def _compare_turn(self, step: int, receipt: Receipt) -> None:
         """Check that the agent would be asked the same, or its recorded return proves nothing."""
         task_id = receipt.task_id
@@ -161,12 +195,13 @@ class Playback:
         both = (tasks.get(task_id) for tasks in self._tasks)
         self._require_alike(step, f"tasks.{task_id}", _OF_A_TASK, *both)
         roles = self._opened.roles.get(receipt.role), self._roles.get(receipt.role)
-        self._require_alike(step, f"roles.{receipt.role}", OF_A_ROLE, *roles)
+        if not any(f"roles.{receipt.role}" in each.settings for each in self._amendments):
+            self._require_alike(step, f"roles.{receipt.role}", OF_A_ROLE, *roles)
         if self._roster and (glimpse := receipt.glimpse):
             self._compare_shared(step, glimpse.shared, self._shared_values[glimpse.at])
 
     def _compare_goal(self, step: int, fields: Iterable[str]) -> None:
-        self._require_alike(step, "goal", fields, self._recorded_goal, self.goal)
+        self._require_alike(step, "goal", fields, self._recorded_goal, self.given_goal)
 
     def _compare_shared(self, step: int, recorded: Json, replayed: Json) -> None:
         for name, value in recorded.items():

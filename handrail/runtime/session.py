@@ -5,7 +5,7 @@ import logging
 import math
 import warnings
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import wait
 from contextlib import ExitStack, suppress
 from contextvars import copy_context
@@ -16,7 +16,7 @@ from typing import Self
 from langchain_core.runnables import RunnableConfig
 
 from handrail import tracing
-from handrail.errors import RunStopped, StorageError
+from handrail.errors import InputError, RunStopped, StorageError
 from handrail.live_output import Screen
 from handrail.models import (
     Answered,
@@ -26,9 +26,12 @@ from handrail.models import (
     Goal,
     GraphProgress,
     Halt,
+    Incident,
     Json,
+    Kind,
     Limits,
     Opened,
+    Receipt,
     RunEvent,
     RunReason,
 )
@@ -38,12 +41,14 @@ from handrail.runtime import cleanup
 from handrail.runtime.context import ContextBuilder, Location, RunContext, take_worker_reports
 from handrail.runtime.jobs import Pool, outcome_of
 from handrail.runtime.relay import Relay
+from handrail.runtime.steering import Steering
 from handrail.runtime.streams import Listener
 from handrail.runtime.turns import Job
 from handrail.state import Roster, StateView
 from handrail.store import Store
 from handrail.threads import POLL_SECONDS, CancelScope, Stopped, in_thread, spawn
 from handrail.workspace.git import WorkspaceError
+from handrail.workspace.workspace import keep_receipt
 
 _HEARTBEAT_SECONDS = 5  # a kill loses at most this much of the run's clock
 _SLOW_CHECK_SECONDS = 0.2
@@ -76,6 +81,8 @@ class Session:
         """For the `Opened` event: a new run's first values, or what a resume changes."""
         self.holds_turns = False
         """While this is set, no turn starts or is collected, so only landings go on."""
+        self.steering = Steering(store.steering(run_id), self._context_for)
+        self._scopes: dict[str, CancelScope] = {}
         self._held_back: deque[str] = deque()
         self._began: dict[str, float] = {}
         self._checking_since: dict[str, float] = {}
@@ -126,10 +133,38 @@ class Session:
         self._context = self._run_cancellably(
             partial(self._build_context, builder, goal, limits, opened, is_new)
         )
+        if workspace := self._context.workspace:
+            self.steering.is_sparse = workspace.repository.sparse([]) is not None
         if outer := self._context.budget.outer:
             outer.on_close.append(self.cancel)
             if outer.is_closed:
                 self.cancel()
+
+    def has_input(self, view: StateView) -> bool:
+        """Return whether a person has stored something that the state does not have."""
+        (stored := self.steering.stored).poll()
+        # With a lease left, a cap has ended the run. An amendment could wait for it for ever.
+        is_steered = not view.leases and (stored.notes(view) or stored.amendment(view))
+        return bool(is_steered or self._journal.answers(view.state["questions"]))
+
+    def wait_for_input(self, view: StateView) -> None:
+        """Block until `has_input`, or until a stop comes. The run's clock is stopped."""
+
+        def has_arrived(seconds: float) -> bool:
+            self._pool.next_finished(seconds)  # no job runs, so this is a sleep that a stop ends
+            return self.has_input(view)
+
+        self.pause(has_arrived)
+
+    @property
+    def can_go_on(self) -> bool:
+        """Whether the graph can be invoked again in this session."""
+        return not (self.is_stopping or self._cancel_scope.is_stopping)
+
+    @property
+    def must_reopen(self) -> bool:
+        """Whether the session has stopped only so that a new one can take up an amendment."""
+        return self.steering.needs_new_session and not (self._own_stops or self._stored_stops)
 
     def clean_up_dead_drivers(self) -> None:
         """Clean up after the run's killed drivers, for a caller that does not call `prepare`."""
@@ -148,7 +183,9 @@ class Session:
     @property
     def is_stopping(self) -> bool:
         """Whether a stop was requested. The grace period begins when this is first true."""
-        is_requested = bool(self._own_stops or self._stored_stops)
+        is_requested = bool(
+            self._own_stops or self._stored_stops or self.steering.needs_new_session
+        )
         if is_requested and not self._cancel_scope.is_stopping:
             self._stopping_since = self._pool.now()
             self._cancel_scope.begin_stop()
@@ -232,6 +269,7 @@ class Session:
     def _poll_store(self) -> None:
         """Read what other processes have stored for this run."""
         self._poll_stops()
+        self.steering.stored.poll()
 
     def _poll_stops(self) -> None:
         self._stored_stops = self._store.drivers.stops(self._driver)
@@ -260,6 +298,11 @@ class Session:
         if not self.has_opened:
             self._seconds_before = self._journal.clock(view.spend.seconds)
             self._since = self._pool.now()
+        if self.steering.stored.latest:  # the graph may have gone on since `prepare` saw the goal
+            with suppress(InputError):
+                functions = self._roster.check_functions.find(self.run_id, view.whole_goal())
+                for task_id, function in functions.items():
+                    self._context.check_functions.setdefault(task_id, function)
         graph = self._roster.graph
         if self._relay:
             self._relay.open()
@@ -271,6 +314,7 @@ class Session:
             graph=graph and graph.outline,
             contract=self._roster.contract(limits),
             answers=self._journal.answers(view.state["questions"]),
+            **self._due_steering(view),
             branch=repository.branch if repository else None,
             roles={name: role.signature() for name, role in self._roster.roles.items()},
             head=view.head or (repository.start if repository else None),
@@ -284,18 +328,56 @@ class Session:
         jobs = self._pool.jobs
         while not (halt := self._halt(view.limits, wind_up)):
             if not (wind_up or self.is_stopping):
-                self._start(view)
+                if steering := self._due_steering(view):
+                    return Answered(**steering)
+                if not self.is_stopping:  # the amendment may need a new session
+                    self._start(view)
             if (polled := self._poll(view)) and not wind_up:
                 return polled
             lease_id = self._next_finished(view)
-            if lease_id and not wind_up and (event := jobs.pop(lease_id).result()):
+            if lease_id and not wind_up and (event := self._outcome(lease_id)):
                 return event
         self._end_jobs()
         # Jobs that did finish belong in the result, above all a landing.
         for lease_id in [] if wind_up else list(jobs):
-            if event := jobs.pop(lease_id).result():
+            if event := self._outcome(lease_id):
                 return event
         return halt
+
+    def _outcome(self, lease_id: str) -> RunEvent | None:
+        """Return the event of a job that has ended, unless an amendment has called it off."""
+        self._scopes.pop(lease_id, None)
+        event = self._pool.jobs.pop(lease_id).result()
+        return None if lease_id in self.steering.called_off else event
+
+    def _due_steering(self, view: StateView) -> Json:
+        """Cancel the jobs that an amendment calls off, and return what can enter the state."""
+        steering, running = self.steering, self._pool.jobs.keys()
+        due = steering.due(view, running)
+        for lease_id in steering.called_off & running:
+            self._scopes[lease_id].cancel()
+        if "amendment" in due:
+            self._keep_edits(steering.called_off)
+            self._context = steering.context or self._context
+        if steering.needs_new_session and not self._cancel_scope.is_stopping:
+            self._note("the run stops and resumes by itself, to take up an amendment")
+        return due
+
+    def _context_for(self, goal: Goal) -> RunContext:
+        return self._run_cancellably(partial(self._context.for_goal, goal))
+
+    def _keep_edits(self, lease_ids: Iterable[str]) -> None:
+        """Save under refs the edits of turns that were recorded, and will never be collected."""
+        workspace = self._context.workspace
+        for receipt in map(self._journal.recorded, sorted(lease_ids)):
+            if workspace and isinstance(receipt, Receipt):
+                try:
+                    keep_receipt(receipt, workspace.trees, workspace.repository)
+                except (WorkspaceError, OSError) as error:
+                    self._note(f"the edits of {receipt.lease_id} are not under a ref: {error}")
+
+    def _note(self, reason: str) -> None:
+        self._context.incidents.append(Incident(kind=Kind.NOTICE, reason=reason))
 
     def _next_finished(self, view: StateView) -> str | None:
         is_holding = self.holds_turns and not self.is_stopping
@@ -363,18 +445,17 @@ class Session:
         lanes = view.limits.max_children
         for lease_id, stored in view.state["leases"].items():
             lanes -= stored.get("takes_lane", False)
-            if lease_id in self._pool.jobs:
+            if lease_id in self._pool.jobs or lease_id in self.steering.called_off:
                 continue
             lease = view.lease(lease_id)
             # There are more turns than lanes only when a resume has lowered `max_children`.
             must_wait = (lanes < 0 and lease.takes_lane) or (self.holds_turns and lease.is_turn)
             if not must_wait:
-                cancel_scope = replace(self._cancel_scope, loop=self.loop)
+                self._scopes[lease.id] = cancel_scope = self._cancel_scope.child(self.loop)
+                context = self._context.under(cancel_scope)
                 show = partial(self.screen, lease.id) if self.screen else None
                 on_check = partial(self._note_check, lease.id)
-                job = Job(
-                    self._context, view, lease, cancel_scope, tracing.current(), show, on_check
-                )
+                job = Job(context, view, lease, cancel_scope, tracing.current(), show, on_check)
                 job = replace(job, relay=self._relay, listener=self.listener, config=self.config)
                 self._began[lease.id] = self._seconds()
                 self._pool.start(lease.id, self._work_for(job))

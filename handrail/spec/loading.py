@@ -187,6 +187,7 @@ def _errors_in(path: Path) -> Iterator[None]:
 def _build(stored: Json, notify: list[str]) -> Spec:
     spec = SpecFile.model_validate(stored["spec"] | {"notify": notify})
     team = _team(spec, Path(stored["path"]).parent)
+    team._reload = _reloaded
     find_role = cache(partial(find_role_id, roles=team.roles))
     tasks = [_task(task, find_role) for task in spec.tasks] or _default_tasks(spec, team.roster)
     fields = spec.model_dump(include={"objective", "constraints", "writes", "check", "rubric"})
@@ -195,6 +196,11 @@ def _build(stored: Json, notify: list[str]) -> Spec:
         team.roster.check_goal(goal)
     session_name = spec.session_name or f"handrail-{spec.goal_id}"
     return Spec(team, goal, session_name, list(_lacks(spec)), stored)
+
+
+def _reloaded(stored: Json) -> tuple[Roster, Location]:
+    team = Spec.from_stored(stored).team
+    return team.roster, Location(team.workspace, team.folder)
 
 
 def _import_checks(spec: SpecFile, folder: Path) -> None:

@@ -20,10 +20,12 @@ class CheckFunctions:
     """
 
     def __init__(self) -> None:
-        self._by_run: dict[str, dict[str, PythonCheck]] = {}
+        self._by_run: dict[str, dict[tuple[str, str], CheckFunction]] = {}
+        """By run, and then by task and name, since an amendment can give a task another check."""
 
     def remember(self, run_id: str, goal: Goal, forked_from: str | None = None) -> None:
-        given = {owner: check for owner, check in python_checks(goal).items() if check.function}
+        checks = python_checks(goal).items()
+        given = {(owner, each.python): each.function for owner, each in checks if each.function}
         if known := self._by_run.get(forked_from or run_id, {}) | given:
             self._by_run[run_id] = known
 
@@ -31,7 +33,7 @@ class CheckFunctions:
         """Return each function by task id, or raise `InputError`. No module is imported."""
         known, found = self._by_run.get(run_id, {}), {}
         for owner, check in python_checks(goal).items():
-            remembered = known[owner].function if known.get(owner) == check else None
+            remembered = known.get((owner, check.python))
             if (function := remembered or already_imported(check.python)) is None:
                 raise InputError(f"{_subject(owner, check)} {_why_not_found(check)}")
             PythonCheck.of(function, check.python)  # its arguments may have changed since

@@ -1,7 +1,8 @@
 """`Draft`, through which a node builds its update."""
 
 from bisect import bisect_left
-from collections.abc import Mapping
+from collections import ChainMap
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from pydantic_core import to_jsonable_python
@@ -9,9 +10,11 @@ from pydantic_core import to_jsonable_python
 from handrail.models import (
     Charge,
     Entry,
+    Goal,
     Json,
     Kind,
     Lease,
+    Planned,
     Progress,
     Reason,
     Stage,
@@ -92,6 +95,21 @@ class Draft(StateView):
 
     def add_task(self, task_id: str) -> None:
         self._patches[task_id] = {}
+
+    def replan(self, goal: Goal, tasks: Mapping[str, Planned], ended: Iterable[str]) -> None:
+        """Give the run this goal and these tasks, and end these leases. All reads then see that."""
+        state, surface = self.state, goal.model_copy(update={"tasks": []}).to_json()
+        stored = {task_id: planned.to_json() for task_id, planned in tasks.items()}
+        self.merge("tasks", {k: v for k, v in stored.items() if v != state["tasks"].get(k)})
+        self.merge("leases", dict.fromkeys(ended))
+        self.writes["surface"] = {"amended": surface}
+        new: Json = {task_id: {} for task_id in tasks if task_id not in state["tasks"]}
+        self._patches |= {task_id: {} for task_id in new}
+        merged = {key: merge_by_key(state[key], self.writes[key]) for key in ("tasks", "leases")}
+        frontier = ChainMap(new, state["frontier"])
+        super().__init__({**state, **merged, "surface": surface, "frontier": frontier})
+        for cached in ("goal", "leases", "task_ids", "max_tasks", "_unfinished_turns"):
+            vars(self).pop(cached, None)
 
     def patch(self, task_id: str, **fields: Any) -> None:
         """Change fields of a task's `Progress`, other than its status and its stage."""

@@ -64,7 +64,12 @@ def previous_attempt(view: StateView, lease: Lease) -> str | None:
         _earlier_turns(view, lease) if lease.stage == Stage.WORK and lease.task_id != GOAL else ()
     )
     last = next((each for each in turns if not isinstance(each.returned, Starved)), None)
-    return last.lease_id if last and isinstance(last.returned, Done | Ask) else None
+    if last is None or not isinstance(last.returned, Done | Ask):
+        return None
+    # Its conversation has the objective and the constraints from before any amendment.
+    events = reversed(view.state["arrivals"])
+    since = takewhile(lambda event: event.get("seconds", 0) > last.began, events)
+    return None if any("amendment" in event for event in since) else last.lease_id
 
 
 def answered_interrupt(view: StateView, lease: Lease) -> tuple[str, str] | None:
@@ -81,7 +86,8 @@ def answered_interrupt(view: StateView, lease: Lease) -> tuple[str, str] | None:
 def _earlier_turns(view: StateView, lease: Lease) -> Iterator[Receipt]:
     """Yield the task's turns at this stage, latest first, back to one that another role took."""
     first = f"{lease.task_id}/1"
-    for index in range(view.now, -1, -1) if lease.id != first else ():
+    restarted_at = view.progress(lease.task_id).restarted_at
+    for index in range(view.now, restarted_at, -1) if lease.id != first else ():
         stored = view.state["arrivals"][index]
         if stored["kind"] != "receipt" or stored["task_id"] != lease.task_id:
             continue
@@ -147,7 +153,7 @@ def _for_worker(
         tried=progress.tried,
         decided=progress.decided,
         open_questions=work.open_questions if work else [],
-        feedback=[*failures, *progress.objections],
+        feedback=[*failures, *progress.objections, *(text for _, text in progress.notes)],
         answers=[
             answer
             for above in reversed(view.ancestry(task_id))

@@ -146,17 +146,16 @@ class Roster:
         asked = self.receiver(sender, work.to) if isinstance(work, Transfer) else None
         return list(dict.fromkeys([*([asked.id] if asked else []), *self.reviewers_of(task)]))
 
-    def check_goal(self, goal: Goal) -> None:
-        """Raise `InputError` if this team cannot work on the goal."""
+    def check_goal(self, goal: Goal, limits: Limits | None = None) -> None:
+        """Raise `InputError` if this team cannot work on the goal, under these limits."""
         if not goal.tasks and not (self.coordinator and goal.objective):
             lacking = "an objective" if self.coordinator else "a role in the orchestrator lane"
             raise InputError(f"goal {goal.id!r} has no tasks, and planning them needs {lacking}")
         if goal.rubric and not self.reviewers:
             raise InputError(f"goal {goal.id!r} has a rubric, but the team has no reviewer")
-        if self.limits.max_tasks and len(goal.tasks) > self.limits.max_tasks:
+        if (most := (limits or self.limits).max_tasks) and len(goal.tasks) > most:
             raise InputError(
-                f"goal {goal.id!r} has {len(goal.tasks)} tasks, "
-                f"and max_tasks is {self.limits.max_tasks}"
+                f"goal {goal.id!r} has {len(goal.tasks)} tasks, and max_tasks is {most}"
             )
         for task in goal.tasks:
             self.check_roles(task.id, task.role, task.reviewers or ())

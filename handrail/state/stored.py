@@ -83,6 +83,8 @@ class EventJson(TypedDict, total=False):
     shared: Json
     limits: Json
     answers: dict[str, str]
+    notes: list[Json]
+    amendment: Json
     retries: dict[str, str]
     origin: Json
     input: Json
@@ -97,8 +99,9 @@ QueueItem = list[Any]
 
 
 def first_record(current: Json, write: Json) -> Json:
-    """Keep the first write. Unlike `write_once` it starts from `{}`, so it can be a delta key."""
-    return current or write
+    """Keep the first write, until one has the key `amended`. It starts from `{}`, for `delta`."""
+    amended: Json | None = write.get("amended")
+    return amended or current or write
 
 
 GROWING: dict[str, Reducer] = {

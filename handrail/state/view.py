@@ -37,8 +37,10 @@ from handrail.models import (
     read_event,
 )
 from handrail.models.handoff import MessageRef
+from handrail.models.progress import DROPPED
 from handrail.models.role import RoleSignature
 from handrail.models.spend import RoleUsage
+from handrail.models.steering import Amendment
 from handrail.models.values import as_text, to_json_value
 from handrail.state.shared import SharedWrite
 
@@ -277,7 +279,7 @@ class StateView:
             name
             for name in not_closed
             if all(
-                self.status(later) == TaskStatus.REPLACED
+                self.status(later) in DROPPED
                 for later in self.state["tasks"][name].get("dependants", ())
             )
         ]
@@ -401,8 +403,9 @@ class StateView:
         return [Entry.model_validate(entry) for entry in self.state["ledger"][start:]]
 
     def whole_goal(self) -> Goal:
-        """Give the goal with its tasks, as the user gave it."""
-        return self.goal.model_copy(update={"tasks": list(map(self.task, self._listed()))})
+        """Give the goal with its tasks, as the user gave it or has amended it."""
+        listed = (name for name in self._listed() if self.status(name) != TaskStatus.CANCELLED)
+        return self.goal.model_copy(update={"tasks": list(map(self.task, listed))})
 
     def _listed(self) -> list[str]:
         return [name for name in self.task_ids if "name" not in self.state["tasks"][name]]
@@ -418,11 +421,19 @@ class StateView:
         return self.limits.max_steps or self.state["default_steps"]
 
 
+def amendments_in(events: Sequence[Mapping[str, Any]]) -> list[Amendment]:
+    """Return the amendments that a run has taken up. A fork's leave out those of its parent."""
+    own = events[events[0].get("origin", {}).get("arrivals", 0) :] if events else ()
+    given = (Amendment.model_validate(each["amendment"]) for each in own if "amendment" in each)
+    return [amendment for amendment in given if not amendment.refusal]
+
+
 @dataclass(frozen=True)
 class Recording:
     """All that a replay needs of a run."""
 
     goal: Json
+    """The goal that the run began with."""
     arrivals: list[Json]
     """What went in."""
     ledger: list[Json]
@@ -439,7 +450,9 @@ class Recording:
         state = view.state
         concluded = state.get("concluded", {}) if has_ended else None
         events, ledger = list(map(dict, state["arrivals"])), list(map(dict, state["ledger"]))
-        return cls(view.whole_goal().to_json(), events, ledger, concluded)
+        amendments = amendments_in(events)
+        goal = amendments[0].former_goal if amendments else view.whole_goal().to_json()
+        return cls(goal, events, ledger, concluded)
 
     @property
     def opened(self) -> Opened:

@@ -64,7 +64,8 @@ class Saver(BaseCheckpointSaver[int]):
             values[TASKS] = [[send.node, send.arg] for send in values[TASKS]]
         written, source = self._written.pop(run_id, {}), metadata["source"]
         _require_storable(values)
-        if written.get("surface") and metadata["step"] > 1:  # only a run's first node writes it
+        # Only a run's first node writes the goal itself. An amendment's is under a key.
+        if "id" in written.get("surface", ()) and metadata["step"] > 1:
             raise InputError(
                 "a node of the team's graph returned the whole state, which would double it. "
                 "Return only the keys that the node changes"

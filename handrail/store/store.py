@@ -22,6 +22,7 @@ from handrail.store import calls, checkpoints, drivers, journal, workers
 from handrail.store.checkpoints import SavedCheckpoint
 from handrail.store.connection import Connection
 from handrail.store.sqlite import ReadOnlySqlite, Sqlite
+from handrail.store.steering import StoredSteering
 from handrail.store.workers import Orders, Payloads
 
 if TYPE_CHECKING:
@@ -113,6 +114,11 @@ class Store:
 
     def payloads(self, run_id: str) -> Payloads:
         return Payloads(self.connection, run_id)
+
+    def steering(self, run_id: str) -> StoredSteering:
+        """Return the notes and amendments that are stored for the run by now."""
+        (steering := StoredSteering(self.connection, run_id)).poll()
+        return steering
 
     def runs(self) -> list[StoredRun]:
         """Return all the runs, newest first."""

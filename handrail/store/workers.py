@@ -101,9 +101,10 @@ class Orders:
             self._journal.charge_abandoned(ticket)
 
 
-PayloadKind = Literal["terms", "commits", "news", "graph", "stream", "on_finish"]
+PayloadKind = Literal["terms", "commits", "news", "graph", "stream", "on_finish", "steering"]
 """What a payload holds: the run's settings or commits, from the driver, a worker's report, the
-progress of a workflow's graph, a chunk that a worker streams, or how `on_finish` ended."""
+progress of a workflow's graph, a chunk that a worker streams, how `on_finish` ended, or a person's
+note or amendment."""
 
 
 class Payload(NamedTuple):

@@ -9,7 +9,7 @@ from pydantic_core import to_jsonable_python
 from rich.text import Text
 
 from handrail.errors import printable
-from handrail.models import PASSED, Json, Lease, Question, Stage, is_turn
+from handrail.models import CLOSED, Json, Lease, Question, Stage, is_turn
 from handrail.rules.caps import turn_cap
 from handrail.state import StateView
 from handrail.state.frontier import Frontier
@@ -55,7 +55,7 @@ def handoffs(view: StateView, begun: Collection[str]) -> list[HandoffStatus]:
     running = {lease.task_id: lease for lease in view.leases.values() if lease.is_turn}
     waiting: list[HandoffStatus] = []
     for task_id, receipt in latest.items():
-        if task_id not in view.state["tasks"] or view.status(task_id) in PASSED:
+        if task_id not in view.state["tasks"] or view.status(task_id) in CLOSED:
             continue
         progress, lease = view.progress(task_id), running.get(task_id)
         sender = workers.get(task_id, "orchestrator")

@@ -35,6 +35,7 @@ _URGENCY = [
     TaskStatus.OPEN,
     TaskStatus.ACCEPTED,
     TaskStatus.REPLACED,
+    TaskStatus.CANCELLED,
 ]
 """Tasks that need the user are listed first, so that a long list never hides them."""
 _MAX_TASKS, _MAX_CAUSES = 40, 10

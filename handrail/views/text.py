@@ -13,7 +13,7 @@ COLOURS = {
     **dict.fromkeys(("accepted", "landed", "done", "taken_up"), "green"),
     **dict.fromkeys(("refused", "stale", "unchanged", "undone"), "yellow"),
     **dict.fromkeys(("notice", "blocked", "held", "escalated"), "yellow"),
-    **dict.fromkeys(("ready", "asked", "waiting"), "cyan"),
+    **dict.fromkeys(("ready", "asked", "waiting", "told", "amended"), "cyan"),
     **dict.fromkeys(("phase", "running"), "blue"),
     **dict.fromkeys(("interrupted", "failed", "stopped"), "red"),
 }

@@ -129,6 +129,13 @@ def _random_crashes(seed: int) -> set[int]:
     return set(accumulate(gaps))
 
 
+class _FakeContext(RunContext):
+    """A fake check is too short to need cancelling."""
+
+    def under(self, cancel_scope: CancelScope) -> RunContext:
+        return self
+
+
 class Simulation:
     """One simulated run. Changing the order of its random draws changes what each seed tests."""
 
@@ -210,6 +217,9 @@ class Simulation:
             def prepare(self, goal: Goal, limits: Limits, opened: Opened | None, **_: bool) -> None:
                 self._context = build_context(limits, self._cancel_scope)
 
+            def _context_for(self, goal: Goal) -> RunContext:
+                return self._context
+
         class SimulatedDriver(RunDriver):
             def new_session(self, store: Store) -> Session:
                 return SimulatedSession(_RUN_ID, roster, location, store, pool)
@@ -250,7 +260,7 @@ class Simulation:
 
         shell = fakes.FakeShell(self._facts.repository, run_check)
         budget = Budget(self._store.journal(_RUN_ID), limits)
-        return RunContext(
+        return _FakeContext(
             run_id=_RUN_ID,
             db=None,
             roster=self._roster,

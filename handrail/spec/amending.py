@@ -1,0 +1,63 @@
+"""Compare a run's stored spec with a later version, apart from their goals."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from handrail.errors import InputError
+from handrail.models import Json, Limits
+from handrail.models.checks import PythonCheck
+from handrail.runtime.context import Location
+from handrail.spec.loading import Spec
+from handrail.spec.schema import SpecFile
+
+_FIXED = (
+    *("lane", "transfers_to", "messages_to", "splits", "escalate_to", "escalate_after"),
+    *("hints", "handoff", "handoff_hints", "interaction_hints"),
+    *("output", "gates", "max_steps", "max_usd"),
+)
+"""What a role cannot change in a run. Earlier decisions rest on these, and would not replay."""
+
+
+def differences(stored: Json, spec: Spec) -> tuple[Limits, Json]:
+    """Return the changed limits, and the `former_limits` and `settings` of an `Amendment`.
+
+    Raises `InputError` for a change that a run cannot take up. The old spec's modules may be gone,
+    so none is imported.
+    """
+    old, new = (SpecFile.model_validate(each["spec"]) for each in (stored, spec.stored))
+    folders = (Path(each["path"]).parent for each in (stored, spec.stored))
+    before, after = map(Location, (old.workspace, new.workspace), folders)
+    fixed = [*_fixed_changes(old, new), *["workspace.repo"] * (before.repo != after.repo)]
+    if fixed:
+        raise InputError(
+            f"a run cannot change its {fixed[0]}; put that back in {spec.stored['path']}, "
+            "or start another run"
+        )
+    former = {name: cap for name, cap in old.limits if cap != getattr(new.limits, name)}
+    limits = Limits(**{name: getattr(spec.team.limits, name) for name in former})
+    roles = zip(old.roles, new.roles, strict=True)
+    settings = [f"roles.{role.agent_id}" for was, role in roles if dict(was) != dict(role)]
+    if before.workspace and after.workspace:
+        was = dict(before.workspace)
+        settings += [f"workspace.{name}" for name, value in after.workspace if value != was[name]]
+    settings += ["folder"] * (before.folder != after.folder)
+    # Only a team that is loaded again has imported the module of a new Python check.
+    settings += ["Python checks"] * bool(_functions(new) - _functions(old))
+    return limits, {"former_limits": former, "settings": settings}
+
+
+def _fixed_changes(old: SpecFile, new: SpecFile) -> Iterator[str]:
+    if [role.agent_id for role in old.roles] != [role.agent_id for role in new.roles]:
+        yield "list of roles"
+        return
+    if old.orchestration != new.orchestration:
+        yield "orchestration"
+    for was, role in zip(old.roles, new.roles, strict=True):
+        for name in _FIXED:
+            if getattr(was, name) != getattr(role, name):
+                yield f"roles.{role.agent_id}.{name}"
+
+
+def _functions(spec: SpecFile) -> set[str]:
+    checks = [spec.check, *(task.check for task in spec.tasks)]
+    return {check.python for check in checks if isinstance(check, PythonCheck)}

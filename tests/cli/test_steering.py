@@ -1,0 +1,123 @@
+"""`tell`, `amend`, `--only` and `--wait` from the shell."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from handrail.spec import load_spec
+from tests.kit import driving, spec, until, write
+
+AGENT = """
+from handrail import Ask
+
+def work(turn):
+    handoff = turn.handoff
+    if handoff.task_id == "q" and not any(each.question for each in handoff.answers):
+        return Ask("Which?")
+    for name in handoff.writes:
+        (turn.workdir / name).write_text(handoff.brief)
+    return handoff.feedback
+
+def better(turn):
+    return "better"
+"""
+
+
+@pytest.fixture(autouse=True)
+def agent():
+    write(".", {"agent.py": AGENT})
+
+
+def statuses(document):
+    return {name: task["status"] for name, task in document["tasks"].items()}
+
+
+def test_a_stopped_run_is_amended_and_told_and_then_resumes_with_the_new_spec(cli):
+    typo = {"id": "a", "check": "false"}
+    given = spec("agent:work", [typo, {"id": "q"}], limits={"max_attempts": 1})
+    assert cli("run", given, "--run-id", "r").returncode == 3
+    assert "handrail retry r a" in cli("tell", "r", "a", "--", "-x [bold]").stdout
+
+    spec("agent:work", [{"id": "a", "check": "true"}, {"id": "b"}], limits={"max_attempts": 2})
+    assert "To take up the change: handrail amend r" in cli("resume", "r").stdout
+    assert cli("amend", "r").stdout.splitlines() == [
+        "added      b: it is a new task",
+        "restarted  a: it starts afresh, with a new check",
+        "cancelled  q: it is not in the amended goal",
+        "changed    limits.max_attempts",
+        "The amendment is stored. To go on: handrail resume r",
+    ]
+    ran = cli("resume", "r", "--json")
+    assert (ran.returncode, "has changed" in ran.stderr) == (0, False)
+    assert json.loads(ran.stdout)["tasks"]["a"]["output"] == ["-x [bold]"]
+    assert cli("replay", "r", "--save", "r.jsonl").returncode == 0
+
+    spec("agent:better", [{"id": "a", "check": "true"}, {"id": "c"}], limits={"max_attempts": 2})
+    cli("amend", "r")
+    assert "To go on: handrail resume r" in cli("status", "r").stdout
+    cli("clean", "--older-than", "0")
+    assert json.loads(cli("resume", "r", "--json").stdout)["tasks"]["c"]["output"] == "better"
+    for command in (["replay", "r"], ["show", "r", "q"], ["report", "r"], ["status", "r"]):
+        assert cli(*command).returncode == 0
+
+
+def test_an_amendment_cannot_change_how_work_is_routed(cli):
+    cli("run", given := spec("agent:work", [{"id": "a"}]), "--run-id", "r")
+    document = json.loads(Path(given).read_text())
+    document["roles"][0]["splits"] = True
+    Path(given).write_text(json.dumps(document))
+    refused = cli("amend", "r")
+    assert (refused.returncode, "its roles.fixer.splits" in refused.stderr) == (2, True)
+
+
+def test_only_is_kept_until_all_tasks_are_asked_for(cli):
+    given = spec("agent:work", [{"id": "a"}, {"id": "b", "after": "a"}, {"id": "c"}])
+    assert cli("run", given, "--only", "x").returncode == 2
+    ran = cli("run", given, "--run-id", "r", "--only", "b", "--json")
+    assert (ran.returncode, statuses(json.loads(ran.stdout))["c"]) == (0, "cancelled")
+    assert "No task changes." in cli("amend", "r").stdout
+    assert "added      c" in cli("amend", "r", "--all").stdout
+    assert statuses(json.loads(cli("resume", "r", "--json").stdout))["c"] == "accepted"
+    assert cli("replay", "r").returncode == 0
+
+
+@pytest.mark.slow
+def test_a_run_that_waits_takes_a_new_guard_and_an_answer_from_another_terminal(cli, repo):
+    project, question = repo({"a": ""}), {"id": "q"}
+    workspace = {"repo": str(project.path), "guard": "test ! -s a"}
+    tasks = [question, {"id": "a", "brief": "text", "writes": ["a"]}]
+    given = spec("agent:work", tasks, workspace=workspace, limits={"max_attempts": 1})
+    with driving("run", given, "--run-id", "r", "--wait") as driver:
+        until(lambda: "To answer: handrail answer r" in Path("progress").read_text())
+        keys = {"limits": {"max_attempts": 1}}
+        spec("agent:work", [question, {"id": "b", "check": "nope"}], workspace=workspace, **keys)
+        refused = cli("amend", "r")
+        assert (refused.returncode, "'nope', which was not found" in refused.stderr) == (2, True)
+
+        tasks[1]["brief"] = "other text"
+        spec("agent:work", tasks, workspace=workspace | {"guard": "true"}, **keys)
+        said = cli("amend", "r").stdout
+        assert said.endswith("workspace.guard\nThe run has taken up the amendment.\n")
+        cli("answer", "r", "q/1", "This")
+        assert statuses(driver.result()) == {"q": "accepted", "a": "accepted"}
+    assert project.git("show", "handrail/r:a") == "other text"
+    assert cli("replay", "r").returncode == 0
+
+
+def test_an_answered_question_is_gone_from_the_status(cli):
+    cli("run", spec("agent:work", [{"id": "q"}]), "--run-id", "r")
+    assert "Which?" in cli("status", "r").stdout
+    cli("answer", "r", "q/1", "This")
+    shown = cli("status", "r").stdout
+    assert ("Which?" in shown, "To answer" in shown) == (False, False)
+    assert "To go on: handrail resume r" in shown
+    assert json.loads(cli("status", "r", "--json").stdout)["questions"] == []
+
+
+def test_a_fork_of_a_specs_run_is_resumed_from_the_shell(cli):
+    cli("run", given := spec(["echo", "hoot"], [{"id": "a"}, {"id": "b"}]), "--run-id", "r")
+    load_spec(given).team.open("r", ".handrail/runs.db").fork(1, run_id="f")
+    assert "To go on: handrail resume f" in cli("status", "f").stdout
+    result = json.loads(cli("resume", "f", "--json").stdout)
+    assert (result["status"], result["spend"]["steps"]) == ("done", 1)
