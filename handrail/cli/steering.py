@@ -60,6 +60,10 @@ def amend(
             console.print(printable(line))
         if lines[_MAX_LINES:]:
             console.print(f"and {len(lines) - _MAX_LINES} more")
+        if (latest := store.steering(run_id).latest) and latest.only:
+            console.print(
+                printable(f"It runs only {', '.join(latest.only)}. For all tasks, add --all.")
+            )
         console.print(_outcome(store, run_id, db))
 
 

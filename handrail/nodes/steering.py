@@ -49,7 +49,12 @@ def take_amendment(draft: Draft, roster: Roster, amendment: Amendment) -> None:
     ended = dict.fromkeys(lease.id for lease in changes.affected_leases(draft))
     for lease in changes.affected_leases(draft):
         text = f"{lease.id} is called off, and its work is not used"
-        draft.log(Kind.NOTICE, Reason("called_off", text, lease=lease.id), lease.task_id, lease.role or None)
+        draft.log(
+            Kind.NOTICE,
+            Reason("called_off", text, lease=lease.id),
+            lease.task_id,
+            lease.role or None,
+        )
     revived = [name for name in changes.added if name in draft.state["tasks"]]
     draft.replan(changes.goal, _amended_tasks(draft, roster, changes), ended)
     for task_id, reason in changes.cancelled.items():

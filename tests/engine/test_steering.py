@@ -21,7 +21,19 @@ from handrail import (
 )
 from handrail.agents.prompts import request
 from handrail.state.handoffs import previous_attempt
-from tests.kit import PATIENCE, Spy, entries, goal, is_running, pids, said, statuses, team, until
+from tests.kit import (
+    PATIENCE,
+    Spy,
+    entries,
+    goal,
+    is_running,
+    pids,
+    said,
+    statuses,
+    team,
+    until,
+    when,
+)
 
 pytestmark = pytest.mark.conformance
 
@@ -224,8 +236,9 @@ def test_an_unchanged_task_starts_afresh_with_a_better_check(repo):
 
 def test_a_driven_run_refuses_a_check_that_cannot_run_and_takes_a_python_one(in_background):
     crew = team(asks_once)
-    finished = in_background(run := crew.start(goal("q"), run_id="r"), wait=True)
-    until(lambda: run._driver.session and run._driver.session.has_opened and run.state.questions)
+    run, has_asked = crew.start(goal("q"), run_id="r"), threading.Event()
+    finished = in_background(run, watch=when("asked", "q", has_asked), wait=True)
+    assert has_asked.wait(PATIENCE)
     run.amend(goal(Task(id="q", check="no-such-program")))
     until(lambda: entries(run.state, "refused"))
     assert "'no-such-program', which was not found" in said(run.state, "refused")[0]

@@ -19,6 +19,8 @@ from handrail.models import (
     Work,
 )
 from handrail.state import StateView
+from handrail.state.view import amendments_in
+from handrail.store.steering import StoredSteering
 from handrail.testing.simulation import promises
 from handrail.testing.simulation.promises import Facts, ObservedTurn
 from handrail.views.snapshot import Result
@@ -115,7 +117,7 @@ class Monitor:
         return wrapped
 
     def check_ran(self, command: str) -> None:
-        if command not in self.facts.checks:
+        if command not in (*self.facts.checks, *self.facts.former_checks):
             self._broken.append(("P5", f"{command!r} was run, but is not one of the user's checks"))
 
     def idle(self, jobs: int) -> None:
@@ -136,12 +138,27 @@ class Monitor:
     def after_session(self, result: Result, seconds: float) -> None:
         self.raise_if_broken(promises.check_ending(self.facts, self._view, result, seconds))
 
+    def after_steering(self, result: Result, stored: StoredSteering) -> None:
+        is_pending = stored.notes(self._view) or stored.amendment(self._view)
+        if is_pending and result.status == "done" and not self.facts.stop_requested:
+            raise BrokenPromise("P9", "the run is done without a person's note or amendment")
+
     def _check_entry(self, entry: Entry, view: StateView) -> None:
         facts, task_id = self.facts, entry.task_id or ""
         match entry.kind:
             case Kind.ACCEPTED | Kind.UNCHANGED:
                 facts.accepted.add(task_id)
                 self._broken += promises.check_acceptance(facts, view, task_id)
+            case Kind.AMENDED if not task_id:
+                facts.amend(amendments_in(view.state["arrivals"])[-1].selected_goal(), view)
+            case Kind.AMENDED:
+                facts.restart(task_id)
+            case Kind.TOLD:
+                facts.notes[task_id].append(entry.reason)
+            case Kind.NOTICE if entry.code == "called_off":
+                facts.called_off.add(lease_id := entry.data["lease"])
+                if lease_id in facts.running:
+                    self._broken.append(("P3", f"{lease_id} was called off, and still runs"))
             case Kind.UNDONE:
                 facts.accepted.discard(task_id)
             case Kind.LANDED:

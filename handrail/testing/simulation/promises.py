@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from handrail.agents import Turn
 from handrail.models import (
     GOAL,
+    PASSED,
     Goal,
     Handoff,
     Kind,
@@ -61,11 +62,16 @@ class Facts:
         self.paths = sorted({"stray.txt", *map(_example_path, globs)})
 
         self.stop_requested = False
+        self.former_checks: set[str] = set()
+        self.dropped: dict[str, Task] = {}
+        """`former_checks` and `dropped` are what amendments have taken out of the goal."""
         # By lease id.
         self.turns: dict[str, ObservedTurn] = {}
         self.running: dict[str, ObservedTurn] = {}
         self.recorded: set[str] = set()
+        self.called_off: set[str] = set()
         # By task id.
+        self.notes: defaultdict[str, list[str]] = defaultdict(list)
         self.last_turn: dict[str, ObservedTurn] = {}
         self.work: dict[str, ObservedTurn] = {}
         self.spent: defaultdict[str, Usage] = defaultdict(Usage)
@@ -79,6 +85,23 @@ class Facts:
         # By role id.
         self.spent_by: defaultdict[str, Usage] = defaultdict(Usage)
 
+    def amend(self, goal: Goal, view: StateView) -> None:
+        """Follow an amendment, in which a task that has passed and was not restarted stays."""
+        given, before = {task.id: task for task in goal.tasks}, self.listed
+        kept = [name for name in before if name in self.accepted and view.status(name) in PASSED]
+        self.listed = given | {name: view.task(name) for name in kept}
+        self.dropped |= {name: before[name] for name in before.keys() - self.listed.keys()}
+        self.former_checks.update(self.checks)
+        lost = {self.goal.check, *(task.check for task in before.values())}
+        checks = [*(c for c in self.checks if c not in lost), goal.check]
+        checks += [task.check for task in self.listed.values()]
+        self.goal, self.checks = goal, [check for check in checks if isinstance(check, str)]
+
+    def restart(self, task_id: str) -> None:
+        self.accepted.discard(task_id)
+        for by_task in (self.last_turn, self.work, self.failures, self.handoffs, self.escalated_to):
+            by_task.pop(task_id, None)
+
     def files_in(self, globs: Sequence[str]) -> list[str]:
         return [p for p in self.paths if covers(globs, p) and not covers(self._protected, p)]
 
@@ -86,7 +109,8 @@ class Facts:
         """Return the user's task that `task_id` is or is part of, or else the goal's defaults."""
         top = view.ancestry(task_id)[-1].task.id
         reviewers: list[str] | None = None if task_id != GOAL or self.goal.rubric else []
-        return self.listed.get(top) or Task(id=top, writes=self.goal.writes, reviewers=reviewers)
+        task = self.listed.get(top) or self.dropped.get(top)
+        return task or Task(id=top, writes=self.goal.writes, reviewers=reviewers)
 
     def has_what_it_needs(self, task: Task) -> bool:
         if task.need is None:
@@ -121,6 +145,8 @@ def check_turn(facts: Facts, seen: ObservedTurn, turn: Turn) -> Violations:
         yield "P1", f"{name} is past the share of {seen.role}"
     if facts.stop_requested:
         yield "P1", f"{name} began after the run was told to stop"
+    if seen.task_id in facts.dropped.keys() - facts.listed.keys() or name in facts.called_off:
+        yield "P4", f"{name} began after an amendment had ended it"
     if seen.stage == Stage.WORK and seen.task_id != GOAL:
         yield from _check_assignment(facts, seen)
     yield from _check_handoff(facts, seen, turn)
@@ -155,6 +181,9 @@ def _check_handoff(facts: Facts, seen: ObservedTurn, turn: Turn) -> Violations:
     handoff, name, task = seen.handoff, seen.lease_id, facts.listed.get(seen.task_id)
     if handoff.constraints != facts.goal.constraints:
         yield "P5", f"{name} did not get the constraints verbatim"
+    told = {answer.text for answer in handoff.answers}
+    if seen.stage == Stage.WORK and not told.issuperset(facts.notes[seen.task_id]):
+        yield "P5", f"{name} did not get a person's note"
     terms = (handoff.task_brief, handoff.check, handoff.rubric)
     if task and terms != (task.brief, task.check, task.rubric):
         yield "P5", f"{name} did not get the user's brief, check and rubric"
@@ -286,7 +315,7 @@ def _check_ledger(facts: Facts, view: StateView, result: Result) -> Violations:
     expected: Counter[tuple[Kind, str | None, str | None]] = Counter()
     for seen in facts.turns.values():
         kinds = [Kind.ASSIGNED]
-        if seen.lease_id not in view.leases:
+        if seen.lease_id not in {*view.leases, *facts.called_off}:
             is_rejection = isinstance(seen.returned, Verdict) and not seen.returned.approved
             kinds += [Kind.RETURNED, *[Kind.REFUSED] * is_rejection]
         expected.update((kind, seen.task_id, seen.role) for kind in kinds)

@@ -41,6 +41,7 @@ from handrail.testing.simulation import fakes
 from handrail.testing.simulation.agent import BEHAVIOURS, RandomAgent, SharedNotes
 from handrail.testing.simulation.monitor import BrokenPromise, Monitor
 from handrail.testing.simulation.promises import PERSON, Facts
+from handrail.testing.simulation.steering import RandomSteering
 from handrail.threads import CancelScope
 from handrail.views.snapshot import Result
 
@@ -173,6 +174,8 @@ class Simulation:
         settings = (behaviours, bad_turn_rate, call_cost, outputs, team.shared)
         self._agent_in = partial(RandomAgent, rng, monitor, self._database, *settings)
         self._answers: dict[str, str] = {}
+        steered = (self._store, _RUN_ID, self._roster, self._goal)
+        self._steering = RandomSteering(Random(f"{seed} steering"), *steered)
 
     def run_to_end(self) -> int:
         """Finish the run, check its replay, and return the number of writes that it made."""
@@ -203,9 +206,13 @@ class Simulation:
                 options = ResumeOptions(options.limits)
                 continue
             self._simulated.endings[str(result.reason or result.status)] += 1
-            if result.status == "done" or (resumes := resumes + 1) > _MAX_RESUMES:
+            if (resumes := resumes + 1) > _MAX_RESUMES:
                 return result
-            options = self._choose_resume(result)
+            options = ResumeOptions() if result.status == "done" else self._choose_resume(result)
+            is_steered = self._steering.act()
+            self._database.failure = None  # a kill of the person's command leaves the run as it is
+            if result.status == "done" and not is_steered:
+                return result
 
     def _session(self, options: ResumeOptions) -> Result | None:
         """Start or resume the run, and return its result, or None if it was killed."""
@@ -220,6 +227,9 @@ class Simulation:
             def _context_for(self, goal: Goal) -> RunContext:
                 return self._context
 
+            def _keep_edits(self, lease_ids: Iterable[str]) -> None:
+                """Do nothing, as the simulator does not keep edits that never land."""
+
         class SimulatedDriver(RunDriver):
             def new_session(self, store: Store) -> Session:
                 return SimulatedSession(_RUN_ID, roster, location, store, pool)
@@ -233,6 +243,8 @@ class Simulation:
         if self._rng.random() < 0.15:
             for _ in range(self._rng.randint(1, 2)):
                 pool.later(self._rng.randint(0, 9) + 0.5, partial(self._stop, run))
+        for seconds in self._steering.moments():
+            pool.later(seconds, self._steer_while_running)
         seen: set[str] = set()
 
         def watch(view: StateView) -> None:
@@ -249,6 +261,7 @@ class Simulation:
         if self._database.failure:
             return None
         monitor.after_session(result, pool.now())
+        monitor.after_steering(result, store.steering(_RUN_ID))
         return result
 
     def _context(self, pool: fakes.SimulatedPool, limits: Limits, scope: CancelScope) -> RunContext:
@@ -296,6 +309,9 @@ class Simulation:
     def _answer_while_running(self, question: Question) -> None:
         with suppress(StorageError):
             self._store.journal(_RUN_ID).answer({question.id: self._reply(question)})
+
+    def _steer_while_running(self) -> None:
+        self._steering.act()
 
     def _stop(self, run: Run) -> None:
         self._facts.stop_requested = True
