@@ -48,7 +48,7 @@ def amend(
     with closing(Store(db, create=False)) as store:
         if (stored := store.spec_of(run_id)) is None:
             raise InputError(f"run {run_id!r} was started from Python; amend it with Team.amend")
-        spec = reload_spec(stored, path)
+        spec = reload_spec(stored, path, refresh=True)
         if spec.lacks:
             raise InputError(f"{spec.stored['path']}: {'; and '.join(spec.lacks)}")
         limits, fields = differences(stored, spec)

@@ -86,7 +86,7 @@ class RunDriver:
     listener: Listener | None = None
     waits: bool = False
     """Whether a run that waits for a person stays up for the answer."""
-    reload: Callable[[Json], tuple[Roster, Location]] | None = None
+    reload: Callable[[Json], tuple[Roster, Location, Hooks]] | None = None
     """Builds the team of a stored spec, for an amendment that changes it."""
     session: Session | None = None
     result: Result | None = None
@@ -113,7 +113,7 @@ class RunDriver:
                 with suppress(RunBusy):
                     while self._wait_for_server(failed) if failed else self._must_reopen:
                         result, failed = self._run_session(watch, loop, is_stepped)
-                self.result = result
+                self.result, hooks.hooks = result, self.hooks  # an amendment may change them
                 hooks.conclude(result)
             return result
         finally:
@@ -156,7 +156,7 @@ class RunDriver:
         is_amended = self.goal is None and store.steering(self.run_id).has_new_settings
         if is_amended and self.reload and (spec := store.spec_of(self.run_id)):
             functions = self.roster.check_functions
-            self.roster, self.location = self.reload(spec)
+            self.roster, self.location, self.hooks = self.reload(spec)
             self.roster.check_functions = functions
         return self.new_session(store)
 

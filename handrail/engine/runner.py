@@ -34,7 +34,7 @@ class Runner:
         self._hooks = hooks
         self.roster, self.wire, self._location = roster, wire, location
         self.limits, self.folder = roster.limits, location.folder
-        self._reload: Callable[[Json], tuple[Roster, Location]] | None = None
+        self._reload: Callable[[Json], tuple[Roster, Location, Hooks]] | None = None
         """For a team that was loaded from a spec, builds the team of an amended spec."""
         self._memory: Store | None = None
         self._memory_lock = threading.Lock()
@@ -145,7 +145,7 @@ class Runner:
 def without_runs(runner: R) -> R:
     """Return a copy for a test: it has none of the runs in memory, and none of the hooks."""
     fresh = copy(runner)
-    fresh._memory, fresh._hooks = None, Hooks()
+    fresh._memory, fresh._hooks, fresh._reload = None, Hooks(), None
     return fresh
 
 

@@ -76,7 +76,7 @@ def store_amendment(
         only = latest.only if latest else ()
     amendment = new_amendment(goal, only, limits=changed, **fields)
     changes = changes_of(view, amendment)
-    roster.check_functions.remember(run_id, changes.goal)
+    roster.check_functions.remember(run_id, goal)
     steering.add(amendment, spec)
     return changes
 

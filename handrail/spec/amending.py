@@ -40,6 +40,7 @@ def differences(stored: Json, spec: Spec) -> tuple[Limits, Json]:
     if before.workspace and after.workspace:
         was = dict(before.workspace)
         settings += [f"workspace.{name}" for name, value in after.workspace if value != was[name]]
+    settings += ["on_finish"] * (old.on_finish != new.on_finish)
     settings += ["folder"] * (before.folder != after.folder)
     # Only a team that is loaded again has imported the module of a new Python check.
     settings += ["Python checks"] * bool(_functions(new) - _functions(old))

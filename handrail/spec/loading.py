@@ -10,6 +10,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
+from handrail.engine.hooks import Hooks
 from handrail.engine.team import Team
 from handrail.errors import InputError
 from handrail.models import Goal, Json, Limits, Task
@@ -198,9 +199,9 @@ def _build(stored: Json, notify: list[str]) -> Spec:
     return Spec(team, goal, session_name, list(_lacks(spec)), stored)
 
 
-def _reloaded(stored: Json) -> tuple[Roster, Location]:
+def _reloaded(stored: Json) -> tuple[Roster, Location, Hooks]:
     team = Spec.from_stored(stored).team
-    return team.roster, Location(team.workspace, team.folder)
+    return team.roster, team._location, team._hooks
 
 
 def _import_checks(spec: SpecFile, folder: Path) -> None:

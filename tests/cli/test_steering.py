@@ -95,13 +95,16 @@ def test_a_run_that_waits_takes_a_new_guard_and_an_answer_from_another_terminal(
         refused = cli("amend", "r")
         assert (refused.returncode, "'nope', which was not found" in refused.stderr) == (2, True)
 
-        tasks[1]["brief"] = "other text"
+        tasks[1]["brief"], keys["on_finish"] = "other text", "touch finished"
         spec("agent:work", tasks, workspace=workspace | {"guard": "true"}, **keys)
         said = cli("amend", "r").stdout
-        assert said.endswith("workspace.guard\nThe run has taken up the amendment.\n")
+        assert said.endswith(
+            "workspace.guard\nchanged    on_finish\nThe run has taken up the amendment.\n"
+        )
         cli("answer", "r", "q/1", "This")
         assert statuses(driver.result()) == {"q": "accepted", "a": "accepted"}
     assert project.git("show", "handrail/r:a") == "other text"
+    assert Path("finished").exists()
     assert cli("replay", "r").returncode == 0
 
 
