@@ -195,6 +195,7 @@ BREAKS = [
 @pytest.mark.slow
 def test_a_broken_promise_is_caught(promise, break_it, first_seed, monkeypatch):
     """Any seeds would do. The first one here saves the search."""
+    monkeypatch.setattr("handrail.testing.simulation.steering._MOST_ACTIONS", 0)
     break_it(monkeypatch.setattr)
     with pytest.raises(BrokenPromise) as caught:
         simulate(seeds=range(first_seed, first_seed + 300))
