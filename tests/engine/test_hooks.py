@@ -7,6 +7,7 @@ import pytest
 from handrail import Ask, Failed, InputError, Limits, Role, Team, Workflow
 from handrail.engine import apprise_client
 from handrail.testing import Recorded
+from handrail.threads import spawn
 from tests.inbox import TOKEN, serving_notices
 from tests.kit import PATIENCE, driving, goal, is_running, pids, spec, until, write
 from tests.views.graphs import FIRST, chain, count
@@ -164,3 +165,19 @@ def test_on_finish_runs_again_after_it_was_cut_short(cli, how):
         driver.wait(PATIENCE)
     until(lambda: not is_running(pid))
     assert cli("resume", "r").returncode == 0 and Path("pushed").exists()
+
+
+@pytest.mark.slow
+def test_a_run_that_stays_up_tells_of_its_question_once(inbox):
+    def work(turn):
+        return "Fine" if turn.handoff.answers else Ask("Which zone?")
+
+    def answer():
+        until(lambda: inbox.notices)
+        run.answer({"t/1": "UTC"})
+
+    run = team(work, notify=inbox.url).start(goal(), "db", "r")
+    answering = spawn(answer)
+    assert run.finish(wait=True).status == "done"
+    answering.result()
+    assert [each["title"] for each in inbox.notices] == ["Run r has a question", "Run r: done"]
