@@ -190,8 +190,8 @@ def amend(
 ) -> None:
     """Make a run take up its spec as it is now, even while it is running.
 
-    New tasks are added, dropped ones are cancelled, and changed ones start afresh. Accepted tasks
-    stay as they are.
+    New tasks are added, dropped ones are cancelled, and changed ones start afresh.
+    Accepted tasks stay as they are.
 
     Args:
         spec: Take up this file. By default, the run's own spec file.

@@ -172,6 +172,7 @@ def _drive(
             # A signal handler must take no lock, so it cannot use `print`.
             os.write(2, b"" if caught[1:] else b"\nStopping. Another Ctrl-C ends the turns now.\n")
 
+    announced: set[int] = set()
     notices.addHandler(logging.NullHandler())  # the ledger has the same notices, and is shown
     with (
         tmux.showing(run, console) if tmux else nullcontext() as show_in_tmux,
@@ -184,7 +185,9 @@ def _drive(
             if show_in_tmux:
                 show_in_tmux(view)
             show(view)
-            if answer and view.state["phase"] == "over" and view.ledger(-1)[0].kind == "waiting":
+            is_waiting = view.state["phase"] == "over" and view.ledger(-1)[0].kind == "waiting"
+            if answer and is_waiting and view.now not in announced:
+                announced.add(view.now)
                 console.print(f"Staying up. To answer: {answer}")
 
         result = run.finish(watch, wait=bool(answer))

@@ -18,11 +18,14 @@ from handrail.models.checks import PythonCheck
 from handrail.models.steering import Amendment, Note
 from handrail.nodes.intake import plan
 from handrail.nodes.people import withdraw_question
-from handrail.rules.amendments import Changes, changes_of, without_needs
+from handrail.rules.amendments import Changes, changed_terms, changes_of, without_needs
 from handrail.rules.lifecycle import TaskEvent, transition
 from handrail.state import Draft, Roster, StateView
 
 _STOPPED = (TaskStatus.FAILED, TaskStatus.BLOCKED)
+_ALWAYS_KEPT = ("spent", "answers", "notes", "replans")
+_WORK_SO_FAR = ("work", "output", "edits", "tried", "decided")
+"""What a cancelled task also keeps, if it comes back as it was."""
 
 
 def take_notes(draft: Draft, notes: list[Note]) -> None:
@@ -55,7 +58,7 @@ def take_amendment(draft: Draft, roster: Roster, amendment: Amendment) -> None:
             lease.task_id,
             lease.role or None,
         )
-    revived = [name for name in changes.added if name in draft.state["tasks"]]
+    revived = {name: draft.task(name) for name in changes.added if name in draft.state["tasks"]}
     draft.replan(changes.goal, _amended_tasks(draft, roster, changes), ended)
     for task_id, reason in changes.cancelled.items():
         withdraw_question(draft, task_id)
@@ -63,7 +66,8 @@ def take_amendment(draft: Draft, roster: Roster, amendment: Amendment) -> None:
         transition(draft, task_id, TaskEvent.CANCEL, owns=False, reason=None, starved=None)
         draft.log(Kind.CANCELLED, reason, task_id)
     for task_id in [*revived, *changes.restarted]:
-        restart_task(draft, task_id, "spent", "answers", "notes", "replans")
+        is_same = task_id in revived and not changed_terms(revived[task_id], draft.task(task_id))
+        restart_task(draft, task_id, *_ALWAYS_KEPT, *(_WORK_SO_FAR if is_same else ()))
     for task_id, reason in (changes.added | changes.restarted).items():
         draft.log(Kind.AMENDED, reason, task_id)
     for task_id, reason in changes.ignored.items():

@@ -300,6 +300,15 @@ def test_only_runs_the_named_tasks_and_what_they_come_after_until_it_is_changed(
     assert entries(result, "accepted", "(goal)")[-1].step == 4
 
 
+def test_a_task_that_was_left_out_comes_back_with_its_edits(repo):
+    crew = team(spy := Spy(writes_brief), workspace=repo({"a": ""}).workspace())
+    tasks = [Task(id="a", brief="Owls", writes="a", approval=True), Task(id="b", writes="b")]
+    crew.run(goal(*tasks), run_id="r")
+    assert crew.resume("r", only="b").tasks["a"].status == "cancelled"
+    assert crew.resume("r", only=[]).questions[0].id == "a/2"
+    assert "+Owls" in spy.handoffs[-1].diff
+
+
 def test_a_fork_of_an_amended_run_has_its_goal_and_can_bring_a_task_back():
     crew = team(asks_once)
     crew.run(goal("a", "q"), run_id="r")

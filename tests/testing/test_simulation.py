@@ -13,6 +13,7 @@ from handrail.budget import Budget
 from handrail.budget.budget import Fit
 from handrail.models import Kind
 from handrail.nodes.scheduler import Availability, Scheduler
+from handrail.runtime.steering import Steering
 from handrail.state import Draft, Roster, handoffs
 from handrail.store import Journal
 from handrail.testing import BrokenPromise, simulate
@@ -200,3 +201,10 @@ def test_a_broken_promise_is_caught(promise, break_it, first_seed, monkeypatch):
     with pytest.raises(BrokenPromise) as caught:
         simulate(seeds=range(first_seed, first_seed + 300))
     assert caught.value.promise == promise
+
+
+def test_an_amendment_that_does_not_wait_for_its_cancelled_turns_is_caught(monkeypatch):
+    due = Steering.due
+    monkeypatch.setattr(Steering, "due", lambda self, view, running: due(self, view, frozenset()))
+    with pytest.raises(BrokenPromise, match="was called off, and still runs"):
+        simulate(seeds=range(6, 300))
