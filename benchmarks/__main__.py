@@ -5,6 +5,7 @@ import json
 import time
 from pathlib import Path
 
+from benchmarks.backlog import merge_queue, shared_changelog
 from benchmarks.calls.added_time import added_time
 from benchmarks.calls.bill import bill_over_cap
 from benchmarks.calls.conversations import paid_twice, stored_calls
@@ -20,7 +21,9 @@ from benchmarks.workflow import workflow_cost, workflow_growth, workflow_storage
 OF_ONE_MACHINE = (cost, growth, makespan, width, repository, large_run, peer_handoffs, peer_conduct)
 OF_CALLS = (bill_over_cap, tight_cap, paid_twice, added_time, stored_calls)
 OF_WORKFLOWS = (workflow_cost, workflow_growth, workflow_storage)
-PARTS = {part.__name__: part for part in (*OF_ONE_MACHINE, *OF_CALLS, *OF_WORKFLOWS, machines)}
+OF_BACKLOGS = (merge_queue, shared_changelog)
+_ALL = (*OF_ONE_MACHINE, *OF_CALLS, *OF_WORKFLOWS, *OF_BACKLOGS, machines)
+PARTS = {part.__name__: part for part in _ALL}
 KEPT = Path(__file__).parents[1] / ".services/figures"
 
 
@@ -33,15 +36,16 @@ def main() -> None:
         (KEPT / f"{name}.json").write_text(json.dumps(PARTS[name]()))
         print(f"{name}: measured in {time.monotonic() - began:.0f} s", flush=True)
     # A process that measures starts with this one's peak memory, which the plot's imports raise.
-    from benchmarks.page import write_calls, write_deployment, write_page, write_workflow
+    from benchmarks import page
 
     figures = {file.stem: json.loads(file.read_text()) for file in KEPT.glob("*.json")}
     if "machines" in figures:
-        write_deployment(figures["machines"])
+        page.write_deployment(figures["machines"])
     for parts, write, place in (
-        (OF_ONE_MACHINE, write_page, "Most of docs/performance.md"),
-        (OF_CALLS, write_calls, "The section on model calls"),
-        (OF_WORKFLOWS, write_workflow, "The section on your own graph"),
+        (OF_ONE_MACHINE, page.write_page, "Most of docs/performance.md"),
+        (OF_CALLS, page.write_calls, "The section on model calls"),
+        (OF_WORKFLOWS, page.write_workflow, "The section on your own graph"),
+        (OF_BACKLOGS, page.write_backlog, "The section on a backlog"),
     ):
         if missing := [part.__name__ for part in parts if part.__name__ not in figures]:
             print(f"{place} is left as it is, for want of {', '.join(missing)}.")

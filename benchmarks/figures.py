@@ -90,6 +90,17 @@ def workflow_targets(figures: Figures) -> Iterator[Target]:
         yield Target(name, [row["workflow kb"] / row["saver kb"]], 0.1, 3)
 
 
+def backlog_targets(figures: Figures) -> Iterator[Target]:
+    queue, sharing = figures["merge_queue"], figures["shared_changelog"]
+    over_bound = [seconds / queue["bound"][0] for seconds in queue["green"]]
+    yield Target("24 tasks with a check and a guard, over the bound", over_bound, 3, 1)
+    name = "The same where one patch in eight turns the guard red, over all green"
+    yield Target(name, over(queue["red"], queue["green"]), 1.6)
+    yield Target("Of 16 tasks that share a changelog, landed", sharing["landed"], 16, 0, True)
+    yield Target("Their turns", sharing["turns"], 20, 0)
+    yield Target("Their turns at once", sharing["at once"], 8, 0, True)
+
+
 class Handoff(NamedTuple):
     """One way to set up one library. `ms` and `kb` are by the number of handoffs."""
 

@@ -13,6 +13,7 @@ from benchmarks.comparison import PEERS_SHAPES
 from benchmarks.figures import (
     Figures,
     about,
+    backlog_targets,
     call_targets,
     handoffs,
     over,
@@ -26,7 +27,7 @@ from benchmarks.shapes import SHAPES
 _HERE = Path(__file__).parent
 _DOCS, _README = _HERE.parent / "docs", _HERE.parent / "README.md"
 _PAGE = _DOCS / "performance.md"
-_WORKFLOW_MARK = "make bench: workflow"
+_WORKFLOW_MARK, _BACKLOG_MARK = "make bench: workflow", "make bench: backlog"
 
 
 def write_page(figures: Figures) -> None:
@@ -37,6 +38,7 @@ def write_page(figures: Figures) -> None:
         "peers_shapes": PEERS_SHAPES,
         "calls": _marked("make bench").findall(_PAGE.read_text())[0],
         "workflow": _marked(_WORKFLOW_MARK).findall(_PAGE.read_text())[0],
+        "backlog": _marked(_BACKLOG_MARK).findall(_PAGE.read_text())[0],
     }
     _PAGE.write_text(_rendered("page", given))
     _fill_in(_README, _rendered("readme", given))
@@ -50,6 +52,11 @@ def write_calls(figures: Figures) -> None:
 def write_workflow(figures: Figures) -> None:
     text = _rendered("workflow", figures | {"targets": list(workflow_targets(figures))})
     _fill_in(_PAGE, text, _WORKFLOW_MARK)
+
+
+def write_backlog(figures: Figures) -> None:
+    text = _rendered("backlog", figures | {"targets": list(backlog_targets(figures))})
+    _fill_in(_PAGE, text, _BACKLOG_MARK)
 
 
 def write_deployment(samples: Figures) -> None:

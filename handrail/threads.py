@@ -158,6 +158,25 @@ def spawn(work: Callable[[], T]) -> Future[T]:
     return future
 
 
+class Threads:
+    """Starts work beside a job, and waits for it. A simulation replaces it to control the order."""
+
+    def __init__(self) -> None:
+        self._started: set[Future[Any]] = set()
+
+    def start_beside(self, work: Callable[[], T]) -> Future[T]:
+        self._started.add(future := spawn(partial(copy_context().run, work)))
+        future.add_done_callback(self._started.discard)
+        return future
+
+    def wait_for(self, work: Future[Any], cancel_scope: CancelScope | None = None) -> None:
+        """Wait until `work` is done, or raise `Stopped` if the scope is cancelled first."""
+        (cancel_scope or CancelScope()).wait_for_any(work)
+
+    def join(self) -> None:
+        wait(self._started.copy())
+
+
 async def in_thread(work: Callable[[], T], on_cancel: Callable[[], object] | None = None) -> T:
     """Await blocking work. If cancelled, call `on_cancel` and wait, or without one abandon it."""
     future = asyncio.wrap_future(spawn(partial(copy_context().run, work)))

@@ -58,6 +58,8 @@ Objective = Annotated[
 class NewLimits:
     max_children: int | None = None
     """How many turns may run at once. A turn is one call of an agent."""
+    max_checks: int | None = None
+    """How many checks and guards may run at once."""
     max_steps: int | None = None
     """Turns for the whole run, including those already taken."""
     max_tokens: int | None = None

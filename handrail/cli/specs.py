@@ -109,6 +109,7 @@ def _task_row(task: "PlannedTask") -> list[str]:
         "after": _first_names(task.after),
         "need": task.need is not None and str(task.need),
         "writes": _first_names(task.writes),
+        "shares": _first_names(task.shares or []),
         "check": one_line(str(task.check or "")),
     }
     return [f"wave {task.wave}", task.id, _join_details(details)]

@@ -134,7 +134,7 @@ def _branch(old: RunDriver, run_id: str, head: str) -> str:
     return repository.branch
 
 
-_COPIED_KEYS = ("step", "head", "audit", "contract_phase")
+_COPIED_KEYS = ("step", "head", "shares", "audit", "contract_phase")
 _NOT_INHERITED = ("charges", "seconds", "began", "glimpse", "needed")
 
 

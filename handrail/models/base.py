@@ -30,7 +30,7 @@ MAX_COMMAND_BYTES = 100_000  # Linux starts no program with an argument of 128 K
 MAX_TEXT_BYTES = 8_000_000  # more than the largest models can read
 MAX_GOAL_BYTES = 50_000_000
 
-GLOB_KEYS = ("writes", "protected", "copy", "writable")
+GLOB_KEYS = ("writes", "shares", "protected", "copy", "writable")
 SHELL_KEYS = ("check", "guard", "setup", "each_from", "on_finish")
 SCOPE_KEYS = ("scope", "agent_scope", "responsibility")
 TEXT_KEYS = ("brief", "objective", "rubric", "instructions", *SCOPE_KEYS)

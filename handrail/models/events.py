@@ -83,7 +83,7 @@ class Incident(Record):
 
     @property
     def code(self) -> str:
-        return "late_result" if self.kind == Kind.REFUSED else "notice"
+        return "late_result" if self.kind == Kind.REFUSED else self.kind.value
 
 
 class ForkOrigin(Record):
@@ -146,6 +146,8 @@ class Opened(FromPeople):
     """The input of a workflow's graph, as `stored_alone` gives it. Only the first event has it."""
     graph: GraphOutline | None = None
     """A workflow's graph, from here on."""
+    shares: list[str] = Field(default_factory=list)
+    """The workspace's `shares`, from here on."""
     branch: str | None = None
     head: str | None = None
     notices: list[str] = Field(default_factory=list)
@@ -190,6 +192,8 @@ class Landing(_Event):
     refusal: str | None = None
     is_conflict: bool = False
     """Whether the work was refused only because another task landed first."""
+    conflicts: list[str] = Field(default_factory=list)
+    """The files that could not be merged."""
     is_unchanged: bool = False
     """Whether nothing shows that any work was done."""
 

@@ -39,7 +39,8 @@ def _inside_repository(glob: str) -> str:
     return glob
 
 
-Globs = Annotated[list[Annotated[Text, AfterValidator(_inside_repository)]], OneOrMany]
+Glob = Annotated[Text, AfterValidator(_inside_repository)]
+Globs = Annotated[list[Glob], OneOrMany]
 
 
 def covers(globs: Iterable[str], path: str) -> bool:

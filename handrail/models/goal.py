@@ -1,5 +1,6 @@
 """What the user asks for: a goal, its tasks, and the repository to work on."""
 
+import re
 import warnings
 from collections.abc import Sequence, Sized
 from graphlib import CycleError, TopologicalSorter
@@ -12,7 +13,7 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 from handrail.errors import plural, unknown
 from handrail.models.base import Lines, Name, Names, OneOrMany, Text, UserRecord, Words
 from handrail.models.checks import Check
-from handrail.models.globs import Globs
+from handrail.models.globs import Glob, Globs
 from handrail.secrets import URL_PASSWORD, without_login
 
 MAX_TASKS = 100_000
@@ -48,6 +49,8 @@ class Task(UserRecord):
     """How many of `after` must be accepted, once they have all ended. By default, all of them."""
     writes: Globs = Field(default_factory=list)
     """Globs of the files that the task may change, from the repository root. Empty is read-only."""
+    shares: Globs | None = None
+    """Globs of files that it may change beside other tasks. `[]` leaves out the workspace's."""
     check: Check = None
     """A shell command that must exit with 0, or a function of the output that must return None."""
     rubric: str = ""
@@ -96,6 +99,11 @@ class Goal(UserRecord):
     """A shell command or a function that the combined work must pass, once the tasks are done."""
     rubric: str = ""
     """The criteria by which the reviewers judge the combined work."""
+
+    def all_globs(self, workspace: "Workspace | None") -> list[str]:
+        """Return every glob of files that some task may change."""
+        own = (glob for task in self.tasks for glob in (*task.writes, *(task.shares or ())))
+        return list(dict.fromkeys([*self.writes, *own, *(workspace.shares if workspace else ())]))
 
     @model_validator(mode="after")
     def _check_task_ids(self) -> Self:
@@ -150,6 +158,8 @@ def in_task_order(tasks: Sequence[Task]) -> list[Task]:
     return ordered
 
 
+_IN_A_MESSAGE = ("id", "title", "brief", "role")
+
 # The field `copy` replaces a deprecated method of pydantic's, on purpose.
 warnings.filterwarnings("ignore", 'Field name "copy" in "Workspace" shadows')
 
@@ -169,12 +179,20 @@ class Workspace(UserRecord):
     """The repository's top folder."""
     protected: Globs = Field(default_factory=list)
     """Globs of the files that no task may change, whatever its `writes`."""
+    shares: Globs = Field(default_factory=list)
+    """Globs of files that every task may change, side by side. They are merged at landing."""
     setup: Text | None = None
     """A shell command that prepares each clone. It runs again if a file that it reads changes."""
     copy: Globs = Field(default_factory=list)  # type: ignore[assignment]
     """Globs of untracked files, such as `.env`, to copy into each clone. They never land."""
     guard: Text | None = None
     """A shell command that must still pass after every landing."""
+    guard_report: Glob | None = None
+    """The JUnit XML file that the guard writes. Tests that failed at the start may then fail."""
+    commit_message: Text | None = None
+    """The message of each commit, with `{id}`, `{title}`, `{brief}` and `{role}` filled in."""
+    hooks: bool = True
+    """Whether each commit goes through the repository's `pre-commit` and message hooks."""
     sandbox: bool = True
     """Whether a process in a clone can write only to that clone, its temp folder and caches."""
     writable: Annotated[list[Path], OneOrMany] = Field(default_factory=list)
@@ -183,6 +201,15 @@ class Workspace(UserRecord):
     """A command, such as bubblewrap, that wraps each process in `{workdir}`. Replaces `sandbox`."""
     remote: Text | None = None
     """The git remote (name or URL) from which remote workers fetch. By default, the database."""
+
+    @model_validator(mode="after")
+    def _check_landing_settings(self) -> Self:
+        if self.guard_report and not self.guard:
+            raise ValueError("guard_report names the file that the guard writes, so give a guard")
+        for name in re.findall(r"\{(\w+)\}", self.commit_message or ""):
+            if name not in _IN_A_MESSAGE:
+                raise ValueError(f"commit_message: {unknown('placeholder', name, _IN_A_MESSAGE)}")
+        return self
 
     @field_validator("remote")
     @classmethod

@@ -171,7 +171,7 @@ class Handoff(PublicRecord):
     rubric: str = ""
     """The criteria by which the reviewers judge the work."""
     writes: list[str] = Field(default_factory=list)
-    """Globs of the files that the task may change."""
+    """Globs of the files that the task may change: those that it owns, and those that it shares."""
     inputs: dict[str, Any] = Field(default_factory=dict)
     """The accepted outputs of the tasks that this task waited for, by task id.
 

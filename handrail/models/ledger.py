@@ -50,6 +50,7 @@ class Kind(StrEnum):
     UNCHANGED = "unchanged"
     AUDITED = "audited"
     UNDONE = "undone"
+    FLAKY = "flaky"
     FAILED = "failed"
     BLOCKED = "blocked"
     REOPENED = "reopened"

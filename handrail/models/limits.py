@@ -62,6 +62,8 @@ class Limits(UserRecord):
 
     max_children: Count = 1
     """The number of lanes: how many turns may run at once."""
+    max_checks: Count | None = None
+    """How many checks and guards may run at once. By default, `max_children`."""
     max_steps: Count | None = None
     """How many turns the run may start. By default, twice what the per-task caps allow."""
     max_tokens: Count | None = None
@@ -94,6 +96,10 @@ class Limits(UserRecord):
     """How long running turns get to finish once the run is told to stop."""
     min_novelty: float | None = Field(default=0.1, ge=0, le=1)
     """The least fraction of new words in a reply. Two replies below it end the task. 0 is off."""
+
+    @property
+    def checks_at_once(self) -> int:
+        return self.max_checks or self.max_children
 
     @property
     def roles_with_shares(self) -> list[str]:

@@ -83,6 +83,10 @@ class Progress(Record):
     """The failed tasks that it goes on without. If it has begun, their retry does not affect it."""
     owns: bool = False
     """Whether it holds its `writes`, which it does from its first turn until it closes."""
+    claims: list[str] = Field(default_factory=list)
+    """The shared files that it owns, since its work had a conflict in them."""
+    claimed_at: int = 0
+    """The index of the landing with its first conflict."""
     leases: int = 0
     """How many leases it has had, which numbers the next."""
     role: str | None = None

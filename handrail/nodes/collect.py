@@ -103,6 +103,8 @@ def _add(draft: Draft, event: RunEvent) -> Update:
             draft.set_role_usage(event.role, collected=draft.role_usage(event.role).collected + 1)
     if isinstance(event, Opened):
         draft.writes |= {"phase": "running", "limits": event.limits, "head": event.head or ""}
+        if event.shares or draft.state.get("shares"):
+            draft.writes["shares"] = event.shares
         if event.shared:
             admit_shared(draft, event.shared)
     draft.book(event.charges)

@@ -1,6 +1,5 @@
 """Which tasks are ready for a lease, in what order, and which must fail or wait."""
 
-from enum import IntEnum
 from graphlib import TopologicalSorter
 
 from handrail.errors import first_few
@@ -20,7 +19,7 @@ from handrail.models.progress import DROPPED
 from handrail.rules.caps import escalation, may_replan, task_cap
 from handrail.rules.lifecycle import TaskEvent, transition
 from handrail.state import Draft, Roster
-from handrail.state.stored import QueueItem
+from handrail.state.stored import QueueItem, Urgency
 
 _STOPPED = (TaskStatus.FAILED, TaskStatus.BLOCKED)
 _GIVEN_UP = (*_STOPPED, *DROPPED)
@@ -31,16 +30,6 @@ _FRESH_ATTEMPTS = {
     "failed_reviews": 0,
     "stale": 0,
 }
-
-
-class Urgency(IntEnum):
-    """The queue is sorted by this first, so that begun tasks finish before others start."""
-
-    LANDING = 0
-    """The goal's own turn has this too, as neither waits for a lane."""
-    REVIEW = 1
-    REWORK = 2
-    FRESH = 3
 
 
 def requeue(draft: Draft, roster: Roster, task_id: str) -> None:

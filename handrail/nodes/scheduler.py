@@ -11,7 +11,6 @@ from handrail.models import GOAL, Kind, Lease, Phase, Progress, Reason, Stage
 from handrail.models.globs import GlobIndex
 from handrail.models.spend import dollars
 from handrail.nodes.advance import release_handoff
-from handrail.nodes.queue import Urgency
 from handrail.rules.caps import (
     SPARE_TRIES,
     CapScope,
@@ -21,9 +20,10 @@ from handrail.rules.caps import (
     share_cap,
     time_cap,
 )
+from handrail.rules.claims import is_held_back
 from handrail.rules.lifecycle import TaskEvent, transition
 from handrail.state import Draft, Roster
-from handrail.state.stored import LeaseJson, PlannedJson, QueueItem
+from handrail.state.stored import LeaseJson, PlannedJson, QueueItem, Urgency
 
 # With every other worker busy, how far to look for a task that names the elected coordinator.
 _LOOK_AHEAD = 100
@@ -134,11 +134,13 @@ class Scheduler:
     def _may_start(self, lease: Lease) -> bool:
         draft = self._draft
         if not lease.is_turn:
-            return not self._has_lease_for(Stage.LAND)
+            return not (self._has_lease_for(Stage.LAND) or self._is_held_back(lease.task_id))
         if not self._has_room() if lease.takes_lane else reached(draft, CapScope.RUN):
             return False
         progress = draft.progress(lease.task_id)
         if not self._roles.may_take(lease.role, progress):
+            return False
+        if progress.claims and lease.stage == Stage.WORK and self._is_held_back(lease.task_id):
             return False
         if progress.starved:
             # Run it alone. Then it either gets through, or shows that the budget is too small.
@@ -149,6 +151,9 @@ class Scheduler:
             return not rivals and not budget_cap(draft, progress.needs)
         is_review = lease.stage == Stage.REVIEW
         return not budget_cap(draft) or (is_review and is_metered_review(progress, self._roster))
+
+    def _is_held_back(self, task_id: str) -> bool:
+        return is_held_back(self._draft, task_id, self._leases, self._queue)
 
     def _are_files_taken(self, task_id: str) -> bool:
         """Whether another task owns a file that this task's `writes` could cover."""

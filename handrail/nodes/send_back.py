@@ -18,6 +18,7 @@ from handrail.models import (
     Update,
 )
 from handrail.nodes.collect import Node
+from handrail.reducers import union
 from handrail.rules.gates import Fault
 from handrail.rules.lifecycle import TaskEvent, transition
 from handrail.rules.repeats import can_compare_work, fingerprint
@@ -95,6 +96,9 @@ def _charge(draft: Draft, task_id: str, feedback: list[str], fault: Fault) -> No
             rework(attempt=progress.attempt + 1, failure=failure)
         case Fault.CONFLICT:
             rework(failure=failure)
+            if isinstance(landing := draft.event, Landing) and landing.conflicts:
+                claims, since = union(progress.claims, landing.conflicts), progress.claimed_at
+                draft.patch(task_id, claims=claims, claimed_at=since or draft.now)
         case Fault.REVIEW:
             draft.patch(task_id, failed_reviews=progress.failed_reviews + 1, failure=failure)
         case Fault.BUDGET:

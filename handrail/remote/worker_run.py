@@ -45,6 +45,7 @@ from handrail.store import Store
 from handrail.store.checkpoints import Checkpoints
 from handrail.store.workers import Order, OrderStage
 from handrail.threads import CancelScope, Stopped, spawn
+from handrail.workspace.checks import Checks
 from handrail.workspace.clones import Clone
 from handrail.workspace.git import WorkspaceError, patch_of
 from handrail.workspace.shell import Shell
@@ -158,13 +159,14 @@ class WorkerRun:
                 workspace = GitWorkspace(settings, mirror, folders.clones, shell, goal, db)
                 workspace.put_first_on_path(stored.seed.import_roots)
                 if runs_checks:
-                    preflight.in_workspace(goal, roles, folder, workspace, has_begun=True)
+                    preflight.in_workspace(goal, roles, folder, workspace)
                 shell = workspace.shell
             elif runs_checks:
                 preflight.in_folder(goal, roles, folder, shell)
         meter.secrets = Secrets()  # with the keys of the files that the workspace copies
+        checks = Checks(view.limits.checks_at_once)
         return RunContext(
-            self.run_id, db, roster, agents, meter, folder, shell, workspace, [], functions
+            self.run_id, db, roster, agents, meter, folder, shell, workspace, [], functions, checks
         )
 
     def _send_chunk(self, chunk: object) -> None:
@@ -195,7 +197,7 @@ class _WorkerJob(Job):
                 budget.orders.end(self.ticket)
             return finished
 
-    def _report(self, incident: Incident) -> None:
+    def report(self, incident: Incident) -> None:
         with suppress(StorageError):
             cast(SharedBudget, self.context.budget).payloads.report(incident)
 

@@ -225,7 +225,7 @@ def _forbidden_files(case: Case) -> Reason | None:
     if not (case.receipt.change and (paths := case.receipt.change.forbidden)):
         return None
     named = ", ".join(paths[:50]) + (f" and {len(paths) - 50} more" if paths[50:] else "")
-    writes = case.view.task(case.task_id).writes
+    writes = case.view.scope(case.task_id)
     causes = {
         "They are protected, or lead out of the repository"
         if covers(writes, path)
@@ -260,7 +260,7 @@ def _no_change(case: Case) -> Reason | None:
     change, view = case.receipt.change, case.view
     if change is None or change.files or case.receipt.check:  # None if there is no workspace
         return None
-    if not view.task(case.task_id).writes or view.is_split(case.task_id):
+    if not view.must_edit(case.task_id) or view.is_split(case.task_id):
         return None  # it had nothing to write itself
     text = "it changed no file, and has no check to show that none needed changing"
     return Reason("no_change", text)

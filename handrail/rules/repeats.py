@@ -19,7 +19,7 @@ from handrail.state import Draft, StateView
 
 def can_compare_work(view: StateView, task_id: str) -> bool:
     """Whether we can see the task's work. With no workspace, we cannot see the files it writes."""
-    return view.head is not None or not view.task(task_id).writes
+    return view.head is not None or not view.must_edit(task_id)
 
 
 def fingerprint(view: StateView, task_id: str, *event: str, with_output: bool = False) -> str:
@@ -28,7 +28,7 @@ def fingerprint(view: StateView, task_id: str, *event: str, with_output: bool = 
     change = None if index is None else view.receipt(index).change
     work = view.work(index)
     # Where the work is files, the output is only the agent's description of it.
-    is_files = change is not None and bool(view.task(task_id).writes)
+    is_files = change is not None and view.must_edit(task_id)
     substance = [
         change and change.digest,
         view.output(task_id) if with_output or not is_files else None,

@@ -80,13 +80,15 @@ def _problems(view: StateView, roster: Roster, parent_id: str, split: Split) -> 
     names = Counter(task.id for task in split.tasks)
     yield from (_invalid(f"two of the tasks have the id {n!r}") for n in names if names[n] > 1)
     parent = view.task(parent_id)
-    allowed = view.goal.writes if parent_id == GOAL else parent.writes
+    allowed = view.plannable(parent_id)
     is_allowed = _within(allowed)
     for task in split.tasks:
         model = parent if parent_id != GOAL else _top_level(view, task.id) or Task(id=task.id)
         yield from _own_check_or_review(task, model)
-        wider = list(filterfalse(is_allowed, task.writes))
-        if wider := wider and list(filterfalse(_within(model.writes), wider)):
+        wider = list(filterfalse(is_allowed, [*task.writes, *(task.shares or ())]))
+        if wider := wider and list(
+            filterfalse(_within([*model.writes, *(model.shares or ())]), wider)
+        ):
             yield Reason(
                 "out_of_scope",
                 f"task {task.id!r} asks to write {', '.join(wider)}; "

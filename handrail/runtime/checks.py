@@ -1,4 +1,4 @@
-"""Run a check that is a Python function, with the same limits as a check that is a command."""
+"""What a job needs to run checks. One that is a Python function has the limits of a command."""
 
 from dataclasses import dataclass, field
 from functools import partial
@@ -8,12 +8,13 @@ from typing import Any
 from handrail.agents.function import Raised, call_confined, describe_exception
 from handrail.agents.replies import truncated
 from handrail.calls import current_meter
-from handrail.models import CheckRun
+from handrail.models import CheckRun, Incident, Kind
 from handrail.models.checks import CheckFunction, PythonCheck, arguments_for, takes_workdir
 from handrail.models.values import to_json_value
 from handrail.runtime.turns import Job
 from handrail.state.handoffs import typed_output
 from handrail.threads import OutOfTime, Stopped, TurnEnded
+from handrail.workspace.checks import Checker
 from handrail.workspace.clones import Clone
 from handrail.workspace.shell import require_space
 from handrail.workspace.workspace import Command
@@ -30,6 +31,11 @@ class FunctionCheck:
     @property
     def needs_files(self) -> bool:
         return takes_workdir(self._function)
+
+    @property
+    def identity(self) -> tuple[str, ...]:
+        """What decides its result, apart from the files."""
+        return self.task_id, str(self.job.view.task(self.task_id).check), repr(self.output)
 
     @property
     def _function(self) -> CheckFunction:
@@ -59,7 +65,7 @@ class FunctionCheck:
         job, meter, workspace = self.job, current_meter(), self.job.context.workspace
         assert meter is not None, "a job's checks share one meter"
         scope = job.cancel_scope.within(job.view.limits.check_seconds)
-        writes = job.view.task(self.task_id).writes
+        writes = job.view.scope(self.task_id)
         is_user_file = partial(workspace.is_user_file, writes=writes) if workspace else None
         positional, named = arguments_for(self._function, self.output, workdir)
         call = partial(self._function, *positional, **named)
@@ -87,6 +93,20 @@ def _feedback(answer: object) -> str:
     return (
         f"it returned a {kind}; return None to pass the work, or a string that says what is wrong"
     )
+
+
+def checker_for(job: Job, task_id: str) -> Checker:
+    """Return what runs commands in clones for a job, and reports their flakes for this task."""
+    context = job.context
+    assert context.workspace is not None
+
+    def report(failure: CheckRun) -> None:
+        text = f"it has both passed and failed on the same files. {failure}"
+        job.report(
+            Incident(kind=Kind.FLAKY, reason=context.secrets.redact(text), task_id=task_id or None)
+        )
+
+    return Checker(context.checks, context.workspace, job.cancel_scope, report)
 
 
 def check_of_files(job: Job, task_id: str) -> Command | None:

@@ -23,8 +23,9 @@ from handrail.store import Driver, Store, StoredRun
 from handrail.store.files import locking
 from handrail.store.store import RUN_ID, saved_state
 from handrail.workspace.clones import Clone
-from handrail.workspace.git import Trees, WorkspaceError
+from handrail.workspace.git import WorkspaceError
 from handrail.workspace.repository import Repository
+from handrail.workspace.trees import Trees
 from handrail.workspace.workspace import ORIGIN, keep_receipt, keep_unsaved
 
 _NOTE_SUFFIX = ".driver"
@@ -274,7 +275,7 @@ def _unfinished_work(store: Store, run_id: str, view: StateView) -> Iterator[str
         if receipt.change and receipt.change.files and view.status(task_id) not in PASSED:
             yield f"its task {task_id!r} has edits that did not land"
         # In a workspace, what a writing task returns is only a summary of its edits.
-        is_summary = view.head and view.task(task_id).writes
+        is_summary = view.head and view.must_edit(task_id)
         if isinstance(returned, Work) and returned.output not in (None, "") and not is_summary:
             yield f"it is not done, and has the only copy of the output of task {task_id!r}"
 

@@ -17,6 +17,7 @@ from handrail.models import GOAL, Goal, Incident, Kind, Limits, Opened, Starved,
 from handrail.models.checks import CheckFunction
 from handrail.process import Launcher
 from handrail.runtime import cleanup, preflight
+from handrail.runtime.start_checks import require_working_hooks, set_up_guard
 from handrail.secrets import Secrets, remember_files
 from handrail.state import Roster
 from handrail.state.check_functions import notices_of_unnamed_checks
@@ -24,6 +25,7 @@ from handrail.store import Driver, Payer, Store
 from handrail.store.recordings import Paths
 from handrail.store.workers import Payloads
 from handrail.threads import CancelScope, TurnEnded
+from handrail.workspace.checks import Checks
 from handrail.workspace.git import GitError, WorkspaceError, git, items, unpack
 from handrail.workspace.repository import Repository
 from handrail.workspace.shell import Shell
@@ -83,6 +85,7 @@ class RunContext:
     notices: list[str]
     check_functions: dict[str, CheckFunction] = field(default_factory=dict)
     """The functions of the Python checks, by the id of the user's task."""
+    checks: Checks = field(default_factory=Checks)
     incidents: deque[Incident] = field(default_factory=deque)
 
     @property
@@ -96,14 +99,15 @@ class RunContext:
     def under(self, cancel_scope: CancelScope) -> "RunContext":
         """Return a context whose checks and setups end when this scope is cancelled."""
         shell = replace(self.shell, cancel_scope=cancel_scope)
-        return replace(self, shell=shell, workspace=self.workspace and self.workspace.under(shell))
+        workspace = self.workspace and self.workspace.under(cancel_scope)
+        return replace(self, shell=shell, workspace=workspace)
 
     def for_goal(self, goal: Goal) -> "RunContext":
         """Return the context for an amended goal. Raise `InputError` if its checks cannot run."""
         functions = self.roster.check_functions.find(self.run_id, goal)
         with as_bad_input(), metering_preflight(self.meter):
             if self.workspace:
-                preflight.in_workspace(goal, [], self.folder, self.workspace, has_begun=True)
+                preflight.in_workspace(goal, [], self.folder, self.workspace)
             else:
                 preflight.in_folder(goal, [], self.folder, self.shell)
         shell = self.workspace.shell if self.workspace else self.shell
@@ -145,7 +149,11 @@ class ContextBuilder:
         meter = run_meter(budget, self.store.calls(run_id), secrets, outer)
         with as_bad_input(), metering_preflight(meter):
             if workspace := self._workspace(shell, goal, opened, is_new=is_new):
-                preflight.in_workspace(goal, here, folder, workspace, has_begun=bool(opened))
+                preflight.in_workspace(goal, here, folder, workspace)
+                start = opened.head if opened else None
+                notices += set_up_guard(workspace, self.store.payloads(run_id), start)
+                if opened is None:
+                    require_working_hooks(workspace, goal)
                 shell = workspace.shell
             else:
                 preflight.in_folder(goal, here, folder, shell)

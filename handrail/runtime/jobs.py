@@ -11,20 +11,22 @@ from handrail.calls import Meter, TurnFacts
 from handrail.models import CheckRun, Finished, Halt, Receipt, RunEvent, RunReason, Stage, Work
 from handrail.models.checks import PythonCheck
 from handrail.models.values import as_text, to_json_value
-from handrail.runtime.checks import FunctionCheck, check_of_files
+from handrail.runtime.checks import FunctionCheck, check_of_files, checker_for
 from handrail.runtime.streams import listening
 from handrail.runtime.turns import Halted, Job, halt_for_budget, take_turn
 from handrail.runtime.workflow import run_workflow
-from handrail.threads import POLL_SECONDS, Stopped, TurnEnded, clock, spawn
+from handrail.threads import POLL_SECONDS, Stopped, Threads, TurnEnded, clock, spawn
 from handrail.workspace import landing
+from handrail.workspace.audit import audit
 from handrail.workspace.git import WorkspaceError
 from handrail.workspace.shell import FULL
 
 
-class Pool:
+class Pool(Threads):
     """The threads of a session's jobs. A simulation replaces it to control time and order."""
 
     def __init__(self) -> None:
+        super().__init__()
         self.jobs: dict[str, Future[RunEvent | None]] = {}
         """The jobs by lease id. The result of a cancelled job is None."""
         self._finished: SimpleQueue[str | None] = SimpleQueue()
@@ -48,6 +50,7 @@ class Pool:
 
     def join(self) -> None:
         wait(self.jobs.values())
+        super().join()
 
 
 def outcome_of(job: Job) -> Finished | Halt | None:
@@ -95,11 +98,13 @@ def _do(job: Job) -> Finished:
     workspace, check_of = job.context.workspace, partial(check_of_files, job)
     match job.lease.stage:
         case Stage.LAND:
-            roster = job.context.roster
-            return job.record(landing.land(workspace, job.view, job.lease, roster, check_of))
+            view, lease, roster = job.view, job.lease, job.context.roster
+            assert job.verified is not None
+            checker = checker_for(job, lease.task_id) if workspace else None
+            verified, check = partial(job.verified, job), check_of(lease.task_id)
+            return job.record(landing.land(checker, view, lease, roster, verified, check))
         case Stage.AUDIT:
-            assert workspace is not None
-            return job.record(landing.audit(workspace, job.view, job.lease, check_of))
+            return job.record(audit(partial(checker_for, job), job.view, job.lease, check_of))
         case Stage.GRAPH:
             return run_workflow(job)
         case _:
@@ -116,8 +121,10 @@ def check_due(job: Job, receipt: Receipt) -> str | PythonCheck | None:
 
 
 def _check(job: Job, receipt: Receipt, check: str | PythonCheck, meter: Meter) -> CheckRun:
+    job.on_check()
     try:
-        return _run_check(job, receipt, check)
+        with job.context.checks.slot(job.cancel_scope):
+            return _run_check(job, receipt, check)
     except TurnEnded as error:
         if getattr(meter.account.ending, "cap", None) != "max_task_usd":
             raise
@@ -129,15 +136,14 @@ def _check(job: Job, receipt: Receipt, check: str | PythonCheck, meter: Meter) -
 def _run_check(job: Job, receipt: Receipt, check: str | PythonCheck) -> CheckRun:
     context, work, task_id = job.context, receipt.returned, job.lease.task_id
     assert isinstance(work, Work)
-    job.on_check()
     workspace, change = context.workspace, receipt.change
     output = job.view.output(task_id) if work.keeps_output else work.output
     if isinstance(check, PythonCheck):
         typed = context.roster.typed(receipt.role, to_json_value(output))
         function = FunctionCheck(job, task_id, typed)
         if workspace and change and function.needs_files:
-            return workspace.check(function, change.base, change)
+            return checker_for(job, task_id).run(function, change.base, change)
         return function()
     if workspace and change:
-        return workspace.check(check, change.base, change)
+        return checker_for(job, task_id).run(check, change.base, change)
     return context.shell.run(check, context.folder, "" if output is None else as_text(output))

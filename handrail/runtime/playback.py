@@ -34,7 +34,7 @@ from handrail.state.shared import summarize_shared
 from handrail.state.view import Recording, amendments_in
 
 # The fields that a turn is told or judged by. A change to any other shows in the ledger.
-_OF_A_TASK = ("brief", "rubric", "check", "writes", "after")
+_OF_A_TASK = ("brief", "rubric", "check", "writes", "shares", "after")
 _OF_THE_GOAL = ("objective", "constraints")
 _OF_THE_WHOLE = ("rubric", "check", "writes")
 OF_A_ROLE = [name for name in RoleSignature.model_fields if name != "lane"]

@@ -51,12 +51,10 @@ def wrapper(workspace: Workspace | None, folder: Path) -> list[str]:
 
 def in_folder(goal: Goal, roles: list[Role], folder: Path, shell: Shell) -> None:
     """Check a run that has no workspace. `roles` are the roles whose agents run in this process."""
-    _require_commands(goal, roles, folder, shell, cwd=folder, has_setup=False)
+    _require_commands(goal, roles, folder, shell, folder, None)
 
 
-def in_workspace(
-    goal: Goal, roles: list[Role], folder: Path, workspace: GitWorkspace, *, has_begun: bool
-) -> None:
+def in_workspace(goal: Goal, roles: list[Role], folder: Path, workspace: GitWorkspace) -> None:
     """Check a run in a clone that is set up. This may add import roots to `workspace.shell`."""
     settings, repository = workspace.settings, workspace.repository
     guard = settings.guard
@@ -74,10 +72,7 @@ def in_workspace(
         if roots := imports.import_roots():
             workspace.put_first_on_path(roots)
             imports.require_clones_code()
-        has_setup = bool(settings.setup)
-        _require_commands(goal, roles, folder, workspace.shell, cwd=clone.path, has_setup=has_setup)
-        if guard and not has_begun and not (ran := workspace.shell.run(guard, clone.path)).passed:
-            raise InputError(f"the guard is red before any work, so nothing could land: {ran}")
+        _require_commands(goal, roles, folder, workspace.shell, clone.path, settings)
 
 
 def _checks_of(goal: Goal) -> dict[str, str]:
@@ -91,10 +86,15 @@ def _checks_of(goal: Goal) -> dict[str, str]:
 
 
 def _require_commands(
-    goal: Goal, roles: list[Role], folder: Path, shell: Shell, *, cwd: Path, has_setup: bool
+    goal: Goal,
+    roles: list[Role],
+    folder: Path,
+    shell: Shell,
+    cwd: Path,
+    workspace: Workspace | None,
 ) -> None:
     """Raise `InputError` for the first check or agent command that could never start in `cwd`."""
-    writes = list({*goal.writes, *(glob for task in goal.tasks for glob in task.writes)})
+    writes, has_setup = goal.all_globs(workspace), workspace and workspace.setup
 
     def may_be_written(path: str, globs: list[str] = writes) -> bool:
         file = Path(os.path.normpath(cwd / path))
@@ -201,7 +201,7 @@ def goal_notices(
         }
         for key in filter(lacks.get, lacks):
             yield f"work escalated to {to} need not pass the {key} of {name}; give {to} its own"
-    if workspace is None and any(task.writes for task in goal.tasks):
+    if workspace is None and any(task.writes or task.shares for task in goal.tasks):
         yield "there is no workspace, so nothing checks that agents keep to their writes"
     protected = workspace.protected if workspace else []
     for task in goal.tasks if protected else ():

@@ -57,7 +57,7 @@ def outputs_of_parts(view: StateView, task_id: str) -> dict[str, Any]:
     return {
         part: view.output(part)
         for part in view.parts(task_id)
-        if view.status(part) in PASSED and not (view.head and view.task(part).writes)
+        if view.status(part) in PASSED and not (view.head and view.must_edit(part))
     }
 
 

@@ -29,6 +29,7 @@ from handrail.models import (
     Incident,
     Json,
     Kind,
+    Lease,
     Limits,
     Opened,
     Receipt,
@@ -40,6 +41,7 @@ from handrail.process import new_mark
 from handrail.runtime import cleanup
 from handrail.runtime.context import ContextBuilder, Location, RunContext, take_worker_reports
 from handrail.runtime.jobs import Pool, outcome_of
+from handrail.runtime.merge_queue import MergeQueue
 from handrail.runtime.relay import Relay
 from handrail.runtime.steering import Steering
 from handrail.runtime.streams import Listener
@@ -47,6 +49,7 @@ from handrail.runtime.turns import Job
 from handrail.state import Roster, StateView
 from handrail.store import Store
 from handrail.threads import POLL_SECONDS, CancelScope, Stopped, in_thread, spawn
+from handrail.workspace.checks import Checks
 from handrail.workspace.git import WorkspaceError
 from handrail.workspace.workspace import keep_receipt
 
@@ -92,7 +95,7 @@ class Session:
         self._relay = Relay(store, run_id, on_send=self._pool.wake) if roster.graph else None
         self._ending: RunEvent | None = None
         """How a workflow's job ended, while the graph's last progress is still to be collected."""
-        self._cancel_scope = CancelScope()
+        self._cancel_scope, self._merge_queue = CancelScope(), MergeQueue(self._pool.wake)
         self._own_stops = self._stored_stops = 0  # the stored ones come from other processes
         self._stopping_since = math.inf
         self._seconds_before = 0.0
@@ -135,6 +138,7 @@ class Session:
         )
         if workspace := self._context.workspace:
             self.steering.is_sparse = workspace.repository.sparse([]) is not None
+        self._context = replace(self._context, checks=Checks(limits.checks_at_once, self._pool))
         if outer := self._context.budget.outer:
             outer.on_close.append(self.cancel)
             if outer.is_closed:
@@ -312,6 +316,7 @@ class Session:
             run_id=self.run_id,
             caps=limits.model_dump(include=EXECUTOR_CAPS | ({"max_steps"} if graph else set())),
             graph=graph and graph.outline,
+            shares=self._context.workspace.settings.shares if self._context.workspace else [],
             contract=self._roster.contract(limits),
             answers=self._journal.answers(view.state["questions"]),
             **self._due_steering(view),
@@ -451,14 +456,28 @@ class Session:
             # There are more turns than lanes only when a resume has lowered `max_children`.
             must_wait = (lanes < 0 and lease.takes_lane) or (self.holds_turns and lease.is_turn)
             if not must_wait:
-                self._scopes[lease.id] = cancel_scope = self._cancel_scope.child(self.loop)
-                context = self._context.under(cancel_scope)
-                show = partial(self.screen, lease.id) if self.screen else None
-                on_check = partial(self._note_check, lease.id)
-                job = Job(context, view, lease, cancel_scope, tracing.current(), show, on_check)
-                job = replace(job, relay=self._relay, listener=self.listener, config=self.config)
+                job = self._job(view, lease)
+                self._scopes[lease.id] = job.cancel_scope
                 self._began[lease.id] = self._seconds()
                 self._pool.start(lease.id, self._work_for(job))
+        if view.head:
+            self._merge_queue.plan(view, partial(self._job, view), self._context.checks.limit)
+
+    def _job(self, view: StateView, lease: Lease) -> Job:
+        cancel_scope = self._cancel_scope.child(self.loop)
+        return Job(
+            self._context.under(cancel_scope),
+            view,
+            lease,
+            cancel_scope,
+            trace=tracing.current(),
+            show=partial(self.screen, lease.id) if self.screen else None,
+            on_check=partial(self._note_check, lease.id),
+            relay=self._relay,
+            verified=self._merge_queue.verified,
+            listener=self.listener,
+            config=self.config,
+        )
 
     def _note_check(self, lease_id: str) -> None:
         self._checking_since[lease_id] = self._pool.now()

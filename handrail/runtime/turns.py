@@ -63,6 +63,7 @@ from handrail.threads import CancelScope, OutOfTime, Stopped, TurnEnded, spawn
 from handrail.workspace.changes import BINARY, TooLarge
 from handrail.workspace.clones import Clone
 from handrail.workspace.git import GitError
+from handrail.workspace.landing import Candidate
 from handrail.workspace.shell import require_space
 from handrail.workspace.workspace import GitWorkspace, keep_unsaved
 
@@ -95,6 +96,8 @@ class Job:
     """In a rerun, gives the recorded call for each request."""
     relay: Relay | None = None
     """For a workflow, the way to its driver."""
+    verified: Callable[["Job"], Candidate] | None = None
+    """For a landing, gives the result of its checks on the head of the branch."""
     listener: Listener | None = None
     config: RunnableConfig | None = None
     """The LangGraph config of the code around the run."""
@@ -118,12 +121,12 @@ class Job:
     def note(self, kind: Kind, reason: str) -> None:
         """Add an incident about this job to the ledger."""
         lease = self.lease
-        self._report(Incident(kind=kind, reason=reason, task_id=lease.task_id, role=lease.role))
+        self.report(Incident(kind=kind, reason=reason, task_id=lease.task_id, role=lease.role))
 
     def notify(self, reason: str) -> None:
         self.note(Kind.NOTICE, reason)
 
-    def _report(self, incident: Incident) -> None:
+    def report(self, incident: Incident) -> None:
         self.context.incidents.append(incident)
 
     def record(self, finished: F) -> F:
@@ -188,7 +191,7 @@ def _take_turn(job: Job) -> Receipt:
     base, so_far = start_of(job)
     with workspace.for_agents.at(base, so_far) as clone:
         if lease.stage == Stage.WORK:
-            clone.begin_turn(lease.id, lease.role, base, view.task(lease.task_id).writes)
+            clone.begin_turn(lease.id, lease.role, base, view.scope(lease.task_id))
         attempt = call_agent(job, clone.path)
         receipt, clone.is_abandoned = attempt.receipt, attempt.is_abandoned
         if lease.stage == Stage.WORK and attempt.keeps_edits:
@@ -254,7 +257,7 @@ def with_edits(
         return any(forbidden([path], writes, protected) for writes in scopes)
 
     try:
-        change = clone.change(base, job.view.task(job.lease.task_id).writes, is_forbidden)
+        change = clone.change(base, job.view.scope(job.lease.task_id), is_forbidden)
     except (GitError, TooLarge, FileNotFoundError) as error:
         return job.receipt(Failed(f"its work cannot be read: {error}"))
     if job.lease.task_id == GOAL and change.forbidden:  # like a reviewer's, they never land
@@ -346,7 +349,7 @@ def new_turn(job: Job, workdir: Path, denials: list[str], graphs: Parent | None 
     )
     env = _turn_env(job)
     launcher = replace(context.shell.launcher, env=env, show=job.show, on_denied=denials.append)
-    workspace, writes = context.workspace, view.task(lease.task_id).writes
+    workspace, writes = context.workspace, view.scope(lease.task_id)
     protected = tuple(workspace.settings.protected) if workspace else None
     is_user_file = partial(workspace.is_user_file, writes=writes) if workspace else None
     meter = Meter(context.meter, job.payer, facts)

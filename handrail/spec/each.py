@@ -25,7 +25,7 @@ from handrail.workspace.repository import Repository
 _NAMES = ("path", "stem", "item")
 _PLACEHOLDER = re.compile(r"\{\{(\w+)\}\}|(?<!\$)\{([A-Za-z]\w*)\}")
 _TEXTS = ("id", "brief", "rubric", "role", "check")
-_LISTS = ("writes", "after")
+_LISTS = ("writes", "shares", "after")
 _PROSE = ("brief", "rubric")
 _MAX_PLACEHOLDERS = 100
 _TOO_LARGE = f"written out, the tasks would have more than {MAX_GOAL_BYTES:,} bytes of text"
@@ -168,7 +168,7 @@ def _names_in(template: str) -> list[str]:
 def _expanded_size(task: TaskSpec, sources: Sequence[_Source]) -> int:
     fields = task.model_dump(exclude=EXPANDING_KEYS)
     texts = [str(fields[key] or "") for key in _TEXTS]
-    texts += [text for key in _LISTS for text in fields[key]]
+    texts += [text for key in _LISTS for text in fields[key] or ()]
     slots = Counter(name for text in texts for name in _names_in(text))
     filled = sum(count * each.size_of(name) for each in sources for name, count in slots.items())
     return len(sources) * sum(map(size_of, fields.values())) + filled
@@ -182,7 +182,7 @@ def _expand(task: TaskSpec, sources: Sequence[_Source]) -> list[TaskSpec]:
     for source in sources:
         given = (key for key in _TEXTS if isinstance(fields.get(key), str))
         texts = {key: _fill(key, fields[key], source) for key in given}
-        lists = {key: _fill_list(key, fields[key], source) for key in _LISTS if key in fields}
+        lists = {key: _fill_list(key, fields[key], source) for key in _LISTS if fields.get(key)}
         one = TaskSpec.model_validate(fields | texts | lists)
         if one.id in made:
             both = f"{made[one.id][0]} and {source}"

@@ -285,6 +285,6 @@ def _notes(team: Team, goal: Goal, bounds: Bounds) -> Iterator[str]:
                 agent_for(role, team.limits, team.folder)
         except InputError as error:
             yield f"a run would be refused: {error}"
-    if team.workspace and not (goal.writes or any(task.writes for task in goal.tasks)):
-        yield "no task has `writes`, so none may change a file"
+    if team.workspace and not goal.all_globs(team.workspace):
+        yield "no task has `writes` or `shares`, so none may change a file"
     yield from goal_notices(goal, roster, team.limits, team.workspace)

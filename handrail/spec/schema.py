@@ -128,8 +128,9 @@ class TaskSpec(Task):
                 raise ValueError('each_from needs a command, an id such as "{number}", and no each')
             return given
         if "each" not in given:
-            if unfilled := re.search(r"\{(path|stem|item)\}", str(given.get("writes"))):
-                raise ValueError(f"its writes have {unfilled[0]}, but it has no `each`")
+            for key in ("writes", "shares"):
+                if unfilled := re.search(r"\{(path|stem|item)\}", str(given.get(key))):
+                    raise ValueError(f"its {key} have {unfilled[0]}, but it has no `each`")
             return given
         if given["each"] is None:
             raise ValueError("each has nothing after it: give a glob or a list")

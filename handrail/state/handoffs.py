@@ -106,7 +106,7 @@ def typed_output(view: StateView, roster: Roster, task_id: str) -> Any:
 
 def _for_reviewer(view: StateView, roster: Roster, task_id: str, reviewer: str) -> Handoff:
     evidence, output = _evidence(view, roster, task_id), typed_output(view, roster, task_id)
-    is_of_files = view.task(task_id).writes or (task_id == GOAL and not output)
+    is_of_files = view.must_edit(task_id) or (task_id == GOAL and not output)
     sender = view.progress(task_id).role
     return Handoff(
         **_terms(view, task_id, reviewer),
@@ -181,7 +181,7 @@ def _expected(view: StateView, roster: Roster, task_id: str) -> str:
         )
     if view.parts(task_id):
         return "The finished whole, combined from the outputs of its parts."
-    is_of_files = view.head and view.task(task_id).writes
+    is_of_files = view.head and view.must_edit(task_id)
     return "Edits to the files in `writes`." if is_of_files else "The work that the brief asks for."
 
 
@@ -202,7 +202,7 @@ def _terms(view: StateView, task_id: str, role: str | None) -> dict[str, Any]:
         "constraints": view.goal.constraints,
         "check": task.check if isinstance(task.check, str) else None,  # agents may run it
         "rubric": task.rubric,
-        "writes": view.goal.writes if task_id == GOAL else task.writes,
+        "writes": view.plannable(task_id),
         "attempt": view.progress(task_id).attempt,
         "budget": remaining(view, task_id, role),
     }

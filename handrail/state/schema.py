@@ -95,6 +95,8 @@ class TeamState(TeamInput, TeamOutput, total=False):
     """How many tasks were worked to an end, which gives the mean cost of one."""
     head: Annotated[str, replace]
     """In a workspace, the commit that the run's branch is at."""
+    shares: Annotated[list[str], replace]
+    """The workspace's `shares`."""
     audit: Annotated[Literal["due", "passed"], replace]
     concluded: Annotated[Json, replace]
     """A summary of the shared keys in the last result, for a replay to compare."""

@@ -5,6 +5,7 @@ without parsing the record, which matters when there are 100,000 tasks. A field 
 value is left out. Nothing here imports LangGraph, so reading a stored run starts quickly.
 """
 
+from enum import IntEnum
 from typing import Any, Literal, Required
 
 from typing_extensions import TypedDict
@@ -19,6 +20,7 @@ class TaskJson(TypedDict, total=False):
     after: list[str]
     need: int
     writes: list[str]
+    shares: list[str]
     reviewers: list[str]
 
 
@@ -33,6 +35,7 @@ class PlannedJson(TypedDict, total=False):
 class ProgressJson(TypedDict, total=False):
     status: str
     waits: int
+    claims: list[str]
     without: list[str]
     role: str
     reviewers: list[str]
@@ -96,6 +99,16 @@ class EventJson(TypedDict, total=False):
 
 QueueItem = list[Any]
 """What a task is sorted by, and then its id."""
+
+
+class Urgency(IntEnum):
+    """The queue is sorted by this first, so that begun tasks finish before others start."""
+
+    LANDING = 0
+    """The goal's own turn has this too, as neither waits for a lane."""
+    REVIEW = 1
+    REWORK = 2
+    FRESH = 3
 
 
 def first_record(current: Json, write: Json) -> Json:

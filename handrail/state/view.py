@@ -317,10 +317,37 @@ class StateView:
         return [planned, *(self.ancestry(planned.parent) if planned.parent else ())]
 
     def scopes(self, task_id: str) -> list[list[str]]:
-        """Give the `writes` of the task and of all above it. An edit must be within each."""
+        """Give the scope of the task and of all above it. An edit must be within each."""
         ancestry = self.ancestry(task_id)
-        plan = [] if ancestry[-1].is_listed else [self.goal.writes]
-        return [*(planned.task.writes for planned in ancestry), *plan]
+        plan = [] if ancestry[-1].is_listed else [self.plannable(GOAL)]
+        return [*(self.scope(planned.task.id) for planned in ancestry), *plan]
+
+    def scope(self, task_id: str) -> list[str]:
+        """Give the globs of the files that a task may change: its `writes`, and what it shares."""
+        writes = self.state["tasks"][task_id]["task"].get("writes", [])
+        return list(dict.fromkeys([*writes, *self._shared_by(task_id)]))
+
+    def plannable(self, task_id: str) -> list[str]:
+        """Give the globs of the files that the parts of a task, or of the goal, may change."""
+        if task_id != GOAL:
+            return self.scope(task_id)
+        return list(dict.fromkeys([*self.goal.writes, *self.state.get("shares", ())]))
+
+    def must_edit(self, task_id: str) -> bool:
+        """Whether the task's work is edits. A task that an agent planned has to say so itself."""
+        planned = self.state["tasks"][task_id]
+        has_own = planned["task"].get("writes") or planned["task"].get("shares")
+        return bool(has_own or ("name" not in planned and self._shared_by(task_id)))
+
+    def _shared_by(self, task_id: str) -> list[str]:
+        planned = self.state["tasks"][task_id]
+        if task_id == GOAL or (own := planned["task"].get("shares")) == []:
+            return []
+        parent = planned.get("parent")
+        return [
+            *(own or ()),
+            *(self._shared_by(parent) if parent else self.state.get("shares", ())),
+        ]
 
     def mail(self, task_id: str) -> list[MessageRef]:
         """Give the task's messages that no turn has taken yet, oldest first."""

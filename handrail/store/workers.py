@@ -101,10 +101,12 @@ class Orders:
             self._journal.charge_abandoned(ticket)
 
 
-PayloadKind = Literal["terms", "commits", "news", "graph", "stream", "on_finish", "steering"]
+PayloadKind = Literal[
+    "terms", "commits", "news", "graph", "stream", "tests", "on_finish", "steering"
+]
 """What a payload holds: the run's settings or commits, from the driver, a worker's report, the
-progress of a workflow's graph, a chunk that a worker streams, how `on_finish` ended, or a person's
-note or amendment."""
+progress of a workflow's graph, a chunk that a worker streams, the outcome of each of the guard's
+tests at the start, how `on_finish` ended, or a person's note or amendment."""
 
 
 class Payload(NamedTuple):

@@ -17,9 +17,10 @@ from typing import Self
 from handrail.models import Change, CheckRun, Record
 from handrail.workspace.changes import ChangeReader, filtered_paths, readable_diff, snapshot
 from handrail.workspace.checkout import CACHES, Checkout, SetupOutput, named_files, stamps
-from handrail.workspace.git import SUBMODULE, GitError, Trees, WorkspaceError, in_parallel, line
+from handrail.workspace.git import SUBMODULE, GitError, WorkspaceError, in_parallel, line
 from handrail.workspace.setup import SetupInputs, SetupWatch
 from handrail.workspace.template import Template, borrow_objects, submodules_in
+from handrail.workspace.trees import Trees
 
 _GIT_AS_SET_UP = "git-as-set-up"
 
@@ -245,12 +246,12 @@ class Clones:
     def at(
         self, commit: str, change: Change | None = None, is_exact: bool = False
     ) -> Iterator[Clone]:
-        """Lend a clean clone at `commit`, with the change applied if it still applies.
+        """Lend a clean clone at `commit`, with all of the change that has no conflict there.
 
         With `is_exact`, the setup has run on exactly those files. After an exception the clone is
         not used again, because an abandoned thread may still be writing to it.
         """
-        tree = self._trees.tree(commit, change) or commit
+        tree = self._trees.merge(commit, change).tree
         try:
             clone = self._reused(commit, tree, is_exact) or self._new(commit, tree, is_exact)
         except SetupFailed as failed:

@@ -1,4 +1,4 @@
-"""Call git with fixed settings, and work with its listings, trees, commits and packs."""
+"""Call git with fixed settings, and work with its listings and packs."""
 
 import errno
 import os
@@ -12,9 +12,7 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import wait
 from contextvars import Context
 from functools import cache
-from hashlib import blake2b
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import NamedTuple, TypeVar
 
 from handrail.errors import InputError
@@ -69,11 +67,11 @@ def git(
     stdin: bytes = b"",
     env: dict[str, str] | None = None,
     is_strict: bool = False,
-    is_question: bool = False,
+    most_fine: int = 0,
 ) -> bytes:
     """Run git and return its output. Raise `GitError` if it fails, or `OSError` for a full disk.
 
-    With `is_strict`, a warning is an error too. With `is_question`, exit code 1 is not an error.
+    With `is_strict`, a warning is an error too. No exit code up to `most_fine` is one.
     """
     settings = [part for setting in _SETTINGS for part in ("-c", setting)]
     # Use an empty context: a nested team must still clean up after the outer turn has ended.
@@ -87,9 +85,8 @@ def git(
     )
     # Try again if a Ctrl-C came before git had its own session, or a shutdown signalled it.
     if -ran.returncode in (signal.SIGINT, signal.SIGTERM):
-        how = {"is_strict": is_strict, "is_question": is_question}
-        return git(cwd, *arguments, stdin=stdin, env=env, **how)
-    if ran.returncode not in (0, int(is_question)) or (is_strict and ran.stderr):
+        return git(cwd, *arguments, stdin=stdin, env=env, is_strict=is_strict, most_fine=most_fine)
+    if not 0 <= ran.returncode <= most_fine or (is_strict and ran.stderr):
         error = ran.stderr.decode(errors="replace").strip()
         for code in FULL:
             if os.strerror(code) in error or (code == errno.ENOSPC and "Out of diskspace" in error):
@@ -159,41 +156,6 @@ def index_info(entries: Iterable[TreeEntry]) -> bytes:
 
 def patch_of(change: Change | None) -> bytes:
     return zlib.decompress(b64decode(change.patch)) if change else b""
-
-
-class Trees:
-    """Makes trees and commits. It writes no ref and shares no index, so threads need no lock."""
-
-    def __init__(self, gitdir: Path) -> None:
-        self.gitdir = gitdir
-        self._made: dict[tuple[str, bytes], str] = {}
-
-    def tree(self, commit: str, change: Change | None) -> str | None:
-        """Return the tree of `commit` with the change applied, or None if it does not apply."""
-        if not (patch := patch_of(change)):
-            return commit
-        # A check, its reviews and often the landing all ask for the same tree.
-        key = commit, blake2b(patch).digest()
-        if key not in self._made and (tree := self._patched(commit, patch)):
-            self._made[key] = tree
-        return self._made.get(key)
-
-    def commit(self, tree: str, parent: str, message: str, author: str) -> str:
-        who = {"NAME": "handrail", "EMAIL": "handrail@localhost"}
-        env = {f"GIT_{part}_{key}": who[key] for part in ("AUTHOR", "COMMITTER") for key in who}
-        env |= {"GIT_DIR": str(self.gitdir), "GIT_AUTHOR_NAME": f"{author} (handrail)"}
-        arguments = ("commit-tree", "--no-gpg-sign", "-p", parent, tree)
-        return line(git(self.gitdir, *arguments, stdin=message.encode(), env=env))
-
-    def _patched(self, commit: str, patch: bytes) -> str | None:
-        with TemporaryDirectory(dir=self.gitdir) as folder:
-            env = {"GIT_DIR": str(self.gitdir), "GIT_INDEX_FILE": str(Path(folder, "index"))}
-            git(self.gitdir, "read-tree", commit, env=env)
-            try:
-                git(self.gitdir, "apply", "--cached", stdin=patch, env=env)
-            except GitError:
-                return None
-            return line(git(self.gitdir, "write-tree", "--missing-ok", env=env))
 
 
 MAX_PACK_BYTES = 100_000_000

@@ -1,106 +1,170 @@
-"""Put approved work on the run's branch, and check the branch as a whole."""
+"""Put approved work on the run's branch, if it passes its checks there."""
 
-from bisect import bisect_left
 from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import replace
 from functools import partial
-from textwrap import shorten
+from typing import NamedTuple
 
-from handrail.errors import printable
-from handrail.models import GOAL, Audit, Landing, Lease, Task
-from handrail.secrets import Secrets
+from handrail.errors import first_few
+from handrail.models import GOAL, Change, CheckRun, Landing, Lease, Task
 from handrail.state import Roster, StateView
+from handrail.workspace.checks import Checker
+from handrail.workspace.commits import commit_message, with_trailers
+from handrail.workspace.git import WorkspaceError
 from handrail.workspace.workspace import Command, GitWorkspace
 
 CheckOf = Callable[[str], Command | None]
 """Gives the check that a task's files must pass, by the task's id."""
 
 
+class Candidate(NamedTuple):
+    """A task's work, merged into a commit that is the head of the branch or may become that."""
+
+    task_id: str
+    base: str
+    commit: str
+    """The same as `base` if the work changes nothing there, or has a conflict."""
+    message: str
+    conflicts: list[str]
+    refusal: str | None = None
+
+
+def candidate_for(workspace: GitWorkspace, view: StateView, task_id: str, base: str) -> Candidate:
+    trees, role = workspace.trees, view.progress(task_id).role or ""
+    message = commit_message(workspace.settings.commit_message, view.task(task_id), role)
+    tree, conflicts = trees.merge(base, _change_of(view, task_id))
+    if conflicts:
+        refusal = (
+            f"other work has changed {first_few(conflicts)} meanwhile, in the same places. Your "
+            "other edits are kept; make those to these files again"
+        )
+        return Candidate(task_id, base, base, message, conflicts, refusal)
+    is_empty = trees.tree_of(tree) == trees.tree_of(base)
+    commit = base if is_empty else trees.commit(tree, base, message, role, workspace.user)
+    return Candidate(task_id, base, commit, message, [])
+
+
+def verify(
+    checker: Checker, view: StateView, check: Command | None, work: Candidate, slot: Future[None]
+) -> Candidate:
+    """Run the hooks, the task's check and the guard. The result has a `refusal` if one fails."""
+    workspace, on_base = checker.workspace, list[Future[CheckRun]]()
+
+    def on_red_guard() -> None:
+        # Is the work to blame? Finding that out beside the guard's second try saves a whole run.
+        if workspace.guard and not on_base:
+            on_base.append(checker.start_afresh(workspace.guard, work.base))
+        checker.on_failure()
+
+    with checker.checks.slot(checker.cancel_scope, slot):
+        work = _checked(checker, replace(checker, on_failure=on_red_guard), view, check, work)
+    for run in on_base:
+        checker.checks.threads.wait_for(run)
+        if work.refusal and not run.result().passed:
+            raise WorkspaceError(
+                "the guard fails on the branch even without the next task's work, so something "
+                f"outside the repository has changed. Mend that, and resume. {run.result()}"
+            )
+    return work
+
+
 def land(
-    workspace: GitWorkspace | None, view: StateView, lease: Lease, roster: Roster, check_of: CheckOf
+    checker: Checker | None,
+    view: StateView,
+    lease: Lease,
+    roster: Roster,
+    verified: Callable[[], Candidate],
+    check: Command | None,
 ) -> Landing:
-    """Commit the task's work on the head of the branch, if its check and the guard pass there."""
-    task, head, work = view.task(lease.task_id), view.head or "", view.progress(lease.task_id).work
-    assert work is not None
-    change = view.receipt(work).change
+    """Commit the task's work on the head of the branch, if `verified` finds nothing wrong."""
+    task, head = view.task(lease.task_id), view.head or ""
     outcome = partial(Landing, lease_id=lease.id, task_id=task.id, base=head, head=head)
     trailer = f"Handrail-Lease: {lease.id}"
-    if workspace and (commit := workspace.repository.landed(head, trailer)):
+    if checker and (commit := checker.workspace.repository.landed(head, trailer)):
         return outcome(head=commit)
     # Check the write to shared state now: afterwards the commit would be on the branch.
     if write := view.shared_write(task.id):
         since = view.progress(task.id).since
         if refusal := roster.shared.refusal(write, view.state["shared"], since):
             return outcome(refusal=refusal, is_conflict=True)
-    if workspace is None:
+    if checker is None:
         return outcome()
-    trees = workspace.trees
-    tree = trees.tree(head, change)
-    if tree is None:
-        refusal = "its edits no longer apply to the branch; make them again"
-        return outcome(refusal=refusal, is_conflict=True)
-    is_empty = tree == head
-    commit = head if is_empty else trees.commit(tree, head, _message(task, trailer), lease.role)
-    check, guard = check_of(task.id), None if is_empty else workspace.settings.guard
-    # If a broken setup landed, no clone could be made. Any command shows whether it works.
-    setup = None if is_empty or check or guard else workspace.settings.setup and "true"
-    for name, command in (("check", check), ("guard", guard), ("setup", setup)):
-        if command and not (ran := workspace.check(command, commit)).passed:
-            return outcome(refusal=f"on the head of the branch, the {name} {ran}")
-    if is_empty:
-        return outcome(is_unchanged=_was_idle(workspace, view, task, check))
+    workspace, work = checker.workspace, verified()
+    if work.refusal:
+        is_conflict = bool(work.conflicts)
+        return outcome(refusal=work.refusal, is_conflict=is_conflict, conflicts=work.conflicts)
+    if work.commit == work.base:
+        return outcome(is_unchanged=_was_idle(checker, view, task, check))
+    trailers = f"Handrail-Task: {task.id}", f"Handrail-Role: {lease.role}", trailer
+    trees, message = workspace.trees, with_trailers(work.message, *trailers)
+    commit = trees.commit(trees.tree_of(work.commit), head, message, lease.role, workspace.user)
     workspace.repository.advance(trees.gitdir, commit)
     return outcome(head=commit)
 
 
-def _was_idle(workspace: GitWorkspace, view: StateView, task: Task, check: Command | None) -> bool:
+def _change_of(view: StateView, task_id: str) -> Change | None:
+    work = view.progress(task_id).work
+    assert work is not None
+    return view.receipt(work).change
+
+
+def _checked(
+    checker: Checker, for_guard: Checker, view: StateView, check: Command | None, work: Candidate
+) -> Candidate:
+    workspace, is_empty = checker.workspace, work.commit == work.base
+    if work.refusal or (not is_empty and (work := _through_hooks(checker, view, work)).refusal):
+        return work
+    guard = None if is_empty else workspace.guard
+    # If a broken setup landed, no clone could be made. Any command shows whether it works.
+    setup = None if is_empty or check or guard else workspace.settings.setup and "true"
+    check = None if _has_passed_there(workspace, view, work) else check
+    for name, command in (("check", check), ("guard", guard), ("setup", setup)):
+        runner = for_guard if name == "guard" else checker
+        if command and not (ran := runner.run(command, work.commit)).passed:
+            return work._replace(refusal=f"on the head of the branch, the {name} {ran}")
+    return work
+
+
+def _through_hooks(checker: Checker, view: StateView, work: Candidate) -> Candidate:
+    workspace, change = checker.workspace, _change_of(view, work.task_id)
+    if not (change and (hooked := workspace.run_hooks(work.base, change, work.message))):
+        return work
+    if not hooked.ran.passed:
+        checker.on_failure()
+        return work._replace(refusal=f"the repository's hook {hooked.ran}")
+    trees, role = workspace.trees, view.progress(work.task_id).role or ""
+    tree = hooked.change and trees.tree(work.base, hooked.change)
+    tree = trees.tree_of(tree or work.commit)
+    is_empty = tree == trees.tree_of(work.base)
+    commit = trees.commit(tree, work.base, hooked.message, role, workspace.user)
+    return work._replace(commit=work.base if is_empty else commit, message=hooked.message)
+
+
+def _has_passed_there(workspace: GitWorkspace, view: StateView, work: Candidate) -> bool:
+    """Return whether the check passed on these very files at the end of the task's turn."""
+    index, trees = view.progress(work.task_id).work, workspace.trees
+    receipt = view.receipt(index or 0)
+    if not (receipt.change and receipt.check and receipt.check.passed):
+        return False
+    is_same_check = receipt.check.command == str(view.task(work.task_id).check)
+    checked = trees.merge(receipt.change.base, receipt.change).tree
+    return is_same_check and trees.tree_of(checked) == trees.tree_of(work.commit)
+
+
+def _was_idle(checker: Checker, view: StateView, task: Task, check: Command | None) -> bool:
     """Return whether a task with no edits shows nothing, not even a check that has turned green."""
     assert view.opened and view.opened.head
-    if task.id == GOAL or not task.writes or _have_parts_landed(view, task.id):
+    if task.id == GOAL or not view.must_edit(task.id) or _have_parts_landed(view, task.id):
         return False
-    start = view.opened.head
-    return not check or view.head == start or workspace.check(check, start).passed
+    if view.edits(task.id):  # other work has made the same edits
+        return False
+    if not check or view.head == (start := view.opened.head):
+        return True
+    with checker.checks.slot(checker.cancel_scope):
+        return checker.run(check, start).passed
 
 
 def _have_parts_landed(view: StateView, task_id: str) -> bool:
     parts = view.parts(task_id)
     return any(view.commit_of(part) or _have_parts_landed(view, part) for part in parts)
-
-
-def audit(workspace: GitWorkspace, view: StateView, lease: Lease, check_of: CheckOf) -> Audit:
-    """Run every accepted task's check on the head, and undo the landing that broke one."""
-    head, landings = view.head, view.landings()
-    assert head is not None
-    # A check that passed when the head landed needs no second run, unless its setup was stale.
-    last = [] if workspace.settings.setup else [each for each in landings if each.head == head]
-    green = {check_of(landing.task_id) for landing in last}
-    for place, landing in enumerate(landings):
-        check = check_of(landing.task_id)
-        if check is None or check in green:
-            continue
-        if not (ran := workspace.check(check, head, is_exact=True)).passed:
-            culprit = _first_red(workspace, check, landings[place:])
-            workspace.repository.rewind(head, to=culprit.base)
-            return Audit(
-                lease_id=lease.id, red=ran, broken=landing.task_id, culprit=culprit.task_id
-            )
-        green.add(check)
-    workspace.repository.require_at(head)
-    return Audit(lease_id=lease.id)
-
-
-def _first_red(workspace: GitWorkspace, check: Command, landings: list[Landing]) -> Landing:
-    """Find by bisection the first landing at which the check fails. It fails at the last one."""
-
-    def is_red(landing: Landing) -> bool:
-        return not workspace.check(check, landing.head, is_exact=True).passed
-
-    return landings[bisect_left(landings, True, hi=len(landings) - 1, key=is_red)]
-
-
-def _message(task: Task, trailer: str) -> str:
-    lines = Secrets().redact(task.brief).expandtabs(4).strip().splitlines()
-    brief = "\n".join(map(printable, lines))  # `git log` would pass escapes on to the terminal
-    whole = f"{task.id}: {brief}".removesuffix(": ")
-    subject = shorten(whole.splitlines()[0], max(72, len(task.id) + 8), placeholder=" ...")
-    body = "" if subject == whole else f"{brief}\n\n"
-    return f"{subject}\n\n{body}Handrail-Task: {task.id}\n{trailer}\n"

@@ -56,6 +56,25 @@ class Repository:
         common = self.path / self._git("rev-parse", "--git-common-dir")
         return LfsStore(common / self.config.get("lfs.storage", "lfs"))
 
+    @cached_property
+    def user(self) -> dict[str, str]:
+        """The variables that make a commit the user's, or none if git does not know who that is."""
+        found = {
+            (variable := f"GIT_{part}_{key}".upper()): os.environ.get(variable)
+            or self.config.get(f"{part}.{key}")
+            or self.config.get(f"user.{key}", "")
+            for part in ("author", "committer")
+            for key in ("name", "email")
+        }
+        return found if all(found.values()) else {}
+
+    def hooks_folder(self) -> Path:
+        listed = git(self.path, "config", "--path", "--get-all", "core.hooksPath")
+        *own, _ = os.fsdecode(listed).splitlines()  # the last is ours, which turns hooks off
+        return self.path / (
+            own[-1] if own else f"{self._git('rev-parse', '--git-common-dir')}/hooks"
+        )
+
     def tip(self) -> str | None:
         return self._commit(f"refs/heads/{self.branch}")
 
@@ -71,7 +90,7 @@ class Repository:
         paths = git(self.path, "ls-files", "-z")
         fields = self._git("check-attr", "-z", "--stdin", "filter", stdin=paths).split("\0")
         # A pattern may be there for files that a task is yet to make.
-        rules = git(self.path, "grep", "-ho", r"filter=\S*", "*.gitattributes", is_question=True)
+        rules = git(self.path, "grep", "-ho", r"filter=\S*", "*.gitattributes", most_fine=1)
         return names & {*fields[2::3], *os.fsdecode(rules).replace("filter=", "").split()}
 
     def is_user_file(self, file: Path, writes: Sequence[str]) -> bool:

@@ -2,8 +2,10 @@
 
 import shutil
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from copy import copy
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Self
 
@@ -12,18 +14,22 @@ from handrail.errors import InputError
 from handrail.models import PASSED, Change, CheckRun, Done, Goal, Receipt, Workspace
 from handrail.process import Sandbox
 from handrail.state import StateView
+from handrail.threads import CancelScope, Stopped
 from handrail.workspace.clones import Clone, Clones, SetupFailed
-from handrail.workspace.git import Trees
+from handrail.workspace.commits import Hooked, Hooks
+from handrail.workspace.junit import ReportingGuard
+from handrail.workspace.merging import Drivers
 from handrail.workspace.repository import Repository
 from handrail.workspace.setup import copy_into, files_to_copy
 from handrail.workspace.shell import Shell
 from handrail.workspace.template import Template
+from handrail.workspace.trees import Trees
 
 ORIGIN = "origin"
 """The name of the file in a driver's home that holds the path of the repository."""
 
-Command = str | Callable[[Clone], CheckRun]
-"""What can check a clone: a shell command, or a function."""
+Command = str | ReportingGuard | Callable[[Clone], CheckRun]
+"""What can check a clone: a shell command, a guard with a report, or a function."""
 
 _UNSAVED = "Edits that turn {} left in its clone"
 _UNLANDED = "Work of turn {} that did not land"
@@ -48,9 +54,12 @@ class GitWorkspace:
         if settings.sandbox and not settings.wrapper:
             launcher = replace(shell.launcher, sandbox=self._sandbox(db))
             self.shell = replace(shell, launcher=launcher)
-        writes = [*goal.writes, *(glob for task in goal.tasks for glob in task.writes)]
-        template = Template.make(home / "template", repository, writes)
-        self.trees = Trees(shutil.copytree(template.gitdir, home / "trees"))
+        template = Template.make(home / "template", repository, goal.all_globs(settings))
+        drivers = Drivers.of(repository.checkout, repository.config)
+        self.trees = Trees(shutil.copytree(template.gitdir, home / "trees"), drivers)
+        self.guard: str | ReportingGuard | None = settings.guard
+        self.user = repository.user
+        self._hooks = Hooks.find(repository.hooks_folder()) if settings.hooks else None
         setup = self._set_up if settings.setup or self._to_copy else None
         self.for_agents = Clones(template, self.trees, settings.repo.name, setup)
         self.for_checks = self.for_agents.for_checks()
@@ -61,12 +70,28 @@ class GitWorkspace:
         """Run a command in a clean clone. If the work broke the setup, return that failure."""
         try:
             with self.for_checks.at(commit, change, is_exact) as clone:
-                return command(clone) if callable(command) else self.shell.run(command, clone.path)
+                if callable(command):
+                    return command(clone)
+                with suppress(Stopped):  # its process is gone then, so the clone can serve again
+                    if isinstance(command, ReportingGuard):
+                        return command.run(self.shell, clone.path)
+                    return self.shell.run(command, clone.path)
+            raise Stopped
         except SetupFailed as failed:
             if not failed.is_caused_by_edits:
                 raise
             output = f"[this is the workspace's setup, in a new clone]\n{failed.ran.output}"
             return failed.ran.model_copy(update={"output": output})
+
+    def run_hooks(self, base: str, change: Change | None, message: str) -> Hooked | None:
+        """Run the user's hooks on a commit. Return None if there are none, or the setup fails."""
+        files = set(change.files if change else ())
+        with suppress(SetupFailed):  # a check will say why
+            if self._hooks:
+                with self.for_checks.at(base, change) as clone:
+                    read = partial(clone.change, base, (), lambda path: path not in files)
+                    return self._hooks.run(self.shell, clone, message, read)
+        return None
 
     def is_user_file(self, file: Path, writes: Sequence[str]) -> bool:
         """Return whether the file is the user's, so that a write to it was meant for a clone."""
@@ -78,10 +103,10 @@ class GitWorkspace:
         both = sorted({*launcher.import_roots, *roots})
         self.shell = replace(self.shell, launcher=replace(launcher, import_roots=both))
 
-    def under(self, shell: Shell) -> Self:
-        """Return a workspace that shares these clones, and runs setups and checks in `shell`."""
+    def under(self, cancel_scope: CancelScope) -> Self:
+        """Return a workspace that shares these clones, and whose commands end with this scope."""
         other = copy(self)
-        other.shell = shell
+        other.shell = replace(self.shell, cancel_scope=cancel_scope)
         other.for_agents = self.for_agents.set_up_by(other._set_up)
         other.for_checks = self.for_checks.set_up_by(other._set_up)
         return other

@@ -19,7 +19,7 @@ pytestmark = pytest.mark.replays_itself  # a replay would be counted too
 
 MOST = {"supersteps": 3.2, "statements": 21, "bytes": 10_000}
 MOST_GROWTH = 1.05
-MOST_GIT_CALLS = 17  # for a turn and its landing
+MOST_GIT_CALLS = 18  # for a turn and its landing
 
 
 def paid_output(turn):

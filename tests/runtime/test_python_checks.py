@@ -173,7 +173,7 @@ def writes_its_id(turn):
     return "edited"
 
 
-def test_with_a_workdir_it_runs_again_at_the_landing_and_without_one_it_does_not(repo):
+def test_with_a_workdir_it_runs_again_on_other_files_and_without_one_it_does_not(repo):
     seen, project = [], repo({"start": ""})
     tasks = [
         Task(
@@ -185,7 +185,7 @@ def test_with_a_workdir_it_runs_again_at_the_landing_and_without_one_it_does_not
     ]
     result = team(writes_its_id, workspace=project.workspace()).run(goal(*tasks))
     assert project.landed(result) == ["a", "b"]
-    assert seen == ["attempt 1", "attempt 1", "edited", "attempt 1"]  # the last is the final check
+    assert seen == ["attempt 1", "edited", "attempt 1"]  # the last is the final check
 
 
 def test_work_that_fails_on_the_head_of_the_branch_does_not_land(repo):

@@ -142,7 +142,7 @@ def test_edits_that_could_not_be_carried_on_stay_under_a_ref(repo):
         write(turn.workdir, {"a": "mine", "b": "precious"} if len(returns) == 3 else {})
         return returns.pop()
 
-    project = repo({"a": ""})
+    project = repo({"a": "old"})
     crew = Team([Role(id="worker", agent=work, transfers_to="worker")], None, project.workspace())
     assert crew.run(goal(Task(id="t", writes=["a", "b"]))).status == "done"
-    assert project.kept("b") == ["precious"]
+    assert project.kept("a") == ["mine"]

@@ -160,4 +160,4 @@ class RandomAgent:
         own = [] if turn.handoff.task_id == GOAL else facts.files_in(turn.handoff.writes)
         paths = [path for path in own if path in files and text != "the same"] + own[-1:]
         for path in [*paths, *([self.rng.choice(facts.paths)] if strays else [])]:
-            files[path] = text
+            files[path] = files.get(path, "") + text if path == "log.md" and text else text

@@ -7,11 +7,13 @@ import threading
 from collections.abc import Callable, Container, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
-from dataclasses import dataclass
+from contextvars import copy_context
+from copy import copy
+from dataclasses import dataclass, field, replace
 from itertools import count
 from pathlib import Path
 from random import Random
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self, TypeVar
 
 from handrail.errors import StorageError
 from handrail.models import Change, CheckRun, Finished, RunEvent, Workspace
@@ -21,8 +23,11 @@ from handrail.store import Journal, Store
 from handrail.store.connection import Connection, Sql
 from handrail.store.sqlite import Sqlite
 from handrail.store.store import TABLES
-from handrail.threads import spawn
+from handrail.threads import CancelScope, spawn
 from handrail.workspace.git import WorkspaceError
+from handrail.workspace.trees import Merged
+
+T = TypeVar("T")
 
 
 class CrashingSqlite(Sqlite):
@@ -91,6 +96,7 @@ class SimulatedPool(Pool):
         self._waiting: list[threading.Semaphore] = []
         self._actions: list[tuple[float, int, Callable[[], None]]] = []
         self._done: list[str] = []
+        self._is_woken = False
         self._driver_wakeup = threading.Semaphore(0)
 
     def now(self) -> float:
@@ -110,8 +116,31 @@ class SimulatedPool(Pool):
         spawn(run_job)
         self._driver_wakeup.acquire()
 
+    def start_beside(self, work: Callable[[], T]) -> Future[T]:
+        result, context = Future[T](), copy_context()
+        heapq.heappush(
+            self._sleeping, (self._time, next(self._order), wakeup := threading.Semaphore(0))
+        )
+
+        def run_beside() -> None:
+            wakeup.acquire()
+            try:
+                result.set_result(context.run(work))
+            except BaseException as error:
+                result.set_exception(error)
+            self._driver_wakeup.release()
+
+        spawn(run_beside)
+        return result
+
+    def wait_for(self, work: Future[Any], cancel_scope: CancelScope | None = None) -> None:
+        while not work.done():
+            (cancel_scope or CancelScope()).check()
+            self.wait_for_others()
+
     def next_finished(self, seconds: float) -> str | None:
         deadline = self._time + seconds
+        self._resume_waiting()  # the driver may have cancelled what they wait for
         while not self._done:
             if not self._sleeping:
                 raise Deadlock
@@ -123,17 +152,19 @@ class SimulatedPool(Pool):
                 self._resume_waiting()
             if self._time == action_at:
                 heapq.heappop(self._actions)[-1]()
-            if self._time in (action_at, deadline):
+            if self._time in (action_at, deadline) or (self._is_woken and not self._done):
+                self._is_woken = False
                 return None
         return self._done.pop(self._rng.randrange(len(self._done)))
 
     def wake(self) -> None:
-        """Do nothing, as `next_finished` already returns after each scheduled action."""
+        self._is_woken = True
 
     def join(self) -> None:
+        self._resume_waiting()
         while self._sleeping:
             self._resume(heapq.heappop(self._sleeping)[-1])
-        self._resume_waiting()
+            self._resume_waiting()
 
     def later(self, seconds: float, action: Callable[[], None]) -> None:
         """Schedule a person's action, such as a stop or an answer, while the run is going."""
@@ -229,14 +260,26 @@ class FakeRepository:
         self.tip = commit
         self._database.count_write()
 
-    def tree(self, commit: str, change: Change | None) -> str | None:
-        files, edits = self.files(commit), json.loads(change.patch) if change else {}
-        if any(files.get(path) != old for path, (old, _) in edits.items()):
-            return None
-        new_files = {path: new for path, (_, new) in edits.items()}
-        return json.dumps(files | new_files) if edits else commit
+    def merge(self, commit: str, change: Change | None) -> Merged:
+        """A file that both sides changed differently has a conflict, unless both added to it."""
+        files, conflicts = self.files(commit), []
+        for path, (old, new) in json.loads(change.patch if change else "{}").items():
+            if (ours := files.get(path)) in (old, new):
+                files[path] = new
+            elif old and ours and ours.startswith(old) and new.startswith(old):
+                files[path] = ours + new.removeprefix(old)
+            else:
+                conflicts.append(path)
+        return Merged(json.dumps(files, sort_keys=True), conflicts)
 
-    def commit(self, tree: str, parent: str, message: str, author: str) -> str:
+    def tree(self, commit: str, change: Change | None) -> str | None:
+        merged = self.merge(commit, change)
+        return None if merged.conflicts else merged.tree
+
+    def tree_of(self, name: str) -> str:
+        return json.dumps(self.files(name), sort_keys=True)
+
+    def commit(self, tree: str, parent: str, message: str, *_: object) -> str:
         name = f"commit-{next(self.numbers)}"
         self.commits[name] = Commit(tree, parent, message)
         return name
@@ -278,12 +321,15 @@ class FakeClone:
 @dataclass(frozen=True)
 class FakeShell:
     repository: FakeRepository
-    on_run: Callable[[str], None]
+    on_run: Callable[[str, Files, CancelScope], bool]
+    """Takes the time of a check, and returns whether it fails by chance."""
+    cancel_scope: CancelScope = field(default_factory=CancelScope)
     launcher = Launcher("simulated")
 
     def run(self, command: str, cwd: Path, stdin: str = "") -> CheckRun:
-        self.on_run(command)
-        passed = passes(command, stdin, *self.repository.checkouts.get(cwd, {}).values())
+        files = self.repository.checkouts.get(cwd)
+        is_flake = self.on_run(command, files or {}, self.cancel_scope) and files is not None
+        passed = passes(command, stdin, *(files or {}).values()) and not is_flake
         return CheckRun(command=command, exit_code=0 if passed else 1, output="")
 
 
@@ -292,11 +338,20 @@ class FakeWorkspace:
         self.settings, self.shell = settings, shell
         self.repository = self.trees = shell.repository
         self.for_agents = self.for_checks = self
+        self.guard, self.user = settings.guard, dict[str, str]()
+
+    def under(self, cancel_scope: CancelScope) -> Self:
+        other = copy(self)
+        other.shell = replace(self.shell, cancel_scope=cancel_scope)
+        return other
+
+    def run_hooks(self, *_: object) -> None:
+        """Do nothing, as the repository has no hooks."""
 
     @contextmanager
     def at(self, commit: str, change: Change | None = None) -> Iterator[FakeClone]:
         clone = FakeClone(self.repository)
-        clone.reset(commit, self.trees.tree(commit, change))
+        clone.reset(commit, self.trees.merge(commit, change).tree)
         yield clone
 
     def check(

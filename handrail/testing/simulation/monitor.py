@@ -1,5 +1,6 @@
 """Watch a simulated run, note what really happens, and check the promises against that."""
 
+import json
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import wraps
@@ -22,6 +23,7 @@ from handrail.state import StateView
 from handrail.state.view import amendments_in
 from handrail.store.steering import StoredSteering
 from handrail.testing.simulation import promises
+from handrail.testing.simulation.fakes import Files
 from handrail.testing.simulation.promises import Facts, ObservedTurn
 from handrail.views.snapshot import Result
 
@@ -61,7 +63,8 @@ class Monitor:
     def __init__(self, facts: Facts) -> None:
         self.facts = facts
         self._view = StateView({"leases": {}})
-        self._nodes_run = self._entries_seen = 0
+        self._nodes_run = self._entries_seen = self._checks_running = 0
+        self._flaked: set[tuple[str, str]] = set()
         self._broken: list[tuple[str, str]] = []
 
     def raise_if_broken(self, more: Iterable[tuple[str, str]] = ()) -> None:
@@ -71,7 +74,14 @@ class Monitor:
     @contextmanager
     def observe(self, turn: Turn) -> Iterator[ObservedTurn]:
         facts, lease = self.facts, turn.lease
-        seen = ObservedTurn(lease.id, lease.task_id, lease.role, lease.stage, turn.handoff)
+        seen = ObservedTurn(
+            lease.id,
+            lease.task_id,
+            lease.role,
+            lease.stage,
+            turn.handoff,
+            turn.view.task(lease.task_id).writes,
+        )
         self._broken += promises.check_turn(facts, seen, turn)
         facts.turns[lease.id] = facts.running[lease.id] = seen
         try:
@@ -116,9 +126,24 @@ class Monitor:
 
         return wrapped
 
-    def check_ran(self, command: str) -> None:
+    @contextmanager
+    def checking(self, command: str) -> Iterator[None]:
         if command not in (*self.facts.checks, *self.facts.former_checks):
             self._broken.append(("P5", f"{command!r} was run, but is not one of the user's checks"))
+        self._checks_running += 1
+        if self._checks_running > self.facts.limits.checks_at_once:
+            self._broken.append(("P3", f"{self._checks_running} checks run at once"))
+        try:
+            yield
+        finally:
+            self._checks_running -= 1
+
+    def fails_by_chance(self, command: str, files: Files, is_unlucky: bool) -> bool:
+        """Return whether a check flakes. It does so only once on the same files."""
+        key = command, json.dumps(files, sort_keys=True)
+        if is_flake := is_unlucky and key not in self._flaked:
+            self._flaked.add(key)
+        return is_flake
 
     def idle(self, jobs: int) -> None:
         """Check for an unused lane, just before the clock moves on."""
@@ -161,6 +186,8 @@ class Monitor:
                     self._broken.append(("P3", f"{lease_id} was called off, and still runs"))
             case Kind.UNDONE:
                 facts.accepted.discard(task_id)
+            case Kind.REFUSED if entry.code in ("check_failed", "landing_failed", "broke_check"):
+                self._broken += promises.check_blame(facts, view, task_id)
             case Kind.LANDED:
                 self._broken += promises.check_landing(facts, view, task_id)
             case Kind.FAILED | Kind.BLOCKED:

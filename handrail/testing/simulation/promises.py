@@ -41,6 +41,8 @@ class ObservedTurn:
     role: str
     stage: Stage
     handoff: Handoff
+    owned: list[str]
+    """The globs of the files that its task owns, and does not just share."""
     returned: Return | None = None
     approvals: set[object] = field(default_factory=set)
     """The reviewers, gates and person that have approved this turn's work."""
@@ -58,7 +60,9 @@ class Facts:
         commands = [goal.check, workspace and workspace.guard, *(t.check for t in goal.tasks)]
         self.checks = [command for command in commands if isinstance(command, str)]
         self._protected = workspace.protected if workspace else []
-        globs = [*goal.writes, *self._protected, *(g for t in goal.tasks for g in t.writes)]
+        self._shared = workspace.shares if workspace else []
+        self._guard = workspace and workspace.guard
+        globs = [*goal.all_globs(workspace), *self._protected]
         self.paths = sorted({"stray.txt", *map(_example_path, globs)})
 
         self.stop_requested = False
@@ -111,6 +115,15 @@ class Facts:
         reviewers: list[str] | None = None if task_id != GOAL or self.goal.rubric else []
         task = self.listed.get(top) or self.dropped.get(top)
         return task or Task(id=top, writes=self.goal.writes, reviewers=reviewers)
+
+    def may_change(self, view: StateView, task_id: str) -> list[str]:
+        """Return the files that the user lets a task change."""
+        terms = self.terms(view, task_id)
+        shared = [] if terms.shares == [] else [*(terms.shares or ()), *self._shared]
+        return self.files_in([*terms.writes, *shared])
+
+    def is_green(self, *texts: str) -> bool:
+        return not self._guard or passes(self._guard, *texts)
 
     def has_what_it_needs(self, task: Task) -> bool:
         if task.need is None:
@@ -187,7 +200,7 @@ def _check_handoff(facts: Facts, seen: ObservedTurn, turn: Turn) -> Violations:
     terms = (handoff.task_brief, handoff.check, handoff.rubric)
     if task and terms != (task.brief, task.check, task.rubric):
         yield "P5", f"{name} did not get the user's brief, check and rubric"
-    given = facts.files_in(facts.terms(turn.view, seen.task_id).writes)
+    given = facts.may_change(turn.view, seen.task_id)
     if extra := {*facts.files_in(handoff.writes)}.difference(given):
         yield "P5", f"{name} may write {sorted(extra)}, which no user gave it"
     if seen.stage == Stage.REVIEW and REASONING in repr((handoff, dict(turn.shared), turn.inbox)):
@@ -210,7 +223,7 @@ def _check_concurrency(facts: Facts, seen: ObservedTurn) -> Violations:
     if len(busy) > facts.limits.max_children:
         yield "P3", f"{len(busy)} turns run at once"
     writing = [each for each in busy if each.stage == Stage.WORK]
-    owners = Counter(path for each in writing for path in facts.files_in(each.handoff.writes))
+    owners = Counter(path for each in writing for path in facts.files_in(each.owned))
     if shared := [path for path, count in owners.items() if count > 1]:
         yield "P6", f"{seen.lease_id} and another turn both own {shared[0]}"
 
@@ -251,8 +264,17 @@ def check_landing(facts: Facts, view: StateView, task_id: str) -> Violations:
     for path in [path for path in new if new[path] != old.get(path)]:
         if "by a reviewer" in new[path]:
             yield "P7", f"a reviewer's edit of {path} landed"
-        if path not in facts.files_in(facts.terms(view, task_id).writes):
+        if path not in facts.may_change(view, task_id):
             yield "P6", f"{task_id} landed {path}"
+    if not facts.is_green(*new.values()):
+        yield "P7", f"the guard is red at the commit of {task_id}"
+
+
+def check_blame(facts: Facts, view: StateView, task_id: str) -> Violations:
+    """No check may send work back unless some edit of the run has a real fault."""
+    patches = [each["change"]["patch"] for each in view.state["arrivals"] if "change" in each]
+    if view.change(task_id) and all(passes(check, *patches) for check in facts.checks):
+        yield "P7", f"{task_id} was blamed for a flake"
 
 
 def check_acceptance(facts: Facts, view: StateView, task_id: str) -> Violations:
@@ -262,9 +284,9 @@ def check_acceptance(facts: Facts, view: StateView, task_id: str) -> Violations:
     checked = facts.branch_texts() if facts.has_workspace else [output]
     if listed and listed.check and not passes(str(listed.check), *checked):
         yield "P7", f"{task_id} was accepted with a failing check"
-    must_edit = facts.has_workspace and view.task(task_id).writes and not view.parts(task_id)
+    must_edit = facts.has_workspace and view.must_edit(task_id) and not view.parts(task_id)
     is_accepted = task_id != GOAL and view.status(task_id) == TaskStatus.ACCEPTED
-    if must_edit and is_accepted and not view.commit_of(task_id):
+    if must_edit and is_accepted and not (view.commit_of(task_id) or view.edits(task_id)):
         yield "P7", f"{task_id} was accepted, though it changed nothing"
     if work is None:
         if task_id != GOAL or roster.coordinator:

@@ -44,11 +44,13 @@ from handrail.testing.simulation.promises import PERSON, Facts
 from handrail.testing.simulation.steering import RandomSteering
 from handrail.threads import CancelScope
 from handrail.views.snapshot import Result
+from handrail.workspace.checks import Checks
 
 _RUN_ID, _GOAL_ID = "simulated", "night"
 _MIN_RUNS_TO_WARN = 5
 _MAX_RESUMES = 3  # how often the simulated person resumes a run that is not done
 _SCOPES = [[], [], ["a.py"], ["b.py"], ["src/**"], ["src/c.py"], ["src/*.py", "b.py"]]
+_SHARES = [["**"], ["log.md"], ["src/**"], []]
 
 
 @dataclass
@@ -130,13 +132,6 @@ def _random_crashes(seed: int) -> set[int]:
     return set(accumulate(gaps))
 
 
-class _FakeContext(RunContext):
-    """A fake check is too short to need cancelling."""
-
-    def under(self, cancel_scope: CancelScope) -> RunContext:
-        return self
-
-
 class Simulation:
     """One simulated run. Changing the order of its random draws changes what each seed tests."""
 
@@ -176,6 +171,7 @@ class Simulation:
         self._answers: dict[str, str] = {}
         steered = (self._store, _RUN_ID, self._roster, self._goal)
         self._steering = RandomSteering(Random(f"{seed} steering"), *steered)
+        self._flakiness = Random(f"{seed} flakes").choice([0, 0, 0.4])
 
     def run_to_end(self) -> int:
         """Finish the run, check its replay, and return the number of writes that it made."""
@@ -267,13 +263,16 @@ class Simulation:
     def _context(self, pool: fakes.SimulatedPool, limits: Limits, scope: CancelScope) -> RunContext:
         agent, settings = self._agent_in(pool), self._team.workspace
 
-        def run_check(command: str) -> None:
-            self._monitor.check_ran(command)
-            agent.spend_time(scope, self._rng.randint(1, 2))
+        def run_check(command: str, files: fakes.Files, own_scope: CancelScope) -> bool:
+            with self._monitor.checking(command):
+                agent.spend_time(own_scope, self._rng.randint(1, 2))
+            return self._monitor.fails_by_chance(
+                command, files, self._rng.random() < self._flakiness
+            )
 
-        shell = fakes.FakeShell(self._facts.repository, run_check)
+        shell = fakes.FakeShell(self._facts.repository, run_check, scope)
         budget = Budget(self._store.journal(_RUN_ID), limits)
-        return _FakeContext(
+        return RunContext(
             run_id=_RUN_ID,
             db=None,
             roster=self._roster,
@@ -283,6 +282,7 @@ class Simulation:
             shell=cast(Any, shell),
             workspace=cast(Any, settings and fakes.FakeWorkspace(settings, shell)),
             notices=[],
+            checks=Checks(limits.checks_at_once, pool),
         )
 
     def _choose_resume(self, result: Result) -> ResumeOptions:
@@ -362,6 +362,8 @@ def _random_team(rng: Random) -> Team:
     )
     guard = rng.choice([None, "guard"])
     workspace = Workspace(protected=["src/f.py"], guard=guard) if rng.random() < 0.6 else None
+    if workspace and (share_rng := Random(f"{limits} shares")).random() < 0.15:
+        workspace = workspace.model_copy(update={"shares": share_rng.choice(_SHARES)})
     # Generators of their own, so that these draws do not change those of `rng`.
     roles = _with_escalations(roles, workers, Random(repr(limits)))
     if (launch_rng := Random(repr(limits) + repr(workers + reviewers))).random() < 0.7:
@@ -409,6 +411,12 @@ def _random_goal(rng: Random, team: Team) -> Goal:
         )
         if task.after and (need_rng := Random(repr(task))).random() < 0.5:
             task = task.model_copy(update={"need": need_rng.randint(0, len(task.after))})
+        if team.workspace and (share_rng := Random(f"{task} shares")).random() < 0.4:
+            shared = {
+                "shares": share_rng.choice(_SHARES),
+                "writes": share_rng.choice([[], task.writes]),
+            }
+            task = task.model_copy(update=shared)
         tasks.append(task)
     return Goal(
         id=_GOAL_ID,

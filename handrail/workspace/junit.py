@@ -1,0 +1,81 @@
+"""Judge the guard by its JUnit report, so that tests which failed before the run do not count."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+from xml.etree import ElementTree
+
+from handrail.errors import first_few
+from handrail.models import CheckRun
+from handrail.workspace.shell import Shell
+
+Outcomes = dict[str, Literal["passed", "failed", "skipped"]]
+"""By the name of each test."""
+
+
+class BadReport(Exception):
+    """The guard's run says nothing about its tests."""
+
+
+@dataclass(frozen=True)
+class ReportingGuard:
+    """A guard that writes a report."""
+
+    command: str
+    report: str
+    """The report's path, or a glob for several, from the top of the clone."""
+    at_start: Outcomes = field(default_factory=dict, compare=False)
+
+    def run(self, shell: Shell, folder: Path) -> CheckRun:
+        """Run the guard. It passes unless a test has begun to fail, or no longer runs."""
+        ran = self.run_as_it_is(shell, folder)
+        try:
+            faults = self._faults(self.outcomes(ran, folder))
+        except BadReport as error:
+            faults = [str(error)]
+        if not faults:
+            return ran.model_copy(update={"exit_code": 0})
+        exit_code = 1 if ran.passed else ran.exit_code
+        output = "".join(f"[{fault}]\n" for fault in faults) + ran.output
+        return ran.model_copy(update={"exit_code": exit_code, "output": output})
+
+    def run_as_it_is(self, shell: Shell, folder: Path) -> CheckRun:
+        for stale in self._files(folder):
+            stale.unlink()
+        return shell.run(self.command, folder)
+
+    def outcomes(self, ran: CheckRun, folder: Path) -> Outcomes:
+        """Read the report of a run. Raise `BadReport` unless it accounts for the exit code."""
+        if ran.exit_code is None or not (files := self._files(folder)):
+            raise BadReport(f"it did not finish, or wrote no report at {self.report}")
+        outcomes: Outcomes = {}
+        for file in files:
+            try:
+                cases = list(ElementTree.parse(file).iter("testcase"))
+            except ElementTree.ParseError as error:
+                raise BadReport(f"its report {file.name} is not XML: {error}") from None
+            for case in cases:
+                name = ".".join(filter(None, map(case.get, ("classname", "name"))))
+                marks = {child.tag for child in case}
+                if marks & {"failure", "error"}:
+                    outcomes[name] = "failed"
+                else:
+                    outcomes.setdefault(name, "skipped" if "skipped" in marks else "passed")
+        if not (ran.passed or "failed" in outcomes.values()):
+            raise BadReport("it failed, though no test in its report did")
+        return outcomes
+
+    def _faults(self, now: Outcomes) -> list[str]:
+        before = self.at_start
+        broken = [name for name in now if now[name] == "failed" != before.get(name)]
+        gone = [
+            name
+            for name, was in before.items()
+            if name not in now or (was, now[name]) == ("passed", "skipped")
+        ]
+        lists = (("fail, and did not before the run", broken), ("no longer run", gone))
+        return [f"these tests {what}: {first_few(names)}" for what, names in lists if names]
+
+    def _files(self, folder: Path) -> list[Path]:
+        found = (each for each in folder.glob(self.report) if each.is_file())
+        return sorted(each for each in found if each.resolve().is_relative_to(folder.resolve()))

@@ -1,0 +1,114 @@
+"""Tests as they really are: flaky, or red before the run."""
+
+import sys
+from shlex import quote
+
+import pytest
+
+from handrail import InputError, Task
+from tests.kit import Spy, entries, goal, said, statuses, team, write
+
+PYTEST = f"{quote(sys.executable)} -I -m pytest -q -p no:cacheprovider --junitxml=report.xml"
+SUITE = """
+def test_old(): assert False
+def test_good(): assert open("value").read() == "good"
+"""
+
+
+def own_file(turn):
+    write(turn.workdir, {turn.handoff.task_id: "done"})
+
+
+def failing_at(folder, *runs):
+    """A command that fails at the runs with these numbers, whatever the files are."""
+    numbers = " | ".join(map(str, runs))
+    return f"echo >> {folder}/runs; case $(($(wc -l < {folder}/runs))) in {numbers}) false;; esac"
+
+
+@pytest.mark.conformance
+@pytest.mark.parametrize("run", [1, 2], ids=["after the turn", "in the audit"])
+def test_a_check_that_fails_once_costs_nothing_and_is_reported(run, repo, db, tmp_path):
+    project, agent, notes = repo({"start": ""}), Spy(own_file), tmp_path / "notes"
+    crew = team(agent, workspace=project.workspace(writable=[notes]))
+    tasks = Task(id="a", writes="a", check=failing_at(notes, run)), Task(id="b", writes="b")
+    result = crew.run(goal(tasks[0], tasks[1].model_copy(update={"after": ["a"]})), db)
+    assert (result.status, agent.task_ids) == ("done", ["a", "b"])
+    assert (project.landed(result), entries(result, "undone")) == (["a", "b"], [])
+    [flake] = entries(result, "flaky", "a")
+    assert "both passed and failed on the same files" in flake.reason
+    assert crew.replay(result.run_id, db).ledger == result.ledger
+
+
+def test_no_landing_is_undone_for_a_check_that_fails_twice_and_then_passes(repo, tmp_path):
+    project, notes = repo({"start": ""}), tmp_path / "notes"
+    flaky = Task(id="a", writes="a", check=failing_at(notes, 2, 3))
+    crew = team(own_file, workspace=project.workspace(writable=[notes]))
+    result = crew.run(goal(flaky, Task(id="b", writes="b", after="a")))
+    assert (result.status, entries(result, "undone")) == ("done", [])
+    assert entries(result, "flaky")
+
+
+def test_a_flaky_guard_sends_no_work_back(repo, tmp_path):
+    notes, agent = tmp_path / "notes", Spy(own_file)
+    workspace = repo({"start": ""}).workspace(guard=failing_at(notes, 2), writable=[notes])
+    result = team(agent, workspace=workspace).run(goal(Task(id="a", writes="a")))
+    assert (result.status, len(agent.turns), len(entries(result, "flaky"))) == ("done", 1, 1)
+
+
+def test_a_guard_that_broke_from_outside_blames_no_task_and_the_run_resumes(repo, db, tmp_path):
+    def work(turn):
+        own_file(turn)
+        (tmp_path / "outage").touch()
+
+    agent = Spy(work)
+    workspace = repo({"start": ""}).workspace(guard=f"test ! -e {tmp_path}/outage", sandbox=False)
+    crew = team(agent, workspace=workspace)
+    stopped = crew.run(goal(Task(id="a", writes="a")), db)
+    assert (stopped.reason, entries(stopped, "refused")) == ("workspace", [])
+    (tmp_path / "outage").unlink()
+    assert (crew.resume(stopped.run_id, db).status, len(agent.turns)) == ("done", 1)
+
+
+@pytest.fixture
+def red_project(repo, monkeypatch):
+    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
+    return repo({"test_it.py": SUITE, "value": "good"})
+
+
+def test_a_guard_that_is_red_at_the_start_is_refused_with_the_way_out(red_project):
+    with pytest.raises(InputError, match=r"(?s)red before any work.*guard_report"):
+        team(own_file, workspace=red_project.workspace(guard=PYTEST)).run(goal())
+
+
+@pytest.mark.conformance
+def test_with_a_report_only_a_newly_failing_or_vanished_test_is_red(red_project, db):
+    edits = {
+        "harmless": {"notes": ""},
+        "breaks": {"value": "bad"},
+        "removes": {"test_it.py": SUITE.replace("test_good", "good")},
+    }
+    workspace = red_project.workspace(guard=PYTEST, guard_report="report.xml", shares="**")
+    crew = team(
+        lambda turn: write(turn.workdir, edits[turn.handoff.task_id]),
+        workspace=workspace,
+        max_attempts=1,
+    )
+    result = crew.run(goal(*edits), db)
+    assert statuses(result) == {"harmless": "accepted", "breaks": "failed", "removes": "failed"}
+    assert "did not before the run: test_it.test_good" in result.tasks["breaks"].feedback[0]
+    assert "no longer run: test_it.test_good" in result.tasks["removes"].feedback[0]
+    assert "allows 1 test to fail, as before the run: test_it.test_old" in said(result, "notice")[0]
+
+
+@pytest.mark.parametrize(
+    ("guard", "fault"),
+    [
+        ("true", "wrote no report"),
+        ("echo '<' > report.xml", "is not XML"),
+        ("echo '<testsuite/>' > report.xml; false", "no test in its report did"),
+    ],
+)
+def test_a_report_that_does_not_explain_the_guard_is_refused(guard, fault, repo):
+    workspace = repo({"a": ""}).workspace(guard=guard, guard_report="report.xml")
+    with pytest.raises(InputError, match=fault):
+        team(own_file, workspace=workspace).run(goal())
