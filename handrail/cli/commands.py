@@ -115,6 +115,27 @@ def retry(
 
 
 @app.command
+def sync(
+    run: RunId,
+    /,
+    *,
+    onto: str | None = None,
+    limits: NewLimits | None = None,
+    flags: RunFlags | None = None,
+) -> int:
+    """Put a run's commits on top of where its base branch is now, checked, and continue the run.
+
+    A task that has a conflict goes back to its agent. The branch moves only when all is green.
+
+    Args:
+        onto: A branch or a commit, such as origin/main. By default, the branch the run began on.
+    """
+    from handrail.cli import running
+
+    return running.resume(run, limits, flags or RunFlags(), sync=onto or True)
+
+
+@app.command
 def worker(
     spec: Path,
     /,

@@ -76,7 +76,13 @@ def run(
 
 
 def resume(
-    run_id: str, new: NewLimits | None, flags: RunFlags, *, retry: Retry = False, note: str = ""
+    run_id: str,
+    new: NewLimits | None,
+    flags: RunFlags,
+    *,
+    retry: Retry = False,
+    note: str = "",
+    sync: bool | str = False,
 ) -> int:
     changes = limit_changes(new)
     try:
@@ -103,6 +109,7 @@ def resume(
             note=note,
             executor=flags.executor,
             only=flags.only,
+            sync=sync,
         )
         return _finish(opened, spec, flags, output, document, changes.get("max_children"))
 

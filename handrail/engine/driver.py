@@ -13,6 +13,7 @@ from langgraph.pregel import Pregel
 from langgraph.runtime import RunControl
 
 from handrail import tracing
+from handrail.engine.base_branch import sync_for
 from handrail.engine.hooks import Hooks, RunHooks
 from handrail.engine.resume import (
     ResumeOptions,
@@ -29,13 +30,14 @@ from handrail.graph.replay import config_for, wire_for_long_runs
 from handrail.graph.wiring import TeamWiring
 from handrail.live_output import Screen
 from handrail.models import Decision, Goal, Json, Kind, Limits, RunStatus, Update
+from handrail.models.events import Sync
 from handrail.models.steering import narrowed
 from handrail.nodes.finish import result_of, unsaved_result
 from handrail.nodes.intake import unopened
 from handrail.patches.runnable_config import current_config
 from handrail.reducers import deep_merge
 from handrail.remote import Endpoint, RemoteSession
-from handrail.runtime.context import Location
+from handrail.runtime.context import Location, as_bad_input
 from handrail.runtime.session import Session
 from handrail.runtime.streams import Listener
 from handrail.state import Roster, StateView
@@ -260,17 +262,32 @@ class _GraphRunner:
         amendment = self.session.steering.stored.amendment(view)
         new_limits = deep_merge(amendment.limits if amendment else {}, changes.limits)
         self.session.changes = {"limits": new_limits, "retries": retries}
-        if saved.has_ended and view.ledger(-1)[0].kind == Kind.DONE and not amendment:
+        if sync := self._sync(changes, view, has_ended=saved.has_ended):
+            self.session.changes["sync"] = sync
+        if saved.has_ended and view.ledger(-1)[0].kind == Kind.DONE and not (amendment or sync):
             self.session.clean_up_dead_drivers()
             return self._mark_if_done(result_of(view, self._roster))
         require_same_roles(view, self._roster)
         limits = view.limits.changed(new_limits)
         warn_of_ignored_limits(view, self._roster.limits, new_limits, warn)
-        self.session.prepare(
-            self.session.steering.goal_to_prepare(view), limits, view.opened, is_new=False
-        )
+        goal = self.session.steering.goal_to_prepare(view)
+        start = sync.onto if sync else view.start
+        self.session.prepare(goal, limits, view.opened, is_new=False, start=start)
+        if sync:
+            self.store.note_not_done(self._run_id)
         self.session.answer(view, answers)
         return self._run_to_end(view.goal.id, {} if saved.has_ended else None)
+
+    def _sync(self, changes: ResumeOptions, view: StateView, *, has_ended: bool) -> Sync | None:
+        if changes.sync is None:
+            return None
+        if not has_ended:  # a landing may be on the branch, and not yet in the state
+            raise InputError(f"run {self._run_id!r} was killed; resume it first")
+        with as_bad_input():
+            sync = sync_for(view, self.session.location.repo, changes.sync)
+        if sync is None:
+            _log.warning("run %s is on top of its base already", self._run_id)
+        return sync
 
     def _begin_again(self, changes: ResumeOptions) -> Result:
         """Start again a run that was interrupted before it opened, and so has only its goal."""

@@ -28,6 +28,8 @@ class ResumeOptions:
     """The note for each retried task that has no note of its own."""
     only: list[str] | None = None
     """The tasks to run from here on. It is empty for all, and None to keep the selection."""
+    sync: str | None = None
+    """What to put the run's commits on top of. It is empty for the run's base branch."""
 
     def retries(self, view: StateView) -> dict[str, str]:
         """Return the note for each task to retry. Raise `InputError` if one has not failed."""

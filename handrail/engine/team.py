@@ -222,15 +222,45 @@ class Team(Runner):
         note: str = "",
         executor: str | None = None,
         only: Only | None = None,
+        sync: bool | str = False,
     ) -> Run:
         """Return a stored run as a `Run`, to inspect, fork, step through or finish.
 
-        The arguments are those of `resume`. They take effect only when the run continues.
+        The arguments are those of `resume`. They take effect only when the run continues. With
+        `sync`, which is True or an `onto`, it first does what the method `sync` does.
         """
         driver = self._stored_driver(run_id, db, executor, limits, answers, retry, note)
         if only is not None:
             driver.changes = replace(driver.changes, only=selection(only))
+        if sync:
+            driver.changes = replace(driver.changes, sync="" if sync is True else sync)
         return Run(driver)
+
+    def sync(
+        self,
+        run_id: str,
+        db: Database | None = None,
+        limits: Limits | None = None,
+        *,
+        onto: str | None = None,
+        executor: str | None = None,
+    ) -> Result:
+        """Put a run's commits on top of where its base branch is now, and continue the run.
+
+        Each task lands again, with its check and the guard. One that has a conflict, or fails
+        there, goes back to its agent. The run's branch moves only when all is green.
+
+        Args:
+            run_id: The id of the run.
+            db: The database that the run was started with.
+            limits: As for `resume`.
+            onto: A branch or a commit. By default, the branch that the run began on.
+            executor: As for `resume`.
+
+        Raises:
+            InputError: If the run has no workspace or was killed, or if the guard is red there.
+        """
+        return self.open(run_id, db, limits, executor=executor, sync=onto or True).finish()
 
     def tell(self, run_id: str, task_id: str, text: str, db: Database | None = None) -> None:
         """Store a note for a task's next turn, without continuing the run.

@@ -129,6 +129,18 @@ class FromPeople(_Event):
     amendment: Amendment | None = None
 
 
+class Sync(Record):
+    """The user has asked for the run's commits to be put on top of another commit."""
+
+    name: str
+    """The base branch, or whatever else the user has named."""
+    onto: str
+    tip: str
+    """Where the run's branch is, and stays until all is green."""
+    merged: list[str] = Field(default_factory=list)
+    """The tasks whose commits are in the history of `onto`."""
+
+
 class Opened(FromPeople):
     """A driver has started or resumed the run."""
 
@@ -149,6 +161,9 @@ class Opened(FromPeople):
     shares: list[str] = Field(default_factory=list)
     """The workspace's `shares`, from here on."""
     branch: str | None = None
+    base: str | None = None
+    """The branch that was checked out. Only the first event has it."""
+    sync: Sync | None = None
     head: str | None = None
     notices: list[str] = Field(default_factory=list)
     roles: dict[str, RoleSignature] = Field(default_factory=dict)
@@ -208,6 +223,8 @@ class Audit(_Event):
     """The task whose check failed. `red` is that run of the check."""
     culprit: str | None = None
     """The task whose landing broke the check. The branch was reset to before that landing."""
+    ends_sync: bool = False
+    """Whether the branch has moved to the commits that a sync made."""
 
 
 class Halt(_Event):
@@ -282,4 +299,4 @@ def callers_in(events: Iterable[Mapping[str, Any]]) -> Iterator[str]:
 
 def has_user_input(stored: Mapping[str, Any]) -> bool:
     """Return whether an event has a person's changes. They belong to the next step."""
-    return any(map(stored.get, ("answers", "notes", "amendment", "retries", "limits")))
+    return any(map(stored.get, ("answers", "notes", "amendment", "retries", "limits", "sync")))

@@ -51,6 +51,7 @@ class Kind(StrEnum):
     AUDITED = "audited"
     UNDONE = "undone"
     FLAKY = "flaky"
+    SYNCED = "synced"
     FAILED = "failed"
     BLOCKED = "blocked"
     REOPENED = "reopened"

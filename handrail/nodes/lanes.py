@@ -24,6 +24,7 @@ from handrail.models.progress import DROPPED
 from handrail.models.values import as_text
 from handrail.nodes.collect import Node
 from handrail.nodes.people import withdraw_question
+from handrail.nodes.sync import end_sync, take_landing_back
 from handrail.reducers import union
 from handrail.rules.gates import Case, bad_shared_value, has_submitted, shared_conflict
 from handrail.rules.lifecycle import TaskEvent, transition
@@ -149,6 +150,8 @@ def auditor() -> Node:
         draft.log(Kind.AUDITED, failed if audit.red else passed, audit.broken)
         if audit.culprit:
             _undo(draft, audit.culprit)
+        if audit.ends_sync:
+            end_sync(draft)
         return draft.update()
 
     return record_audit
@@ -160,8 +163,7 @@ def _undo(draft: Draft, culprit: str) -> None:
     first = [landing.task_id for landing in landings].index(culprit)
     draft.writes["head"] = landings[first].base
     for task_id in (landing.task_id for landing in landings[first:]):
-        transition(draft, task_id, TaskEvent.UNDO, landing=None)
-        draft.merge("shared", {str(draft.progress(task_id).work): None})
+        take_landing_back(draft, task_id)
         if task_id == culprit:
             draft.log(Kind.UNDONE, Reason("broke_check", "it broke a check"), task_id)
         else:

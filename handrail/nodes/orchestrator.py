@@ -30,6 +30,7 @@ from handrail.nodes.people import take_answers, take_retries
 from handrail.nodes.queue import queue_goal_task, requeue, requeue_all
 from handrail.nodes.scheduler import Scheduler, WritesIndex, enter_phase
 from handrail.nodes.steering import take_amendment, take_notes
+from handrail.nodes.sync import begin_sync
 from handrail.rules.caps import budget_cap, default_steps
 from handrail.state import Draft, Roster, TeamState
 
@@ -141,6 +142,8 @@ def _open(draft: Draft, roster: Roster, opened: Opened) -> None:
     for notice in opened.notices:
         draft.log(Kind.NOTICE, Reason("notice", notice))
     _steer(draft, roster, opened)
+    if opened.sync:
+        begin_sync(draft, opened.sync)
     for task_id in draft.queued():  # a raised budget frees the tasks that it had stopped
         starved = draft.progress(task_id).starved
         hit_run_budget = starved and starved.cap in ("max_tokens", "max_usd")

@@ -22,6 +22,7 @@ from handrail.rules.caps import (
 )
 from handrail.rules.claims import is_held_back
 from handrail.rules.lifecycle import TaskEvent, transition
+from handrail.rules.sync import is_sync_ready, next_to_sync
 from handrail.state import Draft, Roster
 from handrail.state.stored import LeaseJson, PlannedJson, QueueItem, Urgency
 
@@ -59,7 +60,7 @@ class Scheduler:
             self._roles.defer(set())
             self._queue = draft.queue()
         self._serve_queue()
-        if not self._leases and draft.is_audit_due:
+        if not self._leases and (draft.is_audit_due or is_sync_ready(draft)):
             draft.grant(Lease(id=f"audit-{draft.now}", stage=Stage.AUDIT, since=0))
 
     def _serve_queue(self) -> None:
@@ -68,11 +69,13 @@ class Scheduler:
             urgency, task_id = item[0], item[-1]
             if urgency != Urgency.LANDING and not has_room:
                 break
+            if self._next_to_sync not in (None, task_id):
+                continue
             if urgency == Urgency.FRESH and not self._roles.can_start(task_id):
                 if place == len(self._waiting) + _LOOK_AHEAD and not self._roles.has_free_worker:
                     break
                 continue
-            if self._are_files_taken(task_id):
+            if not self._next_to_sync and self._are_files_taken(task_id):
                 continue
             if urgency == Urgency.FRESH and not self._can_finish_another(task_id):
                 break
@@ -92,6 +95,10 @@ class Scheduler:
             yield from compress(places, map(self._taken.isdisjoint, writes))
         else:
             yield from places
+
+    @cached_property
+    def _next_to_sync(self) -> str | None:
+        return next_to_sync(self._draft)
 
     @cached_property
     def _writes(self) -> "_Writes":
@@ -153,7 +160,8 @@ class Scheduler:
         return not budget_cap(draft) or (is_review and is_metered_review(progress, self._roster))
 
     def _is_held_back(self, task_id: str) -> bool:
-        return is_held_back(self._draft, task_id, self._leases, self._queue)
+        draft, is_syncing = self._draft, bool(self._next_to_sync)
+        return not is_syncing and is_held_back(draft, task_id, self._leases, self._queue)
 
     def _are_files_taken(self, task_id: str) -> bool:
         """Whether another task owns a file that this task's `writes` could cover."""

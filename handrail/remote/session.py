@@ -114,13 +114,13 @@ class RemoteSession(Session):
                 self._orders.end(order.ticket)
         payloads, seed = self._store.payloads(self.run_id), None
         with as_bad_input():
-            settings = self._location.workspace
+            settings = self.location.workspace
             start = start_of(settings, self.run_id, opened) if settings else ""
             context = builder.context(goal, limits, opened, is_new=is_new, roles=())
             if context.workspace:
                 self._sender = CommitSender(context.workspace, payloads, start)
-                seed = self._sender.start_commit(self._location.folder)
-        team = team_fingerprint(self._roster, self._location.workspace)
+                seed = self._sender.start_commit(self.location.folder)
+        team = team_fingerprint(self._roster, self.location.workspace)
         payloads.remove_all("stream")  # what a killed driver's reader did not get
         stream = to_json_value(self.listener.options) if self.listener else None
         payloads.send(

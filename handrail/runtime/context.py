@@ -123,6 +123,9 @@ class ContextBuilder:
     location: Location
     store: Store
     cancel_scope: CancelScope
+    start: str | None = None
+    """The commit that the run's work is on top of, if the run has begun."""
+    begins_sync: bool = False
 
     def context(
         self,
@@ -150,8 +153,9 @@ class ContextBuilder:
         with as_bad_input(), metering_preflight(meter):
             if workspace := self._workspace(shell, goal, opened, is_new=is_new):
                 preflight.in_workspace(goal, here, folder, workspace)
-                start = opened.head if opened else None
-                notices += set_up_guard(workspace, self.store.payloads(run_id), start)
+                start = self.start or (opened and opened.head) or workspace.repository.start
+                payloads, is_new_start = self.store.payloads(run_id), self.begins_sync or not opened
+                notices += set_up_guard(workspace, payloads, start, is_new_start=is_new_start)
                 if opened is None:
                     require_working_hooks(workspace, goal)
                 shell = workspace.shell

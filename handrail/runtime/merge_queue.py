@@ -14,7 +14,7 @@ from functools import partial
 from itertools import islice, takewhile
 
 from handrail.calls import Meter, TurnFacts
-from handrail.models import Lease, Stage
+from handrail.models import Lease, Stage, TaskStatus
 from handrail.rules.claims import is_held_back
 from handrail.runtime.checks import check_of_files, checker_for
 from handrail.runtime.turns import Job
@@ -26,6 +26,8 @@ from handrail.workspace.landing import Candidate, candidate_for, verify
 
 _MAX_WINDOW = 2
 """The most tasks that are checked ahead, as a multiple of `max_checks`."""
+
+_WAITS_TO_LAND = TaskStatus.OPEN, Stage.LAND
 
 _Key = tuple[str, int | None, str]
 """A task, the index of its work, and the tree that the work is merged into."""
@@ -93,7 +95,7 @@ class MergeQueue:
                     return  # its job has only just begun
                 wanted[key] = trial
                 window = (self._window or limit) if limit > 1 else 1
-                for lease in islice(_next_in_line(view), window - 1):
+                for lease in islice(_next_in_line(view, front.lease.task_id), window - 1):
                     job, base = job_for(lease), trial.expected_head()
                     key = _key(job, base)
                     wanted[key] = trial = self._trials.get(key) or self._start(job, base)
@@ -135,15 +137,25 @@ class MergeQueue:
         return work
 
 
-def _next_in_line(view: StateView) -> Iterator[Lease]:
+def _next_in_line(view: StateView, landing: str) -> Iterator[Lease]:
     """Yield the leases that the tasks which wait to land will get, in order."""
-    leases, queue = view.state["leases"].values(), view.state["queue"]
-    for item in takewhile(lambda item: item[0] == Urgency.LANDING, queue):
-        progress = view.progress(task_id := item[-1])
-        is_next = not (view.mail(task_id) or is_held_back(view, task_id, leases, queue))
-        if progress.stage == Stage.LAND and is_next:
+    for task_id in _in_sync_order(view, landing) or _in_queue_order(view):
+        progress = view.progress(task_id)
+        if (progress.status, progress.stage) == _WAITS_TO_LAND and not view.mail(task_id):
             name, role = f"{task_id}/{progress.leases + 1}", progress.role or ""
             yield Lease(id=name, stage=Stage.LAND, task_id=task_id, role=role, since=view.now)
+
+
+def _in_sync_order(view: StateView, landing: str) -> list[str]:
+    order: list[str] = view.sync.get("tasks", [])
+    return order[order.index(landing) + 1 :] if landing in order else []
+
+
+def _in_queue_order(view: StateView) -> Iterator[str]:
+    leases, queue = view.state["leases"].values(), view.state["queue"]
+    for *_, task_id in takewhile(lambda item: item[0] == Urgency.LANDING, queue):
+        if not is_held_back(view, task_id, leases, queue):
+            yield task_id
 
 
 def _key(job: Job, base: str) -> _Key:

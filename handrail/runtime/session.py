@@ -89,7 +89,7 @@ class Session:
         self._held_back: deque[str] = deque()
         self._began: dict[str, float] = {}
         self._checking_since: dict[str, float] = {}
-        self._roster, self._location, self._store = roster, location, store
+        self._roster, self.location, self._store = roster, location, store
         self._journal = store.journal(run_id)
         self._pool = pool or Pool()
         self._relay = Relay(store, run_id, on_send=self._pool.wake) if roster.graph else None
@@ -108,7 +108,7 @@ class Session:
             self._store.upgrade()
             self._driver = self._store.drivers.add(self.run_id, new_mark())
             if self._store.address is None:
-                note = cleanup.leaving_a_note(self._store, self._driver, self._location.repo)
+                note = cleanup.leaving_a_note(self._store, self._driver, self.location.repo)
                 held.enter_context(note)
             self._held = held.pop_all()
         return self
@@ -124,15 +124,22 @@ class Session:
             if self.has_opened:
                 self._journal.clock(self._seconds())
 
-    def prepare(self, goal: Goal, limits: Limits, opened: Opened | None, *, is_new: bool) -> None:
+    def prepare(
+        self,
+        goal: Goal,
+        limits: Limits,
+        opened: Opened | None,
+        *,
+        is_new: bool,
+        start: str | None = None,
+    ) -> None:
         """Build the context, or raise `InputError`. `opened` is given if the run has begun."""
         self._roster.check_functions.remember(self.run_id, goal)
-        if repo := self._location.repo:
+        if repo := self.location.repo:
             for message in cleanup.clean_up_by_notes(repo):
                 _log.warning("%s", message)
-        builder = ContextBuilder(
-            self._driver, self._roster, self._location, self._store, self._cancel_scope
-        )
+        parts = self._driver, self._roster, self.location, self._store, self._cancel_scope
+        builder = ContextBuilder(*parts, start, begins_sync="sync" in self.changes)
         self._context = self._run_cancellably(
             partial(self._build_context, builder, goal, limits, opened, is_new)
         )
@@ -312,6 +319,7 @@ class Session:
             self._relay.open()
         repository = self._context.workspace.repository if self._context.workspace else None
         limits = view.limits.changed(self.changes.get("limits", {}))
+        sync = None if self.has_opened else self.changes.get("sync")
         opened = Opened(
             run_id=self.run_id,
             caps=limits.model_dump(include=EXECUTOR_CAPS | ({"max_steps"} if graph else set())),
@@ -322,7 +330,8 @@ class Session:
             **self._due_steering(view),
             branch=repository.branch if repository else None,
             roles={name: role.signature() for name, role in self._roster.roles.items()},
-            head=view.head or (repository.start if repository else None),
+            base=repository.checked_out() if repository and not view.head else None,
+            head=sync.onto if sync else view.head or (repository.start if repository else None),
             **({} if self.has_opened else {"notices": self._context.notices, **self.changes}),
         )
         self.has_opened = True

@@ -12,24 +12,26 @@ from handrail.workspace.workspace import GitWorkspace
 _RED = "the guard is red before any work, so nothing could land"
 
 
-def set_up_guard(workspace: GitWorkspace, payloads: Payloads, start: str | None) -> list[str]:
-    """Find out what the guard does at the start, and return notices. A new run has no `start`."""
+def set_up_guard(
+    workspace: GitWorkspace, payloads: Payloads, start: str, *, is_new_start: bool
+) -> list[str]:
+    """Find out what the guard does on the commit that the work starts from. Return notices."""
     command, report = workspace.settings.guard, workspace.settings.guard_report
     if command and report:
-        label = {"guard": command, "report": report, "start": start or workspace.repository.start}
+        label = {"guard": command, "report": report, "start": start}
         stored = next((each for each in payloads.listed("tests") if each.label == label), None)
         if stored:
             outcomes = json.loads(payloads.content(stored))
         else:
-            outcomes = _outcomes(workspace, ReportingGuard(command, report), label["start"])
+            outcomes = _outcomes(workspace, ReportingGuard(command, report), start)
             payloads.send("tests", label, json.dumps(outcomes).encode())
         workspace.guard = ReportingGuard(command, report, outcomes)
         if not stored and (red := [name for name in outcomes if outcomes[name] == "failed"]):
             count = plural(len(red), "test")
             return [f"the guard allows {count} to fail, as before the run: {first_few(red)}"]
-    elif command and start is None:
-        first = workspace.check(command, workspace.repository.start)
-        if not first.passed and not workspace.check(command, workspace.repository.start).passed:
+    elif command and is_new_start:
+        first = workspace.check(command, start)
+        if not first.passed and not workspace.check(command, start).passed:
             advice = "If tests fail that no task is about, give a `guard_report`"
             raise InputError(f"{_RED}: {first}\n{advice}")
         if not first.passed:

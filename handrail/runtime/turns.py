@@ -284,10 +284,9 @@ def _added_text(clone: Clone, change: Change) -> Iterator[str]:
 
 def _for_review(job: Job, clone: Clone, change: Change) -> Change:
     """Give the goal's reviewer the diff of all that has landed, which its rubric is about."""
-    opened = job.view.opened
-    if job.lease.task_id != GOAL or not job.view.goal.rubric or not (opened and opened.head):
+    if job.lease.task_id != GOAL or not job.view.goal.rubric or not (start := job.view.start):
         return change
-    return change.model_copy(update={"diff": clone.diff(opened.head, change.base)})
+    return change.model_copy(update={"diff": clone.diff(start, change.base)})
 
 
 def _call_once(job: Job, workdir: Path) -> Attempt:

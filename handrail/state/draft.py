@@ -192,6 +192,11 @@ class Draft(StateView):
             self.log(Kind.CHARGED, Reason(charge.basis, text), task_id, role, usage)
 
     @property
+    def sync(self) -> Json:
+        sync: Json = self.writes.get("sync", super().sync)
+        return sync
+
+    @property
     def is_audit_due(self) -> bool:
         return bool(self.writes.get("audit", self.state.get("audit")) == "due")
 

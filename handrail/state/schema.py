@@ -97,6 +97,8 @@ class TeamState(TeamInput, TeamOutput, total=False):
     """In a workspace, the commit that the run's branch is at."""
     shares: Annotated[list[str], replace]
     """The workspace's `shares`."""
+    sync: Annotated[Json, replace]
+    """During a sync, the commit that the branch is still at, and the tasks that must land again."""
     audit: Annotated[Literal["due", "passed"], replace]
     concluded: Annotated[Json, replace]
     """A summary of the shared keys in the last result, for a replay to compare."""

@@ -73,6 +73,7 @@ class EventJson(TypedDict, total=False):
             "halt",
         ]
     ]
+    sync: Json
     seconds: float
     charges: list[Json]
     lease_id: str

@@ -140,6 +140,26 @@ class StateView:
         """The commit that the run's branch is at, or None if there is no workspace."""
         return self.state.get("head") or None
 
+    @property
+    def sync(self) -> Json:
+        """The sync that is under way, if there is one."""
+        return self.state.get("sync", {})
+
+    @property
+    def start(self) -> str | None:
+        """The commit that the run's own commits are on top of."""
+        return self._last_sync.get("onto") or (self.opened.head if self.opened else None)
+
+    @property
+    def base_name(self) -> str | None:
+        """The branch that the run began on, or was last synced with."""
+        return self._last_sync.get("name") or (self.opened.base if self.opened else None)
+
+    @cached_property
+    def _last_sync(self) -> Json:
+        events = reversed(self.state["arrivals"])
+        return next((each["sync"] for each in events if "sync" in each), {})
+
     @cached_property
     def reopened(self) -> Opened | None:
         """The latest `Opened` event, which has the roles and the contract as they are now."""

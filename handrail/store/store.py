@@ -154,6 +154,9 @@ class Store:
         statement = "UPDATE handrail_runs SET executor = ? WHERE run_id = ?"
         self.connection.write(statement, executor, run_id)
 
+    def note_not_done(self, run_id: str) -> None:
+        self.connection.write("UPDATE handrail_runs SET done_at = NULL WHERE run_id = ?", run_id)
+
     def note_done(self, run_id: str) -> None:
         with self.connection.use(lock_run=run_id) as sql:
             statement = "UPDATE handrail_runs SET done_at = coalesce(done_at, ?) WHERE run_id = ?"

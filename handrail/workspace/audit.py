@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from handrail.models import Audit, CheckRun, Landing, Lease
+from handrail.rules.sync import is_sync_ready
 from handrail.state import StateView
 from handrail.workspace.checks import Checker
 from handrail.workspace.git import WorkspaceError
@@ -35,10 +36,14 @@ def audit(
         if not ran.passed and (
             culprit := _culprit(checker_for(broken), check, landings[place:], ran)
         ):
-            workspace.repository.rewind(head, to=culprit.base)
+            if not view.sync:
+                workspace.repository.rewind(head, to=culprit.base)
             return Audit(lease_id=lease.id, red=ran, broken=broken, culprit=culprit.task_id)
-    workspace.repository.require_at(head)
-    return Audit(lease_id=lease.id)
+    if ends_sync := is_sync_ready(view):
+        workspace.repository.end_sync(view.sync["tip"], head)
+    elif not view.sync:
+        workspace.repository.require_at(head)
+    return Audit(lease_id=lease.id, ends_sync=ends_sync)
 
 
 def _run(checker: Checker, check: Command, commit: str, *, afresh: bool = False) -> CheckRun:

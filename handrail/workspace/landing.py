@@ -81,7 +81,7 @@ def land(
     task, head = view.task(lease.task_id), view.head or ""
     outcome = partial(Landing, lease_id=lease.id, task_id=task.id, base=head, head=head)
     trailer = f"Handrail-Lease: {lease.id}"
-    if checker and (commit := checker.workspace.repository.landed(head, trailer)):
+    if checker and not view.sync and (commit := checker.workspace.repository.landed(head, trailer)):
         return outcome(head=commit)
     # Check the write to shared state now: afterwards the commit would be on the branch.
     if write := view.shared_write(task.id):
@@ -99,7 +99,10 @@ def land(
     trailers = f"Handrail-Task: {task.id}", f"Handrail-Role: {lease.role}", trailer
     trees, message = workspace.trees, with_trailers(work.message, *trailers)
     commit = trees.commit(trees.tree_of(work.commit), head, message, lease.role, workspace.user)
-    workspace.repository.advance(trees.gitdir, commit)
+    if view.sync:
+        workspace.repository.keep_for_sync(trees.gitdir, commit)
+    else:
+        workspace.repository.advance(trees.gitdir, commit)
     return outcome(head=commit)
 
 
@@ -154,15 +157,14 @@ def _has_passed_there(workspace: GitWorkspace, view: StateView, work: Candidate)
 
 def _was_idle(checker: Checker, view: StateView, task: Task, check: Command | None) -> bool:
     """Return whether a task with no edits shows nothing, not even a check that has turned green."""
-    assert view.opened and view.opened.head
     if task.id == GOAL or not view.must_edit(task.id) or _have_parts_landed(view, task.id):
         return False
     if view.edits(task.id):  # other work has made the same edits
         return False
-    if not check or view.head == (start := view.opened.head):
+    if not check or not view.start or view.head == view.start:
         return True
     with checker.checks.slot(checker.cancel_scope):
-        return checker.run(check, start).passed
+        return checker.run(check, view.start).passed
 
 
 def _have_parts_landed(view: StateView, task_id: str) -> bool:

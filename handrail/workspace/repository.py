@@ -37,7 +37,7 @@ class Repository:
             raise InputError(f"the workspace {path} is not a git repository ({error})") from None
         if not top.samefile(path):
             raise InputError(f"the workspace {path} is not a git repository, but is inside {top}")
-        if (start := self._commit("HEAD")) is None:
+        if (start := self.commit("HEAD")) is None:
             raise InputError(f"the repository {path} has no commit to start from")
         self.start = start
         """The commit that the user has checked out."""
@@ -76,10 +76,10 @@ class Repository:
         )
 
     def tip(self) -> str | None:
-        return self._commit(f"refs/heads/{self.branch}")
+        return self.commit(f"refs/heads/{self.branch}")
 
     def has_commit(self, name: str) -> bool:
-        return bool(re.fullmatch(r"[0-9a-f]+", name) and self._commit(name))
+        return bool(re.fullmatch(r"[0-9a-f]+", name) and self.commit(name))
 
     def files(self) -> list[str]:
         return self._git("ls-tree", "-rz", "--name-only", self.start).split("\0")[:-1]
@@ -127,9 +127,9 @@ class Repository:
 
         `may_be_ours` allows a branch with no new commit, as a driver that was killed early leaves.
         """
-        if (tip := self.tip()) and not (may_be_ours and self._is_merged(tip)):
+        if (tip := self.tip()) and not (may_be_ours and self.is_ancestor(tip, self.start)):
             raise InputError(f"the branch {self.branch} exists; give another run id")
-        if self._commit("refs/heads/handrail"):
+        if self.commit("refs/heads/handrail"):
             raise InputError(
                 f"git cannot make {self.branch} beside the branch handrail; rename that"
             )
@@ -161,16 +161,29 @@ class Repository:
                 f"branch, run `git branch -f {self.branch} {commits[0]}`, and resume"
             )
 
-    def advance(self, source: Path, commit: str) -> None:
-        """Fast-forward the branch, unless the user has it checked out."""
-        ref = f"refs/heads/{self.branch}"
+    def require_not_checked_out(self) -> None:
         # Before 2.35, git itself does not refuse a branch that another worktree has checked out.
-        if where := self._git("for-each-ref", "--format=%(worktreepath)", ref):
+        ask = ("for-each-ref", "--format=%(worktreepath)", f"refs/heads/{self.branch}")
+        if where := self._git(*ask):
             raise WorkspaceError(
                 f"the branch {self.branch} is checked out in {where}; switch to another, and resume"
             )
+
+    def advance(self, source: Path, commit: str) -> None:
+        """Fast-forward the branch, unless the user has it checked out."""
+        self.require_not_checked_out()
         self._require_lock()
-        self._fetch(source, f"{commit}:{ref}")
+        self._fetch(source, f"{commit}:refs/heads/{self.branch}")
+
+    def keep_for_sync(self, source: Path, commit: str) -> None:
+        """Save a commit that the branch may move to later. A landing that is redone replaces it."""
+        self._require_lock()
+        self._fetch(source, f"+{commit}:{self.kept_under}sync")
+
+    def end_sync(self, tip: str, head: str) -> None:
+        self.require_not_checked_out()
+        self.rewind(tip, to=head)
+        self._git("update-ref", "-d", f"{self.kept_under}sync")
 
     def keep(self, source: Path, commit: str, lease_id: str, tree: str) -> None:
         """Save a commit under a ref. The name includes the tree, as a turn may be cut off twice."""
@@ -216,14 +229,18 @@ class Repository:
         """Return the path of a file in the repository's git folder."""
         return self.path / self._git("rev-parse", "--git-path", name)
 
-    def _commit(self, name: str) -> str | None:
+    def commit(self, name: str) -> str | None:
         try:
-            return self._git("rev-parse", "--verify", f"{name}^{{commit}}")
+            return self._git("rev-parse", "--verify", "--end-of-options", f"{name}^{{commit}}")
         except GitError:
             return None
 
-    def _is_merged(self, commit: str) -> bool:
-        return not self._git("rev-list", "--max-count=1", commit, f"^{self.start}")
+    def is_ancestor(self, commit: str, of: str) -> bool:
+        return not self._git("rev-list", "--max-count=1", commit, f"^{of}")
+
+    def checked_out(self) -> str | None:
+        """Return the name of the branch that the user is on, if any."""
+        return self._git("branch", "--show-current") or None
 
     def _fetch(self, source: Path, refs: str) -> None:
         quiet = ("--no-tags", "--no-write-fetch-head", "--no-auto-gc", "--no-recurse-submodules")

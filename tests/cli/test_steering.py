@@ -124,3 +124,13 @@ def test_a_fork_of_a_specs_run_is_resumed_from_the_shell(cli):
     assert "To go on: handrail resume f" in cli("status", "f").stdout
     result = json.loads(cli("resume", "f", "--json").stdout)
     assert (result["status"], result["spend"]["steps"]) == ("done", 1)
+
+
+def test_a_run_is_synced_with_a_branch_that_has_moved(cli, repo):
+    project = repo({"start": ""})
+    given = spec("agent:work", [{"id": "a", "writes": "a"}], workspace={"repo": str(project.path)})
+    assert cli("run", given, "--run-id", "r").returncode == 0
+    moved = project.git("commit-tree", "-p", "HEAD", "-m", "Meanwhile", "HEAD^{tree}")
+    assert "no base called 'nowhere'" in cli("sync", "r", "--onto", "nowhere").stderr
+    assert cli("sync", "r", "--onto", moved).returncode == 0
+    assert project.git("rev-parse", "handrail/r^") == moved

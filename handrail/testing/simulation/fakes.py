@@ -234,6 +234,9 @@ class FakeRepository:
         files: Files = json.loads(self.commits[name].tree if name in self.commits else name)
         return files
 
+    def checked_out(self) -> str:
+        return "main"
+
     def history(self) -> Iterator[str]:
         name = self.tip
         while parent := self.commits[name].parent:

@@ -217,7 +217,7 @@ class Simulation:
         roster, store, location = self._roster, self._store, Location()
 
         class SimulatedSession(Session):
-            def prepare(self, goal: Goal, limits: Limits, opened: Opened | None, **_: bool) -> None:
+            def prepare(self, goal: Goal, limits: Limits, opened: Opened | None, **_: Any) -> None:
                 self._context = build_context(limits, self._cancel_scope)
 
             def _context_for(self, goal: Goal) -> RunContext:

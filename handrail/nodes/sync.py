@@ -1,0 +1,38 @@
+"""The start and the end of a sync, in the state."""
+
+from handrail.errors import plural
+from handrail.models import GOAL, Kind, Lease, Reason, TaskStatus
+from handrail.models.events import Sync
+from handrail.nodes.steering import restart_task
+from handrail.rules.lifecycle import TaskEvent, transition
+from handrail.state import Draft
+
+
+def begin_sync(draft: Draft, sync: Sync) -> None:
+    """Take all landings back, so that they are made again. The caller builds the queue again."""
+    for lease in map(Lease.model_validate, draft.open_leases()):  # they began on the old head
+        draft.revoke(lease)
+    landed = [each.task_id for each in draft.landings() if each.task_id not in sync.merged]
+    text = f"{plural(len(landed), 'task')} will land again, on {sync.name} at {sync.onto}"
+    draft.log(Kind.SYNCED, Reason("begun", text, onto=sync.onto, tasks=landed))
+    for task_id in sync.merged:
+        draft.patch(task_id, landing=None)
+        draft.log(Kind.SYNCED, Reason("merged", f"{sync.name} has its work already"), task_id)
+    for task_id in landed:
+        take_landing_back(draft, task_id)
+    if GOAL in draft.state["tasks"] and draft.status(GOAL) == TaskStatus.ACCEPTED:
+        restart_task(draft, GOAL, "spent", "answers", "notes", "replans")
+        landed.append(GOAL)
+    unfinished = draft.sync["tasks"] if draft.sync else []  # of an earlier sync
+    tasks = list(dict.fromkeys([*landed, *unfinished]))
+    draft.writes |= {"sync": {"tip": sync.tip, "tasks": tasks}, "audit": "due"}
+
+
+def end_sync(draft: Draft) -> None:
+    draft.writes["sync"] = {}
+    draft.log(Kind.SYNCED, Reason("moved", f"all is green, so the branch is at {draft.head}"))
+
+
+def take_landing_back(draft: Draft, task_id: str) -> None:
+    transition(draft, task_id, TaskEvent.UNDO, landing=None)
+    draft.merge("shared", {str(draft.progress(task_id).work): None})

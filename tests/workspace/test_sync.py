@@ -1,0 +1,134 @@
+"""A sync puts the run's commits on top of its base branch, and moves the branch only if green."""
+
+import pytest
+
+from handrail import Failed, InputError, Task
+from tests.kit import Spy, entries, goal, statuses, team, write
+
+pytestmark = pytest.mark.conformance
+
+TASKS = [Task(id=name, writes=name, check=f"grep -q done {name}") for name in "abc"]
+
+
+def work(turn):
+    file = turn.workdir / turn.handoff.task_id
+    file.write_text(f"{file.read_text().strip()}, done\n")
+
+
+def commit(project, files):
+    write(project.path, files)
+    project.git("add", "--all")
+    project.git("commit", "--message=Meanwhile")
+    project.settle()
+    return project.git("rev-parse", "HEAD")
+
+
+@pytest.fixture
+def project(repo):
+    return repo(dict.fromkeys("abc", "old\n"))
+
+
+def test_the_commits_go_on_top_of_the_base_with_no_turn_and_it_replays(project, db):
+    crew = team(agent := Spy(work), workspace=project.workspace(), max_children=3)
+    before = crew.run(goal(*TASKS, check="test -e a"), db)
+    order, base = project.landed(before), commit(project, {"new": ""})
+    project.git("switch", "--create", "elsewhere", "HEAD~")
+    project.settle()
+    result = crew.sync(before.run_id, db)
+    assert (result.status, len(agent.turns)) == ("done", 3)
+    assert project.landed(result) == ["Meanwhile", *order]
+    assert project.git("rev-parse", f"{result.tasks[order[0]].commit}^") == base
+    assert project.git("for-each-ref", "refs/handrail") == ""
+    assert [entry.code for entry in entries(result, "synced")] == ["begun", "moved"]
+    assert crew.replay(result.run_id, db).ledger == result.ledger
+    assert crew.sync(before.run_id, db).ledger == result.ledger
+
+
+def test_a_conflict_goes_to_the_agent_and_the_branch_moves_only_when_all_is_green(project, db):
+    def unwilling(turn):
+        return Failed("No", retry=False) if turn.handoff.feedback and not is_willing else work(turn)
+
+    crew, is_willing = team(agent := Spy(unwilling), workspace=project.workspace()), False
+    before = crew.run(goal(*TASKS), db)
+    tip = project.git("rev-parse", before.branch)
+    commit(project, {"b": "theirs\n"})
+    stopped = crew.sync(before.run_id, db)
+    assert statuses(stopped) == {"a": "accepted", "b": "failed", "c": "accepted"}
+    assert "has changed b meanwhile" in agent.handoffs[-1].feedback[0]
+    assert project.git("rev-parse", before.branch) == tip
+    assert "as it was before the sync" in stopped.ledger[-1].reason
+    is_willing = True
+    result = crew.resume(before.run_id, db, retry=True)
+    assert (result.status, project.landed(result)) == ("done", ["a", "c", "b"])
+    assert project.read(result, "b") == "theirs, done"
+
+
+def test_work_that_is_red_on_the_new_base_is_redone_in_its_place(project, db):
+    def adapting(turn):
+        work(turn)
+        if turn.handoff.feedback:
+            write(turn.workdir, {"a": "done, adapted"})
+
+    guard = "if test -e strict; then ! grep -q 'old, done' a; fi"
+    crew = team(adapting, workspace=project.workspace(guard=guard))
+    before = crew.run(goal(*TASKS), db)
+    commit(project, {"strict": ""})
+    result = crew.sync(before.run_id, db)
+    assert (project.landed(result), project.read(result, "a")) == (list("abc"), "done, adapted")
+
+
+def test_the_branch_stays_if_the_goals_check_fails_on_the_new_base(project, db):
+    crew = team(work, workspace=project.workspace())
+    before = crew.run(goal(*TASKS, check="test ! -e poison"), db)
+    tip = project.git("rev-parse", before.branch)
+    commit(project, {"poison": ""})
+    assert crew.sync(before.run_id, db).status == "stopped"
+    assert project.git("rev-parse", before.branch) == tip
+    project.git("rm", "poison")
+    commit(project, {"cure": ""})
+    result = crew.sync(before.run_id, db)
+    assert (result.status, project.landed(result)) == ("done", list("abc"))
+    assert "cure" in project.files(result)
+
+
+def test_commits_that_the_base_has_already_are_not_made_again(project, db):
+    crew = team(work, workspace=project.workspace())
+    before = crew.run(goal(*TASKS), db)
+    project.git("merge", before.tasks["a"].commit)
+    project.git("cherry-pick", before.tasks["c"].commit)
+    project.settle()
+    result = crew.sync(before.run_id, db)
+    assert (result.status, project.landed(result)) == ("done", ["b"])
+
+
+def test_a_sync_that_is_cut_off_at_any_step_goes_on_from_there(project, db):
+    crew = team(work, workspace=project.workspace())
+    before = crew.run(goal(*TASKS[:2]), db)
+    commit(project, {"new": ""})
+
+    def cut_off(view):
+        if (steps := sum(each.kind != "opened" for each in view.ledger())) > seen[-1]:
+            seen.append(steps)
+            raise KeyboardInterrupt
+
+    seen, result = [len(before.ledger) - 1], None
+    while result is None:
+        try:
+            result = crew.open(before.run_id, db, sync=len(seen) == 1).finish(cut_off)
+        except KeyboardInterrupt:
+            assert len(seen) < 30
+    assert (result.status, project.landed(result), len(seen) > 4) == ("done", ["a", "b"], True)
+    assert "new" in project.files(result)
+
+
+def test_a_sync_that_cannot_work_is_refused_and_changes_nothing(project, db):
+    crew = team(work, workspace=project.workspace(guard="test ! -e poison"))
+    before = crew.run(goal(TASKS[0]), db)
+    commit(project, {"poison": ""})
+    with pytest.raises(InputError, match="guard is red"):
+        crew.sync(before.run_id, db)
+    with pytest.raises(InputError, match="no base called '--all'"):
+        crew.sync(before.run_id, db, onto="--all")
+    assert crew.resume(before.run_id, db).ledger == before.ledger
+    with pytest.raises(InputError, match="no workspace"):
+        (plain := team(lambda turn: "Done")).sync(plain.run(goal(), db).run_id, db)
