@@ -1,5 +1,7 @@
 """Judge the guard by its JUnit report, so that tests which failed before the run do not count."""
 
+import re
+from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -67,15 +69,30 @@ class ReportingGuard:
 
     def _faults(self, now: Outcomes) -> list[str]:
         before = self.at_start
-        broken = [name for name in now if now[name] == "failed" != before.get(name)]
-        gone = [
+        more_failures = _count(now, "failed") - _count(before, "failed")
+        broken = [
             name
-            for name, was in before.items()
-            if name not in now or (was, now[name]) == ("passed", "skipped")
+            for name in now
+            if now[name] == "failed" != before.get(name)
+            and (name in before or _test_of(name) in more_failures)
         ]
+        fewer = _count(before) - _count(now)
+        fewer_passes = _count(before, "passed") - _count(now, "passed")
+        more_skips = _count(now, "skipped") - _count(before, "skipped")
+        gone = [*(fewer | (fewer_passes & more_skips))]
         lists = (("fail, and did not before the run", broken), ("no longer run", gone))
         return [f"these tests {what}: {first_few(names)}" for what, names in lists if names]
 
     def _files(self, folder: Path) -> list[Path]:
         found = (each for each in folder.glob(self.report) if each.is_file())
         return sorted(each for each in found if each.resolve().is_relative_to(folder.resolve()))
+
+
+def _test_of(case: str) -> str:
+    """Drop the parameters from a name. They are often numbered, so a new case renames others."""
+    return re.sub(r"\[.*\]\Z", "", case, flags=re.DOTALL)
+
+
+def _count(outcomes: Outcomes, *only: str) -> Counter[str]:
+    """Count the cases of each test, or only those with these outcomes."""
+    return Counter(_test_of(name) for name in outcomes if not only or outcomes[name] in only)

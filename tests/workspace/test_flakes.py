@@ -101,6 +101,31 @@ def test_with_a_report_only_a_newly_failing_or_vanished_test_is_red(red_project,
 
 
 @pytest.mark.parametrize(
+    ("cases", "is_green"),
+    [
+        ("t[0]=pass t[2]=failure t[3]=pass", True),
+        ("t[a]=pass t[b]=failure", True),
+        ("t[a]=failure t[b]=failure", False),
+        ("t[0]=failure t[1]=pass", False),
+        ("t[1]=failure", False),
+        ("t[0]=skipped t[1]=failure", False),
+    ],
+)
+def test_the_cases_of_a_test_may_be_renamed_but_not_lost_or_broken(cases, is_green, repo):
+    def report(cases):
+        pairs = (case.split("=") for case in cases.split())
+        lines = (f'<testcase name="{name}"><{outcome}/></testcase>' for name, outcome in pairs)
+        return {"outcomes": f"<testsuite>{''.join(lines)}</testsuite>"}
+
+    project = repo(report("t[0]=pass t[1]=failure"))
+    workspace = project.workspace(guard="cp outcomes out.xml", guard_report="*.xml", shares="**")
+    crew = team(
+        lambda turn: write(turn.workdir, report(cases)), workspace=workspace, max_attempts=1
+    )
+    assert (crew.run(goal()).status == "done") == is_green
+
+
+@pytest.mark.parametrize(
     ("guard", "fault"),
     [
         ("true", "wrote no report"),
