@@ -298,10 +298,7 @@ class StateView:
         pending = [
             name
             for name in not_closed
-            if all(
-                self.status(later) in DROPPED
-                for later in self.state["tasks"][name].get("dependants", ())
-            )
+            if all(self.status(later) in DROPPED for later in self._who_may_go_without(name))
         ]
         found = set(pending)
         while pending:
@@ -309,6 +306,12 @@ class StateView:
             found |= new
             pending += new
         return [name for name in not_closed if name in found]
+
+    def _who_may_go_without(self, task_id: str) -> list[str]:
+        """Give a task's dependants. Only the user can decide that a listed task is not needed."""
+        tasks = self.state["tasks"]
+        later = tasks[task_id].get("dependants", [])
+        return later if "name" in tasks[task_id] else [n for n in later if "name" not in tasks[n]]
 
     def parts(self, task_id: str) -> list[str]:
         """Give the tasks that this one was split into. The goal's parts are the top-level tasks."""

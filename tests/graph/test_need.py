@@ -132,6 +132,12 @@ def test_a_coordinator_is_not_asked_to_plan_again_for_what_nothing_needs():
     assert (result.status, result.output, lead.handoffs[1].feedback) == ("done", "b c report", [])
 
 
+def test_a_coordinators_need_does_not_excuse_a_task_that_the_user_listed():
+    plan = Split([Task(id="a"), Task(id="anyway", after="a", need=0)])
+    result = led(in_turn(plan), failing({"a"})).run(goal("a"))
+    assert (result.status, statuses(result)) == ("stopped", {"a": "failed", "anyway": "accepted"})
+
+
 def test_a_new_plan_replaces_a_failure_and_keeps_what_went_on_without_it():
     tasks = survey(2, Task(id="strict", after="a")).tasks
     result = led(in_turn(Split(tasks), Split([Task(id="other")])), failing({"a"})).run(aim())
