@@ -36,15 +36,31 @@ def sync_for(view: StateView, repo: Path | None, onto: str) -> Sync | None:
         raise InputError(f"{repo} has no base called {name!r}; name one with --onto")
     tip = view.sync["tip"] if view.sync else view.head
     repository.require_at(tip)
-    if repository.is_ancestor(commit, view.head):
+    start = view.start or view.head
+    if repository.is_ancestor(start, commit) and repository.is_ancestor(commit, view.head):
         return None
     repository.require_not_checked_out()
-    merged = [
-        landing.task_id
-        for landing in view.landings()
-        if landing.head != view.start and repository.is_ancestor(landing.head, commit)
-    ]
-    return Sync(name=name, onto=commit, tip=tip, merged=merged)
+    return Sync(name=name, onto=commit, tip=tip, merged=_merged(view, repository, start, commit))
+
+
+def _merged(view: StateView, repository: Repository, start: str, base: str) -> list[str]:
+    """Return the first tasks, whose work the base has got by a merge or by a squash."""
+    landings, repo = view.landings(), repository.path
+    theirs = _patch_ids(repo, git(repo, "rev-list", f"{start}..{base}", "--"))
+    for count, landing in reversed(list(enumerate(landings, start=1))):
+        so_far = f"{landing.head} {start}\n".encode()
+        if landing.head != start and (
+            repository.is_ancestor(landing.head, base) or theirs & _patch_ids(repo, so_far)
+        ):
+            return [each.task_id for each in landings[:count]]
+    return []
+
+
+def _patch_ids(repo: Path, commits: bytes) -> set[bytes]:
+    """Hash the lines that each commit changes. A second id on its line stands for its parent."""
+    patches = git(repo, "diff-tree", "--stdin", "--patch", "--unified=0", stdin=commits)
+    listed = git(repo, "patch-id", "--stable", stdin=patches)
+    return {each.split()[0] for each in listed.splitlines()}
 
 
 def _name_of_base(view: StateView, repository: Repository) -> str:

@@ -271,8 +271,15 @@ class _GraphRunner:
         limits = view.limits.changed(new_limits)
         warn_of_ignored_limits(view, self._roster.limits, new_limits, warn)
         goal = self.session.steering.goal_to_prepare(view)
-        start = sync.onto if sync else view.start
-        self.session.prepare(goal, limits, view.opened, is_new=False, start=start)
+        has_new_guard = amendment and "workspace.guard" in amendment.settings
+        self.session.prepare(
+            goal,
+            limits,
+            view.opened,
+            is_new=False,
+            start=sync.onto if sync else view.start,
+            try_guard_on=sync.onto if sync else view.head if has_new_guard else None,
+        )
         if sync:
             self.store.note_not_done(self._run_id)
         self.session.answer(view, answers)

@@ -138,7 +138,7 @@ class Sync(Record):
     tip: str
     """Where the run's branch is, and stays until all is green."""
     merged: list[str] = Field(default_factory=list)
-    """The tasks whose commits are in the history of `onto`."""
+    """The tasks whose work is in the history of `onto`."""
 
 
 class Opened(FromPeople):

@@ -59,7 +59,7 @@ def changes_of(view: StateView, amendment: Amendment) -> Changes:
             _note_change(view, changes, name, terms)
     listed = {task["id"] for task in amendment.goal.get("tasks", ())}
     for name in old:
-        if name not in new and view.status(name) not in PASSED:
+        if name not in new and not _has_passed(view, name):
             left_out = Reason("not_selected", "it is not among the selected tasks")
             dropped = Reason("dropped", "it is not in the amended goal")
             changes.cancelled[name] = left_out if name in listed else dropped
@@ -67,7 +67,7 @@ def changes_of(view: StateView, amendment: Amendment) -> Changes:
     _restart_goal_task(view, changes)
     _require_room(view, changes, amendment)
     gone = {*changes.cancelled, *changes.restarted}
-    passed = (name for name in old if view.status(name) in PASSED and name not in gone)
+    passed = (name for name in old if _has_passed(view, name) and name not in gone)
     kept = {name: without_needs(old[name], gone) for name in passed}
     try:
         whole = Goal.model_validate({**dict(goal), "tasks": list((new | kept).values())})
@@ -83,8 +83,18 @@ def without_needs(task: Task, gone: Container[str]) -> Task:
     return task if after == task.after else task.model_copy(update={"after": after, "need": need})
 
 
+def _has_passed(view: StateView, task_id: str) -> bool:
+    return view.status(task_id) in PASSED or _is_being_synced(view, task_id)
+
+
+def _is_being_synced(view: StateView, task_id: str) -> bool:
+    """Return whether the task's work is on the branch, and may still land on the new base."""
+    is_due = view.status(task_id) not in (TaskStatus.FAILED, TaskStatus.CANCELLED)
+    return is_due and task_id in view.sync.get("tasks", ())
+
+
 def _note_change(view: StateView, changes: Changes, task_id: str, terms: list[str]) -> None:
-    if view.status(task_id) != TaskStatus.ACCEPTED:
+    if view.status(task_id) != TaskStatus.ACCEPTED and not _is_being_synced(view, task_id):
         text = f"it starts afresh, with a new {', '.join(terms)}"
         changes.restarted[task_id] = Reason("changed", text, fields=terms)
     elif terms != ["after"]:

@@ -125,7 +125,8 @@ class ContextBuilder:
     cancel_scope: CancelScope
     start: str | None = None
     """The commit that the run's work is on top of, if the run has begun."""
-    begins_sync: bool = False
+    try_guard_on: str | None = None
+    """For a run that has begun, a commit on which its present guard has never run."""
 
     def context(
         self,
@@ -154,8 +155,8 @@ class ContextBuilder:
             if workspace := self._workspace(shell, goal, opened, is_new=is_new):
                 preflight.in_workspace(goal, here, folder, workspace)
                 start = self.start or (opened and opened.head) or workspace.repository.start
-                payloads, is_new_start = self.store.payloads(run_id), self.begins_sync or not opened
-                notices += set_up_guard(workspace, payloads, start, is_new_start=is_new_start)
+                try_on = self.try_guard_on if opened else start
+                notices += set_up_guard(workspace, self.store.payloads(run_id), start, try_on)
                 if opened is None:
                     require_working_hooks(workspace, goal)
                 shell = workspace.shell

@@ -77,8 +77,8 @@ class MergeQueue:
                 self._trials[key] = trial
             self._wake()
             work = self._run(job, trial, slot)
-        window, most = self._window or checks.limit, _MAX_WINDOW * checks.limit
-        has_failed = work.refusal and not work.conflicts
+        most, has_failed = _MAX_WINDOW * checks.limit, work.refusal and not work.conflicts
+        window = self._window or most
         self._window = max(window // 2, 1) if has_failed else min(window + 1, most)
         return work
 
@@ -94,7 +94,7 @@ class MergeQueue:
                 if not (trial := self._trials.get(key := _key(front, view.head))):
                     return  # its job has only just begun
                 wanted[key] = trial
-                window = (self._window or limit) if limit > 1 else 1
+                window = (self._window or _MAX_WINDOW * limit) if limit > 1 else 1
                 for lease in islice(_next_in_line(view, front.lease.task_id), window - 1):
                     job, base = job_for(lease), trial.expected_head()
                     key = _key(job, base)

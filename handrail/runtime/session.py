@@ -132,6 +132,7 @@ class Session:
         *,
         is_new: bool,
         start: str | None = None,
+        try_guard_on: str | None = None,
     ) -> None:
         """Build the context, or raise `InputError`. `opened` is given if the run has begun."""
         self._roster.check_functions.remember(self.run_id, goal)
@@ -139,7 +140,7 @@ class Session:
             for message in cleanup.clean_up_by_notes(repo):
                 _log.warning("%s", message)
         parts = self._driver, self._roster, self.location, self._store, self._cancel_scope
-        builder = ContextBuilder(*parts, start, begins_sync="sync" in self.changes)
+        builder = ContextBuilder(*parts, start, try_guard_on)
         self._context = self._run_cancellably(
             partial(self._build_context, builder, goal, limits, opened, is_new)
         )

@@ -13,9 +13,9 @@ _RED = "the guard is red before any work, so nothing could land"
 
 
 def set_up_guard(
-    workspace: GitWorkspace, payloads: Payloads, start: str, *, is_new_start: bool
+    workspace: GitWorkspace, payloads: Payloads, start: str, try_on: str | None
 ) -> list[str]:
-    """Find out what the guard does on the commit that the work starts from. Return notices."""
+    """Read the guard's report of the `start`, or else try it on a commit. Return notices."""
     command, report = workspace.settings.guard, workspace.settings.guard_report
     if command and report:
         label = {"guard": command, "report": report, "start": start}
@@ -29,9 +29,9 @@ def set_up_guard(
         if not stored and (red := [name for name in outcomes if outcomes[name] == "failed"]):
             count = plural(len(red), "test")
             return [f"the guard allows {count} to fail, as before the run: {first_few(red)}"]
-    elif command and is_new_start:
-        first = workspace.check(command, start)
-        if not first.passed and not workspace.check(command, start).passed:
+    elif command and try_on:
+        first = workspace.check(command, try_on)
+        if not first.passed and not workspace.check(command, try_on).passed:
             advice = "If tests fail that no task is about, give a `guard_report`"
             raise InputError(f"{_RED}: {first}\n{advice}")
         if not first.passed:

@@ -31,7 +31,7 @@ def markdown_report(review: Review, outcome: Outcome) -> str:
         _code(view.goal.objective) if view.goal.objective.strip() else "",
         *_section("Not finished", _unfinished(view)),
         *_section("What to look at", _to_look_at(review)),
-        *_section(f"On the branch: {review.total}", _changes(review)),
+        *_section(f"{review.place}: {review.total}", _changes(review)),
         f"Spend: {spend}.",
     ]
     return "\n\n".join(filter(None, map(str.strip, paragraphs))) + "\n"
@@ -52,6 +52,8 @@ def _unfinished(view: StateView) -> Iterator[str]:
         yield f"**Question** {_code(question.id)}: {_code(question.text)}"
     if view.is_workflow:
         return
+    if view.sync:
+        yield "**Sync**: the branch still has the commits from before it"
     state = Snapshot(view, EMPTY_ROSTER)
     statuses = {name: view.status(name) for name in view.state["tasks"]}
     for name in (name for name in statuses if statuses[name] == TaskStatus.FAILED):

@@ -72,6 +72,11 @@ class Review:
         files = (file for change in self.changes for file in change.files)
         return f"{plural(len(self.changes), 'commit')}, {total(files)}"
 
+    @property
+    def place(self) -> str:
+        """Where the `changes` are."""
+        return "Not on the branch until the sync ends" if self.view.sync else "On the branch"
+
     @cached_property
     def notes(self) -> dict[str, list[Note]]:
         """The reasons to look closer, by their label. A label with none is left out."""

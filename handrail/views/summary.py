@@ -133,7 +133,10 @@ def summary_lines(result: RunResult) -> Iterator[Text]:
         yield labelled(f"Question {question.id}", one_line(question.text))
     if result.spend.uncertain != Usage():
         yield Text(f"Of the spend, {result.spend.uncertain} was only reserved when a process died.")
-    if any(task.commit for task in result.tasks.values()):
+    syncs = [entry.code for entry in result.ledger if entry.kind == "synced"]
+    if syncs and syncs[-1] != "moved":
+        yield Text(f"The branch {result.branch} stays as it was until the sync is finished.")
+    elif any(task.commit for task in result.tasks.values()):
         yield Text(f"Accepted work is on the branch {result.branch}.")
 
 

@@ -69,7 +69,7 @@ class Hooks:
         self, shell: Shell, clone: Clone, message: str, read_change: Callable[[], Change]
     ) -> Hooked:
         """Run the hooks in a clone whose index has the commit's files, as `git commit` would."""
-        (file := clone.path / _MESSAGE_FILE).write_text(message, encoding="utf-8")
+        (file := clone.path / _MESSAGE_FILE).write_text(f"{message}\n", encoding="utf-8")
         arguments = {"pre-commit": "", "prepare-commit-msg": f"{_MESSAGE_FILE} message"}
         variables = {**shell.launcher.env, "GIT_INDEX_FILE": ".git/index", "GIT_EDITOR": ":"}
         shell = replace(shell, launcher=replace(shell.launcher, env=variables))

@@ -141,6 +141,6 @@ class Merge:
 
 
 def _both(added: re.Match[bytes]) -> bytes:
-    """Keep the lines that both sides added, unless ours have all of theirs already."""
-    ours, theirs = added.groups()
-    return ours if b"\n" + theirs in b"\n" + ours else ours + theirs
+    """Keep the lines that both sides added, unless one side's contain the other's."""
+    shorter, longer = sorted(added.groups(), key=len)
+    return longer if b"\n" + shorter in b"\n" + longer else b"".join(added.groups())

@@ -302,13 +302,13 @@ def test_checks_and_guards_are_metered_in_the_preflight_at_a_landing_and_in_the_
     result = team(writing, workspace=workspace).run(checked_goal(), "runs.db", "run")
     leases = [call.lease_id for call in stored_calls("runs.db", "run") if call.kind == "check"]
     assert (result.status, result.spend.tokens) == ("done", served.billed)
-    assert len(leases) == len(served.requests) == 6
+    assert len(leases) == len(served.requests) == 5
     assert (leases[0], len(set(leases))) == ("preflight", 5)
     assert sum(usage.tokens for usage in result.spend.by_role.values()) == served.billed
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("calls", [3, 5], ids=["at a landing", "in the audit"])
+@pytest.mark.parametrize("calls", [2, 4], ids=["at a landing", "in the audit"])
 def test_a_run_that_meets_the_cap_after_a_turn_resumes_with_no_attempt_lost(calls, served, repo):
     served.script, project = [replace(ANSWER, read=900)], repo({"old": "old"})
     cap = 1000 * calls + 500

@@ -134,3 +134,14 @@ def test_a_run_is_synced_with_a_branch_that_has_moved(cli, repo):
     assert "no base called 'nowhere'" in cli("sync", "r", "--onto", "nowhere").stderr
     assert cli("sync", "r", "--onto", moved).returncode == 0
     assert project.git("rev-parse", "handrail/r^") == moved
+
+
+def test_an_amended_guard_is_tried_before_the_run_goes_on(cli, repo):
+    tasks, workspace = [{"id": "a", "writes": "a"}], {"repo": str(repo({"start": ""}).path)}
+    assert (
+        cli("run", spec("agent:work", tasks, workspace=workspace), "--run-id", "r").returncode == 0
+    )
+    for guard, exit_code in (("test ! -e a", 2), ("test -e a", 0)):
+        spec("agent:work", tasks, workspace=workspace | {"guard": guard})
+        assert cli("amend", "r").returncode == 0
+        assert cli("resume", "r").returncode == exit_code

@@ -49,7 +49,7 @@ def test_hooks_see_what_lands_and_their_refusal_goes_to_the_agent(repo, db):
     project = with_hooks(
         repo({"a": ""}),
         pre_commit="if git diff --cached | grep -q 'attempt 1'; then echo Not so; exit 1; fi",
-        commit_msg='printf "\\n\\nChange-Id: 1\\n" >> "$1"',
+        commit_msg='printf "\\nChange-Id: 1\\n" >> "$1"',
         post_commit="touch announced",
     )
     agent = Spy(attempt)

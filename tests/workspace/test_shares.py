@@ -70,10 +70,11 @@ def test_tasks_with_only_a_title_all_add_to_one_changelog_side_by_side(repo, db)
         ("x\n", "x\na\n", "x\nb\n", "x\na\nb"),
         ("x", "x\na", "x\nb", "x\na\nb"),
         ("x\n", "x\na\nb\n", "x\nb\n", "x\na\nb"),
+        ("x\n", "x\na\n", "x\na\nb\n", "x\na\nb"),
         ("=======\n", "=======\n<<<<<<< a\n", "=======\nb\n", "=======\n<<<<<<< a\nb"),
         ("x\r\ny\r\n", "x\r\na\r\ny\r\n", "x\r\nb\r\ny\r\n", "x\na\nb\ny"),
     ],
-    ids=["apart", "added", "no last newline", "added twice", "like markers", "crlf"],
+    ids=["apart", "added", "no last newline", "added twice", "added to", "like markers", "crlf"],
 )
 def test_edits_that_do_not_clash_are_merged_with_no_further_turn(start, a, b, both, repo):
     both = both or LINES.replace("1", "A").replace("8", "B").strip()

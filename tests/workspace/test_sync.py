@@ -2,7 +2,8 @@
 
 import pytest
 
-from handrail import Failed, InputError, Task
+from handrail import Ask, Failed, InputError, Task
+from handrail.views.summary import summary_lines
 from tests.kit import Spy, entries, goal, statuses, team, write
 
 pytestmark = pytest.mark.conformance
@@ -132,3 +133,40 @@ def test_a_sync_that_cannot_work_is_refused_and_changes_nothing(project, db):
     assert crew.resume(before.run_id, db).ledger == before.ledger
     with pytest.raises(InputError, match="no workspace"):
         (plain := team(lambda turn: "Done")).sync(plain.run(goal(), db).run_id, db)
+
+
+def test_work_that_was_squashed_into_the_base_does_not_land_again(repo, db):
+    def add_a_line(turn):
+        with (turn.workdir / "log").open("a") as log:
+            log.write(f"{turn.handoff.task_id}\n")
+
+    project = repo({"log": "top\n"})
+    crew = team(add_a_line, workspace=project.workspace(shares="log"))
+    before = crew.run(goal("a", Task(id="b", after="a")), db)
+    commit(project, {"log": "top\ntheirs\n"})
+    commit(project, {"log": "top\ntheirs\na\nb\n"})
+    base = commit(project, {"log": "top\ntheirs\na, reworded\nb\n"})
+    result = crew.sync(before.run_id, db)
+    assert (result.status, project.git("rev-parse", result.branch)) == ("done", base)
+
+
+def test_a_commit_that_was_taken_off_the_base_leaves_the_branch(project, db):
+    commit(project, {"mistake": ""})
+    before = (crew := team(work, workspace=project.workspace())).run(goal(TASKS[0]), db)
+    project.git("reset", "--hard", "HEAD~")
+    project.settle()
+    assert project.files(crew.sync(before.run_id, db)) == list("abc")
+
+
+def test_an_amendment_during_a_sync_keeps_accepted_work(project, db):
+    def asking(turn):
+        return Ask("Theirs?") if turn.handoff.feedback and not turn.handoff.answers else work(turn)
+
+    crew = team(asking, workspace=project.workspace())
+    run_id = crew.run(goal(*TASKS), db).run_id
+    commit(project, {"a": "theirs\n"})
+    waiting = crew.sync(run_id, db)
+    assert "stays as it was until the sync" in "".join(map(str, summary_lines(waiting)))
+    crew.amend(run_id, goal(TASKS[0]), db)
+    result = crew.resume(run_id, db, answers={waiting.questions[0].id: "Yes"})
+    assert (result.status, project.landed(result)) == ("done", list("abc"))

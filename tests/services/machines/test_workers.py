@@ -357,4 +357,4 @@ def test_a_worker_finds_a_python_check_by_its_name(fleet):
     fleet.set_spec(tasks=[{"id": "a", "writes": "a", "check": check}])
     worker, driver = fleet.worker(), fleet.run()
     assert driver.result()["status"] == "done"
-    assert [pid for _, pid in fleet.calls("check")] == [worker.pid, driver.pid, driver.pid]
+    assert [pid for _, pid in fleet.calls("check")] == [worker.pid, driver.pid]
