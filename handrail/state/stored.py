@@ -139,8 +139,8 @@ GROWING: dict[str, Reducer] = {
 def blank_state() -> Json:
     """Give each key the value that LangGraph starts it with."""
     return {
-        **{key: {} for key in (*GROWING, "spend", "concluded")},
-        **{key: [] for key in ("queue", "arrivals", "ledger")},
+        **{key: {} for key in (*GROWING, "spend", "concluded", "sync")},
+        **{key: [] for key in ("queue", "arrivals", "ledger", "shares")},
         **dict.fromkeys(("default_steps", "last_charge", "step", "closed"), 0),
         **dict.fromkeys(("head", "contract_phase"), ""),
     }

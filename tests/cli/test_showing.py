@@ -118,7 +118,7 @@ def test_the_calls_of_checks_and_guards_are_shown(cli, repo, provider, monkeypat
     monkeypatch.setenv("OPENAI_BASE_URL", f"{provider.url}/v1")
     write(".", {"asks.py": ASKS})
     asks = f"{sys.executable} {Path('asks.py').absolute()}"
-    workspace = repo({"a": ""}).workspace(guard=asks)
+    workspace = repo({"a": ""}).workspace(guard=f"{asks} # as the guard")
     crew = team(lambda turn: write(turn.workdir, {"a": "new"}), workspace=workspace)
     run = crew.start(goal(Task(id="a", writes="a", check=asks)), "db", "r")
     step, spend = run.step(), run.finish().spend
