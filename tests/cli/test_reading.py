@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.kit import HANDRAIL, PATIENCE, driving, goal, spec, team, until, write
+from tests.kit import HANDRAIL, driving, goal, spec, team, until, write
 
 AGENT = """
 import os, time
@@ -34,7 +34,7 @@ def test_a_run_is_read_while_another_process_drives_it(cli):
             so_far = [next(log.stdout) for _ in range(7)]
             assert "assigned   b (fixer)" in so_far[-1]
             Path("go").touch()
-            lines = so_far + log.communicate(timeout=PATIENCE)[0].splitlines()
+            lines = [*so_far, *log.stdout]  # `communicate` would skip what is buffered already
         ledger = driver.result()["ledger"]
     assert [line.split()[3] for line in lines] == [entry["kind"] for entry in ledger]
     assert json.loads(cli("log", "r", "--json").stdout) == ledger
