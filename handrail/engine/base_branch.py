@@ -12,7 +12,7 @@ from handrail.workspace.repository import Repository
 
 def base_of(view: StateView, repo: Path | None) -> Base | None:
     """Return how far the base has moved, or None if the repository cannot say."""
-    if not (repo and view.opened and (head := view.sync["tip"] if view.sync else view.head)):
+    if not (repo and view.opened and (head := _tip(view))):
         return None
     try:
         repository = Repository(repo, view.opened.run_id)
@@ -28,13 +28,12 @@ def base_of(view: StateView, repo: Path | None) -> Base | None:
 
 def sync_for(view: StateView, repo: Path | None, onto: str) -> Sync | None:
     """Return what a sync has to do, or None if the run's work is on top of that commit already."""
-    if not (repo and view.opened and view.head):
+    if not (repo and view.opened and view.head and (tip := _tip(view))):
         raise InputError("the run has no workspace, so it has no commits to sync")
     repository = Repository(repo, view.opened.run_id)
     name = onto or _name_of_base(view, repository)
     if name == repository.branch or not (commit := repository.commit(name)):
         raise InputError(f"{repo} has no base called {name!r}; name one with --onto")
-    tip = view.sync["tip"] if view.sync else view.head
     repository.require_at(tip)
     start = view.start or view.head
     if repository.is_ancestor(start, commit) and repository.is_ancestor(commit, view.head):
@@ -61,6 +60,11 @@ def _patch_ids(repo: Path, commits: bytes) -> set[bytes]:
     patches = git(repo, "diff-tree", "--stdin", "--patch", "--unified=0", stdin=commits)
     listed = git(repo, "patch-id", "--stable", stdin=patches)
     return {each.split()[0] for each in listed.splitlines()}
+
+
+def _tip(view: StateView) -> str | None:
+    """Return the commit that the run's branch is at. During a sync, that is not the head."""
+    return view.sync["tip"] if view.sync else view.head
 
 
 def _name_of_base(view: StateView, repository: Repository) -> str:

@@ -23,7 +23,7 @@ from handrail.rules.lifecycle import TaskEvent, transition
 from handrail.state import Draft, Roster, StateView
 
 _STOPPED = (TaskStatus.FAILED, TaskStatus.BLOCKED)
-_ALWAYS_KEPT = ("spent", "answers", "notes", "replans")
+ALWAYS_KEPT = ("spent", "answers", "notes", "replans")
 _WORK_SO_FAR = ("work", "output", "edits", "tried", "decided")
 """What a cancelled task also keeps, if it comes back as it was."""
 
@@ -67,7 +67,7 @@ def take_amendment(draft: Draft, roster: Roster, amendment: Amendment) -> None:
         draft.log(Kind.CANCELLED, reason, task_id)
     for task_id in [*revived, *changes.restarted]:
         is_same = task_id in revived and not changed_terms(revived[task_id], draft.task(task_id))
-        restart_task(draft, task_id, *_ALWAYS_KEPT, *(_WORK_SO_FAR if is_same else ()))
+        restart_task(draft, task_id, *ALWAYS_KEPT, *(_WORK_SO_FAR if is_same else ()))
     for task_id, reason in (changes.added | changes.restarted).items():
         draft.log(Kind.AMENDED, reason, task_id)
     for task_id, reason in changes.ignored.items():

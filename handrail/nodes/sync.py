@@ -3,7 +3,7 @@
 from handrail.errors import plural
 from handrail.models import GOAL, Kind, Lease, Reason, TaskStatus
 from handrail.models.events import Sync
-from handrail.nodes.steering import restart_task
+from handrail.nodes.steering import ALWAYS_KEPT, restart_task
 from handrail.rules.lifecycle import TaskEvent, transition
 from handrail.state import Draft
 
@@ -21,7 +21,7 @@ def begin_sync(draft: Draft, sync: Sync) -> None:
     for task_id in landed:
         take_landing_back(draft, task_id)
     if GOAL in draft.state["tasks"] and draft.status(GOAL) == TaskStatus.ACCEPTED:
-        restart_task(draft, GOAL, "spent", "answers", "notes", "replans")
+        restart_task(draft, GOAL, *ALWAYS_KEPT)
         landed.append(GOAL)
     unfinished = draft.sync["tasks"] if draft.sync else []  # of an earlier sync
     tasks = list(dict.fromkeys([*landed, *unfinished]))

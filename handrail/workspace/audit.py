@@ -9,10 +9,12 @@ from handrail.rules.sync import is_sync_ready
 from handrail.state import StateView
 from handrail.workspace.checks import Checker
 from handrail.workspace.git import WorkspaceError
-from handrail.workspace.landing import CheckOf
 from handrail.workspace.workspace import Command
 
 _MAX_SEARCHES = 3
+
+CheckOf = Callable[[str], Command | None]
+"""Gives the check that a task's files must pass, by the task's id."""
 
 
 def audit(

@@ -7,15 +7,12 @@ from functools import partial
 from typing import NamedTuple
 
 from handrail.errors import first_few
-from handrail.models import GOAL, Change, CheckRun, Landing, Lease, Task
+from handrail.models import GOAL, CheckRun, Landing, Lease, Receipt, Task
 from handrail.state import Roster, StateView
 from handrail.workspace.checks import Checker
 from handrail.workspace.commits import commit_message, with_trailers
 from handrail.workspace.git import WorkspaceError
 from handrail.workspace.workspace import Command, GitWorkspace
-
-CheckOf = Callable[[str], Command | None]
-"""Gives the check that a task's files must pass, by the task's id."""
 
 
 class Candidate(NamedTuple):
@@ -33,7 +30,7 @@ class Candidate(NamedTuple):
 def candidate_for(workspace: GitWorkspace, view: StateView, task_id: str, base: str) -> Candidate:
     trees, role = workspace.trees, view.progress(task_id).role or ""
     message = commit_message(workspace.settings.commit_message, view.task(task_id), role)
-    tree, conflicts = trees.merge(base, _change_of(view, task_id))
+    tree, conflicts = trees.merge(base, _work_of(view, task_id).change)
     if conflicts:
         refusal = (
             f"other work has changed {first_few(conflicts)} meanwhile, in the same places. Your "
@@ -106,10 +103,10 @@ def land(
     return outcome(head=commit)
 
 
-def _change_of(view: StateView, task_id: str) -> Change | None:
+def _work_of(view: StateView, task_id: str) -> Receipt:
     work = view.progress(task_id).work
     assert work is not None
-    return view.receipt(work).change
+    return view.receipt(work)
 
 
 def _checked(
@@ -130,7 +127,7 @@ def _checked(
 
 
 def _through_hooks(checker: Checker, view: StateView, work: Candidate) -> Candidate:
-    workspace, change = checker.workspace, _change_of(view, work.task_id)
+    workspace, change = checker.workspace, _work_of(view, work.task_id).change
     if not (change and (hooked := workspace.run_hooks(work.base, change, work.message))):
         return work
     if not hooked.ran.passed:
@@ -146,8 +143,7 @@ def _through_hooks(checker: Checker, view: StateView, work: Candidate) -> Candid
 
 def _has_passed_there(workspace: GitWorkspace, view: StateView, work: Candidate) -> bool:
     """Return whether the check passed on these very files at the end of the task's turn."""
-    index, trees = view.progress(work.task_id).work, workspace.trees
-    receipt = view.receipt(index or 0)
+    receipt, trees = _work_of(view, work.task_id), workspace.trees
     if not (receipt.change and receipt.check and receipt.check.passed):
         return False
     is_same_check = receipt.check.command == str(view.task(work.task_id).check)
