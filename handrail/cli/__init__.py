@@ -13,7 +13,7 @@ from handrail.secrets import without_passwords
 
 
 def main() -> None:
-    gc.set_threshold(20_000)  # importing and reading a run make many objects, and few cycles
+    gc.set_threshold(2_000_000)  # importing and reading a run make many objects, and few cycles
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # no locale can then crash a run
     try:

@@ -21,7 +21,6 @@ from rich.text import Text
 from handrail.address import Address, PostgresUrl, address_of, beside
 from handrail.cli.flags import DEFAULT_DB
 from handrail.cli.terminal import command_for, next_calls, next_commands, plain_console
-from handrail.engine.base_branch import base_of
 from handrail.engine.handoffs import stored_handoffs
 from handrail.errors import InputError, unknown
 from handrail.models import CallRecord, CheckRun, Entry, Json, Limits, RunReason
@@ -41,9 +40,6 @@ from handrail.views.attempts import jobs_of, task_json, task_lines
 from handrail.views.calls import Calls
 from handrail.views.graph_run import GraphRun
 from handrail.views.graph_text import graph_status_json, graph_status_lines, node_json, node_lines
-from handrail.views.markdown import markdown_report
-from handrail.views.report import render_graph_report, render_report
-from handrail.views.review import Review
 from handrail.views.snapshot import Snapshot
 from handrail.views.status import HandoffStatus, handoffs, status_json, status_lines, turn_json
 from handrail.views.summary import Outcome
@@ -200,6 +196,12 @@ def _calls(store: Store, run_id: str, lease_id: str) -> Calls:
 
 def report(run_id: str, db: Address, output: Path | None, *, as_markdown: bool = False) -> None:
     """Write the report. If its default folder is read-only, use a temporary folder."""
+    # The other commands start sooner without git's helpers and Jinja.
+    from handrail.engine.base_branch import base_of
+    from handrail.views.markdown import markdown_report
+    from handrail.views.report import render_graph_report, render_report
+    from handrail.views.review import Review
+
     with closing(Store(db, read_only=True)) as store:
         run = _read_run(store, run_id, db)
         view, repo = run.state.view, store.require_run(run_id).repo

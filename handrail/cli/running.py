@@ -1,11 +1,13 @@
 """The commands that run agents or replay them: run, resume, retry, worker, demo and replay."""
 
+import gc
 import logging
 import os
 import shlex
 import signal
 import tempfile
 from contextlib import closing, nullcontext, suppress
+from functools import cache
 from pathlib import Path
 from typing import TextIO
 
@@ -189,6 +191,7 @@ def _drive(
     ):
 
         def watch(view: StateView) -> None:
+            _resume_garbage_collection()
             if show_in_tmux:
                 show_in_tmux(view)
             show(view)
@@ -202,6 +205,13 @@ def _drive(
     for text in summary_lines(result):
         console.print(text)
     return result
+
+
+@cache
+def _resume_garbage_collection() -> None:
+    """Collect garbage again once the start-up is over, without ever walking what that has built."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 def _remember_keys(team: Team) -> None:
@@ -226,6 +236,7 @@ def worker(
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     log.propagate = False
+    _resume_garbage_collection()
     with calling_on_signals(server.stop, _STOP_SIGNALS):
         server.run()
 

@@ -2,7 +2,6 @@
 
 import re
 import shlex
-from collections.abc import Mapping
 from inspect import cleandoc
 from typing import Annotated, Any, Self, get_args
 
@@ -58,7 +57,11 @@ class Record(BaseModel):
     """An immutable pydantic model that refuses unknown keys."""
 
     model_config = ConfigDict(
-        frozen=True, extra="forbid", allow_inf_nan=False, json_schema_extra=_drop_help_sections
+        frozen=True,
+        extra="forbid",
+        allow_inf_nan=False,
+        json_schema_extra=_drop_help_sections,
+        defer_build=True,  # a command starts sooner, since it uses few of the records
     )
 
     def to_json(self) -> Json:
@@ -107,7 +110,7 @@ class UserRecord(PublicRecord):
     def _require_known_keys(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        fields = cls.model_fields
+        fields = cls.__pydantic_fields__
         for key in given:
             if key not in fields:
                 raise ValueError(unknown("key", key, fields))
@@ -136,7 +139,7 @@ def explain(error: ValidationError) -> str:
     return f"{path.lstrip('.')}: {message}" if path else message
 
 
-def too_large(fields: Mapping[str, Any]) -> str | None:
+def too_large(fields: Json) -> str | None:
     """Return a message naming the first field over its size limit. The fields may be invalid."""
     try:
         _checked_size(fields, "")
@@ -157,7 +160,9 @@ def size_of(value: Any) -> int:
 def _checked_size(record: Any, path: str) -> int:
     fields = vars(record) if isinstance(record, BaseModel) else record
     total = 0
-    for key, value in fields.items() if isinstance(fields, Mapping) else ():
+    for key, value in fields.items() if isinstance(fields, dict) else ():
+        if not value:
+            continue
         if key in _NESTED_KEYS:
             is_list = isinstance(value, list | tuple)
             for index, part in enumerate(value if is_list else [value]):
@@ -166,7 +171,7 @@ def _checked_size(record: Any, path: str) -> int:
                 if total > MAX_GOAL_BYTES:
                     problem = f"together they may have at most {MAX_GOAL_BYTES:,} bytes of text"
                     raise InputError(f"{path}{key}: {problem}")
-        elif isinstance(value, str | list | tuple) and value:
+        elif isinstance(value, str | list | tuple):
             total += (size := size_of(value))
             if size > (limit := _MAX_BYTES_BY_KEY.get(key, size)):
                 longest = size if isinstance(value, str) else max(map(size_of, value))

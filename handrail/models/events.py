@@ -7,7 +7,7 @@ function of the goal, the team and these events, so a replay needs nothing else.
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, TypeAdapter
+from pydantic import ConfigDict, Field, TypeAdapter
 
 from handrail.models.base import Json, Record, Tagged
 from handrail.models.graphs import GRAPH, GraphEntry, GraphOutline, Row
@@ -272,7 +272,9 @@ class GraphProgress(_Event):
 Finished = Receipt | Landing | Audit
 RunEvent = Opened | Finished | GraphProgress | Checking | Answered | Billed | Halt
 
-_ADAPTER: TypeAdapter[RunEvent] = TypeAdapter(Annotated[RunEvent, Field(discriminator="kind")])
+_ADAPTER: TypeAdapter[RunEvent] = TypeAdapter(
+    Annotated[RunEvent, Field(discriminator="kind")], config=ConfigDict(defer_build=True)
+)
 
 
 def read_event(stored: Mapping[str, Any]) -> RunEvent:

@@ -140,6 +140,8 @@ def unreserved(name: str) -> str:
 def in_task_order(tasks: Sequence[Task]) -> list[Task]:
     """Return the tasks as listed, but each after its dependencies. A cycle is a `ValueError`."""
     position = {task.id: index for index, task in enumerate(tasks)}
+    if all(position.get(each, -1) < position[task.id] for task in tasks for each in task.after):
+        return list(tasks)  # the usual case, and much quicker
     sorter = TopologicalSorter(
         {task.id: [each for each in task.after if each in position] for task in tasks}
     )

@@ -116,8 +116,13 @@ def _toml_advice(message: str, line: str) -> str:
 
 
 def _parse_json(text: str) -> Any:
+    def table(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if len(result := dict(pairs)) < len(pairs):
+            _refuse_duplicate_key(text)
+        return result
+
     try:
-        data = json.loads(text, parse_float=_FloatAsWritten)
+        return json.loads(text, parse_float=_FloatAsWritten, object_pairs_hook=table)
     except json.JSONDecodeError as error:
         # Python versions differ on whether they point at a trailing comma or after it.
         before = text[: error.pos].rstrip()
@@ -126,6 +131,10 @@ def _parse_json(text: str) -> Any:
                 if re.compile(pattern).match(text, start):
                     raise json.JSONDecodeError(cause, text, start) from None
         raise
+
+
+def _refuse_duplicate_key(text: str) -> None:
+    """Raise an error with the place of the first duplicate, which the parser does not give."""
     objects: list[set[str]] = []
     for found in _JSON_TOKEN.finditer(text):
         if found[0] == "{":
@@ -136,7 +145,6 @@ def _parse_json(text: str) -> Any:
             if (key := json.loads(found[1])) in objects[-1]:
                 raise json.JSONDecodeError(f"found duplicate key {key!r}", text, found.start())
             objects[-1].add(key)
-    return data
 
 
 def _checked(data: Any) -> Any:

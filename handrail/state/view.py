@@ -51,6 +51,7 @@ _ROOM_FOR_PLANNED_TASKS = 100
 
 
 _LEASES = TypeAdapter(dict[str, Lease])
+_STATUSES = {status.value: status for status in TaskStatus}  # quicker than calling the enum
 
 
 class StateView:
@@ -217,7 +218,7 @@ class StateView:
         return Progress.model_validate(self.state["frontier"][task_id])
 
     def status(self, task_id: str) -> TaskStatus:
-        return TaskStatus(self.state["frontier"][task_id].get("status", TaskStatus.OPEN))
+        return _STATUSES[self.state["frontier"][task_id].get("status", "open")]
 
     def without(self, task_id: str) -> list[str]:
         """Give the failed tasks that this one goes on without."""

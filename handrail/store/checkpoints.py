@@ -1,17 +1,18 @@
 """A run's checkpoints: one row of JSON for each, with the writes that led to it.
 
 A state key that grows, such as the ledger, is never stored whole. Its value is rebuilt by passing
-its writes through its reducer.
+its writes through its reducer. A long run also has one snapshot of the keys that are merged, so
+that a reader need not start from the first write. It is only a cache.
 """
 
 import json
-from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import datetime
+from itertools import chain
 from typing import Any, NamedTuple
 
-from pydantic_core import from_json
+from pydantic_core import from_json, to_json
 
 from handrail.errors import StorageError
 from handrail.models import Json
@@ -19,6 +20,7 @@ from handrail.reducers.merging import fold
 from handrail.state import StateView
 from handrail.state.stored import GROWING, blank_state
 from handrail.store.connection import Connection
+from handrail.store.workers import Payloads
 
 TABLES = """
 CREATE TABLE IF NOT EXISTS handrail_checkpoints (
@@ -35,6 +37,10 @@ _LATEST = (
 )
 _BETWEEN = "FROM handrail_checkpoints WHERE run_id = ? AND number > ? AND number <= ?"
 _EDGE_PREFIX = "branch:to:"
+_LISTS = ("ledger", "arrivals")
+_MERGED_KEYS = GROWING.keys() - _LISTS
+SNAPSHOT_EVERY = 8192
+"""The fewest checkpoints between two snapshots."""
 
 
 class SavedCheckpoint(NamedTuple):
@@ -76,6 +82,7 @@ class Checkpoints:
         self.last_added: dict[str, str] = {}
         """The id of the checkpoint that was added last, by run id."""
         self._unsaved: list[tuple[object, ...]] = []
+        self._runs_to_snapshot: set[str] = set()
         self._last_read: tuple[SavedCheckpoint, Json] | None = None
         """A cache, so that reading a run again costs only what has been written since."""
 
@@ -87,6 +94,8 @@ class Checkpoints:
         row = (run_id, checkpoint["id"], step, ledger, others, _dumped([checkpoint, metadata]))
         self._unsaved.append(row)
         self.last_added[run_id] = checkpoint["id"]
+        if _is_snapshot_due(metadata["step"]):
+            self._runs_to_snapshot.add(run_id)
 
     @property
     def are_saved(self) -> bool:
@@ -98,6 +107,8 @@ class Checkpoints:
             self._unsaved = []
             placeholders = ",".join(["(?,?,?,?,?,?)"] * len(rows))
             self._db.write(_ADD + placeholders, *(value for row in rows for value in row))
+        while self._runs_to_snapshot:
+            self._take_snapshot(self._runs_to_snapshot.pop())
 
     def latest(
         self, run_id: str, *, checkpoint_id: str | None = None, step: int | None = None
@@ -129,16 +140,8 @@ class Checkpoints:
 
     def grown(self, saved: SavedCheckpoint) -> Json:
         """Return the values, at a checkpoint, of the keys that grow."""
-        after, values = self._head_start(saved)
         with _or_damaged(saved.run_id):
-            query = f"SELECT ledger, writes {_BETWEEN} ORDER BY number"
-            rows = self._db.read(query, saved.run_id, after, saved.number)
-            by_key: defaultdict[str, list[Any]] = defaultdict(list)
-            by_key["ledger"] = _parsed([ledger for ledger, _ in rows if ledger])
-            for writes in _parsed([writes for _, writes in rows]):
-                for key, write in writes.items():
-                    by_key[key].append(write)
-            values = values | {key: fold(GROWING[key], values[key], by_key[key]) for key in by_key}
+            values = self._folded(saved, *self._head_start(saved))
         self._last_read = saved, values
         return values
 
@@ -163,18 +166,68 @@ class Checkpoints:
             return dict(from_json(rows[0][0])[-1]) if rows else None
 
     def remove(self, run_id: str) -> None:
+        Payloads(self._db, run_id).remove_all("snapshot")
         self._db.write("DELETE FROM handrail_checkpoints WHERE run_id = ?", run_id)
 
+    def _folded(self, saved: SavedCheckpoint, after: int, values: Json) -> Json:
+        """Apply the writes since checkpoint number `after` to the keys that `values` has."""
+        query = f"SELECT ledger, writes {_BETWEEN} ORDER BY number"
+        by_key = _writes_by_key(self._db.read(query, saved.run_id, after, saved.number))
+        return {key: fold(GROWING[key], value, by_key[key]) for key, value in values.items()}
+
     def _head_start(self, saved: SavedCheckpoint) -> tuple[int, Json]:
-        """Return a checkpoint number and the values at it, from the cache if that is usable."""
+        """Return a checkpoint number and the values at it: the last that were read, if usable."""
         if last_read := self._last_read:
             before, values = last_read
-            # The run may have been removed, and begun anew.
-            query = "SELECT 1 FROM handrail_checkpoints WHERE number = ? AND id = ?"
-            is_there = self._db.read(query, before.number, before.id)
-            if is_there and before.run_id == saved.run_id and before.number <= saved.number:
+            if before.run_id == saved.run_id and self._leads_to(saved, before.number, before.id):
                 return before.number, values
-        return 0, {key: empty for key, empty in blank_state().items() if key in GROWING}
+        number, values = self._snapshot_before(saved)
+        # The lists are not in the snapshot. The rows that add to neither need no parsing.
+        query = f"SELECT ledger, CASE WHEN writes LIKE ? THEN writes END {_BETWEEN} ORDER BY number"
+        by_key = _writes_by_key(self._db.read(query, '%"arrivals":%', saved.run_id, 0, number))
+        return number, values | {key: [*chain.from_iterable(by_key[key])] for key in _LISTS}
+
+    def _leads_to(self, saved: SavedCheckpoint, number: int, checkpoint_id: str) -> bool:
+        """Return whether a checkpoint comes before `saved`. The run may have been begun anew."""
+        query = "SELECT 1 FROM handrail_checkpoints WHERE number = ? AND id = ?"
+        return number <= saved.number and bool(self._db.read(query, number, checkpoint_id))
+
+    def _snapshot_before(self, saved: SavedCheckpoint) -> tuple[int, Json]:
+        """Return a checkpoint number and the merged keys at it. With no snapshot, that is 0."""
+        payloads = Payloads(self._db, saved.run_id)
+        for payload in payloads.listed("snapshot"):
+            number = payload.label["number"]
+            # It has no content if the driver has just replaced it.
+            if self._leads_to(saved, number, payload.label["id"]) and (
+                content := payloads.content(payload)
+            ):
+                return number, from_json(content)
+        return 0, {key: empty for key, empty in blank_state().items() if key in _MERGED_KEYS}
+
+    def _take_snapshot(self, run_id: str) -> None:
+        saved, payloads = self.latest(run_id), Payloads(self._db, run_id)
+        assert saved is not None
+        with _or_damaged(run_id):
+            content = to_json(self._folded(saved, *self._snapshot_before(saved)))
+        older = payloads.listed("snapshot")
+        # Add it first: SQLite would give it the old one's number, which a reader may have listed.
+        payloads.send("snapshot", {"number": saved.number, "id": saved.id}, content)
+        payloads.remove(*older)
+
+
+def _is_snapshot_due(superstep: int) -> bool:
+    """A long run has 8 each time that it doubles, so that their cost stays in step with it."""
+    interval = max(SNAPSHOT_EVERY, 2 ** superstep.bit_length() // 16)
+    return superstep > 0 and superstep % interval == 0
+
+
+def _writes_by_key(rows: list[tuple[str | None, str | None]]) -> dict[str, list[Any]]:
+    by_key: dict[str, list[Any]] = {key: [] for key in GROWING}
+    by_key["ledger"] = _parsed([ledger for ledger, _ in rows if ledger])
+    for writes in _parsed([writes for _, writes in rows if writes]):
+        for key, write in writes.items():
+            by_key[key].append(write)
+    return by_key
 
 
 @contextmanager

@@ -102,11 +102,11 @@ class Orders:
 
 
 PayloadKind = Literal[
-    "terms", "commits", "news", "graph", "stream", "tests", "on_finish", "steering"
+    "terms", "commits", "news", "graph", "stream", "tests", "on_finish", "steering", "snapshot"
 ]
 """What a payload holds: the run's settings or commits, from the driver, a worker's report, the
 progress of a workflow's graph, a chunk that a worker streams, the outcome of each of the guard's
-tests at the start, how `on_finish` ended, or a person's note or amendment."""
+tests at the start, how `on_finish` ended, a person's note or amendment, or the state's snapshot."""
 
 
 class Payload(NamedTuple):

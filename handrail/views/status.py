@@ -138,8 +138,9 @@ def status_lines(
         by_role = f" ({lease.role})" if lease.role else ""
         yield Text(f"  {lease.stage:<10}{lease.task_id}{by_role}".rstrip())
     yield from _handoff_lines(handoffs)
-    partial = unmeasured(view.state["arrivals"])
-    for role in view.limits.roles_with_shares[:MAX_LINES]:
+    roles = view.limits.roles_with_shares[:MAX_LINES]
+    partial = unmeasured(view.state["arrivals"]) if roles else []
+    for role in roles:
         yield labelled(f"Share of {role}", ", ".join(_share(view, role, role in partial)))
     if view.contract_phase and view.reopened:
         yield labelled("Contract", str(view.reopened.contract))

@@ -12,7 +12,7 @@ from handrail import Ask, Task
 from handrail.graph import wire
 from handrail.graph.replay import config_for
 from handrail.state.stored import GROWING
-from handrail.store import Store
+from handrail.store import Store, checkpoints
 from handrail.store.store import saved_state
 from tests.kit import Spy, approve, goal, team
 
@@ -68,3 +68,30 @@ def test_reading_from_the_shell_imports_no_langgraph(command):
     ran = subprocess.run(argv, capture_output=True, text=True, check=True)
     assert "handrail.store" in ran.stderr
     assert "langgraph" not in ran.stderr and "langchain" not in ran.stderr
+
+
+@pytest.fixture
+def frequent_snapshots(monkeypatch):
+    monkeypatch.setattr(checkpoints, "SNAPSHOT_EVERY", 8)
+
+
+@pytest.mark.conformance
+def test_a_snapshot_changes_no_state_that_is_read(frequent_snapshots):
+    crew, seen = team(asking, approve, max_children=2), {}
+    run = crew.start(goal(*"abcdefg", Task(id="h", after="b")), "db", "r")
+    run.finish(lambda view: seen.update({view.state["step"]: view.state}))
+    for step, live in seen.items():
+        stored = crew.open("r", "db").at(step).view.state
+        assert {key: stored[key] for key in GROWING} == {key: live[key] for key in GROWING}
+    assert crew.resume("r", "db", answers={"b/1": "Owls"}).tasks["b"].status == "waiting"
+
+
+def test_a_long_run_is_read_from_its_one_snapshot(frequent_snapshots):
+    team(asking, approve).run(goal(*"acdefg"), "db", "r")
+    with closing(Store("db")) as store:
+        [snapshot] = store.payloads("r").listed("snapshot")
+        erase = (
+            "UPDATE handrail_checkpoints SET writes = '{}' WHERE number <= ? AND writes NOT LIKE ?"
+        )
+        assert store.connection.write(erase, snapshot.label["number"], '%"arrivals":%') > 10
+        assert {*map(saved_state(store, "r").status, "acdefg")} == {"accepted"}
