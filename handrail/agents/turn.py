@@ -21,7 +21,7 @@ from handrail.patches.pregel import Parent
 from handrail.process import IsUserFile, Launcher
 from handrail.state import Roster, StateView
 from handrail.state.frontier import Frontier
-from handrail.state.handoffs import handoff_for
+from handrail.state.handoffs import handoff_for, turn_id
 from handrail.state.shared import summarize_shared
 
 
@@ -68,10 +68,14 @@ class Turn:
     was_accessed: threading.Event = field(default_factory=threading.Event)
     """Set when the agent calls `current_turn`."""
 
-    @property
+    @cached_property
     def id(self) -> str:
-        """The turn's id. It is the same after a crash, so use it as an idempotency key."""
-        return f"{self.run_id}/{self.lease.id}"
+        """The turn's id, which you can use as an idempotency key.
+
+        It stays the same when the turn starts again after a cap, a stop, a kill or a provider's
+        error. A new attempt has a new id.
+        """
+        return turn_id(self.run_id, self.view, self.lease)
 
     @property
     def account(self) -> Account:

@@ -2,11 +2,12 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 from langchain_core.runnables import RunnableConfig
+from langchain_core.runnables.config import merge_configs
 from langgraph.graph import END, StateGraph
 from langgraph.graph.state import CompiledStateGraph
 
@@ -61,6 +62,14 @@ class UserGraph(StateReader):
             return run_async() if needs_a_loop(error) else error
         return None
 
+    def with_settings(self, config: RunnableConfig | None, context: Any) -> "UserGraph":
+        """Return a copy with `config` added to its own, and with `context` if that is given."""
+        merged = merge_configs(self.config, config) if config else self.config
+        for each in (self.config, config or {}):
+            if "recursion_limit" in each:  # LangChain drops a limit that equals its own default
+                merged["recursion_limit"] = each["recursion_limit"]
+        return replace(self, config=merged, context=self.context if context is None else context)
+
     def state_from(self, channels: Json) -> Json:
         specs = {key: spec for key, spec in self.graph.channels.items() if is_state_key(key)}
         return shown_values(restored_channels(specs, channels))
@@ -81,7 +90,16 @@ class UserGraph(StateReader):
             edges=sorted({*builder.edges, *joins}),
             branches=sorted({each for each in branches if each[1] in (*builder.nodes, END)}),
             outputs=[outputs] if isinstance(outputs, str) else list(outputs),
+            config_keys=self._config_keys(),
+            has_context=self.context is not None,
         )
+
+    def _config_keys(self) -> list[str]:
+        """Return the user's own keys. The others are there if the config is that of a node."""
+        configs = (self.graph.config or {}, self.config)
+        keys = {str(key) for config in configs for key in config.get("configurable", ())}
+        keys |= self.config.keys() - RunnableConfig.__annotations__  # LangGraph moves these there
+        return sorted(key for key in keys if not key.startswith(("__", "checkpoint_")))
 
     def _config_for(self, turn: Turn) -> RunnableConfig:
         own = {"thread_id": turn.run_id, **self.config.get("configurable", {})}
@@ -97,8 +115,14 @@ def without_checkpointer(graph: AnyGraph) -> Compiled:
     if isinstance(graph, StateGraph):
         return graph.compile()
     if not isinstance(graph, CompiledStateGraph):
+        advice = "Anything else can be a node of one"
+        if callable(graph):
+            advice = (
+                'To run a plain function, make it an agent: `Team([Role(id="agent", '
+                "agent=function)])`. If it builds a graph, call it first"
+            )
         raise InputError(
-            f"a workflow needs a StateGraph, compiled or not, and not a {type(graph).__name__}. "
-            "Anything else can be a node of one"
+            "a workflow needs a StateGraph, compiled or not, and not a "
+            f"{type(graph).__name__}. {advice}"
         )
     return graph.copy({"checkpointer": None})

@@ -170,19 +170,19 @@ def not_discarded(calls: Sequence[CallRecord]) -> Sequence[CallRecord]:
     return calls[max(notes, default=0) :]
 
 
-def for_a_resume(calls: Sequence[CallRecord], task_id: str) -> RecordedCalls:
+def for_a_resume(calls: Sequence[CallRecord]) -> RecordedCalls:
     """Match the calls of a turn that runs again. A wrong match here would give a wrong result.
 
     So ids and dates count. So does a time outside a tool's result: it may be what is asked about.
     """
-    own = re.compile(rf"{_RUN_FOLDER}|/{re.escape(task_id)}/\d+\b")  # the latter ends `turn.id`
+    own = re.compile(_RUN_FOLDER)
     times = re.compile(f"{_CLOCK}|{_DURATIONS}")
 
     def mask(text: str) -> str:
         return own.sub("", _OF_ONE_LAUNCH.sub("", text))
 
     looser = Comparison(lambda text: times.sub("", mask(text)))
-    return RecordedCalls(calls, Comparison(mask), re.compile(_RUN_FOLDER), looser)
+    return RecordedCalls(calls, Comparison(mask), own, looser)
 
 
 class RerunRules:

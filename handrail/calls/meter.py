@@ -356,7 +356,7 @@ class Meter:
     def _reusable(self) -> RecordedCalls:
         leases = [self.payer.lease_id, *self.facts.interrupted()] if self.role else []
         calls = [call for call in not_discarded(self.run.log.of_turns(leases)) if call.is_reusable]
-        return for_a_resume(calls, self.payer.task_id)
+        return for_a_resume(calls)
 
 
 def _own_fields(call: CallRecord) -> Json:

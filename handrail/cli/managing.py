@@ -54,7 +54,8 @@ def answer(
         executor = store.require_run(run_id).executor
         resume = f"To go on: {command_for('resume', run_id, db, executor)}"
         if store.is_workflow(run_id):
-            resume = f"To go on, in Python: {resume_call(run_id, db, executor)}"
+            call = resume_call(run_id, saved_state(store, run_id), db, executor)
+            resume = f"To go on, in Python: {call}"
     outcome = "Answered."
     if question.is_approval:
         outcome = "Approved." if approves(text or "") else _NOT_APPROVED

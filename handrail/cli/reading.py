@@ -27,6 +27,7 @@ from handrail.models import CallRecord, CheckRun, Entry, Json, Limits, RunReason
 from handrail.reducers.merging import deep_merge
 from handrail.state import Draft, StateView
 from handrail.state.graph_log import START
+from handrail.state.handoffs import turn_id
 from handrail.state.roster import EMPTY_ROSTER
 from handrail.store import Store
 from handrail.store.files import (
@@ -78,10 +79,12 @@ def _print_turn_status(db: Address | None, run_id: str, lease_id: str) -> None:
         raise InputError(f"run {run_id!r} has no database; read `frontier` in the turn's input")
     with closing(Store(db, read_only=True)) as store:
         view = _current_state(store, run_id)
-    if (lease := view.leases.get(lease_id)) is None:
+    wanted, leases = f"{run_id}/{lease_id}", view.leases.values()
+    lease = next((each for each in leases if turn_id(run_id, view, each) == wanted), None)
+    if lease is None:
         raise InputError(f"the turn {lease_id!r} of run {run_id!r} is over")
     outcome = Outcome.of(view, "running")
-    print(json.dumps(turn_json(view, outcome, lease, handoffs(view, [lease_id]))))
+    print(json.dumps(turn_json(view, outcome, lease, handoffs(view, [lease.id]))))
 
 
 def _list_runs(store: Store, *, as_json: bool) -> None:
@@ -278,7 +281,7 @@ def _read_run(store: Store, run_id: str, db: Address) -> _RunView:
     reason = RunReason.CANCELLED if is_ready else outcome.reason
     failed, executor = map(state.result_of, view.failures()), store.require_run(run_id).executor
     if view.is_workflow:
-        commands = list(next_calls(run_id, reason, state.questions, db, executor))
+        commands = list(next_calls(run_id, view, reason, state.questions, db, executor))
     else:
         commands = list(next_commands(run_id, reason, state.questions, failed, db, executor))
     if is_driven or not (view.is_workflow or store.spec_of(run_id)):  # it can only be answered

@@ -97,7 +97,8 @@ def resume(
         if store.is_workflow(run_id):
             executor = flags.executor or store.require_run(run_id).executor
             given = ", ".join(f"{name}={value!r}" for name, value in changes.items())
-            raise _needs_graph(run_id, resume_call(run_id, flags.db, executor, given))
+            view = store.checkpoints.view(store.checkpoints.latest(run_id))
+            raise _needs_graph(run_id, resume_call(run_id, view, flags.db, executor, given))
     if stored is None:
         raise InputError(f"run {run_id!r} was started from Python; resume it with Team.resume")
     with json_output(flags.json) as document:

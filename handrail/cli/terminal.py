@@ -23,6 +23,8 @@ from handrail.address import Address
 from handrail.cli.flags import DEFAULT_DB
 from handrail.models import Limits, Question, RunReason, TaskReason, TaskResult, TaskStatus
 from handrail.secrets import Secrets
+from handrail.state import StateView
+from handrail.state.graph_log import settings_in
 from handrail.threads import spawn
 from handrail.views.text import escape_controls, split_safe
 
@@ -95,6 +97,7 @@ def python_call(verb: str, run_id: str, db: Address, *arguments: str) -> str:
 
 def next_calls(
     run_id: str,
+    view: StateView,
     reason: RunReason | None,
     questions: list[Question],
     db: Address,
@@ -105,13 +108,21 @@ def next_calls(
         yield "To answer", f"{command_for('answer', run_id, db)} QUESTION ANSWER"
     if questions or reason:
         limits = f"{reason}=MORE" if reason in Limits.model_fields else ""
-        yield "To go on, in Python", resume_call(run_id, db, executor, limits)
+        yield "To go on, in Python", resume_call(run_id, view, db, executor, limits)
 
 
-def resume_call(run_id: str, db: Address, executor: str | None, limits: str = "") -> str:
+def resume_call(
+    run_id: str, view: StateView, db: Address, executor: str | None, limits: str = ""
+) -> str:
     """Return the call that resumes a workflow's run. `limits` has the arguments of `Limits`."""
     more = [f"limits=Limits({limits})"] if limits else []
-    more += [f"executor={executor!r}"] if executor else []
+    keys, has_context = settings_in(view.state["arrivals"])
+    if executor:  # its workers have the config and the context
+        more.append(f"executor={executor!r}")
+    else:
+        pairs = ", ".join(f"{key!r}: VALUE" for key in keys)
+        more += [f"config={{'configurable': {{{pairs}}}}}"] if keys else []
+        more += ["context=CONTEXT"] if has_context else []
     return python_call("resume", run_id, db, *more)
 
 

@@ -20,6 +20,8 @@ from handrail.engine.resume import (
     Warn,
     answers_to,
     require_same_roles,
+    require_same_settings,
+    tighter_caps,
     warn_at_caller,
     warn_of_ignored_limits,
 )
@@ -31,7 +33,7 @@ from handrail.graph.wiring import TeamWiring
 from handrail.live_output import Screen
 from handrail.models import Decision, Goal, Json, Kind, Limits, RunStatus, Update
 from handrail.models.events import Sync
-from handrail.models.steering import narrowed
+from handrail.models.steering import Amendment, narrowed
 from handrail.nodes.finish import result_of, unsaved_result
 from handrail.nodes.intake import unopened
 from handrail.patches.runnable_config import current_config
@@ -99,6 +101,11 @@ class RunDriver:
     @property
     def identity(self) -> Hashable:
         return self.store_ref, self.run_id
+
+    @property
+    def has_begun(self) -> bool:
+        """Whether the run is stored, or is being driven."""
+        return self.goal is None or self.session is not None
 
     def go(self, on_node: NodeListener, loop: Loop | None, *, is_stepped: bool = False) -> Result:
         """Drive the run as far as it can go, in a new session after an outage or new settings."""
@@ -256,11 +263,9 @@ class _GraphRunner:
             return self._begin_again(changes)
         answers = answers_to(view, changes.answers)
         retries = changes.retries(view)
-        if changes.only is not None:
-            store_amendment(self.store, self._run_id, self._roster, None, None, changes.only)
-        self.session.steering.stored.poll()
-        amendment = self.session.steering.stored.amendment(view)
-        new_limits = deep_merge(amendment.limits if amendment else {}, changes.limits)
+        amendment = self._pending_amendment(view, changes.only)
+        given = deep_merge(amendment.limits if amendment else {}, changes.limits)
+        new_limits = tighter_caps(view, self._roster) | given
         self.session.changes = {"limits": new_limits, "retries": retries}
         if sync := self._sync(changes, view, has_ended=saved.has_ended):
             self.session.changes["sync"] = sync
@@ -268,12 +273,26 @@ class _GraphRunner:
             self.session.clean_up_dead_drivers()
             return self._mark_if_done(result_of(view, self._roster))
         require_same_roles(view, self._roster)
-        limits = view.limits.changed(new_limits)
+        if not isinstance(self.session, RemoteSession):  # a worker has settings of its own
+            require_same_settings(view, self._roster)
         warn_of_ignored_limits(view, self._roster.limits, new_limits, warn)
-        goal = self.session.steering.goal_to_prepare(view)
+        self._prepare_to_resume(view, view.limits.changed(new_limits), amendment, sync)
+        self.session.answer(view, answers)
+        return self._run_to_end(view.goal.id, {} if saved.has_ended else None)
+
+    def _pending_amendment(self, view: StateView, only: list[str] | None) -> Amendment | None:
+        """Store a new selection of tasks, and return the amendment that the run will take up."""
+        if only is not None:
+            store_amendment(self.store, self._run_id, self._roster, None, None, only)
+        self.session.steering.stored.poll()
+        return self.session.steering.stored.amendment(view)
+
+    def _prepare_to_resume(
+        self, view: StateView, limits: Limits, amendment: Amendment | None, sync: Sync | None
+    ) -> None:
         has_new_guard = amendment and "workspace.guard" in amendment.settings
         self.session.prepare(
-            goal,
+            self.session.steering.goal_to_prepare(view),
             limits,
             view.opened,
             is_new=False,
@@ -282,8 +301,6 @@ class _GraphRunner:
         )
         if sync:
             self.store.note_not_done(self._run_id)
-        self.session.answer(view, answers)
-        return self._run_to_end(view.goal.id, {} if saved.has_ended else None)
 
     def _sync(self, changes: ResumeOptions, view: StateView, *, has_ended: bool) -> Sync | None:
         if changes.sync is None:

@@ -1,5 +1,6 @@
 """What a user may change when resuming a run, and the checks that come before any change."""
 
+import math
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Mapping
@@ -11,12 +12,22 @@ from handrail.models import GOAL, Goal, Json, Limits, Question, TaskStatus
 from handrail.models.handoff import checked_answers, words
 from handrail.secrets import Secrets
 from handrail.state import Roster, StateView
+from handrail.state.graph_log import lacking_settings
 from handrail.store import Store
 from handrail.store.store import saved_state
 
 Retry = bool | str | Iterable[str] | Mapping[str, str]
 """The failed tasks to retry: True for all of them, their ids, or a note for each id."""
 Warn = Callable[[str], None]
+
+_WORKFLOW_CAPS = (
+    "max_steps",
+    "max_tokens",
+    "max_usd",
+    "max_seconds",
+    "turn_seconds",
+    "max_children",
+)
 
 
 @dataclass(frozen=True)
@@ -87,6 +98,32 @@ def require_same_roles(view: StateView, roster: Roster) -> None:
         roster.check_roles(task_id, progress.get("role") or task.get("role"), reviewers)
 
 
+def require_same_settings(view: StateView, roster: Roster) -> None:
+    """Raise `InputError` if a workflow's graph would go on without a part of its settings."""
+    if lacking := roster.graph and lacking_settings(roster.graph.outline, view.state["arrivals"]):
+        raise InputError(
+            f"{lacking}. Their values are never stored, so give `config=` and `context=` again"
+        )
+
+
+def tighter_caps(view: StateView, roster: Roster) -> Json:
+    """Return a workflow's own caps that are lower than its run's. A team's have no effect.
+
+    A value that the run has had before is left out, as the user has raised that on purpose.
+    """
+    if not roster.graph:
+        return {}
+    own, current = roster.limits.model_dump(exclude_unset=True), dict(view.limits)
+    current["max_steps"], changed = view.max_steps, _changed_limits(view)
+    earlier = [event["caps"] for event in view.state["arrivals"] if "caps" in event]
+    return {
+        name: cap
+        for name in _WORKFLOW_CAPS
+        if (cap := own.get(name)) and cap < (current[name] or math.inf)
+        if not (name in changed and any(caps.get(name, cap) == cap for caps in earlier))
+    }
+
+
 def warn_at_caller() -> Warn:
     """Return a `warn` that points at the line that is now calling handrail.
 
@@ -101,13 +138,17 @@ def warn_at_caller() -> Warn:
 
 def warn_of_ignored_limits(view: StateView, team: Limits, changes: Json, warn: Warn) -> None:
     """Warn about each limit that the team sets but that the run, which has its own, ignores."""
-    origin = view.state["arrivals"][0].get("origin", {})
-    changed = set(changes).union(
-        origin.get("limits", ()), *(each.get("limits", {}) for each in view.state["arrivals"])
-    )
+    changed = _changed_limits(view) | changes.keys()
     for name, value in team.model_dump(exclude_unset=True).items():
         if name not in changed and value != (kept := getattr(view.limits, name)):
             warn(f"the run keeps its own {name} of {kept}; give `limits=` to change it")
+
+
+def _changed_limits(view: StateView) -> set[str]:
+    """Return the names of the limits that a resume or a fork has changed."""
+    events = view.state["arrivals"]
+    changes = (each.get("limits", ()) for each in (events[0].get("origin", {}), *events))
+    return set().union(*changes)
 
 
 def require_no_secret(goal: Goal, spec: Json | None = None) -> None:

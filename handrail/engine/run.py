@@ -245,7 +245,8 @@ class Run:
         0 is the state before any turn, -1 is the latest, and -2 is the one before the latest.
         """
         driver = self._driver
-        if driver.goal is not None and driver.session is None:  # it has not begun
+        if not driver.has_begun:
+            assert driver.goal is not None
             step_number(step, 0, 0, f"run {self.run_id!r}")
             shared = SharedWrite.of_user(driver.first.get("shared", {}), {}, 0)
             first = {"shared": {"": shared.to_json()}}
@@ -362,7 +363,7 @@ class Run:
 
     @contextmanager
     def _open_store(self, *, read_only: bool = True) -> Iterator[Store]:
-        if self._driver.goal is not None and self._driver.session is None:
+        if not self._driver.has_begun:
             raise InputError(f"run {self.run_id!r} has not begun; take a step() first")
         with self._driver.store_ref.open(read_only=read_only) as store:
             yield store

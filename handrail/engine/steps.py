@@ -29,7 +29,7 @@ class Steps(Sequence[Step]):
 
     def __len__(self) -> int:
         driver = self._driver
-        if driver.goal is not None and driver.session is None:  # it has not begun
+        if not driver.has_begun:
             return 0
         with driver.store_ref.open(read_only=True) as store:
             latest = store.checkpoints.latest(driver.run_id)

@@ -3,7 +3,6 @@
 import os
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import aclosing, suppress
-from dataclasses import replace
 from typing import Any
 
 from langchain_core.runnables import RunnableConfig
@@ -149,14 +148,16 @@ class Workflow(Runner):
         Args:
             run_id: The id of the run.
             db: The database that the run was started with.
-            limits: Only the fields that you set change. The run keeps its other limits.
+            limits: Only the fields that you set change. The run keeps its other limits, except
+                where this workflow has a new cap that is lower.
             answers: By question id, the value that the node's `interrupt` returns.
             config: As for `run`. A run does not store it, so give it again.
             context: As for `run`. A run does not store it, so give it again.
             executor: As for `run`.
 
         Raises:
-            InputError: If there is no such run, or if an argument does not fit it.
+            InputError: If there is no such run, if an argument does not fit it, or if it has had
+                a `configurable` key or a context that is now missing.
             RunBusy: If the run is already being driven.
         """
         return self.open(
@@ -305,9 +306,7 @@ class Workflow(Runner):
                     "`config` and `context` are never stored, so they cannot reach a worker. "
                     "Give them to the `Workflow(...)` that the worker is made from"
                 )
-            own = self._user_graph
-            context = own.context if context is None else context
-            graph = replace(own, config=merge_configs(own.config, config), context=context)
+            graph = self._user_graph.with_settings(config, context)
             driver.roster = roster_for(graph, self._given_limits)
         return WorkflowRun(driver)
 

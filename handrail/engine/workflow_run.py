@@ -6,6 +6,8 @@ from functools import partial
 from typing import Any
 from uuid import uuid4
 
+from langchain_core.runnables import RunnableConfig
+
 from handrail.agents.user_graph import AnyGraph, UserGraph, without_checkpointer
 from handrail.engine.history import StepRef
 from handrail.engine.run import Run
@@ -36,6 +38,8 @@ class WorkflowRun(Run):
         limits: Limits | None = None,
         *,
         run_id: str | None = None,
+        config: RunnableConfig | None = None,
+        context: Any = None,
     ) -> "WorkflowRun":
         """Return a new run that keeps the first steps of this one, and pays only for what follows.
 
@@ -49,9 +53,13 @@ class WorkflowRun(Run):
             graph: The graph to continue with, in place of this run's.
             limits: Only the fields that you set change.
             run_id: The id of the fork. By default it is made from the graph's name and the time.
+            config: LangGraph's config, which is added to this run's.
+            context: LangGraph's context, in place of this run's.
         """
         own: UserGraph = self._driver.roster.roles[GRAPH].agent
-        new = own if graph is None else replace(own, graph=without_checkpointer(graph))
+        new = own.with_settings(config, context)
+        if graph is not None:
+            new = replace(new, graph=without_checkpointer(graph))
         edit = partial(_edit_state, new, values or {}, is_new_graph=graph is not None)
         return self._fork(step, [Role(id=GRAPH, agent=new)], limits, None, run_id, edit)
 

@@ -107,3 +107,6 @@ class GraphOutline(Record):
     """The conditional edges and the destinations of `Command`s, where the graph declares them."""
     outputs: list[str]
     """The keys of the state that are the graph's output."""
+    config_keys: list[str] = Field(default_factory=list)
+    """The names in the `configurable` of the graph's config. Their values are never stored."""
+    has_context: bool = False

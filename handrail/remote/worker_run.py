@@ -18,10 +18,10 @@ from filelock import FileLock, Timeout
 from handrail import tracing
 from handrail.agents import agent_for
 from handrail.budget.shared import SharedBudget
-from handrail.calls import current_meter, run_meter
+from handrail.calls import run_meter
 from handrail.errors import InputError, StorageError
 from handrail.models import Finished, Halt, Incident, Lease, Receipt, Stage
-from handrail.process import Launcher, new_mark
+from handrail.process import new_mark
 from handrail.remote.commits import Mirror
 from handrail.remote.protocol import (
     RunSettings,
@@ -48,7 +48,6 @@ from handrail.threads import CancelScope, Stopped, spawn
 from handrail.workspace.checks import Checks
 from handrail.workspace.clones import Clone
 from handrail.workspace.git import WorkspaceError, patch_of
-from handrail.workspace.shell import Shell
 from handrail.workspace.workspace import GitWorkspace, keep_unsaved
 
 _SUFFIX = ".worker"
@@ -137,13 +136,11 @@ class WorkerRun:
         limits, folder, db, mark = stored.limits, location.folder, store.address, new_mark()
         roles = [roster.roles[name] for name in self._worker.roles]
         agents = {role.id: agent_for(role, limits, folder) for role in roles}
-        wrapper = preflight.wrapper(location.workspace, folder)
-        launcher = Launcher(mark, wrapper, current_meter=current_meter)
         secrets = Secrets(role.agent for role in roster.roles.values())
         meter = run_meter(
             SharedBudget(store, self.run_id, limits), store.calls(self.run_id), secrets
         )
-        shell = Shell(launcher, cancel_scope, limits.check_seconds)
+        shell = location.shell(mark, cancel_scope, limits)
         runs_checks, workspace = bool(agents.keys() & {*roster.workers}), None
         goal = view.whole_goal()
         only_reviews = all(role.lane == "reviewer" for role in roles)
@@ -216,7 +213,7 @@ def _find_amended_check(context: RunContext, view: StateView, lease: Lease) -> N
     if lease.stage == Stage.WORK and not view.is_workflow:
         top = view.ancestry(lease.task_id)[-1]
         goal = view.goal.model_copy(update={"tasks": [top.task] * top.is_listed})
-        context.check_functions.update(context.roster.check_functions.find(context.run_id, goal))
+        context.check_functions.update(context.find_checks(goal))
 
 
 @contextmanager

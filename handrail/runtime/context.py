@@ -24,7 +24,7 @@ from handrail.state.check_functions import notices_of_unnamed_checks
 from handrail.store import Driver, Payer, Store
 from handrail.store.recordings import Paths
 from handrail.store.workers import Payloads
-from handrail.threads import CancelScope, TurnEnded
+from handrail.threads import CancelScope, Threads, TurnEnded
 from handrail.workspace.checks import Checks
 from handrail.workspace.git import GitError, WorkspaceError, git, items, unpack
 from handrail.workspace.repository import Repository
@@ -56,6 +56,12 @@ class Location:
 
     def paths(self) -> Paths:
         return Paths(self.folder, self.repo)
+
+    def shell(self, mark: str, cancel_scope: CancelScope, limits: Limits) -> Shell:
+        """Return the shell for a run's commands. Their processes can be found by the `mark`."""
+        wrapper = preflight.wrapper(self.workspace, self.folder)
+        launcher = Launcher(mark, wrapper, current_meter=current_meter)
+        return Shell(launcher, cancel_scope, limits.check_seconds)
 
 
 def _env_files(folder: Path) -> list[Path]:
@@ -102,9 +108,13 @@ class RunContext:
         workspace = self.workspace and self.workspace.under(cancel_scope)
         return replace(self, shell=shell, workspace=workspace)
 
+    def find_checks(self, goal: Goal) -> dict[str, CheckFunction]:
+        """Return the functions of a goal's Python checks. Raise `InputError` if one is missing."""
+        return self.roster.check_functions.find(self.run_id, goal)
+
     def for_goal(self, goal: Goal) -> "RunContext":
         """Return the context for an amended goal. Raise `InputError` if its checks cannot run."""
-        functions = self.roster.check_functions.find(self.run_id, goal)
+        functions = self.find_checks(goal)
         with as_bad_input(), metering_preflight(self.meter):
             if self.workspace:
                 preflight.in_workspace(goal, [], self.folder, self.workspace)
@@ -123,6 +133,7 @@ class ContextBuilder:
     location: Location
     store: Store
     cancel_scope: CancelScope
+    threads: Threads
     start: str | None = None
     """The commit that the run's work is on top of, if the run has begun."""
     try_guard_on: str | None = None
@@ -147,9 +158,7 @@ class ContextBuilder:
         secrets = Secrets(role.agent for role in roster.roles.values())
         agents = {name: agent_for(roster.roles[name], limits, folder) for name in roles}
         here = [roster.roles[name] for name in agents]
-        wrapper = preflight.wrapper(self.location.workspace, folder)
-        launcher = Launcher(self.driver.mark, wrapper, current_meter=current_meter)
-        shell = Shell(launcher, self.cancel_scope, limits.check_seconds)
+        shell = self.location.shell(self.driver.mark, self.cancel_scope, limits)
         meter = run_meter(budget, self.store.calls(run_id), secrets, outer)
         with as_bad_input(), metering_preflight(meter):
             if workspace := self._workspace(shell, goal, opened, is_new=is_new):
@@ -168,9 +177,9 @@ class ContextBuilder:
                 if workspace:
                     workspace.repository.create_branch()
         meter.secrets = Secrets()  # with the keys of the files that the workspace copies
-        db = self.store.address
+        db, checks = self.store.address, Checks(limits.checks_at_once, self.threads)
         context = RunContext(
-            run_id, db, roster, agents, meter, folder, shell, workspace, notices, functions
+            run_id, db, roster, agents, meter, folder, shell, workspace, notices, functions, checks
         )
         if opened:  # a recorded turn may have left content that its landing needs
             context.incidents.extend(take_worker_reports(self.store.payloads(run_id), workspace))

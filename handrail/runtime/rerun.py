@@ -14,7 +14,7 @@ from typing import Self
 from handrail.agents import agent_for
 from handrail.agents.factory import is_chat_model
 from handrail.budget import Budget
-from handrail.calls import current_meter, run_meter
+from handrail.calls import run_meter
 from handrail.calls.matching import RerunRules, not_discarded
 from handrail.calls.routes import PROVIDERS
 from handrail.errors import Divergence
@@ -35,8 +35,7 @@ from handrail.models import (
     Stage,
     Starved,
 )
-from handrail.process import Launcher, end_marked, new_mark
-from handrail.runtime import preflight
+from handrail.process import end_marked, new_mark
 from handrail.runtime.cleanup import remove_tree
 from handrail.runtime.context import Location, RunContext, as_bad_input
 from handrail.runtime.playback import Playback
@@ -49,7 +48,6 @@ from handrail.state.view import Recording
 from handrail.store import Store
 from handrail.threads import CancelScope, TurnEnded
 from handrail.workspace.repository import Repository
-from handrail.workspace.shell import Shell
 from handrail.workspace.workspace import GitWorkspace
 
 _NO_KEY = "a-rerun-needs-no-key"
@@ -149,9 +147,8 @@ class Rerun(Playback):
         run_id, limits = self.recording.opened.run_id, Limits()
         roles = [role for role in roster.roles.values() if not isinstance(role.agent, CodingCli)]
         agents = {role.id: agent_for(role, limits, folder) for role in roles}
-        wrapper = preflight.wrapper(settings := self._location.workspace, folder)
-        launcher = Launcher(mark, wrapper, current_meter=current_meter)
-        shell, workspace = Shell(launcher, CancelScope(), roster.limits.check_seconds), None
+        shell = self._location.shell(mark, CancelScope(), roster.limits)
+        settings, workspace = self._location.workspace, None
         if settings and self.recording.opened.branch:
             held.callback(
                 remove_tree, home := Path(tempfile.gettempdir(), f"handrail-{mark}").resolve()

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import wait
 from contextlib import ExitStack, suppress
 from contextvars import copy_context
-from dataclasses import replace
 from functools import partial
 from typing import Self
 
@@ -49,7 +48,6 @@ from handrail.runtime.turns import Job
 from handrail.state import Roster, StateView
 from handrail.store import Store
 from handrail.threads import POLL_SECONDS, CancelScope, Stopped, in_thread, spawn
-from handrail.workspace.checks import Checks
 from handrail.workspace.git import WorkspaceError
 from handrail.workspace.workspace import keep_receipt
 
@@ -140,13 +138,12 @@ class Session:
             for message in cleanup.clean_up_by_notes(repo):
                 _log.warning("%s", message)
         parts = self._driver, self._roster, self.location, self._store, self._cancel_scope
-        builder = ContextBuilder(*parts, start, try_guard_on)
+        builder = ContextBuilder(*parts, self._pool, start, try_guard_on)
         self._context = self._run_cancellably(
             partial(self._build_context, builder, goal, limits, opened, is_new)
         )
         if workspace := self._context.workspace:
             self.steering.is_sparse = workspace.repository.sparse([]) is not None
-        self._context = replace(self._context, checks=Checks(limits.checks_at_once, self._pool))
         if outer := self._context.budget.outer:
             outer.on_close.append(self.cancel)
             if outer.is_closed:
@@ -312,8 +309,7 @@ class Session:
             self._since = self._pool.now()
         if self.steering.stored.latest:  # the graph may have gone on since `prepare` saw the goal
             with suppress(InputError):
-                functions = self._roster.check_functions.find(self.run_id, view.whole_goal())
-                for task_id, function in functions.items():
+                for task_id, function in self._context.find_checks(view.whole_goal()).items():
                     self._context.check_functions.setdefault(task_id, function)
         graph = self._roster.graph
         if self._relay:

@@ -57,7 +57,7 @@ from handrail.runtime.relay import Relay
 from handrail.runtime.returns import as_recorded, outputs_of_parts, unless_unfinished
 from handrail.runtime.streams import Listener
 from handrail.state import StateView
-from handrail.state.handoffs import interrupted_leases, previous_attempt
+from handrail.state.handoffs import interrupted_leases, previous_attempt, turn_id
 from handrail.store import Payer
 from handrail.threads import CancelScope, OutOfTime, Stopped, TurnEnded, spawn
 from handrail.workspace.changes import BINARY, TooLarge
@@ -296,12 +296,10 @@ def _call_once(job: Job, workdir: Path) -> Attempt:
         return Attempt(job.receipt(Done(outputs_of_parts(view, GOAL))), keeps_edits=True)
     if lease.stage == Stage.REVIEW or view.progress(lease.task_id).transfer is not None:
         context.budget.journal.begin(lease.id)  # records when the handoff was taken up
-    agent = context.roster.roles[lease.role].agent
-    is_ours = is_chat_model(
-        context.roster.roles[lease.role]
-    )  # its loop has state outside its graph
-    graphs = TurnGraphs(is_agent=isinstance(agent, StateGraph | Runnable))
-    graphs.turn = turn = new_turn(job, workdir, denials := list[str](), None if is_ours else graphs)
+    role, denials = context.roster.roles[lease.role], list[str]()
+    graphs = TurnGraphs(is_agent=isinstance(role.agent, StateGraph | Runnable))
+    # The loop of a chat model has state outside its graph, so that graph is not recorded.
+    graphs.turn = turn = new_turn(job, workdir, denials, None if is_chat_model(role) else graphs)
     meter, account = turn.meter, turn.account
     with meter.in_use():
         returned = _agents_return(job, turn, graphs)
@@ -349,22 +347,21 @@ def new_turn(job: Job, workdir: Path, denials: list[str], graphs: Parent | None 
     env = _turn_env(job)
     launcher = replace(context.shell.launcher, env=env, show=job.show, on_denied=denials.append)
     workspace, writes = context.workspace, view.scope(lease.task_id)
-    protected = tuple(workspace.settings.protected) if workspace else None
-    is_user_file = partial(workspace.is_user_file, writes=writes) if workspace else None
-    meter = Meter(context.meter, job.payer, facts)
-    config = job.config and for_an_agent(job.config, {"role": lease.role, "task_id": lease.task_id})
-    given = (
-        meter,
-        view,
-        context.roster,
-        lease,
-        launcher,
-        is_user_file,
-        graphs,
-        config,
-        job.variables,
+    metadata = {"role": lease.role, "task_id": lease.task_id}
+    return Turn(
+        run_id=context.run_id,
+        workdir=workdir,
+        protected=tuple(workspace.settings.protected) if workspace else None,
+        meter=Meter(context.meter, job.payer, facts),
+        view=view,
+        roster=context.roster,
+        lease=lease,
+        launcher=launcher,
+        is_user_file=partial(workspace.is_user_file, writes=writes) if workspace else None,
+        graphs=graphs,
+        config=job.config and for_an_agent(job.config, metadata),
+        variables=job.variables,
     )
-    return Turn(context.run_id, workdir, protected, *given)
 
 
 def _agents_return(job: Job, turn: Turn, graphs: TurnGraphs) -> Return:
@@ -427,7 +424,7 @@ def _turn_env(job: Job) -> dict[str, str]:
     env = {
         "HANDRAIL_RUN_ID": run_id,
         "HANDRAIL_DB": in_full(db) if db else "",  # never inherit an outer run's database
-        "HANDRAIL_TURN_ID": f"{run_id}/{job.lease.id}",
+        "HANDRAIL_TURN_ID": turn_id(run_id, job.view, job.lease),
     }
     if wider := _path_with_handrail(os.environ.get("PATH", os.defpath)):
         env["PATH"] = wider

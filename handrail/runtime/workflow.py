@@ -28,7 +28,7 @@ from handrail.patches.pregel import Loop, Task
 from handrail.rules.cycles import STALE_VISITS, CycleGuard
 from handrail.runtime.admission import Admission
 from handrail.runtime.turns import Halted, Job, halt_for_budget, new_turn
-from handrail.state.graph_log import START, Invocation, answers_in
+from handrail.state.graph_log import START, Invocation, answers_in, lacking_settings
 from handrail.state.values import read_alone
 from handrail.store.calls import Bases
 from handrail.threads import OutOfTime, Stopped, TurnEnded, clock, spawn
@@ -102,6 +102,10 @@ class _Supervisor(Recorder):
     def run_graph(self) -> Done | Ask | None:
         """Return how the graph ended, or None if it was only asked to stop."""
         job = self._job
+        # A driver has checked its own settings, but cannot know those of a worker.
+        if lacking := lacking_settings(self._graph.outline, self._view.state["arrivals"]):
+            detail = f"{lacking}. Give the same `config=` and `context=` to the worker's Workflow"
+            raise Halted(Halt(reason=RunReason.EXECUTOR, detail=detail))
         self._turn = turn = new_turn(job, job.context.folder, [], self.root)
         scope = replace(job.cancel_scope, seconds_left=self._seconds_left)
         graph = replace(self._graph, input=self._input, prefers_async=scope.loop is not None)

@@ -127,6 +127,21 @@ def answers_in(events: Events) -> dict[str, str]:
     return {name: text for event in events for name, text in event.get("answers", {}).items()}
 
 
+def settings_in(events: Events) -> tuple[list[str], bool]:
+    """Return the `configurable` keys that a workflow's run has had, and if it has had a context."""
+    graphs = [event["graph"] for event in events if "graph" in event]
+    keys = {key for graph in graphs for key in graph.get("config_keys", ())}
+    return sorted(keys), any(graph.get("has_context") for graph in graphs)
+
+
+def lacking_settings(given: GraphOutline, events: Events) -> str | None:
+    """Say what the run has had of LangGraph's config and context, and the `given` graph lacks."""
+    keys, has_context = settings_in(events)
+    lacking = [f"the configurable key {key!r}" for key in keys if key not in given.config_keys]
+    lacking += ["a context"] if has_context and not given.has_context else []
+    return f"the run has had {' and '.join(lacking)}, which it now lacks" if lacking else None
+
+
 def graph_state(events: Events, reader: StateReader | None, keys: Iterable[str] | None) -> Any:
     """Return the outermost graph's latest state, or only these keys of it.
 

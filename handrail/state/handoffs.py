@@ -58,6 +58,13 @@ def interrupted_leases(view: StateView, lease: Lease) -> list[str]:
     return [each.lease_id for each in takewhile(lambda t: isinstance(t.returned, Starved), turns)]
 
 
+def turn_id(run_id: str, view: StateView, lease: Lease) -> str:
+    """Return `Turn.id`. It has the id of the lease that began this work, whichever continues it."""
+    if lease.stage == Stage.GRAPH:
+        return f"{run_id}/{lease.task_id}/1"
+    return f"{run_id}/{[lease.id, *interrupted_leases(view, lease)][-1]}"
+
+
 def previous_attempt(view: StateView, lease: Lease) -> str | None:
     """Return the id of the turn whose work was sent back to this role, or whose question it was."""
     turns = (

@@ -99,7 +99,7 @@ def test_a_turn_never_waits_on_its_own_reservations_and_uses_no_attempt():
 
 
 def test_turns_that_each_wait_for_the_others_refund_do_not_deadlock():
-    both_hold, first_try = threading.Barrier(2), lambda turn: turn.id.endswith("/1")
+    both_hold, first_try = threading.Barrier(2), lambda turn: turn.lease.id.endswith("/1")
 
     def work(turn):
         with turn.reserve(tokens=400) as outer:

@@ -45,7 +45,7 @@ def test_a_share_is_reserved_across_lanes():
     together = threading.Barrier(8, timeout=PATIENCE)
 
     def work(turn):
-        if turn.id.endswith("/1"):
+        if turn.lease.id.endswith("/1"):
             together.wait()
         return spend(turn)
 

@@ -101,3 +101,15 @@ def test_a_nested_teams_calls_are_paid_once_too(chat, provider):
     inner = team(lambda turn: chat("abcd"))
     crew = team(lambda turn: inner.run(goal()).tasks["t"].output, max_tokens=3000)
     assert resumed(crew, 20_000).spend.tokens == provider.billed == 4 * A_CALL
+
+
+def test_a_turn_keeps_its_id_through_caps_and_a_new_attempt_gets_another(chat):
+    ids = []
+
+    def work(turn):
+        ids.append((turn.id, turn.launcher.env["HANDRAIL_TURN_ID"], turn.handoff.attempt))
+        return chat("abcde") / 0 if turn.handoff.attempt == 1 else "ok"
+
+    assert resumed(team(work, max_tokens=2500), 4000, 20_000).status == "done"
+    assert ids[:3] == [("run/t/1", "run/t/1", 1)] * 3
+    assert ids[3:] == [("run/t/4", "run/t/4", 2)]

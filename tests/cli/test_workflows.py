@@ -59,6 +59,15 @@ def test_no_command_speaks_of_a_team(on_run, cli):
     assert not re.findall(r"(?i)\b(task|role|lane|turn|graph:)", "".join(r.stdout for r in ran))
 
 
+def test_the_call_that_status_gives_names_the_config_and_the_context(on_run):
+    flow = Workflow(graph := chain(one=count, two=count), Limits(max_steps=1))
+    flow.run(FIRST, "db", "run", config={"configurable": {"model": "hush"}}, context="hush")
+    call = on_run("status").stdout.partition("To go on, in Python: ")[2]
+    names = {"Workflow": Workflow, "Limits": Limits, "graph": graph, "MORE": 5}
+    assert eval(call, names | {"VALUE": "x", "CONTEXT": "y"}).status == "done"
+    assert "hush" not in flow.open("run", "db").save("run.jsonl").read_text()
+
+
 def test_the_call_that_status_gives_for_a_cap_continues_the_run(on_run):
     Workflow(graph := chain(one=count, two=count), Limits(max_steps=1)).run(FIRST, "db", "run")
     call = on_run("status").stdout.partition("To go on, in Python: ")[2]

@@ -179,3 +179,31 @@ def test_callbacks_see_the_model_calls_of_a_workflow():
 def test_a_stream_that_has_no_result_to_read_warns_of_a_stop():
     with pytest.warns(UserWarning, match="the node 'a' failed: ZeroDivisionError"):
         assert list(Workflow(chain(a=lambda state: 1 / 0)).stream({})) == []
+
+
+def test_a_resume_without_a_part_of_the_config_or_the_context_is_refused():
+    db = "runs.db"
+
+    def see(state, config):
+        return {"log": [config["configurable"].get("model", "default")]}
+
+    graph, given = chain(a=see, b=see), {"configurable": {"model": "a-small-one"}}
+    Workflow(graph, Limits(max_steps=1)).run({}, db, "run", config=given, context=Context("Ann"))
+    flow, more = Workflow(graph), Limits(max_steps=9)
+    with pytest.raises(InputError, match="the configurable key 'model' and a context, which"):
+        flow.resume("run", db, more)
+    with pytest.raises(InputError, match="has had a context, which"):
+        flow.resume("run", db, more, config=given)
+    with pytest.raises(InputError, match="has had the configurable key 'model', which"):
+        flow.open("run", db).fork(1, limits=more, context=Context("Bo")).finish()
+    other = {"configurable": {"model": "large"}}
+    fork = flow.open("run", db).fork(1, limits=more, config=other, context=Context("Bo"))
+    assert fork.finish().output["log"] == ["a-small-one", "large"]
+    done = flow.resume("run", db, more, config=given, context=Context("Ann"))
+    assert done.output["log"] == ["a-small-one"] * 2
+    assert flow.resume("run", db) == done
+
+
+def test_a_recursion_limit_of_25_holds_though_it_is_langchains_default():
+    result = Workflow(counter(30)).run({"count": 0}, config={"recursion_limit": 25})
+    assert result.reason == "recursion_limit"

@@ -20,7 +20,7 @@ from langgraph.channels import UntrackedValue
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.func import task
 from langgraph.graph import START, MessagesState, StateGraph, add_messages
-from langgraph.types import CachePolicy, Command, RetryPolicy, Send
+from langgraph.types import CachePolicy, Command, RetryPolicy, Send, interrupt
 from pydantic import BaseModel
 from typing_extensions import TypedDict
 
@@ -581,3 +581,33 @@ def test_nodes_and_agents_have_the_callers_context_variables():
     for node in (later, lambda state: {"log": [tenant.get()]}):
         assert context.run(Workflow(chain(a=node)).run, {}).output["log"] == ["Ann"]
     assert context.run(team(lambda turn: tenant.get()).run, goal()).tasks["t"].output == "Ann"
+
+
+def test_a_workflows_own_lower_cap_holds_on_a_resume_until_it_is_raised():
+    db = "runs.db"
+
+    def spend(state):
+        with current_turn().reserve(usd=1):
+            return add_one(state)
+
+    graph = counter(9, spend)
+    Workflow(graph, Limits(max_steps=2)).run({"count": 0}, db, "run")
+    flow = Workflow(graph, Limits(max_usd=3))
+    result = flow.resume("run", db, Limits(max_steps=5))
+    assert (result.reason, result.spend.usd) == ("max_usd", 3)
+    assert flow.resume("run", db, Limits(max_usd=20)).reason == "max_steps"
+    assert flow.resume("run", db, Limits(max_steps=6)).spend.usd == 6
+    result = Workflow(graph, Limits(max_usd=7)).resume("run", db, Limits(max_steps=50))
+    assert (result.reason, result.spend.usd) == ("max_usd", 7)
+
+
+def test_the_turns_id_stays_the_same_after_a_question():
+    ids = []
+    flow = Workflow(chain(a=lambda state: ids.append(current_turn().id) or interrupt("Go on?")))
+    flow.resume(flow.run({}, run_id="run").run_id, answers={"a/1": {}})
+    assert ids == ["run/graph/1"] * 2
+
+
+def test_a_plain_function_is_pointed_to_a_team():
+    with pytest.raises(InputError, match=r"not a function\. To run a plain function.*Team\("):
+        Workflow(add_one)
