@@ -3,7 +3,7 @@ CONDA ?= micromamba
 BIN := .venv/bin
 PYTEST := pytest -n auto --dist worksteal
 
-.PHONY: demo test test-slow test-services test-matrix soak lint bench
+.PHONY: demo test test-slow test-services test-matrix soak lint bench evidence
 
 demo: .venv/has-handrail
 	$(BIN)/handrail demo
@@ -34,6 +34,10 @@ lint: .venv/has-dev-tools
 
 bench: .venv/has-bench-tools $(addprefix .services/has-,peers litellm clis servers)
 	tests/services/offline $(BIN)/python -m benchmarks $(if $(ONLY),--only $(ONLY))
+
+# It needs a model: make evidence ARGS="--url URL --model NAME"
+evidence: .venv/has-dev-tools
+	$(BIN)/python -m benchmarks.evidence $(ARGS)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
