@@ -212,7 +212,12 @@ class Simulation:
 
     def _session(self, options: ResumeOptions) -> Result | None:
         """Start or resume the run, and return its result, or None if it was killed."""
-        pool, monitor = fakes.SimulatedPool(self._rng, self._monitor.idle), self._monitor
+
+        def on_idle(jobs: int) -> None:
+            assert driver.session is not None
+            monitor.idle(jobs, driver.session.steering.called_off)
+
+        pool, monitor = fakes.SimulatedPool(self._rng, on_idle), self._monitor
         build_context = partial(self._context, pool)
         roster, store, location = self._roster, self._store, Location()
 
