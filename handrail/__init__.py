@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from handrail.agents import Turn, current_turn
+    from handrail.calls.durable import durable
     from handrail.engine.run import Run
     from handrail.engine.team import Team
     from handrail.engine.workflow import Workflow
@@ -74,11 +75,13 @@ __all__ = [
     "Workflow",
     "Workspace",
     "current_turn",
+    "durable",
 ]
 _MODULES = (
     "errors",
     "models",
     "views.snapshot",
+    "calls.durable",
     "agents",
     "engine.run",
     "engine.team",

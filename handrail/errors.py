@@ -76,6 +76,7 @@ class Divergence(Exception):
         recorded: That value in the recording.
         replayed: That value in the replay.
         about: Text to add to the end of the message.
+        failure: If your code failed where the recorded run went on, what it raised.
 
     Example:
         >>> from handrail import Divergence, Goal, Role, Task, Team
@@ -90,18 +91,28 @@ class Divergence(Exception):
     """
 
     def __init__(
-        self, step: int, field: str, recorded: object, replayed: object, about: str = ""
+        self,
+        step: int,
+        field: str,
+        recorded: object,
+        replayed: object,
+        about: str = "",
+        failure: str = "",
     ) -> None:
-        super().__init__(step, field, recorded, replayed, about)
+        super().__init__(step, field, recorded, replayed, about, failure)
         self.step = step
         self.field = field
         self.recorded = recorded
         self.replayed = replayed
-        self._about = about
+        self.about = about
+        self.failure = failure
 
     def __str__(self) -> str:
+        if self.failure:
+            where = f"step {self.step}, {self.field}: the recorded run went on, but this one failed"
+            return f"{where}: {self.failure}{self.about}"
         old, new = _excerpts(repr(self.recorded), repr(self.replayed))
-        return f"step {self.step}, {self.field}: recorded {old}, replayed {new}{self._about}"
+        return f"step {self.step}, {self.field}: recorded {old}, replayed {new}{self.about}"
 
 
 def _excerpts(*both: str) -> Iterator[str]:

@@ -117,6 +117,9 @@ class Recorder:
         """Raise if an invocation that cannot be restored must not start again either."""
         raise NotImplementedError
 
+    def restored(self, invocation: Invocation) -> None:
+        """Called when an invocation goes on from its record."""
+
     def add(self, entry: GraphEntry) -> None:
         self.log.add(entry)
         self._unsaved.append(entry)
@@ -167,6 +170,7 @@ class Recorder:
             except CannotResume as error:
                 self.cannot_resume(found, error)
                 return None
+            self.restored(found)
         return found
 
     def _new(self, parent: RunningNode, loop: Loop, shape: str, given: Stored) -> Invocation:

@@ -117,6 +117,10 @@ class _TurnRecorder(Recorder):
         if invocation.has_asked:
             raise TurnFailed(f"the graph cannot go on from its question: {error}")
 
+    def restored(self, invocation: Invocation) -> None:
+        # A later node must not get a finished node's result for an equal request.
+        self._turn.meter.reusable.forget(self.log.finished_in(invocation.number))
+
     def _add_note(self) -> None:
         """Store what is new, unless a node may have finished only because a call was refused."""
         meter, account = self._turn.meter, self._turn.account

@@ -3,43 +3,34 @@
 import json
 import re
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from functools import lru_cache
+from hashlib import blake2b
 from itertools import zip_longest
+from operator import eq
 from typing import Any, NamedTuple
 
+from handrail.calls.dates import DATE, Period, has_moved_with_the_clock
 from handrail.calls.protocols import PROTOCOLS
 from handrail.errors import InputError
 from handrail.models import CallRecord, Json
 
-_MONTH = r"(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)[a-z]*"
-_WEEKDAY = r"\b(?:Mon|Tue|Wed|Thu|Fri|Sat|Sun)[a-z]*,? "
-_DATE = (
-    rf"(?:{_WEEKDAY})?\b(?:\d{{4}}[-/]\d\d[-/]\d\d|\d\d?[/.]\d\d?[/.]\d{{4}}\b"
-    rf"|\d\d? {_MONTH},? \d{{4}}"
-    rf"|{_MONTH} +\d\d?(?:,? \d{{4}}| \d\d:\d\d(?::\d\d(?: \w+)? \d{{4}})?))"
-)
 _CLOCK = (
     r"(?<![\d:])\d\d?:\d\d:\d\d(?:[.,]\d+)?\b"
     r"|(?<=[A-Z][a-z]{2} [ \d]\d )\d\d:\d\d\b(?!:)"  # as `ls -l` prints it
 )
-_TIMES = (
-    rf"{_DATE}(?:[T ]\d\d:\d\d(?::\d\d(?:[.,]\d+)?)?(?:Z|[+-]\d\d:?\d\d| ?[AP]M)?|:\d\d)?"
-    rf"|\b\d\d?:\d\d(?::\d\d)? ?[AP]M\b|{_CLOCK}"
-    r"|(?<!\d)20\d{6}[_T-]\d{6}(?!\d)|\bdate(?:time)?\(20\d\d(?:, \d+){2,6}"
-    r"|\b1[6-9]\d{8}(?:\d{3}|\.\d+)?\b"  # seconds or milliseconds since 1970
-)
 _DURATIONS = r"\b(?:\d+m)?\d+\.\d+ ?(?:m?s|secs?|seconds)\b|\b\d+ ?ms\b"
+_TIMES = re.compile(f"{_CLOCK}|{_DURATIONS}")
+_TIME_OF_A_FILE = re.compile(r"\b[A-Z][a-z]{2} [ \d]\d \d\d:\d\d(?= \S)")  # in `ls -l`
 _IDS = (
     r"(?i:(?<![\da-z])[\da-f]{8}(?:-[\da-f]{4}){3}-[\da-f]{12}\b)"
     r"|(?<![\da-zA-Z])(?=\d*[a-f])(?=[a-f]*\d)[\da-f]{12,}\b|\b0x[\da-f]{6,}\b"
     r"|(?<=-)\d{4}-\d{4}-[\da-f]{6}\b"  # the end of a run's id
 )
 _RUN_FOLDER = r"handrail-[0-9a-f]{16}/\w+"  # it holds a clone, or temporary files
-_OF_ONE_LAUNCH = re.compile(
+_OF_ONE_LAUNCH = (
     r"handrail-[0-9a-f]{16}-tmp[\w-]{8}|\.gemini/tmp/[\w-]+"  # folders named after the clone
     r"|(?<=_)\d{13}(?=_\d)|PGID: \d+"  # in Gemini CLI's tool calls and results
-    rf"|Today's date(?: is|:) {_DATE}"
 )
 """Matches what coding agents add to their requests, and change each time that they start."""
 _HAS_NO_EFFECT = re.compile(r"(.*\.)?cache_control|input\[\d+\]\.id", re.DOTALL)
@@ -57,24 +48,30 @@ class Comparison:
     """Compares JSON values, apart from what changes from run to run.
 
     Args:
-        mask: Removes from a text what may differ.
+        mask: Gives what is compared of a text.
         ignore: Regular expressions. Each is for text to leave out, and for fields to leave out:
             those whose whole name or dotted path it matches.
+        is_same: Compares two results of `mask`.
     """
 
-    def __init__(self, mask: Callable[[str], str], ignore: Iterable[str] = ()) -> None:
+    def __init__(
+        self,
+        mask: Callable[[str], Any],
+        ignore: Iterable[str] = (),
+        is_same: Callable[[Any, Any], bool] = eq,
+    ) -> None:
         try:
             self._ignored = [re.compile(pattern) for pattern in ignore]
         except re.error as error:
             raise InputError(f"{error.pattern!r} is not a regular expression: {error}") from None
 
         @lru_cache(maxsize=4096)  # each request of a conversation repeats the same texts
-        def masked(text: str) -> str:
+        def masked(text: str) -> Any:
             for pattern in self._ignored:
                 text = pattern.sub("", text)
             return mask(text)
 
-        self._masked = masked
+        self._masked, self._is_same = masked, is_same
 
     def differences(self, recorded: Any, given: Any, path: str = "") -> Iterator[Difference]:
         if recorded == given:
@@ -98,25 +95,17 @@ class Comparison:
 
     def _are_alike(self, recorded: Any, given: Any) -> bool:
         are_texts = isinstance(recorded, str) and isinstance(given, str)
-        return are_texts and self._masked(recorded) == self._masked(given)
+        return are_texts and self._is_same(self._masked(recorded), self._masked(given))
 
 
 class RecordedCalls:
     """The recorded calls that one turn may be answered from. Each is used once, in any order."""
 
     def __init__(
-        self,
-        calls: Sequence[CallRecord],
-        comparison: Comparison,
-        quoted: re.Pattern[str],
-        in_tool_results: Comparison | None = None,
+        self, calls: Sequence[CallRecord], comparison: Comparison, quoted: re.Pattern[str]
     ) -> None:
-        """`quoted` matches what a reply may quote from its request, and what may have changed.
-
-        `in_tool_results` is a looser comparison, for what tools returned.
-        """
-        self.unused, self._quoted = list(calls), quoted
-        self._comparison, self._in_tool_results = comparison, in_tool_results
+        """`quoted` matches what a reply may quote from its request, and what may have changed."""
+        self.unused, self._comparison, self._quoted = list(calls), comparison, quoted
         self._lock = threading.Lock()
 
     def take(self, asked: CallRecord) -> CallRecord | None:
@@ -125,11 +114,16 @@ class RecordedCalls:
         with self._lock:
             candidates = self._candidates(asked)
             equal = (each for each in candidates if _compared(each) == given)
-            alike = (each for each in candidates if self._is_alike(_compared(each), given))
+            alike = (each for each in candidates if self._is_alike(each, given))
             if not (found := next(equal, None) or next(alike, None)):
                 return None
             self.unused = [each for each in self.unused if each is not found]
         return found if found.request == asked.request else self._reworded(found, asked)
+
+    def forget(self, node_ids: Container[str]) -> None:
+        """Leave out the calls of these nodes, which have finished and so will not ask again."""
+        with self._lock:
+            self.unused = [each for each in self.unused if each.node_id not in node_ids]
 
     def nearest(self, asked: CallRecord) -> tuple[CallRecord, Difference] | None:
         """Return the unused call that differs least from this one, and its first difference."""
@@ -155,48 +149,91 @@ class RecordedCalls:
     def _candidates(self, asked: CallRecord) -> list[CallRecord]:
         return [each for each in self.unused if each.kind == asked.kind]
 
-    def _is_alike(self, recorded: Json, given: Json) -> bool:
-        for found in self._comparison.differences(recorded, given):
-            if not (self._in_tool_results and _is_in_a_tool_result(found.field, given)):
-                return False
-            if any(self._in_tool_results.differences(found.recorded, found.given)):
-                return False
-        return True
+    def _is_alike(self, recorded: CallRecord, given: Json) -> bool:
+        return not any(self._comparison.differences(_compared(recorded), given))
 
 
-def not_discarded(calls: Sequence[CallRecord]) -> Sequence[CallRecord]:
-    """Return the calls after the last note that discards those before it."""
-    notes = (at + 1 for at, call in enumerate(calls) if call.is_note and call.response == DISCARD)
-    return calls[max(notes, default=0) :]
-
-
-def for_a_resume(calls: Sequence[CallRecord]) -> RecordedCalls:
-    """Match the calls of a turn that runs again. A wrong match here would give a wrong result.
+class ReusableCalls(RecordedCalls):
+    """The calls of a turn that starts again. A wrong match here would give a wrong result.
 
     So ids and dates count. So does a time outside a tool's result: it may be what is asked about.
     """
-    own = re.compile(_RUN_FOLDER)
-    times = re.compile(f"{_CLOCK}|{_DURATIONS}")
 
-    def mask(text: str) -> str:
-        return own.sub("", _OF_ONE_LAUNCH.sub("", text))
+    def __init__(self, calls: Sequence[CallRecord]) -> None:
+        varying = re.compile(rf"{_OF_ONE_LAUNCH}|{_RUN_FOLDER}|Today's date(?: is|:) {DATE}")
+        comparison = Comparison(lambda text: varying.sub("", text))
+        super().__init__(_reusable(calls), comparison, re.compile(_RUN_FOLDER))
+        self._in_tool_results = Comparison(lambda text: _TIMES.sub("", varying.sub("", text)))
 
-    looser = Comparison(lambda text: times.sub("", mask(text)))
-    return RecordedCalls(calls, Comparison(mask), own, looser)
+    def _is_alike(self, recorded: CallRecord, given: Json) -> bool:
+        if recorded.kind == "function":
+            return call_key(recorded.request) == call_key(given)
+        return all(
+            _is_in_a_tool_result(found.field, given)
+            and not any(self._in_tool_results.differences(found.recorded, found.given))
+            for found in self._comparison.differences(_compared(recorded), given)
+        )
 
 
 class RerunRules:
-    """What may differ in a rerun: ids, times, the starts of `local_paths`, and what is ignored."""
+    """What may differ in a rerun: ids, times, the starts of `local_paths`, and what is ignored.
 
-    def __init__(self, local_paths: re.Pattern[str], ignore: Iterable[str]) -> None:
-        self._quoted = re.compile(f"{local_paths.pattern}|{_IDS}")
-        varying = re.compile(f"{self._quoted.pattern}|{_RUN_FOLDER}|{_TIMES}|{_DURATIONS}")
-        self.comparison = Comparison(lambda t: varying.sub("", _OF_ONE_LAUNCH.sub("", t)), ignore)
+    A date may differ only if it has moved with the clock since `then`.
+    """
+
+    def __init__(
+        self, local_paths: re.Pattern[str], ignore: Iterable[str], then: Period | None
+    ) -> None:
+        self._quoted, self._then = re.compile(f"{local_paths.pattern}|{_IDS}"), then
+        self._varying = re.compile(f"{self._quoted.pattern}|{_RUN_FOLDER}")
+        self.comparison = Comparison(self._parts, ignore, self._are_same_parts)
+        self.without_dates = Comparison(lambda text: self._parts(text)[::2], ignore)
         self.with_times = Comparison(lambda text: self._quoted.sub("", text), ignore)
         """For what the user gives, where a date is data."""
 
-    def match(self, calls: Sequence[CallRecord]) -> RecordedCalls:
-        return RecordedCalls(calls, self.comparison, self._quoted)
+    def match(
+        self, calls: Sequence[CallRecord], comparison: Comparison | None = None
+    ) -> RecordedCalls:
+        return RecordedCalls(calls, comparison or self.comparison, self._quoted)
+
+    def _parts(self, text: str) -> list[str]:
+        """Split a text, so that every second part is a date."""
+        parts = re.split(f"({DATE})", self._varying.sub("", re.sub(_OF_ONE_LAUNCH, "", text)))
+        parts[::2] = [_TIMES.sub("", _TIME_OF_A_FILE.sub("", each)) for each in parts[::2]]
+        return parts
+
+    def _are_same_parts(self, recorded: list[str], given: list[str]) -> bool:
+        return recorded[::2] == given[::2] and all(
+            old == new or has_moved_with_the_clock(old, new, self._then)
+            for old, new in zip(recorded[1::2], given[1::2], strict=True)
+        )
+
+
+def call_key(request: Json) -> str:
+    """Return a hash of a durable function's name and arguments, without the clone's path."""
+    text = re.sub(_RUN_FOLDER, "", json.dumps(request, sort_keys=True))
+    return blake2b(text.encode(), digest_size=12).hexdigest()
+
+
+def not_discarded(calls: Sequence[CallRecord]) -> list[CallRecord]:
+    """Return the calls after the last note that discards replies. A function's result stays."""
+    notes = (at + 1 for at, call in enumerate(calls) if call.is_note and call.response == DISCARD)
+    start = max(notes, default=0)
+    return [*filter(is_result_of_a_function, calls[:start]), *calls[start:]]
+
+
+def is_result_of_a_function(call: CallRecord) -> bool:
+    return call.kind == "function" and call.is_reusable
+
+
+def _reusable(calls: Sequence[CallRecord]) -> list[CallRecord]:
+    """Leave out the calls inside a durable function that has finished, and so will not run."""
+    finished, kept = set[str](), []
+    for call in reversed(not_discarded(calls)):
+        if call.is_reusable and finished.isdisjoint(call.inside):
+            kept.append(call)
+            finished.update([call_key(call.request)] if call.kind == "function" else ())
+    return kept[::-1]
 
 
 def _compared(call: CallRecord) -> Json:

@@ -16,7 +16,7 @@ from handrail import tracing
 from handrail.budget import Account, Budget, enclosing_reservations
 from handrail.calls.bounds import History
 from handrail.calls.errors import ProviderError
-from handrail.calls.matching import DISCARD, RecordedCalls, for_a_resume, not_discarded
+from handrail.calls.matching import DISCARD, ReusableCalls, is_result_of_a_function
 from handrail.calls.protocols import Outcome
 from handrail.calls.routes import Routes
 from handrail.errors import StorageError
@@ -40,6 +40,8 @@ _LONG_PAUSE = 120  # seconds, which is longer than any pause of our own
 _current: ContextVar["Meter | None"] = ContextVar("handrail_meter", default=None)
 _is_child_thread = ContextVar("handrail_meter_is_inherited", default=False)
 _listings: ContextVar[tuple[list[CallKind], ...]] = ContextVar("handrail_listings", default=())
+enclosing_functions: ContextVar[tuple[str, ...]] = ContextVar("handrail_functions", default=())
+"""The `call_key` of each call of a durable function that this code runs in."""
 _running: dict["Meter", None] = {}
 """The meters that are in use in this process, oldest first."""
 
@@ -80,6 +82,8 @@ class TurnFacts:
     """How many turns were running when this one began, itself included."""
     interrupted: Callable[[], Sequence[str]] = list
     """Gives the leases that began the same work, and that the budget ended."""
+    paused: Callable[[], Sequence[str]] = list
+    """Gives the leases that began the same work, up to a graph's `interrupt`."""
     previous: Callable[[], str | None] = lambda: None
     """Gives the lease of the role's previous attempt, if this turn continues it."""
     notify: Callable[[str], object] = lambda text: None
@@ -175,7 +179,7 @@ class Meter:
     def for_late_calls(self) -> "Meter":
         """The meter for a thread that outlives its turn, which still spends the run's budget."""
         late = Meter(self.run, self.payer, self.facts)
-        late._has_recorded = True
+        late._has_recorded, late.reusable = True, ReusableCalls([])
         return late
 
     def require_live(self) -> None:
@@ -282,7 +286,10 @@ class Meter:
             listing.append(kind)
         kind = "check" if kind == "model" and not self.role else kind
         who = {"lease_id": payer.lease_id, "task_id": payer.task_id, "role": payer.role}
-        return CallRecord(kind=kind, **who, **fields)
+        node_id = getattr(current_parent.get(), "id", "")
+        node_id = "" if node_id == payer.lease_id else node_id  # a workflow's node is the payer
+        where = {"node_id": node_id, "inside": list(enclosing_functions.get())}
+        return CallRecord(kind=kind, **who, **where | fields)
 
     def record(self, call: CallRecord) -> None:
         """Store a call. The turn that a team is nested in has that team's calls too."""
@@ -301,10 +308,11 @@ class Meter:
             return self.facts.rerun(self._redacted(asked))
         if (
             may_reuse
-            and self._reusable.unused
-            and (call := self._reusable.take(self._redacted(asked)))
+            and self.reusable.unused
+            and (call := self.reusable.take(self._redacted(asked)))
         ):
-            self.has_reusable_calls = self.has_reused = True
+            self.has_reusable_calls = True
+            self.has_reused |= call.kind == "model"
             return call
         return self.run.outer.recorded(asked, may_reuse=may_reuse) if self.run.outer else None
 
@@ -353,10 +361,12 @@ class Meter:
         return asked.model_copy(update={"request": self.run.secrets.redact(asked.request)})
 
     @cached_property
-    def _reusable(self) -> RecordedCalls:
+    def reusable(self) -> ReusableCalls:
+        """The calls that this work made before it was interrupted."""
         leases = [self.payer.lease_id, *self.facts.interrupted()] if self.role else []
-        calls = [call for call in not_discarded(self.run.log.of_turns(leases)) if call.is_reusable]
-        return for_a_resume(calls)
+        before_a_question = self.run.log.of_turns(self.facts.paused())
+        results = filter(is_result_of_a_function, before_a_question)
+        return ReusableCalls([*results, *self.run.log.of_turns(leases)])
 
 
 def _own_fields(call: CallRecord) -> Json:
@@ -367,13 +377,14 @@ def _child_thread_setup() -> Callable[[], None] | None:
     if not (meter := _current.get()):
         return None
     reservations, listings = enclosing_reservations.get(), _listings.get()
-    graphs = current_parent.get()
+    graphs, functions = current_parent.get(), enclosing_functions.get()
 
     def setup() -> None:
         _current.set(meter)
         enclosing_reservations.set(reservations)
         _listings.set(listings)
         current_parent.set(graphs)
+        enclosing_functions.set(functions)
         _is_child_thread.set(True)
 
     return setup

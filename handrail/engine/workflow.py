@@ -273,8 +273,8 @@ class Workflow(Runner):
     ) -> Result:
         """Do the same as `replay`, and run the nodes too. It needs no key or network.
 
-        Model calls and LangChain tool calls are answered from the recording. Ids, times and local
-        paths may differ from the recorded ones.
+        Calls of models, of LangChain tools and of `durable` functions are answered from the
+        recording. Ids, local paths, and dates that have moved with the clock may differ.
 
         Args:
             run_id: The id of a stored run, or the path of a file that `Run.save` wrote.

@@ -6,7 +6,7 @@ from pydantic import Field
 
 from handrail.models.base import Json, Record
 
-CallKind = Literal["model", "check", "tool", "memory", "graph", "printed"]
+CallKind = Literal["model", "check", "tool", "function", "memory", "graph", "printed"]
 Ending = Literal["whole", "dropped", "cancelled", "failed"]
 
 
@@ -14,13 +14,17 @@ class CallRecord(Record):
     """One call with its reply. It has no headers, and API keys are hidden."""
 
     kind: CallKind = "model"
-    """A `model` call of an agent, a model call of a `check`, a LangChain `tool` call, the
-    `memory` that an agent left for its next attempt, the progress of an agent's `graph`, or the end
-    of what a command `printed`."""
+    """A `model` call of an agent, a model call of a `check`, a LangChain `tool` call, the call
+    of a durable `function`, the `memory` that an agent left for its next attempt, the progress of
+    an agent's `graph`, or the end of what a command `printed`."""
     lease_id: str
     """The id of the turn's lease. In a workflow, the id of the node's run."""
     task_id: str
     role: str
+    node_id: str = ""
+    """In a team, the id of the node that made the call, if the agent has a graph."""
+    inside: list[str] = Field(default_factory=list)
+    """A hash of each call of a durable function that this call was made in."""
     protocol: str = ""
     """The format of `request` and `response`, such as `chat_completions` or `messages`."""
     model: str = ""

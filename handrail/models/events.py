@@ -146,6 +146,8 @@ class Opened(FromPeople):
 
     kind: Literal["opened"] = "opened"
     run_id: str
+    opened_at: int = 0
+    """The seconds since 1970, by which a rerun knows which dates have moved with the clock."""
     limits: Json = Field(default_factory=dict)
     """The limits that the user changed on resuming."""
     caps: Json = Field(default_factory=dict)

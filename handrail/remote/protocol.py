@@ -127,7 +127,7 @@ class WorkerDied(Exception):
 
 
 class IdTaken(Exception):
-    """Another activity has the turn's id, such as one for a run in another database."""
+    """Another activity has the lease's id, such as one for a run in another database."""
 
 
 class Unreachable(Exception):

@@ -1,4 +1,4 @@
-"""The Temporal client and worker. Each turn is a standalone activity that has the turn's id."""
+"""The Temporal client and worker. Each turn is a standalone activity, named by its lease."""
 
 import asyncio
 from collections.abc import Callable, Collection, Coroutine

@@ -22,7 +22,7 @@ from handrail.models import Halt, Json, Receipt, RunEvent
 from handrail.models.graphs import GRAPH, CheckpointEntry, NodeEntry, Stored
 from handrail.patches.pregel import Loop, Task, Watcher
 from handrail.runtime.context import Location
-from handrail.runtime.rerun import Answers, Rerun
+from handrail.runtime.rerun import Answers, Rerun, failed_in_rerun
 from handrail.runtime.turns import Job, new_turn
 from handrail.state import Roster, StateView
 from handrail.state.graph_log import (
@@ -44,6 +44,10 @@ _USED: dict[str, Callable[[StateView], float]] = {
     "max_tokens": lambda view: view.spend.tokens,
     "max_usd": lambda view: view.spend.usd,
 }
+_IF_IT_MAY_DIFFER = (
+    "\n  if it may differ from run to run, put @handrail.durable on the function that gives it, "
+    "or name it in `ignore=`"
+)
 
 
 class GraphReplay(Rerun):
@@ -139,9 +143,7 @@ class _Follower:
         old, new = (_comparable(self.table.plain(each)) for each in (recorded, stored))
         group, _, key = name.rpartition(".")
         differences = self.replay.rules.comparison.differences({key: old}, {key: new}, group)
-        about = (
-            "\n  if it may differ from run to run, name it in `ignore=`" * self.replay.runs_nodes
-        )
+        about = _IF_IT_MAY_DIFFER if self.replay.runs_nodes else ""
         return next((Divergence(step, *each, about) for each in differences), None)
 
     def diverge(self, found: Divergence) -> NoReturn:
@@ -172,7 +174,7 @@ class _Follower:
             failed = failure(raised, turn) if isinstance(raised, BaseException) else returned
             step, field = followed.where() if followed else (0, "input")
             reason = getattr(failed, "reason", "the graph ended")
-            self.found.append(Divergence(step, field, "it went on", reason))
+            self.found.append(failed_in_rerun(step, field, None, reason, reason))
 
     def _watch(self, parent: RunningNode, loop: Loop) -> Watcher:
         with self.lock, parent.passing_on_stops():
@@ -362,5 +364,5 @@ def _next_nodes(channels: Json, sent: list[str]) -> list[str]:
 
 
 def _in_node(found: Divergence, name: str) -> Divergence:
-    about = f"{found.args[-1]}\n  in the node {name!r}"
+    about = f"{found.about}\n  in the node {name!r}"
     return Divergence(found.step, found.field, found.recorded, found.replayed, about)

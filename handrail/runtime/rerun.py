@@ -8,6 +8,7 @@ from base64 import b64encode
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Self
 
@@ -15,7 +16,8 @@ from handrail.agents import agent_for
 from handrail.agents.factory import is_chat_model
 from handrail.budget import Budget
 from handrail.calls import run_meter
-from handrail.calls.matching import RerunRules, not_discarded
+from handrail.calls.dates import Period
+from handrail.calls.matching import RerunRules, is_result_of_a_function, not_discarded
 from handrail.calls.routes import PROVIDERS
 from handrail.errors import Divergence
 from handrail.models import (
@@ -42,8 +44,8 @@ from handrail.runtime.playback import Playback
 from handrail.runtime.turns import OUT_OF_TIME, Job, call_agent, start_of, with_edits
 from handrail.secrets import Secrets
 from handrail.state import Roster, StateView
-from handrail.state.graph_log import latest_notes
-from handrail.state.handoffs import interrupted_leases
+from handrail.state.graph_log import joined_notes, latest_notes
+from handrail.state.handoffs import interrupted_leases, paused_leases
 from handrail.state.view import Recording
 from handrail.store import Store
 from handrail.threads import CancelScope, TurnEnded
@@ -51,6 +53,18 @@ from handrail.workspace.repository import Repository
 from handrail.workspace.workspace import GitWorkspace
 
 _NO_KEY = "a-rerun-needs-no-key"
+_OF_YOUR_CODE = ("tool", "function")
+_ADVICE = {
+    r"(?i:api[ _-]?key|credential)|[A-Z]_(KEY|TOKEN|SECRET)\b": (
+        "A rerun sets dummy keys only for model providers. Set a dummy for this one, or make the "
+        "client inside a function that has @handrail.durable, which a rerun does not run"
+    ),
+    r"(?i)connect|network|timed? ?out|URLError|gaierror|name resolution|unauthorized": (
+        "A rerun answers only model calls, LangChain tools and durable functions. Put "
+        "@handrail.durable on the function that needs the network, and then record again"
+    ),
+}
+"""What to tell the user, by a sign in the exception that their code has raised in a rerun."""
 
 
 class Rerun(Playback):
@@ -68,7 +82,7 @@ class Rerun(Playback):
         super().__init__(recording, roster, goal, last_step)
         self._team, self._location = roster, location
         patterns = [ignore] if isinstance(ignore, str) else ignore
-        self._rules = RerunRules(location.paths().local, patterns)
+        self._rules = RerunRules(location.paths().local, patterns, _period_of(recording))
         self._calls: defaultdict[str, list[CallRecord]] = defaultdict(list)
         for call in recording.calls:
             self._calls[call.lease_id].append(call)
@@ -118,8 +132,9 @@ class Rerun(Playback):
     def _take_again(
         self, view: StateView, lease: Lease, recorded: Receipt, step: int
     ) -> Divergence | None:
-        earlier = [c for name in interrupted_leases(view, lease)[::-1] for c in self._calls[name]]
-        answers = Answers(earlier, self._calls[lease.id], self._rules, step)
+        answers = Answers(
+            self._earlier_calls(view, lease), self._calls[lease.id], self._rules, step
+        )
         job = Job(self._context, view, lease, CancelScope(), rerun=answers)
         if workspace := self._context.workspace:
             base, so_far = start_of(job)
@@ -136,11 +151,23 @@ class Rerun(Playback):
         found = next(
             self._rules.comparison.differences(old, self._context.secrets.redact(new)), None
         )
-        if found and isinstance(receipt.returned, Failed):  # which is why it made fewer calls
-            return answers.divergence or Divergence(step, *found, f"\n  {receipt.returned.reason}")
+        if found and found.field == "returned.kind" and isinstance(receipt.returned, Failed):
+            # That is also why it made fewer calls.
+            return answers.divergence or failed_in_rerun(step, *found, receipt.returned.reason)
         return (
             answers.divergence or answers.missing() or (Divergence(step, *found) if found else None)
         )
+
+    def _earlier_calls(self, view: StateView, lease: Lease) -> list[CallRecord]:
+        """Return the calls of the turns that began this lease's work, if it may use them."""
+        paused, interrupted = (
+            [call for name in reversed(leases(view, lease)) for call in self._calls[name]]
+            for leases in (paused_leases, interrupted_leases)
+        )
+        entries = joined_notes(latest_notes(paused))["entries"]
+        finished = {entry["id"] for entry in entries if entry["kind"] == "node"}
+        results = filter(is_result_of_a_function, paused)
+        return [call for call in results if call.node_id not in finished] + interrupted
 
     def _build_context(self, held: ExitStack) -> RunContext:
         roster, folder, store, mark = self._team, self._location.folder, Store(), new_mark()
@@ -189,21 +216,24 @@ class Answers:
         self, earlier: list[CallRecord], own: list[CallRecord], rules: RerunRules, step: int
     ) -> None:
         """`earlier` are the calls of the turns that began this work, until a cap ended them."""
-        own = list(not_discarded(own))
+        own = not_discarded(own)
         starts = [place for place, call in enumerate(own) if call.is_first and call.kind != "check"]
         start = max(starts, default=0)  # the turn may have started again, as after a kill
-        seen = (call for call in own[start:] if not (call.is_note or call.cut_at))
+        seen = (call for call in own[start:] if not (call.is_note or call.cut_at or call.inside))
         last = [call for call in seen if call.ending != "failed"]
-        before = [*earlier, *own[:start]]
+        before = [call for call in (*earlier, *own[:start]) if not call.inside]
         # If its graph went on at a node, the nodes before that ran their tools only once.
         is_resumed = any(note.get("is_resumed") for note in latest_notes(own[start:]))
         notes = (at for at, call in enumerate(before) if call.kind == "graph" and is_resumed)
-        tools = [call for call in before[: max(notes, default=0)] if call.kind == "tool"]
-        # A request with the time in it is no longer the same when it is made again.
-        again = rules.match(last)
-        reusable = ((call, again.take(call)) for call in before if call.is_reusable)
-        reused = [call for call, twin in reusable if not twin or twin.request == call.request]
-        self._all = reused + tools + last
+        resumed_at, again = max(notes, default=0), rules.match(last, rules.without_dates)
+        reused, made_again = list[CallRecord](), list[CallRecord]()
+        for at, call in enumerate(before):
+            # A request with the time in it is no longer the same when it is made again.
+            if call.is_reusable and (twin := again.take(call)) and twin.request != call.request:
+                made_again.append(call)
+            elif call.is_reusable or (at < resumed_at and call.kind in _OF_YOUR_CODE):
+                reused.append(call)
+        self._all = reused + last + made_again
         self._expected = [call for call in last if call.kind != "check"]
         self._recorded, self._step = rules.match(self._all), step
         self.divergence: Divergence | None = None
@@ -229,7 +259,24 @@ class Answers:
 
     def _name(self, call: CallRecord) -> str:
         ids = [id(each) for each in self._all if each.kind == call.kind] + [id(call)]
-        return f"{'tool_calls' if call.kind == 'tool' else 'calls'}[{ids.index(id(call))}]"
+        group = f"{call.kind}_calls" if call.kind in _OF_YOUR_CODE else "calls"
+        return f"{group}[{ids.index(id(call))}]"
+
+
+def failed_in_rerun(
+    step: int, field: str, recorded: object, replayed: object, reason: str
+) -> Divergence:
+    """Return the `Divergence` for code that fails where the recorded run went on."""
+    advice = next((text for sign, text in _ADVICE.items() if re.search(sign, reason)), "")
+    return Divergence(step, field, recorded, replayed, advice and f"\n  {advice}", reason)
+
+
+def _period_of(recording: Recording) -> Period | None:
+    times = [event["opened_at"] for event in recording.arrivals if "opened_at" in event]
+    if not times:
+        return None
+    end = max(times) + recording.arrivals[-1].get("seconds", 0)
+    return Period(datetime.fromtimestamp(min(times), UTC), datetime.fromtimestamp(end, UTC))
 
 
 def _outcome(receipt: Receipt, has_edits: bool) -> Json:

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import math
+import time
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -319,6 +320,7 @@ class Session:
         sync = None if self.has_opened else self.changes.get("sync")
         opened = Opened(
             run_id=self.run_id,
+            opened_at=int(time.time()),
             caps=limits.model_dump(include=EXECUTOR_CAPS | ({"max_steps"} if graph else set())),
             graph=graph and graph.outline,
             shares=self._context.workspace.settings.shares if self._context.workspace else [],

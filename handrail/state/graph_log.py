@@ -103,6 +103,15 @@ class GraphLog:
         else:
             assert_never(entry)
 
+    def finished_in(self, number: int) -> set[str]:
+        """Return the ids of the finished nodes of an invocation, and of the nodes inside them."""
+        invocation = self.invocations[number]
+        ids = {each for checkpoint in invocation.checkpoints for each in checkpoint.get("ran", ())}
+        ids.update(invocation.finished)
+        nodes = [self.nodes[each] for each in ids]
+        inner = (self.finished_in(each) for node in nodes for each in node.get("invoked", ()))
+        return ids.union(*inner, *(node.get("inner", ()) for node in nodes))
+
 
 def rows_of(events: Events) -> list[Row]:
     return [row for event in events for row in event.get("rows", ())]

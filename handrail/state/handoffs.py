@@ -4,7 +4,7 @@ A reviewer's handoff is built field by field, so that a worker's notes can never
 """
 
 from collections.abc import Iterator
-from itertools import takewhile
+from itertools import dropwhile, takewhile
 from typing import Any
 
 from handrail.errors import first_few
@@ -56,6 +56,13 @@ def interrupted_leases(view: StateView, lease: Lease) -> list[str]:
     """Return the ids of the turns that began this lease's work, until the budget ended them."""
     turns = _earlier_turns(view, lease)
     return [each.lease_id for each in takewhile(lambda t: isinstance(t.returned, Starved), turns)]
+
+
+def paused_leases(view: StateView, lease: Lease) -> list[str]:
+    """Return the ids of the turns that began this lease's work, up to a graph's `interrupt`."""
+    earlier = _earlier_turns(view, lease)
+    turns = takewhile(lambda t: t.interrupt or isinstance(t.returned, Starved), earlier)
+    return [each.lease_id for each in dropwhile(lambda t: not t.interrupt, turns)]
 
 
 def turn_id(run_id: str, view: StateView, lease: Lease) -> str:

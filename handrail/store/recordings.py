@@ -102,7 +102,10 @@ def _lines(recording: Recording) -> Iterator[Json]:
             yield from _call_lines(calls, bases, len(written))
             written += calls
         yield body
-    yield {"times": list(map(_times, recording.arrivals))}
+    opened_at = [
+        each.get("opened_at", 0) for each in recording.arrivals if each["kind"] == "opened"
+    ]
+    yield {"times": list(map(_times, recording.arrivals)), "opened_at": opened_at}
     if recording.calls:
         yield {"call_times": [call.seconds for call in written]}
     yield {"end": recording.concluded}
@@ -128,7 +131,7 @@ def _arrivals(recording: Recording) -> Iterator[tuple[int, Json]]:
     step = 0
     for event in recording.arrivals:
         step += is_turn(event)
-        kept = _without(event, "run_id", *_TIMES)
+        kept = _without(event, "run_id", "opened_at", *_TIMES)
         if "charges" in kept:  # charges are numbered across all the runs of a database
             kept["charges"] = [_without(charge, "number") for charge in kept["charges"]]
         if "change" in kept:  # the diff has the same content, in a readable form
@@ -142,11 +145,11 @@ def _times(event: Json) -> list[Any]:
 
 
 def _assembled(parts: dict[str, list[Any]]) -> Recording:
-    numbers = count(1)
+    numbers, opened_at = count(1), iter(parts.get("opened_at", [[]])[0])
     for event, times in zip(parts["arrival"], parts["times"][0], strict=True):
         event.update(zip(_TIMES, times, strict=False))
         if event["kind"] == "opened":
-            event["run_id"] = parts["run_id"][0]
+            event["run_id"], event["opened_at"] = parts["run_id"][0], next(opened_at, 0)
         for charge in event.get("charges", ()):
             charge["number"] = next(numbers)
     return Recording(

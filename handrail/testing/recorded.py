@@ -153,7 +153,10 @@ def _named(team: Team | Workflow, goal: Any) -> Json:
 
 
 def _with_advice(error: Divergence) -> Divergence:
-    error.add_note("If the change is intended, record it again with `pytest --handrail-record`.")
+    if not error.failure:  # a new recording would only have the failure too
+        error.add_note(
+            "If the change is intended, record it again with `pytest --handrail-record`."
+        )
     return error.with_traceback(None)
 
 

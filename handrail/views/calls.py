@@ -11,7 +11,7 @@ from handrail.views.text import one_line
 
 
 class Call(CallRecord):
-    """One model call of a step, from `step.calls`.
+    """One call of a model or of a durable function, from `step.calls`.
 
     Attributes:
         model: The model that was asked for.
@@ -20,7 +20,9 @@ class Call(CallRecord):
         seconds: How long the provider took.
         request: The request as JSON, in the provider's own format.
         response: The reply as JSON. A stream is added up to a whole reply.
-        kind: "model" for a call of the agent, or "check" for one of a check or a guard.
+        kind: "model" for a call of the agent, or "check" for one of a check or a guard. For
+            "function", `request` has `function` and `arguments`, and `response` has `result` or
+            `error`.
     """
 
     def __repr__(self) -> str:
@@ -44,7 +46,7 @@ class Calls(Sequence[Call]):
     @cached_property
     def _calls(self) -> list[Call]:
         # A model that `runs_again` only wraps other calls, which have records of their own.
-        shown = (each for each in self._read() if each.kind in ("model", "check"))
+        shown = (each for each in self._read() if each.kind in ("model", "check", "function"))
         return [Call.model_construct(**dict(each)) for each in shown if not each.runs_again]
 
     def __len__(self) -> int:
@@ -67,7 +69,10 @@ class Calls(Sequence[Call]):
     def summary(self) -> str:
         """How many calls there are, and what they cost."""
         spent = sum((Usage(tokens=call.tokens, usd=call.usd) for call in self), Usage())
-        return plural(len(self), "model call") + (f", {spent}" if spent != Usage() else "")
+        functions = sum(call.kind == "function" for call in self)
+        parts = [plural(len(self) - functions, "model call")]
+        parts += [plural(functions, "function call")] if functions else []
+        return ", ".join(parts + ([str(spent)] if spent != Usage() else []))
 
     def __repr__(self) -> str:
         return f"<{self.summary}>"

@@ -63,6 +63,9 @@ def message_rows(messages: Iterable[Json]) -> list[Row]:
 
 def call_line(call: CallRecord) -> str:
     """Describe a call in one line: its model, its cost and how it ended."""
+    if call.kind == "function":
+        ending = ", failed" if has_failed(call) else ""
+        return f"{call.request.get('function')}(), {duration(call.seconds)}{ending}"
     usage = Usage(tokens=call.tokens, usd=call.usd)
     if has_failed(call):
         ending = "failed" if call.status == 200 else f"failed with status {call.status}"
@@ -84,6 +87,8 @@ def has_failed(call: CallRecord) -> bool:
 
 def reply_rows(call: CallRecord) -> Iterator[Row]:
     response = call.response
+    if call.kind == "function" and "result" in response:
+        yield Row("tool result", _text(response["result"]))
     choices = [*_dicts(response.get("choices")), *_dicts(response.get("candidates"))]
     for choice in choices:
         yield from _rows("assistant", choice.get("message") or choice.get("content"))
@@ -151,6 +156,8 @@ class _Reader:
             yield self.named(row)
 
     def _request_rows(self, request: Json) -> Iterator[Row]:
+        if "function" in request:
+            yield Row("tool call", _text(request.get("arguments")), name=str(request["function"]))
         yield from _tools_row(request.get("tools") or request.get("functions"))
         for key in _SYSTEM_KEYS:
             yield from (row._replace(role="system") for row in _rows("system", request.get(key)))

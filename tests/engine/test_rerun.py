@@ -2,13 +2,16 @@
 
 import asyncio
 import json
+import os
 import random
+import subprocess
 import sys
 import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
-from datetime import datetime
+from datetime import datetime, timedelta
 from pathlib import Path
+from types import SimpleNamespace
 
 import anthropic
 import openai
@@ -16,6 +19,7 @@ import pytest
 from langchain.agents import create_agent
 
 from handrail import Divergence, InputError, Limits, Role, Task, Verdict
+from handrail.runtime import session
 from handrail.testing import Recorded, ScriptedModel, tool_call
 from tests.kit import goal, team, write
 from tests.provider import Error, Reply, Tool
@@ -138,18 +142,39 @@ def test_ids_and_times_may_differ_and_the_user_can_name_more(offline):
         team(work).rerun(path, ignore=["T-("])
 
 
-def test_a_date_may_differ_in_each_usual_form_but_not_in_a_models_name(offline):
-    forms = "%m/%d/%Y|%d %b %Y|%d.%m.%Y|%Y/%m/%d|%c|%I:%M %p|%Y%m%d_%H%M%S|%A, %B %d, %Y|%FT%T"
-
-    def crew(now, model="gpt-4o-2024-05-13", order="approve"):
-        text = f"{now:{forms}} {now!r}. Today's date is {now:%F}, so {order}"
+def test_a_date_may_differ_only_if_it_has_moved_with_the_clock(offline, monkeypatch):
+    def crew(now, model="gpt-4o-2024-05-13", cutoff="2026-01-01"):
+        text = (
+            f"Today's date is {now:%F (%A)}, due {now + timedelta(30):%F}. Refuse before {cutoff}"
+        )
         return team(lambda turn: ask(text, model=model))
 
-    _, path = saved(crew(then := datetime(2026, 12, 30, 14, 1, 2)))
+    then, now = datetime.now() - timedelta(40), datetime.now()
+    with monkeypatch.context() as patched:
+        patched.setattr(session, "time", SimpleNamespace(time=then.timestamp))
+        _, path = saved(crew(then))
     offline()
-    assert crew(datetime(2027, 1, 4, 9, 30, 59, 123)).rerun(path).status == "done"
-    assert diverges(crew(then, model="gpt-4o-2024-11-20"), path)[0] == "calls[0].model"
-    assert diverges(crew(then, order="refuse"), path)[0] == "calls[0].messages[0].content"
+    assert crew(now).rerun(path).status == "done"
+    assert diverges(crew(now, model="gpt-4o-2024-06-22"), path)[0] == "calls[0].model"
+    assert diverges(crew(now, cutoff="2019-06-30"), path)[0] == "calls[0].messages[0].content"
+
+
+def test_the_times_in_a_listing_and_a_log_of_a_scratch_clone_may_differ(offline, repo, monkeypatch):
+    def crew(now):
+        def work(turn):
+            os.utime(turn.workdir / "notes", (now.timestamp(), now.timestamp()))
+            script = "ls -l notes; ls -l --full-time notes; git log"
+            return ask(subprocess.check_output(script, shell=True, cwd=turn.workdir, text=True))
+
+        monkeypatch.setenv("GIT_AUTHOR_DATE", f"{now - timedelta(minutes=9):%F %T}")
+        return team(work, workspace=repo({"notes": ""}).workspace())
+
+    then = datetime.now() - timedelta(40)
+    with monkeypatch.context() as patched:
+        patched.setattr(session, "time", SimpleNamespace(time=then.timestamp))
+        _, path = saved(crew(then))
+    offline()
+    assert crew(datetime.now()).rerun(path).status == "done"
 
 
 def test_a_reply_that_quotes_an_id_gets_the_new_one(provider, offline):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from handrail import Workflow
+from handrail import Limits, Workflow, durable
 from handrail.threads import spawn
 from tests.kit import PATIENCE, until
 from tests.workflow.kit import ROOT, chain, inner
@@ -26,9 +26,17 @@ else:
 """
 
 
+@durable
+def refund():
+    with Path("refunds").open("a") as file:
+        file.write("refund ")
+
+
 def flow():
     def marking(name):
         def node(state):
+            if name == "held":
+                refund()
             with Path("ran").open("a") as file:
                 file.write(f"{name} ")
             until(lambda: name != "held" or Path("go").exists())
@@ -74,6 +82,17 @@ def test_a_graph_moves_to_another_worker_and_runs_no_finished_node_again(started
         result = driving.result(PATIENCE)
     assert result.output["log"] == ["a", "b", "held", "last"]
     assert ran() == ["a", "b", "held", "held", "last"]
+    assert Path("refunds").read_text() == "refund "
+
+
+def test_a_worker_that_lacks_a_key_of_the_runs_config_stops_the_run(started):
+    Path("go").touch()
+    first = Workflow(flow().graph, Limits(max_steps=1), config={"configurable": {"model": "a"}})
+    first.run({"count": 0}, started.db, "run")
+    with flow().worker(started.db, started.executor):
+        result = flow().resume("run", started.db, Limits(max_steps=9), executor=started.executor)
+    assert (result.reason, ran()) == ("executor", ["a"])
+    assert "the configurable key 'model'" in result.ledger[-1].reason
 
 
 def test_what_a_worker_finishes_after_its_driver_was_killed_is_kept(started, postgres):
