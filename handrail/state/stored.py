@@ -86,6 +86,7 @@ class EventJson(TypedDict, total=False):
     edited: Json
     shared: Json
     limits: Json
+    caps: Json
     answers: dict[str, str]
     notes: list[Json]
     amendment: Json
