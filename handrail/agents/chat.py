@@ -24,7 +24,7 @@ from handrail.agents.graphs import RepairLoop, repair_loop, run_graph
 from handrail.agents.replies import MAX_REPAIRS, BadReply, describe_error, truncated
 from handrail.agents.team_tools import TURN_CONTEXT, TeamTools, TurnContext, current_turn_context
 from handrail.agents.turn import Turn
-from handrail.calls import NO_PRICE, stop_reason, tariff_for
+from handrail.calls import no_price, stop_reason, tariff_for
 from handrail.errors import InputError
 from handrail.models import Done, Limits, Return, Role
 from handrail.models.values import as_text
@@ -48,9 +48,10 @@ class ChatAgent:
         if "tools" in self._settings:
             raise InputError(f"role {role.id!r}: give tools in `Role(tools=...)`, not `bind_tools`")
         params = self._model._get_ls_params(**self._settings)
-        tariff = tariff_for(params.get("ls_model_name"), role.price, params.get("ls_provider"))
+        name = params.get("ls_model_name") or type(self._model).__name__
+        tariff = tariff_for(name, role.price_of(name), params.get("ls_provider"))
         if limits.caps_dollars_of(role.id) and not tariff:
-            raise InputError(NO_PRICE.format(role=role.id))
+            raise InputError(f"role {role.id!r}: {no_price(name, role)}")
         try:
             self._tools = [_as_tool(each) for each in role.tools]
         except ValueError as error:
@@ -58,6 +59,7 @@ class ChatAgent:
         self._graph_for = cache(self._compile)
 
     def __call__(self, turn: Turn) -> Return | Awaitable[Return]:
+        turn.meter.passed.may_be_handled = False
         context = TurnContext(turn)
         team_tools = context.team_tools
 

@@ -155,6 +155,7 @@ def _result_of(work: Future[object], meter: Meter, cancel_scope: CancelScope) ->
 
 def failure(error: BaseException, turn: Turn) -> Failed:
     """Return a `Failed` that says where the user's code raised, and log the whole traceback."""
+    turn.meter.passed.note_exception(error)
     if _log.isEnabledFor(logging.INFO) and not isinstance(error, GraphInterrupt):
         trace = "".join(traceback.format_exception(error))
         _log.info("an agent raised:\n%s", Secrets([turn.role.agent]).redact(trace))

@@ -56,6 +56,7 @@ class RunningNode:
     """What has stopped a graph that it invoked. Even if it catches that, it has not finished."""
     is_over: bool = False
     """Whether it has ended. A thread that it started may still invoke graphs."""
+    has_error_handler: bool = False
 
     def watch(self, loop: Loop) -> Watcher | None:
         return None if loop.is_left_alone or self.is_over else self.on_invoke(self, loop)
@@ -225,6 +226,7 @@ class _InvocationRecorder:
             self._add_node(task, caller.child(task, self._invocation.number), is_urgent=True)
             return value
         node = self._parent.child(task, self._invocation.number)
+        node.has_error_handler = self._loop.has_error_handler(task.name)
         try:
             with self._parent.passing_on_stops(with_interrupts=self.asks):
                 value = await self._recorder.run(node, task, lambda: self._call(task, node))

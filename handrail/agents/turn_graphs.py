@@ -125,7 +125,8 @@ class _TurnRecorder(Recorder):
         """Store what is new, unless a node may have finished only because a call was refused."""
         meter, account = self._turn.meter, self._turn.account
         is_cut = meter.ended.done() or meter.was_cut_off or account.ending or account.is_closed
-        if self._unstored and not (is_cut or meter.trouble):
+        is_troubled = meter.trouble and "asked" not in self._unstored  # an answer needs the record
+        if self._unstored and not (is_cut or is_troubled):
             sent = {"has_sent": True} if self._turn.outbox else {}
             meter.record(meter.new_record("graph", response=self._unstored | sent))
             self._unstored = {}

@@ -7,15 +7,15 @@ one path in `call`: it is answered from the journal, or else reserved, sent, set
 from handrail.calls.hooks import run_meter
 from handrail.calls.langchain import stop_reason
 from handrail.calls.meter import Meter, RunMeter, TurnFacts, TurnFailed, current_meter
-from handrail.calls.prices import NO_PRICE, tariff_for
+from handrail.calls.prices import no_price, tariff_for
 
 __all__ = [
-    "NO_PRICE",
     "Meter",
     "RunMeter",
     "TurnFacts",
     "TurnFailed",
     "current_meter",
+    "no_price",
     "run_meter",
     "stop_reason",
     "tariff_for",

@@ -24,6 +24,8 @@ _LONGEST_REPLY = 128_000
 _MAX_UNSEEN_OUTPUT = 16_384
 _TOKENS_PER_SECOND = 200
 _STORED_CALLS = 8
+_FIRST_TRY_PARTS = 4
+"""A kill costs all that calls hold. So a call gets this part of its share, unless it needs more."""
 
 
 class _Free(NamedTuple):
@@ -77,9 +79,12 @@ class Allowance:
             return self._want(expected, expected, expected)
         least, enough = self._likely_output()
         shares = self._shares()
-        await self._tighten_input_bound(free, shares, least)
-        share = min(self._output_that_fits(free, shares), self._highest_limit)
-        return self._want(least, enough, max(share, enough))
+        await self._tighten_input_bound(free, _FIRST_TRY_PARTS * shares, least)
+        # A reply that is cut off costs its input again, so a long input is worth more room.
+        modest = max(self._output_that_fits(free, _FIRST_TRY_PARTS * shares), self._input_bound)
+        # With at least two shares, a kill cannot cost all that is left.
+        most = min(modest, self._output_that_fits(free, max(shares, 2)), self._highest_limit)
+        return self._want(least, enough, max(most, enough))
 
     def grant(self, output_tokens: int) -> None:
         """Set this try's limit, given the output that was reserved for it."""
@@ -151,8 +156,7 @@ class Allowance:
     def _shares(self) -> int:
         """Return into how many parts the free budget is split, of which this call gets one."""
         account = self._meter.account
-        # With at least two, a kill cannot cost all that is left.
-        turns = max(self._meter.facts.lanes, account.rivals + 1, 2)
+        turns = max(self._meter.facts.lanes, account.rivals + 1)
         # A turn's parallel calls get ever smaller parts of its share, so they never use it up.
         return turns * (account.holds + 1) ** 2
 
@@ -221,10 +225,9 @@ class Allowance:
 
     def _tariff_under(self, free: _Free) -> prices.Tariff:
         meter, request = self._meter, self._request
-        price = meter.role.price if meter.role else None
+        price = meter.role.price_of(self._terms.model) if meter.role else None
         if tariff := prices.tariff_for(self._terms.model, price, request.provider, request.url):
             return tariff
         if free.usd is not None:
-            meter.end()
-            meter.account.stop_run(prices.NO_PRICE.format(role=meter.payer.role or "(checks)"))
+            meter.stop_run(prices.no_price(self._terms.model, meter.role))
         return prices.FREE

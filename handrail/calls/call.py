@@ -19,7 +19,7 @@ from langchain_core.exceptions import ContextOverflowError
 
 from handrail import live_output, tracing
 from handrail.budget import Reservation
-from handrail.calls import errors, prices
+from handrail.calls import errors, prices, raised
 from handrail.calls.allowance import Allowance
 from handrail.calls.bounds import Input
 from handrail.calls.errors import ProviderError
@@ -28,6 +28,7 @@ from handrail.calls.protocols import Outcome
 from handrail.calls.request import ModelRequest, NotSent, Reply
 from handrail.models import CallRecord, Usage
 from handrail.models.calls import Ending
+from handrail.patches.langchain import has_fallback
 from handrail.threads import TurnEnded, in_thread
 
 _SECONDS_TO_READ_ON = 1
@@ -36,6 +37,7 @@ _SECONDS_TO_GIVE_UP = 10
 # No tokenizer gets 32 bytes of real text into a token: a server that reports so cut the input.
 _MAX_BYTES_PER_TOKEN = 32
 _LARGE_INPUT = 100_000
+_REFUSED, _BAD_GATEWAY = 403, 502  # clients retry only the latter
 
 
 async def metered(
@@ -52,6 +54,8 @@ async def metered(
             if is_async:
                 await asyncio.sleep(recorded.seconds + _SECONDS_TO_GIVE_UP)
             raise TimeoutError("the recorded call was cancelled before its reply came")
+        if recorded and recorded.ending == "raised":
+            raise raised.as_exception(recorded.response)
         async with aclosing(request.replay(recorded) if recorded else call.make()) as pieces:
             async for piece in pieces:
                 yield piece
@@ -79,6 +83,9 @@ class Call:
         self._charged, self._is_recorded = Usage(), False
         """What the current try has been charged, and whether it has its record."""
         self._began, self._earlier_trouble = time.time(), meter.trouble
+        self._passed_on_before, self._is_passed_on = meter.passed.latest, False
+        self._in_its_place: CallRecord | None = None
+        """What the caller gets in place of the reply that came."""
         self._offered_at: float | None = None
         """When the caller was given a piece of the stream, if it has not asked for the next."""
 
@@ -128,17 +135,22 @@ class Call:
             except Exception as error:
                 pause = self._failed(errors.from_exception(error), str(error), has_begun)
                 if pause is None:
+                    if not (has_begun or self._request.is_wrapper):
+                        reply = Reply(raised.as_response(error), Outcome(None))
+                        self._record(reply, self._charged, ending="raised")
                     raise
             else:
                 pause = self._finished(self._request.reply(), has_begun)
             finally:
                 self._close()
-                if self._charged != Usage():
+                if self._charged != Usage() or self._request.is_wrapper:
                     self._record_unfinished("failed")
                 self._meter.count_sending(-1)
             if pause is None:
                 break
             await self._pause(pause)
+        if self._in_its_place:
+            held = [piece async for piece in self._request.replay(self._in_its_place)]
         for piece in held:
             yield piece
 
@@ -195,22 +207,27 @@ class Call:
         if error.remedy == "none":
             return 0 if not has_begun and self._request.adapt(message) else None
         self._failures += 1
-        pause = self._meter.back_off(error, self._failures)
+        meter, error = self._meter, replace(error, source=self._request.source)
+        if not (has_begun or self._request.is_from_a_process) and meter.passed.take(
+            error, self._failures, self._terms.text, has_fallback=has_fallback()
+        ):
+            meter.trouble, self._is_passed_on = error, True
+            return None
+        pause = meter.back_off(error, self._failures)
         return None if has_begun else pause
 
     def _finished(self, reply: Reply, has_begun: bool) -> float | None:
         """Settle and record a try. Return the seconds until the next, or None if there is none."""
+        if self._request.is_wrapper:  # the calls inside it have been settled and recorded
+            return None
         if reply.error:
             return self._finished_with_error(reply, reply.error, has_begun)
+        self._meter.run.outages.end(self._request.source)
         if self._allowance.has_cut_off(reply.outcome):
             self._finished_cut_off(reply, has_begun)
             return 0
-        if not self._request.is_wrapper:
-            self._learn(reply.outcome)  # first, because the refund wakes the calls that wait
+        self._learn(reply.outcome)  # first, because the refund wakes the calls that wait
         usage = self._settle(reply, "from the cache" if reply.is_free else "", is_repeated=False)
-        if self._request.is_wrapper:
-            self._meter.record(self._asked.model_copy(update={"runs_again": True}))
-            return None
         # The record of a reply that quotes a key is not the reply, so that one is asked for again.
         has_key = self._meter.run.secrets.found_in(reply.response)
         self._record(reply, usage, is_reusable=not (self._is_prepaid or has_key))
@@ -229,20 +246,29 @@ class Call:
         if has_begun and reply.outcome.counts and error.remedy == "none":
             self._settle(reply, error.cause)
         pause = self._failed(error, json.dumps(reply.response), has_begun)
-        if pause is None and reply.status in (400, 422) and self._allowance.suspect_limit():
+        if pause is not None:
+            return pause
+        if (
+            reply.status in (400, 422)
+            and not self._is_passed_on
+            and self._allowance.suspect_limit()
+        ):
             return 0
-        if pause is None:
-            self._record(reply, self._charged)
-            if reply.status == 200:  # many clients raise nothing, and return the text so far
-                self._note_ending(replace(reply.outcome, stop=error.cause))
-        return pause
+        # For an error inside a 200, many clients raise nothing, and return the text so far.
+        if reply.status == 200 and self._is_passed_on:
+            status = _REFUSED if error.remedy == "stop" else _BAD_GATEWAY
+            self._in_its_place = self._record(replace(reply, status=status), self._charged)
+            return None
+        self._record(reply, self._charged)
+        if reply.status == 200:
+            self._note_ending(replace(reply.outcome, stop=error.cause))
+        return None
 
     def _finished_cut_off(self, reply: Reply, has_begun: bool) -> None:
         meter, limit = self._meter, self._allowance.our_limit
         usage = self._settle(reply, "the budget cut the reply off")
-        if not self._request.is_wrapper:
-            self._record(reply, usage, cut_at=limit)
-            self._trace(reply.outcome, None)
+        self._record(reply, usage, cut_at=limit)
+        self._trace(reply.outcome, None)
         if has_begun:  # the agent has read a part of it, so only a new start can undo that
             meter.run.cut_at[meter.payer.task_id], meter.was_cut_off = limit, True
             raise TurnEnded("the budget cut a streamed reply off, so the turn starts again")
@@ -261,25 +287,31 @@ class Call:
             self._charged = self._reservation.close(usage, note, is_repeated=is_repeated)
 
     def _record_unfinished(self, ending: Ending) -> None:
-        if not (self._is_recorded or self._request.is_wrapper):
-            self._close()
-            self._record(
-                Reply(self._request.response_so_far(), Outcome(None)), self._charged, ending=ending
-            )
+        """Record a try that has no record yet. However a wrapper ends, a rerun runs it again."""
+        if self._is_recorded:
+            return
+        if self._request.is_wrapper:
+            self._record(Reply({}, Outcome(None)), Usage(), runs_again=True)
+            return
+        self._close()
+        so_far = Reply(self._request.response_so_far(), Outcome(None))
+        self._record(so_far, self._charged, ending=ending)
 
     def _usage(self, outcome: Outcome) -> Usage | None:
         if not (counts := outcome.counts):
             return None
         request, role = self._request, self._meter.role
-        price = role.price if role else None
+        price = role.price_of(self._terms.model) if role else None
         find = partial(prices.tariff_for, price=price, provider=request.provider, url=request.url)
         tokens = counts.get("input_tokens", 0) + counts.get("output_tokens", 0)
         return Usage(tokens=tokens, usd=prices.cost_of(outcome, self._terms, find))
 
-    def _record(self, reply: Reply, usage: Usage, **more: Any) -> None:
+    def _record(self, reply: Reply, usage: Usage, **more: Any) -> CallRecord:
         seconds, self._is_recorded = round(time.time() - self._began, 3), True
         fields = {"response": reply.response, "status": reply.status, "seconds": seconds}
-        self._meter.record(self._asked.model_copy(update=fields | dict(usage) | more))
+        fields |= {"retry_headers": reply.retry_headers, **dict(usage), **more}
+        self._meter.record(record := self._asked.model_copy(update=fields))
+        return record
 
     def _learn(self, outcome: Outcome) -> None:
         payer = self._meter.payer
@@ -290,6 +322,8 @@ class Call:
         meter = self._meter
         if meter.trouble is self._earlier_trouble:  # and not that of a call beside this one
             meter.trouble = None
+        if self._passed_on_before:
+            meter.passed.note_success_after(self._passed_on_before, self._request.source)
         if self._is_prepaid:
             return
         self._note_ending(outcome)

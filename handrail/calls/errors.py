@@ -16,6 +16,7 @@ from handrail.models import Json
 Remedy = Literal["retry", "reconnect", "stop", "none"]
 
 _LONGEST_PAUSE = 60
+_LONGEST_PAUSE_IF_BILLED = 600  # or the tries alone would soon use up a budget
 
 
 @dataclass(frozen=True)
@@ -29,10 +30,20 @@ class ProviderError:
     may_be_billed: bool
     retry_after: float = 0
     """The seconds that the provider asked us to wait."""
+    source: str = ""
+    """The model that failed, with its address."""
+
+    def __str__(self) -> str:
+        return f"{self.cause} for {self.source}" if self.source else self.cause
+
+    @property
+    def is_timeout(self) -> bool:
+        return self.cause == _TIMED_OUT.cause
 
     def pause(self, failures: int) -> float:
         """Return the seconds to wait: doubling, with jitter so that turns do not retry together."""
-        backoff: float = min(2 ** min(failures - 1, 10), _LONGEST_PAUSE) * random.uniform(0.5, 1)
+        longest = _LONGEST_PAUSE_IF_BILLED if self.may_be_billed else _LONGEST_PAUSE
+        backoff: float = min(2 ** min(failures - 1, 10), longest) * random.uniform(0.5, 1)
         return max(backoff, self.retry_after + random.random() if self.retry_after else 0)
 
 
@@ -202,7 +213,7 @@ def error_in(response: Json) -> ProviderError | None:
 
 def from_exception(error: BaseException) -> ProviderError:
     """Classify an exception that an HTTP client, a provider's SDK or a LangChain model raised."""
-    causes = list(_chain(error))
+    causes = list(causes_of(error))
     if found := next(filter(None, map(_from_reply_in, causes)), None):
         return found
     names = _class_names(causes)
@@ -211,7 +222,7 @@ def from_exception(error: BaseException) -> ProviderError:
             return from_reply(status, {}, str(error))
     found = next((found for classes, found in _BY_CLASS if classes & names), None)
     # requests and Ollama keep the first error only as the context of their own.
-    if _NEVER_SENT & (_class_names(list(_chain(error, with_context=True))) if found else names):
+    if _NEVER_SENT & (_class_names(list(causes_of(error, with_context=True))) if found else names):
         return _UNSENT
     if not found and "ModelError" in names and getattr(error, "is_retryable", False):
         return _BROKEN
@@ -262,7 +273,10 @@ def _from_reply_in(error: BaseException) -> ProviderError | None:
     return None
 
 
-def _chain(error: BaseException | None, *, with_context: bool = False) -> Iterator[BaseException]:
+def causes_of(
+    error: BaseException | None, *, with_context: bool = False
+) -> Iterator[BaseException]:
+    """Yield the exception, and then each that led to it."""
     seen = set()
     while error is not None and id(error) not in seen:
         seen.add(id(error))

@@ -139,6 +139,7 @@ class _Handler(BaseHTTPRequestHandler):
         http = HttpRequest(route.url_of(path), headers, self._content(), send)
         if self.command == "POST":
             if request := model_request(http, takes_limit=route.takes_limit):
+                request.is_from_a_process = True
                 # A check gets no second chance, because its failure would count against the work.
                 request.has_own_login = bool(meter.role) and not route.keys
                 return request.through(meter, is_prepaid=route.is_prepaid)

@@ -55,7 +55,7 @@ class _HttpHook:
         if gateway.is_gateway(request.url):
             return None
         if call := model_request(request):
-            langchain.note_inner_call()
+            langchain.note_inner_call(call)
             return call.through(self.meter, is_prepaid=is_reserved())
         if not _is_paid_for():
             note_if_unmeasured(self.meter, request.url, request.content)

@@ -11,6 +11,7 @@ from contextlib import aclosing
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
+from weakref import WeakSet
 
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage, BaseMessageChunk
@@ -26,7 +27,7 @@ from handrail.calls.protocols.values import as_count, as_dict
 from handrail.calls.request import ModelRequest, Reply
 from handrail.models import CallRecord, Json
 from handrail.patches.langchain import Request
-from handrail.threads import iterate_now, run_now, setting
+from handrail.threads import TurnEnded, iterate_now, run_now, setting
 
 _ON_THE_WIRE = {
     f"langchain_{name}"
@@ -71,6 +72,12 @@ _REPEATED = re.compile(r"^(.+?)\1+$")  # LangChain joins a reason that comes in 
 _END = object()
 _enclosing: ContextVar["LangChainRequest | None"] = ContextVar("handrail_call", default=None)
 """Set only while a model runs, because between chunks the caller may make other calls."""
+_passes_limit_on: WeakSet[type[BaseChatModel]] = WeakSet()
+"""The classes of models that hand their output limit to a call which is metered itself."""
+
+
+class _LimitPassedOn(TurnEnded):
+    """Unwinds a model before it sends our limit in a call, where it would pass for the user's."""
 
 
 def stop_reason(reply: BaseMessage | None) -> str | None:
@@ -91,9 +98,11 @@ def is_in_a_call() -> bool:
     return _enclosing.get() is not None
 
 
-def note_inner_call() -> None:
+def note_inner_call(inner: ModelRequest) -> None:
     """Charge nothing for the model that this code runs in: the calls that it makes are metered."""
     if enclosing := _enclosing.get():
+        if enclosing.limit and enclosing.limit == inner.terms.limit and not enclosing.is_wrapper:
+            raise _LimitPassedOn
         enclosing.is_wrapper = True
         enclosing.release()
 
@@ -111,9 +120,9 @@ def _send(meter: Meter, request: Request) -> Any:
     is_second_method = enclosing and type(request.model) in (enclosing.model_type, _Recorded)
     if is_second_method or _is_on_the_wire(type(request.model)):
         return request.send(request.model, request.settings)
-    note_inner_call()
+    note_inner_call(call := LangChainRequest(request))
     is_async, is_prepaid = request.kind.startswith("a"), is_reserved()
-    pieces = metered(meter, LangChainRequest(request), is_async=is_async, is_prepaid=is_prepaid)
+    pieces = metered(meter, call, is_async=is_async, is_prepaid=is_prepaid)
     if request.kind.endswith("stream"):
         return pieces if is_async else iterate_now(pieces)
     return _only(pieces) if is_async else run_now(_only(pieces))
@@ -132,6 +141,8 @@ def _is_on_the_wire(model: type[BaseChatModel]) -> bool:
 
 class LangChainRequest(ModelRequest):
     protocol = "langchain"
+    limit: int | None = None
+    """The output limit that handrail has set in the current try."""
 
     def __init__(self, request: Request) -> None:
         model, settings = request.model, request.settings
@@ -166,11 +177,8 @@ class LangChainRequest(ModelRequest):
         )
 
     async def send(self, limit: int | None) -> AsyncGenerator[tuple[Part, Any], None]:
-        model, settings = self._request.model, self._request.settings
-        if limit:
-            model, settings = _with_limit(model, settings, limit)
         self.received, self._pieces = 0, []
-        async with aclosing(self._run(model, settings)) as pieces:
+        async with aclosing(self._run_with(limit)) as pieces:
             async for piece in pieces:
                 self._pieces.append(piece)
                 is_chunk = isinstance(piece, BaseMessageChunk)
@@ -208,6 +216,22 @@ class LangChainRequest(ModelRequest):
     def replay(self, recorded: CallRecord) -> AsyncGenerator[Any, None]:
         model = _Recorded(reply=recorded.response, cache=False)
         return self._run(model, self._request.settings)
+
+    async def _run_with(self, limit: int | None) -> AsyncGenerator[Any, None]:
+        given = self._request.model, self._request.settings
+        if limit and self.model_type not in _passes_limit_on:
+            self.limit = limit
+            try:
+                async with aclosing(self._run(*_with_limit(*given, limit))) as pieces:
+                    async for piece in pieces:
+                        yield piece
+                return
+            except _LimitPassedOn:
+                _passes_limit_on.add(self.model_type)
+        self.limit = None
+        async with aclosing(self._run(*given)) as pieces:
+            async for piece in pieces:
+                yield piece
 
     async def _run(self, model: BaseChatModel, settings: Json) -> AsyncGenerator[Any, None]:
         is_async = self._request.kind.startswith("a")

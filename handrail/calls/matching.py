@@ -239,7 +239,8 @@ def _reusable(calls: Sequence[CallRecord]) -> list[CallRecord]:
 def _compared(call: CallRecord) -> Json:
     left_out = PROTOCOLS[call.protocol].transport_fields if call.protocol in PROTOCOLS else ()
     fields = {key: value for key, value in call.request.items() if key not in left_out}
-    return {"model": call.model, **fields} if call.model else fields
+    # A LangChain model that wraps a call can have the very same fields as that call.
+    return {"model": call.model, **fields, "protocol": call.protocol} if call.model else fields
 
 
 def _is_in_a_tool_result(field: str, request: Json) -> bool:

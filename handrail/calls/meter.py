@@ -1,5 +1,6 @@
 """The meters: what the model calls of one run share, and what those of one turn share."""
 
+import logging
 import os
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -17,11 +18,13 @@ from handrail.budget import Account, Budget, enclosing_reservations
 from handrail.calls.bounds import History
 from handrail.calls.errors import ProviderError
 from handrail.calls.matching import DISCARD, ReusableCalls, is_result_of_a_function
+from handrail.calls.outages import QUIET_RETRIES, Outages, PassedErrors
 from handrail.calls.protocols import Outcome
 from handrail.calls.routes import Routes
-from handrail.errors import StorageError
+from handrail.errors import StorageError, printable
 from handrail.models import CallRecord, Json, Role, Usage
 from handrail.models.calls import CallKind
+from handrail.models.graphs import GRAPH
 from handrail.patches.pregel import current_parent
 from handrail.patches.stdlib import hook_threads
 from handrail.secrets import Secrets
@@ -35,8 +38,9 @@ _MAX_RECONNECTIONS = 4
 _MAX_RESTARTS = 4
 _MAX_REFUSED_LOGINS = 2  # Codex first reads its login again, and only then renews it
 _KEPT_CHARACTERS = 4_000
-_LONG_PAUSE = 120  # seconds, which is longer than any pause of our own
+_LONG_PAUSE = 120  # seconds
 
+_notices = logging.getLogger("handrail.notices")
 _current: ContextVar["Meter | None"] = ContextVar("handrail_meter", default=None)
 _is_child_thread = ContextVar("handrail_meter_is_inherited", default=False)
 _listings: ContextVar[tuple[list[CallKind], ...]] = ContextVar("handrail_listings", default=())
@@ -70,6 +74,7 @@ class RunMeter:
     """By task, the highest output limit of ours that has cut a stream off."""
     restarts: dict[str, int] = field(default_factory=dict)
     """By lease, how often the provider's trouble has made the turn start again."""
+    outages: Outages = field(default_factory=Outages)
     is_over: bool = False
 
 
@@ -80,6 +85,8 @@ class TurnFacts:
     role: Role | None = None
     lanes: int = 1
     """How many turns were running when this one began, itself included."""
+    node: str = ""
+    """In a workflow, the name of the node."""
     interrupted: Callable[[], Sequence[str]] = list
     """Gives the leases that began the same work, and that the budget ended."""
     paused: Callable[[], Sequence[str]] = list
@@ -140,6 +147,8 @@ class Meter:
         """Whether our output limit cut off a stream, so that the turn must start again."""
         self.trouble: ProviderError | None = None
         """The provider's latest error, unless a call has succeeded since."""
+        caller = facts.node or payer.lease_id
+        self.passed = PassedErrors(run.outages, payer.role if self.role else "", caller)
         self.unfinished: list[Outcome] = []
         """The replies that the provider did not finish, as when a filter stopped them."""
         self.latest: Outcome | None = None
@@ -180,6 +189,7 @@ class Meter:
         """The meter for a thread that outlives its turn, which still spends the run's budget."""
         late = Meter(self.run, self.payer, self.facts)
         late._has_recorded, late.reusable = True, ReusableCalls([])
+        late.passed.may_be_handled = False
         return late
 
     def require_live(self) -> None:
@@ -201,23 +211,30 @@ class Meter:
         with suppress(InvalidStateError):
             self.ended.set_result(None)
 
-    def stop_run(self, cause: str) -> NoReturn:
+    def stop_run(self, cause: object) -> NoReturn:
         self.end()
-        self.account.stop_run(
-            f"role {self.role.id!r}: {cause}" if self.role else f"a check: {cause}"
-        )
+        who = f"role {self.role.id!r}" if self.role else "a check"
+        self.account.stop_run(str(cause) if self.payer.role == GRAPH else f"{who}: {cause}")
 
     def back_off(self, error: ProviderError, failures: int) -> float:
         """Return the seconds to wait before a retry, or stop the run if a retry cannot help."""
         if error.remedy == "stop" or (
             error.remedy == "reconnect" and failures > _MAX_RECONNECTIONS
         ):
-            self.stop_run(error.cause)
-        self.trouble = error
+            self.stop_run(error)
+        outage = self.run.outages.of(error)
+        self.trouble = outage.waited_for = error
         if (seconds := error.pause(failures)) > _LONG_PAUSE:
             until = (datetime.now() + timedelta(seconds=seconds)).astimezone()
-            self.facts.notify(f"{error.cause}, so the turn waits until {until:%Y-%m-%d %H:%M %Z}")
+            self._warn(f"{error}, so the turn waits until {until:%Y-%m-%d %H:%M %Z}")
+        elif failures > QUIET_RETRIES and error.remedy == "retry" and not outage.is_announced:
+            outage.is_announced = True
+            self._warn(f"{error}. The call is retried until it succeeds, or until max_seconds")
         return seconds
+
+    def _warn(self, text: str) -> None:
+        self.facts.notify(text)
+        _notices.warning("%s", printable(text))
 
     def lets_login_be_renewed(self, error: ProviderError) -> bool:
         """Return whether a process may see that its own login was refused, and so renew it."""
@@ -260,18 +277,21 @@ class Meter:
 
     def pause_before_restart(self, *, has_failed: bool) -> float | None:
         """If the turn must start again, through no fault of its agent, return the pause first."""
-        if self.failure or self.account.ending:
+        if self.account.ending:
             return None
-        if self.was_cut_off:
+        if self.was_cut_off and not self.failure:
             return 0
-        if not (has_failed and (self.trouble or self._waiting)):
+        if (has_failed or self.failure) and (passed := self.passed.unhandled):
+            self.run.outages.without_fallback.add((passed.caller, passed.error.source))
+            return self.back_off(passed.error, 1)
+        if self.failure or not (has_failed and (self.trouble or self._waiting)):
             return None
         if self.trouble and self.trouble.remedy == "stop":
-            self.stop_run(self.trouble.cause)
+            self.stop_run(self.trouble)
         restarts = self.run.restarts
         restarts[self.payer.lease_id] = failures = restarts.get(self.payer.lease_id, 0) + 1
         if self.trouble and failures > _MAX_RESTARTS:
-            self.stop_run(f"{self.trouble.cause}, and the turn failed {failures} times for it")
+            self.stop_run(f"{self.trouble}, and the turn failed {failures} times for it")
         return self.trouble.pause(failures) if self.trouble else 0
 
     def unmeasured(self, reason: str) -> None:

@@ -10,16 +10,12 @@ from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 from handrail.calls.protocols import Outcome, Terms
-from handrail.models import Price
+from handrail.models import Price, Role
+from handrail.models.graphs import GRAPH
 from handrail.models.spend import dollars
 
 if TYPE_CHECKING:
     from genai_prices.types import ModelInfo
-
-NO_PRICE = (
-    "role {role!r}: the price of its model is not known, so a dollar cap cannot be enforced. "
-    "Give the role a price: its `input` and `output`, in dollars per million tokens"
-)
 
 _INPUT, _OUTPUT = "input_tokens", "output_tokens"
 _READ, _WRITE = "cache_read_tokens", "cache_write_tokens"
@@ -135,6 +131,17 @@ def tariff_for(
     """
     listed = _listed(model, provider, url)
     return _Flat(price.input, price.output, listed.window if listed else None) if price else listed
+
+
+def no_price(model: str, role: Role | None) -> str:
+    """Return the message for a model that has no tariff. A check's call has no role."""
+    problem = f"the price of the model {model!r} is not known, so a dollar cap cannot be enforced"
+    if role is None:
+        return f"{problem}. Use a model with a list price in the check, or cap tokens instead"
+    price = "Price(input=..., output=...)"
+    how = "Give the role a price: its `input` and `output`"
+    how = f"Give the Workflow `prices={{{model!r}: {price}}}`" if role.id == GRAPH else how
+    return f"{problem}. {how}, in dollars per million tokens"
 
 
 def window_of(model: str | None) -> int | None:

@@ -3,8 +3,9 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
+from urllib.parse import urlsplit
 
 from handrail.calls.errors import ProviderError
 from handrail.calls.protocols import Outcome, Part, Terms
@@ -25,6 +26,7 @@ class Reply:
     error: ProviderError | None = None
     is_free: bool = False
     """Whether nothing is owed for it, as for a hit in LangChain's cache."""
+    retry_headers: dict[str, str] = field(default_factory=dict)
 
 
 class NotSent(BaseException):
@@ -43,6 +45,8 @@ class ModelRequest(ABC):
     is_stream = False
     takes_limit = True
     """Whether the provider accepts an output limit that the caller did not set."""
+    is_from_a_process = False
+    """Whether it has come through the gateway."""
     has_own_login = False
     """Whether the caller signs in by itself, with a credential that it may be able to renew."""
     received = 0
@@ -51,6 +55,12 @@ class ModelRequest(ABC):
     """Whether it has turned out to make other calls, which are metered in its place."""
     release: Callable[[], object] = staticmethod(lambda: None)
     """Gives up the reservation of the current try, at no charge."""
+
+    @property
+    def source(self) -> str:
+        """The model and its address, as a message names them."""
+        host = urlsplit(self.url or "").netloc.rpartition("@")[2]
+        return f"{self.terms.model} at {host}" if host else self.terms.model
 
     @property
     def recorded_body(self) -> Json:

@@ -28,6 +28,7 @@ _KNOWN_PATH = re.compile(r"(/completions|/v1/responses|/v1/messages|/embeddings|
 _PROMPT_FIELDS = {"prompt", "input", "messages", "query"}
 _NEW_FIELD = "Use 'max_completion_tokens' instead"
 _KEY_HEADERS = ("authorization", "x-api-key", "x-goog-api-key", "api-key")
+_LONGEST_CLIENT_PAUSE = 60  # seconds; an SDK may give up if it is asked to wait for longer
 _UNKNOWN = "in a form that handrail cannot read"
 _BROKEN_OFF = ProviderError("retry", "the provider's reply broke off", may_be_billed=True)
 
@@ -119,7 +120,10 @@ class WireRequest(ModelRequest):
             )
         else:
             kind, pieces = "application/json", [json.dumps(recorded.response).encode()]
-        for piece in (Head(recorded.status, [("content-type", kind)]), *pieces):
+        headers = {"content-type": kind, **recorded.retry_headers}
+        if recorded.status >= 400 and "retry-after" not in headers:
+            headers.setdefault("retry-after-ms", "1")  # so that a client's retries take no time
+        for piece in (Head(recorded.status, [*headers.items()]), *pieces):
             yield piece
 
     async def count(self) -> int | None:
@@ -158,7 +162,12 @@ class WireRequest(ModelRequest):
         if head.status >= 400:
             headers = {name.lower(): value for name, value in head.headers}
             error = errors.from_reply(head.status, headers, response)
-            return Reply(self._without_key(response), Outcome(None), head.status, error)
+            names = ["x-should-retry"]
+            if error.retry_after > _LONGEST_CLIENT_PAUSE:
+                names += ["retry-after", "retry-after-ms"]
+            kept = {name: headers[name] for name in names if name in headers}
+            response = self._without_key(response)
+            return Reply(response, Outcome(None), head.status, error, retry_headers=kept)
         if head.status >= 300:  # the client follows a redirect with a request of its own
             error = ProviderError("none", f"the provider answered {head.status}", False)
             return Reply(response, Outcome(None), head.status, error)

@@ -16,15 +16,16 @@ from handrail.engine.history import StepRef, load_recording, step_in
 from handrail.engine.hooks import Hooks, OnFinish
 from handrail.engine.resume import Warn, warn_at_caller
 from handrail.engine.runner import Runner
-from handrail.engine.workflow_run import WorkflowRun, check_graph, roster_for
+from handrail.engine.workflow_run import WorkflowRun, check_graph
 from handrail.errors import InputError
 from handrail.graph.workflow import wire_workflow
-from handrail.models import Goal, Limits, Task
+from handrail.models import Goal, Limits, Price, Role, Task
 from handrail.models.graphs import GRAPH
 from handrail.runtime.context import Location
 from handrail.runtime.playback import ReachedLastStep
 from handrail.runtime.streams import WORKFLOW_OPTIONS
 from handrail.secrets import Secrets
+from handrail.state import Roster
 from handrail.state.values import stored_alone
 from handrail.views.snapshot import Result, draw
 
@@ -41,6 +42,9 @@ class Workflow(Runner):
             stands unless you set `max_children`.
         config: LangGraph's config for every run. Each call may add to it. It is never stored.
         context: LangGraph's context for every run, unless the call has one. It is never stored.
+        prices: By the name of a model, its price. A dollar cap needs this for each model whose
+            price handrail does not know, such as a local one.
+        max_output_tokens: The most tokens in one reply of any model.
         notify: Apprise URLs that are told of a question, a stop and the end.
         on_finish: A shell command, or a function of the `Result`, to run when a run is done.
 
@@ -67,13 +71,22 @@ class Workflow(Runner):
         *,
         config: RunnableConfig | None = None,
         context: Any = None,
+        prices: Mapping[str, Price] | None = None,
+        max_output_tokens: int | None = None,
         notify: str | Sequence[str] = (),
         on_finish: OnFinish = None,
     ) -> None:
         self.graph, self._given_limits = graph, limits
         self._user_graph = UserGraph(without_checkpointer(graph), config or {}, context)
-        roster = roster_for(self._user_graph, limits)
-        super().__init__(roster, wire_workflow, Location(), Hooks(notify, on_finish))
+        self._role = Role(
+            id=GRAPH,
+            agent=self._user_graph,
+            prices=dict(prices or {}),
+            max_output_tokens=max_output_tokens,
+        )
+        super().__init__(
+            Roster([self._role], limits), wire_workflow, Location(), Hooks(notify, on_finish)
+        )
 
     def run(
         self,
@@ -307,7 +320,8 @@ class Workflow(Runner):
                     "Give them to the `Workflow(...)` that the worker is made from"
                 )
             graph = self._user_graph.with_settings(config, context)
-            driver.roster = roster_for(graph, self._given_limits)
+            role = self._role.model_copy(update={"agent": graph})
+            driver.roster = Roster([role], self._given_limits)
         return WorkflowRun(driver)
 
 

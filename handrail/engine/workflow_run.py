@@ -14,7 +14,7 @@ from handrail.engine.run import Run
 from handrail.errors import InputError, unknown
 from handrail.graph.replay import replay_to_end, wire_for_long_runs
 from handrail.graph.workflow import wire_workflow
-from handrail.models import GraphProgress, Json, Kind, Limits, Reason, Role
+from handrail.models import GraphProgress, Json, Kind, Limits, Reason
 from handrail.models.graphs import GRAPH, CheckpointEntry
 from handrail.patches.pregel import restored_channels, stored_values, untracked_in
 from handrail.runtime.context import Location
@@ -56,12 +56,13 @@ class WorkflowRun(Run):
             config: LangGraph's config, which is added to this run's.
             context: LangGraph's context, in place of this run's.
         """
-        own: UserGraph = self._driver.roster.roles[GRAPH].agent
-        new = own.with_settings(config, context)
+        role = self._driver.roster.roles[GRAPH]
+        new: UserGraph = role.agent.with_settings(config, context)
         if graph is not None:
             new = replace(new, graph=without_checkpointer(graph))
         edit = partial(_edit_state, new, values or {}, is_new_graph=graph is not None)
-        return self._fork(step, [Role(id=GRAPH, agent=new)], limits, None, run_id, edit)
+        roles = [role.model_copy(update={"agent": new})]
+        return self._fork(step, roles, limits, None, run_id, edit)
 
     def replay(self) -> Result:
         """Do the same as `Workflow.replay`, with this run's own graph, as a fork needs."""
@@ -74,10 +75,6 @@ class WorkflowRun(Run):
         return check_graph(
             recording, driver.roster, driver.location, ignore=ignore, runs_nodes=True
         )
-
-
-def roster_for(graph: UserGraph, limits: Limits | None) -> Roster:
-    return Roster([Role(id=GRAPH, agent=graph)], limits)
 
 
 def check_graph(recording: Recording, roster: Roster, location: Location, **options: Any) -> Result:

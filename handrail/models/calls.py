@@ -7,11 +7,11 @@ from pydantic import Field
 from handrail.models.base import Json, Record
 
 CallKind = Literal["model", "check", "tool", "function", "memory", "graph", "printed"]
-Ending = Literal["whole", "dropped", "cancelled", "failed"]
+Ending = Literal["whole", "dropped", "cancelled", "failed", "raised"]
 
 
 class CallRecord(Record):
-    """One call with its reply. It has no headers, and API keys are hidden."""
+    """One call with its reply. It has none of the request's headers, and API keys are hidden."""
 
     kind: CallKind = "model"
     """A `model` call of an agent, a model call of a `check`, a LangChain `tool` call, the call
@@ -34,13 +34,16 @@ class CallRecord(Record):
     """The reply. A stream is added up to the reply that it would be without streaming."""
     status: int = 200
     """The HTTP status of the reply."""
+    retry_headers: dict[str, str] = Field(default_factory=dict)
+    """Of an error, the headers from which a client decides whether to try again."""
     tokens: int = 0
     usd: float = 0.0
     seconds: float = 0.0
     cut_at: int | None = None
     """The output limit, if handrail's limit cut the reply off, so that the agent did not get it."""
     ending: Ending = "whole"
-    """Unless it is `whole`: the caller `dropped` the stream or `cancelled`, or the try `failed`."""
+    """Unless it is `whole`: the caller `dropped` the stream or `cancelled`, the try `failed`, or
+    the call `raised` the exception that `response` describes."""
     is_first: bool = False
     """Whether it is the first record since its turn started, or started again."""
     runs_again: bool = False

@@ -169,6 +169,8 @@ class Role(RoleSettings):
     """A pydantic model that finished work must fit. Later tasks get the work as an instance."""
     gates: list[Gate] = Field(default_factory=list)
     """Functions that judge each `Handoff` from a worker, or to a reviewer. A string refuses it."""
+    prices: dict[str, Price] = Field(default_factory=dict)
+    """Prices by the name of the model, for an agent that calls several. They go before `price`."""
 
     @field_validator("id")
     @classmethod
@@ -192,6 +194,10 @@ class Role(RoleSettings):
     def is_command(self) -> bool:
         """Whether the agent is a command, which may report usage after its turn."""
         return isinstance(self.agent, list | tuple)
+
+    def price_of(self, model: str) -> Price | None:
+        """Return the price that the user has given for this model, if there is one."""
+        return self.prices.get(model, self.price)
 
     def signature(self) -> RoleSignature:
         """Return the settings that a replay compares, with any API keys hidden."""

@@ -10,23 +10,30 @@ We rely on:
 - A stream of protocol events ending in `message-finish`, at which point its `stream` argument holds
   the whole reply.
 - Every call of a tool passing through its `run` or `arun`.
+- `with_fallbacks` running each alternative in the context from its module's `set_config_context`.
+- `ModelFallbackMiddleware` calling its model in the same thread or task.
 
 `agenerate` turns an error that is no `Exception` into an `AttributeError`, which an agent's retry
 loop would catch. So that is wrapped too.
 """
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+import inspect
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import Context, ContextVar
 from dataclasses import dataclass
 from functools import wraps
 from typing import Any, Literal
 
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import BaseMessage
+from langchain_core.runnables import RunnableConfig, fallbacks
+from langchain_core.runnables.config import set_config_context
 from langchain_core.tools import BaseTool
 
 from handrail.patches import once
-from handrail.threads import TurnEnded
+from handrail.threads import TurnEnded, setting
 
 Kind = Literal["generate", "agenerate", "stream", "astream"]
 
@@ -38,6 +45,8 @@ METHODS: dict[str, Kind] = {
     "_iter_v2_events": "stream",
     "_aiter_v2_events": "astream",
 }
+_FALLBACK_MIDDLEWARE = "langchain.agents.middleware.model_fallback"
+_has_fallback = ContextVar("handrail_has_fallback", default=False)
 
 
 @dataclass(frozen=True)
@@ -73,13 +82,30 @@ def hook_requests(current: CurrentHook) -> None:
     @wraps(their_agenerate)
     async def agenerate(model: BaseChatModel, *arguments: Any, **settings: Any) -> Any:
         try:
-            return await their_agenerate(model, *arguments, **settings)
+            with setting(_has_fallback, has_fallback()):  # its tasks cannot see this stack
+                return await their_agenerate(model, *arguments, **settings)
         except AttributeError as error:
             if isinstance(error.obj, TurnEnded):  # it took that for a result
                 raise error.obj from None
             raise
 
     setattr(BaseChatModel, "agenerate", agenerate)  # noqa: B010
+    setattr(fallbacks, "set_config_context", _context_with_fallback)  # noqa: B010
+
+
+def has_fallback() -> bool:
+    """Return whether this code runs inside `with_fallbacks` or `ModelFallbackMiddleware`."""
+    # An agent binds its middleware's methods when it is made, so those cannot be wrapped later.
+    stack = traceback.walk_stack(inspect.currentframe())
+    modules = (frame.f_globals.get("__name__") for frame, _ in stack)
+    return _has_fallback.get() or _FALLBACK_MIDDLEWARE in modules
+
+
+@contextmanager
+def _context_with_fallback(config: RunnableConfig) -> Iterator[Context]:
+    with set_config_context(config) as context:
+        context.run(_has_fallback.set, True)
+        yield context
 
 
 def _hooked(name: str, current: CurrentHook) -> Callable[..., Any]:

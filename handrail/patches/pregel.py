@@ -99,6 +99,9 @@ class Loop:
     def channels(self) -> Channels:
         return self._loop.channels
 
+    def has_error_handler(self, node: str) -> bool:
+        return bool(getattr(self._loop.nodes.get(node), "error_handler_node", None))
+
     @property
     def checkpoint(self) -> tuple[str, int, list[str]]:
         """The id and the step of the latest checkpoint, and the channels that it updated."""

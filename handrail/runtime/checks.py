@@ -80,7 +80,7 @@ class FunctionCheck:
         if meter.ended.done() or meter.account.ending:
             raise TurnEnded(str(meter.failure or "the budget does not cover its model call"))
         if isinstance(answer, Raised) and meter.trouble:
-            meter.stop_run(meter.trouble.cause)
+            meter.stop_run(meter.trouble)
         return answer
 
 

@@ -409,7 +409,10 @@ class Session:
         if self.is_stopping and (stops > 1 or is_out_of_time or not jobs):
             return Halt(reason=RunReason.CANCELLED, detail="the run was told to stop")
         if is_out_of_time:
-            detail = f"the run has used its {limits.max_seconds:g} s. Raise max_seconds and resume"
+            detail = f"the run has used its {limits.max_seconds:g} s"
+            if outages := self._context.meter.outages.waited_for():
+                detail += f", and was waiting because {', and '.join(outages)}"
+            detail += ". Raise max_seconds and resume"
             return Halt(reason=RunReason.MAX_SECONDS, detail=detail)
         if wind_up and not self.has_jobs:
             detail = "the caller's recursion_limit is near; raise it, or use Team.run"

@@ -209,7 +209,7 @@ class _Supervisor(Recorder):
     ) -> tuple[Any, bool | None]:
         job, error = self._job, None
         width = min(len(self._running) + 1, self._limits.max_children)
-        facts = TurnFacts(role=self._turn.role, lanes=width, notify=job.notify)
+        facts = TurnFacts(role=self._turn.role, lanes=width, node=node.name, notify=job.notify)
         meter = _NodeMeter(
             job.context.meter, job.payer._replace(lease_id=node.id), facts, self._bases
         )
@@ -241,6 +241,8 @@ class _Supervisor(Recorder):
     def _require_paid_for(self, node: RunningNode, meter: Meter, error: object) -> None:
         """Stop the graph if a call of the node was refused, even if the node has caught that."""
         has_failed = error is not None and not isinstance(error, GraphBubbleUp)
+        if isinstance(error, Exception) and has_failed:
+            has_failed = not self._may_fall_back(node, meter, error)
         with suppress(OutOfBudget):  # the account says why
             if (pause := meter.pause_before_restart(has_failed=has_failed)) is not None:
                 self.pause = max(self.pause or 0, pause)
@@ -256,6 +258,15 @@ class _Supervisor(Recorder):
             meter.discard_replies()
             self.pause = self.pause or 0
             self._stop(None)
+
+    def _may_fall_back(self, node: RunningNode, meter: Meter, error: Exception) -> bool:
+        """Return whether a node's failure on a provider's error is left to the code around it."""
+        meter.passed.note_exception(error)
+        if not (passed := meter.passed.unhandled):
+            return False
+        if around := self._running.get(node.parent) if node.parent else None:
+            around.meter.passed.note_inner_failure(error, passed)
+        return bool(around) or node.has_error_handler
 
     def _note_unstored(self, kind: str) -> None:
         self._job.notify(

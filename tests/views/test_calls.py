@@ -127,7 +127,7 @@ def test_thinking_stop_reasons_embeddings_and_errors_are_shown(provider):
 def test_a_reply_that_the_budget_cut_off_says_so(provider):
     provider.script = [Reply("Long", written=9000)]
     model = MODELS["chat_completions"](provider.url)
-    [cut] = calls_of(lambda turn: model.invoke("Go").text, max_tokens=17_000)
+    [cut] = calls_of(lambda turn: model.invoke("Go").text, max_tokens=9_000)
     assert f"cut off by the budget at {cut.cut_at:,} tokens" in str(cut)
 
 

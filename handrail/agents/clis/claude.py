@@ -138,7 +138,8 @@ def find_escape(settings: Json, args: Sequence[str]) -> Escape | None:
     """Return why Claude Code would not use the gateway even if `--settings` told it to."""
     managed: Json = {}
     for folder in _MANAGED_FOLDERS:
-        for path in [folder / "managed-settings.json", *folder.glob("managed-settings.d/*.json")]:
+        later = sorted(folder.glob("managed-settings.d/*.json"))  # the last by name wins
+        for path in [folder / "managed-settings.json", *later]:
             managed |= table(read_settings(path, json.loads), "env")
     if managed.get(_BASE_URL):
         cause = f"Claude Code's managed settings fix {_BASE_URL}"
