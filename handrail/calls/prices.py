@@ -144,12 +144,6 @@ def no_price(model: str, role: Role | None) -> str:
     return f"{problem}. {how}, in dollars per million tokens"
 
 
-def window_of(model: str | None) -> int | None:
-    """Return the model's context window in tokens, if the list has it."""
-    listed = _listed(model, None, None)
-    return listed.window if listed else None
-
-
 def cost_of(outcome: Outcome, terms: Terms, find: Callable[[str], Tariff | None]) -> float:
     """Return the dollars for a reply. `find` gives the tariff of a model, by its name.
 

@@ -34,6 +34,17 @@ class Usage(Record):
         return f"{self.tokens:,} tokens, ${cost.ljust(cost.index('.') + 3, '0')}"
 
 
+def uncertain_note(uncertain: Usage) -> str:
+    """Return a sentence for a spend with this uncertain part. It is empty if there is none."""
+    why = "it was only reserved when a process died, so the provider's bill may be lower"
+    return f"Of the spend, {uncertain} is uncertain: {why}." if uncertain != Usage() else ""
+
+
+def uncertain_mark(uncertain: Usage) -> str:
+    """Return the same in a few words, to follow an amount."""
+    return f" ({uncertain} of it uncertain)" if uncertain != Usage() else ""
+
+
 class Spend(Usage):
     """All that a run has used."""
 
@@ -52,15 +63,18 @@ class Spend(Usage):
 
     def __str__(self) -> str:
         more = f" and unmeasured calls of {', '.join(self.unmeasured)}" if self.unmeasured else ""
-        return f"{plural(self.steps, 'turn')}, {super().__str__()}{more}, {self.seconds:.1f} s"
+        return self._described("turn", more)
+
+    def _described(self, step: str, more: str) -> str:
+        amount = Usage.__str__(self) + uncertain_mark(self.uncertain)
+        return f"{plural(self.steps, step)}, {amount}{more}, {self.seconds:.1f} s"
 
 
 class GraphSpend(Spend):
     """All that a run of a workflow has used. It differs only in its words."""
 
     def __str__(self) -> str:
-        more = " and unmeasured calls" if self.unmeasured else ""
-        return f"{plural(self.steps, 'step')}, {Usage.__str__(self)}{more}, {self.seconds:.1f} s"
+        return self._described("step", " and unmeasured calls" if self.unmeasured else "")
 
 
 class RoleUsage(Record):

@@ -11,7 +11,7 @@ refuses a model call that does not fit.
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, cast, get_args
 
 from handrail.errors import first_few, plural
 from handrail.models import (
@@ -30,7 +30,7 @@ from handrail.models import (
     Usage,
 )
 from handrail.models.limits import MAX_COUNT
-from handrail.models.spend import dollars
+from handrail.models.spend import BudgetCap, dollars, uncertain_note
 from handrail.state import Roster, StateView
 
 STALE_REPLIES = 2
@@ -287,6 +287,13 @@ def stop_reason(view: StateView) -> Reason | None:
 
     The code is a `RunReason`.
     """
+    stop = _why_stopped(view)
+    if stop and stop.code in get_args(BudgetCap) and (note := uncertain_note(view.uncertain())):
+        return Reason(stop.code, f"{stop.text}. {note}".removesuffix("."), **stop.data)
+    return stop
+
+
+def _why_stopped(view: StateView) -> Reason | None:
     state = view.state
     if isinstance(halt := view.event, Halt):
         return _stop(halt.reason, halt.detail)

@@ -32,6 +32,7 @@ from handrail.models import (
     Stage,
     Task,
     TaskStatus,
+    Usage,
     Work,
     is_turn,
     read_event,
@@ -84,6 +85,13 @@ class StateView:
     @cached_property
     def spend(self) -> Spend:
         return Spend.model_validate(self.state["spend"])
+
+    def uncertain(self, task_id: str | None = None) -> Usage:
+        """Add up what was only reserved when a process died, in the run or for one task."""
+        charges = (each for event in self.state["arrivals"] for each in event.get("charges", ()))
+        lost = (each for each in charges if each.get("basis") == "uncertain")
+        ours = (each["usage"] for each in lost if task_id in (None, each["task_id"]))
+        return sum(map(Usage.model_validate, ours), Usage())
 
     @cached_property
     def leases(self) -> dict[str, Lease]:

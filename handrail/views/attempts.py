@@ -10,6 +10,7 @@ from rich.text import Text
 
 from handrail.errors import printable
 from handrail.models import Audit, CallRecord, CheckRun, Finished, Handoff, Json, Landing, Receipt
+from handrail.models.spend import uncertain_mark
 from handrail.models.values import as_text
 from handrail.state import StateView
 from handrail.views.calls import Calls
@@ -121,7 +122,8 @@ def task_lines(
     is_partial = task_id in unmeasured(state.view.state["arrivals"], "task_id")
     status = (task.status, f"bold {COLOURS.get(task.status, '')}")
     reason = f" ({task.reason})" if task.reason else ""
-    spend = f". Spend: {usage_text(task.spend, is_partial)}."
+    spend = f". Spend: {usage_text(task.spend, is_partial)}"
+    spend += f"{uncertain_mark(state.view.uncertain(task_id))}."
     yield Text.assemble(f"Task {printable(task_id)}: ", status, reason, spend)
     if not jobs:
         yield Text("It has had no turn.")

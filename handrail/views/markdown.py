@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from handrail.errors import plural
 from handrail.models import CLOSED, GOAL, TaskStatus
+from handrail.models.spend import uncertain_note
 from handrail.state import StateView
 from handrail.state.roster import EMPTY_ROSTER
 from handrail.views.forge import without_keywords
@@ -32,7 +33,7 @@ def markdown_report(review: Review, outcome: Outcome) -> str:
         *_section("Not finished", _unfinished(view)),
         *_section("What to look at", _to_look_at(review)),
         *_section(f"{review.place}: {review.total}", _changes(review)),
-        f"Spend: {spend}.",
+        f"Spend: {spend}. {uncertain_note(view.uncertain())}",
     ]
     return "\n\n".join(filter(None, map(str.strip, paragraphs))) + "\n"
 

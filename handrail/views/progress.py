@@ -12,6 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from handrail.models import Kind, Lease, Stage, TaskStatus
+from handrail.models.spend import uncertain_mark
 from handrail.state import StateView
 from handrail.views.spend import amount, unmeasured
 from handrail.views.text import COLOURS, entry_line
@@ -48,14 +49,18 @@ class _ProgressView:
         self._granted_at: dict[str, float] = {}
         self._is_partial = False
         """Whether the run has made calls that could not be measured."""
+        self._uncertain = ""
 
     def watch(self, view: StateView) -> None:
         if self._printed is None:  # a resumed run does not print its earlier entries
             self._printed = len(view.state["ledger"]) if view.now else 0
             self._is_partial = bool(unmeasured(view.state["arrivals"]))
+            self._uncertain = uncertain_mark(view.uncertain())
         for entry in view.ledger(self._printed):
             self._printed += 1
             self._is_partial |= (is_unmeasured := entry.code == "unmeasured")
+            if entry.code == "uncertain":
+                self._uncertain = uncertain_mark(view.uncertain())
             if is_unmeasured or not (self._console.is_interactive and entry.kind in _ROUTINE):
                 self._console.print(entry_line(entry), soft_wrap=True)
         now = time.monotonic()
@@ -97,7 +102,7 @@ class _ProgressView:
         usd += f" of ${limits.max_usd:.2f}" if limits.max_usd else ""
         seconds = spend.seconds + time.monotonic() - self._seen_at
         turns = f"{spend.steps:,} of {view.max_steps:,} turns"
-        text = f"{usd}, {tokens} tokens, {turns}, {seconds:.0f} s"
+        text = f"{usd}, {tokens} tokens{self._uncertain}, {turns}, {seconds:.0f} s"
         return Text.assemble(("spend  ", "dim"), text)
 
 

@@ -23,7 +23,7 @@ from handrail.models import (
     TaskStatus,
     Usage,
 )
-from handrail.models.spend import GraphSpend
+from handrail.models.spend import GraphSpend, uncertain_mark
 from handrail.models.values import to_json_value
 from handrail.state import Roster, StateView
 from handrail.state.graph_log import WHOLE_STATE, graph_state
@@ -97,14 +97,12 @@ class Snapshot:
     def spend(self) -> Spend:
         """What the run has spent so far, in total, by role and by model."""
         by_role, by_model = defaultdict[str, Usage](Usage), defaultdict[str, Usage](Usage)
-        uncertain, events = Usage(), self.view.state["arrivals"]
+        uncertain, events = self.view.uncertain(), self.view.state["arrivals"]
         for event in events:
             for charge in map(Charge.model_validate, event.get("charges", ())):
                 by_role[charge.role or CHECKS] += charge.usage
                 if charge.model:
                     by_model[charge.model] += charge.usage
-                if charge.basis == "uncertain":
-                    uncertain += charge.usage
         parts = {"by_role": dict(by_role), "by_model": dict(by_model), "uncertain": uncertain}
         spend = self.view.spend.model_copy(update=parts | {"unmeasured": unmeasured(events)})
         return GraphSpend(**dict(spend)) if self.view.is_workflow else spend
@@ -171,7 +169,7 @@ class Snapshot:
         if view.is_workflow:
             tasks = ", ".join(filter(is_shown_key, self._named_values())) or "no state"
         spend = usage_text(view.spend, unmeasured(view.state["arrivals"]))
-        return f"<Snapshot at step {self.step}: {tasks}; {spend}>"
+        return f"<Snapshot at step {self.step}: {tasks}; {spend}{uncertain_mark(view.uncertain())}>"
 
     def _repr_html_(self) -> str:
         return draw("snapshot", self.view)

@@ -10,6 +10,7 @@ from rich.text import Text
 
 from handrail.errors import printable
 from handrail.models import CLOSED, Json, Lease, Question, Stage, is_turn
+from handrail.models.spend import uncertain_note
 from handrail.rules.caps import turn_cap
 from handrail.state import StateView
 from handrail.state.frontier import Frontier
@@ -118,6 +119,8 @@ def opening_lines(view: StateView, outcome: Outcome) -> Iterator[Text]:
         yield labelled("Phase", view.contract_phase)
     used = (f"{g.name} {g.used}" + (f" of {g.cap}" if g.cap else "") for g in gauges(view))
     yield labelled("Spend", ", ".join(used))
+    if note := uncertain_note(view.uncertain()):
+        yield Text(note, "yellow")
     if partial := unmeasured(view.state["arrivals"]):
         yield Text(printable(unmeasured_note(partial)), "yellow")
 
@@ -199,7 +202,7 @@ def turn_json(
         "role": lease.role,
         "task_id": lease.task_id,
         "spend": view.spend.model_dump(include={"tokens", "usd", "steps", "seconds"})
-        | {"unmeasured": unmeasured(view.state["arrivals"])},
+        | {"uncertain": dict(view.uncertain()), "unmeasured": unmeasured(view.state["arrivals"])},
         "counts": {status: count for status, count in frontier["counts"].items() if count},
         "handoffs": ours[-MAX_LINES:],
         "tasks": {task["id"]: task for task in frontier["tasks"]},

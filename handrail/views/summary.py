@@ -19,6 +19,7 @@ from handrail.models import (
     Usage,
 )
 from handrail.models.progress import UNCHANGED_TEXT
+from handrail.models.spend import uncertain_note
 from handrail.models.values import as_text
 from handrail.rules.caps import stop_reason
 from handrail.state import StateView
@@ -131,8 +132,8 @@ def summary_lines(result: RunResult) -> Iterator[Text]:
         yield labelled("Output", printable_lines(as_text(result.output)))
     for question in result.questions[:_MAX_TASKS]:
         yield labelled(f"Question {question.id}", one_line(question.text))
-    if result.spend.uncertain != Usage():
-        yield Text(f"Of the spend, {result.spend.uncertain} was only reserved when a process died.")
+    if note := uncertain_note(result.spend.uncertain):
+        yield Text(note)
     syncs = [entry.code for entry in result.ledger if entry.kind == "synced"]
     if syncs and syncs[-1] != "moved":
         yield Text(f"The branch {result.branch} stays as it was until the sync is finished.")

@@ -5,11 +5,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from handrail import Limits, Price, Role, Task, Team
+from handrail import Limits, Price, Role, Task, Team, Workflow
 from handrail.calls import prices
 from tests.calls.kit import A_CALL, CHAT, MESSAGES, RESPONSES, gemini, post, priced
 from tests.kit import goal, numbered, team
 from tests.provider import Reply
+from tests.workflow.kit import chain
 
 LONG = "word " * 20_000
 
@@ -145,6 +146,22 @@ def test_a_model_with_no_price_stops_a_run_with_a_dollar_cap_unless_its_role_has
     assert (stopped.reason, served.requests) == ("provider", [])
     result = priced(work, Price(input=10, output=20), max_usd=1).run(goal())
     assert result.spend.usd == pytest.approx(0.004)
+
+
+def test_a_workflow_takes_prices_by_model_and_an_output_limit(served):
+    def ask(state):
+        post(served, model="home-made"), post(served)
+
+    graph, limits = chain(ask=ask), Limits(max_usd=1)
+    stopped = Workflow(graph, limits).run({})
+    assert (stopped.reason, served.requests) == ("provider", [])
+    assert "Give the Workflow `prices={'home-made': Price(" in stopped.ledger[-1].reason
+    prices = {"home-made": Price(input=10, output=20)}
+    run = Workflow(graph, limits, prices=prices, max_output_tokens=300).start({}, context=1)
+    for result in (run.finish(), run.fork(0).finish()):
+        costs = {model: usage.usd for model, usage in result.spend.by_model.items()}
+        assert costs == pytest.approx({"home-made": 0.004, "gpt-4o": 0.0015})
+    assert served.requests[0]["max_tokens"] == 300
 
 
 def reserving(turn):

@@ -4,8 +4,11 @@ import pytest
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage, HumanMessage
 from langchain_core.outputs import ChatGeneration, ChatResult
+from langchain_openai import ChatOpenAI
 
+from handrail import Limits, Workflow
 from tests.kit import goal, team
+from tests.workflow.kit import chain
 
 USAGE = {"input_tokens": 10, "output_tokens": 5, "total_tokens": 15}
 
@@ -60,3 +63,24 @@ def test_a_call_is_not_made_with_a_limit_below_its_thinking_budget():
 def test_media_is_not_bounded_by_the_length_of_its_address(kind):
     result = run(Ollama(), [{"type": kind, "url": "https://example.com/a"}])
     assert (result.reason, result.spend.tokens) == ("max_tokens", 0)
+
+
+@pytest.mark.parametrize("cap", [None, 50_000])
+def test_a_subclass_that_wraps_its_call_reruns_and_is_paid_once(cap, served):
+    class Wrapping(ChatOpenAI):
+        def _generate(self, *arguments, **settings):
+            return super()._generate(*arguments, **settings)
+
+    model, bugs = Wrapping(model="gpt-4o"), [KeyError("a bug")]
+
+    def node(state):
+        replies = [model.invoke("Hi").text, next(model.stream("Go on")).text]
+        if bugs:
+            raise bugs.pop()
+        return {"log": replies}
+
+    flow = Workflow(chain(a=node), Limits(max_tokens=cap))
+    result = flow.resume(flow.run({}).run_id)
+    assert (result.status, flow.rerun(result.run_id).status) == ("done", "done")
+    assert [each["messages"][0]["content"] for each in served.requests].count("Hi") == 1
+    assert all(0 < each.get("max_completion_tokens", 0) < cap for each in served.requests if cap)

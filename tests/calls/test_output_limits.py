@@ -6,6 +6,8 @@ import pytest
 from langchain_anthropic import ChatAnthropic
 
 from handrail import Limits, Role, Team
+from handrail.address import address_of
+from handrail.store import StoreRef
 from tests.calls.kit import (
     ANSWER,
     CHAT,
@@ -71,10 +73,9 @@ def streamed(served, seen):
 @pytest.mark.parametrize("ask", [whole, streamed])
 def test_a_cut_reply_with_no_room_for_another_try_leaves_its_task_open(ask, served):
     served.script, seen = [Reply(ESSAY.content, read=200, written=30_000, pieces=2)], []
-    result = team(lambda turn: ask(served, seen), max_tokens=58_000, max_attempts=1).run(goal())
-    # The first try has half of the cap, and what is left is not enough for a second.
+    result = team(lambda turn: ask(served, seen), max_tokens=30_000, max_attempts=1).run(goal())
     assert (result.reason, result.tasks["t"].status, seen) == ("max_tokens", "open", [])
-    assert served.billed == result.spend.tokens <= 58_000
+    assert served.billed == result.spend.tokens <= 30_000
 
 
 @pytest.mark.conformance
@@ -134,7 +135,7 @@ def test_a_limit_that_is_refused_in_unknown_words_does_not_fail_the_call(written
 def test_a_limit_that_the_window_refused_still_holds_for_a_shorter_prompt(served):
     window = "maximum context length is 30000 tokens: 9000 in the messages, 22000 in the completion"
     served.script = [Error(400, window), ANSWER]
-    crew = team(lambda turn: [post(served, prompt=PROMPT * n) for n in (9, 1)], max_tokens=64_000)
+    crew = team(lambda turn: [post(served, prompt=PROMPT * n) for n in (9, 1)], max_tokens=128_000)
     assert crew.run(goal()).status == "done"
     assert ["max_completion_tokens" in each for each in served.requests] == [True, False, True]
 
@@ -155,7 +156,7 @@ def test_a_reply_at_a_limit_of_the_models_own_is_not_asked_for_again(served):
 def test_a_limit_of_ours_above_the_rate_limit_is_lowered(served):
     too_large = Error(429, "Request too large for gpt-4o on tokens per min")
     served.script = lambda asked: too_large if asked["max_completion_tokens"] > 30_000 else ANSWER
-    result = team(lambda turn: post(served), max_tokens=100_000, max_attempts=1).run(goal())
+    result = team(lambda turn: post(served), max_tokens=200_000, max_attempts=1).run(goal())
     assert (result.status, len(served.requests), result.spend.tokens) == ("done", 2, served.billed)
 
 
@@ -181,6 +182,20 @@ def test_eight_lanes_run_at_once_though_each_may_write_more_than_the_cap(served)
     result = team(model, max_children=8, max_tokens=100_000).run(numbered(8))
     assert (result.status, len(served.requests)) == ("done", 8)
     assert sum(request["max_tokens"] for request in served.requests) < 100_000
+
+
+@pytest.mark.parametrize("lanes", [1, 4])
+def test_calls_with_no_limit_hold_a_small_part_of_the_cap_together(lanes, served, tmp_path):
+    db, held = tmp_path / "runs.db", []
+
+    def note_what_a_kill_would_cost():
+        with StoreRef(address_of(db)).open(read_only=True) as store:
+            held.append(sum(each.usage.usd for each in store.journal("run").reserved()))
+
+    together = threading.Barrier(lanes, note_what_a_kill_would_cost, PATIENCE)
+    served.script = lambda request: (together.wait(), ANSWER)[1]
+    team(lambda turn: post(served), max_children=lanes, max_usd=1).run(numbered(lanes), db, "run")
+    assert 0.2 < held[0] < 0.35
 
 
 @pytest.mark.parametrize(("path", "lanes"), [(CHAT, 1), (CHAT, 8), (MESSAGES, 8)])

@@ -5,7 +5,7 @@ from genai_prices import Usage, calc_price
 from genai_prices.data_snapshot import get_snapshot
 
 from handrail import Price
-from handrail.calls.prices import FREE, cost_of, tariff_for, window_of, worst_case
+from handrail.calls.prices import FREE, cost_of, tariff_for, worst_case
 from handrail.calls.protocols import PROTOCOLS, Terms
 
 PLAIN = {"input_tokens": 100_000, "output_tokens": 10_000}
@@ -124,8 +124,11 @@ def test_openais_priority_tier_is_its_fast_tier():
 
 
 def test_a_window_that_the_list_rounds_down_is_still_a_bound():
-    assert window_of("gemini-3.8-flash") >= 1_048_576 and window_of("gpt-5.5") >= 1_050_000
-    assert window_of("claude-opus-4-6") == 1_000_000
+    assert (
+        tariff_for("gemini-3.8-flash", None).window >= 1_048_576
+        and tariff_for("gpt-5.5", None).window >= 1_050_000
+    )
+    assert tariff_for("claude-opus-4-6", None).window == 1_000_000
 
 
 @pytest.mark.parametrize(
@@ -147,13 +150,13 @@ def test_counts_that_do_not_add_up_still_have_a_price():
 def test_the_roles_price_wins_and_the_listed_window_stays():
     tariff = tariff_for("gpt-4o", Price(input=1, output=2))
     assert (tariff.cost(MIXED, "priority"), tariff.window) == (0.32, 128_000)
-    assert window_of("gpt-4o") == 128_000
+    assert tariff_for("gpt-4o", None).window == 128_000
     assert FREE.cost(MIXED) == 0
 
 
 @pytest.mark.parametrize("model", [None, "", "my-own-model"])
 def test_an_unknown_model_has_no_tariff_and_no_window(model):
-    assert (tariff_for(model, None, "openai"), window_of(model)) == (None, None)
+    assert tariff_for(model, None, "openai") is None
 
 
 def test_the_price_is_that_of_the_address_then_the_provider_then_the_maker():

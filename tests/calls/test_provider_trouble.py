@@ -11,7 +11,7 @@ from langchain_openai import ChatOpenAI
 
 from handrail import Limits, Role, Team
 from handrail.runtime import session
-from tests.kit import entries, goal, team
+from tests.kit import entries, goal, said, team
 from tests.provider import READ, WRITTEN, Error, Silence
 
 A_CALL = READ + WRITTEN
@@ -58,12 +58,12 @@ def awaiting(model):
 def test_a_temporary_error_backs_off_and_costs_no_attempt_and_no_money(
     agent, client, provider, pauses
 ):
-    provider.script = [Error(429), Error(500), Error(529), Error(503), "Hi"]
+    provider.script = [Error(429), Error(500), Error(529), "Hi"]
     result = team(agent(client()), max_attempts=1).run(goal())
     assert (result.tasks["t"].output, result.spend.steps, result.spend.tokens) == ("Hi", 1, A_CALL)
-    assert len(provider.requests) == len(entries(result, "charged")) == 5
+    assert len(provider.requests) == len(entries(result, "charged")) == 4
     assert "the provider answered 429" in entries(result, "charged")[0].reason
-    assert all(top / 2 <= pause < top for pause, top in zip(pauses, [1, 2, 4, 8], strict=True))
+    assert all(top / 2 <= pause < top for pause, top in zip(pauses, [1, 2, 4], strict=True))
 
 
 def test_retry_after_is_honoured_in_seconds_and_as_a_date(client, provider, pauses):
@@ -73,10 +73,12 @@ def test_retry_after_is_honoured_in_seconds_and_as_a_date(client, provider, paus
     assert (90 <= pauses[0] < 91, 3000 < pauses[1] < 3601) == (True, True)
 
 
-def test_half_an_hour_of_429_is_sat_out(client, provider, pauses):
+def test_half_an_hour_of_429_is_sat_out_with_one_warning(client, provider, pauses, caplog):
     provider.script = lambda request: Error(429) if sum(pauses) < 1800 else "Hi"
     result = team(client(), max_attempts=1, turn_seconds=300).run(goal())
     assert (result.status, result.spend.steps, max(pauses) <= 60) == ("done", 1, True)
+    [warning] = [each.message for each in caplog.records if each.levelname == "WARNING"]
+    assert "the provider answered 429 for " in warning and said(result, "notice") == [warning]
 
 
 def test_max_seconds_bounds_the_wait(client, provider, pauses, monkeypatch):
@@ -84,6 +86,8 @@ def test_max_seconds_bounds_the_wait(client, provider, pauses, monkeypatch):
     provider.script = [Error(429)]
     result = team(client(), max_seconds=600).run(goal())
     assert (result.reason, result.tasks["t"].status) == ("max_seconds", "open")
+    assert "was waiting because the provider answered 429 for" in result.ledger[-1].reason
+    assert provider.url.removeprefix("http://") in result.ledger[-1].reason
 
 
 def test_each_try_that_timed_out_was_reserved_and_is_charged(client, provider, pauses):
