@@ -26,6 +26,7 @@ _TOKENS_PER_SECOND = 200
 _STORED_CALLS = 8
 _FIRST_TRY_PARTS = 4
 """A kill costs all that calls hold. So a call gets this part of its share, unless it needs more."""
+_GROWTH_AFTER_A_CUT = 16
 
 
 class _Free(NamedTuple):
@@ -83,8 +84,10 @@ class Allowance:
         # A reply that is cut off costs its input again, so a long input is worth more room.
         modest = max(self._output_that_fits(free, _FIRST_TRY_PARTS * shares), self._input_bound)
         # With at least two shares, a kill cannot cost all that is left.
-        most = min(modest, self._output_that_fits(free, max(shares, 2)), self._highest_limit)
-        return self._want(least, enough, max(most, enough))
+        most = min(modest, self._output_that_fits(free, max(shares, 2)))
+        if cut_at := self._highest_cut():  # it is known to be long, and should not be cut again
+            most = max(most, min(_GROWTH_AFTER_A_CUT * cut_at, self._output_that_fits(free, 2)))
+        return self._want(least, enough, max(min(most, self._highest_limit), enough))
 
     def grant(self, output_tokens: int) -> None:
         """Set this try's limit, given the output that was reserved for it."""
@@ -147,11 +150,15 @@ class Allowance:
         ceiling, payer = self._ceiling(), self._meter.payer
         if not self._request.takes_limit:
             return ceiling, ceiling
-        cut_at = max(self._cut_at, self._meter.run.cut_at.get(payer.task_id, 0))
+        cut_at = self._highest_cut()
         least = max(self._terms.least, self._history.usual_reply(payer.role), cut_at * 5 // 4)
         longest = self._history.longest_reply(payer.role)
         enough = max(_ENOUGH_OUTPUT, 2 * least, 2 * longest, 4 * cut_at)
         return min(least, ceiling), min(enough, ceiling)
+
+    def _highest_cut(self) -> int:
+        """Return the limit of ours that has cut this reply off, also before a restart, or 0."""
+        return max(self._cut_at, self._meter.run.cut_at.get(self._meter.payer.task_id, 0))
 
     def _shares(self) -> int:
         """Return into how many parts the free budget is split, of which this call gets one."""

@@ -21,7 +21,7 @@ from tests.calls.kit import (
     request_for,
     text_in,
 )
-from tests.kit import PATIENCE, entries, goal, numbered, team
+from tests.kit import PATIENCE, entries, goal, numbered, team, until
 from tests.provider import Error, Reply
 
 PATHS = [CHAT, RESPONSES, MESSAGES, gemini()]
@@ -96,6 +96,16 @@ def test_a_cut_reply_never_reaches_the_agent_and_costs_no_attempt(ask, served):
     assert (result.status, seen, result.spend.steps) == ("done", [ESSAY.content], 8)
     assert served.billed == result.spend.tokens
     assert "the budget cut the reply off" in entries(result, "charged")[0].reason
+
+
+def test_a_very_long_reply_is_cut_off_only_once(served):
+    served.script = [Reply("Long", read=200, written=30_000)]
+
+    def work(turn):
+        return post(served) if turn.handoff.task_id == "t7" else until(lambda: served.requests)
+
+    result = team(work, max_children=8, max_tokens=120_000).run(numbered(8))
+    assert (result.status, len(served.requests)) == ("done", 2)
 
 
 @pytest.mark.parametrize("where", ["the request", "the role"])
