@@ -5,7 +5,7 @@ import inspect
 import time
 import zlib
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from copy import deepcopy
 from functools import partial, wraps
 from typing import Any, TypeVar, overload
@@ -14,6 +14,7 @@ from langgraph.errors import GraphBubbleUp, GraphInterrupt
 
 from handrail.calls.matching import call_key
 from handrail.calls.meter import Meter, current_meter, enclosing_functions
+from handrail.calls.raised import exception_like
 from handrail.errors import InputError, unknown
 from handrail.models import Json
 from handrail.models.graphs import Stored
@@ -227,15 +228,8 @@ def _exception_from(response: Json) -> Exception:
     """Make an exception that is caught and printed as the recorded one was."""
     name, message = response["error"]["type"], response["error"]["message"]
     arguments, attributes = read_alone(response["stored"], objects := Objects())
-    for base in (objects.class_named(name) or Exception).__mro__:
-        if issubclass(base, Exception):
-            with suppress(TypeError, ValueError):  # some classes cannot be made in this way
-                cls: Any = type(_short_name(name), (base,), {"__str__": lambda _: message})
-                error: Exception = cls.__new__(cls, *arguments)
-                error.args = arguments
-                vars(error).update(attributes)
-                return error
-    return Exception(message)
+    classes = (objects.class_named(name) or Exception).__mro__
+    return exception_like(classes, _short_name(name), message, arguments, attributes)
 
 
 def _short_name(stored_name: str) -> str:

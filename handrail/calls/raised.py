@@ -3,7 +3,9 @@
 import json
 import re
 import sys
+from collections.abc import Iterable
 from contextlib import suppress
+from typing import Any
 
 from handrail.models import Json
 
@@ -24,14 +26,22 @@ def as_response(error: Exception) -> Json:
 def as_exception(response: Json) -> Exception:
     """Return an exception that the same `except` clauses catch. This imports nothing."""
     fields = response["error"]
-    for module, name in fields["classes"]:
-        base = getattr(sys.modules.get(module), name, None)
+    classes = [getattr(sys.modules.get(module), name, None) for module, name in fields["classes"]]
+    name, message = fields["classes"][0][1], fields["message"]
+    return exception_like(classes, name, message, (message,), fields["attributes"])
+
+
+def exception_like(
+    classes: Iterable[object], name: str, message: str, arguments: tuple[Any, ...], attributes: Json
+) -> Exception:
+    """Make an exception that prints as `message`, from the first of `classes` that allows it."""
+    for base in classes:
         if isinstance(base, type) and issubclass(base, Exception):
             # Each class has arguments of its own, so it is made without its `__init__`.
-            with suppress(TypeError):
-                kind = type(fields["classes"][0][1], (base,), {"__str__": Exception.__str__})
-                error: Exception = base.__new__(kind)
-                error.args = (fields["message"],)
-                vars(error).update(fields["attributes"])
+            with suppress(TypeError, ValueError):
+                cls: Any = type(name, (base,), {"__str__": lambda _: message})
+                error: Exception = cls.__new__(cls, *arguments)
+                error.args = arguments
+                vars(error).update(attributes)
                 return error
-    return Exception(fields["message"])
+    return Exception(message)
