@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 from handrail import Goal, Limits, Role, Task, Team, Verdict, Workspace
+from handrail.engine.base_branch import review_of
 from tests.forks import Forked
 
 HANDRAIL = [sys.executable, "-m", "handrail"]
@@ -43,6 +44,12 @@ def entries(result, kind, task_id=None):
 
 def said(result, kind):
     return [entry.reason for entry in entries(result, kind)]
+
+
+def to_look_at(crew, result, db):
+    """The report's notes by their label, each as its task and its text."""
+    review = review_of(crew.open(result.run_id, db).state.view, crew.workspace.repo)
+    return {label: [(n.task_id, n.text) for n in notes] for label, notes in review.notes.items()}
 
 
 def statuses(result):
@@ -149,6 +156,14 @@ class Repo:
 
     def git(self, *arguments):
         return git(self.path, *arguments)
+
+    def commit(self, files):
+        """The user commits these files. Gives the commit."""
+        write(self.path, files)
+        self.git("add", "--all", *files)
+        self.git("commit", "--message=Meanwhile")
+        self.settle()
+        return self.git("rev-parse", "HEAD")
 
     def settle(self):
         """The test has changed the checkout on purpose; from here on it must stay as it is."""

@@ -105,6 +105,8 @@ def retry(
 ) -> int:
     """Give failed tasks fresh attempts, and continue the run.
 
+    With a note, a task that has landed goes back to its agent too, and its commit is replaced.
+
     Args:
         tasks: The ids of the tasks to retry. By default, every task that failed.
         note: Advice for the agents that work on these tasks.

@@ -200,15 +200,13 @@ def _calls(store: Store, run_id: str, lease_id: str) -> Calls:
 def report(run_id: str, db: Address, output: Path | None, *, as_markdown: bool = False) -> None:
     """Write the report. If its default folder is read-only, use a temporary folder."""
     # The other commands start sooner without git's helpers and Jinja.
-    from handrail.engine.base_branch import base_of
+    from handrail.engine.base_branch import review_of
     from handrail.views.markdown import markdown_report
     from handrail.views.report import render_graph_report, render_report
-    from handrail.views.review import Review
 
     with closing(Store(db, read_only=True)) as store:
         run = _read_run(store, run_id, db)
-        view, repo = run.state.view, store.require_run(run_id).repo
-        review = Review(view, base_of(view, Path(repo) if repo else None))
+        review = review_of(view := run.state.view, run.repo)
         if as_markdown and output is None:
             plain_console().print(markdown_report(review, run.outcome), end="")
             return
@@ -244,6 +242,7 @@ class _RunView:
     commands: list[tuple[str, str]]
     show_command: str
     on_finish: CheckRun | None
+    repo: Path | None = None
 
     def lines(self) -> list[Text]:
         hints = [Text(f"{label}: {command}") for label, command in self.commands]
@@ -253,6 +252,11 @@ class _RunView:
         if self.state.view.is_workflow:
             return [*graph_status_lines(self.state, self.outcome), *hints]
         lines = list(status_lines(self.state, self.outcome, self.handoffs))
+        if self.repo:  # other runs need none of git's helpers
+            from handrail.engine.base_branch import moved_branch
+
+            if moved := moved_branch(self.state.view, self.repo):
+                lines.append(Text(moved, "yellow"))
         if self.state.view.failures():
             lines.append(Text(f"To see each attempt: {self.show_command} TASK"))
         return [*lines, *hints]
@@ -292,7 +296,8 @@ def _read_run(store: Store, run_id: str, db: Address) -> _RunView:
     if view.is_workflow:
         return _RunView(state, outcome, [], commands, show_command, on_finish)
     begun = {*filter(store.journal(run_id).has_begun, view.leases)}
-    return _RunView(state, outcome, handoffs(view, begun), commands, show_command, on_finish)
+    repo = Path(path) if (path := store.require_run(run_id).repo) else None
+    return _RunView(state, outcome, handoffs(view, begun), commands, show_command, on_finish, repo)
 
 
 def _current_state(store: Store, run_id: str) -> StateView:

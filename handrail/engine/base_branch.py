@@ -1,16 +1,37 @@
 """Compare a run's branch with its base branch, for the reports and for a sync. This only reads."""
 
+from collections.abc import Container
+from contextlib import suppress
+from itertools import takewhile
 from pathlib import Path
 
 from handrail.errors import InputError, printable
 from handrail.models.events import Sync
 from handrail.state import StateView
-from handrail.views.review import Base
+from handrail.views.review import Base, Review
 from handrail.workspace.git import WorkspaceError, git, items, line
 from handrail.workspace.repository import Repository
 
+_UNREADABLE = (InputError, WorkspaceError, OSError)
 
-def base_of(view: StateView, repo: Path | None) -> Base | None:
+
+def review_of(view: StateView, repo: Path | None) -> Review:
+    return Review(view, _base_of(view, repo), moved_branch(view, repo))
+
+
+def moved_branch(view: StateView, repo: Path | None) -> str | None:
+    """Return a sentence if someone has moved or deleted the branch of a run that has ended."""
+    if repo and view.opened and (left_at := _tip(view)) and view.state["phase"] == "over":
+        with suppress(*_UNREADABLE):
+            if (tip := Repository(repo, view.opened.run_id).tip()) != left_at:
+                where = f"is at {tip[:10]}" if tip else "has been deleted"
+                return (
+                    f"The branch {where}. The run left it at {left_at[:10]}, and reports on that."
+                )
+    return None
+
+
+def _base_of(view: StateView, repo: Path | None) -> Base | None:
     """Return how far the base has moved, or None if the repository cannot say."""
     if not (repo and view.opened and (head := _tip(view))):
         return None
@@ -21,7 +42,7 @@ def base_of(view: StateView, repo: Path | None) -> Base | None:
             return None
         commits = int(git(repo, "rev-list", "--count", f"{head}..{base}", "--"))
         both = _changed(repo, head, base) & _changed(repo, base, head) if commits else set()
-    except (InputError, WorkspaceError, OSError):
+    except _UNREADABLE:
         return None
     return Base(printable(name), commits, sorted(both))
 
@@ -34,12 +55,24 @@ def sync_for(view: StateView, repo: Path | None, onto: str) -> Sync | None:
     name = onto or _name_of_base(view, repository)
     if name == repository.branch or not (commit := repository.commit(name)):
         raise InputError(f"{repo} has no base called {name!r}; name one with --onto")
-    repository.require_at(tip)
+    repository.require_at(tip, then="sync again")
     start = view.start or view.head
     if repository.is_ancestor(start, commit) and repository.is_ancestor(commit, view.head):
         return None
-    repository.require_not_checked_out()
+    repository.require_not_checked_out(then="sync again")
     return Sync(name=name, onto=commit, tip=tip, merged=_merged(view, repository, start, commit))
+
+
+def sync_for_retry(view: StateView, repo: Path | None, retried: Container[str]) -> Sync:
+    """Return a sync on the same base, which begins at the first of these tasks to have landed."""
+    if not (repo and view.opened and view.start and (tip := _tip(view))):
+        raise InputError("the run began in a workspace, and must go on that way")
+    repository = Repository(repo, view.opened.run_id)
+    repository.require_at(tip, then="retry again")
+    repository.require_not_checked_out(then="retry again")
+    order = (landing.task_id for landing in view.landings())
+    kept = list(takewhile(lambda task_id: task_id not in retried, order))
+    return Sync(name=_name_of_base(view, repository), onto=view.start, tip=tip, kept=kept)
 
 
 def _merged(view: StateView, repository: Repository, start: str, base: str) -> list[str]:

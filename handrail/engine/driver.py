@@ -13,7 +13,7 @@ from langgraph.pregel import Pregel
 from langgraph.runtime import RunControl
 
 from handrail import tracing
-from handrail.engine.base_branch import sync_for
+from handrail.engine.base_branch import sync_for, sync_for_retry
 from handrail.engine.hooks import Hooks, RunHooks
 from handrail.engine.resume import (
     ResumeOptions,
@@ -267,7 +267,7 @@ class _GraphRunner:
         given = deep_merge(amendment.limits if amendment else {}, changes.limits)
         new_limits = tighter_caps(view, self._roster) | given
         self.session.changes = {"limits": new_limits, "retries": retries}
-        if sync := self._sync(changes, view, has_ended=saved.has_ended):
+        if sync := self._sync(changes.sync, retries, view, has_ended=saved.has_ended):
             self.session.changes["sync"] = sync
         if saved.has_ended and view.ledger(-1)[0].kind == Kind.DONE and not (amendment or sync):
             self.session.clean_up_dead_drivers()
@@ -302,13 +302,19 @@ class _GraphRunner:
         if sync:
             self.store.note_not_done(self._run_id)
 
-    def _sync(self, changes: ResumeOptions, view: StateView, *, has_ended: bool) -> Sync | None:
-        if changes.sync is None:
+    def _sync(
+        self, onto: str | None, retries: Iterable[str], view: StateView, *, has_ended: bool
+    ) -> Sync | None:
+        landed = [name for name in retries if view.progress(name).landing is not None]
+        if onto is None and not landed:
             return None
         if not has_ended:  # a landing may be on the branch, and not yet in the state
             raise InputError(f"run {self._run_id!r} was killed; resume it first")
         with as_bad_input():
-            sync = sync_for(view, self.session.location.repo, changes.sync)
+            repo = self.session.location.repo
+            sync = None if onto is None else sync_for(view, repo, onto)
+            if landed and not sync:
+                return sync_for_retry(view, repo, landed)
         if sync is None:
             _log.warning("run %s is on top of its base already", self._run_id)
         return sync

@@ -11,7 +11,7 @@ from inspect import iscoroutinefunction
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from handrail.engine.base_branch import base_of
+from handrail.engine.base_branch import review_of
 from handrail.engine.notices import Notice, Outbox, Targets
 from handrail.errors import InputError, RunBusy, StorageError
 from handrail.models import CheckRun, RunStatus, TaskStatus
@@ -24,9 +24,8 @@ from handrail.store import StoreRef
 from handrail.store.store import last_on_finish, saved_state
 from handrail.threads import CancelScope, Stopped
 from handrail.views.markdown import markdown_report
-from handrail.views.review import Review
 from handrail.views.snapshot import Result
-from handrail.views.summary import Outcome, cause
+from handrail.views.summary import Outcome, cause, nothing_landed
 from handrail.views.text import cause_lines, one_line, printable_lines
 from handrail.workspace.shell import KEPT_BYTES
 
@@ -78,7 +77,7 @@ class RunHooks:
     def conclude(self, result: Result) -> None:
         """Run `on_finish` if it is due, and send a notice of how the run ended."""
         ran = None
-        if result.status == RunStatus.DONE and self.hooks.on_finish:
+        if result.status == RunStatus.DONE and self.hooks.on_finish and not nothing_landed(result):
             with suppress(RunBusy):  # the driver that has the run will do it
                 ran = self._finish_once(result)
         if ran or self._known is not None:  # otherwise the run was done already
@@ -123,7 +122,7 @@ class RunHooks:
         return ran
 
     def _run_command(self, command: str, result: Result, view: StateView) -> CheckRun:
-        review = Review(view, base_of(view, self.location.repo))
+        review = review_of(view, self.location.repo)
         limit, stops = CancelScope().within(view.limits.check_seconds), self.stops()
         # A stop only sets a count, since it may come from a signal handler.
         scope = CancelScope(seconds_left=lambda: limit.seconds_left() * (self.stops() == stops))
@@ -150,6 +149,8 @@ def _last_notice(result: Result, on_finish: CheckRun | None) -> Notice:
     lines = [str(result)]
     if result.status == RunStatus.STOPPED:
         lines.append(one_line(Outcome.of_result(result).detail))
+    if empty := nothing_landed(result):
+        lines.append(empty)
     if on_finish:  # its output may have the address of a pull request
         lines += cause_lines(f"on_finish {on_finish.ending}.\n{on_finish.output}")
     lines += [_asked(question.id, question.text) for question in result.questions]
@@ -158,4 +159,5 @@ def _last_notice(result: Result, on_finish: CheckRun | None) -> Notice:
     title, body = f"Run {result.run_id}: {result.status}", "\n".join(lines)
     if result.status == RunStatus.STOPPED or (on_finish and not on_finish.passed):
         return Notice(title, body, "failure")
-    return Notice(title, body, "success" if result.status == RunStatus.DONE else "warning")
+    is_good = result.status == RunStatus.DONE and not empty
+    return Notice(title, body, "success" if is_good else "warning")

@@ -17,7 +17,7 @@ from handrail.store import Store
 from handrail.store.store import saved_state
 
 Retry = bool | str | Iterable[str] | Mapping[str, str]
-"""The failed tasks to retry: True for all of them, their ids, or a note for each id."""
+"""The tasks to retry: True for all that failed, their ids, or a note for each id."""
 Warn = Callable[[str], None]
 
 _WORKFLOW_CAPS = (
@@ -43,7 +43,7 @@ class ResumeOptions:
     """What to put the run's commits on top of. It is empty for the run's base branch."""
 
     def retries(self, view: StateView) -> dict[str, str]:
-        """Return the note for each task to retry. Raise `InputError` if one has not failed."""
+        """Return the note for each task to retry. Raise `InputError` if one cannot be."""
         failed = [name for name in view.state["tasks"] if view.status(name) == TaskStatus.FAILED]
         left_out = view.left_out()
         if self.retry is True and not failed:
@@ -65,9 +65,17 @@ class ResumeOptions:
                 )
             if name not in view.state["tasks"]:
                 raise InputError(unknown("task", name, view.task_ids))
-            if name not in failed:
+            if name in failed:
+                continue
+            if view.progress(name).landing is None:
                 raise InputError(
-                    f"task {name!r} is {view.status(name)}, and only a failed one can be retried"
+                    f"task {name!r} is {view.status(name)}, and only a failed one can be retried, "
+                    "or one on the run's branch"
+                )
+            if not (notes[name] or self.note):
+                raise InputError(
+                    f"task {name!r} is {view.status(name)}; to send it back, give a note that "
+                    "says what must change"
                 )
         return {name: words("the note", note or self.note) for name, note in notes.items()}
 

@@ -37,9 +37,9 @@ def store_note(store: Store, run_id: str, task_id: str, text: str) -> None:
         if task_id not in view.state["tasks"]:
             raise InputError(unknown("task", task_id, view.task_ids))
         if (status := view.status(task_id)) in CLOSED:
-            raise InputError(
-                f"task {task_id!r} is {status}, so it has no next turn; amend the run with a task"
-            )
+            has_landed = view.progress(task_id).landing is not None
+            advice = "retry it with a note" if has_landed else "amend the run with a task"
+            raise InputError(f"task {task_id!r} is {status}, so it has no next turn; {advice}")
     steering.add(Note(id=secrets.token_hex(8), task_id=task_id, text=words("the note", text)))
 
 

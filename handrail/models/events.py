@@ -30,6 +30,8 @@ class CheckRun(Record):
     output: str
     is_python: bool = False
     """Whether it was a function. Its `exit_code` is then 1 for a failure."""
+    failed_tests: list[str] = Field(default_factory=list)
+    """The tests that made a guard fail, if it writes a report."""
 
     @property
     def passed(self) -> bool:
@@ -62,6 +64,8 @@ class Change(Record):
     """The permitted edits, for reading."""
     patch: str
     """The permitted edits, byte for byte: a binary patch, deflated, in base 64."""
+    conflicts: list[str] = Field(default_factory=list)
+    """The paths whose earlier edits the turn began without, as they had a conflict with `base`."""
 
 
 class Starved(Tagged):
@@ -130,7 +134,7 @@ class FromPeople(_Event):
 
 
 class Sync(Record):
-    """The user has asked for the run's commits to be put on top of another commit."""
+    """The user has asked for the run's commits to be made again, on a new base or for a retry."""
 
     name: str
     """The base branch, or whatever else the user has named."""
@@ -139,6 +143,8 @@ class Sync(Record):
     """Where the run's branch is, and stays until all is green."""
     merged: list[str] = Field(default_factory=list)
     """The tasks whose work is in the history of `onto`."""
+    kept: list[str] = Field(default_factory=list)
+    """For a retry, the tasks that landed before the retried one. Their commits stay."""
 
 
 class Opened(FromPeople):
@@ -153,7 +159,7 @@ class Opened(FromPeople):
     caps: Json = Field(default_factory=dict)
     """The values of the `EXECUTOR_CAPS` from here on. A replay compares them to notice a change."""
     retries: dict[str, str] = Field(default_factory=dict)
-    """Failed tasks that the user gives fresh attempts, each with a note that may be empty."""
+    """The tasks that the user gives fresh attempts, each with a note that may be empty."""
     shared: Json = Field(default_factory=dict)
     """The first values of the shared keys. Only a run's first event has them."""
     input: Json = Field(default_factory=dict)
@@ -162,6 +168,8 @@ class Opened(FromPeople):
     """A workflow's graph, from here on."""
     shares: list[str] = Field(default_factory=list)
     """The workspace's `shares`, from here on."""
+    exempt_tests: list[str] = Field(default_factory=list)
+    """The tests that the guard allows to fail, from here on."""
     branch: str | None = None
     base: str | None = None
     """The branch that was checked out. Only the first event has it."""
@@ -213,6 +221,8 @@ class Landing(_Event):
     """The files that could not be merged."""
     is_unchanged: bool = False
     """Whether nothing shows that any work was done."""
+    dropped: list[str] = Field(default_factory=list)
+    """The files whose edits were lost in a conflict, if the rest needs a person's approval."""
 
 
 class Audit(_Event):

@@ -122,6 +122,8 @@ class Progress(Record):
     transfer: int | None = None
     """The transfer that gave the task to `role`."""
     landing: int | None = None
+    rejected: int | None = None
+    """The edits that a person sent back after they had landed."""
     has_attempted: bool = False
     """Whether `role` had worked on it by the time that it asked for a transfer."""
     held_for: str | None = None

@@ -32,7 +32,9 @@ from handrail.state import Draft, Roster
 
 def advance(draft: Draft, roster: Roster, admitted: Receipt | Landing) -> None:
     draft.end_lease(admitted.lease_id)
-    if isinstance(admitted, Landing):
+    if isinstance(admitted, Landing) and admitted.dropped:
+        ask_for_approval(draft, admitted.task_id, admitted.dropped)
+    elif isinstance(admitted, Landing):
         _after_landing(draft, admitted)
     elif admitted.stage == Stage.REVIEW:
         _after_approval(draft, roster, admitted)

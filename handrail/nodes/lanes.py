@@ -20,14 +20,11 @@ from handrail.models import (
     Work,
 )
 from handrail.models.handoff import MessageRef
-from handrail.models.progress import DROPPED
 from handrail.models.values import as_text
 from handrail.nodes.collect import Node
-from handrail.nodes.people import withdraw_question
-from handrail.nodes.sync import end_sync, take_landing_back
+from handrail.nodes.sync import end_sync, invalidate_dependants, take_landing_back
 from handrail.reducers import union
 from handrail.rules.gates import Case, bad_shared_value, has_submitted, shared_conflict
-from handrail.rules.lifecycle import TaskEvent, transition
 from handrail.rules.repeats import note_novelty
 from handrail.state import Draft, Roster, TeamState
 
@@ -168,13 +165,7 @@ def _undo(draft: Draft, culprit: str) -> None:
             draft.log(Kind.UNDONE, Reason("broke_check", "it broke a check"), task_id)
         else:
             draft.log(Kind.UNDONE, Reason("landed_later", f"it landed after {culprit}"), task_id)
-    failure = f"task {culprit!r}, which this work was built on, was undone; see its new output"
-    for later in draft.downstream(culprit):
-        if draft.progress(later).leases and draft.status(later) not in DROPPED:
-            withdraw_question(draft, later)
-            transition(
-                draft, later, TaskEvent.INVALIDATE, reviewers=[], owns=False, failure=failure
-            )
+    invalidate_dependants(draft, culprit)
 
 
 def _record_work(state: TeamState) -> Update:

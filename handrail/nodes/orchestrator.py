@@ -143,7 +143,7 @@ def _open(draft: Draft, roster: Roster, opened: Opened) -> None:
         draft.log(Kind.NOTICE, Reason("notice", notice))
     _steer(draft, roster, opened)
     if opened.sync:
-        begin_sync(draft, opened.sync)
+        begin_sync(draft, opened.sync, opened.retries)
     for task_id in draft.queued():  # a raised budget frees the tasks that it had stopped
         starved = draft.progress(task_id).starved
         hit_run_budget = starved and starved.cap in ("max_tokens", "max_usd")

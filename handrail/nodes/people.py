@@ -1,8 +1,10 @@
 """Where a person comes in: questions, approvals and retries."""
 
+from collections.abc import Sequence
+
 from langgraph.types import interrupt
 
-from handrail.errors import InputError
+from handrail.errors import InputError, first_few
 from handrail.models import Answer, Ask, Json, Kind, Question, Reason, TaskStatus, Update
 from handrail.models.handoff import approves, checked_answers
 from handrail.nodes.collect import Executor, Node, ask
@@ -11,7 +13,12 @@ from handrail.rules.lifecycle import TaskEvent, transition
 from handrail.state import Draft, StateView, TeamState
 
 _APPROVAL = 'Task {task_id!r} needs your approval. Answer "yes", or say what must change.'
+_WHY_APPROVAL = (
+    "The edits to {files} were dropped for a conflict and not made again, and no check shows that "
+    "the rest is enough. "
+)
 _AFTER_FAILURE = "The task failed ({reason}). How should it go on?"
+_AFTER_LANDING = "A person has taken the task's work off the branch. What must change?"
 
 
 def park() -> Node:
@@ -66,10 +73,11 @@ def human(executor: Executor) -> Node:
     return wait_for_answers
 
 
-def ask_for_approval(draft: Draft, task_id: str) -> None:
+def ask_for_approval(draft: Draft, task_id: str, dropped: Sequence[str] = ()) -> None:
     transition(draft, task_id, TaskEvent.REQUEST_APPROVAL)
     question_id = f"{task_id}/{draft.progress(task_id).leases}"
-    text = _APPROVAL.format(task_id=task_id)
+    why = _WHY_APPROVAL.format(files=first_few(dropped)) if dropped else ""
+    text = why + _APPROVAL.format(task_id=task_id)
     ask(draft, Question(id=question_id, task_id=task_id, text=text, is_approval=True))
 
 
@@ -100,16 +108,25 @@ def take_answers(draft: Draft, answers: dict[str, str]) -> list[str]:
 
 
 def take_retries(draft: Draft, notes: dict[str, str]) -> None:
+    """Reopen the failed tasks among these. The others are retried by way of a sync."""
     for task_id, note in notes.items():
-        progress = draft.progress(task_id)
-        if progress.status != TaskStatus.FAILED:
-            continue
-        text = f"a person gives it fresh attempts: {note}".strip(": ")
-        retry(draft, task_id, Reason("retried", text))
-        draft.patch(task_id, retries=progress.retries + 1, replans=0)
-        if note:
-            answer = Answer(question=_AFTER_FAILURE.format(reason=progress.reason), text=note)
-            _tell_worker(draft, task_id, TaskEvent.SEND_BACK, answer)
+        if (progress := draft.progress(task_id)).status == TaskStatus.FAILED:
+            _retry(draft, task_id, _AFTER_FAILURE.format(reason=progress.reason), note)
+
+
+def retry_landed(draft: Draft, task_id: str, note: str) -> None:
+    """Send a task whose landing was taken back to its worker, who must change its edits."""
+    if draft.edits(task_id):
+        draft.patch(task_id, rejected=draft.progress(task_id).edits)
+    _retry(draft, task_id, _AFTER_LANDING, note)
+
+
+def _retry(draft: Draft, task_id: str, question: str, note: str) -> None:
+    text = f"a person gives it fresh attempts: {note}".strip(": ")
+    retry(draft, task_id, Reason("retried", text))
+    draft.patch(task_id, retries=draft.progress(task_id).retries + 1, replans=0)
+    if note:
+        _tell_worker(draft, task_id, TaskEvent.SEND_BACK, Answer(question=question, text=note))
 
 
 def _tell_worker(draft: Draft, task_id: str, event: TaskEvent, answer: Answer) -> None:

@@ -86,8 +86,10 @@ def queue_goal_task(draft: Draft, roster: Roster) -> None:
 
 
 def retry(draft: Draft, task_id: str, reason: Reason, role: str | None = None) -> None:
-    """Reopen a failed task, with all its attempts and handoffs back."""
-    transition(draft, task_id, TaskEvent.REOPEN, **_FRESH_ATTEMPTS, handoffs=0, escalated_by=[])
+    """Give a task all its attempts and handoffs back, and reopen it if it has failed."""
+    if draft.status(task_id) != TaskStatus.OPEN:
+        transition(draft, task_id, TaskEvent.REOPEN)
+    draft.patch(task_id, **_FRESH_ATTEMPTS, handoffs=0, escalated_by=[])
     draft.log(Kind.REOPENED, reason, task_id, role)
 
 

@@ -1,25 +1,34 @@
-"""The start and the end of a sync, in the state."""
+"""Take landings back in the state: for a sync, for a retry of accepted work, or for the audit."""
 
 from handrail.errors import plural
 from handrail.models import GOAL, Kind, Lease, Reason, TaskStatus
 from handrail.models.events import Sync
+from handrail.models.progress import DROPPED
+from handrail.nodes.people import retry_landed, withdraw_question
 from handrail.nodes.steering import ALWAYS_KEPT, restart_task
 from handrail.rules.lifecycle import TaskEvent, transition
 from handrail.state import Draft
 
 
-def begin_sync(draft: Draft, sync: Sync) -> None:
-    """Take all landings back, so that they are made again. The caller builds the queue again."""
+def begin_sync(draft: Draft, sync: Sync, retries: dict[str, str]) -> None:
+    """Take landings back, so that they are made again. The caller builds the queue again."""
     for lease in map(Lease.model_validate, draft.open_leases()):  # they began on the old head
         draft.revoke(lease)
-    landed = [each.task_id for each in draft.landings() if each.task_id not in sync.merged]
-    text = f"{plural(len(landed), 'task')} will land again, on {sync.name} at {sync.onto}"
+    landings, staying = draft.landings(), {*sync.merged, *sync.kept}
+    landed = [each.task_id for each in landings if each.task_id not in staying]
+    place = f"{sync.name} at {sync.onto}"
+    if kept := [each for each in landings if each.task_id in sync.kept]:
+        draft.writes["head"] = place = kept[-1].head
+    text = f"{plural(len(landed), 'task')} will land again, on {place}"
     draft.log(Kind.SYNCED, Reason("begun", text, onto=sync.onto, tasks=landed))
     for task_id in sync.merged:
         draft.patch(task_id, landing=None)
         draft.log(Kind.SYNCED, Reason("merged", f"{sync.name} has its work already"), task_id)
     for task_id in landed:
         take_landing_back(draft, task_id)
+    for task_id in filter(retries.__contains__, landed):
+        retry_landed(draft, task_id, retries[task_id])
+        invalidate_dependants(draft, task_id)
     if GOAL in draft.state["tasks"] and draft.status(GOAL) == TaskStatus.ACCEPTED:
         restart_task(draft, GOAL, *ALWAYS_KEPT)
         landed.append(GOAL)
@@ -36,3 +45,14 @@ def end_sync(draft: Draft) -> None:
 def take_landing_back(draft: Draft, task_id: str) -> None:
     transition(draft, task_id, TaskEvent.UNDO, landing=None)
     draft.merge("shared", {str(draft.progress(task_id).work): None})
+
+
+def invalidate_dependants(draft: Draft, undone: str) -> None:
+    """Send the work that was built on a task back to its workers."""
+    failure = f"task {undone!r}, which this work was built on, was undone; see its new output"
+    for later in draft.downstream(undone):
+        if draft.progress(later).leases and draft.status(later) not in DROPPED:
+            withdraw_question(draft, later)
+            transition(
+                draft, later, TaskEvent.INVALIDATE, reviewers=[], owns=False, failure=failure
+            )

@@ -38,7 +38,7 @@ class Changes:
     restarted: dict[str, Reason]
     cancelled: dict[str, Reason]
     ignored: dict[str, Reason]
-    """The accepted tasks that the amendment would change."""
+    """The accepted tasks that the amendment would change or drop."""
 
     def affected_leases(self, view: StateView) -> list[Lease]:
         affected = {*self.restarted, *self.cancelled}
@@ -58,11 +58,14 @@ def changes_of(view: StateView, amendment: Amendment) -> Changes:
         elif terms := changed_terms(old[name], task):
             _note_change(view, changes, name, terms)
     listed = {task["id"] for task in amendment.goal.get("tasks", ())}
-    for name in old:
-        if name not in new and not _has_passed(view, name):
+    for name in (name for name in old if name not in new):
+        if not _has_passed(view, name):
             left_out = Reason("not_selected", "it is not among the selected tasks")
             dropped = Reason("dropped", "it is not in the amended goal")
             changes.cancelled[name] = left_out if name in listed else dropped
+        elif name not in listed:
+            text = "it is not in the amended goal, but it has passed already, so its work stays"
+            changes.ignored[name] = Reason("already_accepted", text)
     _spread(view, changes)
     _restart_goal_task(view, changes)
     _require_room(view, changes, amendment)

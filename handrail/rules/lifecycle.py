@@ -37,7 +37,7 @@ class TaskEvent(StrEnum):
     """What stopped the task is gone: a limit was raised, or someone asked for a retry."""
     REPLACE = "replace"
     UNDO = "undo"
-    """The audit took the task's landing off the branch."""
+    """The audit, a sync or a retry took the task's landing back."""
     INVALIDATE = "invalidate"
     """The work must be redone: a task that it needed was undone, or a fork lost its reviewer."""
     RESTART = "restart"
@@ -68,7 +68,7 @@ TRANSITIONS: dict[TaskEvent, Transition] = {
     TaskEvent.TRANSFER:         Transition((WORK,),                              stage=WORK),
     TaskEvent.ESCALATE:         Transition((WORK,),                              stage=WORK),
     TaskEvent.REQUEST_REVIEW:   Transition((WORK, REVIEW),                       stage=REVIEW),
-    TaskEvent.REQUEST_APPROVAL: Transition((WORK, REVIEW),                       WAITING, LAND),
+    TaskEvent.REQUEST_APPROVAL: Transition(ACTIVE,                               WAITING, LAND),
     TaskEvent.REQUEST_LANDING:  Transition((WORK, REVIEW),                       stage=LAND),
     TaskEvent.ACCEPT:           Transition(ACTIVE,                               ACCEPTED),
     TaskEvent.FIND_UNCHANGED:   Transition((LAND,),                              UNCHANGED),

@@ -14,7 +14,7 @@ from handrail.models.values import to_json_value
 from handrail.runtime.turns import Job
 from handrail.state.handoffs import typed_output
 from handrail.threads import OutOfTime, Stopped, TurnEnded
-from handrail.workspace.checks import Checker
+from handrail.workspace.checks import Checker, describe_flake
 from handrail.workspace.clones import Clone
 from handrail.workspace.shell import require_space
 from handrail.workspace.workspace import Command
@@ -95,16 +95,19 @@ def _feedback(answer: object) -> str:
     )
 
 
-def checker_for(job: Job, task_id: str) -> Checker:
-    """Return what runs commands in clones for a job, and reports their flakes for this task."""
+def checker_for(job: Job) -> Checker:
+    """Return what runs commands in clones for a job, and reports their flakes."""
     context = job.context
     assert context.workspace is not None
 
     def report(failure: CheckRun) -> None:
-        text = f"it has both passed and failed on the same files. {failure}"
-        job.report(
-            Incident(kind=Kind.FLAKY, reason=context.secrets.redact(text), task_id=task_id or None)
-        )
+        # The guard, or a check that several tasks have, is flaky whichever task it ran for.
+        view, text = job.view, context.secrets.redact(describe_flake(failure))
+        users = [
+            name for name in view.state["tasks"] if str(view.task(name).check) == failure.command
+        ]
+        owner = users[0] if len(users) == 1 else None
+        job.report(Incident(kind=Kind.FLAKY, reason=text, task_id=owner))
 
     return Checker(context.checks, context.workspace, job.cancel_scope, report)
 

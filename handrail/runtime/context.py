@@ -13,7 +13,7 @@ from handrail.agents import Agent, agent_for
 from handrail.budget import Budget, is_reserved
 from handrail.calls import Meter, RunMeter, TurnFacts, current_meter, run_meter
 from handrail.errors import InputError
-from handrail.models import GOAL, Goal, Incident, Kind, Limits, Opened, Starved, Workspace
+from handrail.models import GOAL, CheckRun, Goal, Incident, Kind, Limits, Opened, Starved, Workspace
 from handrail.models.checks import CheckFunction
 from handrail.process import Launcher
 from handrail.runtime import cleanup, preflight
@@ -25,7 +25,7 @@ from handrail.store import Driver, Payer, Store
 from handrail.store.recordings import Paths
 from handrail.store.workers import Payloads
 from handrail.threads import CancelScope, Threads, TurnEnded
-from handrail.workspace.checks import Checks
+from handrail.workspace.checks import Checks, describe_flake
 from handrail.workspace.git import GitError, WorkspaceError, git, items, unpack
 from handrail.workspace.repository import Repository
 from handrail.workspace.shell import Shell
@@ -160,12 +160,14 @@ class ContextBuilder:
         here = [roster.roles[name] for name in agents]
         shell = self.location.shell(self.driver.mark, self.cancel_scope, limits)
         meter = run_meter(budget, self.store.calls(run_id), secrets, outer)
+        flakes: list[CheckRun] = []
         with as_bad_input(), metering_preflight(meter):
             if workspace := self._workspace(shell, goal, opened, is_new=is_new):
                 preflight.in_workspace(goal, here, folder, workspace)
                 start = self.start or (opened and opened.head) or workspace.repository.start
                 try_on = self.try_guard_on if opened else start
-                notices += set_up_guard(workspace, self.store.payloads(run_id), start, try_on)
+                said, flakes = set_up_guard(workspace, self.store.payloads(run_id), start, try_on)
+                notices += said
                 if opened is None:
                     require_working_hooks(workspace, goal)
                 shell = workspace.shell
@@ -181,6 +183,10 @@ class ContextBuilder:
         context = RunContext(
             run_id, db, roster, agents, meter, folder, shell, workspace, notices, functions, checks
         )
+        for flake in flakes:
+            context.checks.flaky.add(flake.command)
+            reason = meter.secrets.redact(describe_flake(flake))
+            context.incidents.append(Incident(kind=Kind.FLAKY, reason=reason))
         if opened:  # a recorded turn may have left content that its landing needs
             context.incidents.extend(take_worker_reports(self.store.payloads(run_id), workspace))
         return context

@@ -100,11 +100,11 @@ def _do(job: Job) -> Finished:
         case Stage.LAND:
             view, lease, roster = job.view, job.lease, job.context.roster
             assert job.verified is not None
-            checker = checker_for(job, lease.task_id) if workspace else None
+            checker = checker_for(job) if workspace else None
             verified, check = partial(job.verified, job), check_of(lease.task_id)
             return job.record(landing.land(checker, view, lease, roster, verified, check))
         case Stage.AUDIT:
-            return job.record(audit(partial(checker_for, job), job.view, job.lease, check_of))
+            return job.record(audit(checker_for(job), job.view, job.lease, check_of))
         case Stage.GRAPH:
             return run_workflow(job)
         case _:
@@ -142,8 +142,8 @@ def _run_check(job: Job, receipt: Receipt, check: str | PythonCheck) -> CheckRun
         typed = context.roster.typed(receipt.role, to_json_value(output))
         function = FunctionCheck(job, task_id, typed)
         if workspace and change and function.needs_files:
-            return checker_for(job, task_id).run(function, change.base, change)
+            return checker_for(job).run(function, change.base, change)
         return function()
     if workspace and change:
-        return checker_for(job, task_id).run(check, change.base, change)
+        return checker_for(job).run(check, change.base, change)
     return context.shell.run(check, context.folder, "" if output is None else as_text(output))

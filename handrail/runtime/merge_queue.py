@@ -125,7 +125,7 @@ class MergeQueue:
 
         work = trial.work
         try:
-            checker = replace(checker_for(job, work.task_id), on_failure=on_failure)
+            checker = replace(checker_for(job), on_failure=on_failure)
             work = verify(checker, job.view, check_of_files(job, work.task_id), work, slot)
         except BaseException as error:
             trial.result.set_exception(error)

@@ -315,7 +315,8 @@ class Session:
         graph = self._roster.graph
         if self._relay:
             self._relay.open()
-        repository = self._context.workspace.repository if self._context.workspace else None
+        workspace = self._context.workspace
+        repository = workspace.repository if workspace else None
         limits = view.limits.changed(self.changes.get("limits", {}))
         sync = None if self.has_opened else self.changes.get("sync")
         opened = Opened(
@@ -323,7 +324,8 @@ class Session:
             opened_at=int(time.time()),
             caps=limits.model_dump(include=EXECUTOR_CAPS | ({"max_steps"} if graph else set())),
             graph=graph and graph.outline,
-            shares=self._context.workspace.settings.shares if self._context.workspace else [],
+            shares=workspace.settings.shares if workspace else [],
+            exempt_tests=workspace.exempt_tests if workspace else [],
             contract=self._roster.contract(limits),
             answers=self._journal.answers(view.state["questions"]),
             **self._due_steering(view),

@@ -196,6 +196,9 @@ def _take_turn(job: Job) -> Receipt:
         receipt, clone.is_abandoned = attempt.receipt, attempt.is_abandoned
         if lease.stage == Stage.WORK and attempt.keeps_edits:
             receipt = with_edits(job, workspace, clone, base, receipt)
+        if receipt.change and (conflicts := workspace.trees.merge(base, so_far).conflicts):
+            change = receipt.change.model_copy(update={"conflicts": conflicts})
+            receipt = receipt.model_copy(update={"change": change})
         receipt = job.record(receipt)
         if clone.is_abandoned or not receipt.change or receipt.change.forbidden:
             keep_unsaved(clone, workspace.repository)

@@ -13,6 +13,9 @@ _TEST = re.compile(
     r"(?:^|/)(?:(?i:tests?|specs?|__tests__|__snapshots__|testdata|e2e)/|test_[^/]*$)"
     r"|(?:(?:^|[/_.-])(?:tests?|conftest)|[_.]spec|Tests?)\.\w+$"
 )
+_SKIP = re.compile(
+    r"^\+.*(?:skip|xfail|collect_ignore|\.only\b|[@\[](?:ignore|disabled))", re.I | re.M
+)
 
 
 @dataclass
@@ -22,10 +25,18 @@ class FileStat:
     removed: int = 0
     is_new: bool = False
     is_deleted: bool = False
+    adds_skip: bool = False
+    """Whether an added line has a word with which test runners leave tests out."""
 
     @property
     def is_test(self) -> bool:
         return bool(_TEST.search(self.path))
+
+    @property
+    def may_weaken_tests(self) -> bool:
+        """Whether a test that was there before has changed, other than by new lines."""
+        only_grows = self.added and not (self.removed or self.adds_skip)
+        return self.is_test and not (self.is_new or only_grows)
 
     def __str__(self) -> str:
         lines = f"+{self.added:,} -{self.removed:,}" if self.added or self.removed else ""
@@ -43,6 +54,7 @@ def diffstat(change: Change) -> list[FileStat]:
             header, _, hunks = f"\n{section}".partition("\n@@")
             stat.added += hunks.count("\n+")
             stat.removed += hunks.count("\n-")
+            stat.adds_skip |= bool(_SKIP.search(hunks))
             # A file that becomes a link is deleted in one section, and is new in the next.
             stat.is_new = "\nnew file mode" in header and not stat.is_deleted
             stat.is_deleted = "\ndeleted file mode" in header

@@ -5,11 +5,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-from handrail.errors import plural
-from handrail.models import TaskStatus
+from handrail.errors import first_few, plural
+from handrail.models import PASSED, Entry, Kind, TaskStatus
 from handrail.models.progress import UNCHANGED_TEXT
+from handrail.models.values import as_text
+from handrail.rules.dropped_edits import dropped_files
 from handrail.state import StateView
 from handrail.views.diffstat import FileStat, diffstat, total
+from handrail.views.summary import unread_notes
 from handrail.views.text import one_line
 
 
@@ -56,6 +59,8 @@ class Review:
     view: StateView
     base: Base | None
     """None if the run has no repository, or if that cannot be read from here."""
+    moved_branch: str | None = None
+    """A warning, if the branch is not where the run left it."""
 
     @cached_property
     def changes(self) -> list[TaskChange]:
@@ -82,18 +87,49 @@ class Review:
         """The reasons to look closer, by their label. A label with none is left out."""
         view = self.view
         idle = (name for name in view.task_ids if view.status(name) == TaskStatus.UNCHANGED)
+        exempt = view.reopened.exempt_tests if view.reopened else []
         notes = {
+            "moved branch": [Note("", self.moved_branch)] if self.moved_branch else [],
+            "dropped edit": list(self._dropped_edits()),
+            "redone in a sync": list(self._redone()),
+            "unread note": [Note(*each) for each in unread_notes(self._ledger)],
             "edited test": list(self._edited_tests()),
             "open question": list(self._open_questions()),
             "flaky": list(self._flakes()),
+            "exempt test": [Note("", one_line(name)) for name in exempt],
             "unchanged": [Note(name, UNCHANGED_TEXT) for name in idle],
         }
         return {label: found for label, found in notes.items() if found}
 
+    @cached_property
+    def _ledger(self) -> list[Entry]:
+        return self.view.ledger()
+
+    def _dropped_edits(self) -> Iterator[Note]:
+        view = self.view
+        for task_id in view.task_ids if view.head else ():
+            if view.status(task_id) in PASSED and (files := dropped_files(view, task_id)):
+                yield Note(task_id, one_line(f"it passed without its edits to {first_few(files)}"))
+                if (output := view.output(task_id)) not in (None, ""):
+                    yield Note(task_id, f"its agent's last words: {one_line(as_text(output))}")
+
+    def _redone(self) -> Iterator[Note]:
+        """Yield the tasks that a sync sent back, whose work a person may have read before."""
+        syncing, causes = set[str](), dict[str, str]()
+        for entry in self._ledger:
+            if entry.kind == Kind.SYNCED:
+                syncing = (
+                    set() if entry.code == "moved" else {*syncing, *entry.data.get("tasks", ())}
+                )
+            elif entry.gate in ("landing", "audit") and entry.task_id in syncing:
+                causes.setdefault(entry.task_id, one_line(entry.reason))
+        for task_id, cause in causes.items():
+            if self.view.status(task_id) in PASSED:
+                yield Note(task_id, f"its agent was told: {cause}")
+
     def _edited_tests(self) -> Iterator[Note]:
-        """A new test cannot weaken a check, so only those that were there before are named."""
         for change in self.changes:
-            edited = (file for file in change.files if file.is_test and not file.is_new)
+            edited = (file for file in change.files if file.may_weaken_tests)
             yield from (Note(change.task_id, str(file)) for file in edited)
 
     def _open_questions(self) -> Iterator[Note]:
@@ -102,10 +138,10 @@ class Review:
                 yield from (Note(task_id, one_line(text)) for text in work.open_questions)
 
     def _flakes(self) -> Iterator[Note]:
-        entries = (entry for entry in self.view.state["ledger"] if entry["kind"] == "flaky")
         seen = Counter(
-            (entry.get("task_id", ""), one_line(entry["reason"].partition("\n")[0]).rstrip(":"))
-            for entry in entries
+            (entry.task_id or "", one_line(entry.reason.partition("\n")[0]).rstrip(":"))
+            for entry in self._ledger
+            if entry.kind == Kind.FLAKY
         )
         for (task_id, text), times in seen.items():
             yield Note(task_id, text + f" ({times} times)" * (times > 1))

@@ -9,6 +9,7 @@ from rich.text import Text
 
 from handrail.errors import printable
 from handrail.models import (
+    Entry,
     Kind,
     Question,
     RunReason,
@@ -134,11 +135,40 @@ def summary_lines(result: RunResult) -> Iterator[Text]:
         yield labelled(f"Question {question.id}", one_line(question.text))
     if note := uncertain_note(result.spend.uncertain):
         yield Text(note)
-    syncs = [entry.code for entry in result.ledger if entry.kind == "synced"]
-    if syncs and syncs[-1] != "moved":
+    for task_id, unread in unread_notes(result.ledger)[:_MAX_TASKS]:
+        yield labelled(f"Unread note for {printable(task_id)}", unread)
+    if _is_syncing(result):
         yield Text(f"The branch {result.branch} stays as it was until the sync is finished.")
-    elif any(task.commit for task in result.tasks.values()):
-        yield Text(f"Accepted work is on the branch {result.branch}.")
+    elif result.branch:
+        yield Text(nothing_landed(result) or f"Accepted work is on the branch {result.branch}.")
+
+
+def _is_syncing(result: RunResult) -> bool:
+    syncs = [entry.code for entry in result.ledger if entry.kind == Kind.SYNCED]
+    return bool(syncs) and syncs[-1] != "moved"
+
+
+def nothing_landed(result: RunResult) -> str | None:
+    """Return a sentence if the run has a branch, and that has no commit over its base."""
+    if result.branch and not any(task.commit for task in result.tasks.values()):
+        text = f"Nothing landed: the branch {result.branch} has no commit over its base."
+        return None if _is_syncing(result) else text
+    return None
+
+
+def unread_notes(ledger: Iterable[Entry]) -> list[tuple[str, str]]:
+    """Return each note from a person that came too late for its task, with the task's id."""
+    unread: dict[str, dict[str, None]] = {}
+    late: list[tuple[str, str]] = []
+    for entry in ledger:
+        if entry.code == "unread_note":
+            unread.setdefault(entry.task_id or "", {})[entry.reason] = None
+        elif entry.code == "late_note":
+            late.append((entry.data["task"], entry.reason))
+        elif (entry.kind, entry.code) == (Kind.ASSIGNED, "work"):  # in a sync or a retry
+            unread.pop(entry.task_id or "", None)
+    kept = [(task_id, text) for task_id, texts in unread.items() for text in texts]
+    return [(task_id, one_line(text)) for task_id, text in [*kept, *late]]
 
 
 def headline(run_id: str, status: str, reason: RunReason | None) -> Text:

@@ -17,11 +17,9 @@ CheckOf = Callable[[str], Command | None]
 """Gives the check that a task's files must pass, by the task's id."""
 
 
-def audit(
-    checker_for: Callable[[str], Checker], view: StateView, lease: Lease, check_of: CheckOf
-) -> Audit:
-    """Run every accepted task's check on the head. `checker_for` takes a task's id."""
-    head, landings, workspace = view.head, view.landings(), checker_for("").workspace
+def audit(checker: Checker, view: StateView, lease: Lease, check_of: CheckOf) -> Audit:
+    """Run every accepted task's check on the head."""
+    head, landings, workspace = view.head, view.landings(), checker.workspace
     assert head is not None
     # A check that passed when the head landed needs no second run, unless its setup was stale.
     last = [] if workspace.settings.setup else [each for each in landings if each.head == head]
@@ -30,14 +28,10 @@ def audit(
     for place, landing in enumerate(landings):
         if (check := check_of(landing.task_id)) and check not in green:
             due.setdefault(check, place)
-    runs = [
-        partial(_run, checker_for(landings[at].task_id), each, head) for each, at in due.items()
-    ]
-    for (check, place), ran in zip(due.items(), _side_by_side(checker_for(""), runs), strict=True):
+    runs = [partial(_run, checker, check, head) for check in due]
+    for (check, place), ran in zip(due.items(), _side_by_side(checker, runs), strict=True):
         broken = landings[place].task_id
-        if not ran.passed and (
-            culprit := _culprit(checker_for(broken), check, landings[place:], ran)
-        ):
+        if not ran.passed and (culprit := _culprit(checker, check, landings[place:], ran)):
             if not view.sync:
                 workspace.repository.rewind(head, to=culprit.base)
             return Audit(lease_id=lease.id, red=ran, broken=broken, culprit=culprit.task_id)

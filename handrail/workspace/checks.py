@@ -7,11 +7,18 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
+from handrail.errors import first_few
 from handrail.models import Change, CheckRun
 from handrail.threads import CancelScope, Threads
 from handrail.workspace.workspace import Command, GitWorkspace
 
 _TRIES, _TRIES_IF_FLAKY = 2, 4
+
+
+def describe_flake(failure: CheckRun) -> str:
+    """Return the ledger's text for a flake. Its first line names the tests, or else the command."""
+    what = first_few(failure.failed_tests) or f"`{' '.join(failure.command.split())}`"
+    return f"{what} both passed and failed on the same files:\n{failure}"
 
 
 class Checks:
@@ -24,6 +31,7 @@ class Checks:
         """By command and tree, each run that passed."""
         self.running: dict[Hashable, Future[None]] = {}
         self.flaky: set[str] = set()
+        """The commands that have both passed and failed on the same files."""
         self._line: deque[Future[None]] = deque()
         """A future for each check that has a slot or waits for one, oldest first."""
 

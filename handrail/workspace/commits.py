@@ -27,14 +27,14 @@ def commit_message(template: str | None, task: Task, role: str) -> str:
     """Return a task's message, without handrail's trailers."""
     lines = Secrets().redact(task.brief).expandtabs(4).strip().splitlines()
     brief = "\n".join(map(printable, lines))  # `git log` would pass escapes on to the terminal
-    title = brief.partition("\n")[0]
+    title, _, rest = brief.partition("\n")
     if template:
         values = {"id": task.id, "role": role, "title": title or task.id, "brief": brief}
         return re.sub(r"\{(\w+)\}", lambda found: values[found[1]], template).strip()
-    whole = f"{task.id}: {brief}".removesuffix(": ")
-    width = max(_SUBJECT_WIDTH, len(task.id) + 8)
-    subject = shorten(whole.splitlines()[0], width, placeholder=" ...")
-    return subject if subject == whole else f"{subject}\n\n{brief}"
+    in_full = " ".join(f"{task.id}: {title}".removesuffix(": ").split())
+    subject = shorten(in_full, max(_SUBJECT_WIDTH, len(task.id) + 8), placeholder=" ...")
+    body = rest.lstrip("\n") if subject == in_full else brief
+    return f"{subject}\n\n{body}".strip()
 
 
 def with_trailers(message: str, *trailers: str) -> str:

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -9,6 +10,7 @@ from xml.etree import ElementTree
 
 from handrail.errors import first_few
 from handrail.models import CheckRun
+from handrail.secrets import Secrets
 from handrail.workspace.shell import Shell
 
 Outcomes = dict[str, Literal["passed", "failed", "skipped"]]
@@ -28,25 +30,23 @@ class ReportingGuard:
     """The report's path, or a glob for several, from the top of the clone."""
     at_start: Outcomes = field(default_factory=dict, compare=False)
 
-    def run(self, shell: Shell, folder: Path) -> CheckRun:
-        """Run the guard. It passes unless a test has begun to fail, or no longer runs."""
-        ran = self.run_as_it_is(shell, folder)
-        try:
-            faults = self._faults(self.outcomes(ran, folder))
-        except BadReport as error:
-            faults = [str(error)]
-        if not faults:
-            return ran.model_copy(update={"exit_code": 0})
-        exit_code = 1 if ran.passed else ran.exit_code
-        output = "".join(f"[{fault}]\n" for fault in faults) + ran.output
-        return ran.model_copy(update={"exit_code": exit_code, "output": output})
+    on_report: Callable[[Outcomes], None] = field(default=lambda outcomes: None, compare=False)
 
-    def run_as_it_is(self, shell: Shell, folder: Path) -> CheckRun:
+    def run(self, shell: Shell, folder: Path) -> CheckRun:
+        """Run the guard. It passes unless a test has begun to fail, or has stopped running."""
         for stale in self._files(folder):
             stale.unlink()
-        return shell.run(self.command, folder)
+        ran = shell.run(self.command, folder)
+        try:
+            self.on_report(outcomes := self._outcomes(ran, folder))
+        except BadReport as error:
+            return _failed(ran, [str(error)], [])
+        broken, gone = self._broken(outcomes), self._gone(outcomes)
+        lists = (("fail, and did not before the run", broken), ("no longer run", gone))
+        faults = [f"these tests {what}: {first_few(names)}" for what, names in lists if names]
+        return _failed(ran, faults, broken) if faults else ran.model_copy(update={"exit_code": 0})
 
-    def outcomes(self, ran: CheckRun, folder: Path) -> Outcomes:
+    def _outcomes(self, ran: CheckRun, folder: Path) -> Outcomes:
         """Read the report of a run. Raise `BadReport` unless it accounts for the exit code."""
         if ran.exit_code is None or not (files := self._files(folder)):
             raise BadReport(f"it did not finish, or wrote no report at {self.report}")
@@ -65,27 +65,45 @@ class ReportingGuard:
                     outcomes.setdefault(name, "skipped" if "skipped" in marks else "passed")
         if not (ran.passed or "failed" in outcomes.values()):
             raise BadReport("it failed, though no test in its report did")
-        return outcomes
+        hidden: Outcomes = Secrets().redact(outcomes)  # a test's parameters are part of its name
+        return hidden
 
-    def _faults(self, now: Outcomes) -> list[str]:
+    def _broken(self, now: Outcomes) -> list[str]:
         before = self.at_start
         more_failures = _count(now, "failed") - _count(before, "failed")
-        broken = [
+        return [
             name
             for name in now
             if now[name] == "failed" != before.get(name)
             and (name in before or _test_of(name) in more_failures)
         ]
+
+    def _gone(self, now: Outcomes) -> list[str]:
+        before = self.at_start
         fewer = _count(before) - _count(now)
         fewer_passes = _count(before, "passed") - _count(now, "passed")
         more_skips = _count(now, "skipped") - _count(before, "skipped")
-        gone = [*(fewer | (fewer_passes & more_skips))]
-        lists = (("fail, and did not before the run", broken), ("no longer run", gone))
-        return [f"these tests {what}: {first_few(names)}" for what, names in lists if names]
+        return [*(fewer | (fewer_passes & more_skips))]
 
     def _files(self, folder: Path) -> list[Path]:
         found = (each for each in folder.glob(self.report) if each.is_file())
         return sorted(each for each in found if each.resolve().is_relative_to(folder.resolve()))
+
+
+def failed_in(outcomes: Outcomes) -> list[str]:
+    return [name for name, outcome in outcomes.items() if outcome == "failed"]
+
+
+def best_of(reports: list[Outcomes]) -> Outcomes:
+    """Combine runs on the same files. A test counts as failed only if it never did better."""
+    better = {name: to for each in reports for name, to in each.items() if to != "failed"}
+    return {name: better.get(name, "failed") for name in max(reports, key=len)}
+
+
+def _failed(ran: CheckRun, faults: list[str], tests: list[str]) -> CheckRun:
+    output = "".join(f"[{fault}]\n" for fault in faults) + ran.output
+    exit_code = 1 if ran.passed else ran.exit_code
+    return ran.model_copy(update={"exit_code": exit_code, "output": output, "failed_tests": tests})
 
 
 def _test_of(case: str) -> str:

@@ -2,16 +2,18 @@
 
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
 from handrail.errors import first_few
 from handrail.models import GOAL, CheckRun, Landing, Lease, Receipt, Task
+from handrail.rules.dropped_edits import open_conflict
 from handrail.state import Roster, StateView
 from handrail.workspace.checks import Checker
 from handrail.workspace.commits import commit_message, with_trailers
-from handrail.workspace.git import WorkspaceError
+from handrail.workspace.git import GitError, WorkspaceError
 from handrail.workspace.workspace import Command, GitWorkspace
 
 
@@ -28,15 +30,23 @@ class Candidate(NamedTuple):
 
 
 def candidate_for(workspace: GitWorkspace, view: StateView, task_id: str, base: str) -> Candidate:
-    trees, role = workspace.trees, view.progress(task_id).role or ""
+    trees, progress = workspace.trees, view.progress(task_id)
+    role = progress.role or ""
     message = commit_message(workspace.settings.commit_message, view.task(task_id), role)
     tree, conflicts = trees.merge(base, _work_of(view, task_id).change)
+    if earlier := open_conflict(view, task_id):
+        # A turn may have begun without these edits, and its agent is told only here.
+        conflicts = sorted({*conflicts, *({*earlier.files} - {*progress.claims})})
     if conflicts:
         refusal = (
             f"other work has changed {first_few(conflicts)} meanwhile, in the same places. Your "
             "other edits are kept; make those to these files again"
         )
         return Candidate(task_id, base, base, message, conflicts, refusal)
+    rejected = progress.rejected and trees.tree(base, view.receipt(progress.rejected).change)
+    if rejected and trees.tree_of(rejected) == trees.tree_of(tree):
+        refusal = "its edits are the same as when a person sent them back; do what their note asks"
+        return Candidate(task_id, base, base, message, [], refusal)
     is_empty = trees.tree_of(tree) == trees.tree_of(base)
     commit = base if is_empty else trees.commit(tree, base, message, role, workspace.user)
     return Candidate(task_id, base, commit, message, [])
@@ -91,6 +101,9 @@ def land(
     if work.refusal:
         is_conflict = bool(work.conflicts)
         return outcome(refusal=work.refusal, is_conflict=is_conflict, conflicts=work.conflicts)
+    is_judged = task.approval or roster.reviewers_of(task)
+    if not is_judged and (dropped := _lost_unnoticed(checker, view, task.id, check)):
+        return outcome(dropped=dropped)
     if work.commit == work.base:
         return outcome(is_unchanged=_was_idle(checker, view, task, check))
     trailers = f"Handrail-Task: {task.id}", f"Handrail-Role: {lease.role}", trailer
@@ -149,6 +162,36 @@ def _has_passed_there(workspace: GitWorkspace, view: StateView, work: Candidate)
     is_same_check = receipt.check.command == str(view.task(work.task_id).check)
     checked = trees.merge(receipt.change.base, receipt.change).tree
     return is_same_check and trees.tree_of(checked) == trees.tree_of(work.commit)
+
+
+def _lost_unnoticed(
+    checker: Checker, view: StateView, task_id: str, check: Command | None
+) -> list[str]:
+    """Return the files of a conflict that the agent did nothing about, if the rest is unproven.
+
+    The other side may have made the same fix. Only a check that fails without it can show that.
+    """
+    conflict, edits = open_conflict(view, task_id), view.edits(task_id)
+    if not (conflict and edits and conflict.is_ignored_by(edits)):
+        return []
+    if _is_settled(view, task_id, conflict.turn):
+        return []
+    if check:
+        # Git may have pruned the old commit since.
+        with suppress(GitError), checker.checks.slot(checker.cancel_scope):
+            if not all(checker.run(check, conflict.base, rest).passed for rest in (edits, None)):
+                return []
+    return conflict.files
+
+
+def _is_settled(view: StateView, task_id: str, since: int) -> bool:
+    """Return whether the task has landed since this event, or has had its work approved."""
+    work = view.progress(task_id).work or 0
+    return any(
+        "dropped" not in event or index > work
+        for index, event in enumerate(view.state["arrivals"][since:], start=since)
+        if event["kind"] == "landing" and event["task_id"] == task_id and "refusal" not in event
+    )
 
 
 def _was_idle(checker: Checker, view: StateView, task: Task, check: Command | None) -> bool:

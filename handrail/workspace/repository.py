@@ -153,20 +153,20 @@ class Repository:
         self.require_at(head)
         return None
 
-    def require_at(self, *commits: str) -> None:
+    def require_at(self, *commits: str, then: str = "resume") -> None:
         """Raise `WorkspaceError` unless the run's branch is at one of these commits."""
         if self.tip() not in commits:
             raise WorkspaceError(
                 f"the branch {self.branch} was moved or deleted. Keep your own commits on another "
-                f"branch, run `git branch -f {self.branch} {commits[0]}`, and resume"
+                f"branch, run `git branch -f {self.branch} {commits[0]}`, and {then}"
             )
 
-    def require_not_checked_out(self) -> None:
+    def require_not_checked_out(self, then: str = "resume") -> None:
         # Before 2.35, git itself does not refuse a branch that another worktree has checked out.
         ask = ("for-each-ref", "--format=%(worktreepath)", f"refs/heads/{self.branch}")
         if where := self._git(*ask):
             raise WorkspaceError(
-                f"the branch {self.branch} is checked out in {where}; switch to another, and resume"
+                f"the branch {self.branch} is checked out in {where}; switch to another, and {then}"
             )
 
     def advance(self, source: Path, commit: str) -> None:

@@ -58,6 +58,8 @@ class GitWorkspace:
         drivers = Drivers.of(repository.checkout, repository.config)
         self.trees = Trees(shutil.copytree(template.gitdir, home / "trees"), drivers)
         self.guard: str | ReportingGuard | None = settings.guard
+        self.exempt_tests: list[str] = []
+        """The tests that the guard allows to fail."""
         self.user = repository.user
         self._hooks = Hooks.find(repository.hooks_folder()) if settings.hooks else None
         setup = self._set_up if settings.setup or self._to_copy else None

@@ -8,11 +8,12 @@ import pytest
 from markdown_it import MarkdownIt
 
 from handrail import Ask, Done, Failed, Task
+from handrail.models import Change
 from handrail.state import StateView
-from handrail.views.diffstat import FileStat
+from handrail.views.diffstat import FileStat, diffstat
 from handrail.views.markdown import markdown_report
 from handrail.views.review import Review
-from handrail.views.summary import Outcome
+from handrail.views.summary import Outcome, summary_lines
 from handrail.views.text import cause_lines
 from tests.kit import goal, spec, team, write
 from tests.views.nights import a_night
@@ -98,6 +99,25 @@ def test_tests_are_known_by_their_names():
     tests = ["a/tests/b.txt", "test_a.py", "a_test.go", "a.spec.ts", "ATest.java", "conftest.py"]
     others = ["latest.py", "contest/a.py", "src/spec.py", "test_a/b.py", "attest.md"]
     assert [path for path in tests + others if FileStat(path).is_test] == tests
+
+
+@pytest.mark.parametrize(
+    ("lines", "is_named"),
+    [("+def test_b(): ...", False), ("+@pytest.mark.skip", True), ("-assert a\n+pass", True)],
+)
+def test_a_test_file_that_only_gains_tests_is_not_named_as_edited(lines, is_named):
+    diff = f"diff --git a/test_a.py b/test_a.py\n@@ -1 +1 @@\n{lines}\n"
+    change = Change(base="", files=["test_a.py"], forbidden=[], digest="", diff=diff, patch="")
+    assert diffstat(change)[0].may_weaken_tests == is_named
+
+
+def test_a_note_that_no_turn_has_read_is_in_the_summary_and_the_markdown(cli):
+    crew = team(lambda turn: "Owls.")
+    [question] = crew.run(goal(Task(id="t", approval=True)), "db", "run").questions
+    crew.tell("run", "t", "Mention larks.", "db")
+    result = crew.resume("run", "db", answers={question.id: "yes"})
+    assert re.fullmatch("Unread note for t: .*larks.", str([*summary_lines(result)][-1]))
+    assert re.search(r"\*\*Unread note\*\* `t`: `.*larks.`", markdown(cli))
 
 
 def test_status_shows_the_cause_of_a_failure_and_where_to_read_more(cli):

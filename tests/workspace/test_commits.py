@@ -4,6 +4,7 @@ import pytest
 from pydantic import ValidationError
 
 from handrail import InputError, Task, Workspace
+from handrail.workspace.commits import commit_message
 from tests.kit import Spy, goal, team, write
 
 TASK = Task(id="7", brief="Fix $(it) {id}\n\nIn full.", writes="a")
@@ -37,6 +38,12 @@ def test_a_commit_has_the_users_name_and_message_and_says_who_did_the_work(repo)
         "Handrail-Task: 7",
         "Handrail-Role: worker",
     ]
+
+
+def test_a_message_repeats_its_title_only_if_the_subject_has_cut_it_short():
+    assert commit_message(None, TASK, "worker") == "7: Fix $(it) {id}\n\nIn full."
+    long = Task(id="7", brief="word " * 20 + "end")
+    assert commit_message(None, long, "worker").endswith(f" ...\n\n{long.brief}")
 
 
 def test_a_misspelt_placeholder_in_the_message_is_refused():

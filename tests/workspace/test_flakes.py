@@ -6,7 +6,7 @@ from shlex import quote
 import pytest
 
 from handrail import InputError, Task
-from tests.kit import Spy, entries, goal, said, statuses, team, write
+from tests.kit import Spy, entries, goal, said, statuses, team, to_look_at, write
 
 PYTEST = f"{quote(sys.executable)} -I -m pytest -q -p no:cacheprovider --junitxml=report.xml"
 SUITE = """
@@ -52,7 +52,8 @@ def test_a_flaky_guard_sends_no_work_back(repo, tmp_path):
     notes, agent = tmp_path / "notes", Spy(own_file)
     workspace = repo({"start": ""}).workspace(guard=failing_at(notes, 2), writable=[notes])
     result = team(agent, workspace=workspace).run(goal(Task(id="a", writes="a")))
-    assert (result.status, len(agent.turns), len(entries(result, "flaky"))) == ("done", 1, 1)
+    assert (result.status, len(agent.turns)) == ("done", 1)
+    assert [entry.task_id for entry in entries(result, "flaky")] == [None]
 
 
 def test_a_guard_that_broke_from_outside_blames_no_task_and_the_run_resumes(repo, db, tmp_path):
@@ -98,6 +99,22 @@ def test_with_a_report_only_a_newly_failing_or_vanished_test_is_red(red_project,
     assert "did not before the run: test_it.test_good" in result.tasks["breaks"].feedback[0]
     assert "no longer run: test_it.test_good" in result.tasks["removes"].feedback[0]
     assert "allows 1 test to fail, as before the run: test_it.test_old" in said(result, "notice")[0]
+
+
+@pytest.mark.parametrize("red", [[], ["red"]], ids=["alone", "beside a red test"])
+def test_a_test_that_flakes_at_the_start_is_named_and_is_not_exempt(red, repo, db, tmp_path):
+    notes, always = tmp_path / "notes", '<testcase name="red"><failure/></testcase>' * len(red)
+    guard = f"""
+        if ! test -e {notes}/ran || test -e t; then outcome='<failure/>'; fi; touch {notes}/ran
+        echo "<all><testcase name='msg'>$outcome</testcase>"'{always}</all>' > report.xml"""
+    settings = {"guard": guard, "guard_report": "report.xml", "writable": [notes], "shares": "**"}
+    crew = team(own_file, workspace=repo({"a": ""}).workspace(**settings), max_attempts=1)
+    result = crew.run(goal(), db)
+    assert "did not before the run: msg]" in result.tasks["t"].feedback[0]
+    found = to_look_at(crew, result, db)
+    assert found["flaky"] == [("", "msg both passed and failed on the same files")]
+    assert found.get("exempt test", []) == [("", name) for name in red]
+    assert crew.replay(result.run_id, db).ledger == result.ledger
 
 
 @pytest.mark.parametrize(

@@ -2,9 +2,9 @@
 
 import pytest
 
-from handrail import Ask, Failed, InputError, Task
+from handrail import Ask, Failed, InputError, Role, Task, Team
 from handrail.views.summary import summary_lines
-from tests.kit import Spy, entries, goal, statuses, team, write
+from tests.kit import Spy, entries, goal, statuses, team, to_look_at, write
 
 pytestmark = pytest.mark.conformance
 
@@ -16,14 +16,6 @@ def work(turn):
     file.write_text(f"{file.read_text().strip()}, done\n")
 
 
-def commit(project, files):
-    write(project.path, files)
-    project.git("add", "--all")
-    project.git("commit", "--message=Meanwhile")
-    project.settle()
-    return project.git("rev-parse", "HEAD")
-
-
 @pytest.fixture
 def project(repo):
     return repo(dict.fromkeys("abc", "old\n"))
@@ -32,7 +24,7 @@ def project(repo):
 def test_the_commits_go_on_top_of_the_base_with_no_turn_and_it_replays(project, db):
     crew = team(agent := Spy(work), workspace=project.workspace(), max_children=3)
     before = crew.run(goal(*TASKS, check="test -e a"), db)
-    order, base = project.landed(before), commit(project, {"new": ""})
+    order, base = project.landed(before), project.commit({"new": ""})
     project.git("switch", "--create", "elsewhere", "HEAD~")
     project.settle()
     result = crew.sync(before.run_id, db)
@@ -52,7 +44,7 @@ def test_a_conflict_goes_to_the_agent_and_the_branch_moves_only_when_all_is_gree
     crew, is_willing = team(agent := Spy(unwilling), workspace=project.workspace()), False
     before = crew.run(goal(*TASKS), db)
     tip = project.git("rev-parse", before.branch)
-    commit(project, {"b": "theirs\n"})
+    project.commit({"b": "theirs\n"})
     stopped = crew.sync(before.run_id, db)
     assert statuses(stopped) == {"a": "accepted", "b": "failed", "c": "accepted"}
     assert "has changed b meanwhile" in agent.handoffs[-1].feedback[0]
@@ -62,6 +54,8 @@ def test_a_conflict_goes_to_the_agent_and_the_branch_moves_only_when_all_is_gree
     result = crew.resume(before.run_id, db, retry=True)
     assert (result.status, project.landed(result)) == ("done", ["a", "c", "b"])
     assert project.read(result, "b") == "theirs, done"
+    [(task_id, cause)] = to_look_at(crew, result, db)["redone in a sync"]
+    assert task_id == "b" and "has changed b meanwhile" in cause
 
 
 def test_work_that_is_red_on_the_new_base_is_redone_in_its_place(project, db):
@@ -73,7 +67,7 @@ def test_work_that_is_red_on_the_new_base_is_redone_in_its_place(project, db):
     guard = "if test -e strict; then ! grep -q 'old, done' a; fi"
     crew = team(adapting, workspace=project.workspace(guard=guard))
     before = crew.run(goal(*TASKS), db)
-    commit(project, {"strict": ""})
+    project.commit({"strict": ""})
     result = crew.sync(before.run_id, db)
     assert (project.landed(result), project.read(result, "a")) == (list("abc"), "done, adapted")
 
@@ -82,11 +76,11 @@ def test_the_branch_stays_if_the_goals_check_fails_on_the_new_base(project, db):
     crew = team(work, workspace=project.workspace())
     before = crew.run(goal(*TASKS, check="test ! -e poison"), db)
     tip = project.git("rev-parse", before.branch)
-    commit(project, {"poison": ""})
+    project.commit({"poison": ""})
     assert crew.sync(before.run_id, db).status == "stopped"
     assert project.git("rev-parse", before.branch) == tip
     project.git("rm", "poison")
-    commit(project, {"cure": ""})
+    project.commit({"cure": ""})
     result = crew.sync(before.run_id, db)
     assert (result.status, project.landed(result)) == ("done", list("abc"))
     assert "cure" in project.files(result)
@@ -105,7 +99,7 @@ def test_commits_that_the_base_has_already_are_not_made_again(project, db):
 def test_a_sync_that_is_cut_off_at_any_step_goes_on_from_there(project, db):
     crew = team(work, workspace=project.workspace())
     before = crew.run(goal(*TASKS[:2]), db)
-    commit(project, {"new": ""})
+    project.commit({"new": ""})
 
     def cut_off(view):
         if (steps := sum(each.kind != "opened" for each in view.ledger())) > seen[-1]:
@@ -125,7 +119,7 @@ def test_a_sync_that_is_cut_off_at_any_step_goes_on_from_there(project, db):
 def test_a_sync_that_cannot_work_is_refused_and_changes_nothing(project, db):
     crew = team(work, workspace=project.workspace(guard="test ! -e poison"))
     before = crew.run(goal(TASKS[0]), db)
-    commit(project, {"poison": ""})
+    project.commit({"poison": ""})
     with pytest.raises(InputError, match="guard is red"):
         crew.sync(before.run_id, db)
     with pytest.raises(InputError, match="no base called '--all'"):
@@ -141,17 +135,19 @@ def test_work_that_was_squashed_into_the_base_does_not_land_again(repo, db):
             log.write(f"{turn.handoff.task_id}\n")
 
     project = repo({"log": "top\n"})
-    crew = team(add_a_line, workspace=project.workspace(shares="log"))
+    roles, finished = [Role(id="worker", agent=add_a_line)], []
+    crew = Team(roles, workspace=project.workspace(shares="log"), on_finish=finished.append)
     before = crew.run(goal("a", Task(id="b", after="a")), db)
-    commit(project, {"log": "top\ntheirs\n"})
-    commit(project, {"log": "top\ntheirs\na\nb\n"})
-    base = commit(project, {"log": "top\ntheirs\na, reworded\nb\n"})
+    project.commit({"log": "top\ntheirs\n"})
+    project.commit({"log": "top\ntheirs\na\nb\n"})
+    base = project.commit({"log": "top\ntheirs\na, reworded\nb\n"})
     result = crew.sync(before.run_id, db)
     assert (result.status, project.git("rev-parse", result.branch)) == ("done", base)
+    assert finished == [before] and "Nothing landed" in str([*summary_lines(result)][-1])
 
 
 def test_a_commit_that_was_taken_off_the_base_leaves_the_branch(project, db):
-    commit(project, {"mistake": ""})
+    project.commit({"mistake": ""})
     before = (crew := team(work, workspace=project.workspace())).run(goal(TASKS[0]), db)
     project.git("reset", "--hard", "HEAD~")
     project.settle()
@@ -164,9 +160,62 @@ def test_an_amendment_during_a_sync_keeps_accepted_work(project, db):
 
     crew = team(asking, workspace=project.workspace())
     run_id = crew.run(goal(*TASKS), db).run_id
-    commit(project, {"a": "theirs\n"})
+    project.commit({"a": "theirs\n"})
     waiting = crew.sync(run_id, db)
     assert "stays as it was until the sync" in "".join(map(str, summary_lines(waiting)))
     crew.amend(run_id, goal(TASKS[0]), db)
     result = crew.resume(run_id, db, answers={waiting.questions[0].id: "Yes"})
     assert (result.status, project.landed(result)) == ("done", list("abc"))
+
+
+def on_request(turn):
+    if turn.handoff.answers:
+        write(turn.workdir, {turn.handoff.task_id: f"done, {turn.handoff.answers[-1].text}"})
+    else:
+        work(turn)
+
+
+def test_a_commit_that_is_sent_back_is_redone_with_what_was_built_on_it(repo, db):
+    project, agent = repo(dict.fromkeys("abcd", "old\n")), Spy(on_request)
+    crew = team(agent, workspace=project.workspace())
+    tasks = [task.model_copy(update={"priority": -place}) for place, task in enumerate(TASKS)]
+    before = crew.run(goal(*tasks, Task(id="d", writes="d", after=["b", "c"])), db)
+    with pytest.raises(InputError, match="give a note"):
+        crew.resume(before.run_id, db, retry="b")
+    result = crew.resume(before.run_id, db, retry="b", note="briefly")
+    assert (result.status, agent.task_ids[4:]) == ("done", ["b", "d"])
+    assert (project.landed(result), project.read(result, "b")) == (list("abcd"), "done, briefly")
+    assert result.tasks["a"].commit == before.tasks["a"].commit
+    assert crew.replay(result.run_id, db).ledger == result.ledger
+
+
+def test_a_commit_that_is_sent_back_does_not_land_as_it_was_and_can_be_given_up(project, db):
+    crew = team(
+        lambda turn: None if turn.handoff.answers else work(turn),
+        None,
+        workspace=project.workspace(),
+    )
+    before = crew.run(goal(*TASKS[:2]), db)
+    tip = project.git("rev-parse", before.branch)
+    crew.amend(before.run_id, goal(TASKS[1]), db)
+    assert "its work stays" in entries(crew.resume(before.run_id, db), "notice", "a")[0].reason
+    crew.amend(before.run_id, goal(*TASKS[:2]), db)
+    stopped = crew.resume(before.run_id, db, retry={"a": "Not so"})
+    assert "same as when a person sent them back" in stopped.tasks["a"].feedback[0]
+    assert project.git("rev-parse", before.branch) == tip
+    crew.amend(before.run_id, goal(TASKS[1]), db)
+    result = crew.resume(before.run_id, db)
+    assert (result.status, project.landed(result)) == ("done", ["b"])
+
+
+def test_a_branch_that_was_moved_by_hand_is_reported_and_is_not_rewritten(project, cli):
+    crew, db = team(work, workspace=project.workspace()), "db"
+    result = crew.run(goal(TASKS[0]), db)
+    assert "moved branch" not in to_look_at(crew, result, db)
+    project.git("branch", "--force", result.branch, moved := project.commit({"new": ""}))
+    [(_, warning)] = to_look_at(crew, result, db)["moved branch"]
+    assert moved[:10] in warning and warning in cli("status", result.run_id, "--db", db).stdout
+    with pytest.raises(InputError, match="and sync again"):
+        crew.sync(result.run_id, db)
+    with pytest.raises(InputError, match="and retry again"):
+        crew.resume(result.run_id, db, retry={"a": "Not so"})

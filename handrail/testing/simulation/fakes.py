@@ -341,7 +341,7 @@ class FakeWorkspace:
         self.settings, self.shell = settings, shell
         self.repository = self.trees = shell.repository
         self.for_agents = self.for_checks = self
-        self.guard, self.user = settings.guard, dict[str, str]()
+        self.guard, self.user, self.exempt_tests = settings.guard, dict[str, str](), list[str]()
 
     def under(self, cancel_scope: CancelScope) -> Self:
         other = copy(self)
