@@ -291,13 +291,14 @@ class _GraphRunner:
         self, view: StateView, limits: Limits, amendment: Amendment | None, sync: Sync | None
     ) -> None:
         has_new_guard = amendment and "workspace.guard" in amendment.settings
+        new_base = sync.onto if sync and sync.onto != view.start else None
         self.session.prepare(
             self.session.steering.goal_to_prepare(view),
             limits,
             view.opened,
             is_new=False,
-            start=sync.onto if sync else view.start,
-            try_guard_on=sync.onto if sync else view.head if has_new_guard else None,
+            start=new_base or view.start,
+            try_guard_on=new_base or (view.head if has_new_guard else None),
         )
         if sync:
             self.store.note_not_done(self._run_id)

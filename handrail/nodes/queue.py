@@ -140,9 +140,9 @@ def _queue_or_stop(draft: Draft, roster: Roster, task_id: str) -> list[str]:
     if draft.status(task_id) != TaskStatus.OPEN or draft.progress(task_id).waits:
         return []
     _escalate_if_due(draft, roster, task_id)
-    progress, code = draft.progress(task_id), TaskReason.DEPENDENCY_FAILED
+    progress = draft.progress(task_id)
     if too_few := _too_few_passed(draft, task_id):
-        transition(draft, task_id, TaskEvent.BLOCK, reason=code, without=[])
+        transition(draft, task_id, TaskEvent.BLOCK, reason=TaskReason.DEPENDENCY_FAILED, without=[])
         draft.log(Kind.BLOCKED, too_few, task_id)
     elif cap := task_cap(draft, roster, task_id):
         transition(draft, task_id, TaskEvent.FAIL, reason=TaskReason(cap.code), without=[])
@@ -151,7 +151,19 @@ def _queue_or_stop(draft: Draft, roster: Roster, task_id: str) -> list[str]:
         _go_on_without_failures(draft, task_id)
         draft.enqueue(_queue_item(draft.planned(task_id), progress))
         return []
-    stopped, doomed = [task_id], set(draft.downstream(task_id, strictly=True))
+    return [task_id, *_block_behind(draft, task_id)]
+
+
+def block_behind_failures(draft: Draft) -> None:
+    """Block the new and restarted tasks that come after one which has failed."""
+    for stopped in [name for name in draft.task_ids if draft.status(name) in _STOPPED]:
+        _block_behind(draft, stopped)
+
+
+def _block_behind(draft: Draft, task_id: str) -> list[str]:
+    """Block the open tasks that can never start without this one, and give their ids."""
+    code, stopped = TaskReason.DEPENDENCY_FAILED, []
+    doomed = set(draft.downstream(task_id, strictly=True))
     for later in draft.downstream(task_id) if doomed else ():
         if later in doomed and draft.status(later) == TaskStatus.OPEN:
             transition(draft, later, TaskEvent.BLOCK, reason=code, without=[])

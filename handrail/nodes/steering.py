@@ -11,18 +11,17 @@ from handrail.models import (
     Planned,
     Progress,
     Reason,
-    TaskReason,
     TaskStatus,
 )
 from handrail.models.checks import PythonCheck
 from handrail.models.steering import Amendment, Note
 from handrail.nodes.intake import plan
 from handrail.nodes.people import withdraw_question
+from handrail.nodes.queue import block_behind_failures
 from handrail.rules.amendments import Changes, changed_terms, changes_of, without_needs
 from handrail.rules.lifecycle import TaskEvent, transition
 from handrail.state import Draft, Roster, StateView
 
-_STOPPED = (TaskStatus.FAILED, TaskStatus.BLOCKED)
 ALWAYS_KEPT = ("spent", "answers", "notes", "replans")
 _WORK_SO_FAR = ("work", "output", "edits", "tried", "decided")
 """What a cancelled task also keeps, if it comes back as it was."""
@@ -49,8 +48,7 @@ def take_amendment(draft: Draft, roster: Roster, amendment: Amendment) -> None:
         return
     changes = changes_of(draft, amendment)
     draft.log(Kind.AMENDED, _summary(draft, amendment, changes))
-    ended = dict.fromkeys(lease.id for lease in changes.affected_leases(draft))
-    for lease in changes.affected_leases(draft):
+    for lease in (ended := changes.affected_leases(draft)):
         text = f"{lease.id} is called off, and its work is not used"
         draft.log(
             Kind.NOTICE,
@@ -59,7 +57,9 @@ def take_amendment(draft: Draft, roster: Roster, amendment: Amendment) -> None:
             lease.role or None,
         )
     revived = {name: draft.task(name) for name in changes.added if name in draft.state["tasks"]}
-    draft.replan(changes.goal, _amended_tasks(draft, roster, changes), ended)
+    draft.replan(
+        changes.goal, _amended_tasks(draft, roster, changes), (lease.id for lease in ended)
+    )
     for task_id, reason in changes.cancelled.items():
         withdraw_question(draft, task_id)
         draft.set_mail(task_id, [])
@@ -72,7 +72,7 @@ def take_amendment(draft: Draft, roster: Roster, amendment: Amendment) -> None:
         draft.log(Kind.AMENDED, reason, task_id)
     for task_id, reason in changes.ignored.items():
         draft.log(Kind.NOTICE, reason, task_id)
-    _block_behind_failures(draft)
+    block_behind_failures(draft)
 
 
 def replanned(view: StateView, roster: Roster, goal: Goal) -> dict[str, Planned]:
@@ -136,14 +136,3 @@ def _amended_tasks(view: StateView, roster: Roster, changes: Changes) -> dict[st
         dependants = [] if name in cancelled else list(still)
         tasks[name] = planned.model_copy(update={"dependants": dependants})
     return tasks
-
-
-def _block_behind_failures(draft: Draft) -> None:
-    """Block the new and restarted tasks that come after one which has failed."""
-    code = TaskReason.DEPENDENCY_FAILED
-    for stopped in [name for name in draft.task_ids if draft.status(name) in _STOPPED]:
-        for later in draft.downstream(stopped, strictly=True):
-            if draft.status(later) == TaskStatus.OPEN:
-                transition(draft, later, TaskEvent.BLOCK, reason=code, without=[])
-                reason = Reason(code.value, f"{code}: it needs {stopped}", needs=stopped)
-                draft.log(Kind.BLOCKED, reason, later)

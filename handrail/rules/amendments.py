@@ -91,9 +91,9 @@ def _has_passed(view: StateView, task_id: str) -> bool:
 
 
 def _is_being_synced(view: StateView, task_id: str) -> bool:
-    """Return whether the task's work is on the branch, and may still land on the new base."""
-    is_due = view.status(task_id) not in (TaskStatus.FAILED, TaskStatus.CANCELLED)
-    return is_due and task_id in view.sync.get("tasks", ())
+    """Return whether the task's work is on the branch, and may land again with no person's help."""
+    is_stuck = view.status(task_id) in (TaskStatus.FAILED, TaskStatus.WAITING, TaskStatus.CANCELLED)
+    return not is_stuck and task_id in view.sync.get("tasks", ())
 
 
 def _note_change(view: StateView, changes: Changes, task_id: str, terms: list[str]) -> None:

@@ -29,7 +29,10 @@ from handrail.workspace.trees import Trees
 from handrail.workspace.workspace import ORIGIN, keep_receipt, keep_unsaved
 
 _NOTE_SUFFIX = ".driver"
-_FIELDS = {"kind", "lease_id", "task_id", "role", "change", "base", "head", "refusal", "culprit"}
+_FIELDS = {
+    *("kind", "lease_id", "task_id", "role", "change"),
+    *("base", "head", "refusal", "dropped", "culprit"),
+}
 
 
 def clean_up_dead_drivers(store: Store, run_id: str, but: Driver | None = None) -> list[str]:
@@ -159,7 +162,7 @@ def _unlanded_in_note(lines: list[bytes]) -> list[Receipt]:
             continue
         if isinstance(noted, Receipt):
             receipts.append(noted)
-        elif isinstance(noted, Landing) and not noted.refusal:
+        elif isinstance(noted, Landing) and not (noted.refusal or noted.dropped):
             lease_ids = [each.lease_id for each in receipts if each.task_id == noted.task_id]
             landed.update((noted.task_id, lease_id) for lease_id in lease_ids[-1:])
         elif isinstance(noted, Audit):

@@ -51,6 +51,7 @@ class ReportingGuard:
         if ran.exit_code is None or not (files := self._files(folder)):
             raise BadReport(f"it did not finish, or wrote no report at {self.report}")
         outcomes: Outcomes = {}
+        has_run_a_test = False
         for file in files:
             try:
                 cases = list(ElementTree.parse(file).iter("testcase"))
@@ -59,12 +60,19 @@ class ReportingGuard:
             for case in cases:
                 name = ".".join(filter(None, map(case.get, ("classname", "name"))))
                 marks = {child.tag for child in case}
+                has_run_a_test |= marks.isdisjoint({"error", "skipped"})
                 if marks & {"failure", "error"}:
                     outcomes[name] = "failed"
                 else:
                     outcomes.setdefault(name, "skipped" if "skipped" in marks else "passed")
         if not (ran.passed or "failed" in outcomes.values()):
             raise BadReport("it failed, though no test in its report did")
+        # Exempting such an error would let every later run pass with no test at all.
+        if "failed" in outcomes.values() and not has_run_a_test:
+            raise BadReport(
+                f"no test ran, after an error in {first_few(failed_in(outcomes))}. To run the "
+                "other tests, pytest needs --continue-on-collection-errors"
+            )
         hidden: Outcomes = Secrets().redact(outcomes)  # a test's parameters are part of its name
         return hidden
 

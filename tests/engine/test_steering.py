@@ -123,7 +123,7 @@ def test_an_amendment_adds_cancels_and_restarts_tasks_and_leaves_accepted_work()
         "new": (1, ["Welcome"], ["Be kind"]),
     }
     assert codes(result, "amended") == [("new", "added"), ("typo", "changed")]
-    assert codes(result, "notice") == [("kept", "already_accepted")]
+    assert codes(result, "notice") == [("kept", "already_accepted"), ("gone", "already_accepted")]
 
     recording = crew.open("r").save("r.jsonl")
     for given in (None, first, second):

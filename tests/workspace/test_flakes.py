@@ -81,6 +81,13 @@ def test_a_guard_that_is_red_at_the_start_is_refused_with_the_way_out(red_projec
         team(own_file, workspace=red_project.workspace(guard=PYTEST)).run(goal())
 
 
+def test_an_error_that_keeps_all_tests_from_running_is_not_exempt(red_project):
+    red_project.commit({"test_broken.py": "import missing"})
+    workspace = red_project.workspace(guard=PYTEST, guard_report="report.xml")
+    with pytest.raises(InputError, match=r"no test ran, after an error in test_broken.*--continue"):
+        team(own_file, workspace=workspace).run(goal())
+
+
 @pytest.mark.conformance
 def test_with_a_report_only_a_newly_failing_or_vanished_test_is_red(red_project, db):
     edits = {
