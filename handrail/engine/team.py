@@ -149,7 +149,8 @@ class Team(Runner):
             limits: Only the fields that you set change. The run keeps its other limits.
             answers: Answers to the run's open questions, by question id.
             retry: The failed tasks that get fresh attempts: `True` for all of them, their ids, or
-                a dict from each id to a note for that task.
+                a dict from each id to a note for that task. With a note, you may also name a
+                task that has landed. Its commit is then replaced.
             note: The note for each retried task that has no note of its own.
             executor: As for `run`. Without it, turns run in this process, even if they began on
                 workers.

@@ -28,7 +28,8 @@ class Conflict(NamedTuple):
 
 
 def dropped_files(view: StateView, task_id: str) -> list[str]:
-    since, made_again, dropped = view.progress(task_id).restarted_at, set[str](), set[str]()
+    since, made_again = view.progress(task_id).restarted_at, _edited_by_parts(view, task_id)
+    dropped = set[str]()
     for index, change in _changes(view, task_id):
         made_again |= _landable(change)
         if index > since:
@@ -37,7 +38,7 @@ def dropped_files(view: StateView, task_id: str) -> list[str]:
 
 
 def open_conflict(view: StateView, task_id: str) -> Conflict | None:
-    since, made_again = view.progress(task_id).restarted_at, set[str]()
+    since, made_again = view.progress(task_id).restarted_at, _edited_by_parts(view, task_id)
     changes = _changes(view, task_id)
     for index, change in changes:
         made_again |= _landable(change)
@@ -45,6 +46,16 @@ def open_conflict(view: StateView, task_id: str) -> Conflict | None:
             _, before = next(changes)
             return Conflict(files, index, before.base, _landable(before) - {*change.conflicts})
     return None
+
+
+def _edited_by_parts(view: StateView, task_id: str) -> set[str]:
+    """Return the files that the task has left to its own parts, whose edits replace its own."""
+    files = set[str]()
+    for part in view.parts(task_id):
+        files |= _edited_by_parts(view, part)
+        if view.commit_of(part) and (change := view.change(part)):
+            files |= _landable(change)
+    return files
 
 
 def _landable(change: Change) -> set[str]:

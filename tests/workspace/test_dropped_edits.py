@@ -43,9 +43,11 @@ def test_work_that_lost_its_fix_in_a_conflict_lands_only_if_a_person_approves(pr
 
 
 def test_a_task_that_waits_for_that_approval_can_be_given_up(project, db):
-    crew, waiting = synced(project, db, "fixed by them\n")
+    def work(turn):
+        return gives_up(turn) if turn.handoff.task_id == "t" else "Read."
+
+    crew, waiting = synced(project, db, "fixed by them\n", work)
     crew.amend(waiting.run_id, goal(Task(id="other", shares=[])), db)
-    crew = team(lambda turn: "Read.", workspace=crew.workspace)
     result = crew.resume(waiting.run_id, db)
     assert (result.status, result.tasks["t"].status) == ("done", "cancelled")
     assert project.read(result, "lib") == "fixed by them" and not project.landed(result)
