@@ -38,7 +38,7 @@ def is_state_key(channel: str) -> bool:
 
 
 class StateReader(ABC):
-    """What the user's graph itself adds to reading its record."""
+    """The parts of reading a graph's record that need the user's graph itself."""
 
     objects: Objects
 
@@ -198,13 +198,13 @@ def joined_notes(notes: list[Json]) -> Json:
     return {key: [each for part in parts for each in part.get(key, ())] for key in _PARTS}
 
 
-def updates_in_turn(calls: Iterable[CallRecord], *, is_plain: bool = False) -> Json:
+def updates_in_turn(calls: Iterable[CallRecord]) -> Json:
     """Do what `latest_updates` does, for all the nodes that a team's agent ran in a turn."""
     notes = latest_notes(calls)
     table = ValueTable(joined_notes(notes)["rows"])
     nodes = [each for note in notes for each in note.get("entries", ()) if each["kind"] == "node"]
     shown = (each for each in nodes if not each["name"].endswith(START))
-    return _updates_of(shown, table, table.plain if is_plain else table.read)
+    return _updates_of(shown, table, table.read)
 
 
 def _updates_of(nodes: Iterable[NodeEntry], table: ValueTable, read: Read) -> Json:

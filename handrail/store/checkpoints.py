@@ -5,7 +5,6 @@ its writes through its reducer. A long run also has one snapshot of the keys tha
 that a reader need not start from the first write. It is only a cache.
 """
 
-import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import datetime
@@ -19,7 +18,7 @@ from handrail.models import Json
 from handrail.reducers.merging import fold
 from handrail.state import StateView
 from handrail.state.stored import GROWING, blank_state
-from handrail.store.connection import Connection
+from handrail.store.connection import Connection, compact_json
 from handrail.store.workers import Payloads
 
 TABLES = """
@@ -89,9 +88,9 @@ class Checkpoints:
     def add(self, run_id: str, checkpoint: Json, metadata: Json, writes: Json) -> None:
         """Queue a checkpoint for the next `save`. `writes` are the writes to the keys that grow."""
         step = checkpoint["channel_values"].get("step", 0)
-        ledger = _dumped(writes["ledger"]) if writes.get("ledger") else None
-        others = _dumped({key: write for key, write in writes.items() if key != "ledger"})
-        row = (run_id, checkpoint["id"], step, ledger, others, _dumped([checkpoint, metadata]))
+        ledger = compact_json(writes["ledger"]) if writes.get("ledger") else None
+        others = compact_json({key: write for key, write in writes.items() if key != "ledger"})
+        row = (run_id, checkpoint["id"], step, ledger, others, compact_json([checkpoint, metadata]))
         self._unsaved.append(row)
         self.last_added[run_id] = checkpoint["id"]
         if _is_snapshot_due(metadata["step"]):
@@ -114,7 +113,7 @@ class Checkpoints:
         self, run_id: str, *, checkpoint_id: str | None = None, step: int | None = None
     ) -> SavedCheckpoint | None:
         """Return the run's last checkpoint, or the one with this id, or the last of this step."""
-        with _or_damaged(run_id):
+        with or_damaged(run_id):
             if rows := self._db.read(_LATEST, run_id, checkpoint_id, step):
                 [(number, found_id, found_step, body)] = rows
                 checkpoint, metadata = from_json(body)
@@ -134,14 +133,14 @@ class Checkpoints:
         own = whole_values(saved.checkpoint["channel_values"])
         view = StateView(blank_state() | own | self.grown(saved))
         if view.state["arrivals"]:
-            with _or_damaged(saved.run_id):
+            with or_damaged(saved.run_id):
                 _ = view.goal, view.limits, view.spend, view.leases, view.opened, view.event
         return view
 
     def grown(self, saved: SavedCheckpoint) -> Json:
         """Return the values, at a checkpoint, of the keys that grow."""
-        with _or_damaged(saved.run_id):
-            values = self._folded(saved, *self._head_start(saved))
+        with or_damaged(saved.run_id):
+            values = self._folded(saved, *self._known_before(saved))
         self._last_read = saved, values
         return values
 
@@ -152,7 +151,7 @@ class Checkpoints:
         """
         if (saved := self.latest(run_id)) is None:
             return after, []
-        with _or_damaged(run_id):
+        with or_damaged(run_id):
             query = f"SELECT ledger, body {_BETWEEN} AND ledger IS NOT NULL ORDER BY number"
             rows = self._db.read(query, run_id, after, saved.number)
             times = (datetime.fromisoformat(from_json(body)[0]["ts"]) for _, body in rows)
@@ -161,7 +160,7 @@ class Checkpoints:
 
     def last_entry(self, run_id: str) -> Json | None:
         query = "SELECT ledger FROM handrail_checkpoints WHERE run_id = ? AND ledger IS NOT NULL"
-        with _or_damaged(run_id):
+        with or_damaged(run_id):
             rows = self._db.read(f"{query} ORDER BY number DESC LIMIT 1", run_id)
             return dict(from_json(rows[0][0])[-1]) if rows else None
 
@@ -175,8 +174,8 @@ class Checkpoints:
         by_key = _writes_by_key(self._db.read(query, saved.run_id, after, saved.number))
         return {key: fold(GROWING[key], value, by_key[key]) for key, value in values.items()}
 
-    def _head_start(self, saved: SavedCheckpoint) -> tuple[int, Json]:
-        """Return a checkpoint number and the values at it: the last that were read, if usable."""
+    def _known_before(self, saved: SavedCheckpoint) -> tuple[int, Json]:
+        """Return an earlier checkpoint's number and values, from a cache or the snapshot."""
         if last_read := self._last_read:
             before, values = last_read
             if before.run_id == saved.run_id and self._leads_to(saved, before.number, before.id):
@@ -207,7 +206,7 @@ class Checkpoints:
     def _take_snapshot(self, run_id: str) -> None:
         saved, payloads = self.latest(run_id), Payloads(self._db, run_id)
         assert saved is not None
-        with _or_damaged(run_id):
+        with or_damaged(run_id):
             content = to_json(self._folded(saved, *self._snapshot_before(saved)))
         older = payloads.listed("snapshot")
         # Add it first: SQLite would give it the old one's number, which a reader may have listed.
@@ -216,7 +215,7 @@ class Checkpoints:
 
 
 def _is_snapshot_due(superstep: int) -> bool:
-    """A long run has 8 each time that it doubles, so that their cost stays in step with it."""
+    """Take 8 snapshots each time that a long run doubles, so that their total cost is linear."""
     interval = max(SNAPSHOT_EVERY, 2 ** superstep.bit_length() // 16)
     return superstep > 0 and superstep % interval == 0
 
@@ -231,17 +230,12 @@ def _writes_by_key(rows: list[tuple[str | None, str | None]]) -> dict[str, list[
 
 
 @contextmanager
-def _or_damaged(run_id: str) -> Iterator[None]:
+def or_damaged(run_id: str) -> Iterator[None]:
+    """Turn the errors that come from reading a damaged checkpoint into a `StorageError`."""
     try:
         yield
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise StorageError(f"the checkpoints of run {run_id!r} are damaged") from error
-
-
-def _dumped(value: object) -> str:
-    """Return compact JSON. A lone surrogate, as in a file name that is not UTF-8, becomes `?`."""
-    text = json.dumps(value, ensure_ascii=False, separators=(",", ":"))
-    return text.encode(errors="replace").decode()
 
 
 def _parsed(texts: list[str]) -> list[Any]:

@@ -1,11 +1,11 @@
 """The interface between the store and a database. The store's SQL runs on SQLite and Postgres."""
 
+import json
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from hashlib import sha256
-from json import JSONDecodeError
 from typing import Any, ClassVar, Protocol
 
 from pydantic import ValidationError
@@ -73,7 +73,7 @@ class Connection(ABC):
             try:
                 with self._use(lock_run) as self._current:
                     yield self._current
-            except (JSONDecodeError, UnicodeDecodeError, ValidationError) as error:
+            except (json.JSONDecodeError, UnicodeDecodeError, ValidationError) as error:
                 raise StorageError(f"{self} is damaged: a row cannot be read") from error
             finally:
                 self._current = None
@@ -139,6 +139,15 @@ def require_known_format(address: Address, version: int) -> None:
             f"{address} has format {version}, and this handrail reads up to {FORMAT}; "
             "upgrade handrail"
         )
+
+
+def storable(text: str) -> str:
+    """Drop NULs, which Postgres refuses, and write `?` for a lone surrogate, which UTF-8 lacks."""
+    return text.replace("\0", "").encode(errors="replace").decode()
+
+
+def compact_json(value: object) -> str:
+    return storable(json.dumps(value, ensure_ascii=False, separators=(",", ":")))
 
 
 def as_key(name: str) -> str:

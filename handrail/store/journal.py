@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from handrail.errors import InputError
 from handrail.models import Charge, Finished, Usage, read_event
-from handrail.store.connection import Connection, Sql, as_key
+from handrail.store.connection import Connection, Sql, as_key, compact_json, storable
 
 TABLES = """
 CREATE TABLE IF NOT EXISTS handrail_reservations (
@@ -121,7 +121,7 @@ class Journal:
 
     def charge(self, payer: Payer, usage: Usage, basis: str, note: str) -> None:
         with self.transaction() as sql:
-            row = (*self._billed(payer, usage), basis, note.replace("\0", ""))
+            row = (*self._billed(payer, usage), basis, storable(note))
             sql.execute(f"{_CHARGE} VALUES (?,?,?,?,?,?,?,?,?)", row)
 
     def charge_abandoned(self, ticket: str = "") -> None:
@@ -176,7 +176,7 @@ class Journal:
 
     def record(self, finished: Finished) -> None:
         """Store the result of a finished lease, so that it survives even a power cut."""
-        body = json.dumps(finished.to_json(), ensure_ascii=False, separators=(",", ":"))
+        body = compact_json(finished.to_json())
         with self._db.use() as sql:
             sql.execute(
                 "INSERT INTO handrail_receipts VALUES (?,?,?)"

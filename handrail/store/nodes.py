@@ -6,12 +6,11 @@ from typing import Any, NamedTuple
 
 from pydantic_core import from_json
 
-from handrail.errors import StorageError
 from handrail.models import Json, Update
 from handrail.reducers.persistent import append_to_log, merge_into_layers
 from handrail.state import StateView
 from handrail.state.stored import GROWING, blank_state
-from handrail.store.checkpoints import next_nodes, whole_values
+from handrail.store.checkpoints import next_nodes, or_damaged, whole_values
 from handrail.store.store import Store
 
 _PAGE = (
@@ -40,14 +39,12 @@ class StoredNode(NamedTuple):
 
 def stored_nodes(store: Store, run_id: str, forks: tuple[str, ...] = ()) -> Iterator[StoredNode]:
     """Yield each node of a run. A fork begins with its parent's, if the parent is still stored."""
-    try:
+    with or_damaged(run_id):
         for index, node in enumerate(_own_nodes(store, run_id)):
             if index == 0 and node.name == "fork":  # a later one is the user's own
                 yield from _inherited(store, node.view, (*forks, run_id))
             else:
                 yield node
-    except (AttributeError, LookupError, TypeError, ValueError) as error:
-        raise StorageError(f"the checkpoints of run {run_id!r} are damaged") from error
 
 
 def _inherited(store: Store, start: StateView, forks: tuple[str, ...]) -> Iterator[StoredNode]:

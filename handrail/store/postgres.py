@@ -61,7 +61,11 @@ _log = logging.getLogger("handrail.worker")
 class Postgres(Connection):
     address: PostgresUrl
     number_column = "number BIGINT GENERATED ALWAYS AS IDENTITY PRIMARY KEY"
-    _count_tables = "SELECT count(to_regclass(?))"
+    # Inside a transaction, `to_regclass` may miss a table that another process has just created.
+    _count_tables = (
+        "SELECT count(*) FROM pg_tables"
+        " WHERE tablename = ? AND schemaname = ANY (current_schemas(false))"
+    )
 
     def __init__(
         self, url: PostgresUrl, tables: str, *, create: bool = True, recovers: bool = False

@@ -39,7 +39,8 @@ FORMAT = 2
 
 _TIMES = ("began", "seconds", "needed")
 """Running totals. They have their own line, or one slow turn would change every later line."""
-_INVISIBLE = re.compile("[\x7f-\x9f\u2028-\u202e\u2066-\u2069]")  # terminals and editors obey these
+_ESCAPED = re.compile("[\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+"""The characters that terminals and editors obey, and lone surrogates, which UTF-8 lacks."""
 
 _COMMON_TOP_FOLDERS = ["Users", "etc", "home", "mnt", "opt", "private", "root", "tmp", "usr", "var"]
 _GENERATED = (
@@ -63,7 +64,7 @@ def write_recording(recording: Recording, path: Path, secrets: Secrets, paths: "
     for body in _lines(_without_shared_paths(recording, paths)):
         body = paths.redact(secrets.redact(body))
         line = json.dumps({**body, "sum": _checksum(previous, body)}, ensure_ascii=False)
-        text.append(_INVISIBLE.sub(lambda found: f"\\u{ord(found[0]):04x}", line) + "\n")
+        text.append(_ESCAPED.sub(lambda found: f"\\u{ord(found[0]):04x}", line) + "\n")
         previous = body
     make_parent_folder(path)
     mode = stat.S_IMODE(path.stat().st_mode) if path.exists() else PRIVATE_FILE

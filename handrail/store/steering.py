@@ -12,6 +12,11 @@ from handrail.store.connection import Connection
 from handrail.store.workers import Payloads
 
 
+def mark_not_done(connection: Connection, run_id: str) -> None:
+    """Record that a run has work to do again, so that `clean` does not remove it."""
+    connection.write("UPDATE handrail_runs SET done_at = NULL WHERE run_id = ?", run_id)
+
+
 class StoredSteering:
     """What is stored for one run. Nothing is removed: the run's events say what was taken up."""
 
@@ -27,8 +32,7 @@ class StoredSteering:
         with self._db.use(lock_run=self._run_id) as sql:
             self._db.make_durable()
             self._payloads.send("steering", given.to_json())
-            # A run with work to do is not done, and `clean` must not remove it.
-            sql.execute("UPDATE handrail_runs SET done_at = NULL WHERE run_id = ?", (self._run_id,))
+            mark_not_done(self._db, self._run_id)
             if spec is not None:
                 statement = "UPDATE handrail_runs SET spec = ? WHERE run_id = ?"
                 sql.execute(statement, (json.dumps(spec), self._run_id))

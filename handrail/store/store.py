@@ -22,7 +22,7 @@ from handrail.store import calls, checkpoints, drivers, journal, workers
 from handrail.store.checkpoints import SavedCheckpoint
 from handrail.store.connection import Connection
 from handrail.store.sqlite import ReadOnlySqlite, Sqlite
-from handrail.store.steering import StoredSteering
+from handrail.store.steering import StoredSteering, mark_not_done
 from handrail.store.workers import Orders, Payloads
 
 if TYPE_CHECKING:
@@ -155,7 +155,7 @@ class Store:
         self.connection.write(statement, executor, run_id)
 
     def note_not_done(self, run_id: str) -> None:
-        self.connection.write("UPDATE handrail_runs SET done_at = NULL WHERE run_id = ?", run_id)
+        mark_not_done(self.connection, run_id)
 
     def note_done(self, run_id: str) -> None:
         with self.connection.use(lock_run=run_id) as sql:

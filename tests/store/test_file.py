@@ -15,8 +15,9 @@ from langchain_openai import ChatOpenAI
 
 from handrail import Ask, Done, InputError, Role, Task, Team
 from handrail.errors import StorageError
+from handrail.models import Failed, Receipt, Usage
 from handrail.spec import load_spec
-from handrail.store import sqlite
+from handrail.store import Payer, Store, sqlite
 from tests.kit import Spy, entries, goal, numbered, spec, team, write
 
 KEY = "sk-not-a-real-key-1234"
@@ -188,3 +189,10 @@ assert (result.status, result.spend.tokens) == ("done", 10)
     env = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
     drivers = [subprocess.Popen([sys.executable, "-c", program, name], env=env) for name in "abc"]
     assert [driver.wait() for driver in drivers] == [0, 0, 0]
+
+
+def test_the_journal_stores_text_that_is_not_unicode():
+    journal = Store().journal("r")
+    journal.charge(Payer("t/1", "t", "a"), Usage(), "settled", "cut\0 \ud83d")
+    journal.record(Receipt(lease_id="t/1", task_id="t", role="a", returned=Failed("cut \ud83d")))
+    assert journal.charges()[0].note == journal.recorded("t/1").returned.reason == "cut ?"

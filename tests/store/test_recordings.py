@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Annotated
 
 import pytest
+from langchain_core.tools import tool
 from typing_extensions import TypedDict
 
 from handrail import Ask, Divergence, Done, InputError, Limits, Role, Task, Team
@@ -235,6 +236,18 @@ def test_a_recording_survives_a_checkout_on_windows(result):
     path = Path("run.jsonl")
     path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n") + b"\r\n")
     assert newsroom().replay(path) == result
+
+
+def test_a_call_with_half_of_a_surrogate_pair_is_recorded():
+    @tool
+    def search(query: str) -> str:
+        """Search."""
+        return "cut \ud83d"
+
+    crew = team(lambda turn: len(search.invoke({"query": "owls \ud83d"})))
+    run = crew.start(goal("t"))
+    run.finish()
+    assert crew.rerun(run.save("run.jsonl")).tasks["t"].output == 5
 
 
 def test_a_recording_holds_stops_answers_and_a_run_that_is_under_way():

@@ -1,9 +1,12 @@
 """Each fault comes in mid-run, under a budget cap and in a workspace. `verify` holds the rest."""
 
 import signal
+from contextlib import closing
 
 import pytest
 
+from handrail.store import Store
+from handrail.threads import spawn
 from tests.kit import PATIENCE, until
 from tests.servers import Postgres, Temporal
 from tests.services.machines.fleet import HELD, Fleet, said
@@ -153,3 +156,17 @@ def test_a_second_signal_gives_a_workers_turns_back_with_their_edits_kept(fleet)
     fleet.let_go()
     fleet.verify(driver, lost=HELD)
     assert f"{first.pid} ab" in fleet.repo.kept("c")
+
+
+def test_two_processes_upgrade_a_database_of_format_1_at_once(postgres):
+    Store(db := postgres.new_db()).close()
+    postgres.sql("DROP TABLE handrail_calls", db)
+    for table in ("handrail_reservations", "handrail_charges"):
+        postgres.sql(f"ALTER TABLE {table} DROP COLUMN model", db)
+    with closing(Store(db)) as first, closing(Store(db)) as second:
+        with first.connection.use(lock_run=""):
+            waiting = spawn(second.upgrade)
+            until(lambda: postgres.sql("SELECT 1 FROM pg_locks WHERE NOT granted"))
+            first.upgrade()
+        waiting.result(PATIENCE)
+        assert second.connection.has_current_tables()
