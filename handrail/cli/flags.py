@@ -110,7 +110,7 @@ class TmuxFlags:
 @Parameter(name="*")
 @dataclass(frozen=True, kw_only=True)
 class RunFlags:
-    """The flags that `run`, `resume` and `retry` share."""
+    """The flags that `run`, `resume`, `retry` and `sync` share."""
 
     db: Db = DEFAULT_DB
     executor: Executor = None

@@ -11,7 +11,7 @@ from pydantic import TypeAdapter
 
 from handrail.address import Address
 from handrail.cli.flags import DEFAULT_DB
-from handrail.cli.terminal import command_for, plain_console, resume_call
+from handrail.cli.terminal import answer_command, command_for, plain_console, resume_call
 from handrail.engine.resume import store_answers
 from handrail.errors import InputError, RunBusy, plural, printable
 from handrail.models import Question
@@ -36,7 +36,7 @@ def show_questions(run_id: str, db: Address, *, as_json: bool) -> None:
     console = plain_console()
     for question in questions:
         console.print(question_in_full(question), end="\n\n")
-    hint = f"To answer: {command_for('answer', run_id, db)} QUESTION ANSWER"
+    hint = f"To answer: {answer_command(run_id, db)}"
     if any(question.is_interrupt for question in questions):
         hint += "\nThe answer is text. For another value, such as true or an object, add --json."
     console.print(hint if questions else f"Run {run_id} has no unanswered question.")

@@ -18,6 +18,7 @@ from handrail.address import Address
 from handrail.cli.flags import DONE, STOPPED, WAITING, NewLimits, RunFlags, TmuxFlags, limit_changes
 from handrail.cli.terminal import (
     OutputFilter,
+    answer_command,
     command_for,
     json_output,
     next_commands,
@@ -147,8 +148,8 @@ def _finish(
     console, tmux = plain_console(output.terminal), None
     if flags.tmux_flags and flags.tmux_flags != TmuxFlags():
         tmux = TmuxRun(flags.tmux_flags, spec, run.run_id, flags.db, max_children, output)
-    answer = f"{command_for('answer', run.run_id, flags.db)} QUESTION ANSWER"
-    result = _drive(run, console, output, tmux, answer if flags.wait else None)
+    answer = answer_command(run.run_id, flags.db) if flags.wait else None
+    result = _drive(run, console, output, tmux, answer)
     if spec.team.workspace:
         with suppress(InputError, WorkspaceError, OSError):
             repository = Repository(spec.team.workspace.repo, run.run_id)

@@ -69,6 +69,10 @@ def command_for(
     return shlex.join(["handrail", verb, run_id, *arguments, *flags])
 
 
+def answer_command(run_id: str, db: Address) -> str:
+    return f"{command_for('answer', run_id, db)} QUESTION ANSWER"
+
+
 def next_commands(
     run_id: str,
     reason: RunReason | None,
@@ -79,7 +83,7 @@ def next_commands(
 ) -> Iterator[tuple[str, str]]:
     """Yield a label and a command for each way to continue the run. `answer` comes first."""
     if questions:
-        yield "To answer", f"{command_for('answer', run_id, db)} QUESTION ANSWER"
+        yield "To answer", answer_command(run_id, db)
     failed = {task.reason for task in tasks if task.status == TaskStatus.FAILED}
     if failed - {TaskReason.MAX_TASK_USD}:
         yield "For fresh attempts", f"{command_for('retry', run_id, db, executor)} --note TEXT"
@@ -105,7 +109,7 @@ def next_calls(
 ) -> Iterator[tuple[str, str]]:
     """Do the same as `next_commands`, for a run of a workflow."""
     if questions:
-        yield "To answer", f"{command_for('answer', run_id, db)} QUESTION ANSWER"
+        yield "To answer", answer_command(run_id, db)
     if questions or reason:
         limits = f"{reason}=MORE" if reason in Limits.model_fields else ""
         yield "To go on, in Python", resume_call(run_id, view, db, executor, limits)

@@ -38,9 +38,7 @@ def search(handoff: dict[str, Any]) -> dict[str, Any]:
     # An edit can make a loop endless. Limit CPU time, which a busy machine does not use up.
     cpu_limit = int(2 + 5 * (_children_cpu() - cpu_before))
     tries = 0
-    for path in sorted({file for glob in handoff["writes"] for file in Path().glob(glob)}):
-        if path.suffix != ".py":
-            continue
+    for path in sorted({file for glob in handoff["writes"] for file in _python_files(glob)}):
         source = path.read_bytes()
         # First try the functions that the check's output mentions.
         for edit in sorted(_edits(source), key=lambda edit: not _mentions(report, edit.function)):
@@ -51,6 +49,15 @@ def search(handoff: dict[str, Any]) -> dict[str, Any]:
                 return {"kind": "done", "output": found}
         path.write_bytes(source)
     return {"kind": "failed", "reason": f"none of {tries} small edits makes the check pass"}
+
+
+def _python_files(glob: str) -> Iterator[Path]:
+    """Yield the Python files that a glob covers. A folder covers everything below it."""
+    for found in Path().glob(glob):
+        if found.is_dir():
+            yield from found.rglob("*.py")
+        elif found.suffix == ".py":
+            yield found
 
 
 def _mentions(report: str, function: str) -> bool:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from handrail.demo.searcher import search
 from tests.kit import HANDRAIL, git, goal, spec, team, write
 
 
@@ -121,3 +122,9 @@ def test_the_demo_really_repairs_its_project(cli, tmp_path):
     assert (tests_pass("demo/shop"), tests_pass("repaired")) == (False, True)
     assert git("repaired", "diff", "origin/main", "--", "tests") == ""
     assert cli("demo", "--folder", "demo").returncode == 2
+
+
+@pytest.mark.parametrize("writes", ["src", "src/**"])
+def test_the_demos_searcher_repairs_the_files_below_a_folder(writes):
+    write(".", {"src/a.py": "def f():\n    return False\n"})
+    assert search({"check": "grep True src/a.py", "writes": [writes]})["kind"] == "done"
