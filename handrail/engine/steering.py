@@ -51,9 +51,13 @@ def store_amendment(
     limits: Limits | None,
     only: Only | None,
     spec: Json | None = None,
+    shares: Json | None = None,
     **fields: Any,
 ) -> Changes:
-    """Store an amendment, and return what it would change now. A value of None changes nothing."""
+    """Store an amendment, and return what it would change now. A value of None changes nothing.
+
+    `shares` has changes to the roles' shares, for `merge_limits`. `Limits` cannot remove one.
+    """
     view, steering = _state_to_steer(store, run_id), store.steering(run_id)
     latest = steering.latest
     if goal is None:
@@ -69,7 +73,7 @@ def store_amendment(
         raise InputError("a run must go on with the coordinator it began with")
     new_limits = Limits.model_validate(limits or {})
     roster.check_limits(new_limits)
-    changed = new_limits.model_dump(exclude_unset=True)
+    changed = new_limits.model_dump(exclude_unset=True) | (shares or {})
     roster.check_goal(goal, view.limits.changed(changed))
     require_no_secret(goal, spec)
     if only is None:

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Sequence, Sized
 from graphlib import CycleError, TopologicalSorter
 from heapq import heappop, heappush
+from os import PathLike
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -160,6 +161,17 @@ def in_task_order(tasks: Sequence[Task]) -> list[Task]:
     return ordered
 
 
+def _one_path(given: Any) -> Any:
+    """A missing path is created, and a blank one is the current folder, so refuse a likely slip."""
+    if not isinstance(given, str | PathLike) or not str(given).strip():
+        raise ValueError(
+            f"must be a path, not {given!r}; in YAML, the home folder is '~' in quotes"
+        )
+    if isinstance(given, str) and re.search(r"^\$|\*", given):
+        raise ValueError(f"{given!r} is taken as it is, with no $NAME or *; only ~ is filled in")
+    return given
+
+
 _IN_A_MESSAGE = ("id", "title", "brief", "role")
 
 # The field `copy` replaces a deprecated method of pydantic's, on purpose.
@@ -197,7 +209,9 @@ class Workspace(UserRecord):
     """Whether each commit goes through the repository's `pre-commit` and message hooks."""
     sandbox: bool = True
     """Whether a process in a clone can write only to that clone, its temp folder and caches."""
-    writable: Annotated[list[Path], OneOrMany] = Field(default_factory=list)
+    writable: Annotated[list[Annotated[Path, BeforeValidator(_one_path)]], OneOrMany] = Field(
+        default_factory=list
+    )
     """More paths that the sandbox allows writes to. A missing path is created as a folder."""
     wrapper: Words = Field(default_factory=list)
     """A command, such as bubblewrap, that wraps each process in `{workdir}`. Replaces `sandbox`."""
@@ -212,6 +226,16 @@ class Workspace(UserRecord):
             if name not in _IN_A_MESSAGE:
                 raise ValueError(f"commit_message: {unknown('placeholder', name, _IN_A_MESSAGE)}")
         return self
+
+    @field_validator("repo", "writable")
+    @classmethod
+    def _require_known_home(cls, given: Path | list[Path]) -> Path | list[Path]:
+        for path in given if isinstance(given, list) else [given]:
+            try:
+                path.expanduser()
+            except RuntimeError:
+                raise ValueError(f"{path} names an unknown user; for your home, write ~/") from None
+        return given
 
     @field_validator("remote")
     @classmethod

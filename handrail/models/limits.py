@@ -49,6 +49,18 @@ EXECUTOR_CAPS = {
 """The limits that can end a job while the job runs."""
 
 
+ROLE_SHARES = {"max_role_steps": "max_steps", "max_role_usd": "max_usd"}
+"""The limits that have a share for each role, with the role's own field for its share."""
+
+
+def merge_limits(current: Json, changes: Json) -> Json:
+    """Apply changes to limits as JSON. None in place of a role's share removes that share."""
+    merged = deep_merge(current, changes)
+    for name in ROLE_SHARES.keys() & merged.keys():
+        merged[name] = {role: share for role, share in merged[name].items() if share is not None}
+    return merged
+
+
 class Limits(UserRecord):
     """The caps on a run. Reaching one ends a task or the run with a reason, not an exception.
 
@@ -112,7 +124,7 @@ class Limits(UserRecord):
 
     def changed(self, changes: Json) -> Self:
         """Return a copy with these changes. Limits and role shares that are not named are kept."""
-        return self.model_validate(deep_merge(self.model_dump(exclude_unset=True), changes))
+        return self.model_validate(merge_limits(self.model_dump(exclude_unset=True), changes))
 
 
 class RunReason(StrEnum):

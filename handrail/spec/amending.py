@@ -6,12 +6,15 @@ from pathlib import Path
 from handrail.errors import InputError
 from handrail.models import Json, Limits
 from handrail.models.checks import PythonCheck
+from handrail.models.limits import ROLE_SHARES
 from handrail.runtime.context import Location
 from handrail.spec.loading import Spec
+from handrail.spec.roles import lane_of
 from handrail.spec.schema import SpecFile
 
 _FIXED = (
-    *("lane", "transfers_to", "messages_to", "splits", "escalate_to", "escalate_after"),
+    *("role_id", "lane_id"),
+    *("transfers_to", "messages_to", "splits", "escalate_to", "escalate_after"),
     *("hints", "handoff", "handoff_hints", "interaction_hints"),
     *("output", "gates", "max_steps", "max_usd"),
 )
@@ -19,7 +22,7 @@ _FIXED = (
 
 
 def differences(stored: Json, spec: Spec) -> tuple[Limits, Json]:
-    """Return the changed limits, and the `former_limits` and `settings` of an `Amendment`.
+    """Return the changed limits, and the other named arguments of `store_amendment`.
 
     Raises `InputError` for a change that a run cannot take up. The old spec's modules may be gone,
     so none is imported.
@@ -34,9 +37,15 @@ def differences(stored: Json, spec: Spec) -> tuple[Limits, Json]:
             "or start another run"
         )
     former = {name: cap for name, cap in old.limits if cap != getattr(new.limits, name)}
-    limits = Limits(**{name: getattr(spec.team.limits, name) for name in former})
-    roles = zip(old.roles, new.roles, strict=True)
-    settings = [f"roles.{role.agent_id}" for was, role in roles if dict(was) != dict(role)]
+    limits = Limits(
+        **{name: getattr(spec.team.limits, name) for name in former.keys() - ROLE_SHARES}
+    )
+    shares: Json = {}
+    for name in former.keys() & ROLE_SHARES:
+        former[name], now = _shares(old, name), _shares(new, name)
+        shares[name] = {role: now[role] for role in now if now[role] != former[name][role]}
+    roles = zip(_role_settings(old), _role_settings(new), strict=True)
+    settings = [f"roles.{role['agent_id']}" for was, role in roles if was != role]
     if before.workspace and after.workspace:
         was = dict(before.workspace)
         settings += [f"workspace.{name}" for name, value in after.workspace if value != was[name]]
@@ -44,7 +53,17 @@ def differences(stored: Json, spec: Spec) -> tuple[Limits, Json]:
     settings += ["folder"] * (before.folder != after.folder)
     # Only a team that is loaded again has imported the module of a new Python check.
     settings += ["Python checks"] * bool(_functions(new) - _functions(old))
-    return limits, {"former_limits": former, "settings": settings}
+    return limits, {"shares": shares, "former_limits": former, "settings": settings}
+
+
+def _shares(spec: SpecFile, limit: str) -> Json:
+    """Return each role's share under this limit, which is None if the role has none."""
+    own = {role.agent_id: getattr(role, ROLE_SHARES[limit]) for role in spec.roles}
+    return {name: getattr(spec.limits, limit).get(name, share) for name, share in own.items()}
+
+
+def _role_settings(spec: SpecFile) -> list[Json]:
+    return [dict(role, reasoning_effort=spec.effort_of(role)) for role in spec.roles]
 
 
 def _fixed_changes(old: SpecFile, new: SpecFile) -> Iterator[str]:
@@ -54,6 +73,8 @@ def _fixed_changes(old: SpecFile, new: SpecFile) -> Iterator[str]:
     if old.orchestration != new.orchestration:
         yield "orchestration"
     for was, role in zip(old.roles, new.roles, strict=True):
+        if lane_of(was) != lane_of(role):
+            yield f"roles.{role.agent_id}.lane"
         for name in _FIXED:
             if getattr(was, name) != getattr(role, name):
                 yield f"roles.{role.agent_id}.{name}"

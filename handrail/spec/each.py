@@ -216,6 +216,8 @@ def _fill(key: str, template: str, source: _Source) -> str:
 
     filled, done = "", 0
     with _errors_in_key(key):
+        if isinstance(source, Item):
+            source.require_no_nested_field(template)
         for found in _PLACEHOLDER.finditer(template):
             filled += template[done : found.start()]
             filled += fill(found, filled)

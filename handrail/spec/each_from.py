@@ -24,6 +24,7 @@ from handrail.views.text import one_line
 _MAX_ID_CHARACTERS = 60
 _SPACE = re.compile(r"\s*")
 _NOT_STORABLE = re.compile("[\0\ud800-\udfff]")
+_NESTED_FIELD = re.compile(r"(?<![${])\{(\w+)(?:\.\w+|\[\d+\])+\}")
 _PLAIN_OUTPUT = {"NO_COLOR": "1", "CLICOLOR_FORCE": None, "GH_FORCE_TTY": None}
 
 
@@ -103,6 +104,15 @@ class Item:
         if not lists:
             return [self]
         return [replace(self, fields=values | {lists[0]: each}) for each in self.fields[lists[0]]]
+
+    def require_no_nested_field(self, template: str) -> None:
+        """Refuse a placeholder such as `{author.login}`, which would silently stay as it is."""
+        for found in _NESTED_FIELD.finditer(template):
+            if isinstance(self.fields.get(found[1]), dict | list):
+                raise ValueError(
+                    f"{found[0]} cannot look inside a field; have each_from print that value as "
+                    "a field of its own, for example with jq"
+                )
 
     def value(self, key: str, name: str, before: str, after: str) -> str:
         """Return a field's text for the task's `key`, to stand between `before` and `after`."""

@@ -13,7 +13,7 @@ from pydantic import ValidationError
 from handrail.engine.hooks import Hooks
 from handrail.engine.team import Team
 from handrail.errors import InputError
-from handrail.models import Goal, Json, Limits, Task
+from handrail.models import Goal, Json, Limits, Task, Workspace
 from handrail.models.base import MAX_GOAL_BYTES, explain, size_of, too_large
 from handrail.models.checks import PythonCheck
 from handrail.runtime.context import Location
@@ -176,13 +176,24 @@ def _errors_in(path: Path) -> Iterator[None]:
         yield
     except ValidationError as error:
         key = re.search(r"unknown key '(.*?)'", problem := explain(error))
-        if key and key[1] in Limits.model_fields and not problem.startswith("limits"):
-            problem = f"{problem.partition('; ')[0]}; it belongs in the table `limits`"
+        if key and (place := _place_of(key[1], has_guess="did you mean" in problem)):
+            problem = f"{problem.partition('; ')[0]}; it belongs {place}"
         names = [key[1]] if key else [part for part in error.errors()[0]["loc"] if part]
         line = line_of(str(names[-1]), path) if names else None
         raise InputError(f"{path}: {problem}{f' (at line {line})' if line else ''}") from None
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
+
+
+def _place_of(key: str, *, has_guess: bool) -> str | None:
+    """Say where a key belongs, if that is clear. `has_guess` means that it may be misspelt."""
+    if key in Limits.model_fields:
+        return "in the table `limits`"
+    if key in ("notify", "on_finish"):  # in TOML, a key below a table's header is in that table
+        return "at the top of the spec, outside every table"
+    if key in Workspace.model_fields.keys() - Task.model_fields.keys() and not has_guess:
+        return "in the table `workspace`"
+    return None
 
 
 def _build(stored: Json, notify: list[str]) -> Spec:

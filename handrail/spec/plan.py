@@ -16,7 +16,7 @@ from handrail.errors import InputError, plural
 from handrail.models import GOAL, Contract, Goal, Record, Role, Task
 from handrail.models.base import PublicRecord
 from handrail.models.globs import overlapping_pairs
-from handrail.models.goal import MAX_TASKS, in_task_order
+from handrail.models.goal import in_task_order
 from handrail.models.spend import dollars
 from handrail.nodes.intake import unopened
 from handrail.rules.caps import attempts_of, steps_per_task
@@ -158,13 +158,15 @@ def _bounds(team: Team, goal: Goal) -> Bounds:
         os.environ.get(name) for each in PROVIDERS for name in (*each.keys, *each.urls)
     )
     are_tools = all(role.is_command and not uses_prompt(role) for role in team.roles)
-    cannot_wait = are_tools and not has_provider
-    turn_seconds = limits.turn_seconds + limits.check_seconds * _commands_per_turn(team, goal)
+    # In a workspace, flakes, hooks, setups and landings run any number of further commands.
+    has_bound = are_tools and not (has_provider or team.workspace)
+    has_checks = any(each.check for each in (goal, *goal.tasks))
+    turn_seconds = limits.turn_seconds + limits.check_seconds * has_checks
     seconds = {
         "max_seconds": limits.max_seconds,
         "turn_seconds and check_seconds, for every turn": (
             max_turns * turn_seconds + limits.check_seconds * bool(goal.check)
-            if cannot_wait
+            if has_bound
             else None
         ),
     }
@@ -210,18 +212,6 @@ def _reached_from(first: list[str], roster: Roster) -> set[str]:
 
 def _tightest(caps: Mapping[str, float | None]) -> tuple[str, float | None]:
     return min(caps.items(), key=lambda cap: cap[1] or math.inf)
-
-
-def _commands_per_turn(team: Team, goal: Goal) -> int:
-    """Return the most checks, guards and setups that one turn can cause."""
-    checks = sum(bool(each.check) for each in goal.tasks) + bool(goal.check)
-    if (workspace := team.workspace) is None:
-        return min(checks, 1)
-    # The turn's own check, and then an audit that runs every check and bisects the landings.
-    auditing = checks and 1 + checks + MAX_TASKS.bit_length()
-    # After a landing is undone, the later tasks land again.
-    landings = 1 + (checks and len(goal.tasks))
-    return auditing + landings * (bool(checks) + bool(workspace.guard)) + 3 * bool(workspace.setup)
 
 
 def _role(role: Role, team: Team) -> PlannedRole:

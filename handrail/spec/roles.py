@@ -63,6 +63,9 @@ def unused_key_notes(roles: list[RoleSpec]) -> Iterator[str]:
         for key in keys:
             if ids := [role.agent_id for role in roles if getattr(role, key)]:
                 yield f"`{key}` of {', '.join(ids)} has no effect here: {why}"
+    for role, key in product(roles, ("cli_program", "cli_args", "cli_pays")):
+        if getattr(role, key) and role.agent_count and not role.cli:
+            yield f"`{key}` of {role.agent_id} has no effect, as its agent is not a `cli`"
     for role, keys in product(roles, (SCOPE_KEYS, HINT_KEYS)):
         used, *others = _keys_given(role, keys) or [""]
         for key in others:
@@ -87,8 +90,7 @@ def _instructions(role: RoleSpec) -> str:
 
 
 def roles_of(spec: SpecFile, folder: Path) -> list[Role]:
-    effort = spec.default_reasoning_effort or spec.reasoning_effort
-    roles = [_role(role, folder, effort) for role in spec.roles]
+    roles = [_role(role, folder, spec.effort_of(role)) for role in spec.roles]
 
     def with_ids(role: Role) -> Role:
         names = {"transfers_to": role.transfers_to, "messages_to": role.messages_to}
@@ -102,6 +104,13 @@ def roles_of(spec: SpecFile, folder: Path) -> list[Role]:
     return [with_ids(role) for role in roles]
 
 
+def lane_of(spec: RoleSpec) -> str:
+    """Return a role's lane. One that is called `reviewer` is in that lane by default."""
+    names = filter(None, (spec.agent_id, spec.role_id, spec.lane_id))
+    is_reviewer = "lane" not in spec.model_fields_set and "reviewer" in map(normalize_name, names)
+    return "reviewer" if is_reviewer else spec.lane
+
+
 def _role(spec: RoleSpec, folder: Path, effort: str | None) -> Role:
     agent: Any = spec.model or (... if spec.command is None else spec.command)
     if spec.cli:
@@ -113,18 +122,15 @@ def _role(spec: RoleSpec, folder: Path, effort: str | None) -> Role:
             pays=spec.cli_pays,
         )
     role_id = spec.role_id or spec.lane_id or spec.agent_id
-    lane_id = spec.lane_id or role_id
-    is_called_reviewer = "reviewer" in map(normalize_name, (spec.agent_id, role_id, lane_id))
     settings: Json = {name: getattr(spec, name) for name in RoleSettings.model_fields} | {
         "role_id": role_id,
-        "lane_id": lane_id,
+        "lane_id": spec.lane_id or role_id,
+        "lane": lane_of(spec),
         "scope": next((getattr(spec, key).strip() for key in _keys_given(spec, SCOPE_KEYS)), ""),
         "hints": next((getattr(spec, key) for key in _keys_given(spec, HINT_KEYS)), []),
         "instructions": _instructions(spec),
-        "reasoning_effort": spec.reasoning_effort or effort,
+        "reasoning_effort": effort,
     }
-    if is_called_reviewer and "lane" not in spec.model_fields_set:
-        settings["lane"] = "reviewer"
     skill: Any = spec.skill
     settings |= {
         "id": spec.agent_id,

@@ -187,6 +187,9 @@ class SpecFile(UserRecord):
     def listed(self) -> list[RoleSpec]:
         return list(getattr(self, self.role_keys[0]))
 
+    def effort_of(self, role: RoleSpec) -> str | None:
+        return role.reasoning_effort or self.default_reasoning_effort or self.reasoning_effort
+
     @model_validator(mode="after")
     def _require_distinct_roles(self) -> Self:
         if not self.role_keys:

@@ -19,8 +19,9 @@ MAX_BYTES = 10_000_000
 MAX_NESTING = 20
 TOO_DEEP = f"it is nested more than {MAX_NESTING} deep"
 COMMAND_KEYS = {*SHELL_KEYS, "command", "wrapper", "cli_args"}
-_NEVER_LISTS = {*TEXT_KEYS, "text", *SHELL_KEYS}
-_PROSE_KEYS = {*TEXT_KEYS, "text", *HINT_KEYS, "constraints"}
+_TEXTS = {*TEXT_KEYS, "text", "commit_message"}
+_NEVER_LISTS = {*_TEXTS, *SHELL_KEYS}
+_PROSE_KEYS = {*_TEXTS, *HINT_KEYS, "constraints"}
 # Launch specs often leave these keys blank, and that turns off no check and no cap.
 _MAY_BE_BLANK = (_PROSE_KEYS - {"rubric"}) | {
     *("roles", "agents", "lanes", "role_id", "lane_id", "skill", "session_name", "after"),
@@ -30,7 +31,7 @@ _MAY_BE_BLANK = (_PROSE_KEYS - {"rubric"}) | {
 _NULLS = ("", "~", "null", "Null", "NULL")
 _QUOTE_IT = "put the value in 'single quotes', or on the lines after a |"
 _COLON = re.compile(r"\s*:")
-_AFTER_A_VALUE = re.compile(r"([ \t]+|[ \t]*\n[ \t]+(?=#\d))(#.*)")
+_AFTER_A_VALUE = re.compile(r"([ \t]+|[ \t]*\n[ \t]+(?=#[\d{]))(#.*)")
 _UNFINISHED = re.compile(r"(?:\b(?:a|an|the|with|by|of)|[,(])\Z", re.IGNORECASE)
 _NEEDS_QUOTES = re.compile(
     r"""^\s*+(?:-\s+)*+(?:[\w-]+:\s+)?+  # what comes before the value
@@ -196,7 +197,8 @@ class _Reader:
         if null.value or null.anchor:
             return
         line = self._text[mark.index : mark.index + 200].partition("\n")[0]
-        if key in _PROSE_KEYS and (comment := re.match(r"[^#]*(#\S+)", line)):
+        comment = re.match(r"[^#]*(#\S+)", line)
+        if comment and (key in _PROSE_KEYS or comment[1].startswith("#{")):
             raise _error(mark, f"YAML takes {comment[1]!r} for a comment; {_QUOTE_IT}")
         if key not in _MAY_BE_BLANK:
             raise _error(mark, f"{key} has nothing after it; give it a value, or remove the line")
@@ -217,7 +219,7 @@ class _Reader:
             _UNFINISHED.search(value[-8:]) or re.match(r"# (?:\d|of )", comment)
         )
         if (
-            re.match(r"#[^\s#]" if is_text else r"#\d", comment)
+            re.match(r"#[^\s#]" if is_text else r"#[\d{]", comment)
             or is_in_quotes
             or (key in _PROSE_KEYS and is_in_a_sentence)
         ):

@@ -19,7 +19,7 @@ from handrail.models import (
     Work,
 )
 from handrail.models.base import normalize_name
-from handrail.models.limits import MAX_COUNT
+from handrail.models.limits import MAX_COUNT, ROLE_SHARES
 from handrail.models.values import Codec
 from handrail.state.check_functions import CheckFunctions
 from handrail.state.graph_log import StateReader
@@ -236,8 +236,8 @@ def find_role_id(name: str, roles: Sequence[Role]) -> str | None:
 def role_limits(roles: Sequence[Role]) -> Json:
     """Return the roles' own caps as fields of `Limits`, so that a resume can raise them."""
     shares = {
-        "max_role_steps": {role.id: role.max_steps for role in roles if role.max_steps},
-        "max_role_usd": {role.id: role.max_usd for role in roles if role.max_usd},
+        name: {role.id: share for role in roles if (share := getattr(role, own))}
+        for name, own in ROLE_SHARES.items()
     }
     return {name: by_role for name, by_role in shares.items() if by_role}
 

@@ -8,6 +8,7 @@ from langgraph.managed import RemainingSteps
 from typing_extensions import TypedDict
 
 from handrail.models import Goal, Json, RunResult
+from handrail.models.limits import merge_limits
 from handrail.reducers import add, append, deep_merge, delta, merge_by_key, replace, sorted_queue
 from handrail.state.stored import (
     EntryJson,
@@ -59,7 +60,7 @@ class TeamState(TeamInput, TeamOutput, total=False):
     """The `Goal`, without its tasks."""
     given_goal: Annotated[Goal, UntrackedValue]
     """The invocation's `Goal`, if it holds the functions of Python checks. It is never saved."""
-    limits: Annotated[Json, delta(deep_merge)]
+    limits: Annotated[Json, delta(merge_limits)]
     """The `Limits`."""
     tasks: Annotated[dict[str, PlannedJson], delta(merge_by_key)]
     """Each task with its place among the others, by id."""

@@ -11,6 +11,7 @@ from typing import Any, Literal, Required
 from typing_extensions import TypedDict
 
 from handrail.models import Json
+from handrail.models.limits import merge_limits
 from handrail.reducers.merging import Reducer, append, deep_merge, merge_by_key, sorted_queue
 
 
@@ -121,7 +122,7 @@ def first_record(current: Json, write: Json) -> Json:
 
 GROWING: dict[str, Reducer] = {
     "surface": first_record,
-    "limits": deep_merge,
+    "limits": merge_limits,
     "tasks": merge_by_key,
     "frontier": deep_merge,
     "queue": sorted_queue,

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from handrail.spec import load_spec
-from tests.kit import driving, spec, until, write
+from tests.kit import driving, launch_spec, spec, until, write
 
 AGENT = """
 from handrail import Ask
@@ -69,6 +69,38 @@ def test_an_amendment_cannot_change_how_work_is_routed(cli):
     Path(given).write_text(json.dumps(document))
     refused = cli("amend", "r")
     assert (refused.returncode, "its roles.fixer.splits" in refused.stderr) == (2, True)
+
+
+def test_an_amendment_cannot_move_a_role_to_another_lane_by_default(cli):
+    roles = [{"agent_id": name, "python": "agent:work"} for name in ("a", "reviewer")]
+    given = launch_spec(roles[0], roles[1] | {"lane": "worker"}, tasks={"id": "t"})
+    cli("run", given, "--run-id", "r")
+    launch_spec(*roles, tasks={"id": "t"})
+    assert "cannot change its roles.reviewer.lane" in cli("amend", "r").stderr
+
+
+def test_a_new_default_effort_is_a_change_of_the_roles_that_have_none(cli):
+    roles = [{"agent_id": name, "python": "agent:work"} for name in "ab"]
+    roles[1]["reasoning_effort"] = "low"
+    cli("run", launch_spec(*roles, tasks={"id": "t"}), "--run-id", "r")
+    launch_spec(*roles, tasks={"id": "t"}, default_reasoning_effort="high")
+    assert cli("amend", "r").stdout.splitlines()[:-1] == ["changed    roles.a"]
+
+
+def test_an_amendment_adds_and_removes_shares_and_keeps_one_that_a_resume_raised(cli):
+    def with_shares(**shares):
+        roles = ({"agent_id": name, "python": "agent:work"} for name in "abc")
+        tasks = [{"id": f"{name}{n}", "role": name} for name in "cab" for n in (1, 2)]
+        return launch_spec(*roles, tasks=tasks, limits={"max_role_steps": shares})
+
+    assert cli("run", with_shares(a=1, b=1), "--run-id", "r").returncode == 1
+    assert cli("resume", "r", "--max-role-steps", "b=5").returncode == 1
+    with_shares(b=1, c=1)
+    cli("amend", "r")
+    assert cli("resume", "r").returncode == 0
+    limits = json.loads(cli("status", "r", "--json").stdout)["limits"]
+    assert limits["max_role_steps"] == {"b": 5, "c": 1}
+    assert cli("replay", "r").returncode == 0
 
 
 def test_only_is_kept_until_all_tasks_are_asked_for(cli):

@@ -168,3 +168,9 @@ def test_a_resume_and_a_replay_keep_what_was_printed(cli):
     stored = load_spec(path).stored
     write(".", {"issues": '{"n": 4}'})
     assert [reload_spec(stored, refresh=it).goal.tasks[0].id for it in (0, 1)] == ["t3", "t4"]
+
+
+def test_a_placeholder_that_looks_inside_a_field_is_refused():
+    with pytest.raises(InputError, match=r"brief: \{title.text\} cannot look inside a field"):
+        one({"text": "Owls"}, brief="Fix {title.text}")
+    assert one("Owls", brief="Print {title.upper}").brief == "Print {title.upper}"

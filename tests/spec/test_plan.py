@@ -70,6 +70,18 @@ def test_the_worst_case_is_the_tightest_cap(role, limits, bounds):
     assert load_spec(path).plan().bounds.model_dump(include={*bounds}) == bounds
 
 
+def test_only_max_seconds_bounds_a_run_that_may_repeat_its_guard_and_its_hooks(repo):
+    workspace = {"repo": str(repo({"a": ""}).path), "guard": "true"}
+    role, limits = {"agent_id": "a", "command": "true"}, {"max_steps": 1}
+    path = launch_spec(role, tasks=[{"id": "t", "writes": "a"}], workspace=workspace, limits=limits)
+    assert load_spec(path).plan().bounds.by["seconds"] == "max_seconds"
+
+
+def test_the_plan_notes_a_setting_of_a_cli_that_the_role_does_not_use():
+    path = launch_spec({"agent_id": "a", "command": "true", "cli_pays": "key"})
+    assert load_spec(path).unused == ["`cli_pays` of a has no effect, as its agent is not a `cli`"]
+
+
 def test_the_plan_notes_what_would_stop_a_run():
     roles = [{"agent_id": "a", "command": "pyhton x.py", "max_steps": 1}]
     notes = load_spec(launch_spec(*roles, tasks=[{"each": [1, 2], "role": "a"}])).plan().notes
