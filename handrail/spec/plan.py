@@ -160,7 +160,7 @@ def _bounds(team: Team, goal: Goal) -> Bounds:
     are_tools = all(role.is_command and not uses_prompt(role) for role in team.roles)
     # In a workspace, flakes, hooks, setups and landings run any number of further commands.
     has_bound = are_tools and not (has_provider or team.workspace)
-    has_checks = any(each.check for each in (goal, *goal.tasks))
+    has_checks = bool(goal.check) or any(task.check for task in goal.tasks)
     turn_seconds = limits.turn_seconds + limits.check_seconds * has_checks
     seconds = {
         "max_seconds": limits.max_seconds,
