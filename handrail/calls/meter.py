@@ -89,8 +89,8 @@ class TurnFacts:
     """In a workflow, the name of the node."""
     interrupted: Callable[[], Sequence[str]] = list
     """Gives the leases that began the same work, and that the budget ended."""
-    paused: Callable[[], Sequence[str]] = list
-    """Gives the leases that began the same work, up to a graph's `interrupt`."""
+    continued: Callable[[], Sequence[str]] = list
+    """Gives other leases that began the same work. Only their durable functions' results hold."""
     previous: Callable[[], str | None] = lambda: None
     """Gives the lease of the role's previous attempt, if this turn continues it."""
     notify: Callable[[str], object] = lambda text: None
@@ -384,8 +384,7 @@ class Meter:
     def reusable(self) -> ReusableCalls:
         """The calls that this work made before it was interrupted."""
         leases = [self.payer.lease_id, *self.facts.interrupted()] if self.role else []
-        before_a_question = self.run.log.of_turns(self.facts.paused())
-        results = filter(is_result_of_a_function, before_a_question)
+        results = filter(is_result_of_a_function, self.run.log.of_turns(self.facts.continued()))
         return ReusableCalls([*results, *self.run.log.of_turns(leases)])
 
 

@@ -21,10 +21,6 @@ class Admission:
         self._borrowers: dict[RunningNode | None, RunningNode] = {}
         """By the node that has lent its lane."""
 
-    @property
-    def has_waiting(self) -> bool:
-        return bool(self._waiting)
-
     def ask(self, node: RunningNode) -> Future[bool]:
         """Return a future that says whether the node may start. Call `leave` in either case."""
         self._waiting[node.parent].append((node, answer := Future[bool]()))

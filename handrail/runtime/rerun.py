@@ -45,7 +45,7 @@ from handrail.runtime.turns import OUT_OF_TIME, Job, call_agent, start_of, with_
 from handrail.secrets import Secrets
 from handrail.state import Roster, StateView
 from handrail.state.graph_log import joined_notes, latest_notes
-from handrail.state.handoffs import interrupted_leases, paused_leases
+from handrail.state.handoffs import answered_interrupt, continued_leases, interrupted_leases
 from handrail.state.view import Recording
 from handrail.store import Store
 from handrail.threads import CancelScope, TurnEnded
@@ -160,13 +160,15 @@ class Rerun(Playback):
 
     def _earlier_calls(self, view: StateView, lease: Lease) -> list[CallRecord]:
         """Return the calls of the turns that began this lease's work, if it may use them."""
-        paused, interrupted = (
+        continued, interrupted = (
             [call for name in reversed(leases(view, lease)) for call in self._calls[name]]
-            for leases in (paused_leases, interrupted_leases)
+            for leases in (continued_leases, interrupted_leases)
         )
-        entries = joined_notes(latest_notes(paused))["entries"]
+        # After a question its graph goes on at that node, so the nodes before it do not run.
+        asked = answered_interrupt(view, lease)
+        entries = joined_notes(latest_notes(self._calls[asked[0]] if asked else ()))["entries"]
         finished = {entry["id"] for entry in entries if entry["kind"] == "node"}
-        results = filter(is_result_of_a_function, paused)
+        results = filter(is_result_of_a_function, continued)
         return [call for call in results if call.node_id not in finished] + interrupted
 
     def _build_context(self, held: ExitStack) -> RunContext:

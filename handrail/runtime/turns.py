@@ -57,7 +57,7 @@ from handrail.runtime.relay import Relay
 from handrail.runtime.returns import as_recorded, outputs_of_parts, unless_unfinished
 from handrail.runtime.streams import Listener
 from handrail.state import StateView
-from handrail.state.handoffs import interrupted_leases, paused_leases, previous_attempt, turn_id
+from handrail.state.handoffs import continued_leases, interrupted_leases, previous_attempt, turn_id
 from handrail.store import Payer
 from handrail.threads import CancelScope, OutOfTime, Stopped, TurnEnded, spawn
 from handrail.workspace.changes import BINARY, TooLarge
@@ -343,7 +343,7 @@ def new_turn(job: Job, workdir: Path, denials: list[str], graphs: Parent | None 
         role=context.roster.role_for(lease.role, lease.task_id),
         lanes=min(len(view.state["leases"]), view.limits.max_children),
         interrupted=partial(interrupted_leases, view, lease),
-        paused=partial(paused_leases, view, lease),
+        continued=partial(continued_leases, view, lease),
         previous=partial(previous_attempt, view, lease),
         notify=job.notify,
         rerun=job.rerun,

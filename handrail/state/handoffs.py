@@ -4,7 +4,7 @@ A reviewer's handoff is built field by field, so that a worker's notes can never
 """
 
 from collections.abc import Iterator
-from itertools import dropwhile, takewhile
+from itertools import takewhile
 from typing import Any
 
 from handrail.errors import first_few
@@ -58,18 +58,23 @@ def interrupted_leases(view: StateView, lease: Lease) -> list[str]:
     return [each.lease_id for each in takewhile(lambda t: isinstance(t.returned, Starved), turns)]
 
 
-def paused_leases(view: StateView, lease: Lease) -> list[str]:
-    """Return the ids of the turns that began this lease's work, up to a graph's `interrupt`."""
-    earlier = _earlier_turns(view, lease)
+def continued_leases(view: StateView, lease: Lease) -> list[str]:
+    """Return the ids of the turns that began this lease's work, apart from `interrupted_leases`.
+
+    A graph's `interrupt` has paused them, or another worker took them until its share was spent.
+    """
+    earlier, own = _earlier_turns(view, lease, of_any_worker=True), interrupted_leases(view, lease)
     turns = takewhile(lambda t: t.interrupt or isinstance(t.returned, Starved), earlier)
-    return [each.lease_id for each in dropwhile(lambda t: not t.interrupt, turns)]
+    return [each.lease_id for each in turns if each.lease_id not in own]
 
 
 def turn_id(run_id: str, view: StateView, lease: Lease) -> str:
     """Return `Turn.id`. It has the id of the lease that began this work, whichever continues it."""
     if lease.stage == Stage.GRAPH:
         return f"{run_id}/{lease.task_id}/1"
-    return f"{run_id}/{[lease.id, *interrupted_leases(view, lease)][-1]}"
+    earlier = _earlier_turns(view, lease, of_any_worker=True)
+    starved = list(takewhile(lambda t: isinstance(t.returned, Starved), earlier))
+    return f"{run_id}/{starved[-1].lease_id if starved else lease.id}"
 
 
 def previous_attempt(view: StateView, lease: Lease) -> str | None:
@@ -97,7 +102,9 @@ def answered_interrupt(view: StateView, lease: Lease) -> tuple[str, str] | None:
     return None
 
 
-def _earlier_turns(view: StateView, lease: Lease) -> Iterator[Receipt]:
+def _earlier_turns(
+    view: StateView, lease: Lease, *, of_any_worker: bool = False
+) -> Iterator[Receipt]:
     """Yield the task's turns at this stage, latest first, back to one that another role took."""
     first = f"{lease.task_id}/1"
     restarted_at = view.progress(lease.task_id).restarted_at
@@ -106,7 +113,7 @@ def _earlier_turns(view: StateView, lease: Lease) -> Iterator[Receipt]:
         if stored["kind"] != "receipt" or stored["task_id"] != lease.task_id:
             continue
         if (receipt := view.receipt(index)).stage == lease.stage:
-            if receipt.role != lease.role:
+            if receipt.role != lease.role and not (of_any_worker and lease.stage == Stage.WORK):
                 return
             yield receipt
         if receipt.lease_id == first:

@@ -15,7 +15,7 @@ from langchain_core.tools import tool
 from langgraph.types import interrupt
 from pydantic import BaseModel
 
-from handrail import Divergence, InputError, Limits, Workflow, current_turn, durable
+from handrail import Divergence, InputError, Limits, Role, Team, Workflow, current_turn, durable
 from handrail.testing import Recorded, ScriptedModel, tool_call
 from tests.kit import PATIENCE, goal, team
 from tests.workflow.kit import chain, die, killed
@@ -80,6 +80,18 @@ def test_each_call_runs_once_through_a_cap_and_a_rerun(refund, refunds, db):
 
     assert output_of(work, db) == ["refund 1", "refund 2", "refund 3", "refund 4"]
     assert refunds == ["a", "a", "a", "b"]
+
+
+def test_a_worker_that_takes_over_at_a_spent_share_has_the_id_and_the_results(refund, refunds):
+    def work(turn):
+        done = refund(turn.id)
+        with turn.reserve(usd=2):
+            return [turn.role.id, turn.id, done]
+
+    crew = Team([Role(id="a", agent=work, max_usd=1), Role(id="b", agent=work)])
+    result = crew.run(goal(), run_id="run")
+    assert (result.spend.steps, result.tasks["t"].output) == (2, ["b", "run/t/1", "refund 1"])
+    assert (crew.rerun("run"), refunds) == (result, ["run/t/1"])
 
 
 def test_outside_a_run_and_in_a_new_attempt_it_runs(refund, refunds):

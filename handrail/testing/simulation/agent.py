@@ -143,7 +143,7 @@ class RandomAgent:
             fields |= self.rng.choice(_OVERREACH) if overreaches else {}
             tasks.append(Task.model_validate(fields))
         # A generator of its own, so that these draws do not change those of `rng`.
-        shape = Random(f"{turn.id} {self.call_cost}").random()
+        shape = Random(f"{turn.run_id}/{turn.lease.id} {self.call_cost}").random()
         if shape < 0.2 and tasks[2:]:
             last = {"after": [task.id for task in tasks[:-1]], "need": 1}
             tasks[-1] = tasks[-1].model_copy(update=last)
