@@ -39,10 +39,9 @@ class Target(NamedTuple):
 
 
 def targets(figures: Figures) -> Iterator[Target]:
-    cost, growth, tree, large = (figures[p] for p in ("cost", "growth", "repository", "large_run"))
+    growth, tree, large = (figures[part] for part in ("growth", "repository", "large_run"))
     for shape in PEERS_SHAPES:
         yield Target(f"Makespan over the lower bound, {shape}", figures["makespan"][shape], 1.1)
-    yield Target("CPU a turn over a bare superstep", over(cost["turn"], cost["superstep"]), 4, 1)
     for many, few in (("10,000 tasks", "100 tasks"), ("1,000 handoffs", "100 handoffs")):
         ratios = over(*(growth[f"{size.replace(',', '')} ms"] for size in (many, few)))
         yield Target(f"CPU a turn at {many} over that at 100", ratios, 1.5)

@@ -50,6 +50,8 @@ def set_the_stage(monkeypatch):
 
 def as_a_model_would(request):
     said = request.get("messages") or [{"role": "user", "content": request["input"]}]
+    if "Refund" in str(request.get("tools")) and said[-1]["role"] != "tool":
+        return Tool("Refund", {"order": said[0]["content"].split()[-1]})
     if "You review" in said[0]["content"]:
         return '{"approved": true}'
     if "write_file" in str(request.get("tools")) and said[-1]["role"] != "tool":

@@ -23,8 +23,11 @@ SHELL_RUN_BY = {
     "backlog": "tests/test_backlog_page.py",
     "contributing": ".ci/run",
     "deployment": "tests/services/machines/test_docs.py",
+    "first-run": "tests/test_docs.py",
     "launch": "tests/test_docs.py",
+    "overnight": "tests/test_docs.py",
     "repositories": "tests/test_docs.py",
+    "testing": "tests/test_docs.py",
 }
 
 
@@ -38,6 +41,10 @@ def model_server(provider, monkeypatch):
     provider.script = as_a_model_would
     monkeypatch.setenv("OPENAI_BASE_URL", url := f"{provider.url}/v1")
     return url
+
+
+def code_in(page, language):
+    return [code for kind, code in blocks(ROOT / f"docs/{page}.md") if kind == language]
 
 
 def shell(script):
@@ -82,6 +89,40 @@ def test_spec_examples(text, project, model_server):
 def test_the_launch_spec_and_its_commands(text, script, project):
     Path("launch.yaml").write_text(text)
     assert ": done. " in shell(script)
+
+
+@pytest.mark.slow
+def test_the_first_commands():
+    to_install, from_the_shell = code_in("first-run", "sh")
+    ci = (ROOT / ".ci/run").read_text()
+    assert all(f"\n  {command}" in ci for command in to_install.splitlines())
+    assert "first: done" in shell(from_the_shell)
+
+
+@pytest.mark.slow
+def test_a_night_from_the_spec_to_the_merge(project):
+    [spec], [script] = (code_in("overnight", language) for language in ("toml", "sh"))
+    write(".", {"handrail.toml": spec})
+    shell(script)
+    assert Path("src/dates.py").read_text() == MENDED
+
+
+@pytest.mark.slow
+def test_recording_a_test_and_running_it_again(provider, model_server, monkeypatch):
+    monkeypatch.delenv("CI", raising=False)
+    monkeypatch.setenv("PYTEST_ADDOPTS", "-p handrail")
+    write(".", {"test_owls.py": code_in("testing", "python")[0]})
+    [script] = code_in("testing", "sh")
+    assert shell(script).count("1 passed") == 2
+    assert len(provider.requests) == 2
+
+
+def test_each_guide_begins_with_something_that_runs():
+    table = (ROOT / "README.md").read_text().partition("| Your job |")[2].partition("\n\n")[0]
+    guides = re.findall(r"\((docs/[\w-]+\.md)\)", table)
+    assert len(guides) >= 5
+    for guide in guides:
+        assert "\n```" in (ROOT / guide).read_text().partition("\n## ")[0], guide
 
 
 @pytest.mark.parametrize("line", examples("json"))
