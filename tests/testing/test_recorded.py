@@ -51,9 +51,7 @@ def test_the_fixture_records_on_request_and_replays_from_then_on():
 
 
 def test_the_plugin_costs_other_test_runs_no_heavy_import():
-    program = (
-        "import sys, handrail.pytest_plugin; assert not {'langgraph', 'pydantic'} & {*sys.modules}"
-    )
+    program = "import sys, pytest_handrail; assert not {'handrail', 'pydantic'} & {*sys.modules}"
     subprocess.run([sys.executable, "-c", program], check=True)
 
 

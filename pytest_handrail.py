@@ -1,4 +1,8 @@
-"""The `recorded` fixture. Every pytest run imports this module, so keep its imports light."""
+"""The `recorded` fixture.
+
+Every pytest run imports this module, so it is outside the package. Importing that would let a tool
+that walks all loaded modules, such as freezegun, load LangGraph in a test that never uses handrail.
+"""
 
 import os
 import re
