@@ -10,8 +10,9 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from handrail.store.connection import FORMAT
-from tests.formats.runs import ARTICLE, newsroom, repair, see_through
+from tests.formats.runs import ARTICLE, SURVEY, diary, newsroom, repair, see_through, surveyors
 from tests.kit import Repo
+from tests.provider import Provider
 from tests.servers import PROGRAMS, Postgres
 
 
@@ -30,7 +31,16 @@ def make_all(samples):
     _in_another_process(_die_in_the_repair)
     repo.git("bundle", "create", samples / "repair.bundle", "--all")
 
-    for name in ("finished.db", "mid-run.db", "repair.db"):
+    with Provider() as provider:
+        provider.script = lambda request: f"Reply to {len(request['messages'])}"
+        os.environ["OPENAI_BASE_URL"] = f"{provider.url}/v1"
+        _in_another_process(_die_in_the_survey)
+        (run := surveyors().start(SURVEY, "calls.db", "survey")).finish()
+        run.save(samples / "survey.jsonl")
+        diary().run({"messages": ["Begin"]}, "calls.db", "diary")
+        diary().open("diary", "calls.db").save(samples / "diary.jsonl")
+
+    for name in ("finished.db", "mid-run.db", "repair.db", "calls.db"):
         with closing(sqlite3.connect(name, isolation_level=None)) as db:
             db.execute("UPDATE handrail_drivers SET host = 'host', temp = '/gone', db = 'moved'")
             db.execute("UPDATE handrail_runs SET repo = 'repo' WHERE repo IS NOT NULL")
@@ -58,6 +68,12 @@ def _die_in_the_repair():
     spec = repair()
     stored = spec.stored | {"path": "repair.json"}
     spec.team.start(spec.goal, "repair.db", "repair", spec=stored).finish()
+
+
+def _die_in_the_survey():
+    surveyors(lambda turn: turn.handoff.task_id == "larks" and os._exit(0)).run(
+        SURVEY, "calls.db", "killed"
+    )
 
 
 def _in_another_process(work, *arguments):

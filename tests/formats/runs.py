@@ -1,12 +1,31 @@
 """The runs that the samples hold. Samples are replayed against them, so only add to this file."""
 
 import json
+import os
+from dataclasses import dataclass
+from datetime import date
 from pathlib import Path
 from typing import Annotated
 
+import httpx2
+from langgraph.graph import START, MessagesState, StateGraph
+from langgraph.types import interrupt
 from typing_extensions import TypedDict
 
-from handrail import Ask, Done, Goal, Limits, Role, Split, Task, Team, Transfer, Verdict
+from handrail import (
+    Ask,
+    Done,
+    Goal,
+    Limits,
+    Role,
+    Split,
+    Task,
+    Team,
+    Transfer,
+    Verdict,
+    Workflow,
+    durable,
+)
 from handrail.reducers import append
 from handrail.spec import load_spec
 
@@ -126,3 +145,64 @@ def repair():
     }
     Path("repair.json").write_text(json.dumps(spec))
     return load_spec("repair.json")
+
+
+# From format 2 on: model calls, durable functions and workflows.
+
+SURVEY = Goal(
+    id="survey", tasks=[Task(id="owls", brief="Owls 🦉"), Task(id="larks", brief="Larks")]
+)
+looked_up = []
+
+
+@dataclass
+class Sighting:
+    bird: str
+    day: date
+
+
+@durable
+def _look_up(bird):
+    looked_up.append(bird)
+    return Sighting(bird, date(2001, 2, 3))
+
+
+def _chat(*questions):
+    """With no SDK, whose requests may change from one of its releases to the next."""
+    url, messages = f"{os.environ['OPENAI_BASE_URL']}/chat/completions", []
+    for question in questions:
+        messages.append({"role": "user", "content": question})
+        reply = httpx2.post(url, json={"model": "gpt-4o", "messages": messages})
+        messages.append(reply.json()["choices"][0]["message"])
+    return messages[-1]["content"]
+
+
+def surveyors(on_turn=lambda turn: None, question="Where?"):
+    """`on_turn` is called in each turn, after its calls."""
+
+    def survey(turn):
+        answer = _chat(f"Seen: {_look_up(turn.handoff.brief).bird}", question)
+        on_turn(turn)
+        return answer
+
+    return Team([Role(id="surveyor", agent=survey)], Limits(max_usd=5))
+
+
+class Diary(MessagesState):
+    sighting: Sighting
+    is_approved: bool
+
+
+def diary():
+    def note(state):
+        return {"messages": [("ai", _chat(state["sighting"].bird))]}
+
+    notes = StateGraph(Diary).add_node(note).add_edge(START, "note").compile()
+    graph = StateGraph(Diary).add_sequence(
+        [
+            ("watch", lambda state: {"sighting": _look_up("owl")}),
+            ("notes", notes),
+            ("approve", lambda state: {"is_approved": interrupt("Publish?")}),
+        ]
+    )
+    return Workflow(graph.add_edge(START, "watch"), Limits(max_usd=5))

@@ -4,12 +4,15 @@ import json
 import shutil
 import sqlite3
 from contextlib import closing
+from datetime import date
 from pathlib import Path
 
 import pytest
 
+from handrail import Divergence
 from handrail.store import connection, recordings
-from tests.formats.runs import ARTICLE, newsroom, repair, see_through
+from tests.formats import runs
+from tests.formats.runs import ARTICLE, diary, newsroom, repair, see_through, surveyors
 from tests.kit import git
 
 FORMATS = sorted(Path(__file__).parent.glob("[0-9]*"))
@@ -119,3 +122,41 @@ def test_the_commands_read_them(samples, cli, run, db, status):
     assert json.loads(cli("status", run, "--db", db, "--json").stdout)["status"] == status
     assert "accepted" in cli("log", run, "--db", db).stdout
     assert "accepted" in Path(cli("report", run, "--db", db).stdout.strip()).read_text()
+
+
+@pytest.fixture(params=FORMATS[1:], ids=lambda path: f"format {path.name}")
+def with_calls(request, isolated, provider, monkeypatch):
+    """Format 1 had no calls. No test here may call the model or the durable function again."""
+    shutil.copytree(request.param, ".", dirs_exist_ok=True)
+    monkeypatch.setenv("OPENAI_BASE_URL", f"{provider.url}/v1")
+    runs.looked_up.clear()
+    yield
+    assert provider.requests == runs.looked_up == []
+
+
+@pytest.mark.parametrize("source", [("survey.jsonl",), ("survey", "calls.db")])
+def test_stored_calls_make_a_rerun(with_calls, source):
+    assert surveyors().rerun(*source).tasks["owls"].output == "Reply to 3"
+    with pytest.raises(Divergence, match="When"):
+        surveyors(question="When?").rerun(*source)
+
+
+def test_a_killed_turn_gets_its_stored_calls_back(with_calls):
+    result = surveyors().resume("killed", "calls.db")
+    assert (result.tasks["larks"].output, result.spend.tokens) == ("Reply to 3", 4400)
+
+
+def test_a_stored_workflow_reruns_and_goes_on_with_its_own_types(with_calls):
+    assert diary().rerun("diary.jsonl").status == "waiting"
+    output = diary().resume("diary", "calls.db", answers={"approve/1": True}).output
+    assert [message.text for message in output["messages"]] == ["Begin", "Reply to 1"]
+    assert (output["sighting"], output["is_approved"]) == (
+        runs.Sighting("owl", date(2001, 2, 3)),
+        True,
+    )
+
+
+@pytest.mark.parametrize(("run", "part"), [("survey", "owls"), ("diary", "notes/note")])
+def test_the_commands_read_their_calls(with_calls, cli, run, part):
+    assert "Reply to 1" in cli("show", run, part, "--calls", "--db", "calls.db").stdout
+    assert "Reply to 1" in Path(cli("report", run, "--db", "calls.db").stdout.strip()).read_text()
