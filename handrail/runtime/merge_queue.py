@@ -11,7 +11,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import islice, takewhile
+from itertools import takewhile
 
 from handrail.calls import Meter, TurnFacts
 from handrail.models import Lease, Stage, TaskStatus
@@ -95,9 +95,11 @@ class MergeQueue:
                     return  # its job has only just begun
                 wanted[key] = trial
                 window = (self._window or _MAX_WINDOW * limit) if limit > 1 else 1
-                for lease in islice(_next_in_line(view, front.lease.task_id), window - 1):
+                for lease in _next_in_line(view, front.lease.task_id):
                     job, base = job_for(lease), trial.expected_head()
-                    key = _key(job, base)
+                    # A smaller window starts fewer trials, but wastes none that has begun.
+                    if (key := _key(job, base)) not in self._trials and len(wanted) >= window:
+                        break
                     wanted[key] = trial = self._trials.get(key) or self._start(job, base)
                     self._trials[key] = trial
             self._keep_only(wanted)
