@@ -4,7 +4,7 @@ import json
 import re
 import threading
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from hashlib import blake2b
 from itertools import zip_longest
 from operator import eq
@@ -35,6 +35,9 @@ _OF_ONE_LAUNCH = (
 """Matches what coding agents add to their requests, and change each time that they start."""
 _HAS_NO_EFFECT = re.compile(r"(.*\.)?cache_control|input\[\d+\]\.id", re.DOTALL)
 """Matches the mark for a provider's cache, which moves, and the ids that Codex gives its items."""
+_TODAY = r"(?i:today(?:'s date)?|current date)(?: is|:) "
+_SYSTEM_FIELD = re.compile(r"system|instructions")
+"""Matches the start of a request's field for the system prompt, where that is not a message."""
 DISCARD = {"discards_replies": True}
 
 
@@ -157,21 +160,34 @@ class ReusableCalls(RecordedCalls):
     """The calls of a turn that starts again. A wrong match here would give a wrong result.
 
     So ids and dates count. So does a time outside a tool's result: it may be what is asked about.
+    Only today's date may differ, where it is called that or is in the system prompt.
     """
 
     def __init__(self, calls: Sequence[CallRecord]) -> None:
-        varying = re.compile(rf"{_OF_ONE_LAUNCH}|{_RUN_FOLDER}|Today's date(?: is|:) {DATE}")
+        varying = re.compile(rf"{_OF_ONE_LAUNCH}|{_RUN_FOLDER}|{_TODAY}{DATE}")
         comparison = Comparison(lambda text: varying.sub("", text))
         super().__init__(_reusable(calls), comparison, re.compile(_RUN_FOLDER))
         self._in_tool_results = Comparison(lambda text: _TIMES.sub("", varying.sub("", text)))
+        self._in_system_prompt = Comparison(
+            lambda text: re.split(f"({DATE})", varying.sub("", text)),
+            is_same=partial(_have_same_dates, then=None),
+        )
 
     def _is_alike(self, recorded: CallRecord, given: Json) -> bool:
         if recorded.kind == "function":
             return call_key(recorded.request) == call_key(given)
         return all(
-            _is_in_a_tool_result(found.field, given)
-            and not any(self._in_tool_results.differences(found.recorded, found.given))
+            self._is_only_the_clock(found, given)
             for found in self._comparison.differences(_compared(recorded), given)
+        )
+
+    def _is_only_the_clock(self, found: Difference, request: Json) -> bool:
+        tables = list(_tables_around(found.field, request))
+        if _SYSTEM_FIELD.match(found.field) or any(map(_is_system_message, tables)):
+            return not any(self._in_system_prompt.differences(found.recorded, found.given))
+        is_in_a_result = any(map(_is_tool_result, tables))
+        return is_in_a_result and not any(
+            self._in_tool_results.differences(found.recorded, found.given)
         )
 
 
@@ -184,9 +200,9 @@ class RerunRules:
     def __init__(
         self, local_paths: re.Pattern[str], ignore: Iterable[str], then: Period | None
     ) -> None:
-        self._quoted, self._then = re.compile(f"{local_paths.pattern}|{_IDS}"), then
+        self._quoted = re.compile(f"{local_paths.pattern}|{_IDS}")
         self._varying = re.compile(f"{self._quoted.pattern}|{_RUN_FOLDER}")
-        self.comparison = Comparison(self._parts, ignore, self._are_same_parts)
+        self.comparison = Comparison(self._parts, ignore, partial(_have_same_dates, then=then))
         self.without_dates = Comparison(lambda text: self._parts(text)[::2], ignore)
         self.with_times = Comparison(lambda text: self._quoted.sub("", text), ignore)
         """For what the user gives, where a date is data."""
@@ -202,11 +218,13 @@ class RerunRules:
         parts[::2] = [_TIMES.sub("", _TIME_OF_A_FILE.sub("", each)) for each in parts[::2]]
         return parts
 
-    def _are_same_parts(self, recorded: list[str], given: list[str]) -> bool:
-        return recorded[::2] == given[::2] and all(
-            old == new or has_moved_with_the_clock(old, new, self._then)
-            for old, new in zip(recorded[1::2], given[1::2], strict=True)
-        )
+
+def _have_same_dates(recorded: list[str], given: list[str], then: Period | None) -> bool:
+    """Compare two texts that are split so that every second part is a date."""
+    return recorded[::2] == given[::2] and all(
+        old == new or has_moved_with_the_clock(old, new, then)
+        for old, new in zip(recorded[1::2], given[1::2], strict=True)
+    )
 
 
 def call_key(request: Json) -> str:
@@ -243,17 +261,25 @@ def _compared(call: CallRecord) -> Json:
     return {"model": call.model, **fields, "protocol": call.protocol} if call.model else fields
 
 
-def _is_in_a_tool_result(field: str, request: Json) -> bool:
+def _tables_around(field: str, request: Json) -> Iterator[Json]:
+    """Yield each dict on the way from the request to one of its fields."""
     value: Any = request
     for key, index in re.findall(r"([^.\[\]]+)|\[(\d+)\]", field):
         try:
             value = value[key or int(index)]
         except (LookupError, TypeError):
-            return False
-        if isinstance(value, dict) and (
-            value.get("role") in ("tool", "function")
-            or str(value.get("type")).endswith(("tool_result", "_call_output"))
-            or value.keys() & {"functionResponse", "function_response"}
-        ):
-            return True
-    return False
+            return
+        if isinstance(value, dict):
+            yield value
+
+
+def _is_system_message(table: Json) -> bool:
+    return table.get("role", table.get("type")) in ("system", "developer")
+
+
+def _is_tool_result(table: Json) -> bool:
+    return (
+        table.get("role") in ("tool", "function")
+        or str(table.get("type")).endswith(("tool_result", "_call_output"))
+        or not table.keys().isdisjoint({"functionResponse", "function_response"})
+    )

@@ -1,7 +1,7 @@
 """Decide whether a provider's error is waited out, or reaches the agent so that it can fall back.
 
 Whether the user's code has a fallback cannot be known beforehand. So it gets the error once. If it
-then fails, it starts again, and its calls wait for that provider from then on.
+then fails, or ends with no model's answer, it starts again, and waits from then on.
 """
 
 import threading
@@ -64,6 +64,8 @@ class PassedErrors:
         self.may_be_handled = bool(role)
         """Whether the agent is the user's own code, which may have a fallback."""
         self.latest: PassedError | None = None
+        self.is_swallowed = False
+        """Whether no model has answered since an error that the code did not ask to handle."""
         self._has_fallen_back = False
         self._by_request = Counter[tuple[str, int]]()
         self._from_inner_nodes: list[tuple[BaseException, PassedError]] = []
@@ -86,16 +88,16 @@ class PassedErrors:
             return False
         self._by_request[request] += 1
         self.latest, self._has_fallen_back = PassedError(error, self._caller), False
+        self.is_swallowed = not (has_fallback or error.is_timeout)  # a timeout is the code's own
         outage.passed_to.add(self._role)
         outage.waited_for = None
         return True
 
     def note_success_after(self, passed: PassedError, source: str) -> None:
         """Note a reply to a call that began after `passed`. It may be a fallback's."""
-        if passed is self.latest and (
-            source != passed.error.source or passed.error.remedy == "stop"
-        ):
-            self._has_fallen_back = True
+        if passed is self.latest:
+            self.is_swallowed = False
+            self._has_fallen_back |= source != passed.error.source or passed.error.remedy == "stop"
 
     def note_inner_failure(self, raised: BaseException, passed: PassedError) -> None:
         """Note that a node inside this code has failed on `passed`. This code may catch that."""

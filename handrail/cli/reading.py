@@ -159,9 +159,7 @@ def show(run_id: str, task_id: str, db: Address, *, with_calls: bool, as_json: b
     with closing(Store(db, read_only=True)) as store:
         view = _current_state(store, run_id)
         if view.is_workflow:
-            _show_node(
-                store, run_id, GraphRun(view), task_id, with_calls=with_calls, as_json=as_json
-            )
+            _show_node(store, run_id, view, task_id, with_calls=with_calls, as_json=as_json)
             return
         if task_id not in view.state["tasks"]:
             raise InputError(f"run {run_id!r}: {unknown('task', task_id, view.state['tasks'])}")
@@ -176,17 +174,19 @@ def show(run_id: str, task_id: str, db: Address, *, with_calls: bool, as_json: b
 
 
 def _show_node(
-    store: Store, run_id: str, run: GraphRun, name: str, *, with_calls: bool, as_json: bool
+    store: Store, run_id: str, view: StateView, name: str, *, with_calls: bool, as_json: bool
 ) -> None:
+    run, outcome = GraphRun(view), Outcome.of(view, "interrupted")
     if name not in (known := dict.fromkeys([*run.counts, *run.next_nodes, START])):
         raise InputError(f"run {run_id!r}: {unknown('node', name, known)}")
     records = store.calls(run_id).all()
     if as_json:
         print(json.dumps(node_json(run, name, records, with_calls=with_calls)))
     else:
-        plain_console().print(
-            Text("\n").join(node_lines(run, name, records, with_calls=with_calls))
-        )
+        lines = list(node_lines(run, name, records, with_calls=with_calls))
+        if outcome.reason == RunReason.NODE_FAILED and name in run.next_nodes:
+            lines += [Text(), Text("\n".join(cause_lines(outcome.detail)), "red")]
+        plain_console().print(Text("\n").join(lines))
 
 
 def _records(store: Store, run_id: str, lease_id: str) -> list[CallRecord]:
@@ -305,7 +305,9 @@ def _current_state(store: Store, run_id: str) -> StateView:
     store.require_run(run_id)
     view = opened_state(store, run_id, store.checkpoints.latest(run_id))
     draft, journal = Draft(view.state), store.journal(run_id)
-    draft.book(charges := journal.charges(after=view.state["last_charge"]))
+    charges = journal.charges(after=view.state["last_charge"])
+    charges += [] if store.drivers.is_driven(run_id) else journal.abandoned()
+    draft.book(charges)
     if view.state["phase"] != "over":
         draft.merge("spend", {"seconds": max(view.spend.seconds, journal.seconds())})
     writes = draft.update()

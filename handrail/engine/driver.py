@@ -19,9 +19,9 @@ from handrail.engine.resume import (
     ResumeOptions,
     Warn,
     answers_to,
+    edited_caps,
     require_same_roles,
     require_same_settings,
-    tighter_caps,
     warn_at_caller,
     warn_of_ignored_limits,
 )
@@ -265,8 +265,9 @@ class _GraphRunner:
         retries = changes.retries(view)
         amendment = self._pending_amendment(view, changes.only)
         given = deep_merge(amendment.limits if amendment else {}, changes.limits)
-        new_limits = tighter_caps(view, self._roster) | given
-        self.session.changes = {"limits": new_limits, "retries": retries}
+        new_limits = edited_caps(view, self._roster) | given
+        edited = [name for name in new_limits if name not in given]
+        self.session.changes = {"limits": new_limits, "edited_caps": edited, "retries": retries}
         if sync := self._sync(changes.sync, retries, view, has_ended=saved.has_ended):
             self.session.changes["sync"] = sync
         if saved.has_ended and view.ledger(-1)[0].kind == Kind.DONE and not (amendment or sync):

@@ -1,6 +1,5 @@
 """What a user may change when resuming a run, and the checks that come before any change."""
 
-import math
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Mapping
@@ -114,10 +113,10 @@ def require_same_settings(view: StateView, roster: Roster) -> None:
         )
 
 
-def tighter_caps(view: StateView, roster: Roster) -> Json:
-    """Return a workflow's own caps that are lower than its run's. A team's have no effect.
+def edited_caps(view: StateView, roster: Roster) -> Json:
+    """Return a workflow's own caps that differ from its run's. A team's have no effect.
 
-    A value that the run has had before is left out, as the user has raised that on purpose.
+    A cap that `limits=` has changed does not go back to a value that the run has had.
     """
     if not roster.graph:
         return {}
@@ -127,7 +126,7 @@ def tighter_caps(view: StateView, roster: Roster) -> Json:
     return {
         name: cap
         for name in _WORKFLOW_CAPS
-        if (cap := own.get(name)) and cap < (current[name] or math.inf)
+        if (cap := own.get(name)) and cap != current[name]
         if not (name in changed and any(caps.get(name, cap) == cap for caps in earlier))
     }
 
@@ -153,10 +152,11 @@ def warn_of_ignored_limits(view: StateView, team: Limits, changes: Json, warn: W
 
 
 def _changed_limits(view: StateView) -> set[str]:
-    """Return the names of the limits that a resume or a fork has changed."""
-    events = view.state["arrivals"]
-    changes = (each.get("limits", ()) for each in (events[0].get("origin", {}), *events))
-    return set().union(*changes)
+    """Return the names of the limits whose value is from the `limits=` of a resume or a fork."""
+    events, changed = view.state["arrivals"], set[str]()
+    for event in events:
+        changed = changed.union(event.get("limits", ())).difference(event.get("edited_caps", ()))
+    return changed.union(events[0].get("origin", {}).get("limits", ()))
 
 
 def require_no_secret(goal: Goal, spec: Json | None = None) -> None:

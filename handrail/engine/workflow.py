@@ -162,7 +162,7 @@ class Workflow(Runner):
             run_id: The id of the run.
             db: The database that the run was started with.
             limits: Only the fields that you set change. The run keeps its other limits, except
-                where this workflow has a new cap that is lower.
+                where you have edited this workflow's own.
             answers: By question id, the value that the node's `interrupt` returns.
             config: As for `run`. A run does not store it, so give it again.
             context: As for `run`. A run does not store it, so give it again.

@@ -156,6 +156,8 @@ class Opened(FromPeople):
     """The seconds since 1970, by which a rerun knows which dates have moved with the clock."""
     limits: Json = Field(default_factory=dict)
     """The limits that the user changed on resuming."""
+    edited_caps: list[str] = Field(default_factory=list)
+    """Those of the `limits` that changed because the `Workflow` has another value for them."""
     caps: Json = Field(default_factory=dict)
     """The values of the `EXECUTOR_CAPS` from here on. A replay compares them to notice a change."""
     retries: dict[str, str] = Field(default_factory=dict)

@@ -185,8 +185,10 @@ class Playback:
         return event
 
     def _former_limits(self) -> Json:
-        """Return what the spec had for the limits that amendments will change."""
-        return dict(ChainMap(*(each.former_limits for each in self._amendments)))
+        """Return what the spec or the workflow had for the limits that were edited later."""
+        edited = {name for each in self.recording.arrivals for name in each.get("edited_caps", ())}
+        first = {name: cap for name, cap in self.recording.opened.caps.items() if name in edited}
+        return dict(ChainMap(first, *(each.former_limits for each in self._amendments)))
 
     def _compare_turn(self, step: int, receipt: Receipt) -> None:
         """Check that the agent would be asked the same, or its recorded return proves nothing."""

@@ -56,8 +56,8 @@ _NO_KEY = "a-rerun-needs-no-key"
 _OF_YOUR_CODE = ("tool", "function")
 _ADVICE = {
     r"(?i:api[ _-]?key|credential)|[A-Z]_(KEY|TOKEN|SECRET)\b": (
-        "A rerun sets dummy keys only for model providers. Set a dummy for this one, or make the "
-        "client inside a function that has @handrail.durable, which a rerun does not run"
+        "Set a dummy key before the client is made, as in ANTHROPIC_API_KEY=none. A rerun sets "
+        "them itself only for model providers, and only for clients that are made during it"
     ),
     r"(?i)connect|network|timed? ?out|URLError|gaierror|name resolution|unauthorized": (
         "A rerun answers only model calls, LangChain tools and durable functions. Put "

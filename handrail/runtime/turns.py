@@ -307,7 +307,9 @@ def _call_once(job: Job, workdir: Path) -> Attempt:
     with meter.in_use():
         returned = _agents_return(job, turn, graphs)
         with suppress(OutOfBudget):  # the account says why
-            pause = meter.pause_before_restart(has_failed=isinstance(returned, Failed))
+            has_given_up = meter.passed.is_swallowed and not isinstance(returned, Ask)
+            has_failed = has_given_up or isinstance(returned, Failed)
+            pause = meter.pause_before_restart(has_failed=has_failed)
             if pause is not None:
                 job.cancel_scope.wait_for(spawn(partial(account.pause, pause)))
                 raise _Restart

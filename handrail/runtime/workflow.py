@@ -3,8 +3,10 @@
 Each node has a meter of its own, as a turn has, so its calls are stored under the node's id.
 """
 
+import logging
 import math
 import threading
+import traceback
 from asyncio import CancelledError
 from collections.abc import Callable
 from contextlib import suppress
@@ -22,7 +24,7 @@ from handrail.agents.replies import truncated
 from handrail.agents.user_graph import UserGraph
 from handrail.budget import OutOfBudget
 from handrail.calls import Meter, TurnFacts
-from handrail.errors import StorageError, plural
+from handrail.errors import StorageError, plural, printable
 from handrail.models import Ask, CallRecord, Done, Failed, Halt, Json, Receipt, RunReason
 from handrail.patches.pregel import Loop, Task
 from handrail.rules.cycles import STALE_VISITS, CycleGuard
@@ -34,6 +36,7 @@ from handrail.store.calls import Bases
 from handrail.threads import OutOfTime, Stopped, TurnEnded, clock, spawn
 from handrail.views.conversation import has_failed, reply_rows
 
+_log = logging.getLogger("handrail")
 _SECONDS_BETWEEN_DRIVER_CHECKS = 5
 
 
@@ -243,6 +246,7 @@ class _Supervisor(Recorder):
         has_failed = error is not None and not isinstance(error, GraphBubbleUp)
         if isinstance(error, Exception) and has_failed:
             has_failed = not self._may_fall_back(node, meter, error)
+        has_failed |= error is None and meter.passed.is_swallowed
         with suppress(OutOfBudget):  # the account says why
             if (pause := meter.pause_before_restart(has_failed=has_failed)) is not None:
                 self.pause = max(self.pause or 0, pause)
@@ -253,7 +257,7 @@ class _Supervisor(Recorder):
             self._stop(halt)
         if cause := meter.failure or (isinstance(error, TurnEnded) and error):
             self._stop(self._node_failed(f"the node {node.name!r}", cause))
-        if has_failed and meter.has_reused and not node.invoked:
+        if error and has_failed and meter.has_reused and not node.invoked:
             # It has failed on replies from an earlier try, and would do so at every resume.
             meter.discard_replies()
             self.pause = self.pause or 0
@@ -348,6 +352,10 @@ class _Supervisor(Recorder):
             return Halt(reason=RunReason.NODE_FAILED, detail=detail)
         is_of_a_node = self._raised and self._raised[0] is raised
         who = self._raised[1] if self._raised and is_of_a_node else "the graph"
+        if isinstance(raised, BaseException):  # or a stream would end as if the graph had
+            trace = "".join(traceback.format_exception(raised)).rstrip()
+            lines = map(printable, self._job.context.secrets.redact(trace).splitlines())
+            _log.warning("the run has stopped, as %s failed:\n%s", who, "\n".join(lines))
         return self._node_failed(who, raised)
 
     def _node_failed(self, who: str, error: Any) -> Halt:

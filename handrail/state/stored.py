@@ -87,6 +87,7 @@ class EventJson(TypedDict, total=False):
     edited: Json
     shared: Json
     limits: Json
+    edited_caps: list[str]
     caps: Json
     answers: dict[str, str]
     notes: list[Json]

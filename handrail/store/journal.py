@@ -133,10 +133,17 @@ class Journal:
                 sql.execute(f"DELETE {abandoned}", (self._run_id, ticket))
 
     def charges(self, after: int = 0) -> list[Charge]:
+        return self._read_charges("basis, note", "handrail_charges", "number > ?", after)
+
+    def abandoned(self) -> list[Charge]:
+        """Return what the next driver will charge, if the last one has died."""
+        return self._read_charges("'uncertain', ''", "handrail_reservations", "ticket = ?", "")
+
+    def _read_charges(self, basis: str, table: str, where: str, value: object) -> list[Charge]:
         column = "model" if self._db.has_current_tables() else "''"
-        query = f"SELECT number, task_id, role, tokens, usd, basis, note, {column}"
-        query += " FROM handrail_charges WHERE run_id = ? AND number > ? ORDER BY number"
-        rows = self._db.read(query, self._run_id, after)
+        query = f"SELECT number, task_id, role, tokens, usd, {basis}, {column}"
+        query += f" FROM {table} WHERE run_id = ? AND {where} ORDER BY number"
+        rows = self._db.read(query, self._run_id, value)
         return [
             Charge(
                 number=number,

@@ -62,7 +62,7 @@ class Recorded:
         try:
             return team.replay(self._recording_path(team, goal, shared), **_named(team, goal))
         except Divergence as error:
-            raise _with_advice(error) from None
+            raise self._with_advice(error) from None
 
     def rerun(
         self, team: Team | Workflow, goal: Any, *, ignore: Sequence[str] = (), shared: Shared = None
@@ -72,7 +72,7 @@ class Recorded:
             path = self._recording_path(team, goal, shared)
             return team.rerun(path, **_named(team, goal), ignore=ignore)
         except Divergence as error:
-            raise _with_advice(error) from None
+            raise self._with_advice(error) from None
 
     def load(
         self,
@@ -86,7 +86,7 @@ class Recorded:
         try:
             return team.load(self._recording_path(team, goal, shared), step, **_named(team, goal))
         except Divergence as error:
-            raise _with_advice(error) from None
+            raise self._with_advice(error) from None
 
     def go_on(
         self, team: Team, goal: Goal, step: StepRef, *live: Role | str, shared: Shared = None
@@ -119,8 +119,19 @@ class Recorded:
             fork.answer(answers)
             result = fork.finish()
         if replayer.divergences:
-            raise _with_advice(replayer.divergences[0])
+            raise self._with_advice(replayer.divergences[0])
         return result
+
+    def _with_advice(self, error: Divergence) -> Divergence:
+        if error.failure:  # it has its own advice, and a new recording would not help
+            return error.with_traceback(None)
+        error.add_note(
+            "The recording is new, so something in your code differs on each run. Mark a function "
+            "whose result changes as `@handrail.durable`, or give `rerun` an `ignore`."
+            if Path(self.path) in self._written
+            else "If the change is intended, record it again with `pytest --handrail-record`."
+        )
+        return error.with_traceback(None)
 
     def _recording_path(self, team: Team | Workflow, goal: Any, shared: Shared) -> Path:
         path = Path(self.path)
@@ -150,14 +161,6 @@ def _new_run(team: Team | Workflow, goal: Any, shared: Shared) -> Run:
 
 def _named(team: Team | Workflow, goal: Any) -> Json:
     return {"input" if isinstance(team, Workflow) else "goal": goal}
-
-
-def _with_advice(error: Divergence) -> Divergence:
-    if not error.failure:  # a new recording would only have the failure too
-        error.add_note(
-            "If the change is intended, record it again with `pytest --handrail-record`."
-        )
-    return error.with_traceback(None)
 
 
 class _ReplayAgent:

@@ -314,7 +314,7 @@ def test_what_cannot_be_recorded_is_refused_with_advice(refund, refunds):
     ("error", "advice"),
     [
         (URLError("no route"), "Put @handrail.durable on the function that needs the network"),
-        (KeyError("TAVILY_API_KEY"), "Set a dummy for this one"),
+        (KeyError("TAVILY_API_KEY"), "Set a dummy key"),
         (ZeroDivisionError("oh"), "in search)"),
     ],
 )

@@ -107,7 +107,7 @@ def test_a_timeout_reaches_the_agent_at_once_and_is_raised_in_a_rerun_too(served
 
 
 def test_a_rerun_raises_a_langchain_models_error_with_its_fields():
-    refusal = ClientError({"Error": {"Code": "AccessDeniedException"}}, "Converse")
+    refusal = ClientError({"Error": {"Code": "ValidationException"}}, "Converse")
 
     def work(turn):
         try:
@@ -116,7 +116,7 @@ def test_a_rerun_raises_a_langchain_models_error_with_its_fields():
             return [error.response["Error"]["Code"], str(error)]
 
     result = (run := team(work).start(goal())).finish()
-    assert result.tasks["t"].output == ["AccessDeniedException", str(refusal)]
+    assert result.tasks["t"].output == ["ValidationException", str(refusal)]
     assert run.rerun() == result
 
 
@@ -141,6 +141,13 @@ def giving_up(served):
         return Failed("The provider is down.")
 
 
+def apologising(served):
+    try:
+        return ask(served)
+    except Exception:
+        return "Sorry."
+
+
 def among_others(served):
     with ThreadPoolExecutor(1) as pool:
         replies = [pool.submit(ask, served, model, "Beside") for model in (FIRST, SECOND)]
@@ -155,7 +162,7 @@ def retrying_for_ever(served):
             continue
 
 
-@pytest.mark.parametrize("work", [plainly, giving_up, among_others, retrying_for_ever])
+@pytest.mark.parametrize("work", [plainly, giving_up, apologising, among_others, retrying_for_ever])
 def test_an_agent_with_no_fallback_sits_out_an_outage_and_pays_once(work, served, pauses):
     served.script = failing(while_=lambda: sum(pauses) < 1800)
     crew = team(lambda turn: (ask(served, SECOND), work(served))[1], max_attempts=1)
@@ -185,9 +192,10 @@ def test_an_agents_own_bug_after_its_fallback_uses_an_attempt(served):
     assert result.tasks["t"].reason == "max_attempts"
 
 
-def test_a_missing_model_that_nothing_handles_stops_the_run_and_is_named(served):
+@pytest.mark.parametrize("work", [plainly, apologising])
+def test_a_missing_model_that_nothing_handles_stops_the_run_and_is_named(work, served):
     served.script = failing(Error(404))
-    result = team(lambda turn: ask(served), max_attempts=1).run(goal())
+    result = team(lambda turn: work(served), max_attempts=1).run(goal())
     assert (result.reason, result.tasks["t"].status, models(served)) == (
         "provider",
         "open",
@@ -230,12 +238,13 @@ def test_a_nodes_error_handler_gets_the_error(served, pauses):
     assert run.finish().output["log"] == run.rerun().output["log"] == ["Handled"]
 
 
+@pytest.mark.parametrize("work", [plainly, apologising])
 @pytest.mark.parametrize("is_nested", [False, True])
-def test_a_node_with_no_fallback_sits_out_an_outage(is_nested, served, pauses):
+def test_a_node_with_no_fallback_sits_out_an_outage(is_nested, work, served, pauses):
     served.script = failing(while_=lambda: sum(pauses) < 1800)
 
     def node(state):
-        return {"log": [ask(served, SECOND), ask(served)]}
+        return {"log": [ask(served, SECOND), work(served)]}
 
     run = Workflow(chain(a=inner(b=node) if is_nested else node)).start({})
     result = run.finish()

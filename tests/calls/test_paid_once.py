@@ -2,6 +2,7 @@
 
 import itertools
 import uuid
+from datetime import date, timedelta
 
 import openai
 import pytest
@@ -44,6 +45,27 @@ def test_a_turn_of_ten_calls_that_meets_the_cap_twice_makes_ten_in_all(chat, pro
     result = resumed(crew, 7500, 11_500)
     assert result.tasks["t"].output == [f"Reply {number}" for number in range(1, 11)]
     assert result.spend.tokens == provider.billed == 10 * A_CALL
+
+
+@pytest.mark.parametrize(
+    ("role", "text", "days", "calls"),
+    [
+        ("system", "It is {:%A, %B %d, %Y}.", [-3, 0], 3),
+        ("user", "Today is {:%F}.", [-3, 0], 3),
+        ("system", "Orders end on {:%F}.", [30, 40], 5),
+        ("user", "Sum up {:%F}.", [-3, 0], 5),
+    ],
+)
+def test_only_todays_date_may_change_before_a_resume(role, text, days, calls, chat, provider):
+    def work(turn):
+        dated = {"role": role, "content": text.format(date.today() + timedelta(days.pop(0)))}
+        for number in "123":
+            messages = [dated, {"role": "user", "content": number}]
+            openai.OpenAI().chat.completions.create(model="gpt-4o", messages=messages)
+
+    days = list(days)
+    assert resumed(team(work, max_tokens=2 * A_CALL + 100), 100_000).status == "done"
+    assert len(provider.requests) == calls
 
 
 @pytest.mark.parametrize("timing", ["3 passed in 0.{}s", "real\t0m0.{}s", "Dec  3 10:{:02} a.py"])

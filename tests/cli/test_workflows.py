@@ -115,7 +115,8 @@ def test_show_has_the_calls_of_a_node_that_failed_and_the_update_of_one_beside_i
     graph = chain(parse=parse).add_node("beside", lambda state: has_finished.set() or {"count": 7})
     Workflow(graph.add_edge(START, "beside")).run(FIRST, "db", "run")
     assert "Next: parse\n" in on_run("status").stdout
-    assert "assistant: Not JSON" in on_run("show", "parse", "--calls").stdout
+    shown = on_run("show", "parse", "--calls").stdout
+    assert "assistant: Not JSON" in shown and "JSONDecodeError" in shown
     beside = on_run("show", "beside").stdout
     assert "count: 7" in beside and "Not JSON" not in beside
 

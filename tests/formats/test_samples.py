@@ -69,6 +69,11 @@ def test_a_killed_run_resumes_and_repeats_no_recorded_turn(samples):
     assert "research" not in [turn.handoff.task_id for turn in turns]
 
 
+def test_the_status_of_a_killed_run_has_what_the_resume_will_charge(samples, cli):
+    spend = json.loads(cli("status", "article", "--db", "mid-run.db", "--json").stdout)["spend"]
+    assert spend["uncertain"]["tokens"] == 100
+
+
 def test_an_unfinished_recording_replays_and_goes_on(samples):
     turns = []
     team = newsroom(turns.append)

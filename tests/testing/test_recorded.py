@@ -1,5 +1,6 @@
 """The pytest plugin, as its users meet it."""
 
+import itertools
 import os
 import subprocess
 import sys
@@ -95,3 +96,11 @@ def test_a_recorded_approval_stands_only_for_the_same_work():
     assert recorded.go_on(crew, tasks, 0, "worker").status == "done"
     other = Role(id="worker", agent=lambda turn: "other work")
     assert recorded.go_on(crew, tasks, 0, other).status == "waiting"
+
+
+def test_code_that_differs_on_each_run_is_not_told_to_record_again():
+    numbers = itertools.count()
+    with pytest.raises(Divergence) as caught:
+        Recorded(Path("run.jsonl"), record=True).rerun(team(lambda turn: next(numbers)), goal())
+    [advice] = caught.value.__notes__
+    assert "durable" in advice and "record it again" not in advice

@@ -601,6 +601,28 @@ def test_a_workflows_own_lower_cap_holds_on_a_resume_until_it_is_raised():
     assert (result.reason, result.spend.usd) == ("max_usd", 7)
 
 
+@pytest.mark.replays_itself
+def test_a_cap_that_is_edited_in_the_workflow_counts_on_a_resume_and_in_a_rerun():
+    def capped(steps):
+        return Workflow(counter(9), Limits(max_steps=steps))
+
+    capped(2).run({"count": 0}, "db", "run")
+    assert capped(4).resume("run", "db").output["count"] == 4
+    assert capped(2).resume("run", "db").output["count"] == 4
+    result = capped(100).resume("run", "db")
+    assert result.status == "done"
+    assert capped(100).rerun("run", "db") == capped(100).replay("run", "db") == result
+
+
+def test_a_nodes_exception_is_logged_with_its_traceback(caplog):
+    def divide(state):
+        return {"count": 1 // 0}
+
+    assert list(Workflow(chain(a=divide)).stream({"count": 0}, stream_mode="updates")) == []
+    [record] = caplog.records
+    assert record.levelname == "WARNING" and "in divide" in record.getMessage()
+
+
 def test_the_turns_id_stays_the_same_after_a_question():
     ids = []
     flow = Workflow(chain(a=lambda state: ids.append(current_turn().id) or interrupt("Go on?")))
