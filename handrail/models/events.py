@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field, TypeAdapter
 
+from handrail.errors import first_few
 from handrail.models.base import Json, Record, Tagged
 from handrail.models.graphs import GRAPH, GraphEntry, GraphOutline, Row
 from handrail.models.handoff import Message
@@ -46,7 +47,8 @@ class CheckRun(Record):
         return f"exited {self.exit_code}"
 
     def __str__(self) -> str:
-        return f"`{self.command}` {self.ending}:\n{self.output}".rstrip(":\n")
+        tests = f", and {first_few(self.failed_tests)} failed" if self.failed_tests else ""
+        return f"`{self.command}` {self.ending}{tests}:\n{self.output}".rstrip(":\n")
 
 
 class Change(Record):
@@ -223,6 +225,8 @@ class Landing(_Event):
     """The files that could not be merged."""
     is_unchanged: bool = False
     """Whether nothing shows that any work was done."""
+    is_as_rejected: bool = False
+    """Whether it did not land because its edits are those that a person sent back."""
     dropped: list[str] = Field(default_factory=list)
     """The files whose edits were lost in a conflict, if the rest needs a person's approval."""
 

@@ -23,7 +23,7 @@ from handrail.models import (
 from handrail.models.progress import UNCHANGED_TEXT
 from handrail.models.returns import raised_signals, unknown_signals
 from handrail.models.spend import BudgetCap
-from handrail.nodes.people import ask_for_approval
+from handrail.nodes.people import ask_for_approval, why_landing_waits
 from handrail.rules.caps import is_metered_review, turn_cap
 from handrail.rules.lifecycle import TaskEvent, transition
 from handrail.rules.repeats import transfer_fingerprint
@@ -32,8 +32,8 @@ from handrail.state import Draft, Roster
 
 def advance(draft: Draft, roster: Roster, admitted: Receipt | Landing) -> None:
     draft.end_lease(admitted.lease_id)
-    if isinstance(admitted, Landing) and admitted.dropped:
-        ask_for_approval(draft, admitted.task_id, admitted.dropped)
+    if isinstance(admitted, Landing) and (why := why_landing_waits(admitted)):
+        ask_for_approval(draft, admitted.task_id, why)
     elif isinstance(admitted, Landing):
         _after_landing(draft, admitted)
     elif admitted.stage == Stage.REVIEW:

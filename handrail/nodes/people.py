@@ -1,11 +1,9 @@
 """Where a person comes in: questions, approvals and retries."""
 
-from collections.abc import Sequence
-
 from langgraph.types import interrupt
 
 from handrail.errors import InputError, first_few
-from handrail.models import Answer, Ask, Json, Kind, Question, Reason, TaskStatus, Update
+from handrail.models import Answer, Ask, Json, Kind, Landing, Question, Reason, TaskStatus, Update
 from handrail.models.handoff import approves, checked_answers
 from handrail.nodes.collect import Executor, Node, ask
 from handrail.nodes.queue import retry
@@ -13,10 +11,6 @@ from handrail.rules.lifecycle import TaskEvent, transition
 from handrail.state import Draft, StateView, TeamState
 
 _APPROVAL = 'Task {task_id!r} needs your approval. Answer "yes", or say what must change.'
-_WHY_APPROVAL = (
-    "The edits to {files} were dropped for a conflict and not made again, and no check shows that "
-    "the rest is enough. "
-)
 _AFTER_FAILURE = "The task failed ({reason}). How should it go on?"
 _AFTER_LANDING = "A person has taken the task's work off the branch. What must change?"
 
@@ -73,10 +67,19 @@ def human(executor: Executor) -> Node:
     return wait_for_answers
 
 
-def ask_for_approval(draft: Draft, task_id: str, dropped: Sequence[str] = ()) -> None:
+def why_landing_waits(landing: Landing) -> str:
+    """Return why a person must approve work that has passed its checks, or "" if none must."""
+    if landing.dropped:
+        return (
+            f"The edits to {first_few(landing.dropped)} were dropped for a conflict and not made "
+            "again, and no check shows that the rest is enough. "
+        )
+    return "The agent has kept the edits that you sent back. " if landing.is_as_rejected else ""
+
+
+def ask_for_approval(draft: Draft, task_id: str, why: str = "") -> None:
     transition(draft, task_id, TaskEvent.REQUEST_APPROVAL)
     question_id = f"{task_id}/{draft.progress(task_id).leases}"
-    why = _WHY_APPROVAL.format(files=first_few(dropped)) if dropped else ""
     text = why + _APPROVAL.format(task_id=task_id)
     ask(draft, Question(id=question_id, task_id=task_id, text=text, is_approval=True))
 
@@ -98,7 +101,7 @@ def take_answers(draft: Draft, answers: dict[str, str]) -> list[str]:
         draft.merge("questions", {question.id: None})
         draft.log(Kind.ANSWERED, Reason("answer", text), task_id)
         if question.is_approval and approves(text):
-            transition(draft, task_id, TaskEvent.APPROVE)
+            transition(draft, task_id, TaskEvent.APPROVE, rejected=None)
             draft.log(Kind.APPROVED, Reason("by_person", "by a person"), task_id)
             continue
         if question.is_approval:
@@ -115,7 +118,7 @@ def take_retries(draft: Draft, notes: dict[str, str]) -> None:
 
 
 def retry_landed(draft: Draft, task_id: str, note: str) -> None:
-    """Send a task whose landing was taken back to its worker, who must change its edits."""
+    """Send a task whose landing was taken back to its worker, and note its edits."""
     if draft.edits(task_id):
         draft.patch(task_id, rejected=draft.progress(task_id).edits)
     _retry(draft, task_id, _AFTER_LANDING, note)

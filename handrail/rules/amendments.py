@@ -10,6 +10,7 @@ from handrail.models import CLOSED, GOAL, PASSED, Goal, Lease, Reason, Task, Tas
 from handrail.models.base import explain
 from handrail.models.steering import Amendment
 from handrail.state import StateView
+from handrail.state.view import amendments_in
 
 _TERMS = sorted(Task.model_fields.keys() - {"id", "priority", "estimate"})
 """The fields that a task's work depends on. The others affect only the order of the queue."""
@@ -58,10 +59,12 @@ def changes_of(view: StateView, amendment: Amendment) -> Changes:
         elif terms := changed_terms(old[name], task):
             _note_change(view, changes, name, terms)
     listed = {task["id"] for task in amendment.goal.get("tasks", ())}
+    staying = {name for name in old if _has_passed(view, name)} | _kept_before(view, amendment)
     for name in (name for name in old if name not in new):
-        if not _has_passed(view, name):
-            left_out = Reason("not_selected", "it is not among the selected tasks")
-            dropped = Reason("dropped", "it is not in the amended goal")
+        if name not in staying:
+            loss = ", so its commit leaves the branch" * (name in view.sync.get("tasks", ()))
+            left_out = Reason("not_selected", f"it is not among the selected tasks{loss}")
+            dropped = Reason("dropped", f"it is not in the amended goal{loss}")
             changes.cancelled[name] = left_out if name in listed else dropped
         elif name not in listed:
             text = "it is not in the amended goal, but it has passed already, so its work stays"
@@ -70,7 +73,7 @@ def changes_of(view: StateView, amendment: Amendment) -> Changes:
     _restart_goal_task(view, changes)
     _require_room(view, changes, amendment)
     gone = {*changes.cancelled, *changes.restarted}
-    passed = (name for name in old if _has_passed(view, name) and name not in gone)
+    passed = (name for name in old if name in staying and name not in gone)
     kept = {name: without_needs(old[name], gone) for name in passed}
     try:
         whole = Goal.model_validate({**dict(goal), "tasks": list((new | kept).values())})
@@ -88,6 +91,17 @@ def without_needs(task: Task, gone: Container[str]) -> Task:
 
 def _has_passed(view: StateView, task_id: str) -> bool:
     return view.status(task_id) in PASSED or _is_being_synced(view, task_id)
+
+
+def _kept_before(view: StateView, amendment: Amendment) -> set[str]:
+    """Return the tasks in a sync that the last amendment had left out too, and so had kept."""
+    taken = amendments_in(view.state["arrivals"]) if view.sync else []
+    if not (earlier := [each for each in taken if each.id != amendment.id]):
+        return set()
+    listed = {
+        task["id"] for each in (earlier[-1], amendment) for task in each.goal.get("tasks", ())
+    }
+    return {name for name in view.sync["tasks"] if name not in listed}
 
 
 def _is_being_synced(view: StateView, task_id: str) -> bool:

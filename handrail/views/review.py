@@ -90,6 +90,7 @@ class Review:
         exempt = view.reopened.exempt_tests if view.reopened else []
         notes = {
             "moved branch": [Note("", self.moved_branch)] if self.moved_branch else [],
+            "removed commit": list(self._removed_commits()),
             "dropped edit": list(self._dropped_edits()),
             "redone in a sync": list(self._redone()),
             "unread note": [Note(*each) for each in unread_notes(self._ledger)],
@@ -104,6 +105,14 @@ class Review:
     @cached_property
     def _ledger(self) -> list[Entry]:
         return self.view.ledger()
+
+    def _removed_commits(self) -> Iterator[Note]:
+        landed = (entry.task_id for entry in self._ledger if entry.kind == Kind.LANDED)
+        for task_id in filter(None, dict.fromkeys(landed)):
+            if self.view.status(task_id) == TaskStatus.CANCELLED:
+                yield Note(
+                    task_id, "it had landed, and was cancelled, so the branch lacks its work"
+                )
 
     def _dropped_edits(self) -> Iterator[Note]:
         view = self.view

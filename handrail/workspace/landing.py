@@ -39,14 +39,10 @@ def candidate_for(workspace: GitWorkspace, view: StateView, task_id: str, base: 
         conflicts = sorted({*conflicts, *({*earlier.files} - {*progress.claims})})
     if conflicts:
         refusal = (
-            f"other work has changed {first_few(conflicts)} meanwhile, in the same places. Your "
-            "other edits are kept; make those to these files again"
+            f"other work has changed {first_few(conflicts)} meanwhile, in the same places, or has "
+            "moved or deleted them. Your other edits are kept; make the lost ones again"
         )
         return Candidate(task_id, base, base, message, conflicts, refusal)
-    rejected = progress.rejected and trees.tree(base, view.receipt(progress.rejected).change)
-    if rejected and trees.tree_of(rejected) == trees.tree_of(tree):
-        refusal = "its edits are the same as when a person sent them back; do what their note asks"
-        return Candidate(task_id, base, base, message, [], refusal)
     is_empty = trees.tree_of(tree) == trees.tree_of(base)
     commit = base if is_empty else trees.commit(tree, base, message, role, workspace.user)
     return Candidate(task_id, base, commit, message, [])
@@ -101,6 +97,8 @@ def land(
     if work.refusal:
         is_conflict = bool(work.conflicts)
         return outcome(refusal=work.refusal, is_conflict=is_conflict, conflicts=work.conflicts)
+    if _is_as_rejected(workspace, view, task.id):
+        return outcome(is_as_rejected=True)
     is_judged = task.approval or roster.reviewers_of(task)
     if not is_judged and (dropped := _lost_unnoticed(checker, view, task.id, check)):
         return outcome(dropped=dropped)
@@ -114,6 +112,15 @@ def land(
     else:
         workspace.repository.advance(trees.gitdir, commit)
     return outcome(head=commit)
+
+
+def _is_as_rejected(workspace: GitWorkspace, view: StateView, task_id: str) -> bool:
+    """Return whether the task's edits are still those that a person sent back."""
+    if (index := view.progress(task_id).rejected) is None:
+        return False
+    trees, changes = workspace.trees, (view.receipt(index).change, _work_of(view, task_id).change)
+    before, now = (trees.tree(view.head or "", change) for change in changes)
+    return bool(before and now and trees.tree_of(before) == trees.tree_of(now))
 
 
 def _work_of(view: StateView, task_id: str) -> Receipt:

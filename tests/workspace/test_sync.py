@@ -154,11 +154,12 @@ def test_a_commit_that_was_taken_off_the_base_leaves_the_branch(project, db):
     assert project.files(crew.sync(before.run_id, db)) == list("abc")
 
 
-def test_an_amendment_during_a_sync_keeps_accepted_work(project, db):
-    def asking(turn):
-        return Ask("Theirs?") if turn.handoff.feedback and not turn.handoff.answers else work(turn)
+def asks_at_a_conflict(turn):
+    return Ask("Theirs?") if turn.handoff.feedback and not turn.handoff.answers else work(turn)
 
-    crew = team(asking, workspace=project.workspace())
+
+def test_an_amendment_during_a_sync_keeps_accepted_work(project, db):
+    crew = team(asks_at_a_conflict, workspace=project.workspace())
     run_id = crew.run(goal(*TASKS), db).run_id
     project.commit({"a": "theirs\n"})
     waiting = crew.sync(run_id, db)
@@ -201,11 +202,34 @@ def test_a_commit_that_is_sent_back_does_not_land_as_it_was_and_can_be_given_up(
     assert "its work stays" in entries(crew.resume(before.run_id, db), "notice", "a")[0].reason
     crew.amend(before.run_id, goal(*TASKS[:2]), db)
     stopped = crew.resume(before.run_id, db, retry={"a": "Not so"})
-    assert "same as when a person sent them back" in stopped.tasks["a"].feedback[0]
+    assert "kept the edits that you sent back" in stopped.questions[0].text
     assert project.git("rev-parse", before.branch) == tip
     crew.amend(before.run_id, goal(TASKS[1]), db)
     result = crew.resume(before.run_id, db)
     assert (result.status, project.landed(result)) == ("done", ["b"])
+    assert [task for task, _ in to_look_at(crew, result, db)["removed commit"]] == ["a"]
+
+
+def test_a_commit_that_its_agent_stands_by_can_be_kept(project, db):
+    crew = team(
+        lambda turn: None if turn.handoff.answers else work(turn), workspace=project.workspace()
+    )
+    run_id = crew.run(goal(*TASKS[:2]), db).run_id
+    [question] = crew.resume(run_id, db, retry={"a": "Is this right?"}).questions
+    result = crew.resume(run_id, db, answers={question.id: "yes"})
+    assert (result.status, project.landed(result)) == ("done", ["a", "b"])
+
+
+def test_a_task_that_was_dropped_and_kept_stays_through_an_amendment_in_a_sync(project, db):
+    crew = team(asks_at_a_conflict, workspace=project.workspace())
+    run_id = crew.run(goal(*TASKS[:2]), db).run_id
+    crew.amend(run_id, goal(TASKS[1]), db)
+    crew.resume(run_id, db)
+    project.commit({"a": "theirs\n"})
+    [question] = crew.sync(run_id, db).questions
+    crew.amend(run_id, goal(*TASKS[1:]), db)
+    result = crew.resume(run_id, db, answers={question.id: "Ours"})
+    assert (result.status, project.landed(result)) == ("done", list("abc"))
 
 
 def test_a_branch_that_was_moved_by_hand_is_reported_and_is_not_rewritten(project, cli):
