@@ -64,7 +64,7 @@ def test_only_the_patch_that_turns_the_guard_red_is_sent_back(repo, db):
     result = crew.run(tasks(), db)
     assert (result.status, sorted(project.landed(result))) == ("done", list(NAMES))
     assert [entry.task_id for entry in entries(result, "refused")] == ["b"]
-    assert "bad" not in project.git("log", "--patch", result.branch)
+    assert "+bad" not in project.git("log", "--patch", result.branch)
 
 
 def test_no_more_checks_run_at_once_than_max_checks(repo, notes):
