@@ -79,9 +79,9 @@ def test_the_notebooks_run(path):
 
 
 @pytest.mark.parametrize("kind", ["def", "async def"])
-def test_the_readme_runs_steps_and_draws(kernel, kind):
+def test_the_first_example_runs_steps_and_draws(kernel, kind):
     """N1."""
-    example = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1]
+    example = re.findall(r"```python\n(.*?)```", (ROOT / "docs/first-run.md").read_text(), re.S)[0]
     kernel.run(example.replace("\ndef ", f"\n{kind} "))
     kernel.run("goal = Goal(id='notes', tasks=[intro, summary])")
     kernel.run("run, other = team.start(goal), team.start(goal)")
