@@ -1,7 +1,7 @@
 """Watch a simulated run, note what really happens, and check the promises against that."""
 
 import json
-from collections.abc import Iterable, Iterator, Set
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import wraps
 
@@ -145,9 +145,9 @@ class Monitor:
             self._flaked.add(key)
         return is_flake
 
-    def idle(self, jobs: int, called_off: Set[str]) -> None:
+    def idle(self, jobs: int) -> None:
         """Check for an unused lane, just before the clock moves on."""
-        self._broken += promises.check_idle(self.facts, self._view, jobs, called_off)
+        self._broken += promises.check_idle(self.facts, self._view, jobs)
 
     def after_node(self, view: StateView) -> None:
         self._view, self._nodes_run = view, self._nodes_run + 1

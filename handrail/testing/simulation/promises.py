@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from handrail.agents import Turn
@@ -240,17 +240,13 @@ def check_spend(facts: Facts, task_id: str, role: str) -> Violations:
             yield "P2", f"{used} was spent under a cap of {cap}"
 
 
-def check_idle(facts: Facts, view: StateView, jobs: int, called_off: Set[str]) -> Violations:
-    """Check that no ready task waits while a lane is free.
-
-    That is allowed near a cap, and for the leases that a pending amendment has `called_off`.
-    """
+def check_idle(facts: Facts, view: StateView, jobs: int) -> Violations:
+    """Check that no ready task waits while a lane is free. Near a cap, that is allowed."""
     limits = facts.limits
     is_held_back = limits.max_steps or limits.max_tokens or limits.max_usd or facts.stop_requested
     is_auditing = any(lease.stage == Stage.AUDIT for lease in view.leases.values())
     if jobs < limits.max_children and not (is_held_back or is_auditing):
         begun = {seen.task_id for seen in facts.turns.values()}
-        begun.update(lease.task_id for lease in view.leases.values() if lease.id in called_off)
         busy = {lease.role for lease in view.leases.values() if facts.roster.orchestration}
         for task in facts.listed.values():
             may_wait_for_review = facts.roster.orchestration and facts.roster.reviewers_of(task)

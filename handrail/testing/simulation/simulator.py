@@ -214,8 +214,9 @@ class Simulation:
         """Start or resume the run, and return its result, or None if it was killed."""
 
         def on_idle(jobs: int) -> None:
-            assert driver.session is not None
-            monitor.idle(jobs, driver.session.steering.called_off)
+            # The turns that an amendment calls off keep their lanes until it is taken up.
+            if driver.session and not driver.session.steering.called_off:
+                monitor.idle(jobs)
 
         pool, monitor = fakes.SimulatedPool(self._rng, on_idle), self._monitor
         build_context = partial(self._context, pool)
