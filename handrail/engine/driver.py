@@ -375,7 +375,7 @@ class _GraphRunner:
         session, view = self.session, self.latest
         assert view is not None
         if not session.has_opened:
-            return result.status != RunStatus.DONE or bool(session.steering.stored.amendment(view))
+            return result.status != RunStatus.DONE or session.has_input(view)
         if result.status == RunStatus.WAITING and self.waits():
             session.wait_for_input(view)
         return session.can_go_on and session.has_input(view)

@@ -40,6 +40,10 @@ def store_note(store: Store, run_id: str, task_id: str, text: str) -> None:
             has_landed = view.progress(task_id).landing is not None
             advice = "retry it with a note" if has_landed else "amend the run with a task"
             raise InputError(f"task {task_id!r} is {status}, so it has no next turn; {advice}")
+        if task_id in view.left_out():
+            raise InputError(
+                f"the goal has gone on without task {task_id!r}, so it has no next turn"
+            )
     steering.add(Note(id=secrets.token_hex(8), task_id=task_id, text=words("the note", text)))
 
 

@@ -333,3 +333,11 @@ def test_a_run_that_is_told_to_wait_stays_up_until_an_answer_or_a_stop(ending, i
     assert is_waiting.wait(PATIENCE)
     run.answer({"q/1": "This"}) if ending == "done" else run.stop()
     assert finished.result(PATIENCE).status == ending
+
+
+def test_a_note_for_a_task_that_the_goal_has_gone_on_without_is_refused():
+    crew = team(lambda turn: Failed("No.") if turn.handoff.task_id == "a" else "work")
+    result = crew.run(goal("a", Task(id="b", after="a", need=0)))
+    assert result.status == "done"
+    with pytest.raises(InputError, match="gone on without task 'a'"):
+        crew.tell(result.run_id, "a", "Try again")

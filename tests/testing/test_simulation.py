@@ -20,7 +20,7 @@ from handrail.testing import BrokenPromise, simulate
 
 pytestmark = pytest.mark.replays_itself
 
-SEEDS_THAT_FOUND_FAULTS = [1098, 1900, 4180]
+SEEDS_THAT_FOUND_FAULTS = [1098, 1900, 4087, 4180]
 
 
 @pytest.mark.parametrize("seed", [*range(24), *SEEDS_THAT_FOUND_FAULTS])

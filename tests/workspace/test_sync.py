@@ -232,6 +232,7 @@ def test_a_task_that_was_dropped_and_kept_stays_through_an_amendment_in_a_sync(p
     assert (result.status, project.landed(result)) == ("done", list("abc"))
 
 
+@pytest.mark.not_on("postgres")  # the command is another process, and is given the file
 def test_a_branch_that_was_moved_by_hand_is_reported_and_is_not_rewritten(project, cli):
     crew, db = team(work, workspace=project.workspace()), "db"
     result = crew.run(goal(TASKS[0]), db)
