@@ -269,7 +269,7 @@ class _RunView:
 
 def _read_run(store: Store, run_id: str, db: Address) -> _RunView:
     is_driven = store.drivers.is_driven(run_id)
-    view = _current_state(store, run_id)
+    view, stored = _current_state(store, run_id), store.require_run(run_id)
     outcome = Outcome.of(view, "running" if is_driven else "interrupted")
     answered = store.journal(run_id).answers(view.state["questions"])
     if answered:  # they leave the state only when a driver takes the answers up
@@ -283,7 +283,7 @@ def _read_run(store: Store, run_id: str, db: Address) -> _RunView:
         has_input and outcome.reason not in Limits.model_fields
     )
     reason = RunReason.CANCELLED if is_ready else outcome.reason
-    failed, executor = map(state.result_of, view.failures()), store.require_run(run_id).executor
+    failed, executor = map(state.result_of, view.failures()), stored.executor
     if view.is_workflow:
         commands = list(next_calls(run_id, view, reason, state.questions, db, executor))
     else:
@@ -296,7 +296,7 @@ def _read_run(store: Store, run_id: str, db: Address) -> _RunView:
     if view.is_workflow:
         return _RunView(state, outcome, [], commands, show_command, on_finish)
     begun = {*filter(store.journal(run_id).has_begun, view.leases)}
-    repo = Path(path) if (path := store.require_run(run_id).repo) else None
+    repo = Path(stored.repo) if stored.repo else None
     return _RunView(state, outcome, handoffs(view, begun), commands, show_command, on_finish, repo)
 
 

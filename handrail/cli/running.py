@@ -45,7 +45,7 @@ from handrail.spec.roles import import_object
 from handrail.state import StateView
 from handrail.store import Store
 from handrail.store.recordings import read_recording
-from handrail.store.store import names_a_file
+from handrail.store.store import names_a_file, saved_state
 from handrail.threads import calling_on_signals
 from handrail.views.progress import showing_progress
 from handrail.views.snapshot import Result, last_event
@@ -98,7 +98,7 @@ def resume(
         if store.is_workflow(run_id):
             executor = flags.executor or store.require_run(run_id).executor
             given = ", ".join(f"{name}={value!r}" for name, value in changes.items())
-            view = store.checkpoints.view(store.checkpoints.latest(run_id))
+            view = saved_state(store, run_id)
             raise _needs_graph(run_id, resume_call(run_id, view, flags.db, executor, given))
     if stored is None:
         raise InputError(f"run {run_id!r} was started from Python; resume it with Team.resume")
