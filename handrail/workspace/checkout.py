@@ -196,7 +196,7 @@ def ignored(folder: Path, paths: Sequence[bytes], env: dict[str, str] | None = N
         return []
     listed = b"".join(b"./%s\0" % path for path in paths)  # a leading colon would be pathspec magic
     arguments = ("check-ignore", "--no-index", "-z", "--stdin")
-    found = git(folder, *arguments, stdin=listed, env=env, most_fine=1)
+    found = git(folder, *arguments, stdin=listed, env=env, max_exit_code=1)
     return [path.removeprefix(b"./") for path in items(found)]
 
 

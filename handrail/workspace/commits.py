@@ -4,8 +4,7 @@ import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from pathlib import Path
-from shlex import quote
+from shlex import join
 from textwrap import shorten
 from typing import NamedTuple
 
@@ -13,12 +12,14 @@ from handrail.errors import printable
 from handrail.models import Change, CheckRun, Task
 from handrail.secrets import Secrets
 from handrail.workspace.clones import Clone
+from handrail.workspace.git import COMMIT_HOOKS, git, is_at_least, items, line
+from handrail.workspace.repository import Repository
+from handrail.workspace.settings import is_on
 from handrail.workspace.shell import Shell
 
-HOOKS = ("pre-commit", "prepare-commit-msg", "commit-msg")
-"""The hooks that decide about a commit. Those that follow one may push or announce it."""
-
+_FIRST_WITH_HOOKS_IN_CONFIG = [2, 54]
 _MESSAGE_FILE = ".git/COMMIT_EDITMSG"
+_ARGUMENTS = {"prepare-commit-msg": [_MESSAGE_FILE, "message"], "commit-msg": [_MESSAGE_FILE]}
 _SUBJECT_WIDTH = 72
 _ADD_REPAIRS = "if git diff --quiet; then exit 1; fi; git add --update"
 
@@ -57,34 +58,51 @@ class Hooked(NamedTuple):
 class Hooks:
     """The user's commit hooks. They are read from the checkout, so no agent can change them."""
 
-    files: dict[str, Path]
+    commands: list[tuple[str, str]]
+    """Each hook's event and shell command, in the order in which git runs them."""
 
     @classmethod
-    def find(cls, folder: Path) -> "Hooks | None":
-        found = {name: folder / name for name in HOOKS}
-        files = {name: f for name, f in found.items() if f.is_file() and os.access(f, os.X_OK)}
-        return cls(files) if files else None
+    def find(cls, repository: Repository) -> "Hooks | None":
+        named = git(repository.path, "rev-parse", "--git-path", "hooks", settings=())
+        folder, commands = repository.path / line(named), []
+        for event in COMMIT_HOOKS:
+            if not is_on(repository.config, f"hook.{event}.enabled", default=True):
+                continue
+            programs = _hooks_in_config(repository, event)
+            if (file := folder / event).is_file() and os.access(file, os.X_OK):
+                programs.append([str(file)])
+            commands += [(event, join([*each, *_ARGUMENTS.get(event, [])])) for each in programs]
+        return cls(commands) if commands else None
 
     def run(
         self, shell: Shell, clone: Clone, message: str, read_change: Callable[[], Change]
     ) -> Hooked:
         """Run the hooks in a clone whose index has the commit's files, as `git commit` would."""
         (file := clone.path / _MESSAGE_FILE).write_text(f"{message}\n", encoding="utf-8")
-        arguments = {"pre-commit": "", "prepare-commit-msg": f"{_MESSAGE_FILE} message"}
         variables = {**shell.launcher.env, "GIT_INDEX_FILE": ".git/index", "GIT_EDITOR": ":"}
         shell = replace(shell, launcher=replace(shell.launcher, env=variables))
-        for name, hook in self.files.items():
-            command = f"{quote(str(hook))} {arguments.get(name, _MESSAGE_FILE)}"
+        for event, command in self.commands:
             ran = shell.run(command, clone.path)
             # A hook that has repaired files may fail, so that a person adds them and tries again.
             if not ran.passed and shell.run(_ADD_REPAIRS, clone.path).passed:
                 ran = shell.run(command, clone.path)
-            ran = ran.model_copy(update={"command": name})
+            ran = ran.model_copy(update={"command": event})
             if not ran.passed:
                 return Hooked(ran, message, None)
         is_plain = file.resolve() == clone.path.resolve() / _MESSAGE_FILE and file.is_file()
         edited = file.read_text(encoding="utf-8", errors="replace") if is_plain else message
         own = set(message.splitlines())
         kept = (each for each in edited.splitlines() if each in own or not each.startswith("#"))
-        change = read_change() if "pre-commit" in self.files else None
+        change = read_change() if "pre-commit" in dict(self.commands) else None
         return Hooked(ran, Secrets().redact("\n".join(kept).strip()) or message, change)
+
+
+def _hooks_in_config(repository: Repository, event: str) -> list[list[str]]:
+    """Return the programs that the `hook.NAME.command` settings give for an event."""
+    if not is_at_least(_FIRST_WITH_HOOKS_IN_CONFIG):
+        return []
+    listed = git(repository.path, "hook", "list", "-z", event, max_exit_code=1, settings=())
+    # The entries for a disabled hook and for a file are more than a name, so they match nothing.
+    found = (repository.config.get(f"hook.{os.fsdecode(name)}.command") for name in items(listed))
+    arguments = ' "$@"' if event in _ARGUMENTS else ""
+    return [["sh", "-c", command + arguments, event] for command in found if command]

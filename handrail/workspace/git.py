@@ -24,19 +24,32 @@ from handrail.workspace.shell import FULL, require_space
 A = TypeVar("A")
 B = TypeVar("B")
 
+COMMIT_HOOKS = ("pre-commit", "prepare-commit-msg", "commit-msg")
+"""The hooks that decide about a commit. Those that follow one may push or announce it."""
+
+_OTHER_HOOKS = ("post-commit", "post-checkout", "post-index-change", "reference-transaction")
 _OLDEST_VERSION = [2, 31]  # the first with `rev-list --disk-usage`
 _SETTINGS = (
     "core.hooksPath=/dev/null",
-    "core.fsmonitor=false",
+    # A hook that is defined in the config does not depend on that path.
+    *(f"hook.{event}.enabled=false" for event in (*COMMIT_HOOKS, *_OTHER_HOOKS)),
+    "core.fsmonitor=",  # up to 2.35, git would run `false` as a program
     "core.quotePath=false",
     "core.splitIndex=false",
     "core.ignoreStat=false",
     "core.safecrlf=false",
     "apply.whitespace=nowarn",
+    "apply.ignoreWhitespace=no",
+    "i18n.commitEncoding=UTF-8",
     "submodule.recurse=false",
     "protocol.file.allow=always",
     "protocol.version=2",  # it can fetch a commit that no ref names
 )
+_VARIABLES = {
+    "LC_ALL": "C",
+    # Git hands its own `--literal-pathspecs` and the like on to a hook, which may start a run.
+    **{f"GIT_{kind}_PATHSPECS": "0" for kind in ("LITERAL", "GLOB", "NOGLOB", "ICASE")},
+}
 
 
 class WorkspaceError(Exception):
@@ -51,9 +64,14 @@ def require_git() -> None:
     needed = f"a workspace needs git {'.'.join(map(str, _OLDEST_VERSION))} or later"
     if (program := shutil.which("git")) is None:
         raise InputError(f"{needed}, and none is on the PATH")
-    version = _version(program)
-    if [int(number) for number in re.findall(r"\d+", version)] < _OLDEST_VERSION:
-        raise InputError(f"{needed}, and {program} is {version}")
+    if not is_at_least(_OLDEST_VERSION):
+        raise InputError(f"{needed}, and {program} is {_version(program)}")
+
+
+def is_at_least(version: list[int]) -> bool:
+    """Return whether the git on the `PATH` has this version or a later one."""
+    found = _version(shutil.which("git") or "git")
+    return [int(number) for number in re.findall(r"\d+", found)] >= version
 
 
 @cache
@@ -67,26 +85,29 @@ def git(
     stdin: bytes = b"",
     env: dict[str, str] | None = None,
     is_strict: bool = False,
-    most_fine: int = 0,
+    max_exit_code: int = 0,
+    settings: Sequence[str] = _SETTINGS,
 ) -> bytes:
     """Run git and return its output. Raise `GitError` if it fails, or `OSError` for a full disk.
 
-    With `is_strict`, a warning is an error too. No exit code up to `most_fine` is one.
+    With `is_strict`, a warning is an error too. No exit code up to `max_exit_code` is one.
+    The `settings` override the user's, so pass none to a command that asks about those.
     """
-    settings = [part for setting in _SETTINGS for part in ("-c", setting)]
-    # Use an empty context: a nested team must still clean up after the outer turn has ended.
-    ran = Context().run(
-        subprocess.run,
-        ["git", "--no-optional-locks", *settings, "-C", cwd, *arguments],
-        input=stdin,
-        capture_output=True,
-        env=environment() | marked() | {"LC_ALL": "C"} | (env or {}),
-        start_new_session=True,  # a Ctrl-C is for the driver, which lets git finish
-    )
-    # Try again if a Ctrl-C came before git had its own session, or a shutdown signalled it.
-    if -ran.returncode in (signal.SIGINT, signal.SIGTERM):
-        return git(cwd, *arguments, stdin=stdin, env=env, is_strict=is_strict, most_fine=most_fine)
-    if not 0 <= ran.returncode <= most_fine or (is_strict and ran.stderr):
+    options = [part for setting in settings for part in ("-c", setting)]
+    while True:
+        # Use an empty context: a nested team must still clean up after the outer turn has ended.
+        ran = Context().run(
+            subprocess.run,
+            ["git", "--no-optional-locks", *options, "-C", cwd, *arguments],
+            input=stdin,
+            capture_output=True,
+            env=environment() | marked() | _VARIABLES | (env or {}),
+            start_new_session=True,  # a Ctrl-C is for the driver, which lets git finish
+        )
+        # Try again if a Ctrl-C came before git had its own session, or a shutdown signalled it.
+        if -ran.returncode not in (signal.SIGINT, signal.SIGTERM):
+            break
+    if not 0 <= ran.returncode <= max_exit_code or (is_strict and ran.stderr):
         error = ran.stderr.decode(errors="replace").strip()
         for code in FULL:
             if os.strerror(code) in error or (code == errno.ENOSPC and "Out of diskspace" in error):

@@ -128,7 +128,7 @@ class Merge:
             file.write_bytes(content + ending * is_open)
         label = token_hex(8)
         how = ("--stdout", "--diff3", f"--marker-size={_MARKER_SIZE}", *["-L", label] * 3)
-        marked = self._git("merge-file", *how, *files, most_fine=127)
+        marked = self._git("merge-file", *how, *files, max_exit_code=127)
         both_added = (
             rf"^<{{{_MARKER_SIZE}}} {label}\r?\n((?:(?!\|+ {label}).*\n)*)"
             rf"\|+ {label}\r?\n={{{_MARKER_SIZE}}}\r?\n((?:(?!>+ {label}).*\n)*)>+ {label}\r?\n"

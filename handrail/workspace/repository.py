@@ -59,21 +59,15 @@ class Repository:
     @cached_property
     def user(self) -> dict[str, str]:
         """The variables that make a commit the user's, or none if git does not know who that is."""
+        defaults = {"name": "", "email": os.environ.get("EMAIL", "")}
         found = {
             (variable := f"GIT_{part}_{key}".upper()): os.environ.get(variable)
             or self.config.get(f"{part}.{key}")
-            or self.config.get(f"user.{key}", "")
+            or self.config.get(f"user.{key}", defaults[key])
             for part in ("author", "committer")
             for key in ("name", "email")
         }
         return found if all(found.values()) else {}
-
-    def hooks_folder(self) -> Path:
-        listed = git(self.path, "config", "--path", "--get-all", "core.hooksPath")
-        *own, _ = os.fsdecode(listed).splitlines()  # the last is ours, which turns hooks off
-        return self.path / (
-            own[-1] if own else f"{self._git('rev-parse', '--git-common-dir')}/hooks"
-        )
 
     def tip(self) -> str | None:
         return self.commit(f"refs/heads/{self.branch}")
@@ -90,8 +84,11 @@ class Repository:
         paths = git(self.path, "ls-files", "-z")
         fields = self._git("check-attr", "-z", "--stdin", "filter", stdin=paths).split("\0")
         # A pattern may be there for files that a task is yet to make.
-        rules = git(self.path, "grep", "-ho", r"filter=\S*", "*.gitattributes", most_fine=1)
-        return names & {*fields[2::3], *os.fsdecode(rules).replace("filter=", "").split()}
+        search = ("grep", "--no-color", "filter=", "--", "*.gitattributes")
+        rules = git(self.path, *search, max_exit_code=1)
+        with suppress(FileNotFoundError):
+            rules += self.own("info/attributes").read_bytes()
+        return names & {*fields[2::3], *re.findall(r"filter=(\S+)", os.fsdecode(rules))}
 
     def is_user_file(self, file: Path, writes: Sequence[str]) -> bool:
         """Return whether the file is in the checkout, and is tracked or is covered by `writes`."""
@@ -205,7 +202,8 @@ class Repository:
         """Remove the locks on the run's own refs that a killed git has left."""
         branch = self.own(f"refs/heads/{self.branch}.lock")
         for lock in [branch, *self.own(self.kept_under).glob("*.lock")]:
-            lock.unlink(missing_ok=True)
+            with suppress(FileNotFoundError, NotADirectoryError):  # reftable has no such folders
+                lock.unlink()
 
     def rewind(self, head: str, to: str) -> None:
         self.require_at(head, to)

@@ -12,6 +12,7 @@ Config = Mapping[str, str]
 
 _PLAIN = re.compile(r"core\.(autocrlf|eol|checkroundtripencoding|whitespace)")
 _FILES = {"core.excludesfile": "info/users-exclude", "core.attributesfile": "info/users-attributes"}
+_DEFAULT_FILES = {"core.excludesfile": "git/ignore", "core.attributesfile": "git/attributes"}
 _SETTINGS, _REQUIRED = "settings", "required-filters"
 _FILTER = re.compile(r"filter\.(.+)\.(clean|smudge|process)")
 
@@ -21,21 +22,25 @@ _INHERITED = {*COPIED, *_FILES.values(), _SETTINGS, "packed-refs"}
 
 def config_of(checkout: Path, *source: str) -> Config:
     """Return the settings that git reads in the checkout, or those of a `--file=` or `--blob=`."""
-    listed = items(git(checkout, "config", "--list", "-z", *source))
+    listed = items(git(checkout, "config", "--list", "-z", *source, settings=()))
     entries = (os.fsdecode(item).partition("\n") for item in listed)
     return {name: value if has_value else "true" for name, has_value, value in entries}
 
 
-def is_on(config: Config, name: str) -> bool:
-    return config.get(name, "").lower() in ("true", "yes", "on", "1")
+def is_on(config: Config, name: str, *, default: bool = False) -> bool:
+    return config.get(name, str(default)).lower() in ("true", "yes", "on", "1")
 
 
 def plain_settings(checkout: Path, config: Config) -> dict[str, bytes]:
     """Return, as files for `inherit`, the settings that hold no command and fit any machine."""
     files = {_SETTINGS: as_text(each for each in config.items() if _PLAIN.fullmatch(each[0]))}
-    for name in _FILES.keys() & config.keys():
-        file = checkout / Path(config[name]).expanduser()
-        files[_FILES[name]] = file.read_bytes() if file.is_file() else b""
+    folder = os.environ.get("XDG_CONFIG_HOME") or "~/.config"
+    for name, default in _DEFAULT_FILES.items():
+        try:
+            file = checkout / Path(config.get(name, f"{folder}/{default}")).expanduser()
+            files[_FILES[name]] = file.read_bytes()
+        except (OSError, RuntimeError):  # there is no such file, or no home folder
+            files[_FILES[name]] = b""
     return files
 
 

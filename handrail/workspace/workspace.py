@@ -61,7 +61,7 @@ class GitWorkspace:
         self.exempt_tests: list[str] = []
         """The tests that the guard allows to fail."""
         self.user = repository.user
-        self._hooks = Hooks.find(repository.hooks_folder()) if settings.hooks else None
+        self._hooks = Hooks.find(repository) if settings.hooks else None
         setup = self._set_up if settings.setup or self._to_copy else None
         self.for_agents = Clones(template, self.trees, settings.repo.name, setup)
         self.for_checks = self.for_agents.for_checks()

@@ -1,0 +1,97 @@
+"""A run does the same under whatever settings the user has given git."""
+
+import pytest
+
+from handrail import Task
+from handrail.workspace.git import is_at_least
+from handrail.workspace.repository import Repository
+from tests.kit import Spy, goal, team, write
+
+TASK = Task(id="t", brief="Greet Zoë", writes="*")
+
+
+def attempt(turn):
+    write(turn.workdir, {"a": f"attempt {turn.handoff.attempt}\n"})
+
+
+def configured(project, settings):
+    for name, value in settings.items():
+        project.git("config", name, value)
+    project.settle()
+    return project
+
+
+def needs_git(*version):
+    return pytest.mark.skipif(not is_at_least([*version]), reason="it needs a later git")
+
+
+@needs_git(2, 54)
+def test_hooks_in_the_config_decide_about_a_commit_in_gits_own_order(repo):
+    hooks = {
+        "lint": ("pre-commit", "if grep -q 'attempt 1' a; then echo Not so; exit 1; fi"),
+        "off": ("pre-commit", "false"),
+        "sign": ("commit-msg", "printf '\\nFirst: 1\\n' >>"),
+    }
+    project = repo({"a": ""})
+    write(project.path, {".git/hooks/commit-msg": '#!/bin/sh\necho "Second: 2" >> "$1"'})
+    (project.path / ".git/hooks/commit-msg").chmod(0o755)
+    for name, (event, command) in hooks.items():
+        configured(project, {f"hook.{name}.event": event, f"hook.{name}.command": command})
+    configured(project, {"hook.off.enabled": "false"})
+    result = team(agent := Spy(attempt), workspace=project.workspace()).run(goal(TASK))
+    assert project.read(result, "a") == "attempt 2" and "Not so" in agent.handoffs[1].feedback[0]
+    trailers = project.git("log", "-1", "--format=%(trailers:keyonly)", result.branch)
+    assert trailers.split()[:3] == ["First", "Second", "Handrail-Task"]
+
+
+@needs_git(2, 55)
+def test_no_other_hook_in_the_config_runs(repo, tmp_path):
+    project = repo({"a": ""})
+    events = ("post-checkout", "post-index-change", "reference-transaction")
+    hook = f"[hook 'spy']\ncommand = touch {tmp_path}/ran\n".replace("'", '"')
+    write(tmp_path, {"gitconfig": hook + "".join(f"event = {each}\n" for each in events)})
+    tasks = TASK, Task(id="u", after="t", writes="*", check="true")
+    result = team(attempt, workspace=project.workspace()).run(goal(*tasks))
+    assert (project.read(result, "a"), (tmp_path / "ran").exists()) == ("attempt 1", False)
+
+
+@needs_git(2, 45)
+def test_a_repository_with_reftable_has_no_stale_locks_to_remove(repo, monkeypatch):
+    monkeypatch.setenv("GIT_DEFAULT_REF_FORMAT", "reftable")
+    repository = Repository(repo({"a": ""}).path, "r")
+    repository.create_branch()
+    repository.remove_stale_locks()
+    assert repository.tip() == repository.start
+
+
+def test_a_commit_names_its_encoding_and_its_author_rightly(repo, tmp_path, monkeypatch):
+    project = configured(repo({"a": ""}), {"user.name": "Ann"})
+    write(tmp_path, {"gitconfig": "[i18n]\ncommitEncoding = ISO-8859-1\n"})
+    monkeypatch.setenv("EMAIL", "ann@localhost")
+    result = team(attempt, workspace=project.workspace()).run(goal(TASK))
+    shown = project.git("log", "-1", "--encoding=UTF-8", "--format=%ae %s", result.branch)
+    assert shown == "ann@localhost t: Greet Zoë"
+
+
+def test_an_edit_of_the_setups_line_lands_even_if_only_its_spaces_differ(repo, tmp_path):
+    project = repo({"a": "old\n"})
+    write(tmp_path, {"gitconfig": "[apply]\nignoreWhitespace = change\n"})
+    workspace = project.workspace(setup="echo 'x   y' > a")
+    result = team(["sh", "-c", "echo x y > a"], workspace=workspace).run(goal(TASK))
+    assert project.read(result, "a") == "x y"
+
+
+@pytest.mark.parametrize("file", [".gitattributes", ".git/info/attributes"])
+def test_workers_are_told_of_a_filter_for_files_that_are_yet_to_be_made(file, repo):
+    project = repo({".gitattributes": ""})
+    write(project.path, {file: "*.key filter=cipher\n"})
+    display = {"grep.lineNumber": "true", "grep.patternType": "fixed", "color.grep": "always"}
+    configured(project, {"filter.cipher.clean": "cat", "filter.unused.clean": "cat", **display})
+    assert Repository(project.path, "r").filters_in_use() == {"cipher"}
+
+
+def test_workers_get_the_excludes_from_gits_default_file(repo, tmp_path, monkeypatch):
+    write(tmp_path, {"config/git/ignore": "*.tmp\n"})
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
+    files = Repository(repo({"a": ""}).path, "r").inherited_files()
+    assert files["info/users-exclude"] == b"*.tmp\n"
