@@ -18,6 +18,23 @@ def _address(_: type, tokens: Sequence[Token]) -> Address:
     return as_given(tokens[0].value)
 
 
+def _amount(_: type, tokens: Sequence[Token]) -> float:
+    """Read a number. Cyclopts would take `none` for a flag that was not given."""
+    try:
+        return float(tokens[0].value)
+    except ValueError:
+        raise ValueError("it must be a number") from None
+
+
+def _count(hint: type, tokens: Sequence[Token]) -> int:
+    """Read a whole number. Cyclopts would round 2.6 up, past the limit that was asked for."""
+    if not (number := _amount(hint, tokens)).is_integer():
+        raise ValueError("it must be a whole number")
+    return int(number)
+
+
+_Count = Annotated[int | None, Parameter(converter=_count)]
+_Amount = Annotated[float | None, Parameter(converter=_amount)]
 _AS_ADDRESS = Parameter(converter=_address, n_tokens=1, accepts_keys=False, metavar="PATH|URL")
 Db = Annotated[
     Address,
@@ -56,39 +73,39 @@ Objective = Annotated[
 @Parameter(name="*", group="New limits")
 @dataclass(frozen=True, kw_only=True)
 class NewLimits:
-    max_children: int | None = None
+    max_children: _Count = None
     """How many turns may run at once. A turn is one call of an agent."""
-    max_checks: int | None = None
+    max_checks: _Count = None
     """How many checks and guards may run at once."""
-    max_steps: int | None = None
+    max_steps: _Count = None
     """Turns for the whole run, including those already taken."""
-    max_tokens: int | None = None
+    max_tokens: _Count = None
     """Tokens for the whole run, including those already spent."""
-    max_usd: float | None = None
+    max_usd: _Amount = None
     """Dollars for the whole run, including those already spent."""
-    max_seconds: float | None = None
+    max_seconds: _Amount = None
     """Running time for the whole run. Time while it is stopped does not count."""
-    max_attempts: int | None = None
+    max_attempts: _Count = None
     """Attempts at each task."""
-    max_handoffs: int | None = None
+    max_handoffs: _Count = None
     """How often each task may be transferred or split, or wake a role with a message."""
-    max_tasks: int | None = None
+    max_tasks: _Count = None
     """Tasks in the whole run, including those that agents add."""
-    max_depth: int | None = None
+    max_depth: _Count = None
     """Levels of tasks and subtasks. The goal's own tasks are level 1."""
-    max_replans: int | None = None
+    max_replans: _Count = None
     """How often the coordinator may make a new plan."""
-    max_task_usd: float | None = None
+    max_task_usd: _Amount = None
     """Dollars for each task, including its reviews."""
     max_role_steps: list[str] | None = None
     """Turns for one role, as ROLE=NUMBER."""
     max_role_usd: list[str] | None = None
     """Dollars for one role, as ROLE=NUMBER."""
-    turn_seconds: float | None = None
+    turn_seconds: _Amount = None
     """Time for each turn."""
-    check_seconds: float | None = None
+    check_seconds: _Amount = None
     """Time for each check, guard or setup command."""
-    grace_seconds: float | None = None
+    grace_seconds: _Amount = None
     """Time that running turns get to finish after a stop."""
 
 

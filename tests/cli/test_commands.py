@@ -86,6 +86,8 @@ def test_a_terminal_shows_the_lanes_the_tasks_and_the_spend():
         (lambda: ["clean", "--older-than=-1"], "must be 0 or more days, not -1"),
         (lambda: ["stop", "r", "--db", spec(["true"])], "file is not a database"),
         (lambda: ["resume", "r", "--max-usd", "0"], "max_usd: must be greater than 0"),
+        (lambda: ["resume", "r", "--max-usd", "none"], "--max-usd: it must be a number"),
+        (lambda: ["resume", "r", "--max-steps", "2.6"], "must be a whole number"),
         (lambda: ["resume", team(["true"]).run(goal(), "db").run_id, "--db", "db"], "from Python"),
     ],
 )
