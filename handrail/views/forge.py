@@ -9,7 +9,7 @@ _CLOSES = re.compile(
     rf"(?:\A(?!https?:)[\s:]*+|{_KEYWORD}[\s:]++(?:issues?\s++)?)({_REFERENCE})", re.IGNORECASE
 )
 _SKIPS_CI = re.compile(r"\[((?:skip|no)[ _-](?:ci|actions)|(?:ci|actions)[ _-]skip)\]", re.I)
-_TRAILER = re.compile(r"^(?=[ \t]*+(?:handrail-\w+|[\w-]+-by):)", re.IGNORECASE | re.MULTILINE)
+_TRAILER = re.compile(r"^(?=[ \t]*+(?:handrail-\w+|[\w-]+-by|skip-checks):)", re.I | re.MULTILINE)
 _CONTEXT_CHARACTERS = 200
 
 

@@ -149,6 +149,7 @@ def test_text_in_an_id_is_a_short_word():
             "a [Skip CI]\rCo-authored-by: B\nHandrail-Task: c",
             "a (Skip CI)\n> Co-authored-by: B\n> Handrail-Task: c",
         ),
+        ("a\n\n\nskip-checks: true", "a\n\n\n> skip-checks: true"),
         ("See #7, @property and a prefix #8", "See #7, @property and a prefix #8"),
     ],
 )
