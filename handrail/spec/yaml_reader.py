@@ -71,10 +71,19 @@ def read_yaml(text: str) -> Any:
     except YAMLError as error:
         number = text.count("\n", 0, getattr(error, "position", 0)) + 1
         raise ValueError(f"{str(error).splitlines()[0]} (at line {number})") from None
+    except AssertionError:  # how the parser refuses a version after 1.2
+        raise ValueError("it names an unknown version of YAML; remove the %YAML line") from None
+    except OverflowError:
+        raise ValueError(f"a \\U in double quotes names no character; {_QUOTE_IT}") from None
 
 
 def _error(mark: Any, problem: str) -> ValueError:
     return ValueError(f"{problem} (at line {mark.line + 1}, column {mark.column + 1})")
+
+
+def _with_whole_characters(text: str) -> str:
+    r"""Join the two escapes that JSON writes for an emoji, such as `\ud83e\udd89`."""
+    return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "surrogatepass")
 
 
 class _Reader:
@@ -113,7 +122,8 @@ class _Reader:
             self._anchors[event.anchor] = None
         if isinstance(event, events.ScalarEvent):
             is_null = not event.style and event.value in _NULLS
-            node = _Node(None if is_null else event.value, event, len(event.value) + 1)
+            text = _with_whole_characters(event.value)
+            node = _Node(None if is_null else text, event, len(text) + 1)
             if event.anchor and not event.style:
                 self._unused[id(event)] = event
         else:

@@ -122,6 +122,7 @@ def test_the_rest_of_a_spec_is_held_to_the_same(lines, message):
         ("brief: Port it to C#\n  and test it\n# a comment", "Port it to C# and test it"),
         ("brief:  # none yet", ""),
         ("priority: 3 #urgent", 3),
+        (r'brief: "\ud83e\udd89"', "\N{OWL}"),
         *((f"brief: {text}", text) for text in ("no", "1:30", "0777", "1.10", "2026-01-02", "=")),
     ],
 )
@@ -189,6 +190,15 @@ def test_a_markdown_fence_is_named(kind, before):
 def test_other_slips_are_named_with_their_line(name, text, message):
     with pytest.raises(InputError, match=f"(?=.*line 2).*{message}"):
         loaded(text, name)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [(f"%YAML 1.3\n---\n{START}", "remove the %YAML"), (r'a: "\UFFFFFFFF"', "no character")],
+)
+def test_what_the_yaml_parser_crashes_on_is_bad_input(text, message):
+    with pytest.raises(InputError, match=message):
+        loaded(text)
 
 
 def test_a_date_in_toml_can_be_an_id():
