@@ -10,6 +10,13 @@ from tests.kit import Spy, goal, team, write
 TASK = Task(id="t", brief="Greet Zoë", writes="*")
 
 
+@pytest.fixture(autouse=True)
+def home(tmp_path, monkeypatch):
+    """Git 2.31 finds the user's settings only by `HOME`."""
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("GIT_CONFIG_GLOBAL", str(tmp_path / ".gitconfig"))
+
+
 def attempt(turn):
     write(turn.workdir, {"a": f"attempt {turn.handoff.attempt}\n"})
 
@@ -49,7 +56,7 @@ def test_no_other_hook_in_the_config_runs(repo, tmp_path):
     project = repo({"a": ""})
     events = ("post-checkout", "post-index-change", "reference-transaction")
     hook = f"[hook 'spy']\ncommand = touch {tmp_path}/ran\n".replace("'", '"')
-    write(tmp_path, {"gitconfig": hook + "".join(f"event = {each}\n" for each in events)})
+    write(tmp_path, {".gitconfig": hook + "".join(f"event = {each}\n" for each in events)})
     tasks = TASK, Task(id="u", after="t", writes="*", check="true")
     result = team(attempt, workspace=project.workspace()).run(goal(*tasks))
     assert (project.read(result, "a"), (tmp_path / "ran").exists()) == ("attempt 1", False)
@@ -66,7 +73,7 @@ def test_a_repository_with_reftable_has_no_stale_locks_to_remove(repo, monkeypat
 
 def test_a_commit_names_its_encoding_and_its_author_rightly(repo, tmp_path, monkeypatch):
     project = configured(repo({"a": ""}), {"user.name": "Ann"})
-    write(tmp_path, {"gitconfig": "[i18n]\ncommitEncoding = ISO-8859-1\n"})
+    write(tmp_path, {".gitconfig": "[i18n]\ncommitEncoding = ISO-8859-1\n"})
     monkeypatch.setenv("EMAIL", "ann@localhost")
     result = team(attempt, workspace=project.workspace()).run(goal(TASK))
     shown = project.git("log", "-1", "--encoding=UTF-8", "--format=%ae %s", result.branch)
@@ -75,10 +82,19 @@ def test_a_commit_names_its_encoding_and_its_author_rightly(repo, tmp_path, monk
 
 def test_an_edit_of_the_setups_line_lands_even_if_only_its_spaces_differ(repo, tmp_path):
     project = repo({"a": "old\n"})
-    write(tmp_path, {"gitconfig": "[apply]\nignoreWhitespace = change\n"})
+    write(tmp_path, {".gitconfig": "[apply]\nignoreWhitespace = change\n"})
     workspace = project.workspace(setup="echo 'x   y' > a")
     result = team(["sh", "-c", "echo x y > a"], workspace=workspace).run(goal(TASK))
     assert project.read(result, "a") == "x y"
+
+
+def test_the_setups_edit_is_seen_when_git_is_told_to_take_paths_literally(repo, monkeypatch):
+    project = repo({"a": "", "b": "old"})
+    monkeypatch.setenv("GIT_LITERAL_PATHSPECS", "1")
+    result = team(["cp", "b", "a"], workspace=project.workspace(setup="echo new > b")).run(
+        goal(TASK)
+    )
+    assert (project.read(result, "a"), project.read(result, "b")) == ("new", "old")
 
 
 @pytest.mark.parametrize("file", [".gitattributes", ".git/info/attributes"])

@@ -239,7 +239,6 @@ def test_a_run_started_from_a_git_hook_does_not_reach_the_users_index(repo, monk
     with monkeypatch.context() as hook:
         hook.setenv("GIT_DIR", str(project.path / ".git"))
         hook.setenv("GIT_INDEX_FILE", str(project.path / ".git/index"))
-        hook.setenv("GIT_LITERAL_PATHSPECS", "1")
         crew = team(["sh", "-c", "echo new > a; git add a"], workspace=project.workspace())
         result = crew.run(goal(owner("a")))
     assert project.read(result, "a") == "new"
