@@ -18,7 +18,7 @@ from handrail.agents.replies import BadReply, describe_error, parse_verdict
 from handrail.agents.turn import Turn
 from handrail.errors import InputError
 from handrail.models import Done, Failed, Json, Record, Return, Role, Usage, Verdict
-from handrail.models.base import MAX_COMMAND_BYTES, explain
+from handrail.models.base import DEFERRED, MAX_COMMAND_BYTES, explain
 from handrail.models.globs import GlobIndex, covers
 from handrail.models.values import MAX_OUTPUT_BYTES, to_json_value
 from handrail.process import environment
@@ -29,7 +29,9 @@ from handrail.threads import CancelScope
 _WRITES, _PROMPT = "{writes}", "{prompt}"
 _TASK_PLACEHOLDERS = ("{path}", "{stem}", "{item}")
 _ERROR_CHARACTERS = 4_000
-_RETURN: TypeAdapter[Return] = TypeAdapter(Annotated[Return, Field(discriminator="kind")])
+_RETURN: TypeAdapter[Return] = TypeAdapter(
+    Annotated[Return, Field(discriminator="kind")], config=DEFERRED
+)
 
 
 class _Message(Record):
@@ -37,7 +39,7 @@ class _Message(Record):
     payload: Any = None
 
 
-_MESSAGES = TypeAdapter(list[_Message])
+_MESSAGES = TypeAdapter(list[_Message], config=DEFERRED)
 
 
 class CommandAgent:

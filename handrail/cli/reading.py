@@ -63,7 +63,7 @@ def status(run_id: str | None, db: Address | None, *, as_json: bool, watch: bool
         raise InputError("--watch needs a run's id, and cannot be used with --json")
     if db and not names_other_db and isinstance(env_db, PostgresUrl):
         db = env_db  # the same database, but with its password
-    with closing(Store(db := db or DEFAULT_DB, read_only=True)) as store:
+    with closing(Store(db := db or DEFAULT_DB, read_only=True, brief=True)) as store:
         if run_id is None:
             _list_runs(store, as_json=as_json)
         elif watch:
@@ -77,7 +77,7 @@ def status(run_id: str | None, db: Address | None, *, as_json: bool, watch: bool
 def _print_turn_status(db: Address | None, run_id: str, lease_id: str) -> None:
     if db is None:
         raise InputError(f"run {run_id!r} has no database; read `frontier` in the turn's input")
-    with closing(Store(db, read_only=True)) as store:
+    with closing(Store(db, read_only=True, brief=True)) as store:
         view = _current_state(store, run_id)
     wanted, leases = f"{run_id}/{lease_id}", view.leases.values()
     lease = next((each for each in leases if turn_id(run_id, view, each) == wanted), None)

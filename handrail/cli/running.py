@@ -40,7 +40,7 @@ from handrail.runtime.context import Location
 from handrail.runtime.playback import ENDS_HERE
 from handrail.secrets import Secrets
 from handrail.spec import Spec, load_spec
-from handrail.spec.loading import load_team, reload_spec
+from handrail.spec.loading import load_team, reload_spec, session_name_of, stored_team
 from handrail.spec.roles import import_object
 from handrail.state import StateView
 from handrail.store import Store
@@ -75,7 +75,7 @@ def run(
             only=flags.only or (),
             spec=spec.stored,
         )
-        return _finish(started, spec, flags, output, document)
+        return _finish(started, spec.team, spec.session_name, flags, output, document)
 
 
 def resume(
@@ -104,8 +104,11 @@ def resume(
         raise InputError(f"run {run_id!r} was started from Python; resume it with Team.resume")
     with json_output(flags.json) as document:
         output = OutputFilter()
-        spec = _original_spec(stored, command_for("amend", run_id, flags.db))
-        opened = spec.team.open(
+        team, has_changed = stored_team(stored)
+        if has_changed:
+            print(f"{stored['path']} has changed; the run keeps the spec it began with.")
+            print(f"To take up the change: {command_for('amend', run_id, flags.db)}")
+        opened = team.open(
             run_id,
             flags.db,
             limits,
@@ -115,7 +118,8 @@ def resume(
             only=flags.only,
             sync=sync,
         )
-        return _finish(opened, spec, flags, output, document, changes.get("max_children"))
+        name, lanes = session_name_of(stored), changes.get("max_children")
+        return _finish(opened, team, name, flags, output, document, lanes)
 
 
 def _needs_graph(run: str, call: str) -> InputError:
@@ -125,34 +129,27 @@ def _needs_graph(run: str, call: str) -> InputError:
     )
 
 
-def _original_spec(stored: Json, amend: str) -> Spec:
-    """Return the run's stored spec, and tell the user if its file has changed."""
-    with suppress(InputError):  # the file may be gone
-        if (spec := reload_spec(stored)).stored == stored:
-            return spec
-        print(f"{stored['path']} has changed; the run keeps the spec it began with.")
-        print(f"To take up the change: {amend}")
-    return Spec.from_stored(stored)
-
-
 def _finish(
     run: Run,
-    spec: Spec,
+    team: Team,
+    session_name: str,
     flags: RunFlags,
     output: OutputFilter,
     document: TextIO | None,
     max_children: int | None = None,
 ) -> int:
     """Drive a spec's run, print what the user can do next, and return the exit code."""
-    _remember_keys(spec.team)
+    _remember_keys(team)
     console, tmux = plain_console(output.terminal), None
     if flags.tmux_flags and flags.tmux_flags != TmuxFlags():
-        tmux = TmuxRun(flags.tmux_flags, spec, run.run_id, flags.db, max_children, output)
+        tmux = TmuxRun(
+            flags.tmux_flags, team.roster, session_name, run.run_id, flags.db, max_children, output
+        )
     answer = answer_command(run.run_id, flags.db) if flags.wait else None
     result = _drive(run, console, output, tmux, answer)
-    if spec.team.workspace:
+    if team.workspace:
         with suppress(InputError, WorkspaceError, OSError):
-            repository = Repository(spec.team.workspace.repo, run.run_id)
+            repository = Repository(team.workspace.repo, run.run_id)
             if repository.kept():
                 console.print(f"Edits that did not land: git for-each-ref {repository.kept_under}")
     tasks = () if result.status == RunStatus.DONE else result.tasks.values()

@@ -24,8 +24,7 @@ from handrail.cli.terminal import OutputFilter
 from handrail.engine.run import Run
 from handrail.errors import InputError, requiring_extra
 from handrail.process import marked
-from handrail.spec import Spec
-from handrail.state import StateView
+from handrail.state import Roster, StateView
 from handrail.store.files import make_private_folder
 from handrail.views.lanes import Lanes
 
@@ -50,7 +49,8 @@ class TmuxRun:
     def __init__(
         self,
         flags: TmuxFlags,
-        spec: Spec,
+        roster: Roster,
+        session_name: str,
         run_id: str,
         db: Address,
         max_children: int | None,
@@ -59,10 +59,10 @@ class TmuxRun:
         if flags.attach and not (sys.stdin and sys.stdin.isatty()):
             raise InputError("--attach needs a terminal; use --tmux, and attach later")
         self.attaches = flags.attach
-        self._roster, self._run_id, self._db = spec.team.roster, run_id, address_of(db)
+        self._roster, self._run_id, self._db = roster, run_id, address_of(db)
         self._max_children, self._output = max_children, output
         owner = f"{run_id} {sha256(os.fsencode(str(self._db))).hexdigest()[:12]}"
-        name = flags.session_name or spec.session_name
+        name = flags.session_name or session_name
         self._tmux = _TmuxSession(name, flags.tmux_socket, owner, replace=flags.replace)
         self._lanes: Lanes | None = None
         self._attached: threading.Thread | None = None

@@ -92,7 +92,7 @@ class RunHooks:
                 if (last := last_on_finish(store, view)) and last.passed:
                     return None
                 ran = self._run_on_finish(result, view)
-                label = {"entries": len(view.state["ledger"]), "ran": ran.to_json()}
+                label = {"event": view.now, "ran": ran.to_json()}
                 store.payloads(run_id).send("on_finish", label)
         except StorageError as error:
             _log.warning(

@@ -44,6 +44,8 @@ _BYTES_PER_ENTRY = 8  # without this, millions of short entries would count for 
 
 QUOTED = re.compile(r"""\\.|'[^']*'|"(?:[^"\\]|\\.)*+\"""", re.DOTALL)
 """Matches what a shell takes literally: an escaped character, or text in quotes."""
+DEFERRED = ConfigDict(defer_build=True)
+"""Builds a validator at its first use. A command starts sooner, since it uses few of them."""
 _UNION_MEMBER = re.compile(r"function-\w+\[|[A-Z]\w+Spec$")
 
 
@@ -56,12 +58,11 @@ def _drop_help_sections(schema: Json) -> None:
 class Record(BaseModel):
     """An immutable pydantic model that refuses unknown keys."""
 
-    model_config = ConfigDict(
+    model_config = DEFERRED | ConfigDict(
         frozen=True,
         extra="forbid",
         allow_inf_nan=False,
         json_schema_extra=_drop_help_sections,
-        defer_build=True,  # a command starts sooner, since it uses few of the records
     )
 
     def to_json(self) -> Json:

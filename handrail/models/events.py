@@ -7,10 +7,10 @@ function of the goal, the team and these events, so a replay needs nothing else.
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import ConfigDict, Field, TypeAdapter
+from pydantic import Field, TypeAdapter
 
 from handrail.errors import first_few
-from handrail.models.base import Json, Record, Tagged
+from handrail.models.base import DEFERRED, Json, Record, Tagged
 from handrail.models.graphs import GRAPH, GraphEntry, GraphOutline, Row
 from handrail.models.handoff import Message
 from handrail.models.ledger import Kind
@@ -291,7 +291,7 @@ Finished = Receipt | Landing | Audit
 RunEvent = Opened | Finished | GraphProgress | Checking | Answered | Billed | Halt
 
 _ADAPTER: TypeAdapter[RunEvent] = TypeAdapter(
-    Annotated[RunEvent, Field(discriminator="kind")], config=ConfigDict(defer_build=True)
+    Annotated[RunEvent, Field(discriminator="kind")], config=DEFERRED
 )
 
 

@@ -8,6 +8,8 @@ from handrail.errors import plural
 from handrail.models.base import Record
 
 BudgetCap = Literal["max_tokens", "max_usd", "max_task_usd", "max_role_usd"]
+CHECKS = "(checks)"
+"""In `spend.by_role`, the name for what guards and the checks of landings spent."""
 
 
 def dollars(amount: float) -> float:

@@ -103,9 +103,17 @@ def _load(
     agent: str | None = None,
     objective: str | None = None,
 ) -> Spec:
-    """Do the work of `load_spec`. An `each_from` is not run if `known` has what it printed."""
-    folder, spec = Path(path).absolute().parent, _parse(Path(path))
-    printed: dict[str, list[Json]] = {}
+    spec = _parse(Path(path))
+    with _errors_in(Path(path)):
+        built = _build(_resolve(spec, Path(path), known, agent, objective), spec.notify)
+    return replace(built, unused=list(_unused(spec, agent)))
+
+
+def _resolve(
+    spec: SpecFile, path: Path, known: Json, agent: str | None = None, objective: str | None = None
+) -> Json:
+    """Return a spec's stored form. An `each_from` is not run if `known` has what it printed."""
+    folder, printed = path.absolute().parent, dict[str, list[Json]]()
 
     def objects_of(command: str) -> list[Json]:
         if command in known:
@@ -114,27 +122,25 @@ def _load(
             printed[command] = printed_objects(command, folder, spec.limits.check_seconds)
         return printed[command]
 
-    with _errors_in(Path(path)):
-        repo = Location(spec.workspace, folder).repo
-        resolved = {
-            "roles": complete_roles(spec, folder, agent),
-            "tasks": expand_tasks(spec.tasks, folder, repo, objects_of),
-            "objective": spec.objective if objective is None else objective,
-        }
-        full_spec = spec.model_copy(update=resolved)
-        _require_sizes(vars(full_spec))
-        if not spec.tasks:  # each worker may get a task, with the objective and the goal's writes
-            task_size = size_of(full_spec.objective) + size_of(spec.writes)
-            if task_size * len(spec.listed) > MAX_GOAL_BYTES:
-                raise InputError(
-                    f"one task for each role would have over {MAX_GOAL_BYTES:,} bytes; "
-                    "shorten the objective, or list the tasks"
-                )
-        dumped = full_spec.model_dump(mode="json", exclude_unset=True, exclude=_NOT_STORED)
-        given = {"agent": agent, "objective": objective}
-        stored = {"path": str(Path(path).absolute()), "given": given, "spec": dumped}
-        built = _build(stored | ({"each_from": printed} if printed else {}), spec.notify)
-    return replace(built, unused=list(_unused(spec, agent)))
+    repo = Location(spec.workspace, folder).repo
+    resolved = {
+        "roles": complete_roles(spec, folder, agent),
+        "tasks": expand_tasks(spec.tasks, folder, repo, objects_of),
+        "objective": spec.objective if objective is None else objective,
+    }
+    full_spec = spec.model_copy(update=resolved)
+    _require_sizes(vars(full_spec))
+    if not spec.tasks:  # each worker may get a task, with the objective and the goal's writes
+        task_size = size_of(full_spec.objective) + size_of(spec.writes)
+        if task_size * len(spec.listed) > MAX_GOAL_BYTES:
+            raise InputError(
+                f"one task for each role would have over {MAX_GOAL_BYTES:,} bytes; "
+                "shorten the objective, or list the tasks"
+            )
+    dumped = full_spec.model_dump(mode="json", exclude_unset=True, exclude=_NOT_STORED)
+    given = {"agent": agent, "objective": objective}
+    stored = {"path": str(path.absolute()), "given": given, "spec": dumped}
+    return stored | ({"each_from": printed} if printed else {})
 
 
 def load_team(path: str | os.PathLike[str], agent: str | None = None) -> Team:
@@ -153,6 +159,28 @@ def reload_spec(
     """
     known = {} if refresh else stored.get("each_from", {})
     return _load(path or stored["path"], known, **stored.get("given", {}))
+
+
+def stored_team(stored: Json) -> tuple[Team, bool]:
+    """Rebuild a run's team with the `notify` that its file has now, and say if the file differs.
+
+    The run has the goal, so it is not built.
+    """
+    path, notify, has_changed = Path(stored["path"]), list[str](), False
+    with suppress(InputError):  # the file may be gone
+        notify = (now := _parse(path)).notify
+        with _errors_in(path):
+            known, given = stored.get("each_from", {}), stored.get("given", {})
+            has_changed = _resolve(now, path, known, **given) != stored
+    # The team imports the checks that are functions, and needs nothing else of a task.
+    tasks = [task for task in stored["spec"].get("tasks", ()) if type(task.get("check")) is dict]
+    with _errors_in(path):
+        spec = SpecFile.model_validate(stored["spec"] | {"tasks": tasks, "notify": notify})
+        return _reloadable_team(spec, path.parent), has_changed
+
+
+def session_name_of(stored: Json) -> str:
+    return stored["spec"].get("session_name") or f"handrail-{stored['spec']['goal_id']}"
 
 
 def _parse(path: Path) -> SpecFile:
@@ -198,20 +226,24 @@ def _place_of(key: str, *, has_guess: bool) -> str | None:
 
 def _build(stored: Json, notify: list[str]) -> Spec:
     spec = SpecFile.model_validate(stored["spec"] | {"notify": notify})
-    team = _team(spec, Path(stored["path"]).parent)
-    team._reload = _reloaded
+    team = _reloadable_team(spec, Path(stored["path"]).parent)
     find_role = cache(partial(find_role_id, roles=team.roles))
     tasks = [_task(task, find_role) for task in spec.tasks] or _default_tasks(spec, team.roster)
     fields = spec.model_dump(include={"objective", "constraints", "writes", "check", "rubric"})
     goal = Goal.model_validate({"id": spec.goal_id, "tasks": tasks, **fields})
     if goal.tasks or goal.objective:
         team.roster.check_goal(goal)
-    session_name = spec.session_name or f"handrail-{spec.goal_id}"
-    return Spec(team, goal, session_name, list(_lacks(spec)), stored)
+    return Spec(team, goal, session_name_of(stored), list(_lacks(spec)), stored)
+
+
+def _reloadable_team(spec: SpecFile, folder: Path) -> Team:
+    team = _team(spec, folder)
+    team._reload = _reloaded
+    return team
 
 
 def _reloaded(stored: Json) -> tuple[Roster, Location, Hooks]:
-    team = Spec.from_stored(stored).team
+    team, _ = stored_team(stored)
     return team.roster, team._location, team._hooks
 
 

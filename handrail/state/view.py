@@ -1,10 +1,11 @@
 """`StateView`, the typed way to read the state, and what a replay needs of it."""
 
 import operator
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Self, cast
+from typing import TYPE_CHECKING, Any, Literal, Self, cast
 
 from pydantic import TypeAdapter
 
@@ -37,10 +38,11 @@ from handrail.models import (
     is_turn,
     read_event,
 )
+from handrail.models.base import DEFERRED
 from handrail.models.handoff import MessageRef
 from handrail.models.progress import DROPPED
 from handrail.models.role import RoleSignature
-from handrail.models.spend import RoleUsage
+from handrail.models.spend import CHECKS, RoleUsage
 from handrail.models.steering import Amendment
 from handrail.models.values import as_text, to_json_value
 from handrail.state.shared import SharedWrite
@@ -51,7 +53,7 @@ if TYPE_CHECKING:
 _ROOM_FOR_PLANNED_TASKS = 100
 
 
-_LEASES = TypeAdapter(dict[str, Lease])
+_LEASES = TypeAdapter(dict[str, Lease], config=DEFERRED)
 _STATUSES = {status.value: status for status in TaskStatus}  # quicker than calling the enum
 
 
@@ -88,10 +90,21 @@ class StateView:
 
     def uncertain(self, task_id: str | None = None) -> Usage:
         """Add up what was only reserved when a process died, in the run or for one task."""
-        charges = (each for event in self.state["arrivals"] for each in event.get("charges", ()))
-        lost = (each for each in charges if each.get("basis") == "uncertain")
+        lost = self._charges_by_basis["uncertain"]
         ours = (each["usage"] for each in lost if task_id in (None, each["task_id"]))
         return sum(map(Usage.model_validate, ours), Usage())
+
+    def unmeasured(self, by: Literal["role", "task_id"] = "role") -> list[str]:
+        """Give the roles, or the tasks, that made calls which could not be measured."""
+        return sorted({each[by] or CHECKS for each in self._charges_by_basis["unmeasured"]})
+
+    @cached_property
+    def _charges_by_basis(self) -> defaultdict[str | None, list[Json]]:
+        found = defaultdict[str | None, list[Json]](list)
+        for event in self.state["arrivals"]:
+            for charge in event.get("charges", ()):
+                found[charge.get("basis")].append(charge)
+        return found
 
     @cached_property
     def leases(self) -> dict[str, Lease]:

@@ -38,6 +38,12 @@ _BETWEEN = "FROM handrail_checkpoints WHERE run_id = ? AND number > ? AND number
 _EDGE_PREFIX = "branch:to:"
 _LISTS = ("ledger", "arrivals")
 _MERGED_KEYS = GROWING.keys() - _LISTS
+# The lists are not in the snapshot. The rows that add to neither need no parsing.
+_LIST_WRITES = (
+    "SELECT CASE WHEN number >= ? OR ledger LIKE ? THEN ledger END,"
+    f" CASE WHEN writes LIKE ? THEN writes END {_BETWEEN} ORDER BY number"
+)
+_LAST_WITH_ENTRIES = f"SELECT number {_BETWEEN} AND ledger IS NOT NULL ORDER BY number DESC LIMIT 1"
 SNAPSHOT_EVERY = 8192
 """The fewest checkpoints between two snapshots."""
 
@@ -76,8 +82,14 @@ def whole_values(channel_values: Json) -> Json:
 
 
 class Checkpoints:
-    def __init__(self, connection: Connection) -> None:
-        self._db = connection
+    """Writes and reads the checkpoints of a database's runs.
+
+    With `brief`, a long run's ledger may lack older entries, except those of gates. It then takes
+    half as long to read, and is enough for a status.
+    """
+
+    def __init__(self, connection: Connection, *, brief: bool = False) -> None:
+        self._db, self._is_brief = connection, brief
         self.last_added: dict[str, str] = {}
         """The id of the checkpoint that was added last, by run id."""
         self._unsaved: list[tuple[object, ...]] = []
@@ -181,9 +193,10 @@ class Checkpoints:
             if before.run_id == saved.run_id and self._leads_to(saved, before.number, before.id):
                 return before.number, values
         number, values = self._snapshot_before(saved)
-        # The lists are not in the snapshot. The rows that add to neither need no parsing.
-        query = f"SELECT ledger, CASE WHEN writes LIKE ? THEN writes END {_BETWEEN} ORDER BY number"
-        by_key = _writes_by_key(self._db.read(query, '%"arrivals":%', saved.run_id, 0, number))
+        rows = saved.run_id, 0, number
+        last = self._db.read(_LAST_WITH_ENTRIES, *rows) if self._is_brief else []
+        wanted = last[0][0] if last else 0, '%"gate":%', '%"arrivals":%'
+        by_key = _writes_by_key(self._db.read(_LIST_WRITES, *wanted, *rows))
         return number, values | {key: [*chain.from_iterable(by_key[key])] for key in _LISTS}
 
     def _leads_to(self, saved: SavedCheckpoint, number: int, checkpoint_id: str) -> bool:

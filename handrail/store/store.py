@@ -54,7 +54,7 @@ class Store:
     """An open database of runs, which is in memory if `db` is None.
 
     With `read_only`, it needs no write access to a SQLite file or its folder. With `recovers`, the
-    connection can be used again after a failure, as a worker needs.
+    connection can be used again after a failure, as a worker needs. For `brief`, see `Checkpoints`.
     """
 
     def __init__(
@@ -64,6 +64,7 @@ class Store:
         create: bool = True,
         recovers: bool = False,
         read_only: bool = False,
+        brief: bool = False,
     ) -> None:
         self.address = None if db is None else address_of(db)
         self.on_record: dict[str, Callable[[Finished], None]] = {}
@@ -72,7 +73,7 @@ class Store:
             self.connection: Connection = ReadOnlySqlite(self.address)
         else:
             self.connection = self._connect(create=create and not read_only, recovers=recovers)
-        self.checkpoints = checkpoints.Checkpoints(self.connection)
+        self.checkpoints = checkpoints.Checkpoints(self.connection, brief=brief)
         self.drivers = drivers.Drivers(self.connection)
 
     def _connect(self, **options: bool) -> Connection:
@@ -250,10 +251,10 @@ def unanswered(store: Store, run_id: str) -> list[Question]:
 
 
 def last_on_finish(store: Store, view: StateView) -> CheckRun | None:
-    """Return how `on_finish` ended, if it has run since the last entry of this state's ledger."""
+    """Return how `on_finish` ended, if it has run since this state's last event."""
     assert view.opened is not None
     for _, label in store.payloads(view.opened.run_id).listed("on_finish")[-1:]:
-        if label["entries"] == len(view.state["ledger"]):
+        if label["event"] == view.now:
             return CheckRun.model_validate(label["ran"])
     return None
 

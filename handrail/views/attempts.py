@@ -16,7 +16,7 @@ from handrail.state import StateView
 from handrail.views.calls import Calls
 from handrail.views.conversation import Row, conversation
 from handrail.views.snapshot import Snapshot
-from handrail.views.spend import unmeasured, usage_text
+from handrail.views.spend import usage_text
 from handrail.views.text import COLOURS, duration, printable_lines
 from handrail.views.timeline import job_records
 
@@ -85,7 +85,7 @@ def task_json(state: Snapshot, task_id: str, jobs: list[Job], *, with_calls: boo
     document = {
         "task_id": task_id,
         **dict(state.result_of(task_id)),
-        "is_unmeasured": task_id in unmeasured(state.view.state["arrivals"], "task_id"),
+        "is_unmeasured": task_id in state.view.unmeasured("task_id"),
         "jobs": [_job_json(job, with_calls) for job in jobs],
     }
     return dict(to_jsonable_python(document))
@@ -119,7 +119,7 @@ def task_lines(
     state: Snapshot, task_id: str, jobs: list[Job], *, with_calls: bool
 ) -> Iterator[Text]:
     task = state.result_of(task_id)
-    is_partial = task_id in unmeasured(state.view.state["arrivals"], "task_id")
+    is_partial = task_id in state.view.unmeasured("task_id")
     status = (task.status, f"bold {COLOURS.get(task.status, '')}")
     reason = f" ({task.reason})" if task.reason else ""
     spend = f". Spend: {usage_text(task.spend, is_partial)}"

@@ -18,7 +18,7 @@ from handrail.views.diagram import Diagram, routes_in, routes_of
 from handrail.views.graph_diagram import GraphDiagram
 from handrail.views.graph_run import GraphRun, counted
 from handrail.views.graph_values import fields_of
-from handrail.views.spend import amount, unmeasured, unmeasured_note, usage_text
+from handrail.views.spend import amount, unmeasured_note, usage_text
 from handrail.views.summary import Outcome, by_urgency, cause, counts, detail, gauges, money
 from handrail.views.text import duration, excerpt, one_line
 from handrail.views.timeline import Timeline
@@ -101,7 +101,6 @@ def _environment() -> Environment:
         routes_in,
         routes_of,
         amount,
-        unmeasured,
         unmeasured_note,
         usage_text,
     )

@@ -14,7 +14,7 @@ from rich.text import Text
 from handrail.models import Kind, Lease, Stage, TaskStatus
 from handrail.models.spend import uncertain_mark
 from handrail.state import StateView
-from handrail.views.spend import amount, unmeasured
+from handrail.views.spend import amount
 from handrail.views.text import COLOURS, entry_line
 
 # A terminal leaves out these entries, because its live view shows the same.
@@ -54,7 +54,7 @@ class _ProgressView:
     def watch(self, view: StateView) -> None:
         if self._printed is None:  # a resumed run does not print its earlier entries
             self._printed = len(view.state["ledger"]) if view.now else 0
-            self._is_partial = bool(unmeasured(view.state["arrivals"]))
+            self._is_partial = bool(view.unmeasured())
             self._uncertain = uncertain_mark(view.uncertain())
         for entry in view.ledger(self._printed):
             self._printed += 1

@@ -23,7 +23,7 @@ from handrail.models import (
     TaskStatus,
     Usage,
 )
-from handrail.models.spend import GraphSpend, uncertain_mark
+from handrail.models.spend import CHECKS, GraphSpend, uncertain_mark
 from handrail.models.values import to_json_value
 from handrail.state import Roster, StateView
 from handrail.state.graph_log import WHOLE_STATE, graph_state
@@ -31,7 +31,7 @@ from handrail.state.handoffs import typed_output
 from handrail.state.roster import EMPTY_ROSTER
 from handrail.views.calls import Calls
 from handrail.views.graph_run import is_shown_key
-from handrail.views.spend import CHECKS, unmeasured, usage_text
+from handrail.views.spend import usage_text
 
 
 class TaskState(TaskResult):
@@ -97,15 +97,16 @@ class Snapshot:
     def spend(self) -> Spend:
         """What the run has spent so far, in total, by role and by model."""
         by_role, by_model = defaultdict[str, Usage](Usage), defaultdict[str, Usage](Usage)
-        uncertain, events = self.view.uncertain(), self.view.state["arrivals"]
-        for event in events:
+        view = self.view
+        for event in view.state["arrivals"]:
             for charge in map(Charge.model_validate, event.get("charges", ())):
                 by_role[charge.role or CHECKS] += charge.usage
                 if charge.model:
                     by_model[charge.model] += charge.usage
-        parts = {"by_role": dict(by_role), "by_model": dict(by_model), "uncertain": uncertain}
-        spend = self.view.spend.model_copy(update=parts | {"unmeasured": unmeasured(events)})
-        return GraphSpend(**dict(spend)) if self.view.is_workflow else spend
+        parts = {"by_role": dict(by_role), "by_model": dict(by_model)}
+        doubts = {"uncertain": view.uncertain(), "unmeasured": view.unmeasured()}
+        spend = view.spend.model_copy(update=parts | doubts)
+        return GraphSpend(**dict(spend)) if view.is_workflow else spend
 
     @cached_property
     def shared(self) -> dict[str, Any]:
@@ -168,7 +169,7 @@ class Snapshot:
         tasks = f"{accepted} of {len(view.task_ids)} tasks accepted"
         if view.is_workflow:
             tasks = ", ".join(filter(is_shown_key, self._named_values())) or "no state"
-        spend = usage_text(view.spend, unmeasured(view.state["arrivals"]))
+        spend = usage_text(view.spend, view.unmeasured())
         return f"<Snapshot at step {self.step}: {tasks}; {spend}{uncertain_mark(view.uncertain())}>"
 
     def _repr_html_(self) -> str:

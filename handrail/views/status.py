@@ -15,7 +15,7 @@ from handrail.rules.caps import turn_cap
 from handrail.state import StateView
 from handrail.state.frontier import Frontier
 from handrail.views.snapshot import Snapshot
-from handrail.views.spend import amount, unmeasured, unmeasured_note
+from handrail.views.spend import amount, unmeasured_note
 from handrail.views.summary import Outcome, counts, gauges, headline, labelled, money, task_lines
 from handrail.views.text import COLOURS, one_line
 
@@ -121,7 +121,7 @@ def opening_lines(view: StateView, outcome: Outcome) -> Iterator[Text]:
     yield labelled("Spend", ", ".join(used))
     if note := uncertain_note(view.uncertain()):
         yield Text(note, "yellow")
-    if partial := unmeasured(view.state["arrivals"]):
+    if partial := view.unmeasured():
         yield Text(printable(unmeasured_note(partial)), "yellow")
 
 
@@ -142,7 +142,7 @@ def status_lines(
         yield Text(f"  {lease.stage:<10}{lease.task_id}{by_role}".rstrip())
     yield from _handoff_lines(handoffs)
     roles = view.limits.roles_with_shares[:MAX_LINES]
-    partial = unmeasured(view.state["arrivals"]) if roles else []
+    partial = view.unmeasured() if roles else []
     for role in roles:
         yield labelled(f"Share of {role}", ", ".join(_share(view, role, role in partial)))
     if view.contract_phase and view.reopened:
@@ -202,7 +202,7 @@ def turn_json(
         "role": lease.role,
         "task_id": lease.task_id,
         "spend": view.spend.model_dump(include={"tokens", "usd", "steps", "seconds"})
-        | {"uncertain": dict(view.uncertain()), "unmeasured": unmeasured(view.state["arrivals"])},
+        | {"uncertain": dict(view.uncertain()), "unmeasured": view.unmeasured()},
         "counts": {status: count for status, count in frontier["counts"].items() if count},
         "handoffs": ours[-MAX_LINES:],
         "tasks": {task["id"]: task for task in frontier["tasks"]},

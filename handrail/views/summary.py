@@ -24,7 +24,7 @@ from handrail.models.spend import uncertain_note
 from handrail.models.values import as_text
 from handrail.rules.caps import stop_reason
 from handrail.state import StateView
-from handrail.views.spend import amount, unmeasured
+from handrail.views.spend import amount
 from handrail.views.text import COLOURS, cause_lines, duration, one_line, printable_lines
 
 T = TypeVar("T", bound=TaskResult)
@@ -84,7 +84,7 @@ class Gauge:
 def gauges(view: StateView) -> list[Gauge]:
     spend, limits = view.spend, view.limits
     steps = view.max_steps if limits.max_steps or view.state["default_steps"] else None
-    is_partial = unmeasured(view.state["arrivals"])
+    is_partial = view.unmeasured()
     measures: list[tuple[str, float, float | None, Callable[[Any], str]]] = [
         ("dollars", spend.usd, limits.max_usd, money),
         ("tokens", spend.tokens, limits.max_tokens, "{:,}".format),

@@ -14,6 +14,8 @@ from handrail.graph.replay import config_for
 from handrail.state.stored import GROWING
 from handrail.store import Store, checkpoints
 from handrail.store.store import saved_state
+from handrail.views.status import handoffs
+from handrail.views.summary import Outcome
 from tests.kit import Spy, approve, goal, team
 
 
@@ -84,6 +86,21 @@ def test_a_snapshot_changes_no_state_that_is_read(frequent_snapshots):
         stored = crew.open("r", "db").at(step).view.state
         assert {key: stored[key] for key in GROWING} == {key: live[key] for key in GROWING}
     assert crew.resume("r", "db", answers={"b/1": "Owls"}).tasks["b"].status == "waiting"
+
+
+@pytest.mark.conformance
+@pytest.mark.parametrize("every", [1, 8])
+def test_a_brief_ledger_gives_the_same_status(monkeypatch, every):
+    monkeypatch.setattr(checkpoints, "SNAPSHOT_EVERY", every)
+    crew = team(lambda turn: "" if turn.handoff.task_id == "a" else "Owls", approve, max_attempts=1)
+    crew.run(goal(Task(id="a", check="false"), *"bcdefg"), "db", "r")
+    with closing(Store("db")) as store, closing(Store("db", brief=True)) as brief_store:
+        whole, brief = saved_state(store, "r"), saved_state(brief_store, "r")
+
+    assert len(brief.ledger()) < len(whole.ledger()) / 2
+    assert Outcome.of(brief, "running") == Outcome.of(whole, "running")
+    assert handoffs(brief, ()) == handoffs(whole, ())
+    assert handoffs(brief, ())[-1].state == "blocked"
 
 
 def test_a_long_run_is_read_from_its_one_snapshot(frequent_snapshots):
