@@ -230,6 +230,11 @@ class Landing(_Event):
     dropped: list[str] = Field(default_factory=list)
     """The files whose edits were lost in a conflict, if the rest needs a person's approval."""
 
+    @property
+    def needs_approval(self) -> bool:
+        """Whether the work passed its checks, but may land only if a person approves."""
+        return bool(self.dropped) or self.is_as_rejected
+
 
 class Audit(_Event):
     """The checks of all accepted tasks have run once more, on the combined work."""

@@ -32,8 +32,8 @@ from handrail.state import Draft, Roster
 
 def advance(draft: Draft, roster: Roster, admitted: Receipt | Landing) -> None:
     draft.end_lease(admitted.lease_id)
-    if isinstance(admitted, Landing) and (why := why_landing_waits(admitted)):
-        ask_for_approval(draft, admitted.task_id, why)
+    if isinstance(admitted, Landing) and admitted.needs_approval:
+        ask_for_approval(draft, admitted.task_id, why_landing_waits(admitted))
     elif isinstance(admitted, Landing):
         _after_landing(draft, admitted)
     elif admitted.stage == Stage.REVIEW:

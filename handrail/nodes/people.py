@@ -68,13 +68,13 @@ def human(executor: Executor) -> Node:
 
 
 def why_landing_waits(landing: Landing) -> str:
-    """Return why a person must approve work that has passed its checks, or "" if none must."""
+    """Return why a person must approve work that has passed its checks."""
     if landing.dropped:
         return (
             f"The edits to {first_few(landing.dropped)} were dropped for a conflict and not made "
             "again, and no check shows that the rest is enough. "
         )
-    return "The agent has kept the edits that you sent back. " if landing.is_as_rejected else ""
+    return "The agent has kept the edits that you sent back. "
 
 
 def ask_for_approval(draft: Draft, task_id: str, why: str = "") -> None:

@@ -102,9 +102,9 @@ def checker_for(job: Job) -> Checker:
 
     def report(failure: CheckRun) -> None:
         # The guard, or a check that several tasks have, is flaky whichever task it ran for.
-        view, text = job.view, context.secrets.redact(describe_flake(failure))
+        tasks, text = job.view.state["tasks"], context.secrets.redact(describe_flake(failure))
         users = [
-            name for name in view.state["tasks"] if str(view.task(name).check) == failure.command
+            name for name, each in tasks.items() if each["task"].get("check") == failure.command
         ]
         owner = users[0] if len(users) == 1 else None
         job.report(Incident(kind=Kind.FLAKY, reason=text, task_id=owner))

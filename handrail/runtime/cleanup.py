@@ -31,7 +31,7 @@ from handrail.workspace.workspace import ORIGIN, keep_receipt, keep_unsaved
 _NOTE_SUFFIX = ".driver"
 _FIELDS = {
     *("kind", "lease_id", "task_id", "role", "change"),
-    *("base", "head", "refusal", "dropped", "culprit"),
+    *("base", "head", "refusal", "dropped", "is_as_rejected", "culprit"),
 }
 
 
@@ -162,7 +162,7 @@ def _unlanded_in_note(lines: list[bytes]) -> list[Receipt]:
             continue
         if isinstance(noted, Receipt):
             receipts.append(noted)
-        elif isinstance(noted, Landing) and not (noted.refusal or noted.dropped):
+        elif isinstance(noted, Landing) and not (noted.refusal or noted.needs_approval):
             lease_ids = [each.lease_id for each in receipts if each.task_id == noted.task_id]
             landed.update((noted.task_id, lease_id) for lease_id in lease_ids[-1:])
         elif isinstance(noted, Audit):

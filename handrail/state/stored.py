@@ -23,6 +23,7 @@ class TaskJson(TypedDict, total=False):
     writes: list[str]
     shares: list[str]
     reviewers: list[str]
+    check: str | Json
 
 
 class PlannedJson(TypedDict, total=False):
