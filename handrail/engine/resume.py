@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from handrail.errors import InputError, unknown
+from handrail.errors import InputError, first_few, unknown
 from handrail.models import GOAL, Goal, Json, Limits, Question, TaskStatus
 from handrail.models.handoff import checked_answers, words
 from handrail.secrets import Secrets
@@ -84,7 +84,9 @@ def answers_to(view: StateView, answers: Mapping[str, Any]) -> dict[str, str]:
     for event in view.state.get("arrivals", ()):
         for question_id in event.get("answers", ()):
             if question_id in answers and question_id not in view.state["questions"]:
-                raise InputError(f"question {question_id!r} has an answer already")
+                others = first_few(list(view.state["questions"]))
+                hint = f"; the open questions are {others}" if others else ""
+                raise InputError(f"question {question_id!r} has an answer already{hint}")
     return checked_answers(answers, view.state["questions"])
 
 

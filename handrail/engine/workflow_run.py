@@ -99,6 +99,7 @@ def _edit_state(
         step = next((each for each in reversed(events) if each.get("nodes")), None)
         is_in_a_subgraph = step and step["entries"][-1]["invocation"]
         if not (is_new_graph and ran) or gone or is_in_a_subgraph:
+            _discard_finished_nodes(draft, log)
             return {}
     if not (latest and ran):
         raise InputError("the graph has not taken in its input by then; start a new run instead")
@@ -124,6 +125,13 @@ def _edit_state(
         text = f"the user wrote to the state's keys: {', '.join(values)}"
         draft.log(Kind.EDITED, Reason("values", text, keys=list(values)))
     return {}
+
+
+def _discard_finished_nodes(draft: Draft, log: GraphLog) -> None:
+    """Have all nodes of the unfinished supersteps run, as their results belong to later steps."""
+    if entries := [each.checkpoints[-1] for each in log.invocations if each.finished]:
+        discard = GraphProgress(number=last_number(draft.state["arrivals"]), entries=entries)
+        draft.writes["arrivals"] = [discard.to_json()]
 
 
 def _updated(

@@ -6,6 +6,7 @@ a node has its recorded id, which finds its calls, and a message has the id that
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import accumulate, pairwise
 from typing import Any, NoReturn
@@ -18,7 +19,7 @@ from handrail.agents.recorder import RunningNode, answers_for, reroute, shape_of
 from handrail.agents.user_graph import UserGraph
 from handrail.calls import Meter, TurnFacts
 from handrail.errors import Divergence
-from handrail.models import Halt, Json, Receipt, RunEvent
+from handrail.models import CallRecord, Halt, Json, Receipt, RunEvent
 from handrail.models.graphs import GRAPH, CheckpointEntry, NodeEntry, Stored
 from handrail.patches.pregel import Loop, Task, Watcher
 from handrail.runtime.context import Location
@@ -297,12 +298,13 @@ class _InvocationFollower:
 
     async def _run_on_recorded_calls(self, task: Task, node: RunningNode) -> Any:
         follower, step = self._follower, self.where()[0]
-        replay, entry, job = follower.replay, self._entry_of(task), follower.job
+        replay, entry = follower.replay, self._entry_of(task)
         is_run = replay.runs_nodes and task.id not in follower.inherited.nodes
         is_run &= not (entry and "goto" not in entry and "error" not in entry)  # it was cached
         answers = Answers([], replay.calls[entry["id"] if entry else task.id], replay.rules, step)
-        facts = TurnFacts(role=follower.turn.role, rerun=answers)
-        meter, value = Meter(job.context.meter, job.payer._replace(lease_id=task.id), facts), None
+        if is_run and entry and self._loop.has_store and "invoked" not in entry:
+            await self._run_to_each_question(task, node, replay.calls[entry["id"]])
+        meter, value = self._meter(task, answers), None
         try:
             with meter.in_use():
                 meter.switch_on()
@@ -334,6 +336,27 @@ class _InvocationFollower:
                 step, node.name, old, list(filter(self._is_compared, task.writes))
             )
         return value
+
+    async def _run_to_each_question(
+        self, task: Task, node: RunningNode, calls: list[CallRecord]
+    ) -> None:
+        """Start a node once for each question, as the run did, for what it puts in the store.
+
+        Only its last start is compared with the recording.
+        """
+        follower = self._follower
+        answers = answers_for(task.id, follower.log, follower.answers)
+        in_any_start = [call.model_copy(update={"is_first": False}) for call in calls]
+        for known in range(len(answers)):
+            meter = self._meter(task, Answers([], in_any_start, follower.replay.rules, step=0))
+            with meter.in_use(), suppress(Exception, TurnEnded):
+                meter.switch_on()
+                (earlier := task.copy()).give_answers(answers[:known])
+                await earlier.run(node)
+
+    def _meter(self, task: Task, answers: Answers) -> Meter:
+        job, facts = self._follower.job, TurnFacts(role=self._follower.turn.role, rerun=answers)
+        return Meter(job.context.meter, job.payer._replace(lease_id=task.id), facts)
 
     def _is_compared(self, write: tuple[str, Any]) -> bool:
         return is_state_key(write[0]) and write[0] not in self._loop.untracked

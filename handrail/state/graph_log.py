@@ -90,7 +90,10 @@ class GraphLog:
             return
         invocation = self.invocations[entry["invocation"]]
         if entry["kind"] == "checkpoint":
-            if entry not in invocation.checkpoints[-1:]:  # it comes again to discard the nodes
+            if entry in invocation.checkpoints[-1:]:  # it comes again to discard the nodes
+                for node_id in invocation.finished:
+                    del self.nodes[node_id]
+            else:
                 invocation.checkpoints.append(entry)
             invocation.finished = {}
         elif entry["kind"] == "node":

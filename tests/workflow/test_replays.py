@@ -9,6 +9,8 @@ from typing import Annotated
 import pytest
 from langchain_core.messages import RemoveMessage
 from langgraph.graph import MessagesState
+from langgraph.store.base import BaseStore
+from langgraph.store.memory import InMemoryStore
 from langgraph.types import interrupt
 from typing_extensions import TypedDict
 
@@ -182,3 +184,30 @@ def test_a_resumed_run_whose_prompts_have_the_time_can_be_rerun():
     flow = Workflow(chain(a=node), Limits(max_tokens=150))
     done = flow.resume(flow.run({}).run_id, limits=Limits(max_tokens=9000))
     assert (len(model.calls) > 4, flow.rerun(done.run_id)) == (True, done)
+
+
+def test_a_rerun_of_a_node_that_writes_to_the_store_between_questions():
+    model = ScriptedModel(lambda call: f"Profile {len(call.messages[0].text)}")
+
+    def review(state, store: BaseStore):
+        state["log"].append("changed in place")
+        for _ in range(2):
+            edit, old = interrupt("Send it?"), store.get(("user",), "profile")
+            profile = model.invoke(f"{wording} {old and old.value} with {edit}").text
+            store.put(("user",), "profile", {"text": profile})
+        return {"count": len(state["log"])}
+
+    def read(state, store: BaseStore):
+        return {"log": [store.get(("user",), "profile").value]}
+
+    def flow():
+        return Workflow(chain(review=review, read=read).compile(store=InMemoryStore()))
+
+    wording, run = "Update", flow().start({"log": []})
+    while questions := run.finish().questions:
+        run.answer({questions[0].id: "shorter"})
+    path = run.save("run.jsonl")
+    assert flow().rerun(path).output == run.result.output
+    assert len(model.calls) == 3
+    wording = "Change"
+    assert divergence(flow().rerun, path)[0] == 1

@@ -171,6 +171,22 @@ def test_a_fork_can_have_another_graph_and_other_limits():
     assert fork.rerun() == result
 
 
+@pytest.mark.conformance
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_a_fork_runs_every_node_of_the_next_step_again(db, is_nested):
+    def search(state, config):
+        return {"log": [config["configurable"]["model"]]}
+
+    graph = chain(plan=lambda state: {}).add_node(search)
+    graph.add_conditional_edges("plan", lambda state: [Send("search", {})] * 3)
+    graph = chain(outer=graph.compile()) if is_nested else graph
+    run = Workflow(graph, config={"configurable": {"model": "old"}}).start({}, db)
+    run.finish()
+    fork = run.fork(1, config={"configurable": {"model": "new"}})
+    assert fork.finish().output["log"] == ["new"] * 3
+    assert fork.rerun() == fork.replay() == fork.result
+
+
 @pytest.mark.parametrize(
     ("values", "message"),
     [({"cuont": 1}, "cuont.*count"), ({"log": 1}, "the reducer of 'log' refuses"), ([1], "a dict")],
