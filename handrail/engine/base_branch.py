@@ -2,6 +2,7 @@
 
 from collections.abc import Container
 from contextlib import suppress
+from functools import partial
 from itertools import takewhile
 from pathlib import Path
 
@@ -16,7 +17,13 @@ _UNREADABLE = (InputError, WorkspaceError, OSError)
 
 
 def review_of(view: StateView, repo: Path | None) -> Review:
-    return Review(view, _base_of(view, repo), moved_branch(view, repo))
+    return Review(view, _base_of(view, repo), moved_branch(view, repo), partial(_diff, repo))
+
+
+def _diff(repo: Path | None, old: str, new: str) -> str | None:
+    with suppress(*_UNREADABLE):
+        return repo and git(repo, "diff-tree", "--patch", old, new, "--").decode(errors="replace")
+    return None
 
 
 def moved_branch(view: StateView, repo: Path | None) -> str | None:
@@ -76,7 +83,18 @@ def sync_for_retry(view: StateView, repo: Path | None, retried: Container[str]) 
 
 
 def _merged(view: StateView, repository: Repository, start: str, base: str) -> list[str]:
-    """Return the first tasks, whose work the base has got by a merge or by a squash."""
+    """Return the tasks whose work the base has got, even if a person has edited it on the way."""
+    messages = git(repository.path, "rev-list", "--format=%B", f"{start}..{base}", "--")
+    first = _merged_as_they_are(view, repository, start, base)
+    return [
+        task_id
+        for place, task_id in enumerate(landing.task_id for landing in view.landings())
+        if place < first or ((edits := view.edits(task_id)) and edits.trailer.encode() in messages)
+    ]
+
+
+def _merged_as_they_are(view: StateView, repository: Repository, start: str, base: str) -> int:
+    """Count the first landings that the base has got by a merge, or by a squash with no edit."""
     landings, repo = view.landings(), repository.path
     theirs = _patch_ids(repo, git(repo, "rev-list", f"{start}..{base}", "--"))
     for count, landing in reversed(list(enumerate(landings, start=1))):
@@ -84,8 +102,8 @@ def _merged(view: StateView, repository: Repository, start: str, base: str) -> l
         if landing.head != start and (
             repository.is_ancestor(landing.head, base) or theirs & _patch_ids(repo, so_far)
         ):
-            return [each.task_id for each in landings[:count]]
-    return []
+            return count
+    return 0
 
 
 def _patch_ids(repo: Path, commits: bytes) -> set[bytes]:

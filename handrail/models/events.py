@@ -69,6 +69,11 @@ class Change(Record):
     conflicts: list[str] = Field(default_factory=list)
     """The paths whose earlier edits the turn began without, as they had a conflict with `base`."""
 
+    @property
+    def trailer(self) -> str:
+        """The line by which a commit with these edits is known after a squash or a rebase."""
+        return f"Handrail-Change: {self.digest[:16]}"
+
 
 class Starved(Tagged):
     """The budget ended a turn. The agent is not at fault, so no attempt is used."""
@@ -144,7 +149,7 @@ class Sync(Record):
     tip: str
     """Where the run's branch is, and stays until all is green."""
     merged: list[str] = Field(default_factory=list)
-    """The tasks whose work is in the history of `onto`."""
+    """The tasks whose work `onto` has got."""
     kept: list[str] = Field(default_factory=list)
     """For a retry, the tasks that landed before the retried one. Their commits stay."""
 

@@ -206,7 +206,10 @@ class ContextBuilder:
         if opened is None:
             repository.require_free_name(may_be_ours=not is_new)
         elif repository.tip() is None:
-            raise InputError(f"{repository.path} has no branch {repository.branch} to go on with")
+            raise InputError(
+                f"{repository.path} has no branch {repository.branch} to go on with. If you have "
+                "deleted it, `handrail status` names its commit: make the branch there again"
+            )
         return GitWorkspace(settings, repository, driver.home, shell, goal, self.store.address)
 
 

@@ -68,7 +68,7 @@ class Drivers:
         with self._connection.run_lock(run_id) as is_acquired:
             if not is_acquired:
                 holder = "".join(f", by {driver}" for driver in self.of(run_id)[-1:])
-                raise RunBusy(f"run {run_id!r} is already being driven{holder}")
+                raise RunBusy(f"run {run_id!r} is already being driven{holder}; stop that first")
             yield
 
     def is_driven(self, run_id: str) -> bool:

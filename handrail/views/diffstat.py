@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from handrail.errors import plural, printable
-from handrail.models import Change
 
 _HEADER = re.compile(r"^diff --git (.*)\n", re.MULTILINE)
 _TEST = re.compile(
@@ -45,20 +44,20 @@ class FileStat:
         return printable(self.path) + (f" ({details})" if details else "")
 
 
-def diffstat(change: Change) -> list[FileStat]:
-    """Return a `FileStat` for each file that the change may land. A binary file has no lines."""
-    stats = {path: FileStat(path) for path in sorted({*change.files} - {*change.forbidden})}
-    _, *sections = _HEADER.split(change.diff)
+def diffstat(diff: str, paths: Iterable[str] = ()) -> list[FileStat]:
+    """Return a `FileStat` for each file of a diff, and for `paths`. A binary file has no lines."""
+    stats = {path: FileStat(path) for path in paths}
+    _, *sections = _HEADER.split(diff)
     for names, section in zip(sections[::2], sections[1::2], strict=True):
-        if stat := stats.get(_path_in(names)):
-            header, _, hunks = f"\n{section}".partition("\n@@")
-            stat.added += hunks.count("\n+")
-            stat.removed += hunks.count("\n-")
-            stat.adds_skip |= bool(_SKIP.search(hunks))
-            # A file that becomes a link is deleted in one section, and is new in the next.
-            stat.is_new = "\nnew file mode" in header and not stat.is_deleted
-            stat.is_deleted = "\ndeleted file mode" in header
-    return list(stats.values())
+        stat = stats.setdefault(path := _path_in(names), FileStat(path))
+        header, _, hunks = f"\n{section}".partition("\n@@")
+        stat.added += hunks.count("\n+")
+        stat.removed += hunks.count("\n-")
+        stat.adds_skip |= bool(_SKIP.search(hunks))
+        # A file that becomes a link is deleted in one section, and is new in the next.
+        stat.is_new = "\nnew file mode" in header and not stat.is_deleted
+        stat.is_deleted = "\ndeleted file mode" in header
+    return [stats[path] for path in sorted(stats)]
 
 
 def _path_in(names: str) -> str:

@@ -1,7 +1,7 @@
 """What a person should look at before merging a run's branch. Both reports begin with this."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -61,20 +61,31 @@ class Review:
     """None if the run has no repository, or if that cannot be read from here."""
     moved_branch: str | None = None
     """A warning, if the branch is not where the run left it."""
+    diff: Callable[[str, str], str | None] = lambda _old, _new: None
+    """Gives git's diff of two commits, or None if the repository cannot be read from here."""
 
     @cached_property
     def changes(self) -> list[TaskChange]:
         """The commits on the run's branch, oldest first."""
         view, changes = self.view, []
-        for task_id in (landing.task_id for landing in view.landings()):
-            if (commit := view.commit_of(task_id)) and (change := view.change(task_id)):
+        for landing in view.landings():
+            task_id = landing.task_id
+            if landing.head != landing.base and (change := view.change(task_id)):
                 title = one_line(view.task(task_id).brief.strip().partition("\n")[0])
-                changes.append(TaskChange(task_id, title, commit, diffstat(change)))
+                # A merge or a hook can make the commit differ from the agent's edits.
+                if diff := self.diff(landing.base, landing.head):
+                    files = diffstat(diff)
+                else:
+                    files = diffstat(change.diff, {*change.files} - {*change.forbidden})
+                changes.append(TaskChange(task_id, title, landing.head, files))
         return changes
 
     @property
     def total(self) -> str:
-        files = (file for change in self.changes for file in change.files)
+        start, head = self.view.start, self.view.head
+        whole = self.diff(start, head) if start and head else None
+        summed = (file for change in self.changes for file in change.files)
+        files = summed if whole is None else diffstat(whole)
         return f"{plural(len(self.changes), 'commit')}, {total(files)}"
 
     @property
@@ -92,6 +103,7 @@ class Review:
             "moved branch": [Note("", self.moved_branch)] if self.moved_branch else [],
             "removed commit": list(self._removed_commits()),
             "dropped edit": list(self._dropped_edits()),
+            "in the base": list(self._merged()),
             "redone in a sync": list(self._redone()),
             "unread note": [Note(*each) for each in unread_notes(self._ledger)],
             "edited test": list(self._edited_tests()),
@@ -121,6 +133,11 @@ class Review:
                 yield Note(task_id, one_line(f"it passed without its edits to {first_few(files)}"))
                 if (output := view.output(task_id)) not in (None, ""):
                     yield Note(task_id, f"its agent's last words: {one_line(as_text(output))}")
+
+    def _merged(self) -> Iterator[Note]:
+        for entry in self._ledger:
+            if entry.kind == Kind.SYNCED and entry.code == "merged" and entry.task_id:
+                yield Note(entry.task_id, one_line(entry.reason))
 
     def _redone(self) -> Iterator[Note]:
         """Yield the tasks that a sync sent back, whose work a person may have read before."""

@@ -104,7 +104,8 @@ def land(
         return outcome(dropped=dropped)
     if work.commit == work.base:
         return outcome(is_unchanged=_was_idle(checker, view, task, check))
-    trailers = f"Handrail-Task: {task.id}", f"Handrail-Role: {lease.role}", trailer
+    trailers = [f"Handrail-Task: {task.id}", f"Handrail-Role: {lease.role}", trailer]
+    trailers += [edits.trailer] if (edits := view.edits(task.id)) else []
     trees, message = workspace.trees, with_trailers(work.message, *trailers)
     commit = trees.commit(trees.tree_of(work.commit), head, message, lease.role, workspace.user)
     if view.sync:

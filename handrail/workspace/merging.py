@@ -141,6 +141,11 @@ class Merge:
 
 
 def _both(added: re.Match[bytes]) -> bytes:
-    """Keep the lines that both sides added, unless one side's contain the other's."""
+    """Keep the lines that both sides added, unless they are two versions of the same."""
     shorter, longer = sorted(added.groups(), key=len)
-    return longer if b"\n" + shorter in b"\n" + longer else b"".join(added.groups())
+    if b"\n" + shorter in b"\n" + longer:
+        return longer
+    known = {*longer.splitlines()}
+    repeats = [each in known for each in shorter.splitlines() if re.search(rb"\w", each)]
+    is_conflict = any(repeats[:1]) and 2 * sum(repeats) >= len(repeats)
+    return added[0] if is_conflict else b"".join(added.groups())

@@ -3,6 +3,7 @@
 import re
 from datetime import datetime
 from pathlib import Path
+from threading import Barrier
 
 import pytest
 from markdown_it import MarkdownIt
@@ -108,7 +109,7 @@ def test_tests_are_known_by_their_names():
 def test_a_test_file_that_only_gains_tests_is_not_named_as_edited(lines, is_named):
     diff = f"diff --git a/test_a.py b/test_a.py\n@@ -1 +1 @@\n{lines}\n"
     change = Change(base="", files=["test_a.py"], forbidden=[], digest="", diff=diff, patch="")
-    assert diffstat(change)[0].may_weaken_tests == is_named
+    assert diffstat(change.diff)[0].may_weaken_tests == is_named
 
 
 def test_a_note_that_no_turn_has_read_is_in_the_summary_and_the_markdown(cli):
@@ -146,3 +147,15 @@ def test_the_log_has_the_time_at_which_each_entry_was_written(cli):
     team(lambda turn: "Owls.").run(goal(), "db", "run")
     after, lines = datetime.now(), cli("log", "run", "--db", "db").stdout.splitlines()
     assert lines and all(before <= datetime.fromisoformat(line[:19]) <= after for line in lines)
+
+
+def test_the_figures_are_those_of_the_commits_and_not_of_the_agents_edits(repo, cli):
+    def fix(turn):
+        both_have_begun.wait(60)
+        write(turn.workdir, {"lib": "fixed\n", turn.handoff.task_id: "new\n"})
+
+    project, both_have_begun = repo({"lib": "broken\n"}), Barrier(2)
+    crew = team(fix, workspace=project.workspace(shares="**"), max_children=2)
+    crew.run(goal("a", "b"), "db", "run")
+    text = markdown(cli)
+    assert "2 commits, 3 files, +3 -1" in text and text.count("`lib (+1 -1)`") == 1

@@ -146,6 +146,35 @@ def test_work_that_was_squashed_into_the_base_does_not_land_again(repo, db):
     assert finished == [before] and "Nothing landed" in str([*summary_lines(result)][-1])
 
 
+def define(turn):
+    with (turn.workdir / "code").open("a") as code:
+        if not turn.handoff.feedback:
+            code.write(f"def {turn.handoff.task_id}():\n    return '{turn.handoff.task_id} bug'\n")
+
+
+@pytest.mark.parametrize("how", ["squash", "rebase", "squash with a new message"])
+def test_work_that_was_merged_with_an_edit_does_not_come_back(repo, db, how):
+    project = repo({"code": "import os\n"})
+    crew = team(agent := Spy(define), workspace=project.workspace(shares="code"))
+    before = crew.run(goal("a", Task(id="b", after="a")), db)
+    project.commit({"other": ""})
+    reviewed = (project.read(before, "code") + "\n").replace("b bug", "fixed")
+    if how == "rebase":
+        project.git("cherry-pick", f"..{before.branch}")
+    else:
+        project.git("merge", "--squash", before.branch)
+    write(project.path, {"code": reviewed})
+    project.git("commit", "--all", "--no-edit" if how == "squash" else "--message=Overnight")
+    project.settle()
+    result = crew.sync(before.run_id, db)
+    assert project.git("rev-parse", result.branch) == project.git("rev-parse", "HEAD")
+    if "new message" in how:
+        assert "has changed code meanwhile" in agent.handoffs[-1].feedback[0]
+    else:
+        assert (result.status, len(agent.turns)) == ("done", 2)
+        assert [task for task, _ in to_look_at(crew, result, db)["in the base"]] == ["a", "b"]
+
+
 def test_a_commit_that_was_taken_off_the_base_leaves_the_branch(project, db):
     project.commit({"mistake": ""})
     before = (crew := team(work, workspace=project.workspace())).run(goal(TASKS[0]), db)
