@@ -55,6 +55,8 @@ async def metered(
                 await asyncio.sleep(recorded.seconds + _SECONDS_TO_GIVE_UP)
             raise TimeoutError("the recorded call was cancelled before its reply came")
         if recorded and recorded.ending == "raised":
+            for piece in request.beginning_of(recorded):
+                yield piece
             raise raised.as_exception(recorded.response)
         async with aclosing(request.replay(recorded) if recorded else call.make()) as pieces:
             async for piece in pieces:
@@ -84,6 +86,7 @@ class Call:
         """What the current try has been charged, and whether it has its record."""
         self._began, self._earlier_trouble = time.time(), meter.trouble
         self._passed_on_before, self._is_passed_on = meter.passed.latest, False
+        self._is_fallback = bool(meter.trouble and meter.trouble.source != request.source)
         self._in_its_place: CallRecord | None = None
         """What the caller gets in place of the reply that came."""
         self._offered_at: float | None = None
@@ -96,6 +99,9 @@ class Call:
     def recorded(self) -> CallRecord | None:
         found = self._meter.recorded(self._asked, may_reuse=not self._is_prepaid)
         if not found or found.runs_again:
+            return None
+        is_reused_error = found.is_error and not self._meter.facts.rerun
+        if is_reused_error and not self._meter.passed.take_again(self._request.source):
             return None
         self._meter.used += Usage(tokens=found.tokens, usd=found.usd)
         if found.status < 400 and found.ending == "whole":
@@ -135,8 +141,9 @@ class Call:
             except Exception as error:
                 pause = self._failed(errors.from_exception(error), str(error), has_begun)
                 if pause is None:
-                    if not (has_begun or self._request.is_wrapper):
-                        reply = Reply(raised.as_response(error), Outcome(None))
+                    if not self._request.is_wrapper:
+                        so_far = {"so_far": self._request.response_so_far()} if has_begun else {}
+                        reply = Reply(raised.as_response(error) | so_far, Outcome(None))
                         self._record(reply, self._charged, ending="raised")
                     raise
             else:
@@ -230,7 +237,8 @@ class Call:
         usage = self._settle(reply, "from the cache" if reply.is_free else "", is_repeated=False)
         # The record of a reply that quotes a key is not the reply, so that one is asked for again.
         has_key = self._meter.run.secrets.found_in(reply.response)
-        self._record(reply, usage, is_reusable=not (self._is_prepaid or has_key))
+        is_reusable = not (self._is_prepaid or has_key)
+        self._record(reply, usage, is_reusable=is_reusable, is_fallback=self._is_fallback)
         self._trace(reply.outcome, None)
         self._meter.used += usage
         self._note(reply.outcome)

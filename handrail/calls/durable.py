@@ -160,6 +160,7 @@ class _Call:
     def recording(self) -> Iterator[None]:
         """Record the `result` that the block sets, or its exception."""
         enclosing, began = (*enclosing_functions.get(), call_key(self._asked.request)), time.time()
+        self._meter.note_if_repeated(self._name)
         self._meter.count_sending(1)  # so that a turn that ends meanwhile waits for the record
         try:
             with setting(enclosing_functions, enclosing):

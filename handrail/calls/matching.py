@@ -244,11 +244,23 @@ def is_result_of_a_function(call: CallRecord) -> bool:
     return call.kind == "function" and call.is_reusable
 
 
+def errors_before_a_fallback(calls: Sequence[CallRecord]) -> set[int]:
+    """Return the `id` of each error that a turn must get again, to reach the replies after it."""
+    end = max((at for at, call in enumerate(calls) if call.is_fallback), default=0)
+    replies = [call for call in calls if call.is_reusable]
+    return {
+        id(error)
+        for error in calls[:end]
+        if error.is_error and not any(_compared(each) == _compared(error) for each in replies)
+    }
+
+
 def _reusable(calls: Sequence[CallRecord]) -> list[CallRecord]:
     """Leave out the calls inside a durable function that has finished, and so will not run."""
-    finished, kept = set[str](), []
-    for call in reversed(not_discarded(calls)):
-        if call.is_reusable and finished.isdisjoint(call.inside):
+    calls = not_discarded(calls)
+    finished, kept, errors = set[str](), [], errors_before_a_fallback(calls)
+    for call in reversed(calls):
+        if (call.is_reusable or id(call) in errors) and finished.isdisjoint(call.inside):
             kept.append(call)
             finished.update([call_key(call.request)] if call.kind == "function" else ())
     return kept[::-1]

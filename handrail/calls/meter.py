@@ -159,7 +159,7 @@ class Meter:
         self.has_reusable_calls = self.has_reused = self.is_switched_on = self.has_returned = False
         self._numbers, self._bases = count(1), bases or Bases(run.first_calls)
         self._changed, self._recording = threading.Condition(), threading.RLock()
-        self._has_recorded = False
+        self._has_recorded = self._has_asked_anew = False
         self._sending = self._waiting = self._refused_logins = 0
         self._unmeasured: set[str] = set()
         self.account.on_close.append(partial(run.history.forget, payer.lease_id))
@@ -314,6 +314,7 @@ class Meter:
     def record(self, call: CallRecord) -> None:
         """Store a call. The turn that a team is nested in has that team's calls too."""
         self.has_reusable_calls |= call.is_reusable
+        self._has_asked_anew |= call.is_reusable and call.kind == "model"
         # A run whose store fails stops at its next charge. One that has ended needs no record.
         with suppress(StorageError), self._recording:
             marked = call.model_copy(update={"is_first": not self._has_recorded})
@@ -335,6 +336,15 @@ class Meter:
             self.has_reused |= call.kind == "model"
             return call
         return self.run.outer.recorded(asked, may_reuse=may_reuse) if self.run.outer else None
+
+    def note_if_repeated(self, function: str) -> None:
+        """Warn if a durable function is to run after the turn has gone another way than before."""
+        unused = (call.request.get("function") for call in self.reusable.unused)
+        if self._has_asked_anew and function in unused:
+            self._warn(
+                f"{function} had run before this turn started again, and now runs with other "
+                "arguments, as a request to the model has changed. Make each tool durable"
+            )
 
     def discard_replies(self) -> None:
         """Let no later try get the replies that are recorded so far."""

@@ -93,6 +93,14 @@ class PassedErrors:
         outage.waited_for = None
         return True
 
+    def take_again(self, source: str) -> bool:
+        """Return whether code that has started again gets a recorded error of this source."""
+        if (self._caller, source) in self._outages.without_fallback:
+            return False
+        error = ProviderError("retry", "the provider failed", may_be_billed=False, source=source)
+        self.latest, self._has_fallen_back = PassedError(error, self._caller), False
+        return True
+
     def note_success_after(self, passed: PassedError, source: str) -> None:
         """Note a reply to a call that began after `passed`. It may be a fallback's."""
         if passed is self.latest:

@@ -2,7 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import urlsplit
@@ -83,6 +83,10 @@ class ModelRequest(ABC):
     @abstractmethod
     def replay(self, recorded: CallRecord) -> AsyncGenerator[Any, None]:
         """Yield a recorded reply, in the pieces that `send` would give."""
+
+    def beginning_of(self, recorded: CallRecord) -> Iterator[Any]:
+        """Yield the pieces that the caller got before a recorded call raised its exception."""
+        return iter(())
 
     @abstractmethod
     def outcome_of(self, response: Json) -> Outcome: ...

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from contextlib import aclosing, suppress
 from typing import Any
 from urllib.parse import urlsplit
@@ -82,10 +82,7 @@ class WireRequest(ModelRequest):
             if head.status == 200 and "event-stream" in head.header("content-type"):
                 stream = self._stream = self._adapter.stream(self.body)
                 async for raw in _events(pieces):
-                    if event := _json_object(b"\n".join(_DATA.findall(raw))):
-                        part = stream.add(event)
-                    else:  # a comment, or the mark at the end
-                        part = "ending" if b"[DONE]" in raw else "opening"
+                    part, event = _part_of(raw, stream)
                     if part == "content":
                         self.received += _text_size(event)
                     yield part, raw
@@ -125,6 +122,15 @@ class WireRequest(ModelRequest):
             headers.setdefault("retry-after-ms", "1")  # so that a client's retries take no time
         for piece in (Head(recorded.status, [*headers.items()]), *pieces):
             yield piece
+
+    def beginning_of(self, recorded: CallRecord) -> Iterator[Head | bytes]:
+        if "so_far" in recorded.response:
+            yield Head(200, [("content-type", "text/event-stream")])
+            stream = self._adapter.stream(self.body)
+            for raw in self._adapter.events(self.body, recorded.response["so_far"]):
+                if _part_of(raw, stream)[0] == "ending":
+                    return
+                yield raw
 
     async def count(self) -> int | None:
         if not (self.takes_limit and (asked := self._adapter.count_request(self._path, self.body))):
@@ -193,6 +199,13 @@ async def _events(chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
             yield event
     if pending:
         yield bytes(pending)
+
+
+def _part_of(raw: bytes, stream: Stream) -> tuple[Part, Json]:
+    """Add a server-sent event to a stream. Return what part of the reply it is, and its data."""
+    if event := _json_object(b"\n".join(_DATA.findall(raw))):
+        return stream.add(event), event
+    return "ending" if b"[DONE]" in raw else "opening", event  # the end's mark, or a comment
 
 
 def _json_object(content: bytes) -> Json:

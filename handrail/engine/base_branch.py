@@ -21,8 +21,9 @@ def review_of(view: StateView, repo: Path | None) -> Review:
 
 
 def _diff(repo: Path | None, old: str, new: str) -> str | None:
-    with suppress(*_UNREADABLE):
-        return repo and git(repo, "diff-tree", "--patch", old, new, "--").decode(errors="replace")
+    if repo:
+        with suppress(*_UNREADABLE):
+            return git(repo, "diff-tree", "--patch", old, new, "--").decode(errors="replace")
     return None
 
 

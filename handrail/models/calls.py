@@ -50,6 +50,14 @@ class CallRecord(Record):
     """Whether a rerun runs the tool or the model itself, as when it only makes other calls."""
     is_reusable: bool = False
     """Whether a turn that runs again gets this reply for an equal request."""
+    is_fallback: bool = False
+    """Whether it was made after the error of another model."""
+
+    @property
+    def is_error(self) -> bool:
+        """Whether the caller of a model got an error."""
+        has_error = self.status >= 400 or bool(self.response.get("error"))
+        return has_error and self.kind == "model" and self.ending in ("whole", "raised")
 
     @property
     def is_note(self) -> bool:

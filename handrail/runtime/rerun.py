@@ -17,7 +17,12 @@ from handrail.agents.factory import is_chat_model
 from handrail.budget import Budget
 from handrail.calls import run_meter
 from handrail.calls.dates import Period
-from handrail.calls.matching import RerunRules, is_result_of_a_function, not_discarded
+from handrail.calls.matching import (
+    RerunRules,
+    errors_before_a_fallback,
+    is_result_of_a_function,
+    not_discarded,
+)
 from handrail.calls.routes import PROVIDERS
 from handrail.errors import Divergence
 from handrail.models import (
@@ -229,11 +234,16 @@ class Answers:
         notes = (at for at, call in enumerate(before) if call.kind == "graph" and is_resumed)
         resumed_at, again = max(notes, default=0), rules.match(last, rules.without_dates)
         reused, made_again = list[CallRecord](), list[CallRecord]()
+        errors = errors_before_a_fallback(before)
         for at, call in enumerate(before):
             # A request with the time in it is no longer the same when it is made again.
             if call.is_reusable and (twin := again.take(call)) and twin.request != call.request:
                 made_again.append(call)
-            elif call.is_reusable or (at < resumed_at and call.kind in _OF_YOUR_CODE):
+            elif (
+                call.is_reusable
+                or (id(call) in errors and not again.take(call))
+                or (at < resumed_at and call.kind in _OF_YOUR_CODE)
+            ):
                 reused.append(call)
         self._all = reused + last + made_again
         self._expected = [call for call in last if call.kind != "check"]

@@ -17,7 +17,8 @@ from pydantic import BaseModel
 
 from handrail import Divergence, InputError, Limits, Role, Team, Workflow, current_turn, durable
 from handrail.testing import Recorded, ScriptedModel, tool_call
-from tests.kit import PATIENCE, goal, team
+from tests.calls.kit import A_CALL, post, text_in
+from tests.kit import PATIENCE, entries, goal, team
 from tests.workflow.kit import chain, die, killed
 
 MORE = Limits(max_tokens=9000)
@@ -332,3 +333,21 @@ def test_code_that_raises_in_a_rerun_is_named_with_advice(error, advice, is_work
         Recorded(Path("run.jsonl")).rerun(runner(False), given)
     assert f"but this one failed: {type(error).__name__}: {error} (at" in str(raised.value)
     assert (advice in str(raised.value), hasattr(raised.value, "__notes__")) == (True, False)
+
+
+def test_the_ledger_says_when_a_changed_request_makes_an_effect_happen_again(served):
+    sent = []
+
+    @durable
+    def send(text):
+        sent.append(text)
+
+    def work(turn):
+        prompt = f"{len(sent)} mails so far"
+        send(prompt + text_in(post(served, prompt=prompt)))
+        post(served, prompt="Go on")
+
+    crew = team(work, max_tokens=A_CALL + 100)
+    assert not entries(crew.run(goal(), run_id="r"), "notice")
+    [notice] = entries(crew.resume("r", limits=Limits(max_tokens=10**6)), "notice")
+    assert len(sent) == 2 and "send had run before" in notice.reason

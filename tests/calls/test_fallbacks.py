@@ -1,9 +1,12 @@
 """An agent's own fallback sees a provider's error. An agent without one rides the trouble out."""
 
 import asyncio
+import os
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from urllib.error import HTTPError
 
+import anthropic
 import openai
 import pytest
 from botocore.exceptions import ClientError
@@ -249,3 +252,69 @@ def test_a_node_with_no_fallback_sits_out_an_outage(is_nested, work, served, pau
     run = Workflow(chain(a=inner(b=node) if is_nested else node)).start({})
     result = run.finish()
     assert (result.status, result.spend.tokens, run.rerun().status) == ("done", 2 * A_CALL, "done")
+
+
+def whole(model, prompt):
+    create = openai.OpenAI(max_retries=0).chat.completions.create
+    return create(model=model, messages=user(prompt)).choices[0].message.content
+
+
+def streamed(model, prompt):
+    create = openai.OpenAI(max_retries=0).chat.completions.create
+    chunks = create(model=model, messages=user(prompt), stream=True)
+    return "".join(choice.delta.content or "" for each in chunks for choice in each.choices)
+
+
+def streamed_responses(model, prompt):
+    with openai.OpenAI(max_retries=0).responses.stream(model=model, input=prompt) as stream:
+        return stream.get_final_response().output_text
+
+
+def streamed_messages(model, prompt):
+    client = anthropic.Anthropic(api_key="key", base_url=os.environ["OPENAI_BASE_URL"][:-3])
+    with client.messages.stream(model=model, max_tokens=300, messages=user(prompt)) as stream:
+        return stream.get_final_text()
+
+
+@pytest.mark.parametrize(
+    ("call", "trouble"),
+    [
+        (whole, DOWN),
+        *(
+            (call, replace(ANSWER, breaks=breaks, pieces=2))
+            for call in (streamed, streamed_responses, streamed_messages)
+            for breaks in ("drop", Error(529, code="overloaded_error"))
+        ),
+    ],
+)
+def test_a_resume_and_a_rerun_take_the_fallback_that_the_run_took(call, trouble, served, pauses):
+    def work(turn):
+        try:
+            draft = call(FIRST, "Draft it")
+        except Exception:
+            draft = f"{call(SECOND, 'Draft it')} (by the fallback)"
+        if is_down:
+            with turn.reserve(tokens=10**6):  # which is over the cap
+                pass
+        return call(FIRST, draft) and draft
+
+    served.script, is_down = failing(trouble, lambda: is_down), True
+    crew = team(work, max_attempts=1, max_tokens=10**5)
+    assert crew.run(goal(), run_id="r").reason == "max_tokens"
+    is_down, before = False, len(served.requests)
+    result = crew.resume("r", limits=Limits(max_tokens=10**7))
+    assert result.tasks["t"].output.endswith("(by the fallback)")
+    assert crew.rerun("r") == result and models(served)[before:] == [FIRST]
+
+
+def test_a_recorded_error_that_fails_the_turn_is_not_given_again(served, pauses):
+    def work(turn):
+        try:
+            return ask(served)
+        finally:
+            ask(served, SECOND)
+
+    served.script = failing(while_=lambda: len(served.requests) < 5)
+    result = (run := team(work, max_attempts=1).start(goal())).finish()
+    assert (result.status, models(served)) == ("done", [*[FIRST] * 4, SECOND, FIRST])
+    assert run.rerun() == result

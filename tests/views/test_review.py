@@ -9,7 +9,6 @@ import pytest
 from markdown_it import MarkdownIt
 
 from handrail import Ask, Done, Failed, Task
-from handrail.models import Change
 from handrail.state import StateView
 from handrail.views.diffstat import FileStat, diffstat
 from handrail.views.markdown import markdown_report
@@ -45,7 +44,8 @@ def test_the_markdown_leads_with_what_to_look_at(repo, cli):
   - 3 files, +3 -2: `src/dates.py (+2 -1)`, `tests/test_dates.py (+0 -1)`, \
 `tests/test_leap.py (new, +1 -0)`
 - {odd} **`odd`**
-  - 3 files, +2 -1: `a "b"\\té.txt (new, +2 -0)`, `logo.png`, `tests/test_old.py (deleted, +0 -1)`
+  - 3 files, +2 -1: `a "b"\\té.txt (new, +2 -0)`, `logo.png (new)`, \
+`tests/test_old.py (deleted, +0 -1)`
 """
     assert expected in text
     for said in (
@@ -108,8 +108,7 @@ def test_tests_are_known_by_their_names():
 )
 def test_a_test_file_that_only_gains_tests_is_not_named_as_edited(lines, is_named):
     diff = f"diff --git a/test_a.py b/test_a.py\n@@ -1 +1 @@\n{lines}\n"
-    change = Change(base="", files=["test_a.py"], forbidden=[], digest="", diff=diff, patch="")
-    assert diffstat(change.diff)[0].may_weaken_tests == is_named
+    assert diffstat(diff)[0].may_weaken_tests == is_named
 
 
 def test_a_note_that_no_turn_has_read_is_in_the_summary_and_the_markdown(cli):

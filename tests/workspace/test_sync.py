@@ -167,10 +167,11 @@ def test_work_that_was_merged_with_an_edit_does_not_come_back(repo, db, how):
     project.git("commit", "--all", "--no-edit" if how == "squash" else "--message=Overnight")
     project.settle()
     result = crew.sync(before.run_id, db)
-    assert project.git("rev-parse", result.branch) == project.git("rev-parse", "HEAD")
     if "new message" in how:
         assert "has changed code meanwhile" in agent.handoffs[-1].feedback[0]
+        assert project.read(result, "code").count("def b") == 1
     else:
+        assert project.git("rev-parse", result.branch) == project.git("rev-parse", "HEAD")
         assert (result.status, len(agent.turns)) == ("done", 2)
         assert [task for task, _ in to_look_at(crew, result, db)["in the base"]] == ["a", "b"]
 

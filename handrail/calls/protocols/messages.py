@@ -196,13 +196,16 @@ def _incomplete(block: Json) -> Json:
 def _events(response: Json) -> Iterator[Json]:
     used, stop = as_dict(response.get("usage")), only(response, *_STOP_FIELDS)
     opening = response | dict.fromkeys(stop) | {"content": [], "usage": used | {"output_tokens": 0}}
-    yield {"type": "message_start", "message": opening}
+    yield {"type": "message_start", "message": without(opening, "error")}
     for index, block in enumerate(as_dicts(response.get("content"))):
         empty, deltas = _split(block)
         yield {"type": "content_block_start", "index": index, "content_block": block | empty}
         for delta in deltas:
             yield {"type": "content_block_delta", "index": index, "delta": delta}
         yield {"type": "content_block_stop", "index": index}
+    if error := response.get("error"):
+        yield {"type": "error", "error": error}
+        return
     ending = {"type": "message_delta", "delta": stop, "usage": {"output_tokens": 0} | used}
     yield ending | only(response, "context_management")
     yield {"type": "message_stop"}
