@@ -16,7 +16,7 @@ from typing import Self
 
 from handrail.models import Change, CheckRun, Record
 from handrail.workspace.changes import ChangeReader, filtered_paths, readable_diff, snapshot
-from handrail.workspace.checkout import CACHES, Checkout, SetupOutput, named_files, stamps
+from handrail.workspace.checkout import Checkout, SetupOutput, named_files, stamps
 from handrail.workspace.git import SUBMODULE, GitError, WorkspaceError, in_parallel, line
 from handrail.workspace.setup import SetupInputs, SetupWatch
 from handrail.workspace.template import Template, borrow_objects, submodules_in
@@ -56,8 +56,6 @@ class Clone:
         clone = cls(path, home, template)
         path.mkdir(parents=True, exist_ok=True)
         shutil.copytree(template.gitdir, clone.gitdir)
-        with (clone.gitdir / "info/exclude").open("a") as excludes:
-            excludes.writelines(f"\n{pattern}" for pattern in CACHES)
         # If an agent removes its `.git`, git must not go on to a repository around the temp folder.
         (home / ".git").write_text("This is no repository.\n")
         return clone

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Self
 
 from handrail.workspace import lfs, settings
-from handrail.workspace.checkout import Checkout, Sparse
+from handrail.workspace.checkout import CACHES, Checkout, Sparse
 from handrail.workspace.git import SUBMODULE, GitError, git
 from handrail.workspace.repository import Repository
 from handrail.workspace.settings import Config
@@ -74,7 +74,14 @@ class Template:
                 inner = Repository(checkout / path, "")
                 submodules[path] = cls.make(gitdir.with_name(f"{gitdir.name}-{place}"), inner)
         for_agents = _FOR_AGENTS | urls | dict(_promisors(config))
-        return cls(gitdir, for_agents, sparse, bool(filters), submodules)
+        template = cls(gitdir, for_agents, sparse, bool(filters), submodules)
+        template.ignore(*CACHES)
+        return template
+
+    def ignore(self, *patterns: str) -> None:
+        """Have git ignore more files in each clone, so that they do not land."""
+        with (self.gitdir / "info/exclude").open("a", encoding="utf-8") as excludes:
+            excludes.writelines(f"\n{pattern}" for pattern in patterns)
 
     def renew_agents_git(self, checkout: Checkout, commit: str, as_set_up: Path) -> None:
         """Replace the clone's `.git`, from `as_set_up` if that exists. Fetched submodules stay."""

@@ -1,5 +1,6 @@
 """The git workspace of a running session, and the saving of edits that did not land."""
 
+import os
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -55,6 +56,8 @@ class GitWorkspace:
             launcher = replace(shell.launcher, sandbox=self._sandbox(db))
             self.shell = replace(shell, launcher=launcher)
         template = Template.make(home / "template", repository, goal.all_globs(settings))
+        if settings.guard_report:  # an agent that runs the guard itself leaves one
+            template.ignore(f"/{os.path.normpath(settings.guard_report)}")
         drivers = Drivers.of(repository.checkout, repository.config)
         self.trees = Trees(shutil.copytree(template.gitdir, home / "trees"), drivers)
         self.guard: str | ReportingGuard | None = settings.guard

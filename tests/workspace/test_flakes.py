@@ -91,7 +91,7 @@ def test_an_error_that_keeps_all_tests_from_running_is_not_exempt(red_project):
 @pytest.mark.conformance
 def test_with_a_report_only_a_newly_failing_or_vanished_test_is_red(red_project, db):
     edits = {
-        "harmless": {"notes": ""},
+        "harmless": {"notes": "", "report.xml": "of the agent's own run of the guard"},
         "breaks": {"value": "bad"},
         "removes": {"test_it.py": SUITE.replace("test_good", "good")},
     }
@@ -103,6 +103,7 @@ def test_with_a_report_only_a_newly_failing_or_vanished_test_is_red(red_project,
     )
     result = crew.run(goal(*edits), db)
     assert statuses(result) == {"harmless": "accepted", "breaks": "failed", "removes": "failed"}
+    assert red_project.files(result) == ["notes", "test_it.py", "value"]
     assert "did not before the run: test_it.test_good" in result.tasks["breaks"].feedback[0]
     assert "no longer run: test_it.test_good" in result.tasks["removes"].feedback[0]
     assert "allows 1 test to fail, as before the run: test_it.test_old" in said(result, "notice")[0]
