@@ -168,7 +168,7 @@ def test_work_that_was_merged_with_an_edit_does_not_come_back(repo, db, how):
     project.settle()
     result = crew.sync(before.run_id, db)
     if "new message" in how:
-        assert "has changed code meanwhile" in agent.handoffs[-1].feedback[0]
+        assert "has changed code meanwhile" in agent.handoffs[2].feedback[0]
         assert project.read(result, "code").count("def b") == 1
     else:
         assert project.git("rev-parse", result.branch) == project.git("rev-parse", "HEAD")
