@@ -7,7 +7,7 @@ results of the nodes that have finished since.
 
 import json
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cache
@@ -205,6 +205,7 @@ class _InvocationRecorder:
         """Whether its interrupts are questions for a person, and not for the code around it."""
         self._is_alone = False
         """Whether the superstep has one node, whose result can be stored with the checkpoint."""
+        self._in_place = _InPlaceWatch(loop, self._table)
 
     def before_superstep(self) -> None:
         latest = self._invocation.checkpoints[-1]
@@ -216,6 +217,8 @@ class _InvocationRecorder:
                     self._ask(latest["id"], self._parent.name or "breakpoint", 0, text)
                     raise GraphInterrupt
         self._is_alone = len(self._loop.tasks) == 1
+        with self._recorder.lock:
+            self._in_place.begin_superstep()
         self._recorder.has_ended |= self._loop.is_done and not self._parent.id
 
     async def run_node(self, task: Task) -> Any:
@@ -244,6 +247,9 @@ class _InvocationRecorder:
             for task in tasks:
                 if task.id not in finished:  # a cache gave its result, or a handler took its error
                     self._add_node(task, self._parent.child(task, self._invocation.number))
+                elif self._in_place.is_found:  # what it returned may have changed since
+                    writes = self._stored(task.writes)
+                    recorder.add({**finished[task.id], "writes": writes, "in_place": True})
             if is_step:
                 recorder.count_step()
             nodes = [finished[task.id] for task in tasks]
@@ -323,12 +329,10 @@ class _InvocationRecorder:
             self._recorder.add(cast(QuestionEntry, entry | more))
             self._recorder.save()
 
+    def _stored(self, writes: Writes) -> Stored:
+        return _as_json(self._table.add_pairs(self._loop.storable(writes), self._loop.untracked))
+
     def _add_node(self, task: Task, node: RunningNode, *, is_urgent: bool = False) -> None:
-        loop = self._loop
-
-        def stored(writes: Writes) -> Stored:
-            return _as_json(self._table.add_pairs(loop.storable(writes), loop.untracked))
-
         with self._recorder.lock:
             entry: NodeEntry = {
                 "kind": "node",
@@ -336,12 +340,16 @@ class _InvocationRecorder:
                 "id": task.id,
                 "name": node.name,
                 "place": task.place,
-                "writes": stored(task.writes),
+                "writes": self._stored(task.writes),
             }
             if task.goto is not None:
-                entry["goto"] = stored(task.goto)
+                entry["goto"] = self._stored(task.goto)
             if task.error is not None:
                 entry["error"] = type(task.error).__name__
+            if not task.is_call and self._in_place.finds_change(task):
+                entry["in_place"] = True
+            if task.is_streamed:
+                entry["is_streamed"] = True
             if withdrawn := self._open_questions(task.id):
                 entry["withdrawn"] = withdrawn
             if node.invoked:
@@ -351,6 +359,37 @@ class _InvocationRecorder:
             self._recorder.add(entry)
             if is_urgent:
                 self._recorder.save()
+
+
+class _InPlaceWatch:
+    """Notices when nodes that run side by side change the state's objects in place.
+
+    They then see each other's changes, which a result that is restored from the record would not.
+    """
+
+    def __init__(self, loop: Loop, table: ValueWriter) -> None:
+        self._loop, self._table = loop, table
+        self.is_found = False
+        self._at_start: Stored = None
+        self._seen: set[str] = set()
+
+    def begin_superstep(self) -> None:
+        self.is_found, self._seen = False, set()
+        self._at_start = self._stored(self._loop.values()) if len(self._loop.tasks) > 1 else None
+
+    def finds_change(self, finished: Task) -> bool:
+        """Look once for each node, and not for each of its `Send`s, as it reads the whole state."""
+        if self._at_start and not (self.is_found or finished.name in self._seen):
+            self._seen.add(finished.name)
+            values = dict(self._loop.values())
+            self.is_found = self._stored(values.items()) != self._at_start or any(
+                value is values.get(key) and isinstance(value, dict | list)
+                for key, value in finished.writes
+            )
+        return self.is_found
+
+    def _stored(self, values: Iterable[tuple[str, Any]]) -> Stored:
+        return self._table.add_pairs(values, self._loop.untracked)
 
 
 def shape_of(node_names: list[str]) -> str:
@@ -377,7 +416,7 @@ def restore(loop: Loop, invocation: Invocation, table: ValueTable) -> None:
         if name not in loop.node_names:
             raise CannotResume(f"the next node is {name!r}, and the graph has no such node")
     loop.restore(values, (latest["id"], latest["step"], latest["updated"]))
-    for node in invocation.finished.values():
+    for node in invocation.kept:
         with suppress(CannotResume):  # then the node runs again
             loop.restore_writes(node["id"], _read_pairs(loop, node["writes"], table))
 

@@ -64,6 +64,10 @@ class NodeEntry(TypedDict):
     """The writes of its own `Command(goto=)`. It is absent if its return was not seen."""
     error: NotRequired[str]
     """What it raised, if the graph's error handler then took over."""
+    in_place: NotRequired[bool]
+    """Whether the state was changed in place during a superstep of several nodes."""
+    is_streamed: NotRequired[bool]
+    """Whether its chat models were asked to stream, which changes the fields of their messages."""
     withdrawn: NotRequired[list[str]]
     """Its optional questions that no one has answered."""
     invoked: NotRequired[list[int]]

@@ -21,6 +21,7 @@ from functools import partial
 from itertools import count
 from typing import Any, Protocol, TypeVar
 
+from langchain_core.callbacks import BaseCallbackManager
 from langchain_core.runnables.config import var_child_runnable_config
 from langgraph._internal import _constants as names
 from langgraph._internal._config import DEFAULT_RECURSION_LIMIT, patch_configurable
@@ -34,6 +35,7 @@ from langgraph.pregel import _runner
 from langgraph.pregel._algo import sanitize_untracked_values_in_send, task_path_str
 from langgraph.pregel._io import map_output_values
 from langgraph.pregel._loop import PregelLoop
+from langgraph.pregel._messages import StreamMessagesHandler
 from langgraph.pregel._task_status import CONTROL_WRITES
 from langgraph.types import Command, Interrupt, PregelExecutableTask, Send, _interrupt_id
 
@@ -218,6 +220,22 @@ class Task:
     @property
     def error(self) -> object:
         return next((value for key, value in self._task.writes if key == names.ERROR), None)
+
+    @property
+    def is_streamed(self) -> bool:
+        """Whether a chat model in the node streams when it is only invoked."""
+        return bool(self._stream_handlers())
+
+    def set_streamed(self, is_streamed: bool) -> None:
+        if isinstance(callbacks := self._task.config.get("callbacks"), BaseCallbackManager):
+            for handler in self._stream_handlers():
+                callbacks.remove_handler(handler)
+            if is_streamed:
+                callbacks.add_handler(StreamMessagesHandler(lambda _: None, subgraphs=True))
+
+    def _stream_handlers(self) -> list[Any]:
+        handlers = getattr(self._task.config.get("callbacks"), "handlers", ())
+        return [each for each in handlers if hasattr(each, "tap_output_iter")]
 
     def give_answers(self, answers: list[tuple[Any, bool]]) -> None:
         """Make calls of `interrupt` return these, in order. Each says whether it `is_inner`."""

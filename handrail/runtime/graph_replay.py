@@ -302,6 +302,7 @@ class _InvocationFollower:
         is_run = replay.runs_nodes and task.id not in follower.inherited.nodes
         is_run &= not (entry and "goto" not in entry and "error" not in entry)  # it was cached
         answers = Answers([], replay.calls[entry["id"] if entry else task.id], replay.rules, step)
+        task.set_streamed(bool(entry and "is_streamed" in entry))
         if is_run and entry and self._loop.has_store and "invoked" not in entry:
             await self._run_to_each_question(task, node, replay.calls[entry["id"]])
         meter, value = self._meter(task, answers), None
@@ -328,9 +329,12 @@ class _InvocationFollower:
                 follower.found.append(_in_node(answers.divergence, node.name))
         if node.stopped_by or answers.divergence:
             raise GraphDrained
-        if entry and task.name != START:
-            if found := answers.missing():
-                follower.diverge(_in_node(found, node.name))
+        if not entry or task.name == START:
+            return value
+        if found := answers.missing():
+            follower.diverge(_in_node(found, node.name))
+        # After a change in place, an update depends on how far the other nodes had got.
+        if "in_place" not in entry:
             old = [pair for pair in self._table.pairs(entry["writes"]) if self._is_compared(pair)]
             self._compare_updates(
                 step, node.name, old, list(filter(self._is_compared, task.writes))

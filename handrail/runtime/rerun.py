@@ -172,7 +172,7 @@ class Rerun(Playback):
         # After a question its graph goes on at that node, so the nodes before it do not run.
         asked = answered_interrupt(view, lease)
         entries = joined_notes(latest_notes(self._calls[asked[0]] if asked else ()))["entries"]
-        finished = {entry["id"] for entry in entries if entry["kind"] == "node"}
+        finished = {e["id"] for e in entries if e["kind"] == "node" and "in_place" not in e}
         results = filter(is_result_of_a_function, continued)
         return [call for call in results if call.node_id not in finished] + interrupted
 

@@ -63,6 +63,11 @@ class Invocation:
     has_asked: bool = False
     """Whether a question came from it, or from a subgraph in it."""
 
+    @property
+    def kept(self) -> list[NodeEntry]:
+        """The `finished` nodes that do not run again at a resume."""
+        return [each for each in self.finished.values() if "in_place" not in each]
+
 
 class GraphLog:
     """The entries of a graph's record, sorted by what they are about."""
@@ -110,7 +115,7 @@ class GraphLog:
         """Return the ids of the finished nodes of an invocation, and of the nodes inside them."""
         invocation = self.invocations[number]
         ids = {each for checkpoint in invocation.checkpoints for each in checkpoint.get("ran", ())}
-        ids.update(invocation.finished)
+        ids.update(each["id"] for each in invocation.kept)
         nodes = [self.nodes[each] for each in ids]
         inner = (self.finished_in(each) for node in nodes for each in node.get("invoked", ()))
         return ids.union(*inner, *(node.get("inner", ()) for node in nodes))
@@ -205,8 +210,9 @@ def updates_in_turn(calls: Iterable[CallRecord]) -> Json:
     """Do what `latest_updates` does, for all the nodes that a team's agent ran in a turn."""
     notes = latest_notes(calls)
     table = ValueTable(joined_notes(notes)["rows"])
-    nodes = [each for note in notes for each in note.get("entries", ()) if each["kind"] == "node"]
-    shown = (each for each in nodes if not each["name"].endswith(START))
+    entries = (each for note in notes for each in note.get("entries", ()))
+    nodes = {each["id"]: each for each in entries if each["kind"] == "node"}
+    shown = (each for each in nodes.values() if not each["name"].endswith(START))
     return _updates_of(shown, table, table.read)
 
 

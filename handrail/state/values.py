@@ -201,8 +201,8 @@ class ValueWriter(ValueTable):
         if kind is float:
             is_plain = math.isfinite(value) and repr(value) != "-0.0"
             return value if is_plain else self._add_row("float", [repr(value)])
-        if kind is dict:
-            return self._add_items("dict", chain.from_iterable(value.items()))
+        if kind is dict:  # a copy, since a node in another thread may be adding to it
+            return self._add_items("dict", chain.from_iterable(value.copy().items()))
         if kind is not list:
             return self._add_other(value)
         if (
@@ -230,7 +230,7 @@ class ValueWriter(ValueTable):
                 if factory not in (None, *_FACTORIES.values()):
                     return self._kept(value)
                 first = [factory and factory.__name__] if base is defaultdict else []
-                return self._add_items(name, chain(first, chain.from_iterable(value.items())))
+                return self._add_items(name, chain(first, *value.items()))
         if isinstance(value, set | frozenset):  # each process has its own order for a set
             name = "set" if isinstance(value, set) else "frozenset"
             return self._add_row(name, sorted(map(self._add, value), key=repr))

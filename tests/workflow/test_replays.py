@@ -1,6 +1,8 @@
 """A recorded run is a test of the user's graph: of its edges and reducers, or of its nodes too."""
 
 import itertools
+import operator
+import threading
 import time
 import uuid
 from pathlib import Path
@@ -8,7 +10,8 @@ from typing import Annotated
 
 import pytest
 from langchain_core.messages import RemoveMessage
-from langgraph.graph import MessagesState
+from langchain_openai import ChatOpenAI
+from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.store.base import BaseStore
 from langgraph.store.memory import InMemoryStore
 from langgraph.types import interrupt
@@ -16,6 +19,8 @@ from typing_extensions import TypedDict
 
 from handrail import Divergence, Limits, Workflow
 from handrail.testing import Recorded, ScriptedModel
+from tests.kit import PATIENCE
+from tests.provider import Reply
 from tests.workflow.kit import State, chain, counter, inner, note
 
 
@@ -211,3 +216,49 @@ def test_a_rerun_of_a_node_that_writes_to_the_store_between_questions():
     assert len(model.calls) == 3
     wording = "Change"
     assert divergence(flow().rerun, path)[0] == 1
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_a_run_whose_tokens_were_streamed_reruns(provider, is_nested):
+    provider.script = [Reply("Owls hunt.")]
+    model = ChatOpenAI(model="gpt-4o", base_url=f"{provider.url}/v1", api_key="none")
+
+    def answer(state):
+        return {"messages": [model.invoke(state["messages"])]}
+
+    graph = chain(schema=MessagesState, first=answer, second=answer)
+    graph = chain(schema=MessagesState, outer=graph.compile()) if is_nested else graph
+    run = Workflow(graph).start({"messages": ["Owls?"]})
+    run.step()
+    assert list(run.stream(stream_mode="messages", subgraphs=True))
+    assert [request.get("stream") for request in provider.requests] == [False, True]
+    assert run.rerun() == run.result
+
+
+class Signals(TypedDict):
+    data: Annotated[dict, operator.or_]
+
+
+@pytest.mark.conformance
+@pytest.mark.parametrize("first", ["changes", "only returns"])
+def test_nodes_that_share_a_dict_in_place_lose_nothing_to_a_resume(db, first):
+    model, has_returned = ScriptedModel(lambda call: "buy"), threading.Event()
+
+    def quick(state):
+        if first == "changes":
+            state["data"]["signals"]["quick"] = model.invoke("Quickly?").text
+        has_returned.set()
+        return {"data": state["data"]}
+
+    def late(state):
+        has_returned.wait(PATIENCE)
+        state["data"]["signals"]["late"] = interrupt("Well?")
+        return {"data": state["data"]}
+
+    graph = StateGraph(Signals).add_node(quick).add_node(late)
+    flow = Workflow(graph.add_edge(START, "quick").add_edge(START, "late"))
+    flow.run({"data": {"signals": {}}}, db, "r")
+    result = flow.resume("r", db, answers={"late/1": "sell"})
+    expected = {"late": "sell"} | ({"quick": "buy"} if first == "changes" else {})
+    assert (result.output["data"]["signals"], len(model.calls)) == (expected, len(expected) - 1)
+    assert flow.replay("r", db) == flow.rerun("r", db) == result
