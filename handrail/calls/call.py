@@ -215,6 +215,7 @@ class Call:
             return 0 if not has_begun and self._request.adapt(message) else None
         self._failures += 1
         meter, error = self._meter, replace(error, source=self._request.source)
+        meter.has_lost_a_stream = has_begun and not (error.is_timeout or has_fallback())
         if not (has_begun or self._request.is_from_a_process) and meter.passed.take(
             error, self._failures, self._terms.text, has_fallback=has_fallback()
         ):

@@ -5,11 +5,12 @@ import inspect
 import time
 import zlib
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from copy import deepcopy
 from functools import partial, wraps
 from typing import Any, TypeVar, overload
 
+import httpx2
 from langgraph.errors import GraphBubbleUp, GraphInterrupt
 
 from handrail.calls.matching import call_key
@@ -40,7 +41,8 @@ def durable(function: Any = None, *, ignore: Collection[str] = ()) -> Any:
     does not run. Outside a run, nothing changes.
 
     The caller always gets a copy of the result, with the types that a workflow's state keeps. A
-    call that raised runs again after a resume, and raises again in a rerun.
+    call that raised runs again after a resume, unless the turn had gone on past its exception.
+    Then it raises again, as it does in a rerun.
 
     Args:
         function: A sync or async function or method. A method's `self` is not compared. With
@@ -222,13 +224,22 @@ class _Call:
     def _stored_error(self, error: Exception) -> Json:
         secrets, name = self._meter.run.secrets, Objects().remember_class(type(error))
         stored, _ = stored_alone((error.args, vars(error)), Objects(), secrets)
-        return {"error": {"type": name, "message": str(error)}, "stored": stored}
+        described: Json = {"type": name, "message": str(error)}
+        with suppress(Exception):  # only the errors of HTTP clients have a response with a text
+            response = vars(error)["response"]
+            described["response"] = {
+                "status_code": int(response.status_code),
+                "text": response.text,
+            }
+        return {"error": described, "stored": stored}
 
 
 def _exception_from(response: Json) -> Exception:
     """Make an exception that is caught and printed as the recorded one was."""
     name, message = response["error"]["type"], response["error"]["message"]
     arguments, attributes = read_alone(response["stored"], objects := Objects())
+    if reply := response["error"].get("response"):
+        attributes["response"] = httpx2.Response(**reply)
     classes = (objects.class_named(name) or Exception).__mro__
     return exception_like(classes, _short_name(name), message, arguments, attributes)
 

@@ -244,21 +244,28 @@ def is_result_of_a_function(call: CallRecord) -> bool:
     return call.kind == "function" and call.is_reusable
 
 
-def errors_before_a_fallback(calls: Sequence[CallRecord]) -> set[int]:
-    """Return the `id` of each error that a turn must get again, to reach the replies after it."""
-    end = max((at for at, call in enumerate(calls) if call.is_fallback), default=0)
-    replies = [call for call in calls if call.is_reusable]
-    return {
-        id(error)
-        for error in calls[:end]
-        if error.is_error and not any(_compared(each) == _compared(error) for each in replies)
-    }
+def handled_errors(calls: Sequence[CallRecord]) -> set[int]:
+    """Return the `id` of each error that a turn must get again, to reach the results after it.
+
+    That is a model's error before a fallback, and a durable function's that the turn got past.
+    """
+    replies, handled = [call for call in calls if call.is_reusable], set()
+    has_fallen_back = has_gone_on = False
+    for call in reversed(calls):
+        if call.kind == "function" and call.is_error and has_gone_on:
+            handled.add(id(call))
+        elif call.kind == "model" and call.is_error and has_fallen_back:
+            is_retried = any(_compared(each) == _compared(call) for each in replies)
+            handled.update(() if is_retried else [id(call)])
+        has_fallen_back |= call.is_fallback
+        has_gone_on = (has_gone_on or call.is_reusable) and not call.is_first
+    return handled
 
 
 def _reusable(calls: Sequence[CallRecord]) -> list[CallRecord]:
     """Leave out the calls inside a durable function that has finished, and so will not run."""
     calls = not_discarded(calls)
-    finished, kept, errors = set[str](), [], errors_before_a_fallback(calls)
+    finished, kept, errors = set[str](), [], handled_errors(calls)
     for call in reversed(calls):
         if (call.is_reusable or id(call) in errors) and finished.isdisjoint(call.inside):
             kept.append(call)

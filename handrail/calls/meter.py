@@ -145,6 +145,8 @@ class Meter:
         """The error that fails the turn, even if the agent catches it."""
         self.was_cut_off = False
         """Whether our output limit cut off a stream, so that the turn must start again."""
+        self.has_lost_a_stream = False
+        """Whether the `trouble` broke off a stream that the agent was reading."""
         self.trouble: ProviderError | None = None
         """The provider's latest error, unless a call has succeeded since."""
         caller = facts.node or payer.lease_id
@@ -259,6 +261,11 @@ class Meter:
                 self._waiting -= 1
 
     @property
+    def has_swallowed_an_error(self) -> bool:
+        """Whether no model has answered since an error that the code did not ask to handle."""
+        return self.passed.is_swallowed or bool(self.trouble and self.has_lost_a_stream)
+
+    @property
     def is_sending(self) -> bool:
         return bool(self._sending)
 
@@ -333,7 +340,7 @@ class Meter:
             and (call := self.reusable.take(self._redacted(asked)))
         ):
             self.has_reusable_calls = True
-            self.has_reused |= call.kind == "model"
+            self.has_reused |= call.kind == "model" or call.is_error
             return call
         return self.run.outer.recorded(asked, may_reuse=may_reuse) if self.run.outer else None
 
@@ -343,7 +350,7 @@ class Meter:
         if self._has_asked_anew and function in unused:
             self._warn(
                 f"{function} had run before this turn started again, and now runs with other "
-                "arguments, as a request to the model has changed. Make each tool durable"
+                "arguments, as a prompt or the result of a tool that is not durable has changed"
             )
 
     def discard_replies(self) -> None:

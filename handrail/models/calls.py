@@ -55,9 +55,9 @@ class CallRecord(Record):
 
     @property
     def is_error(self) -> bool:
-        """Whether the caller of a model got an error."""
+        """Whether the caller got an error."""
         has_error = self.status >= 400 or bool(self.response.get("error"))
-        return has_error and self.kind == "model" and self.ending in ("whole", "raised")
+        return has_error and self.ending in ("whole", "raised")
 
     @property
     def is_note(self) -> bool:

@@ -19,7 +19,7 @@ from handrail.calls import run_meter
 from handrail.calls.dates import Period
 from handrail.calls.matching import (
     RerunRules,
-    errors_before_a_fallback,
+    handled_errors,
     is_result_of_a_function,
     not_discarded,
 )
@@ -60,6 +60,10 @@ from handrail.workspace.workspace import GitWorkspace
 _NO_KEY = "a-rerun-needs-no-key"
 _OF_YOUR_CODE = ("tool", "function")
 _ADVICE = {
+    r"'Unstored' object": (
+        "Your code reads a part of a durable function's exception that cannot be recorded. Catch "
+        "the exception inside the function, return plain data, and then record again"
+    ),
     r"(?i:api[ _-]?key|credential)|[A-Z]_(KEY|TOKEN|SECRET)\b": (
         "Set a dummy key before the client is made, as in ANTHROPIC_API_KEY=none. A rerun sets "
         "them itself only for model providers, and only for clients that are made during it"
@@ -234,14 +238,14 @@ class Answers:
         notes = (at for at, call in enumerate(before) if call.kind == "graph" and is_resumed)
         resumed_at, again = max(notes, default=0), rules.match(last, rules.without_dates)
         reused, made_again = list[CallRecord](), list[CallRecord]()
-        errors = errors_before_a_fallback(before)
+        errors = handled_errors(before)
         for at, call in enumerate(before):
             # A request with the time in it is no longer the same when it is made again.
             if call.is_reusable and (twin := again.take(call)) and twin.request != call.request:
                 made_again.append(call)
             elif (
                 call.is_reusable
-                or (id(call) in errors and not again.take(call))
+                or (id(call) in errors and (call.kind == "function" or not again.take(call)))
                 or (at < resumed_at and call.kind in _OF_YOUR_CODE)
             ):
                 reused.append(call)

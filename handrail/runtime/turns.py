@@ -307,7 +307,7 @@ def _call_once(job: Job, workdir: Path) -> Attempt:
     with meter.in_use():
         returned = _agents_return(job, turn, graphs)
         with suppress(OutOfBudget):  # the account says why
-            has_given_up = meter.passed.is_swallowed and not isinstance(returned, Ask)
+            has_given_up = meter.has_swallowed_an_error and not isinstance(returned, Ask)
             has_failed = has_given_up or isinstance(returned, Failed)
             pause = meter.pause_before_restart(has_failed=has_failed)
             if pause is not None:

@@ -246,7 +246,7 @@ class _Supervisor(Recorder):
         has_failed = error is not None and not isinstance(error, GraphBubbleUp)
         if isinstance(error, Exception) and has_failed:
             has_failed = not self._may_fall_back(node, meter, error)
-        has_failed |= error is None and meter.passed.is_swallowed
+        has_failed |= error is None and meter.has_swallowed_an_error
         with suppress(OutOfBudget):  # the account says why
             if (pause := meter.pause_before_restart(has_failed=has_failed)) is not None:
                 self.pause = max(self.pause or 0, pause)

@@ -9,6 +9,7 @@ from decimal import Decimal
 from pathlib import Path
 from urllib.error import URLError
 
+import httpx
 import pytest
 from langchain.agents import create_agent
 from langchain_core.tools import tool
@@ -351,3 +352,30 @@ def test_the_ledger_says_when_a_changed_request_makes_an_effect_happen_again(ser
     assert not entries(crew.run(goal(), run_id="r"), "notice")
     [notice] = entries(crew.resume("r", limits=Limits(max_tokens=10**6)), "notice")
     assert len(sent) == 2 and "send had run before" in notice.reason
+
+
+def test_an_exception_that_the_turn_got_past_is_raised_again_after_a_resume(served):
+    statuses, refunds = [503, 200], []
+
+    @durable
+    def look_up():
+        request = httpx.Request("GET", "http://shop.test")
+        return httpx.Response(statuses.pop(0), text="busy", request=request).raise_for_status().text
+
+    @durable
+    def refund(note):
+        refunds.append(note)
+
+    def work(turn):
+        try:
+            found = look_up()
+        except httpx.HTTPStatusError as error:
+            found = f"{error.response.status_code} {error.response.text}"
+        refund(found)
+        return [text_in(post(served, prompt=each)) for each in (found, look_up())]
+
+    crew = team(work, max_tokens=A_CALL + 100, max_attempts=1)
+    assert crew.run(goal(), run_id="r").reason == "max_tokens"
+    result = crew.resume("r", limits=Limits(max_tokens=10**6))
+    assert (result.status, refunds, len(served.requests)) == ("done", ["503 busy"], 2)
+    assert crew.rerun("r") == result

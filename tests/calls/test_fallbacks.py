@@ -318,3 +318,19 @@ def test_a_recorded_error_that_fails_the_turn_is_not_given_again(served, pauses)
     result = (run := team(work, max_attempts=1).start(goal())).finish()
     assert (result.status, models(served)) == ("done", [*[FIRST] * 4, SECOND, FIRST])
     assert run.rerun() == result
+
+
+@pytest.mark.parametrize("is_a_node", [False, True])
+def test_an_apology_for_a_stream_that_broke_off_is_not_finished_work(is_a_node, served, pauses):
+    def work(given):
+        try:
+            return {"log": [streamed(FIRST, "Hi")]}
+        except Exception:
+            return {"log": ["Sorry."]}
+
+    served.script = [replace(ANSWER, breaks="drop", pieces=2), ANSWER]
+    if is_a_node:
+        output = Workflow(chain(a=work)).run({}).output
+    else:
+        output = team(work, max_attempts=1).run(goal()).tasks["t"].output
+    assert output["log"] == [ANSWER.content]
