@@ -212,6 +212,8 @@ class Receipt(_Event):
     """The fields of `returned` that the user replaced at a fork."""
     needed: dict[str, float] = Field(default_factory=dict)
     """For each budget cap, the lowest value under which the turn would have got this far."""
+    last_note: int = 0
+    """The index of the event with the latest note from a person that the turn was given."""
 
 
 class Landing(_Event):

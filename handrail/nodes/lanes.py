@@ -175,7 +175,8 @@ def _record_work(state: TeamState) -> Update:
     if isinstance(transfer := receipt.returned, Transfer) and _is_attempt(draft, receipt, transfer):
         draft.patch(task_id, has_attempted=True)
     if (notes := draft.progress(task_id).notes) and not isinstance(receipt.returned, Starved):
-        since = draft.lease(receipt.lease_id).since
+        # A turn that started again after a stop has also read notes that came after its lease.
+        since = max(draft.lease(receipt.lease_id).since, receipt.last_note + 1)
         draft.patch(task_id, notes=[(at, text) for at, text in notes if at >= since])
     if receipt.change:
         draft.patch(task_id, edits=draft.now)

@@ -110,12 +110,14 @@ class Job:
 
     def receipt(self, returned: Return | Starved) -> Receipt:
         lease = self.lease
+        notes = self.view.progress(lease.task_id).notes
         return Receipt(
             lease_id=lease.id,
             task_id=lease.task_id,
             role=lease.role,
             stage=lease.stage.value,
             returned=returned,
+            last_note=max((at for at, _ in notes), default=0),
         )
 
     def note(self, kind: Kind, reason: str) -> None:

@@ -280,7 +280,10 @@ def _is_new(path: Path, *, create: bool) -> bool:
     """Return whether the tables must be created. Raise `InputError` for a file we cannot use."""
     if not path.exists():
         if not create:
-            raise InputError(f"there is no database at {path}")
+            raise InputError(
+                f"there is no database at {path}; go to the folder where the run began, or name "
+                "its database"
+            )
         return True
     with closing(_Reader(path, may_merge_log=False)) as reader:  # it may be another program's
         [(application, version, tables)] = reader.execute(_HEADER).fetchall()

@@ -103,13 +103,14 @@ class Review:
             "moved branch": [Note("", self.moved_branch)] if self.moved_branch else [],
             "removed commit": list(self._removed_commits()),
             "dropped edit": list(self._dropped_edits()),
-            "in the base": list(self._merged()),
+            "no commit": list(self._without_commit()),
             "redone in a sync": list(self._redone()),
             "unread note": [Note(*each) for each in unread_notes(self._ledger)],
             "edited test": list(self._edited_tests()),
             "open question": list(self._open_questions()),
             "flaky": list(self._flakes()),
             "exempt test": [Note("", one_line(name)) for name in exempt],
+            "cancelled": [Note(*each) for each in self._cancellations().items()],
             "unchanged": [Note(name, UNCHANGED_TEXT) for name in idle],
         }
         return {label: found for label, found in notes.items() if found}
@@ -126,6 +127,14 @@ class Review:
                     task_id, "it had landed, and was cancelled, so the branch lacks its work"
                 )
 
+    def _cancellations(self) -> dict[str, str]:
+        entries = (entry for entry in self._ledger if entry.kind == Kind.CANCELLED)
+        return {
+            entry.task_id: one_line(entry.reason)
+            for entry in entries
+            if entry.task_id and self.view.status(entry.task_id) == TaskStatus.CANCELLED
+        }
+
     def _dropped_edits(self) -> Iterator[Note]:
         view = self.view
         for task_id in view.task_ids if view.head else ():
@@ -134,7 +143,10 @@ class Review:
                 if (output := view.output(task_id)) not in (None, ""):
                     yield Note(task_id, f"its agent's last words: {one_line(as_text(output))}")
 
-    def _merged(self) -> Iterator[Note]:
+    def _without_commit(self) -> Iterator[Note]:
+        for landing in self.view.landings():
+            if landing.head == landing.base and self.view.edits(landing.task_id):
+                yield Note(landing.task_id, "the base or an earlier task has the same edits")
         for entry in self._ledger:
             if entry.kind == Kind.SYNCED and entry.code == "merged" and entry.task_id:
                 yield Note(entry.task_id, one_line(entry.reason))

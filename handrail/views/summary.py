@@ -213,6 +213,8 @@ def detail(task: TaskResult) -> str:
     """Return one line about a task: its commit or output, or why it is not accepted."""
     if task.status == TaskStatus.UNCHANGED:
         return UNCHANGED_TEXT
+    if task.status == TaskStatus.CANCELLED:  # its old feedback is not why
+        return ""
     if task.status != TaskStatus.ACCEPTED:
         return ": ".join(filter(None, [task.reason, *map(one_line, task.feedback[:1])]))
     if task.commit:

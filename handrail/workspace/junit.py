@@ -70,8 +70,9 @@ class ReportingGuard:
         # Exempting such an error would let every later run pass with no test at all.
         if "failed" in outcomes.values() and not has_run_a_test:
             raise BadReport(
-                f"no test ran, after an error in {first_few(failed_in(outcomes))}. To run the "
-                "other tests, pytest needs --continue-on-collection-errors"
+                f"no test ran, after an error in {first_few(failed_in(outcomes))}. A clone has "
+                "no ignored files, so a generated one needs the workspace's `setup` or `copy`. To "
+                "run the other tests, pytest needs --continue-on-collection-errors"
             )
         hidden: Outcomes = Secrets().redact(outcomes)  # a test's parameters are part of its name
         return hidden

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import shutil
 import tempfile
 from contextlib import suppress
@@ -15,6 +16,7 @@ from handrail.threads import CancelScope, Stopped
 
 KEPT_BYTES = 8_000
 
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")
 _LEAST_FREE_BYTES = 256 * 1024
 FULL = (errno.ENOSPC, errno.EDQUOT)
 
@@ -36,7 +38,7 @@ class Shell:
         if ran.exit_code:
             require_space(cwd)
         # The agent that reads this works in another clone, where only relative paths mean anything.
-        output = (ran.stdout + ran.stderr).replace(f"{cwd}/", "")
+        output = _COLOUR.sub("", ran.stdout + ran.stderr).replace(f"{cwd}/", "")
         if ran.has_flooded:
             output += f"\n[it printed more than {MAX_PRINTED_BYTES:,} bytes, and was ended]"
         return CheckRun(command=command, exit_code=ran.exit_code, output=output)

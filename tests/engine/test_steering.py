@@ -83,6 +83,23 @@ def test_a_note_is_the_last_feedback_of_the_next_turn_and_stays_among_the_answer
     assert crew.replay(crew.open("r").save("r.jsonl")).ledger == result.ledger
 
 
+@pytest.mark.conformance
+def test_a_turn_that_starts_again_has_read_the_note_that_came_meanwhile(db):
+    def work(turn):
+        if not turn.handoff.feedback:
+            crew.tell("r", "t", "Be brief", db)
+            until(lambda: entries(crew.open("r", db).state, "told"))
+            run.cancel()
+            has_stopped.wait(PATIENCE)
+        return turn.handoff.feedback[-1]
+
+    run, has_stopped = (crew := team(work)).start(goal(), db, "r"), threading.Event()
+    assert run.finish().reason == "cancelled"
+    has_stopped.set()
+    result = crew.resume("r", db)
+    assert (result.tasks["t"].output, codes(result, "notice")) == ("Be brief", [])
+
+
 def test_the_ledger_says_when_no_turn_has_read_a_note():
     crew = team(brief)
     result = crew.run(goal(Task(id="t", approval=True)), run_id="r")

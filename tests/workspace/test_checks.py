@@ -92,6 +92,11 @@ def test_an_error_names_the_users_own_line():
     assert "line 2: no-such-tool: command not found" in feedback
 
 
+def test_the_agent_reads_a_coloured_failure_without_its_colours():
+    [feedback] = outcome(r"printf '\033[1;31mFAILED\033[0m test_a'; false").feedback
+    assert feedback.endswith(":\nFAILED test_a")
+
+
 def test_writing_to_a_stream_by_its_name_loses_no_output():
     [feedback] = outcome("echo one; echo two > /dev/stderr; echo three; false").feedback
     assert feedback.endswith(":\none\ntwo\nthree")

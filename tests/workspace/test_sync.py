@@ -96,6 +96,13 @@ def test_commits_that_the_base_has_already_are_not_made_again(project, db):
     assert (result.status, project.landed(result)) == ("done", ["b"])
 
 
+def test_the_report_names_a_task_whose_fix_was_also_made_on_the_base(project, db):
+    before = (crew := team(work, workspace=project.workspace())).run(goal(*TASKS), db)
+    project.commit({"b": "old, done\n"})
+    result = crew.sync(before.run_id, db)
+    assert [task for task, _ in to_look_at(crew, result, db)["no commit"]] == ["b"]
+
+
 def test_a_sync_that_is_cut_off_at_any_step_goes_on_from_there(project, db):
     crew = team(work, workspace=project.workspace())
     before = crew.run(goal(*TASKS[:2]), db)
@@ -173,7 +180,7 @@ def test_work_that_was_merged_with_an_edit_does_not_come_back(repo, db, how):
     else:
         assert project.git("rev-parse", result.branch) == project.git("rev-parse", "HEAD")
         assert (result.status, len(agent.turns)) == ("done", 2)
-        assert [task for task, _ in to_look_at(crew, result, db)["in the base"]] == ["a", "b"]
+        assert [task for task, _ in to_look_at(crew, result, db)["no commit"]] == ["a", "b"]
 
 
 def test_a_commit_that_was_taken_off_the_base_leaves_the_branch(project, db):
@@ -238,6 +245,7 @@ def test_a_commit_that_is_sent_back_does_not_land_as_it_was_and_can_be_given_up(
     result = crew.resume(before.run_id, db)
     assert (result.status, project.landed(result)) == ("done", ["b"])
     assert [task for task, _ in to_look_at(crew, result, db)["removed commit"]] == ["a"]
+    assert [task for task, _ in to_look_at(crew, result, db)["cancelled"]] == ["a"]
 
 
 def test_a_commit_that_its_agent_stands_by_can_be_kept(project, db):
