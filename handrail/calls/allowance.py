@@ -54,7 +54,7 @@ class Allowance:
         self._input_bound, self._spent_when_asked = 0, Usage()
         self._input_count: int | None = None
         """The provider's count of the input, once it was asked. It is 0 if it could not say."""
-        self._cut_at = 0
+        self.cut_at = 0
         """The limit of ours that cut off an earlier try."""
         self._highest_limit = LARGEST_WINDOW
         """The highest output limit that the provider is expected to let through."""
@@ -102,7 +102,7 @@ class Allowance:
             return False
         if outcome.counts and outcome.counts.get("output_tokens", 0) < self.our_limit // 2:
             return False  # it met a limit of the model's own, so more room would not help
-        self._cut_at = self.our_limit
+        self.cut_at = self.our_limit
         if self._is_limit_suspect:
             self._highest_limit = LARGEST_WINDOW
         return True
@@ -158,7 +158,7 @@ class Allowance:
 
     def _highest_cut(self) -> int:
         """Return the limit of ours that has cut this reply off, also before a restart, or 0."""
-        return max(self._cut_at, self._meter.run.cut_at.get(self._meter.payer.task_id, 0))
+        return max(self.cut_at, self._meter.run.cut_at.get(self._meter.payer.task_id, 0))
 
     def _shares(self) -> int:
         """Return into how many parts the free budget is split, of which this call gets one."""

@@ -111,6 +111,7 @@ class Call:
         return found
 
     async def make(self) -> AsyncGenerator[Any, None]:
+        self._allowance.cut_at = self._meter.earlier_cut(self._asked)
         while True:
             if not self._is_prepaid:
                 await self._reserve()

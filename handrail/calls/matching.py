@@ -167,11 +167,17 @@ class ReusableCalls(RecordedCalls):
         varying = re.compile(rf"{_OF_ONE_LAUNCH}|{_RUN_FOLDER}|{_TODAY}{DATE}")
         comparison = Comparison(lambda text: varying.sub("", text))
         super().__init__(_reusable(calls), comparison, re.compile(_RUN_FOLDER))
+        self.cut_off = [call for call in calls if call.cut_at]
         self._in_tool_results = Comparison(lambda text: _TIMES.sub("", varying.sub("", text)))
         self._in_system_prompt = Comparison(
             lambda text: re.split(f"({DATE})", varying.sub("", text)),
             is_same=partial(_have_same_dates, then=None),
         )
+
+    def highest_cut(self, asked: CallRecord) -> int:
+        """Return the highest output limit of ours that has cut this request's reply off, or 0."""
+        same = (call for call in self.cut_off if self._is_alike(call, _compared(asked)))
+        return max((call.cut_at or 0 for call in same), default=0)
 
     def _is_alike(self, recorded: CallRecord, given: Json) -> bool:
         if recorded.kind == "function":
@@ -274,8 +280,8 @@ def _reusable(calls: Sequence[CallRecord]) -> list[CallRecord]:
 
 
 def _compared(call: CallRecord) -> Json:
-    left_out = PROTOCOLS[call.protocol].transport_fields if call.protocol in PROTOCOLS else ()
-    fields = {key: value for key, value in call.request.items() if key not in left_out}
+    protocol = PROTOCOLS.get(call.protocol)
+    fields = protocol.comparable(call.request) if protocol else call.request
     # A LangChain model that wraps a call can have the very same fields as that call.
     return {"model": call.model, **fields, "protocol": call.protocol} if call.model else fields
 

@@ -344,6 +344,10 @@ class Meter:
             return call
         return self.run.outer.recorded(asked, may_reuse=may_reuse) if self.run.outer else None
 
+    def earlier_cut(self, asked: CallRecord) -> int:
+        """Return the limit that cut this request's reply off before the turn started again."""
+        return self.reusable.highest_cut(self._redacted(asked)) if self.reusable.cut_off else 0
+
     def note_if_repeated(self, function: str) -> None:
         """Warn if a durable function is to run after the turn has gone another way than before."""
         unused = (call.request.get("function") for call in self.reusable.unused)

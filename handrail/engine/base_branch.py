@@ -7,6 +7,7 @@ from itertools import takewhile
 from pathlib import Path
 
 from handrail.errors import InputError, printable
+from handrail.models import Change
 from handrail.models.events import Sync
 from handrail.state import StateView
 from handrail.views.review import Base, Review
@@ -14,6 +15,7 @@ from handrail.workspace.git import WorkspaceError, git, items, line
 from handrail.workspace.repository import Repository
 
 _UNREADABLE = (InputError, WorkspaceError, OSError)
+_REDO = "Look at the files again, and make each correction that they now lack."
 
 
 def review_of(view: StateView, repo: Path | None) -> Review:
@@ -83,9 +85,28 @@ def sync_for_retry(view: StateView, repo: Path | None, retried: Container[str]) 
     return Sync(name=_name_of_base(view, repository), onto=view.start, tip=tip, kept=kept)
 
 
+def outdated_in_base(view: StateView, repo: Path, sync: Sync) -> dict[str, str]:
+    """Return a note for each landed task of which the new base has got an earlier version.
+
+    Its edits are against the old base, so a merge would lose all that they undo of that version.
+    """
+    messages = _messages(repo, view.start or sync.onto, sync.onto)
+    landed = {landing.task_id for landing in view.landings()} - {*sync.merged}
+    return {
+        event["task_id"]: f"{sync.name} has got an earlier version of this work. {_REDO}"
+        for event in view.state["arrivals"]
+        if "change" in event and event["task_id"] in landed
+        if Change.model_validate(event["change"]).trailer.encode() in messages
+    }
+
+
+def _messages(repo: Path, start: str, base: str) -> bytes:
+    return git(repo, "rev-list", "--format=%B", f"{start}..{base}", "--")
+
+
 def _merged(view: StateView, repository: Repository, start: str, base: str) -> list[str]:
     """Return the tasks whose work the base has got, even if a person has edited it on the way."""
-    messages = git(repository.path, "rev-list", "--format=%B", f"{start}..{base}", "--")
+    messages = _messages(repository.path, start, base)
     first = _merged_as_they_are(view, repository, start, base)
     return [
         task_id

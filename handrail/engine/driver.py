@@ -13,7 +13,7 @@ from langgraph.pregel import Pregel
 from langgraph.runtime import RunControl
 
 from handrail import tracing
-from handrail.engine.base_branch import sync_for, sync_for_retry
+from handrail.engine.base_branch import outdated_in_base, sync_for, sync_for_retry
 from handrail.engine.hooks import Hooks, RunHooks
 from handrail.engine.resume import (
     ResumeOptions,
@@ -270,6 +270,7 @@ class _GraphRunner:
         self.session.changes = {"limits": new_limits, "edited_caps": edited, "retries": retries}
         if sync := self._sync(changes.sync, retries, view, has_ended=saved.has_ended):
             self.session.changes["sync"] = sync
+            self.session.changes["retries"] = self._outdated(view, sync) | retries
         if saved.has_ended and view.ledger(-1)[0].kind == Kind.DONE and not (amendment or sync):
             self.session.clean_up_dead_drivers()
             return self._mark_if_done(result_of(view, self._roster))
@@ -320,6 +321,12 @@ class _GraphRunner:
         if sync is None:
             _log.warning("run %s is on top of its base already", self._run_id)
         return sync
+
+    def _outdated(self, view: StateView, sync: Sync) -> dict[str, str]:
+        repo = self.session.location.repo
+        assert repo is not None
+        with as_bad_input():
+            return outdated_in_base(view, repo, sync)
 
     def _begin_again(self, changes: ResumeOptions) -> Result:
         """Start again a run that was interrupted before it opened, and so has only its goal."""

@@ -77,7 +77,6 @@ class RunResult(PublicRecord):
         accepted = sum(task.status == TaskStatus.ACCEPTED for task in self.tasks.values())
         outcome = f"{self.status} ({self.reason})" if self.reason else self.status
         tasks = f"{accepted} of {len(self.tasks)} tasks accepted; " if self.tasks else ""
-        cause = (
-            f"\n{printable(self.ledger[-1].reason)}" if self.reason == RunReason.NODE_FAILED else ""
-        )
+        is_a_failure = self.reason in (RunReason.NODE_FAILED, RunReason.PROVIDER)
+        cause = f"\n{printable(self.ledger[-1].reason)}" if is_a_failure else ""
         return f"Run {self.run_id}: {outcome}. {tasks}{self.spend}.{cause}"

@@ -23,7 +23,7 @@ def begin_sync(draft: Draft, sync: Sync, retries: dict[str, str]) -> None:
     draft.log(Kind.SYNCED, Reason("begun", text, onto=sync.onto, tasks=landed))
     for task_id in sync.merged:
         draft.patch(task_id, landing=None)
-        draft.log(Kind.SYNCED, Reason("merged", f"{sync.name} has its work already"), task_id)
+        draft.log(Kind.SYNCED, Reason("merged", f"{sync.name} has merged its work"), task_id)
     for task_id in landed:
         take_landing_back(draft, task_id)
     for task_id in filter(retries.__contains__, landed):

@@ -16,6 +16,8 @@ from handrail.workspace.shell import Shell
 Outcomes = dict[str, Literal["passed", "failed", "skipped"]]
 """By the name of each test."""
 
+_NTH_FAILURE = " subtests fail]"
+
 
 class BadReport(Exception):
     """The guard's run says nothing about its tests."""
@@ -63,6 +65,9 @@ class ReportingGuard:
                 has_run_a_test |= marks.isdisjoint({"error", "skipped"})
                 if marks & {"failure", "error"}:
                     outcomes[name] = "failed"
+                    # Each subtest that fails adds a mark, so one that is red exempts no other.
+                    more = range(2, len(case.findall("failure")) + 1)
+                    outcomes |= {f"{name}[{number}{_NTH_FAILURE}": "failed" for number in more}
                 else:
                     outcomes.setdefault(name, "skipped" if "skipped" in marks else "passed")
         if not (ran.passed or "failed" in outcomes.values()):
@@ -88,7 +93,7 @@ class ReportingGuard:
         ]
 
     def _gone(self, now: Outcomes) -> list[str]:
-        before = self.at_start
+        before, now = _without_nth_failures(self.at_start), _without_nth_failures(now)
         fewer = _count(before) - _count(now)
         fewer_passes = _count(before, "passed") - _count(now, "passed")
         more_skips = _count(now, "skipped") - _count(before, "skipped")
@@ -113,6 +118,10 @@ def _failed(ran: CheckRun, faults: list[str], tests: list[str]) -> CheckRun:
     output = "".join(f"[{fault}]\n" for fault in faults) + ran.output
     exit_code = 1 if ran.passed else ran.exit_code
     return ran.model_copy(update={"exit_code": exit_code, "output": output, "failed_tests": tests})
+
+
+def _without_nth_failures(outcomes: Outcomes) -> Outcomes:
+    return {name: each for name, each in outcomes.items() if not name.endswith(_NTH_FAILURE)}
 
 
 def _test_of(case: str) -> str:

@@ -5,7 +5,7 @@ import threading
 import pytest
 from langchain_anthropic import ChatAnthropic
 
-from handrail import Limits, Role, Team
+from handrail import Limits, Role, Team, Workflow
 from handrail.address import address_of
 from handrail.store import StoreRef
 from tests.calls.kit import (
@@ -23,6 +23,7 @@ from tests.calls.kit import (
 )
 from tests.kit import PATIENCE, entries, goal, numbered, team, until
 from tests.provider import Error, Reply
+from tests.workflow.kit import chain
 
 PATHS = [CHAT, RESPONSES, MESSAGES, gemini()]
 ESSAY = Reply("Owls hunt at night. " * 50, read=200, written=9000, pieces=2)
@@ -224,3 +225,15 @@ def test_a_prompt_with_more_bytes_than_the_cap_has_tokens_is_counted_first(path,
     served.script, served.count = [Reply("Hi", read=2000)], lambda request: 2000
     result = team(lambda turn: post(served, path, PROMPT * 10), max_tokens=5000).run(goal())
     assert (result.status, result.spend.tokens, result.spend.unmeasured) == ("done", 2100, [])
+
+
+@pytest.mark.conformance
+def test_a_resume_does_not_pay_for_less_room_than_a_cut_reply_had(served, db):
+    served.script = [Reply("Long.", read=10, written=3_000)]
+    graph = chain(a=lambda state: {"log": [text_in(post(served, prompt="Hi"))]})
+    flow = Workflow(graph, Limits(max_tokens=2_000))
+    assert flow.run({}, db, "r").reason == "max_tokens"
+    assert flow.resume("r", db, limits=Limits(max_tokens=3_500)).reason == "max_tokens"
+    assert len(served.requests) == 1
+    assert flow.resume("r", db, limits=Limits(max_tokens=6_000)).status == "done"
+    assert len(served.requests) == 2

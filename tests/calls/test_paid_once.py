@@ -6,10 +6,12 @@ from datetime import date, timedelta
 
 import openai
 import pytest
+from google import genai
 
 from handrail import Limits, Task
+from tests.calls.kit import KEY
 from tests.kit import goal, team
-from tests.provider import READ, WRITTEN, Tool
+from tests.provider import READ, WRITTEN, Reply, Tool
 
 pytestmark = pytest.mark.conformance
 
@@ -135,3 +137,15 @@ def test_a_turn_keeps_its_id_through_caps_and_a_new_attempt_gets_another(chat):
     assert resumed(team(work, max_tokens=2500), 4000, 20_000).status == "done"
     assert ids[:3] == [("run/t/1", "run/t/1", 1)] * 3
     assert ids[3:] == [("run/t/4", "run/t/4", 2)]
+
+
+def test_a_gemini_chat_that_keeps_each_chunk_is_paid_once_and_reruns(served):
+    def work(turn):
+        client = genai.Client(api_key=KEY, vertexai=False, http_options={"base_url": served.url})
+        chat = client.chats.create(model="gemini-2.5-flash")
+        return ["".join(each.text or "" for each in chat.send_message_stream(q)) for q in "123"]
+
+    served.script = [Reply("Owls hunt at night.", pieces=3)]
+    result = resumed(crew := team(work, max_tokens=2 * A_CALL + 100), 100_000)
+    assert (result.status, len(served.requests)) == ("done", 3)
+    assert len(served.requests[1]["contents"]) > 3 and crew.rerun("run") == result

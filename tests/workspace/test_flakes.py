@@ -125,6 +125,19 @@ def test_a_test_that_flakes_at_the_start_is_named_and_is_not_exempt(red, repo, d
     assert crew.replay(result.run_id, db).ledger == result.ledger
 
 
+@pytest.mark.parametrize(("failures", "is_green"), [(0, True), (1, True), (3, False)])
+def test_red_subtests_exempt_no_others(failures, is_green, repo):
+    def report(count):
+        return {"outcomes": f"<all><testcase name='t'>{'<failure/>' * count}</testcase></all>"}
+
+    settings = {"guard": "cp outcomes out.xml", "guard_report": "out.xml", "shares": "**"}
+    workspace = repo(report(2)).workspace(**settings)
+    crew = team(
+        lambda turn: write(turn.workdir, report(failures)), workspace=workspace, max_attempts=1
+    )
+    assert (crew.run(goal()).status == "done") == is_green
+
+
 @pytest.mark.parametrize(
     ("cases", "is_green"),
     [

@@ -248,6 +248,25 @@ def test_a_commit_that_is_sent_back_does_not_land_as_it_was_and_can_be_given_up(
     assert [task for task, _ in to_look_at(crew, result, db)["cancelled"]] == ["a"]
 
 
+def test_a_correction_survives_when_the_first_version_was_merged(repo, db):
+    def replace_the_api(turn):
+        write(turn.workdir, {"new": "api"})
+        if turn.handoff.answers:
+            write(turn.workdir, {"old": "api\n", "notes": "The old name stays."})
+        else:
+            (turn.workdir / "old").unlink()
+
+    project = repo({"old": "api\n"})
+    crew = team(replace_the_api, workspace=project.workspace(shares="**"))
+    before = crew.run(goal(), db)
+    project.git("merge", before.branch)
+    project.settle()
+    crew.resume(before.run_id, db, retry={"t": "Keep the old name"})
+    result = crew.sync(before.run_id, db)
+    assert (result.status, project.files(result)) == ("done", ["new", "notes", "old"])
+    assert crew.replay(result.run_id, db).ledger == result.ledger
+
+
 def test_a_commit_that_its_agent_stands_by_can_be_kept(project, db):
     crew = team(
         lambda turn: None if turn.handoff.answers else work(turn), workspace=project.workspace()

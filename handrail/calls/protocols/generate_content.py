@@ -53,6 +53,16 @@ class GenerateContent(Protocol):
     def matches(self, path: str, body: Json) -> bool:
         return path.endswith((":generateContent", ":streamGenerateContent")) and "contents" in body
 
+    def comparable(self, body: Json) -> Json:
+        """Join the model's chunks. A chat keeps each, and a recorded stream comes back as one."""
+        turns: list[Json] = []
+        for content in as_dicts(body.get("contents")):
+            if not (turns and turns[-1]["content"].get("role") == content.get("role") == "model"):
+                turns.append({"content": {}})
+            _merge(turns[-1], {"content": content})
+        contents = [joined(each["content"]) for each in turns]
+        return super().comparable(body) | ({"contents": contents} if contents else {})
+
     def terms(self, path: str, body: Json) -> Terms:
         body, model = camel_case(body), model_in(path)
         prompt, config = Prompt(model), camel_case(body.get("generationConfig"))

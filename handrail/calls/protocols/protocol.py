@@ -93,6 +93,10 @@ class Protocol(ABC):
     transport_fields: ClassVar[tuple[str, ...]] = ()
     """The request's fields that do not affect the reply, such as `stream` or a session's id."""
 
+    def comparable(self, body: Json) -> Json:
+        """Return a request in a form that is equal for two requests that ask the same."""
+        return {key: value for key, value in body.items() if key not in self.transport_fields}
+
     @abstractmethod
     def matches(self, path: str, body: Json) -> bool:
         """Return whether a POST of `body` to this URL path is a model call."""
