@@ -93,8 +93,9 @@ def test_a_snapshot_changes_no_state_that_is_read(frequent_snapshots):
 def test_a_brief_ledger_gives_the_same_status(monkeypatch, every):
     monkeypatch.setattr(checkpoints, "SNAPSHOT_EVERY", every)
     crew = team(lambda turn: "" if turn.handoff.task_id == "a" else "Owls", approve, max_attempts=1)
-    crew.run(goal(Task(id="a", check="false"), *"bcdefg"), "db", "r")
-    with closing(Store("db")) as store, closing(Store("db", brief=True)) as brief_store:
+    (run := crew.start(goal(Task(id="a", check="false"), *"bcdefg"), "db", "r")).finish()
+    db = run._driver.store_ref.where  # on the servers, that is not the file
+    with closing(Store(db)) as store, closing(Store(db, brief=True)) as brief_store:
         whole, brief = saved_state(store, "r"), saved_state(brief_store, "r")
 
     assert len(brief.ledger()) < len(whole.ledger()) / 2
