@@ -7,7 +7,7 @@ results of the nodes that have finished since.
 
 import json
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cache
@@ -205,7 +205,7 @@ class _InvocationRecorder:
         """Whether its interrupts are questions for a person, and not for the code around it."""
         self._is_alone = False
         """Whether the superstep has one node, whose result can be stored with the checkpoint."""
-        self._in_place = _InPlaceWatch(loop, self._table)
+        self._in_place = _InPlaceWatch(loop, self._stored)
 
     def before_superstep(self) -> None:
         latest = self._invocation.checkpoints[-1]
@@ -367,8 +367,8 @@ class _InPlaceWatch:
     They then see each other's changes, which a result that is restored from the record would not.
     """
 
-    def __init__(self, loop: Loop, table: ValueWriter) -> None:
-        self._loop, self._table = loop, table
+    def __init__(self, loop: Loop, stored: Callable[[Writes], Stored]) -> None:
+        self._loop, self._stored = loop, stored
         self.is_found = False
         self._at_start: Stored = None
         self._seen: set[str] = set()
@@ -382,14 +382,11 @@ class _InPlaceWatch:
         if self._at_start and not (self.is_found or finished.name in self._seen):
             self._seen.add(finished.name)
             values = dict(self._loop.values())
-            self.is_found = self._stored(values.items()) != self._at_start or any(
+            self.is_found = self._stored([*values.items()]) != self._at_start or any(
                 value is values.get(key) and isinstance(value, dict | list)
                 for key, value in finished.writes
             )
         return self.is_found
-
-    def _stored(self, values: Iterable[tuple[str, Any]]) -> Stored:
-        return self._table.add_pairs(values, self._loop.untracked)
 
 
 def shape_of(node_names: list[str]) -> str:

@@ -10,7 +10,6 @@ from copy import deepcopy
 from functools import partial, wraps
 from typing import Any, TypeVar, overload
 
-import httpx2
 from langgraph.errors import GraphBubbleUp, GraphInterrupt
 
 from handrail.calls.matching import call_key
@@ -239,6 +238,8 @@ def _exception_from(response: Json) -> Exception:
     name, message = response["error"]["type"], response["error"]["message"]
     arguments, attributes = read_alone(response["stored"], objects := Objects())
     if reply := response["error"].get("response"):
+        import httpx2  # only here, as it is slow to import
+
         attributes["response"] = httpx2.Response(**reply)
     classes = (objects.class_named(name) or Exception).__mro__
     return exception_like(classes, _short_name(name), message, arguments, attributes)

@@ -176,7 +176,8 @@ class ReusableCalls(RecordedCalls):
 
     def highest_cut(self, asked: CallRecord) -> int:
         """Return the highest output limit of ours that has cut this request's reply off, or 0."""
-        same = (call for call in self.cut_off if self._is_alike(call, _compared(asked)))
+        given = _compared(asked)
+        same = (call for call in self.cut_off if self._is_alike(call, given))
         return max((call.cut_at or 0 for call in same), default=0)
 
     def _is_alike(self, recorded: CallRecord, given: Json) -> bool:
@@ -261,7 +262,7 @@ def handled_errors(calls: Sequence[CallRecord]) -> set[int]:
         if call.kind == "function" and call.is_error and has_gone_on:
             handled.add(id(call))
         elif call.kind == "model" and call.is_error and has_fallen_back:
-            is_retried = any(_compared(each) == _compared(call) for each in replies)
+            is_retried = _compared(call) in map(_compared, replies)
             handled.update(() if is_retried else [id(call)])
         has_fallen_back |= call.is_fallback
         has_gone_on = (has_gone_on or call.is_reusable) and not call.is_first

@@ -110,7 +110,7 @@ class Job:
 
     def receipt(self, returned: Return | Starved) -> Receipt:
         lease = self.lease
-        notes = self.view.progress(lease.task_id).notes
+        notes = self.view.state["frontier"][lease.task_id].get("notes", [])
         return Receipt(
             lease_id=lease.id,
             task_id=lease.task_id,

@@ -243,7 +243,7 @@ def _reloadable_team(spec: SpecFile, folder: Path) -> Team:
 
 
 def _reloaded(stored: Json) -> tuple[Roster, Location, Hooks]:
-    team, _ = stored_team(stored)
+    team = Spec.from_stored(stored).team
     return team.roster, team._location, team._hooks
 
 

@@ -41,6 +41,7 @@ class ProgressJson(TypedDict, total=False):
     without: list[str]
     role: str
     reviewers: list[str]
+    notes: list[tuple[int, str]]
 
 
 class LeaseJson(TypedDict, total=False):

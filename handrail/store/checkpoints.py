@@ -84,8 +84,8 @@ def whole_values(channel_values: Json) -> Json:
 class Checkpoints:
     """Writes and reads the checkpoints of a database's runs.
 
-    With `brief`, a long run's ledger may lack older entries, except those of gates. It then takes
-    half as long to read, and is enough for a status.
+    With `brief`, a long run's ledger may lack older entries, except those of gates. That is quicker
+    to read, and is enough for a status.
     """
 
     def __init__(self, connection: Connection, *, brief: bool = False) -> None:
