@@ -14,7 +14,7 @@ test: .venv/has-dev-tools
 test-slow: .venv/has-dev-tools
 	$(BIN)/$(PYTEST) --ignore tests/services -m slow
 
-test-services: .venv/has-dev-tools .services/has-clis .services/has-langgraph-server .services/has-servers
+test-services: .venv/has-dev-tools $(addprefix .services/has-,clis git langgraph-server servers)
 	tests/services/offline $(BIN)/$(PYTEST) tests/services
 	tests/services/offline $(BIN)/$(PYTEST) --on-servers -m conformance
 
@@ -73,6 +73,11 @@ $(BIN)/pip:
 .services/has-servers: Makefile
 	$(CONDA) create --quiet --yes --prefix $(CURDIR)/.services/servers --override-channels \
 		--channel conda-forge postgresql temporalio-cli
+	touch $@
+
+.services/has-git: Makefile
+	$(CONDA) create --quiet --yes --prefix $(CURDIR)/.services/git --override-channels \
+		--channel conda-forge 'git>=2.55'
 	touch $@
 
 # LangGraph's server pins much, so it has an environment of its own.

@@ -3,9 +3,8 @@
 import pytest
 
 from handrail import Task
-from handrail.workspace.git import is_at_least
 from handrail.workspace.repository import Repository
-from tests.kit import Spy, goal, team, write
+from tests.kit import goal, team, write
 
 TASK = Task(id="t", brief="Greet Zoë", writes="*")
 
@@ -26,49 +25,6 @@ def configured(project, settings):
         project.git("config", name, value)
     project.settle()
     return project
-
-
-def needs_git(*version):
-    return pytest.mark.skipif(not is_at_least([*version]), reason="it needs a later git")
-
-
-@needs_git(2, 54)
-def test_hooks_in_the_config_decide_about_a_commit_in_gits_own_order(repo):
-    hooks = {
-        "lint": ("pre-commit", "if grep -q 'attempt 1' a; then echo Not so; exit 1; fi"),
-        "off": ("pre-commit", "false"),
-        "sign": ("commit-msg", "printf '\\nFirst: 1\\n' >>"),
-    }
-    project = repo({"a": ""})
-    write(project.path, {".git/hooks/commit-msg": '#!/bin/sh\necho "Second: 2" >> "$1"'})
-    (project.path / ".git/hooks/commit-msg").chmod(0o755)
-    for name, (event, command) in hooks.items():
-        configured(project, {f"hook.{name}.event": event, f"hook.{name}.command": command})
-    configured(project, {"hook.off.enabled": "false"})
-    result = team(agent := Spy(attempt), workspace=project.workspace()).run(goal(TASK))
-    assert project.read(result, "a") == "attempt 2" and "Not so" in agent.handoffs[1].feedback[0]
-    trailers = project.git("log", "-1", "--format=%(trailers:keyonly)", result.branch)
-    assert trailers.split()[:3] == ["First", "Second", "Handrail-Task"]
-
-
-@needs_git(2, 55)
-def test_no_other_hook_in_the_config_runs(repo, tmp_path):
-    project = repo({"a": ""})
-    events = ("post-checkout", "post-index-change", "reference-transaction")
-    hook = f"[hook 'spy']\ncommand = touch {tmp_path}/ran\n".replace("'", '"')
-    write(tmp_path, {".gitconfig": hook + "".join(f"event = {each}\n" for each in events)})
-    tasks = TASK, Task(id="u", after="t", writes="*", check="true")
-    result = team(attempt, workspace=project.workspace()).run(goal(*tasks))
-    assert (project.read(result, "a"), (tmp_path / "ran").exists()) == ("attempt 1", False)
-
-
-@needs_git(2, 45)
-def test_a_repository_with_reftable_has_no_stale_locks_to_remove(repo, monkeypatch):
-    monkeypatch.setenv("GIT_DEFAULT_REF_FORMAT", "reftable")
-    repository = Repository(repo({"a": ""}).path, "r")
-    repository.create_branch()
-    repository.remove_stale_locks()
-    assert repository.tip() == repository.start
 
 
 def test_a_commit_names_its_encoding_and_its_author_rightly(repo, tmp_path, monkeypatch):
