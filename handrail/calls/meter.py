@@ -87,6 +87,8 @@ class TurnFacts:
     """How many turns were running when this one began, itself included."""
     node: str = ""
     """In a workflow, the name of the node."""
+    steps: Callable[[], int | None] = lambda: None
+    """In a workflow, gives the number of steps that have finished."""
     interrupted: Callable[[], Sequence[str]] = list
     """Gives the leases that began the same work, and that the budget ended."""
     continued: Callable[[], Sequence[str]] = list
@@ -316,7 +318,7 @@ class Meter:
         node_id = getattr(current_parent.get(), "id", "")
         node_id = "" if node_id == payer.lease_id else node_id  # a workflow's node is the payer
         where = {"node_id": node_id, "inside": list(enclosing_functions.get())}
-        return CallRecord(kind=kind, **who, **where | fields)
+        return CallRecord(kind=kind, **who, **where | fields, steps_before=self.facts.steps())
 
     def record(self, call: CallRecord) -> None:
         """Store a call. The turn that a team is nested in has that team's calls too."""
@@ -410,7 +412,9 @@ class Meter:
 
 
 def _own_fields(call: CallRecord) -> Json:
-    return {k: v for k, v in call if k not in ("kind", "lease_id", "task_id", "role")}
+    return {
+        k: v for k, v in call if k not in ("kind", "lease_id", "task_id", "role", "steps_before")
+    }
 
 
 def _child_thread_setup() -> Callable[[], None] | None:

@@ -19,13 +19,14 @@ from handrail.models import (
     TaskStatus,
     Usage,
 )
-from handrail.models.events import ForkOrigin, callers_in
+from handrail.models.events import ForkOrigin
 from handrail.nodes.intake import plan
 from handrail.nodes.steering import replanned, restart_task
 from handrail.reducers import deep_merge, merge_by_key
 from handrail.rules.amendments import changed_terms, require_unplanned
 from handrail.rules.lifecycle import TaskEvent, transition
 from handrail.state import Draft, Roster, StateView
+from handrail.state.graph_log import calls_up_to
 from handrail.state.roster import role_limits
 from handrail.state.schema import own_values
 from handrail.store.store import checked_run_id, new_run_id, saved_state
@@ -70,9 +71,7 @@ def fork(
         first: Json = {"input": {}} if view.is_workflow else {}
         spec = None if roles else store.spec_of(old.run_id)  # so that `handrail resume` has a team
         store.add_run(run_id, first | goal.to_json(), spec, old.location.repo)
-        kept = set(callers_in(start["arrivals"]))
-        calls = store.calls(old.run_id).all()
-        store.calls(run_id).add_all(call for call in calls if call.lease_id in kept)
+        store.calls(run_id).add_all(calls_up_to(start["arrivals"], store.calls(old.run_id).all()))
         seed_thread(start, store.saver, run_id)
     roster.check_functions = old.roster.check_functions
     roster.check_functions.remember(run_id, goal, forked_from=old.run_id)

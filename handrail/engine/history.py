@@ -10,10 +10,11 @@ from handrail.errors import InputError
 from handrail.graph.replay import replayed_states, wire_for_long_runs
 from handrail.graph.wiring import TeamWiring
 from handrail.models import Charge, Goal, is_turn
-from handrail.models.events import callers_in, has_user_input
+from handrail.models.events import has_user_input
 from handrail.runtime.context import Location
 from handrail.runtime.playback import Playback, ReachedLastStep
 from handrail.state import Roster, StateView
+from handrail.state.graph_log import calls_up_to
 from handrail.state.view import Recording
 from handrail.store import Payer, Store, StoreRef
 from handrail.store.store import opened_state, saved_state
@@ -117,8 +118,7 @@ def load_recording(
         for charge in map(Charge.model_validate, event.get("charges", ())):
             payer = Payer("", charge.task_id, charge.role, model=charge.model)
             journal.charge(payer, charge.usage, charge.basis, charge.note)
-    kept = set(callers_in(playback.handed_out))
-    store.calls(opened.run_id).add_all(call for call in recording.calls if call.lease_id in kept)
+    store.calls(opened.run_id).add_all(calls_up_to(playback.handed_out, recording.calls))
     has_commits = opened.branch is None
     return RunDriver(
         opened.run_id, wire, roster, location, StoreRef(store), has_commits=has_commits

@@ -24,6 +24,7 @@ from handrail.errors import InputError, RunBusy, RunStopped
 from handrail.graph.replay import replay_recording, rerun_recording
 from handrail.live_output import Screen
 from handrail.models import Goal, Limits, Role
+from handrail.nodes.finish import result_of
 from handrail.nodes.intake import unopened
 from handrail.runtime.streams import Listener, check_options
 from handrail.secrets import Secrets
@@ -173,8 +174,12 @@ class Run:
 
     @property
     def result(self) -> Result | None:
-        """The `Result` of the last time that this object drove the run as far as it could go."""
-        return self._driver.result
+        """The `Result` with which the run last ended, stopped or waited. Until then, None."""
+        driver = self._driver
+        if driver.result is None and driver.has_begun:
+            view = self.state.view
+            return result_of(view, driver.roster) if view.state["phase"] == "over" else None
+        return driver.result
 
     def show_on(self, screen: Screen) -> None:
         """Send live output to `screen(lease_id, text)`. Call this before the run is driven."""

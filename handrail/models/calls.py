@@ -23,6 +23,8 @@ class CallRecord(Record):
     role: str
     node_id: str = ""
     """In a team, the id of the node that made the call, if the agent has a graph."""
+    steps_before: int | None = None
+    """In a workflow, how many steps had finished when the call was made."""
     inside: list[str] = Field(default_factory=list)
     """A hash of each call of a durable function that this call was made in."""
     protocol: str = ""

@@ -86,8 +86,8 @@ class _Supervisor(Recorder):
         super().__init__(events, answers_in(events), self._graph.objects, job.context.secrets)
         self._limits, opened = self._view.limits, self._view.opened
         assert opened is not None
-        inherited = opened.origin.step if opened.origin else 0
-        self._steps = sum("nodes" in event for event in events) - inherited
+        self._inherited_steps = opened.origin.step if opened.origin else 0
+        self._steps = sum("nodes" in event for event in events)
         self._input = read_alone(opened.input, self._graph.objects)
         self.table.on_unstored = self._note_unstored if job.context.db else self.table.on_unstored
         self._admission = Admission(self._limits.max_children)
@@ -161,7 +161,7 @@ class _Supervisor(Recorder):
         self._has_sent.set()
 
     def count_step(self) -> None:
-        if self._steps >= (limit := self._view.max_steps):
+        if self._steps - self._inherited_steps >= (limit := self._view.max_steps):
             detail = f"the run has used its {plural(limit, 'step')}. Raise max_steps and resume"
             self._stop(Halt(reason=RunReason.MAX_STEPS, detail=detail))
 
@@ -212,7 +212,7 @@ class _Supervisor(Recorder):
     ) -> tuple[Any, bool | None]:
         job, error = self._job, None
         width = min(len(self._running) + 1, self._limits.max_children)
-        facts = TurnFacts(role=self._turn.role, lanes=width, node=node.name, notify=job.notify)
+        facts = TurnFacts(self._turn.role, width, node.name, lambda: self._steps, notify=job.notify)
         meter = _NodeMeter(
             job.context.meter, job.payer._replace(lease_id=node.id), facts, self._bases
         )

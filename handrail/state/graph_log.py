@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, assert_never
 
 from handrail.models import CallRecord, Json, Question
+from handrail.models.events import callers_in
 from handrail.models.graphs import (
     CheckpointEntry,
     GraphEntry,
@@ -119,6 +120,22 @@ class GraphLog:
         nodes = [self.nodes[each] for each in ids]
         inner = (self.finished_in(each) for node in nodes for each in node.get("invoked", ()))
         return ids.union(*inner, *(node.get("inner", ()) for node in nodes))
+
+
+def calls_up_to(events: Events, calls: Iterable[CallRecord]) -> list[CallRecord]:
+    """Return the calls that belong to these first events of a run.
+
+    A node that invokes a subgraph spans several steps, so its later calls may not.
+    """
+    callers, steps = set(callers_in(events)), sum("nodes" in event for event in events)
+    nodes = (node for each in GraphLog(events).invocations for node in each.finished.values())
+    finished = {caller for node in nodes for caller in (node["id"], *node.get("inner", ()))}
+    return [
+        call
+        for call in calls
+        if call.lease_id in callers
+        and (call.steps_before is None or call.steps_before < steps or call.lease_id in finished)
+    ]
 
 
 def rows_of(events: Events) -> list[Row]:

@@ -187,6 +187,47 @@ def test_a_fork_runs_every_node_of_the_next_step_again(db, is_nested):
     assert fork.rerun() == fork.replay() == fork.result
 
 
+@pytest.mark.conformance
+@pytest.mark.parametrize("how", ["fork", "load"])
+def test_a_node_that_spans_steps_keeps_only_the_calls_made_by_then(db, how, tmp_path):
+    model = ScriptedModel(lambda call: "Yes.")
+
+    def ask(name):
+        return lambda state: {"log": [model.invoke(name).text]}
+
+    def outer(state):
+        ask("before")(state)
+        subgraph.invoke({})
+        return ask("after")(state)
+
+    subgraph = inner(inside=ask("inside"))
+    flow = Workflow(chain(first=ask("first"), outer=outer))
+    (run := flow.start({}, db)).finish()
+    run.save(path := tmp_path / "run.jsonl")
+    for step, expected in {1: ["before", "inside", "after"], 2: ["after"], 3: []}.items():
+        model.calls.clear()
+        later = run.fork(step) if how == "fork" else flow.load(path, step)
+        assert later.finish() == later.rerun()
+        assert [call.messages[0].text for call in model.calls] == expected
+
+
+def test_a_fork_asks_the_model_again_for_each_node_of_the_next_step():
+    model = ScriptedModel(lambda call: "Yes.")
+    graph = chain(plan=lambda state: {}).add_node("each", lambda n: {"log": [model.invoke(n).text]})
+    graph.add_conditional_edges("plan", lambda state: [Send("each", n) for n in "abc"])
+    (run := Workflow(graph).start({})).finish()
+    assert (run.fork(1).finish().status, len(model.calls)) == ("done", 6)
+
+
+@pytest.mark.conformance
+def test_an_opened_run_has_the_result_that_it_ended_with(db):
+    flow = Workflow(counter(), Limits(max_steps=2))
+    with flow.start({"count": 0}, db, run_id="r") as run:
+        assert run.result is None and run.step() and run.result is None
+        result = run.finish()
+    assert flow.open("r", db).result == result and result.reason == "max_steps"
+
+
 @pytest.mark.parametrize(
     ("values", "message"),
     [({"cuont": 1}, "cuont.*count"), ({"log": 1}, "the reducer of 'log' refuses"), ([1], "a dict")],
