@@ -19,6 +19,7 @@ from handrail import live_output, tracing
 from handrail.agents.replies import INTERRUPTED, BadReply, is_interrupted
 from handrail.agents.turn import Turn
 from handrail.calls import Meter, TurnFailed
+from handrail.errors import InputError
 from handrail.models import Done, Failed, Return
 from handrail.patches import pregel
 from handrail.patches.runnable_config import set_config, take_over_variables
@@ -163,7 +164,8 @@ def failure(error: BaseException, turn: Turn) -> Failed:
         return Failed(str(error))
     if isinstance(error, ContextOverflowError) and turn.role.lane == "reviewer":
         return Failed(f"the work is too large for the reviewer's model: {error}", retry=False)
-    return Failed(describe_exception(error))
+    is_misuse = isinstance(error, InputError) and error is turn.meter.failure
+    return Failed(describe_exception(error), retry=not is_misuse)
 
 
 def describe_exception(error: BaseException) -> str:

@@ -50,7 +50,8 @@ def durable(function: Any = None, *, ignore: Collection[str] = ()) -> Any:
 
     Raises:
         InputError: If the function is a generator. In a run, if an argument or the result cannot
-            be stored, or if the function calls LangGraph's `interrupt`.
+            be stored, or if the function calls LangGraph's `interrupt`. The turn then fails,
+            even if the error is caught.
 
     Example:
         >>> from handrail import Goal, Role, Task, Team, durable
@@ -120,11 +121,17 @@ class _Function:
                 if name not in self._ignored:
                     compared[name] = table.plain(table.add(value))
             except _HasNoForm as error:
-                raise InputError(
+                raise _misuse(
+                    meter,
                     f"the argument {name!r} of {self._name} holds a {error}, which cannot be "
-                    f"recorded. Pass plain data, or leave it out with @durable(ignore=[{name!r}])"
+                    f"recorded. Pass plain data, or leave it out with @durable(ignore=[{name!r}])",
                 ) from None
         return _Call(meter, {"function": self._name, "arguments": compared})
+
+
+def _misuse(meter: Meter, message: str) -> Exception:
+    """Fail the turn, since agent libraries hand a tool's exception to the model and go on."""
+    return meter.failed_by(InputError(message))
 
 
 class _HasNoForm(Exception):
@@ -163,17 +170,20 @@ class _Call:
         enclosing, began = (*enclosing_functions.get(), call_key(self._asked.request)), time.time()
         self._meter.note_if_repeated(self._name)
         self._meter.count_sending(1)  # so that a turn that ends meanwhile waits for the record
+        self._meter.functions_under_way[self], is_cancelled = self._name, False
         try:
             with setting(enclosing_functions, enclosing):
                 yield
         except GraphInterrupt:
             # Once the function is skipped, the node's next question would get this one's answer.
-            raise InputError(
-                f"{self._name} is durable, so it cannot call interrupt(). Ask before you call it"
+            raise _misuse(
+                self._meter,
+                f"{self._name} is durable, so it cannot call interrupt(). Ask before you call it",
             ) from None
         except GraphBubbleUp:
             raise
         except asyncio.CancelledError:
+            is_cancelled = True
             cancelled = TimeoutError(f"the recorded call of {self._name} was cancelled")
             self._save(began, response=self._stored_error(cancelled), ending="cancelled")
             raise
@@ -181,8 +191,11 @@ class _Call:
             self._save(began, response=self._stored_error(error))
             raise
         else:
-            self._save(began, response=self._stored_result(), is_reusable=True)
+            response = self._stored_result()  # if it cannot be read, the mended function must run
+            self._save(began, response=response, is_reusable=not _read_result(response)[1])
         finally:
+            if not is_cancelled:
+                self._meter.functions_under_way.pop(self, None)
             self._meter.count_sending(-1)
 
     def outcome(self) -> Any:
@@ -191,13 +204,12 @@ class _Call:
         response = self.record.response
         if "error" in response:
             raise _exception_from(response)
-        if not (stored := response.get("stored")):
-            return deepcopy(response["result"])
-        [result] = ValueTable(stored["rows"]).read(stored["value"], missing := list[str]())
+        result, missing = _read_result(response)
         if missing:
-            raise InputError(
+            raise _misuse(
+                self._meter,
                 f"{self._name} has run, but its result holds {missing[0]}. A durable function "
-                "must return what a workflow's state can store, such as a dict or a dataclass"
+                "must return what a workflow's state can store, such as a dict or a dataclass",
             )
         return result
 
@@ -231,6 +243,14 @@ class _Call:
                 "text": response.text,
             }
         return {"error": described, "stored": stored}
+
+
+def _read_result(response: Json) -> tuple[Any, list[str]]:
+    """Return a copy of the recorded result, and what of it was not stored."""
+    if not (stored := response.get("stored")):
+        return deepcopy(response["result"]), []
+    [result] = ValueTable(stored["rows"]).read(stored["value"], missing := list[str]())
+    return result, missing
 
 
 def _exception_from(response: Json) -> Exception:

@@ -160,13 +160,15 @@ class Meter:
         """What the calls cost, including those that were answered from the journal."""
         self.unread: dict[object, Callable[[], None]] = {}
         """For each stream that its caller may have left, a function that records it so far."""
+        self.functions_under_way: dict[object, str] = {}
+        """The name of each durable function that has begun, and has not returned or raised."""
         self.has_reusable_calls = self.has_reused = self.is_switched_on = self.has_returned = False
         self._numbers, self._bases = count(1), bases or Bases(run.first_calls)
         self._changed, self._recording = threading.Condition(), threading.RLock()
         self._has_recorded = self._has_asked_anew = False
         self._sending = self._waiting = self._refused_logins = 0
         self._unmeasured: set[str] = set()
-        self.account.on_close.append(partial(run.history.forget, payer.lease_id))
+        self.account.on_close += [partial(run.history.forget, payer.lease_id), self._note_cut_short]
 
     def switch_on(self) -> None:
         """Meter the calls of this thread or task, and of the threads and tasks that it starts."""
@@ -207,9 +209,13 @@ class Meter:
             self.fail(TurnFailed(f"{message}; raise the role's max_model_calls to allow more"))
 
     def fail(self, error: Exception) -> NoReturn:
+        raise TurnEnded(str(self.failed_by(error)))
+
+    def failed_by(self, error: Exception) -> Exception:
+        """Return the error, after making it fail the turn even if the agent catches it."""
         self.failure = self.failure or error
         self.end()
-        raise TurnEnded(str(error))
+        return error
 
     def end(self) -> None:
         with suppress(InvalidStateError):
@@ -358,6 +364,11 @@ class Meter:
                 f"{function} had run before this turn started again, and now runs with other "
                 "arguments, as a prompt or the result of a tool that is not durable has changed"
             )
+
+    def _note_cut_short(self) -> None:
+        names, self.functions_under_way = [*self.functions_under_way.values()], {}
+        for name in () if self.has_returned else names:
+            self._warn(f"{name} was cut short. It may have had its effect, and may run again")
 
     def discard_replies(self) -> None:
         """Let no later try get the replies that are recorded so far."""

@@ -53,6 +53,7 @@ from handrail.workspace.git import WorkspaceError
 from handrail.workspace.workspace import keep_receipt
 
 _HEARTBEAT_SECONDS = 5  # a kill loses at most this much of the run's clock
+_GRACE_AFTER_A_HALT = 60  # nobody has asked for haste, and a turn that is cut short repeats work
 _SLOW_CHECK_SECONDS = 0.2
 """A quicker check keeps its lane. That saves a pass through the graph, and keeps the order."""
 
@@ -96,6 +97,8 @@ class Session:
         """How a workflow's job ended, while the graph's last progress is still to be collected."""
         self._cancel_scope, self._merge_queue = CancelScope(), MergeQueue(self._pool.wake)
         self._own_stops = self._stored_stops = 0  # the stored ones come from other processes
+        self._job_halt: Halt | None = None
+        """Why a job has stopped the run, while the other jobs get time to finish."""
         self._stopping_since = math.inf
         self._seconds_before = 0.0
         self._has_closed = False
@@ -174,7 +177,7 @@ class Session:
     @property
     def must_reopen(self) -> bool:
         """Whether the session has stopped only so that a new one can take up an amendment."""
-        return self.steering.needs_new_session and not (self._own_stops or self._stored_stops)
+        return self.steering.needs_new_session and not self._stops
 
     def clean_up_dead_drivers(self) -> None:
         """Clean up after the run's killed drivers, for a caller that does not call `prepare`."""
@@ -193,13 +196,15 @@ class Session:
     @property
     def is_stopping(self) -> bool:
         """Whether a stop was requested. The grace period begins when this is first true."""
-        is_requested = bool(
-            self._own_stops or self._stored_stops or self.steering.needs_new_session
-        )
+        is_requested = bool(self._stops or self._job_halt or self.steering.needs_new_session)
         if is_requested and not self._cancel_scope.is_stopping:
             self._stopping_since = self._pool.now()
             self._cancel_scope.begin_stop()
         return is_requested
+
+    @property
+    def _stops(self) -> int:
+        return self._own_stops + self._stored_stops
 
     @property
     def has_jobs(self) -> bool:
@@ -351,7 +356,10 @@ class Session:
                 return polled
             lease_id = self._next_finished(view)
             if lease_id and not wind_up and (event := self._outcome(lease_id)):
-                return event
+                # With no storage, what the other jobs do could not be recorded.
+                if not isinstance(event, Halt) or event.reason == RunReason.STORAGE:
+                    return event
+                self._job_halt = self._job_halt or event
         self._end_jobs()
         # Jobs that did finish belong in the result, above all a landing.
         for lease_id in [] if wind_up else list(jobs):
@@ -407,9 +415,9 @@ class Session:
 
     def _halt(self, limits: Limits, wind_up: bool) -> Halt | None:
         jobs, is_out_of_time = self._pool.jobs, self._seconds_left(limits) <= 0
-        stops = self._own_stops + self._stored_stops
-        if self.is_stopping and (stops > 1 or is_out_of_time or not jobs):
-            return Halt(reason=RunReason.CANCELLED, detail="the run was told to stop")
+        if self.is_stopping and (self._stops > 1 or is_out_of_time or not jobs):
+            told = Halt(reason=RunReason.CANCELLED, detail="the run was told to stop")
+            return self._job_halt or told
         if is_out_of_time:
             detail = f"the run has used its {limits.max_seconds:g} s"
             if outages := self._context.meter.outages.waited_for():
@@ -504,5 +512,6 @@ class Session:
         return round(self._seconds_before + self._pool.now() - self._since, 3)
 
     def _seconds_left(self, limits: Limits) -> float:
-        grace_left = self._stopping_since + limits.grace_seconds - self._pool.now()
+        least = _GRACE_AFTER_A_HALT if self._job_halt and not self._stops else 0
+        grace_left = self._stopping_since + max(limits.grace_seconds, least) - self._pool.now()
         return min(limits.max_seconds - self._seconds(), grace_left)

@@ -3,6 +3,7 @@
 import asyncio
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import date
 from decimal import Decimal
@@ -18,8 +19,9 @@ from pydantic import BaseModel
 
 from handrail import Divergence, InputError, Limits, Role, Team, Workflow, current_turn, durable
 from handrail.testing import Recorded, ScriptedModel, tool_call
-from tests.calls.kit import A_CALL, post, text_in
-from tests.kit import PATIENCE, entries, goal, team
+from tests.calls.kit import A_CALL, ANSWER, post, text_in
+from tests.kit import PATIENCE, entries, goal, team, until
+from tests.provider import Error
 from tests.workflow.kit import chain, die, killed
 
 MORE = Limits(max_tokens=9000)
@@ -265,6 +267,52 @@ def test_a_thread_that_a_stop_has_abandoned_starts_no_effect(refund, refunds):
     assert (has_ended.wait(PATIENCE), refunds) == (True, [])
 
 
+@pytest.mark.conformance
+def test_a_lane_that_stops_the_run_lets_anothers_effect_be_recorded(served, refunds, db):
+    @durable
+    def refund():
+        refunds.append("a")
+        until(lambda: len(refunds) > 1 or run._driver.session.is_stopping)
+
+    def work(turn):
+        if turn.handoff.task_id == "a":
+            refund()
+        until(lambda: refunds)
+        return text_in(post(served))
+
+    served.script = [Error(401, "Incorrect API key provided")]
+    crew = team(work, max_children=2, grace_seconds=0)
+    run = crew.start(goal("a", "b"), db, run_id="run")
+    assert run.finish().reason == "provider"
+    served.script = [ANSWER]
+    assert (crew.resume("run", db).status, refunds) == ("done", ["a"])
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+@pytest.mark.parametrize("is_workflow", [False, True])
+def test_the_ledger_names_a_function_that_was_cut_short(is_async, is_workflow):
+    has_ended = threading.Event()
+
+    @durable
+    def refund(_):
+        run.cancel()
+        has_ended.wait(PATIENCE)
+
+    @durable
+    async def arefund(_):
+        run.cancel()
+        await asyncio.sleep(PATIENCE)
+
+    async def awork(_):
+        await arefund(1)
+
+    work = awork if is_async else lambda _: refund(1)
+    run = Workflow(chain(a=work)).start({}) if is_workflow else team(work).start(goal())
+    [notice] = entries(run.finish(), "notice")
+    has_ended.set()
+    assert "refund was cut short" in notice.reason
+
+
 def dying_once():
     @durable
     def refund():
@@ -309,6 +357,30 @@ def test_what_cannot_be_recorded_is_refused_with_advice(refund, refunds):
         durable(tool(refund))
     with pytest.raises(InputError, match="unknown argument 'ordre'; did you mean 'order'"):
         durable(refund, ignore=["ordre"])
+
+
+@pytest.mark.parametrize("bad", ["argument", "result"])
+def test_a_refusal_that_the_agent_swallows_fails_the_task_at_once(bad, refunds):
+    @durable
+    def refund(context):
+        refunds.append("a")
+        return threading.Lock()
+
+    def work(turn):
+        with suppress(Exception):
+            refund(threading.Lock() if bad == "argument" else None)
+        return "Refunded."
+
+    task = team(work).run(goal()).tasks["t"]
+    assert (task.status, len(refunds)) == ("failed", bad == "result")
+    assert "holds a lock" in task.feedback[0]
+
+
+def test_a_function_whose_result_could_not_be_stored_runs_once_it_is_mended():
+    results = iter([threading.Lock(), "mended"])
+    flow = Workflow(chain(a=lambda state: {"log": [durable(lambda: next(results))()]}))
+    assert flow.run({}, run_id="r").reason == "node_failed"
+    assert flow.resume("r").output["log"] == ["mended"]
 
 
 @pytest.mark.parametrize("is_workflow", [True, False])
