@@ -1,6 +1,6 @@
 """Compare a run's branch with its base branch, for the reports and for a sync. This only reads."""
 
-from collections.abc import Container
+from collections.abc import Container, Iterator
 from contextlib import suppress
 from functools import partial
 from itertools import takewhile
@@ -13,6 +13,7 @@ from handrail.state import StateView
 from handrail.views.review import Base, Review
 from handrail.workspace.git import WorkspaceError, git, items, line
 from handrail.workspace.repository import Repository
+from handrail.workspace.trees import Trees
 
 _UNREADABLE = (InputError, WorkspaceError, OSError)
 _REDO = "Look at the files again, and make each correction that they now lack."
@@ -108,11 +109,30 @@ def _merged(view: StateView, repository: Repository, start: str, base: str) -> l
     """Return the tasks whose work the base has got, even if a person has edited it on the way."""
     messages = _messages(repository.path, start, base)
     first = _merged_as_they_are(view, repository, start, base)
+    once_had = set(_once_in_base(view, repository, start, base))
     return [
         task_id
         for place, task_id in enumerate(landing.task_id for landing in view.landings())
-        if place < first or ((edits := view.edits(task_id)) and edits.trailer.encode() in messages)
+        if place < first
+        or task_id in once_had
+        or ((edits := view.edits(task_id)) and edits.trailer.encode() in messages)
     ]
+
+
+def _once_in_base(view: StateView, repository: Repository, start: str, base: str) -> Iterator[str]:
+    """Yield the tasks whose edits the base had at the last sync, or just before a revert."""
+    repo, is_continued = repository.path, repository.is_ancestor(start, base)
+    trees = Trees(Path(line(git(repo, "rev-parse", "--absolute-git-dir"))))
+    search = "--regexp-ignore-case", "--grep=revert", "--min-parents=1"
+    reverts = git(repo, "rev-list", *search, f"{start}..{base}", "--").decode().split()
+    undone = {f"{each}^": _changed(repo, f"{each}^", each) for each in reverts}
+    for landing in view.landings():
+        if edits := view.edits(landing.task_id):
+            paths = set(map(printable, edits.files))
+            commits = [before for before, changed in undone.items() if changed & paths]
+            commits += [start] if is_continued and landing.head == landing.base else []
+            if any(trees.tree(each, edits) == trees.tree_of(each) for each in commits):
+                yield landing.task_id
 
 
 def _merged_as_they_are(view: StateView, repository: Repository, start: str, base: str) -> int:

@@ -12,6 +12,9 @@ _TEST = re.compile(
     r"(?:^|/)(?:(?i:tests?|specs?|__tests__|__snapshots__|testdata|e2e)/|test_[^/]*$)"
     r"|(?:(?:^|[/_.-])(?:tests?|conftest)|[_.]spec|Tests?)\.\w+$"
 )
+_TEST_SETTINGS = re.compile(
+    r"(?:^|/)(?:conftest\.py|\.?pytest\.(?:ini|toml)|(?:jest|vitest)\.config\.\w+|\.mocharc\.\w+)$"
+)
 _SKIP = re.compile(
     r"^\+.*(?:skip|xfail|collect_ignore|\.only\b|[@\[](?:ignore|disabled))", re.I | re.M
 )
@@ -33,9 +36,10 @@ class FileStat:
 
     @property
     def may_weaken_tests(self) -> bool:
-        """Whether a test that was there before has changed, other than by new lines."""
+        """Whether an old test has changed, other than by new lines, or a test runner's settings."""
         only_grows = self.added and not (self.removed or self.adds_skip)
-        return self.is_test and not (self.is_new or only_grows)
+        is_edited_test = self.is_test and not (self.is_new or only_grows)
+        return is_edited_test or bool(_TEST_SETTINGS.search(self.path))
 
     def __str__(self) -> str:
         lines = f"+{self.added:,} -{self.removed:,}" if self.added or self.removed else ""

@@ -115,7 +115,8 @@ def best_of(reports: list[Outcomes]) -> Outcomes:
 
 
 def _failed(ran: CheckRun, faults: list[str], tests: list[str]) -> CheckRun:
-    output = "".join(f"[{fault}]\n" for fault in faults) + ran.output
+    # They come last, since a short view of a failure shows its last line.
+    output = "\n".join([ran.output.rstrip("\n"), *(f"[{fault}]" for fault in faults)]).lstrip("\n")
     exit_code = 1 if ran.passed else ran.exit_code
     return ran.model_copy(update={"exit_code": exit_code, "output": output, "failed_tests": tests})
 

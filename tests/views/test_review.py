@@ -111,6 +111,12 @@ def test_a_test_file_that_only_gains_tests_is_not_named_as_edited(lines, is_name
     assert diffstat(diff)[0].may_weaken_tests == is_named
 
 
+@pytest.mark.parametrize("path", ["conftest.py", "a/pytest.ini", "jest.config.ts"])
+def test_even_a_new_file_of_a_test_runners_settings_is_named(path):
+    assert FileStat(path, added=1, is_new=True).may_weaken_tests
+    assert not FileStat("tests/test_new.py", added=1, is_new=True).may_weaken_tests
+
+
 def test_a_note_that_no_turn_has_read_is_in_the_summary_and_the_markdown(cli):
     crew = team(lambda turn: "Owls.")
     [question] = crew.run(goal(Task(id="t", approval=True)), "db", "run").questions

@@ -183,6 +183,22 @@ def test_work_that_was_merged_with_an_edit_does_not_come_back(repo, db, how):
         assert [task for task, _ in to_look_at(crew, result, db)["no commit"]] == ["a", "b"]
 
 
+@pytest.mark.parametrize("how", ["revert", "sync and revert", "sync and undo by hand"])
+def test_a_part_that_was_merged_with_a_new_message_and_undone_does_not_come_back(project, db, how):
+    before = (crew := team(work, workspace=project.workspace())).run(goal(*TASKS), db)
+    project.commit({name: project.read(before, name) + "\n" for name in "bc"})
+    if "sync" in how:
+        crew.sync(before.run_id, db)
+    project.git("revert", "--no-commit", "HEAD")
+    project.git("commit", "--no-edit" if "revert" in how else "--message=Not yet")
+    project.settle()
+    result = crew.sync(before.run_id, db)
+    assert (result.status, project.git("diff", "--name-only", "HEAD", result.branch)) == (
+        "done",
+        "a",
+    )
+
+
 def test_a_commit_that_was_taken_off_the_base_leaves_the_branch(project, db):
     project.commit({"mistake": ""})
     before = (crew := team(work, workspace=project.workspace())).run(goal(TASKS[0]), db)
