@@ -252,31 +252,36 @@ class _InvocationRecorder:
                     recorder.add({**finished[task.id], "writes": writes, "in_place": True})
             if is_step:
                 recorder.count_step()
-            nodes = [finished[task.id] for task in tasks]
+            nodes, before = [finished[task.id] for task in tasks], self._channels()
             try:
                 apply_writes()
             except Exception:
                 recorder.add(latest)  # so that its nodes run again, once they are mended
                 raise
-            self.add_checkpoint([each["id"] for each in nodes])
+            in_place = None if before == latest["values"] else before
+            self.add_checkpoint([each["id"] for each in nodes], in_place)
             if is_step:
                 callers = [id_ for each in nodes for id_ in (*each.get("inner", ()), each["id"])]
                 for caller in callers:
                     self._parent.inner.pop(caller, None)
                 recorder.save(nodes=[each["name"] for each in nodes], callers=callers)
 
-    def add_checkpoint(self, ran: list[str]) -> None:
-        loop = self._loop
-        checkpoint_id, step, updated = loop.checkpoint
+    def add_checkpoint(self, ran: list[str], in_place: Stored = None) -> None:
+        checkpoint_id, step, updated = self._loop.checkpoint
         entry: CheckpointEntry = {
             "kind": "checkpoint",
             "invocation": self._invocation.number,
             "id": checkpoint_id,
             "step": step,
-            "values": _as_json(self._table.add_pairs(loop.values(), loop.untracked)),
+            "values": self._channels(),
             "updated": updated,
         }
+        if in_place:
+            entry["in_place"] = in_place
         self._recorder.add({**entry, "ran": ran} if ran else entry)
+
+    def _channels(self) -> Stored:
+        return _as_json(self._table.add_pairs(self._loop.values(), self._loop.untracked))
 
     async def _call(self, task: Task, node: RunningNode) -> Any:
         if rerouted := self._invocation.checkpoints[-1].get("rerouted"):

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from handrail.budget import Budget, is_reserved
-from handrail.calls import gateway, langchain, tools
+from handrail.calls import gateway, langchain, stores, tools
 from handrail.calls.meter import (
     IN_ANOTHER_THREAD,
     Meter,
@@ -15,6 +15,7 @@ from handrail.calls.wire import model_request, note_if_unmeasured
 from handrail.patches.http import Hook, HttpRequest, Pieces, hook_http
 from handrail.patches.langchain import hook_requests, hook_tools
 from handrail.patches.stdlib import hook_multiprocessing
+from handrail.patches.stores import hook_stores
 from handrail.secrets import Secrets
 from handrail.store.calls import CallLog
 
@@ -27,6 +28,7 @@ def run_meter(
     hook_requests(langchain.current_hook)
     hook_multiprocessing(_note_process)
     hook_tools(tools.recording)
+    hook_stores(stores.recording)
     return RunMeter(budget, log, secrets, gateway.routes_for, outer)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 from langchain_core.messages import ToolMessage
 from langchain_core.tools import BaseTool
 
+from handrail.calls import stores
 from handrail.calls.langchain import as_json
 from handrail.calls.meter import current_meter, listing_calls
 from handrail.models import Json
@@ -33,12 +34,16 @@ def recording(call: ToolCall) -> Iterator[None]:
         result: Json | None = None
         written = writes_so_far()
         try:
-            yield
+            with stores.holding_records() as store_calls:
+                yield
             result = _response(call.result)
         finally:
             # A tool that calls a model, as a sub-agent does, is code that a rerun must test.
             # One that writes to its graph's state has done more than its result shows.
-            runs_again = result is None or bool(inner_calls) or writes_so_far() > written
+            has_called = any(kind != "store" for kind in inner_calls)
+            runs_again = result is None or has_called or writes_so_far() > written
+            for record in store_calls if runs_again else ():
+                stores.keep(meter, record)
             fields = {"response": {} if runs_again else result, "runs_again": runs_again}
             meter.record(asked.model_copy(update=fields))
 

@@ -118,6 +118,7 @@ def _edit_state(
         "rerouted": ran,
     }
     entry.pop("ran", None)
+    entry.pop("in_place", None)
     edit = GraphProgress(number=last_number(events), rows=table.rows[len(rows) :], entries=[entry])
     draft.writes["arrivals"] = [edit.to_json()]
     draft.merge("questions", dict.fromkeys(draft.state["questions"]))

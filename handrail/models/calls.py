@@ -6,7 +6,7 @@ from pydantic import Field
 
 from handrail.models.base import Json, Record
 
-CallKind = Literal["model", "check", "tool", "function", "memory", "graph", "printed"]
+CallKind = Literal["model", "check", "tool", "function", "store", "memory", "graph", "printed"]
 Ending = Literal["whole", "dropped", "cancelled", "failed", "raised"]
 
 
@@ -15,8 +15,9 @@ class CallRecord(Record):
 
     kind: CallKind = "model"
     """A `model` call of an agent, a model call of a `check`, a LangChain `tool` call, the call
-    of a durable `function`, the `memory` that an agent left for its next attempt, the progress of
-    an agent's `graph`, or the end of what a command `printed`."""
+    of a durable `function`, an operation of a LangGraph `store`, the `memory` that an agent left
+    for its next attempt, the progress of an agent's `graph`, or the end of what a command
+    `printed`."""
     lease_id: str
     """The id of the turn's lease. In a workflow, the id of the node's run."""
     task_id: str

@@ -45,6 +45,8 @@ class CheckpointEntry(TypedDict):
     updated: list[str]
     ran: NotRequired[list[str]]
     """The ids of the nodes whose superstep led here."""
+    in_place: NotRequired[Stored]
+    """If those nodes changed the state in place, the channels before their updates went in."""
     rerouted: NotRequired[list[str]]
     """After an edit, the ids of the nodes whose edges must be followed again."""
 

@@ -15,10 +15,8 @@ import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from concurrent.futures import Future
 from contextvars import ContextVar
-from copy import deepcopy
 from dataclasses import replace
 from functools import partial
-from itertools import count
 from typing import Any, Protocol, TypeVar
 
 from langchain_core.callbacks import BaseCallbackManager
@@ -82,7 +80,7 @@ class Loop:
     def __init__(self, loop: PregelLoop) -> None:
         self._loop, self.input = loop, loop.input
         self.node_names = sorted(loop.nodes)
-        self.has_checkpointer, self.has_store = bool(loop.checkpointer), loop.store is not None
+        self.has_checkpointer = bool(loop.checkpointer)
         is_under_unwatched = loop.config[names.CONF].get(_WATCHER, True) is None
         has_no_input = loop.input is None or isinstance(loop.input, Command)
         self.is_continued = self.has_checkpointer and has_no_input and not loop.is_nested
@@ -245,15 +243,6 @@ class Task:
         scratchpad.resume[:] = [value for value, is_inner in answers if not is_inner]
         for_inner = (value for value, is_inner in answers if is_inner)
         object.__setattr__(scratchpad, "get_null_resume", lambda _=False: next(for_inner, None))
-
-    def copy(self) -> "Task":
-        """Return the task as it is before it has run, with an input that it may change in place."""
-        counters = {name: count().__next__ for name in ("call_counter", "interrupt_counter")}
-        scratchpad = self._task.config[names.CONF][names.CONFIG_KEY_SCRATCHPAD]
-        fresh = {names.CONFIG_KEY_SCRATCHPAD: replace(scratchpad, resume=[], **counters)}
-        config = patch_configurable(self._task.config, fresh)
-        task = replace(self._task, config=config, input=deepcopy(self._task.input))
-        return Task(task, self._run, is_async=self._is_async)
 
     def is_inner(self, interrupt: Interrupt[Any]) -> bool:
         """Return whether an interrupt came from a graph inside the node."""

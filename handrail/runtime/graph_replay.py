@@ -6,7 +6,6 @@ a node has its recorded id, which finds its calls, and a message has the id that
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from itertools import accumulate, pairwise
 from typing import Any, NoReturn
@@ -19,7 +18,7 @@ from handrail.agents.recorder import RunningNode, answers_for, reroute, shape_of
 from handrail.agents.user_graph import UserGraph
 from handrail.calls import Meter, TurnFacts
 from handrail.errors import Divergence
-from handrail.models import CallRecord, Halt, Json, Receipt, RunEvent
+from handrail.models import Halt, Json, Receipt, RunEvent
 from handrail.models.graphs import GRAPH, CheckpointEntry, NodeEntry, Stored
 from handrail.patches.pregel import Loop, Task, Watcher
 from handrail.runtime.context import Location
@@ -261,7 +260,9 @@ class _InvocationFollower:
             sends = self._table.plain(recorded[SENDS]) if SENDS in recorded else []
             old = _next_nodes(recorded, [send["node"] for send in sends])
             new = _next_nodes(values, [send.node for send in values.get(SENDS, ())])
-            keys = [key for key in recorded | values if key not in self._loop.untracked]
+            # An edge or a reducer may have made a change in place, and has then made it twice.
+            skipped = {*self._loop.untracked, *self._changed_in_place}
+            keys = [key for key in recorded | values if key not in skipped]
             for key in filter(is_state_key, keys):
                 self._compare(step, f"values.{key}", recorded.get(key), values.get(key))
             if old != new:
@@ -285,10 +286,11 @@ class _InvocationFollower:
         self._by_place = {each["place"]: each for each in ran}
         values, today = {}, dict(self._loop.values())
         pairs = dict(self._table.pairs(self._source["values"]))
-        if self.target and not self._follower.replay.runs_nodes:
-            # A key that changes with no update was changed in place, by a node that is not called.
-            after, updated = self._table.pairs(self.target["values"]), self.target["updated"]
-            pairs |= {k: v for k, v in after if k in pairs and is_state_key(k) and k not in updated}
+        self._changed_in_place: Json = {}
+        if self.target and "in_place" in self.target and not self._follower.replay.runs_nodes:
+            changed = self._table.pairs(self.target["in_place"])  # by nodes that are not called
+            self._changed_in_place = {key: new for key, new in changed if new != pairs.get(key)}
+            pairs |= self._changed_in_place
         for key, stored in pairs.items():
             values[key] = self._table.read(stored, missing := list[str]())
             if missing and key in today:  # the recording lacks an object, so use this run's own
@@ -303,8 +305,6 @@ class _InvocationFollower:
         is_run &= not (entry and "goto" not in entry and "error" not in entry)  # it was cached
         answers = Answers([], replay.calls[entry["id"] if entry else task.id], replay.rules, step)
         task.set_streamed(bool(entry and "is_streamed" in entry))
-        if is_run and entry and self._loop.has_store and "invoked" not in entry:
-            await self._run_to_each_question(task, node, replay.calls[entry["id"]])
         meter, value = self._meter(task, answers), None
         try:
             with meter.in_use():
@@ -340,23 +340,6 @@ class _InvocationFollower:
                 step, node.name, old, list(filter(self._is_compared, task.writes))
             )
         return value
-
-    async def _run_to_each_question(
-        self, task: Task, node: RunningNode, calls: list[CallRecord]
-    ) -> None:
-        """Start a node once for each question, as the run did, for what it puts in the store.
-
-        Only its last start is compared with the recording.
-        """
-        follower = self._follower
-        answers = answers_for(task.id, follower.log, follower.answers)
-        in_any_start = [call.model_copy(update={"is_first": False}) for call in calls]
-        for known in range(len(answers)):
-            meter = self._meter(task, Answers([], in_any_start, follower.replay.rules, step=0))
-            with meter.in_use(), suppress(Exception, TurnEnded):
-                meter.switch_on()
-                (earlier := task.copy()).give_answers(answers[:known])
-                await earlier.run(node)
 
     def _meter(self, task: Task, answers: Answers) -> Meter:
         job, facts = self._follower.job, TurnFacts(role=self._follower.turn.role, rerun=answers)

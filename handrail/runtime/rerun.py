@@ -58,7 +58,7 @@ from handrail.workspace.repository import Repository
 from handrail.workspace.workspace import GitWorkspace
 
 _NO_KEY = "a-rerun-needs-no-key"
-_OF_YOUR_CODE = ("tool", "function")
+_OF_YOUR_CODE = ("tool", "function", "store")
 _ADVICE = {
     r"'Unstored' object": (
         "Your code reads a part of a durable function's exception that cannot be recorded. Catch "

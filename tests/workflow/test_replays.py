@@ -180,6 +180,23 @@ def test_a_node_that_changes_the_state_in_place_can_be_replayed():
     assert Workflow(chain(a=never, b=never)).replay(path).output["log"] == ["a", "b"]
 
 
+@pytest.mark.parametrize("update", [[], ["c"]])
+def test_so_can_one_that_updates_that_key_too_and_whose_edge_reads_it(update):
+    def change(state):
+        state["log"].append("b")
+        return {"log": update}
+
+    def flow(b, wanted="b"):
+        graph = chain(a=note("a"), b=b).add_node("end", note("end"))
+        return Workflow(graph.add_conditional_edges("b", lambda s: ["end"] * (wanted in s["log"])))
+
+    (run := flow(change).start({})).finish()
+    path = run.save("run.jsonl")
+    assert flow(never).replay(path).output["log"] == ["a", "b", *update, "end"]
+    with pytest.raises(Divergence, match="next"):
+        flow(never, wanted="x").replay(path)
+
+
 def test_a_resumed_run_whose_prompts_have_the_time_can_be_rerun():
     model, seconds = ScriptedModel(lambda call: "word " * 40), itertools.count(10)
 
