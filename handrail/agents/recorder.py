@@ -56,7 +56,14 @@ class RunningNode:
     """What has stopped a graph that it invoked. Even if it catches that, it has not finished."""
     is_over: bool = False
     """Whether it has ended. A thread that it started may still invoke graphs."""
+    has_raised: bool = False
     has_error_handler: bool = False
+
+    @property
+    def is_in_a_node_that_raised(self) -> bool:
+        return bool(
+            self.parent and (self.parent.has_raised or self.parent.is_in_a_node_that_raised)
+        )
 
     def watch(self, loop: Loop) -> Watcher | None:
         return None if loop.is_left_alone or self.is_over else self.on_invoke(self, loop)

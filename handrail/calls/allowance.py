@@ -151,7 +151,9 @@ class Allowance:
         if not self._request.takes_limit:
             return ceiling, ceiling
         cut_at = self._highest_cut()
-        least = max(self._terms.least, self._history.usual_reply(payer.role), cut_at * 5 // 4)
+        # Another try pays for the input again, so after a long one it needs a fair chance.
+        more = cut_at and max(cut_at // 4, min(self._input_bound // 8, _ENOUGH_OUTPUT))
+        least = max(self._terms.least, self._history.usual_reply(payer.role), cut_at + more)
         longest = self._history.longest_reply(payer.role)
         enough = max(_ENOUGH_OUTPUT, 2 * least, 2 * longest, 4 * cut_at)
         return min(least, ceiling), min(enough, ceiling)

@@ -69,7 +69,7 @@ class ResumeOptions:
             if view.progress(name).landing is None:
                 raise InputError(
                     f"task {name!r} is {view.status(name)}, and only a failed one can be retried, "
-                    "or one on the run's branch"
+                    "or one on the run's branch. To change merged work, add a task"
                 )
             if not (notes[name] or self.note):
                 raise InputError(

@@ -74,7 +74,7 @@ def why_landing_waits(landing: Landing) -> str:
             f"The edits to {first_few(landing.dropped)} were dropped for a conflict and not made "
             "again, and no check shows that the rest is enough. "
         )
-    return "The agent has kept the edits that you sent back. "
+    return "The task was sent back, and its agent has changed nothing since. "
 
 
 def ask_for_approval(draft: Draft, task_id: str, why: str = "") -> None:

@@ -9,6 +9,7 @@ import threading
 import traceback
 from asyncio import CancelledError
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -71,6 +72,8 @@ class _Activity:
     deadline: float
     children: int = 0
     """How many nodes of its subgraphs are running or waiting. Its own time does not count then."""
+    idle: Future[None] | None = None
+    """If it is waited for, done when the running nodes of its subgraphs have ended."""
     is_new: bool | None = None
     """Whether its model calls have brought anything new. None if it has made none."""
 
@@ -167,6 +170,16 @@ class _Supervisor(Recorder):
 
     async def run(self, node: RunningNode, task: Task, work: Callable[[], Any]) -> Any:
         around = self._running.get(node.parent) if node.parent else None
+        try:
+            return await self._run_when_admitted(node, around, task, work)
+        except GraphDrained:
+            if around and self._is_drained:  # a `TaskGroup` would cancel them at this exception
+                await self._let_children_finish(around, task)
+            raise
+
+    async def _run_when_admitted(
+        self, node: RunningNode, around: _Activity | None, task: Task, work: Callable[[], Any]
+    ) -> Any:
         latest = self.log.invocations[node.within[-1]].checkpoints[-1]
         visit = node.within[-1], node.name, latest["id"]
         try:
@@ -179,17 +192,30 @@ class _Supervisor(Recorder):
                 raise GraphDrained
             value, is_new = await self._run_metered(node, task, work)
         finally:
-            with self.lock:
-                self._admission.leave(node)
-                activity = self._running.pop(node, None)
-                if around:
-                    around.children -= 1
-                    around.deadline = self._new_deadline(around.meter)
-                    if activity and activity.is_new is not None:
-                        around.is_new = around.is_new or activity.is_new
+            self._leave(node, around)
         if is_new is not None:
             self._guard.note_visit(*visit, is_new=is_new)
         return value
+
+    def _leave(self, node: RunningNode, around: _Activity | None) -> None:
+        with self.lock:
+            self._admission.leave(node)
+            activity = self._running.pop(node, None)
+            if around:
+                around.children -= 1
+                around.deadline = self._new_deadline(around.meter)
+                if activity and activity.is_new is not None:
+                    around.is_new = around.is_new or activity.is_new
+                if around.idle and not (around.children or around.idle.done()):
+                    around.idle.set_result(None)
+
+    async def _let_children_finish(self, activity: _Activity, task: Task) -> None:
+        """Wait for the running nodes of a node's subgraphs, whose calls are being paid for."""
+        with self.lock:
+            if not (activity.children and task.can_wait):
+                return
+            activity.idle = activity.idle or Future()
+        await task.wait(activity.idle)
 
     def _ask_to_start(self, node: RunningNode, task: Task, visit: tuple[int, str, str]) -> Any:
         self.count_step()
@@ -202,7 +228,7 @@ class _Supervisor(Recorder):
                     detail=f"{detail}. Resume to let it go on, or set min_novelty=0",
                 )
             )
-        if self._is_drained:
+        if self._is_drained or node.is_in_a_node_that_raised:
             raise GraphDrained
         self.save()  # the node's id is safe then, and so its calls can be found after a kill
         return self._admission.ask(node) if task.can_wait else None
@@ -227,7 +253,8 @@ class _Supervisor(Recorder):
             try:
                 value = await work()
             except (Exception, TurnEnded) as raised:
-                error = raised
+                error, node.has_raised = raised, True
+                await self._let_children_finish(activity, task)  # `gather` leaves them running
             if meter.is_sending:
                 await task.wait(spawn(partial(meter.wait_for_replies, job.cancel_scope)))
             meter.has_returned = not meter.ended.done()

@@ -4,6 +4,7 @@ import json
 import re
 import tomllib
 from datetime import date
+from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +40,10 @@ def read(path: Path) -> dict[str, Any]:
         empty = "it is empty; " if data is None else ""
         raise InputError(f"{path}: {empty}a spec is a table with the keys goal_id, roles and tasks")
     return data
+
+
+def digest_of(path: Path) -> str:
+    return sha256(read_text_file(path, "a spec", MAX_BYTES).encode()).hexdigest()
 
 
 def _with_cause(message: str, text: str, path: Path) -> str:

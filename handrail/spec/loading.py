@@ -19,7 +19,7 @@ from handrail.models.checks import PythonCheck
 from handrail.runtime.context import Location
 from handrail.spec.each import expand_tasks
 from handrail.spec.each_from import printed_objects
-from handrail.spec.formats import line_of, read
+from handrail.spec.formats import digest_of, line_of, read
 from handrail.spec.plan import Plan, plan_for
 from handrail.spec.roles import complete_roles, import_object, roles_of, unused_key_notes
 from handrail.spec.schema import EXPANDING_KEYS, SpecFile, TaskSpec
@@ -63,9 +63,7 @@ class Spec:
     @staticmethod
     def from_stored(stored: Json) -> "Spec":
         """Rebuild a spec from its `stored` form, with the `notify` that its file has now."""
-        notify: list[str] = []
-        with suppress(InputError):
-            notify = _parse(Path(stored["path"])).notify
+        notify = now.notify if (now := _file_now(stored)) else []
         with _errors_in(Path(stored["path"])):
             return _build(stored, notify)
 
@@ -105,7 +103,9 @@ def _load(
 ) -> Spec:
     spec = _parse(Path(path))
     with _errors_in(Path(path)):
-        built = _build(_resolve(spec, Path(path), known, agent, objective), spec.notify)
+        stored = _resolve(spec, Path(path), known, agent, objective)
+        stored |= {} if spec.notify else {"digest": digest_of(Path(path))}
+        built = _build(stored, spec.notify)
     return replace(built, unused=list(_unused(spec, agent)))
 
 
@@ -167,16 +167,23 @@ def stored_team(stored: Json) -> tuple[Team, bool]:
     The run has the goal, so it is not built.
     """
     path, notify, has_changed = Path(stored["path"]), list[str](), False
-    with suppress(InputError):  # the file may be gone
-        notify = (now := _parse(path)).notify
-        with _errors_in(path):
-            known, given = stored.get("each_from", {}), stored.get("given", {})
-            has_changed = _resolve(now, path, known, **given) != stored
+    if now := _file_now(stored):
+        notify, known, given = now.notify, stored.get("each_from", {}), stored.get("given", {})
+        with suppress(InputError), _errors_in(path):
+            has_changed = _resolve(now, path, known, **given)["spec"] != stored["spec"]
     # The team imports the checks that are functions, and needs nothing else of a task.
     tasks = [task for task in stored["spec"].get("tasks", ()) if type(task.get("check")) is dict]
     with _errors_in(path):
         spec = SpecFile.model_validate(stored["spec"] | {"tasks": tasks, "notify": notify})
         return _reloadable_team(spec, path.parent), has_changed
+
+
+def _file_now(stored: Json) -> SpecFile | None:
+    """Parse a run's spec file, unless it cannot be read, or has nothing that is not stored."""
+    with suppress(InputError):
+        if digest_of(path := Path(stored["path"])) != stored.get("digest"):
+            return _parse(path)
+    return None
 
 
 def session_name_of(stored: Json) -> str:

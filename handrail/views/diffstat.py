@@ -16,7 +16,8 @@ _TEST_SETTINGS = re.compile(
     r"(?:^|/)(?:conftest\.py|\.?pytest\.(?:ini|toml)|(?:jest|vitest)\.config\.\w+|\.mocharc\.\w+)$"
 )
 _SKIP = re.compile(
-    r"^\+.*(?:skip|xfail|collect_ignore|\.only\b|[@\[](?:ignore|disabled))", re.I | re.M
+    r"^\+(?:.*(?:skip|xfail|collect_ignore|\.only\b|[@\[](?:ignore|disabled))|\s*return;?\s*$)",
+    re.I | re.M,
 )
 
 
@@ -28,7 +29,7 @@ class FileStat:
     is_new: bool = False
     is_deleted: bool = False
     adds_skip: bool = False
-    """Whether an added line has a word with which test runners leave tests out."""
+    """Whether an added line has a word with which test runners leave tests out, or only returns."""
 
     @property
     def is_test(self) -> bool:

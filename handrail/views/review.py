@@ -99,9 +99,12 @@ class Review:
         view = self.view
         idle = (name for name in view.task_ids if view.status(name) == TaskStatus.UNCHANGED)
         exempt = view.reopened.exempt_tests if view.reopened else []
+        removed, cancelled = list(self._removed_commits()), self._cancellations()
+        for note in removed:
+            cancelled.pop(note.task_id, None)
         notes = {
             "moved branch": [Note("", self.moved_branch)] if self.moved_branch else [],
-            "removed commit": list(self._removed_commits()),
+            "removed commit": removed,
             "dropped edit": list(self._dropped_edits()),
             "no commit": list(self._without_commit()),
             "redone in a sync": list(self._redone()),
@@ -110,7 +113,7 @@ class Review:
             "open question": list(self._open_questions()),
             "flaky": list(self._flakes()),
             "exempt test": [Note("", one_line(name)) for name in exempt],
-            "cancelled": [Note(*each) for each in self._cancellations().items()],
+            "cancelled": [Note(*each) for each in cancelled.items()],
             "unchanged": [Note(name, UNCHANGED_TEXT) for name in idle],
         }
         return {label: found for label, found in notes.items() if found}

@@ -20,7 +20,7 @@ COLOURS = {
 _MAX_LINE_LENGTH = 300
 _MAX_CAUSE_LINES = 5
 _NAMES_AN_ERROR = re.compile(
-    r"^(?:E  |FAIL|--- FAIL|ERROR|not ok|[✕✗●])|(?:Error|Exception)\b:?(?: |$)"
+    r"^(?:\[these tests |E  |FAIL|--- FAIL|ERROR|not ok|[✕✗●])|(?:Error|Exception)\b:?(?: |$)"
     r"|\b(?i:error|fatal|panic)(?:\[\w+\]| TS\d+)?:|panicked at|not found|No such file"
 )
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")

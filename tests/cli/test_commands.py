@@ -34,6 +34,18 @@ def test_json_is_one_document_whatever_agents_print(cli):
     assert {"step", "kind", "task_id", "role", "reason"} <= result["ledger"][0].keys()
 
 
+@pytest.mark.parametrize(
+    ("old", "new", "has_changed"),
+    [("", "", False), ("{", "{ ", False), ("Owls", "Larks", True)],
+)
+def test_resume_says_so_if_the_spec_has_changed(cli, old, new, has_changed):
+    path = Path(spec(["echo", "Owls"], [{"id": "a"}, {"id": "b"}], limits={"max_steps": 1}))
+    cli("run", path.name, "--run-id", "r")
+    path.write_text(path.read_text().replace(old, new))
+    ran = cli("resume", "r", "--max-steps", "9")
+    assert (ran.returncode, "has changed" in ran.stdout + ran.stderr) == (0, has_changed)
+
+
 def test_resume_needs_only_the_id_and_the_database_hides_from_git(cli, repo, monkeypatch):
     monkeypatch.chdir((project := repo({"start": ""})).path)
     agent = [

@@ -104,7 +104,13 @@ def test_tests_are_known_by_their_names():
 
 @pytest.mark.parametrize(
     ("lines", "is_named"),
-    [("+def test_b(): ...", False), ("+@pytest.mark.skip", True), ("-assert a\n+pass", True)],
+    [
+        ("+def test_b(): ...", False),
+        ("+@pytest.mark.skip", True),
+        ("-assert a\n+pass", True),
+        ("+    return", True),
+        ("+    return 1", False),
+    ],
 )
 def test_a_test_file_that_only_gains_tests_is_not_named_as_edited(lines, is_named):
     diff = f"diff --git a/test_a.py b/test_a.py\n@@ -1 +1 @@\n{lines}\n"

@@ -6,6 +6,7 @@ from shlex import quote
 import pytest
 
 from handrail import InputError, Task
+from handrail.views.text import cause_lines
 from tests.kit import Spy, entries, goal, said, statuses, team, to_look_at, write
 
 PYTEST = f"{quote(sys.executable)} -I -m pytest -q -p no:cacheprovider --junitxml=report.xml"
@@ -105,7 +106,9 @@ def test_with_a_report_only_a_newly_failing_or_vanished_test_is_red(red_project,
     assert statuses(result) == {"harmless": "accepted", "breaks": "failed", "removes": "failed"}
     assert red_project.files(result) == ["notes", "test_it.py", "value"]
     assert "did not before the run: test_it.test_good" in result.tasks["breaks"].feedback[0]
-    assert "no longer run: test_it.test_good" in result.tasks["removes"].feedback[0]
+    assert (
+        "no longer run: test_it.test_good" in cause_lines(result.tasks["removes"].feedback[0])[-1]
+    )
     assert "allows 1 test to fail, as before the run: test_it.test_old" in said(result, "notice")[0]
 
 

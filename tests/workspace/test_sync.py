@@ -255,13 +255,13 @@ def test_a_commit_that_is_sent_back_does_not_land_as_it_was_and_can_be_given_up(
     assert "its work stays" in entries(crew.resume(before.run_id, db), "notice", "a")[0].reason
     crew.amend(before.run_id, goal(*TASKS[:2]), db)
     stopped = crew.resume(before.run_id, db, retry={"a": "Not so"})
-    assert "kept the edits that you sent back" in stopped.questions[0].text
+    assert "its agent has changed nothing since" in stopped.questions[0].text
     assert project.git("rev-parse", before.branch) == tip
     crew.amend(before.run_id, goal(TASKS[1]), db)
     result = crew.resume(before.run_id, db)
     assert (result.status, project.landed(result)) == ("done", ["b"])
-    assert [task for task, _ in to_look_at(crew, result, db)["removed commit"]] == ["a"]
-    assert [task for task, _ in to_look_at(crew, result, db)["cancelled"]] == ["a"]
+    notes = to_look_at(crew, result, db)
+    assert ([task for task, _ in notes["removed commit"]], "cancelled" in notes) == (["a"], False)
 
 
 def test_a_correction_survives_when_the_first_version_was_merged(repo, db):
