@@ -35,6 +35,7 @@ def recording(call: StoreCall) -> Iterator[None]:
         call.result = _result(call.operation, found.response)
         yield
         return
+    call.skips_queue = True  # so that the store's calls for embeddings are metered
     fields: Json = {"runs_again": True}  # if it raises
     try:
         # What the store does for it, such as asking for embeddings, does not happen in a rerun.

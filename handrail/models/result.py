@@ -77,6 +77,7 @@ class RunResult(PublicRecord):
         accepted = sum(task.status == TaskStatus.ACCEPTED for task in self.tasks.values())
         outcome = f"{self.status} ({self.reason})" if self.reason else self.status
         tasks = f"{accepted} of {len(self.tasks)} tasks accepted; " if self.tasks else ""
-        is_a_failure = self.reason in (RunReason.NODE_FAILED, RunReason.PROVIDER)
-        cause = f"\n{printable(self.ledger[-1].reason)}" if is_a_failure else ""
+        # A run may stop well short of a cap on spend, and its last entry says why.
+        needs_a_cause = self.reason in ("node_failed", "provider", "max_tokens", "max_usd")
+        cause = f"\n{printable(self.ledger[-1].reason)}" if needs_a_cause else ""
         return f"Run {self.run_id}: {outcome}. {tasks}{self.spend}.{cause}"

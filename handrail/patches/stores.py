@@ -1,7 +1,8 @@
 """A hook around each operation of a LangGraph store.
 
 We rely on every store getting these methods from `BaseStore` or `AsyncBatchedBaseStore`. Their
-`batch` would be one place to hook, but an async store calls that from a task of its own.
+`batch` would be one place to hook, but the latter calls that from a task of its own, which serves
+a queue. We also rely on `BaseStore`'s methods, which use no queue, working for such a store.
 """
 
 import inspect
@@ -26,21 +27,25 @@ class StoreCall:
     arguments: dict[str, Any]
     result: Any = _NOT_RUN
     """If the hook sets this as it is entered, the store is not called."""
+    skips_queue: bool = False
+    """If the hook sets this, the store works in the caller's task, with its context variables."""
 
 
+Method = Callable[..., Any]
 Hook = Callable[[StoreCall], AbstractContextManager[None]]
 
 
 @once
 def hook_stores(hook: Hook) -> None:
     """Run each operation inside the hook."""
-    for cls in (BaseStore, AsyncBatchedBaseStore):
-        for operation in OPERATIONS:
-            for name in (operation, f"a{operation}"):
-                setattr(cls, name, _hooked(vars(cls)[name], operation, hook, name != operation))
+    for operation in OPERATIONS:
+        for name in (operation, f"a{operation}"):
+            direct = vars(BaseStore)[name]
+            for cls in (BaseStore, AsyncBatchedBaseStore):
+                setattr(cls, name, _hooked(vars(cls)[name], direct, operation, hook))
 
 
-def _hooked(method: Callable[..., Any], operation: str, hook: Hook, is_async: bool) -> Any:
+def _hooked(method: Method, direct: Method, operation: str, hook: Hook) -> Method:
     signature = inspect.signature(method)
 
     def call_of(given: tuple[Any, ...], named: dict[str, Any]) -> StoreCall:
@@ -58,7 +63,8 @@ def _hooked(method: Callable[..., Any], operation: str, hook: Hook, is_async: bo
     async def arun(*given: Any, **named: Any) -> Any:
         with hook(call := call_of(given, named)):
             if call.result is _NOT_RUN:
-                call.result = await method(*given, **named)
+                used = direct if call.skips_queue else method
+                call.result = await used(*given, **named)
         return call.result
 
-    return arun if is_async else run
+    return arun if inspect.iscoroutinefunction(method) else run

@@ -1,5 +1,6 @@
 """A rerun gets a store's recorded answers, and never touches the store."""
 
+import asyncio
 from datetime import date
 
 import pytest
@@ -19,12 +20,12 @@ USER = ("users", "ann")
 class BatchedStore(AsyncBatchedBaseStore):
     """It works as the stores for Postgres and SQLite do, through a task of its own."""
 
-    def __init__(self):
+    def __init__(self, **options):
         super().__init__()
-        self.inner = InMemoryStore()
+        self.inner = InMemoryStore(**options)
 
     async def abatch(self, ops):
-        return self.inner.batch(ops)
+        return await self.inner.abatch(ops)
 
 
 def remember(state, store, day=4):
@@ -60,6 +61,30 @@ def test_an_async_store_that_an_agent_holds_itself_is_recorded_too():
     result = (crew := team(work)).run(goal())
     assert (result.tasks["t"].output, crew.rerun(result.run_id)) == ({"is": "Ann"}, result)
     assert [len(store.inner.search(())) for store in stores] == [1, 0]
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_what_an_async_store_spends_on_embeddings_is_metered(is_async):
+    model = ScriptedModel(lambda call: "A vector")
+
+    async def embed(texts):
+        await model.ainvoke(texts[0])
+        return [[1.0]]
+
+    def node(state):
+        get_store().put(USER, "name", {"is": "Ann"})
+
+    async def anode(state):
+        await get_store().aput(USER, "name", {"is": "Ann"})
+
+    async def main():
+        store = BatchedStore(index={"dims": 1, "embed": embed})
+        flow = Workflow(chain(a=anode if is_async else node).compile(store=store))
+        return flow, await flow.arun({})
+
+    flow, result = asyncio.run(main())
+    assert (result.status, result.spend.tokens > 0) == ("done", True)
+    assert (flow.rerun(result.run_id), len(model.calls)) == (result, 1)
 
 
 @pytest.mark.parametrize("calls_a_model", [False, True])
