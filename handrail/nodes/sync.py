@@ -48,10 +48,12 @@ def take_landing_back(draft: Draft, task_id: str) -> None:
 
 
 def invalidate_dependants(draft: Draft, undone: str) -> None:
-    """Send the work that was built on a task back to its workers."""
+    """Send the work that was built on a task back to its workers, unless the base has it."""
     failure = f"task {undone!r}, which this work was built on, was undone; see its new output"
     for later in draft.downstream(undone):
-        if draft.progress(later).leases and draft.status(later) not in DROPPED:
+        progress = draft.progress(later)
+        is_merged = progress.status == TaskStatus.ACCEPTED and progress.landing is None
+        if progress.leases and not (progress.status in DROPPED or is_merged):
             withdraw_question(draft, later)
             transition(
                 draft, later, TaskEvent.INVALIDATE, reviewers=[], owns=False, failure=failure

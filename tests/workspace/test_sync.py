@@ -283,6 +283,20 @@ def test_a_correction_survives_when_the_first_version_was_merged(repo, db):
     assert crew.replay(result.run_id, db).ledger == result.ledger
 
 
+def test_merged_work_stays_when_what_it_was_built_on_is_corrected(project, db):
+    def agent(turn):
+        write(turn.workdir, {"b": "done"}) if turn.handoff.task_id == "b" else on_request(turn)
+
+    crew = team(agent, workspace=project.workspace())
+    before = crew.run(goal(TASKS[0], Task(id="b", writes="b", after="a")), db)
+    project.git("merge", before.branch)
+    project.settle()
+    crew.resume(before.run_id, db, retry="a", note="briefly")
+    result = crew.sync(before.run_id, db)
+    assert (result.status, project.landed(result)) == ("done", ["a"])
+    assert "an earlier version" in project.read(result, "a") and project.read(result, "b") == "done"
+
+
 def test_a_commit_that_its_agent_stands_by_can_be_kept(project, db):
     crew = team(
         lambda turn: None if turn.handoff.answers else work(turn), workspace=project.workspace()
