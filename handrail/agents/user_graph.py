@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -16,7 +17,13 @@ from handrail.agents.turn import Turn
 from handrail.errors import InputError
 from handrail.models import Json
 from handrail.models.graphs import GraphOutline
-from handrail.patches.pregel import DEFAULT_RECURSION_LIMIT, restored_channels, shown_values
+from handrail.patches.pregel import (
+    DEFAULT_RECURSION_LIMIT,
+    Writes,
+    restored_channels,
+    shown_values,
+    stored_values,
+)
 from handrail.state.graph_log import StateReader, is_state_key
 from handrail.state.objects import Objects
 
@@ -73,6 +80,15 @@ class UserGraph(StateReader):
     def state_from(self, channels: Json) -> Json:
         specs = {key: spec for key, spec in self.graph.channels.items() if is_state_key(key)}
         return shown_values(restored_channels(specs, channels))
+
+    def with_updates(self, channels: Json, writes: Writes) -> Writes:
+        """Return what the state's channels hold after these writes, if their reducers take them."""
+        specs = {key: spec for key, spec in self.graph.channels.items() if is_state_key(key)}
+        restored = restored_channels(specs, channels)
+        for key in restored.keys() & dict(writes):
+            with suppress(Exception):  # the superstep itself will raise it
+                restored[key].update([value for name, value in writes if name == key])
+        return stored_values(restored)
 
     @cached_property
     def outline(self) -> GraphOutline:

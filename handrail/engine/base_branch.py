@@ -16,6 +16,7 @@ from handrail.workspace.repository import Repository
 from handrail.workspace.trees import Trees
 
 _UNREADABLE = (InputError, WorkspaceError, OSError)
+_WHOLE_FILES = "--unified=10000"
 _REDO = "Look at the files again, and make each correction that they now lack."
 
 
@@ -26,7 +27,8 @@ def review_of(view: StateView, repo: Path | None) -> Review:
 def _diff(repo: Path | None, old: str, new: str) -> str | None:
     if repo:
         with suppress(*_UNREADABLE):
-            return git(repo, "diff-tree", "--patch", old, new, "--").decode(errors="replace")
+            # With whole files, a test that hides another of its name can be seen.
+            return git(repo, "diff-tree", _WHOLE_FILES, old, new, "--").decode(errors="replace")
     return None
 
 

@@ -128,7 +128,7 @@ def edited_caps(view: StateView, roster: Roster) -> Json:
     return {
         name: cap
         for name in _WORKFLOW_CAPS
-        if (cap := own.get(name)) and cap != current[name]
+        if name in own and (cap := own[name]) != current[name] and (cap or name != "max_steps")
         if not (name in changed and any(caps.get(name, cap) == cap for caps in earlier))
     }
 

@@ -72,6 +72,8 @@ class NodeEntry(TypedDict):
     """Whether its chat models were asked to stream, which changes the fields of their messages."""
     withdrawn: NotRequired[list[str]]
     """Its optional questions that no one has answered."""
+    state: NotRequired[Stored]
+    """If the run stopped in its superstep, the state with the finished nodes' updates in it."""
     invoked: NotRequired[list[int]]
     inner: NotRequired[list[str]]
     """The ids of the nodes inside it whose superstep never finished."""

@@ -311,7 +311,8 @@ def _why_stopped(view: StateView) -> Reason | None:
         more = (
             f"; max_replans allows no more than {view.limits.max_replans}" if has_no_replans else ""
         )
-        more += ". The branch is as it was before the sync" if view.sync else ""
+        if view.sync:
+            more += ". The branch is as it was before the sync. Retry, or drop the task and amend"
         return _stop(RunReason.TASKS_FAILED, f"{len(failed)} failed: {first_few(failed)}{more}")
     if undone := view.unfinished():
         return _stop(RunReason.TASKS_FAILED, f"task {undone[0]!r} waits for one that failed")

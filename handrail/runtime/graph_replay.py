@@ -33,6 +33,7 @@ from handrail.state.graph_log import (
     Invocation,
     answers_in,
     is_state_key,
+    lacking_settings,
     rows_of,
 )
 from handrail.state.values import ValueWriter, read_alone
@@ -174,7 +175,9 @@ class _Follower:
             failed = failure(raised, turn) if isinstance(raised, BaseException) else returned
             step, field = followed.where() if followed else (0, "input")
             reason = getattr(failed, "reason", "the graph ended")
-            self.found.append(failed_in_rerun(step, field, None, reason, reason))
+            self.found.append(found := failed_in_rerun(step, field, None, reason, reason))
+            if lacking := lacking_settings(graph.outline, self.replay.recording.arrivals):
+                found.add_note(f"Also, {lacking}. Give `config=` and `context=` to the Workflow.")
 
     def _watch(self, parent: RunningNode, loop: Loop) -> Watcher:
         with self.lock, parent.passing_on_stops():

@@ -181,12 +181,12 @@ def graph_state(events: Events, reader: StateReader | None, keys: Iterable[str] 
 
     Without a `reader` it is plain JSON.
     """
-    checkpoints = (each for each in _latest_first(events) if each["kind"] == "checkpoint")
-    latest = next((each for each in checkpoints if each["invocation"] == 0), None)
+    own = (each for each in _latest_first(events) if each.get("invocation") == 0)
+    latest = next(filter(None, (each.get("values") or each.get("state") for each in own)), None)
     if latest is None:
         return {}
     table = _table(events, reader)
-    state = dict(_state_pairs(table, latest["values"], table.read if reader else table.plain))
+    state = dict(_state_pairs(table, latest, table.read if reader else table.plain))
     state = reader.state_from(state) if reader else state
     if WHOLE_STATE in state:
         return state[WHOLE_STATE]

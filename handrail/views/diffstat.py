@@ -19,6 +19,7 @@ _SKIP = re.compile(
     r"^\+(?:.*(?:skip|xfail|collect_ignore|\.only\b|[@\[](?:ignore|disabled))|\s*return;?\s*$)",
     re.I | re.M,
 )
+_DEFINITION = re.compile(r"^([ +])([ \t]*)(?:async def|def|class) (\w+)", re.MULTILINE)
 
 
 @dataclass
@@ -31,6 +32,9 @@ class FileStat:
     adds_skip: bool = False
     """Whether an added line has a word with which test runners leave tests out, or only returns."""
 
+    redefines: bool = False
+    """Whether it adds a Python test under a name that the diff shows to be taken."""
+
     @property
     def is_test(self) -> bool:
         return bool(_TEST.search(self.path))
@@ -38,7 +42,7 @@ class FileStat:
     @property
     def may_weaken_tests(self) -> bool:
         """Whether an old test has changed, other than by new lines, or a test runner's settings."""
-        only_grows = self.added and not (self.removed or self.adds_skip)
+        only_grows = self.added and not (self.removed or self.adds_skip or self.redefines)
         is_edited_test = self.is_test and not (self.is_new or only_grows)
         return is_edited_test or bool(_TEST_SETTINGS.search(self.path))
 
@@ -59,10 +63,20 @@ def diffstat(diff: str, paths: Iterable[str] = ()) -> list[FileStat]:
         stat.added += hunks.count("\n+")
         stat.removed += hunks.count("\n-")
         stat.adds_skip |= bool(_SKIP.search(hunks))
+        stat.redefines |= _redefines(hunks)
         # A file that becomes a link is deleted in one section, and is new in the next.
         stat.is_new = "\nnew file mode" in header and not stat.is_deleted
         stat.is_deleted = "\ndeleted file mode" in header
     return [stats[path] for path in sorted(stats)]
+
+
+def _redefines(hunks: str) -> bool:
+    names, outer = {" ": set[tuple[str, str]](), "+": set[tuple[str, str]]()}, ""
+    for sign, indent, name in _DEFINITION.findall(hunks):
+        outer = outer if indent else name
+        if name.lower().startswith("test"):
+            names[sign].add((outer, name))
+    return bool(names[" "] & names["+"])
 
 
 def _path_in(names: str) -> str:

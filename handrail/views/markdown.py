@@ -33,7 +33,9 @@ def markdown_report(review: Review, outcome: Outcome) -> str:
         *_section("Not finished", _unfinished(view)),
         *_section("What to look at", _to_look_at(review)),
         *_section(f"{review.place}: {review.total}", _changes(review)),
-        "Nothing landed." if view.head and not (review.changes or view.sync) else "",
+        "The branch has no commit over its base."
+        if view.head and not (review.changes or view.sync)
+        else "",
         f"Spend: {spend}. {uncertain_note(view.uncertain())}",
     ]
     return "\n\n".join(filter(None, map(str.strip, paragraphs))) + "\n"

@@ -151,7 +151,9 @@ def _is_syncing(result: RunResult) -> bool:
 def nothing_landed(result: RunResult) -> str | None:
     """Return a sentence if the run has a branch, and that has no commit over its base."""
     if result.branch and not any(task.commit for task in result.tasks.values()):
-        text = f"Nothing landed: the branch {result.branch} has no commit over its base."
+        has_synced = any(entry.kind == Kind.SYNCED for entry in result.ledger)
+        nothing = "Nothing is left to merge" if has_synced else "Nothing landed"
+        text = f"{nothing}: the branch {result.branch} has no commit over its base."
         return None if _is_syncing(result) else text
     return None
 

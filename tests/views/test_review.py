@@ -15,7 +15,7 @@ from handrail.views.markdown import markdown_report
 from handrail.views.review import Review
 from handrail.views.summary import Outcome, summary_lines
 from handrail.views.text import cause_lines
-from tests.kit import goal, spec, team, write
+from tests.kit import goal, spec, team, to_look_at, write
 from tests.views.nights import a_night
 
 HOSTILE = "` ``x`` <img src=x> [a](http://a.test) @ann **b** | Fixes #7\x1b[2J\n\n# Title\n/close `"
@@ -121,6 +121,24 @@ def test_a_test_file_that_only_gains_tests_is_not_named_as_edited(lines, is_name
 def test_even_a_new_file_of_a_test_runners_settings_is_named(path):
     assert FileStat(path, added=1, is_new=True).may_weaken_tests
     assert not FileStat("tests/test_new.py", added=1, is_new=True).may_weaken_tests
+
+
+@pytest.mark.parametrize(
+    ("added", "is_named"),
+    [
+        ("def test_a(): ...", True),
+        ("class TestB:\n    def test_c(self): ...", True),
+        ("class TestD:\n    def test_b(self): ...", False),
+    ],
+)
+def test_a_test_that_hides_another_is_named(repo, added, is_named):
+    old = "def test_a(): ...\nclass TestB:\n    def test_b(self): ...\n" + "# far away\n" * 20
+    crew = team(
+        lambda turn: write(turn.workdir, {"test_it.py": f"{old}{added}\n"}),
+        workspace=repo({"test_it.py": old}).workspace(),
+    )
+    result = crew.run(goal(Task(id="t", writes="*")), "db")
+    assert ("edited test" in to_look_at(crew, result, "db")) == is_named
 
 
 def test_a_note_that_no_turn_has_read_is_in_the_summary_and_the_markdown(cli):

@@ -1,12 +1,14 @@
-"""Subgraphs that one node invokes side by side finish their running nodes when the graph stops."""
+"""What runs side by side finishes when the graph stops, and its work is in the result."""
 
 import asyncio
+import threading
 
 import pytest
 from langgraph.types import interrupt
 
 from handrail import Limits, Workflow, current_turn
-from tests.workflow.kit import chain, inner
+from tests.kit import PATIENCE
+from tests.workflow.kit import chain, inner, note, side_by_side
 
 
 async def with_gather(*branches):
@@ -58,3 +60,32 @@ def test_a_branch_that_stops_the_graph_lets_the_other_finish_its_node(fan_out, r
 
     result = Workflow(chain(fan=fan), limits).run({})
     assert (result.reason, ran) == (reason, ["slow"])
+
+
+@pytest.mark.conformance
+@pytest.mark.parametrize("reason", ["max_tokens", None])
+def test_the_output_so_far_has_the_finished_nodes_of_an_unfinished_step(reason, db):
+    (stop, limits), done = STOPS[reason], {"a": threading.Event(), "c": threading.Event()}
+
+    def working(name):
+        return lambda state: done[name].set() or note(name)(state)
+
+    def stopping(state):
+        assert all(each.wait(PATIENCE) for each in done.values())
+        stop()
+        return {"log": ["b"]}
+
+    flow = Workflow(side_by_side(c=working("c"), b=stopping, a=working("a")), limits)
+    result = flow.run({"log": ["first"]}, db, "run")
+    assert (result.reason, result.output) == (reason, {"log": ["first", "a", "c"]})
+    assert flow.open("run", db).state.values == flow.rerun("run", db).output == result.output
+    answers = {each.id: "yes" for each in result.questions}
+    ended = flow.resume("run", db, Limits(max_tokens=500), answers=answers)
+    assert ended.output == {"log": ["first", "a", "b", "c"]}
+
+
+def test_a_cap_that_is_set_to_none_is_lifted():
+    graph = chain(a=lambda state: spend())
+    assert Workflow(graph, Limits(max_tokens=50)).run({}, "db", "r").reason == "max_tokens"
+    assert Workflow(graph).resume("r", "db").reason == "max_tokens"
+    assert Workflow(graph, Limits(max_tokens=None)).resume("r", "db").status == "done"

@@ -246,7 +246,7 @@ def test_all_nodes_share_one_budget_and_no_call_is_paid_twice(provider):
     graph.add_conditional_edges(START, lambda _: [Send("twice", {"count": n}) for n in range(8)])
     flow = Workflow(graph, Limits(max_tokens=1000, max_children=1))
     stopped = flow.run({"count": 0})
-    assert (stopped.reason, stopped.output["log"]) == ("max_tokens", [])
+    assert (stopped.reason, set(stopped.output["log"])) == ("max_tokens", {"Hi"})
     assert 700 <= stopped.spend.tokens == provider.billed <= 1000
     before = sum(each.get("max_completion_tokens", 80) < 80 for each in provider.requests)
     done = flow.resume(stopped.run_id, limits=Limits(max_tokens=100_000))

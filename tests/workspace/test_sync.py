@@ -150,7 +150,7 @@ def test_work_that_was_squashed_into_the_base_does_not_land_again(repo, db):
     base = project.commit({"log": "top\ntheirs\na, reworded\nb\n"})
     result = crew.sync(before.run_id, db)
     assert (result.status, project.git("rev-parse", result.branch)) == ("done", base)
-    assert finished == [before] and "Nothing landed" in str([*summary_lines(result)][-1])
+    assert finished == [before] and "Nothing is left to merge" in str([*summary_lines(result)][-1])
 
 
 def define(turn):
