@@ -19,6 +19,8 @@ STALE_VISITS = 5
 """It is more than a team's, as a list may have a few equal items, and an agent may poll a job."""
 
 _NAMES_AN_ID = re.compile(r"(.*_)?id|.*Id|(thought)?_?[sS]ignature|encrypted_content")
+_SYSTEM = ("system", "developer", "instructions", "systemInstruction")
+_TIME_OF_DAY = re.compile(r"\d\d:\d\d(?::\d\d(?:\.\d+)?)?")
 _RECENT_LINES = 200
 
 
@@ -105,15 +107,19 @@ def _lines(text: str) -> Iterator[str]:
     return filter(None, map(str.strip, text.splitlines()))
 
 
-def _texts_in(value: Any, name: str = "") -> Iterator[str]:
-    """Yield what a request tells the model, apart from the model's own earlier messages."""
+def _texts_in(value: Any, name: str = "", *, is_system: bool = False) -> Iterator[str]:
+    """Yield what a request tells the model, apart from its own earlier messages, and the clock."""
+    is_system |= name in _SYSTEM
     if isinstance(value, dict):
+        is_system |= value.get("role", value.get("type")) in _SYSTEM
         is_own = value.get("role") in ("assistant", "model") or value.get("type") == "function_call"
         for key, item in () if is_own else value.items():
             if not _NAMES_AN_ID.fullmatch(key):
-                yield from _texts_in(item, key)
+                yield from _texts_in(item, key, is_system=is_system)
     elif isinstance(value, list):
         for item in value:
-            yield from _texts_in(item, name)
+            yield from _texts_in(item, name, is_system=is_system)
+    elif isinstance(value, str):
+        yield _TIME_OF_DAY.sub("", value) if is_system else value
     else:
-        yield value if isinstance(value, str) else f"{name}={value}"
+        yield f"{name}={value}"

@@ -633,3 +633,14 @@ def test_the_turns_id_stays_the_same_after_a_question():
 def test_a_plain_function_is_pointed_to_a_team():
     with pytest.raises(InputError, match=r"not a function\. To run a plain function.*Team\("):
         Workflow(add_one)
+
+
+@pytest.mark.parametrize(("role", "reason"), [("system", "repeat"), ("user", "max_steps")])
+def test_a_clock_in_the_system_prompt_does_not_hide_a_loop(role, reason):
+    model = ScriptedModel(lambda call: "Still looking.")
+
+    def ask(state):
+        model.invoke([(role, f"It is 2026-01-05 12:00:{state['count']:02}.25"), ("user", "Go on")])
+        return {"count": state["count"] + 1}
+
+    assert Workflow(counter(node=ask), Limits(max_steps=20)).run({"count": 0}).reason == reason
