@@ -16,7 +16,7 @@ from pathlib import Path
 
 from handrail.address import lanes_of
 from handrail.errors import InputError, StorageError
-from handrail.models import PASSED, Audit, Finished, Landing, Receipt, Work, read_event
+from handrail.models import PASSED, Audit, Finished, Landing, Receipt, TaskStatus, Work, read_event
 from handrail.process import end_marked
 from handrail.state import StateView
 from handrail.store import Driver, Store, StoredRun
@@ -26,9 +26,10 @@ from handrail.workspace.clones import Clone
 from handrail.workspace.git import WorkspaceError
 from handrail.workspace.repository import Repository
 from handrail.workspace.trees import Trees
-from handrail.workspace.workspace import ORIGIN, keep_receipt, keep_unsaved
+from handrail.workspace.workspace import ORIGIN, keep_receipt, keep_unsaved, tasks_with_kept_edits
 
 _NOTE_SUFFIX = ".driver"
+_LEFT_OUT = (TaskStatus.CANCELLED, TaskStatus.FAILED)
 _FIELDS = {
     *("kind", "lease_id", "task_id", "role", "change"),
     *("base", "head", "refusal", "dropped", "is_as_rejected", "culprit"),
@@ -234,7 +235,7 @@ def _remove(store: Store, run: StoredRun, forks: list[str], *, force: bool) -> N
                     discard(driver)
                 store.drivers.remove(driver)
             if repository:
-                repository.drop_kept()
+                repository.drop_kept(repository.kept())
                 if start := _start_of(store, run.run_id):
                     repository.drop_branch_if_at(start)
         except (WorkspaceError, OSError) as error:
@@ -249,7 +250,13 @@ def _reasons_to_keep(
 ) -> Iterator[str]:
     for fork in forks:
         yield f"its fork {fork!r} reads its earlier steps from it"
-    if run.done_at:  # any edits that did not land are attempts that accepted work has replaced
+    if run.done_at:  # the other edits that did not land are attempts that accepted work replaced
+        if repository and (tasks := tasks_with_kept_edits(repository)):
+            with suppress(StorageError):
+                view = saved_state(store, run.run_id)
+                for name in filter(view.state["tasks"].__contains__, tasks):
+                    if view.status(name) in _LEFT_OUT:
+                        yield f"its task {name!r} was left out, and has edits that did not land"
         return
     yield from clean_up_dead_drivers(store, run.run_id)
     for driver in store.drivers.of(run.run_id) if run.repo else ():

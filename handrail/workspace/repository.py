@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -193,8 +193,8 @@ class Repository:
         listed = self._git("for-each-ref", "--format=%(refname) %(subject)", self.kept_under)
         return dict(entry.partition(" ")[::2] for entry in listed.splitlines())
 
-    def drop_kept(self) -> None:
-        if refs := self.kept():
+    def drop_kept(self, refs: Collection[str]) -> None:
+        if refs:
             commands = "".join(f"delete {ref}\n" for ref in refs)
             self._git("update-ref", "--stdin", stdin=commands.encode())
 

@@ -1,6 +1,7 @@
 """The git workspace of a running session, and the saving of edits that did not land."""
 
 import os
+import re
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -34,6 +35,7 @@ Command = str | ReportingGuard | Callable[[Clone], CheckRun]
 
 _UNSAVED = "Edits that turn {} left in its clone"
 _UNLANDED = "Work of turn {} that did not land"
+_TURN_IN_SUBJECT = re.compile(r"turn (.+)/\d+ ")
 
 
 class GitWorkspace:
@@ -118,11 +120,14 @@ class GitWorkspace:
 
     def keep_unlanded(self, view: StateView) -> None:
         """Save under refs the recorded edits that did not land. Call it when the session ends."""
-        unlanded = {_UNLANDED.format(each.lease_id): each for each in _unlanded_receipts(view)}
-        for subject in self.repository.kept().values() if unlanded else ():
-            unlanded.pop(subject, None)
-        for receipt in unlanded.values():
-            keep_receipt(receipt, self.trees, self.repository)
+        kept = {subject: ref for ref, subject in self.repository.kept().items()}
+        for receipt in _unlanded_receipts(view):
+            if _UNLANDED.format(receipt.lease_id) not in kept:
+                keep_receipt(receipt, self.trees, self.repository)
+        # Work that was waiting when an earlier session ended may have landed since.
+        landed = (view.progress(each.task_id).edits for each in view.landings() if kept)
+        subjects = (_UNLANDED.format(view.receipt(at).lease_id) for at in filter(None, landed))
+        self.repository.drop_kept([kept[subject] for subject in subjects if subject in kept])
 
     def _set_up(self, clone: Clone) -> None:
         copy_into(clone.path, self._to_copy)
@@ -151,6 +156,11 @@ class GitWorkspace:
             if not path.exists():
                 path.mkdir(parents=True)
         return Sandbox.with_caches(self._home, [*read_only], self.settings.writable)
+
+
+def tasks_with_kept_edits(repository: Repository) -> list[str]:
+    turns = (_TURN_IN_SUBJECT.search(subject) for subject in repository.kept().values())
+    return sorted({turn[1] for turn in turns if turn})
 
 
 def keep_unsaved(clone: Clone, repository: Repository) -> None:

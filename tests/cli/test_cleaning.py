@@ -85,7 +85,16 @@ def test_a_run_that_waits_for_approval_stays_and_can_still_land(cli, repo):
     waiting = crew.run(goal(Task(id="t", writes="a", approval=True)), DB, "r")
     assert "'t' is waiting for approval" in cli("clean", "r").stderr
     done = crew.resume("r", DB, answers={waiting.questions[0].id: "yes"})
+    assert project.kept("a") == []
     assert (cli("clean", "r").returncode, project.read(done, "a")) == (0, "edited")
+
+
+def test_a_done_run_with_the_edits_of_a_task_that_was_left_out_stays(cli, repo):
+    crew = team(edit, workspace=repo({"a": ""}).workspace())
+    crew.run(goal(Task(id="t", writes="a", approval=True)), DB, "r")
+    crew.amend("r", goal(Task(id="u", writes="a")), DB)
+    assert crew.resume("r", DB).status == "done"
+    assert_stays_until_forced(cli, "'t' was left out")
 
 
 @pytest.mark.parametrize(
