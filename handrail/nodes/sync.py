@@ -51,9 +51,8 @@ def invalidate_dependants(draft: Draft, undone: str) -> None:
     """Send the work that was built on a task back to its workers, unless the base has it."""
     failure = f"task {undone!r}, which this work was built on, was undone; see its new output"
     for later in draft.downstream(undone):
-        progress = draft.progress(later)
-        is_merged = progress.status == TaskStatus.ACCEPTED and progress.landing is None
-        if progress.leases and not (progress.status in DROPPED or is_merged):
+        stays = draft.status(later) in DROPPED or draft.is_merged(later)
+        if draft.progress(later).leases and not stays:
             withdraw_question(draft, later)
             transition(
                 draft, later, TaskEvent.INVALIDATE, reviewers=[], owns=False, failure=failure

@@ -465,6 +465,11 @@ class StateView:
                 return {**self.state["shared"], "landing": write.to_json()}
         return self.state["shared"]
 
+    def is_merged(self, task_id: str) -> bool:
+        """Whether a sync has found the task's work in the base, so that it has no landing."""
+        has_landed = self.head and task_id != GOAL and self.status(task_id) == TaskStatus.ACCEPTED
+        return bool(has_landed) and self.progress(task_id).landing is None
+
     def landings(self) -> list[Landing]:
         """Give the landings of the accepted tasks, oldest first."""
         found = (self.progress(task_id).landing for task_id in self.state["tasks"])

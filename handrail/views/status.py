@@ -150,7 +150,7 @@ def status_lines(
     statuses = {task_id: view.status(task_id) for task_id in view.task_ids}
     counted = ", ".join(f"{count:,} {name}" for name, count in counts(statuses.values()).items())
     yield labelled("Tasks", counted or "none yet")
-    yield from task_lines(statuses, state.result_of)
+    yield from task_lines(statuses, state.result_of, view.is_merged)
     yield from question_lines(state.questions)
 
 

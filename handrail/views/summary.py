@@ -128,7 +128,8 @@ def summary_lines(result: RunResult) -> Iterator[Text]:
     outcome = f". {accepted} of {len(result.tasks)} tasks accepted; {result.spend}."
     yield headline(result.run_id, result.status, result.reason) + outcome
     statuses = {task_id: task.status for task_id, task in result.tasks.items()}
-    yield from task_lines(statuses, result.tasks.__getitem__)
+    merged = {e.task_id for e in result.ledger if (e.kind, e.code) == (Kind.SYNCED, "merged")}
+    yield from task_lines(statuses, result.tasks.__getitem__, merged.__contains__)
     if result.output is not None:
         yield labelled("Output", printable_lines(as_text(result.output)))
     for question in result.questions[:_MAX_TASKS]:
@@ -183,7 +184,9 @@ def labelled(label: str, text: str) -> Text:
 
 
 def task_lines(
-    statuses: Mapping[str, TaskStatus], result_of: Callable[[str], TaskResult]
+    statuses: Mapping[str, TaskStatus],
+    result_of: Callable[[str], TaskResult],
+    is_merged: Callable[[str], bool],
 ) -> Iterator[Text]:
     shown = sorted(statuses, key=lambda task_id: _URGENCY.index(statuses[task_id]))[:_MAX_TASKS]
     width = max(map(len, shown), default=0)
@@ -191,6 +194,7 @@ def task_lines(
     for task_id in shown:
         task = result_of(task_id)
         first, *more = cause(task) if task_id in explained else [detail(task)]
+        first = "the base has merged its work" if is_merged(task_id) else first
         status = (f"{task.status:<10}", COLOURS.get(task.status, ""))
         yield Text.assemble("  ", status, f"{task_id:<{width}}  {first}".rstrip())
         yield from (Text(f"{'':<14}{line}") for line in more)

@@ -94,6 +94,7 @@ def test_commits_that_the_base_has_already_are_not_made_again(project, db):
     project.settle()
     result = crew.sync(before.run_id, db)
     assert (result.status, project.landed(result)) == ("done", ["b"])
+    assert "a  the base has merged its work" in "".join(map(str, summary_lines(result)))
 
 
 def test_the_report_names_a_task_whose_fix_was_also_made_on_the_base(project, db):
