@@ -4,6 +4,7 @@ import codecs
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import takewhile
 
 from handrail.errors import plural, printable
 
@@ -16,8 +17,14 @@ _TEST_SETTINGS = re.compile(
     r"(?:^|/)(?:conftest\.py|\.?pytest\.(?:ini|toml)|(?:jest|vitest)\.config\.\w+|\.mocharc\.\w+)$"
 )
 _SKIP = re.compile(
-    r"^\+(?:.*(?:skip|xfail|collect_ignore|\.only\b|[@\[](?:ignore|disabled))|\s*return;?\s*$)",
-    re.I | re.M,
+    r"^\+.*(?:skip|xfail|collect_ignore|\.only\b|[@\[](?:ignore|disabled))", re.I | re.M
+)
+_ADDED_LINES = re.compile(r"(?:^\+.*\n)+", re.MULTILINE)
+_CODE = re.compile(r"^\+(?![ \t]*(?:#|//|\r?$))(.*)", re.MULTILINE)
+_EXTENDS = re.compile(r"\s*(?:(?:self\.)?assert|expect\(|.*,\s*$)")
+"""Matches an assertion, or an item of a list such as a test's cases."""
+_BEGINS_NEW_CODE = re.compile(
+    r"\S|\s*(?:@|\[(?:Test|Fact|Theory)|(?:async|def|class|fn|public|it|test|describe|t\.Run)\b(?!\s*=))"
 )
 _DEFINITION = re.compile(r"^([ +])([ \t]*)(?:async def|def|class) (\w+)", re.MULTILINE)
 
@@ -30,8 +37,10 @@ class FileStat:
     is_new: bool = False
     is_deleted: bool = False
     adds_skip: bool = False
-    """Whether an added line has a word with which test runners leave tests out, or only returns."""
+    """Whether an added line has a word with which test runners leave tests out."""
 
+    adds_inside: bool = False
+    """Whether it adds a statement other than an assertion to a block that was there."""
     redefines: bool = False
     """Whether it adds a Python test under a name that the diff shows to be taken."""
 
@@ -41,8 +50,10 @@ class FileStat:
 
     @property
     def may_weaken_tests(self) -> bool:
-        """Whether an old test has changed, other than by new lines, or a test runner's settings."""
-        only_grows = self.added and not (self.removed or self.adds_skip or self.redefines)
+        """Whether it changes a test runner's settings, or does more than extend old tests."""
+        only_grows = self.added and not (
+            self.removed or self.adds_skip or self.adds_inside or self.redefines
+        )
         is_edited_test = self.is_test and not (self.is_new or only_grows)
         return is_edited_test or bool(_TEST_SETTINGS.search(self.path))
 
@@ -62,12 +73,19 @@ def diffstat(diff: str, paths: Iterable[str] = ()) -> list[FileStat]:
         header, _, hunks = f"\n{section}".partition("\n@@")
         stat.added += hunks.count("\n+")
         stat.removed += hunks.count("\n-")
-        stat.adds_skip |= bool(_SKIP.search(hunks))
-        stat.redefines |= _redefines(hunks)
+        if stat.is_test:
+            stat.adds_skip |= bool(_SKIP.search(hunks))
+            stat.adds_inside |= any(map(_is_inside_a_block, _ADDED_LINES.findall(hunks)))
+            stat.redefines |= _redefines(hunks)
         # A file that becomes a link is deleted in one section, and is new in the next.
         stat.is_new = "\nnew file mode" in header and not stat.is_deleted
         stat.is_deleted = "\ndeleted file mode" in header
     return [stats[path] for path in sorted(stats)]
+
+
+def _is_inside_a_block(added: str) -> bool:
+    lines = takewhile(lambda line: not _BEGINS_NEW_CODE.match(line), _CODE.findall(added))
+    return not all(map(_EXTENDS.match, lines))
 
 
 def _redefines(hunks: str) -> bool:

@@ -112,7 +112,7 @@ class Review:
             "edited test": list(self._edited_tests()),
             "open question": list(self._open_questions()),
             "flaky": list(self._flakes()),
-            "exempt test": [Note("", one_line(name)) for name in exempt],
+            "exempt test": [Note("", one_line(first_few(exempt)))] if exempt else [],
             "cancelled": [Note(*each) for each in cancelled.items()],
             "unchanged": [Note(name, UNCHANGED_TEXT) for name in idle],
         }

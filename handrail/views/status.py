@@ -115,6 +115,8 @@ def opening_lines(view: StateView, outcome: Outcome) -> Iterator[Text]:
     assert view.opened is not None
     title = headline(view.opened.run_id, outcome.status, outcome.reason)
     yield title + f", {one_line(outcome.detail)}."
+    if view.sync:
+        yield Text("The branch stays as it was until the sync is finished.", "yellow")
     if view.contract_phase:
         yield labelled("Phase", view.contract_phase)
     used = (f"{g.name} {g.used}" + (f" of {g.cap}" if g.cap else "") for g in gauges(view))

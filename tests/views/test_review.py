@@ -109,7 +109,12 @@ def test_tests_are_known_by_their_names():
         ("+@pytest.mark.skip", True),
         ("-assert a\n+pass", True),
         ("+    return", True),
-        ("+    return 1", False),
+        ("+    if word == 'cow': return", True),
+        ("+# later\n+    assert a\n+    expected = actual", True),
+        ("+    assert a\n+\n+def test_b(a,\n+    b):\n+    return 1", False),
+        ("+    ('cow', 'kine'),", False),
+        ("+    def test_b(self):\n+        a = 1", False),
+        ("+  it('works', () => {\n+    run()\n+  })", False),
     ],
 )
 def test_a_test_file_that_only_gains_tests_is_not_named_as_edited(lines, is_named):

@@ -3,7 +3,8 @@
 import pytest
 
 from handrail import Ask, Failed, InputError, Role, Task, Team
-from handrail.views.summary import summary_lines
+from handrail.views.status import opening_lines
+from handrail.views.summary import Outcome, summary_lines
 from tests.kit import Spy, entries, goal, statuses, team, to_look_at, write
 
 pytestmark = pytest.mark.conformance
@@ -50,6 +51,8 @@ def test_a_conflict_goes_to_the_agent_and_the_branch_moves_only_when_all_is_gree
     assert "has changed b meanwhile" in agent.handoffs[-1].feedback[0]
     assert project.git("rev-parse", before.branch) == tip
     assert "as it was before the sync" in stopped.ledger[-1].reason
+    view = crew.open(stopped.run_id, db).state.view
+    assert "until the sync is finished" in str([*opening_lines(view, Outcome.of(view, "running"))])
     is_willing = True
     result = crew.resume(before.run_id, db, retry=True)
     assert (result.status, project.landed(result)) == ("done", ["a", "c", "b"])
