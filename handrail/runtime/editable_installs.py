@@ -1,4 +1,4 @@
-"""Make checks test the clone's code, and not the user's checkout or an installed copy of it.
+"""Make checks test the clone's code, and not a checkout of the user's or an installed copy.
 
 The Pythons that a check is likely to run are asked where they find the project's modules. If that
 is outside the clone, the clone's own folders go first on `PYTHONPATH`. Then they are asked again,
@@ -55,8 +55,9 @@ _DEEPEST_ROOT = 3  # as in `packages/api/src`
 
 # This runs in the user's Python, whatever its version. Finding a top-level name imports nothing.
 _FIND_MODULES = """
-import importlib.util, json, os, sys
-checkout, modules, first = json.load(sys.stdin)
+import importlib.util, json, os, re, sys
+MARKS = ".git", "pyproject.toml", "setup.py"
+checkout, clone, modules, first = json.load(sys.stdin)
 sys.path[:] = [entry or first for entry in sys.path if entry or first]
 outside = {}
 for root, name, is_package in modules:
@@ -65,9 +66,13 @@ for root, name, is_package in modules:
         found = os.path.realpath((list(spec.submodule_search_locations or []) or [spec.origin])[0])
     except Exception:
         continue
-    users = os.path.normpath(os.path.join(checkout, root, name))
-    is_copy = is_package and os.path.basename(root) == "src" and "-packages" in found
-    if found in (users, users + ".py") or is_copy:
+    path, inner = re.sub(r"\\.py$", "", found), os.path.join("/", root, name)
+    top = path[: -len(inner)] if path.endswith(inner) else clone
+    # A wrapper may show the clone at another path.
+    is_own = top == clone or (os.getcwd() + "/").startswith(top + "/")
+    is_another = not is_own and any(os.path.exists(top + "/" + each) for each in MARKS)
+    is_copy = is_package and os.path.basename(root) in ("", "src") and "-packages" in found
+    if top == checkout or is_another or is_copy:
         outside.setdefault(root, [name, found])
 print("\\noutside " + json.dumps(outside))
 """
@@ -87,6 +92,7 @@ class ImportGuard:
         self, checks: dict[str, str], repository: Repository, clone: Path, probe: Probe
     ) -> None:
         self._checks, self._checkout, self._probe = checks, repository.path, probe
+        self._clone = clone.resolve()
         self._files = repository.files() if checks else []
         self._modules = _modules(self._files)
         self._pythons: dict[_Python, str] = {}
@@ -119,7 +125,8 @@ class ImportGuard:
 
     def _found_outside(self, python: _Python) -> dict[str, list[str]]:
         """Return, by root, a module that this Python finds outside the clone, and its path."""
-        question = json.dumps([str(self._checkout), self._modules, python.first_on_path])
+        folders = str(self._checkout), str(self._clone)
+        question = json.dumps([*folders, self._modules, python.first_on_path])
         ran = self._probe(f"{python.command} -c {shlex.quote(_FIND_MODULES)}", question)
         _, has_answered, answer = ran.output.rpartition("\noutside ")
         return dict(json.loads(answer.splitlines()[0])) if has_answered else {}

@@ -147,7 +147,7 @@ sys.meta_path.append(Finder)
 """
 
 
-@pytest.fixture(params=["a path file", "a finder", "a copy"])
+@pytest.fixture(params=["a path file", "a finder", "a copy", "another checkout"])
 def installed(request, repo, tmp_path, monkeypatch):
     """A `src/` project, in each of the ways that pip puts one into an environment."""
     project = repo(
@@ -159,7 +159,9 @@ def installed(request, repo, tmp_path, monkeypatch):
         "a path file": {"shop.pth": root},
         "a finder": {"shop.pth": "import finder", "finder.py": FINDER.format(root=root)},
         "a copy": {"shop/__init__.py": "price = 1"},
+        "another checkout": {"shop.pth": str(tmp_path / "other/src")},
     }
+    project.git("clone", ".", tmp_path / "other")
     write(Path(sysconfig.get_path("purelib", vars={"base": env})), files[request.param])
     monkeypatch.setenv("PATH", f"{env}/bin:{os.environ['PATH']}")
     return project
@@ -175,6 +177,23 @@ def test_a_check_tests_the_clones_code_and_not_what_is_installed(installed):
     result = crew.run(goal(Task(id="t", writes="src", check="python check.py")))
     assert (result.status, installed.landed(result)) == ("done", ["t"])
     assert "each clone's src goes on PYTHONPATH" in entries(result, "notice")[0].reason
+
+
+@pytest.mark.parametrize("is_editable", [True, False])
+def test_so_does_one_of_a_project_with_no_src_folder(is_editable, repo, tmp_path):
+    project = repo(
+        {"shop/__init__.py": "price = 1", "ci/check.py": "import shop; exit(shop.price != 2)"}
+    )
+    project.git("clone", ".", other := tmp_path / "other")
+    venv.create(env := tmp_path / "env", symlinks=True)
+    files = {"shop.pth": str(other)} if is_editable else {"shop/__init__.py": "price = 1"}
+    write(Path(sysconfig.get_path("purelib", vars={"base": env})), files)
+    crew = team(
+        lambda turn: write(turn.workdir, {"shop/__init__.py": "price = 2"}),
+        workspace=project.workspace(),
+    )
+    task = Task(id="t", writes="shop", check=f"{env}/bin/python ci/check.py")
+    assert crew.run(goal(task)).status == "done"
 
 
 @pytest.fixture
