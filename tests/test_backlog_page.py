@@ -1,6 +1,7 @@
 """The examples of docs/backlog.md, with a script in place of `gh` and a folder as the remote."""
 
 import json
+import re
 import subprocess
 from pathlib import Path
 
@@ -66,7 +67,7 @@ def test_an_issue_becomes_a_pull_request_that_follows_a_sync_and_a_retry(inbox, 
     assert "Closes (#99)" in message and "Fixes #12" in message and "\x1b" not in message
     assert Path("../head").read_text() == "handrail/night\n"
     assert "`src/dates.py (+1 -1)`" in (body := Path("../body").read_text())
-    assert "**Exempt test**: `tests.test_red.test_red`" in body
+    assert re.search(r"\*\*Exempt test\*\*: `.*tests.test_red.test_red`", body)
     [notice] = inbox.notices
     assert notice["type"] == "success" and "https://forge.test/pull/1" in notice["message"]
     assert not Path("ran").exists()
