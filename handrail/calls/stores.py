@@ -16,7 +16,7 @@ from handrail.calls.meter import Meter, current_meter, enclosing_functions
 from handrail.models import CallRecord, Json
 from handrail.patches.stores import StoreCall
 from handrail.state.objects import Objects
-from handrail.state.values import ValueTable, stored_alone
+from handrail.state.values import read_alone, stored_alone
 from handrail.threads import setting
 
 _ITEM_FIELDS = ("namespace", "key", "value", "created_at", "updated_at")
@@ -35,7 +35,7 @@ def recording(call: StoreCall) -> Iterator[None]:
         call.result = _result(call.operation, found.response)
         yield
         return
-    call.skips_queue = True  # so that the store's calls for embeddings are metered
+    call.skip_queue()  # so that the store's calls for embeddings are metered
     fields: Json = {"runs_again": True}  # if it raises
     try:
         # What the store does for it, such as asking for embeddings, does not happen in a rerun.
@@ -73,7 +73,7 @@ def _response(result: Any, meter: Meter) -> Json:
 
 
 def _result(operation: str, response: Json) -> Any:
-    [value] = ValueTable(response["rows"]).read(response["value"])
+    value = read_alone(response, Objects())
     if operation == "search":
         return [SearchItem(**fields) for fields in value]
     return Item(**value) if operation == "get" and value else value

@@ -32,7 +32,7 @@ from langchain_core.runnables import RunnableConfig, fallbacks
 from langchain_core.runnables.config import set_config_context
 from langchain_core.tools import BaseTool
 
-from handrail.patches import once
+from handrail.patches import HookedCall, Method, inside_hook, once
 from handrail.threads import TurnEnded, setting
 
 Kind = Literal["generate", "agenerate", "stream", "astream"]
@@ -126,35 +126,19 @@ def _falls_back_to_invoke(name: str, model: BaseChatModel, settings: dict[str, A
     )
 
 
-_NOT_RUN = object()
-
-
 @dataclass
-class ToolCall:
+class ToolCall(HookedCall):
     tool: BaseTool
     given: Any
     id: str | None
-    result: Any = _NOT_RUN
-    """If the hook sets this as it is entered, the tool is not run."""
 
 
 @once
 def hook_tools(hook: Callable[[ToolCall], AbstractContextManager[None]]) -> None:
     """Run each tool inside the hook."""
-    run, arun = BaseTool.run, BaseTool.arun
 
-    @wraps(run)
-    def hooked_run(tool: BaseTool, tool_input: Any, *more: Any, **named: Any) -> Any:
-        with hook(call := ToolCall(tool, tool_input, named.get("tool_call_id"))):
-            if call.result is _NOT_RUN:
-                call.result = run(tool, tool_input, *more, **named)
-        return call.result
+    def call_of(run: Method, tool: BaseTool, /, tool_input: Any, *_: Any, **named: Any) -> ToolCall:
+        return ToolCall(run, tool, tool_input, named.get("tool_call_id"))
 
-    @wraps(arun)
-    async def hooked_arun(tool: BaseTool, tool_input: Any, *more: Any, **named: Any) -> Any:
-        with hook(call := ToolCall(tool, tool_input, named.get("tool_call_id"))):
-            if call.result is _NOT_RUN:
-                call.result = await arun(tool, tool_input, *more, **named)
-        return call.result
-
-    BaseTool.run, BaseTool.arun = hooked_run, hooked_arun  # type: ignore[method-assign, assignment]
+    for name in ("run", "arun"):
+        setattr(BaseTool, name, inside_hook(getattr(BaseTool, name), hook, call_of))

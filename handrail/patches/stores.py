@@ -9,62 +9,47 @@ import inspect
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from functools import wraps
+from functools import partial
 from typing import Any
 
 from langgraph.store.base import BaseStore
 from langgraph.store.base.batch import AsyncBatchedBaseStore
 
-from handrail.patches import once
+from handrail.patches import HookedCall, Method, inside_hook, once
 
 OPERATIONS = ("get", "search", "put", "delete", "list_namespaces")
-_NOT_RUN = object()
 
 
 @dataclass
-class StoreCall:
+class StoreCall(HookedCall):
     operation: str
-    arguments: dict[str, Any]
-    result: Any = _NOT_RUN
-    """If the hook sets this as it is entered, the store is not called."""
-    skips_queue: bool = False
-    """If the hook sets this, the store works in the caller's task, with its context variables."""
+    _without_queue: Method
+    _given: tuple[Any, ...]
+    _named: dict[str, Any]
 
+    @property
+    def arguments(self) -> dict[str, Any]:
+        bound = inspect.signature(self.method).bind(*self._given, **self._named)
+        _, *arguments = bound.arguments.items()
+        return dict(arguments)
 
-Method = Callable[..., Any]
-Hook = Callable[[StoreCall], AbstractContextManager[None]]
+    def skip_queue(self) -> None:
+        """Have an async store work in the caller's task, with its context variables."""
+        if inspect.iscoroutinefunction(self.method):
+            self.method = self._without_queue
 
 
 @once
-def hook_stores(hook: Hook) -> None:
+def hook_stores(hook: Callable[[StoreCall], AbstractContextManager[None]]) -> None:
     """Run each operation inside the hook."""
     for operation in OPERATIONS:
         for name in (operation, f"a{operation}"):
-            direct = vars(BaseStore)[name]
+            call_of = partial(_call_of, operation, vars(BaseStore)[name])
             for cls in (BaseStore, AsyncBatchedBaseStore):
-                setattr(cls, name, _hooked(vars(cls)[name], direct, operation, hook))
+                setattr(cls, name, inside_hook(vars(cls)[name], hook, call_of))
 
 
-def _hooked(method: Method, direct: Method, operation: str, hook: Hook) -> Method:
-    signature = inspect.signature(method)
-
-    def call_of(given: tuple[Any, ...], named: dict[str, Any]) -> StoreCall:
-        _, *arguments = signature.bind(*given, **named).arguments.items()
-        return StoreCall(operation, dict(arguments))
-
-    @wraps(method)
-    def run(*given: Any, **named: Any) -> Any:
-        with hook(call := call_of(given, named)):
-            if call.result is _NOT_RUN:
-                call.result = method(*given, **named)
-        return call.result
-
-    @wraps(method)
-    async def arun(*given: Any, **named: Any) -> Any:
-        with hook(call := call_of(given, named)):
-            if call.result is _NOT_RUN:
-                used = direct if call.skips_queue else method
-                call.result = await used(*given, **named)
-        return call.result
-
-    return arun if inspect.iscoroutinefunction(method) else run
+def _call_of(
+    operation: str, without_queue: Method, method: Method, /, *given: Any, **named: Any
+) -> StoreCall:
+    return StoreCall(method, operation, without_queue, given, named)
