@@ -104,7 +104,9 @@ def _load(
     spec = _parse(Path(path))
     with _errors_in(Path(path)):
         stored = _resolve(spec, Path(path), known, agent, objective)
-        stored |= {} if spec.notify else {"digest": digest_of(Path(path))}
+        # With this, a resume skips a file that is unchanged and has nothing more to read.
+        if not (spec.notify or any(role.get("skill") for role in stored["spec"]["roles"])):
+            stored["digest"] = digest_of(Path(path))
         built = _build(stored, spec.notify)
     return replace(built, unused=list(_unused(spec, agent)))
 

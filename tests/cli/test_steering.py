@@ -62,6 +62,15 @@ def test_a_stopped_run_is_amended_and_told_and_then_resumes_with_the_new_spec(cl
         assert cli(*command).returncode == 0
 
 
+def test_a_resume_says_that_a_skill_has_changed(cli):
+    write(".", {"SKILL.md": "Dig"})
+    given = launch_spec({"agent_id": "a", "skill": "SKILL.md", "command": ["cat"]})
+    cli("run", given, "--objective", "Find it", "--run-id", "r")
+    assert "handrail amend r" not in cli("resume", "r").stdout
+    write(".", {"SKILL.md": "Dig deep"})
+    assert "To take up the change: handrail amend r" in cli("resume", "r").stdout
+
+
 def test_an_amendment_cannot_change_how_work_is_routed(cli):
     cli("run", given := spec("agent:work", [{"id": "a"}]), "--run-id", "r")
     document = json.loads(Path(given).read_text())
