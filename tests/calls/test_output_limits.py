@@ -237,3 +237,15 @@ def test_a_resume_does_not_pay_for_less_room_than_a_cut_reply_had(served, db):
     assert len(served.requests) == 1
     assert flow.resume("r", db, limits=Limits(max_tokens=6_000)).status == "done"
     assert len(served.requests) == 2
+
+
+def test_a_long_prompt_is_not_paid_for_again_with_little_more_room(served, db):
+    served.script = [Reply("Long.", read=16_000, written=3_000)]
+    graph = chain(a=lambda state: {"log": [text_in(post(served, prompt="x" * 16_000))]})
+    flow = Workflow(graph, Limits(max_tokens=17_000))
+    spent = flow.run({}, db, "r").spend.tokens
+    [cut_at] = (request["max_completion_tokens"] for request in served.requests)
+    with_twice_the_room = Limits(max_tokens=spent + 17_000 + cut_at)
+    assert flow.resume("r", db, limits=with_twice_the_room).reason == "max_tokens"
+    assert len(served.requests) == 1
+    assert flow.resume("r", db, limits=Limits(max_tokens=spent + 20_000)).status == "done"
