@@ -446,14 +446,10 @@ async def substitute(
     """Send what a node once returned through today's edges, in place of calling the node."""
     if "error" in node:
         raise RuntimeError(f"the node {node['name']!r} raised {node['error']}")
-
-    def read(stored: Stored) -> Writes:
-        return [(key, table.read(value)) for key, value in table.pairs(stored)]
-
-    goto = read(node["goto"]) if "goto" in node else None
+    goto = table.read_pairs(node["goto"]) if "goto" in node else None
     writes = [
         (key, value)
-        for key, value in read(node["writes"])
+        for key, value in table.read_pairs(node["writes"])
         if (is_wanted(key) if is_state_key(key) else goto is None)
     ]
     await task.write(writes, goto)

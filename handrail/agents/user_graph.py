@@ -77,14 +77,17 @@ class UserGraph(StateReader):
                 merged["recursion_limit"] = each["recursion_limit"]
         return replace(self, config=merged, context=self.context if context is None else context)
 
+    @property
+    def state_channels(self) -> dict[str, Any]:
+        """The channels of the state's keys, without those that LangGraph keeps for its edges."""
+        return {key: spec for key, spec in self.graph.channels.items() if is_state_key(key)}
+
     def state_from(self, channels: Json) -> Json:
-        specs = {key: spec for key, spec in self.graph.channels.items() if is_state_key(key)}
-        return shown_values(restored_channels(specs, channels))
+        return shown_values(restored_channels(self.state_channels, channels))
 
     def with_updates(self, channels: Json, writes: Writes) -> Writes:
         """Return what the state's channels hold after these writes, if their reducers take them."""
-        specs = {key: spec for key, spec in self.graph.channels.items() if is_state_key(key)}
-        restored = restored_channels(specs, channels)
+        restored = restored_channels(self.state_channels, channels)
         for key in restored.keys() & dict(writes):
             with suppress(Exception):  # the superstep itself will raise it
                 restored[key].update([value for name, value in writes if name == key])

@@ -14,6 +14,7 @@ from handrail.calls.dates import DATE, Period, has_moved_with_the_clock
 from handrail.calls.protocols import PROTOCOLS
 from handrail.errors import InputError
 from handrail.models import CallRecord, Json
+from handrail.models.calls import is_system_field, is_system_message
 
 _CLOCK = (
     r"(?<![\d:])\d\d?:\d\d:\d\d(?:[.,]\d+)?\b"
@@ -36,8 +37,6 @@ _OF_ONE_LAUNCH = (
 _HAS_NO_EFFECT = re.compile(r"(.*\.)?cache_control|input\[\d+\]\.id", re.DOTALL)
 """Matches the mark for a provider's cache, which moves, and the ids that Codex gives its items."""
 _TODAY = r"(?i:today(?:'s date)?|current date)(?: is|:) "
-_SYSTEM_FIELD = re.compile(r"system|instructions")
-"""Matches the start of a request's field for the system prompt, where that is not a message."""
 DISCARD = {"discards_replies": True}
 
 
@@ -190,7 +189,7 @@ class ReusableCalls(RecordedCalls):
 
     def _is_only_the_clock(self, found: Difference, request: Json) -> bool:
         tables = list(_tables_around(found.field, request))
-        if _SYSTEM_FIELD.match(found.field) or any(map(_is_system_message, tables)):
+        if is_system_field(found.field) or any(map(is_system_message, tables)):
             return not any(self._in_system_prompt.differences(found.recorded, found.given))
         is_in_a_result = any(map(_is_tool_result, tables))
         return is_in_a_result and not any(
@@ -297,10 +296,6 @@ def _tables_around(field: str, request: Json) -> Iterator[Json]:
             return
         if isinstance(value, dict):
             yield value
-
-
-def _is_system_message(table: Json) -> bool:
-    return table.get("role", table.get("type")) in ("system", "developer")
 
 
 def _is_tool_result(table: Json) -> bool:

@@ -139,7 +139,7 @@ def _updated(
     graph: UserGraph, table: ValueWriter, latest: CheckpointEntry, values: Mapping[str, Any]
 ) -> list[tuple[str, Any]]:
     """Return what the state's channels hold once `values` have gone through their reducers."""
-    specs = {key: spec for key, spec in graph.graph.channels.items() if is_state_key(key)}
+    specs = graph.state_channels
     state, untracked = {}, untracked_in(specs)
     for key, stored in table.pairs(latest["values"]):
         state[key] = table.read(stored, missing := list[str]())

@@ -66,3 +66,12 @@ class CallRecord(Record):
     def is_note(self) -> bool:
         """Whether it only keeps something of the turn, and no call was made."""
         return self.kind in ("memory", "graph", "printed")
+
+
+def is_system_field(path: str) -> bool:
+    """Return whether a path in a request is in a system prompt that is not a message."""
+    return path.startswith(("system", "instructions"))
+
+
+def is_system_message(message: Json) -> bool:
+    return message.get("role", message.get("type")) in ("system", "developer")

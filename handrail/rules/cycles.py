@@ -13,13 +13,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from handrail.models import Json
+from handrail.models.calls import is_system_field, is_system_message
 from handrail.rules.repeats import FEWEST_WORDS, is_edit, words_in
 
 STALE_VISITS = 5
 """It is more than a team's, as a list may have a few equal items, and an agent may poll a job."""
 
 _NAMES_AN_ID = re.compile(r"(.*_)?id|.*Id|(thought)?_?[sS]ignature|encrypted_content")
-_SYSTEM = ("system", "developer", "instructions", "systemInstruction")
 _TIME_OF_DAY = re.compile(r"\d\d:\d\d(?::\d\d(?:\.\d+)?)?")
 _RECENT_LINES = 200
 
@@ -107,19 +107,19 @@ def _lines(text: str) -> Iterator[str]:
     return filter(None, map(str.strip, text.splitlines()))
 
 
-def _texts_in(value: Any, name: str = "", *, is_system: bool = False) -> Iterator[str]:
+def _texts_in(value: Any, path: str = "", *, is_system: bool = False) -> Iterator[str]:
     """Yield what a request tells the model, apart from its own earlier messages, and the clock."""
-    is_system |= name in _SYSTEM
+    is_system |= is_system_field(path)
     if isinstance(value, dict):
-        is_system |= value.get("role", value.get("type")) in _SYSTEM
+        is_system |= is_system_message(value)
         is_own = value.get("role") in ("assistant", "model") or value.get("type") == "function_call"
         for key, item in () if is_own else value.items():
             if not _NAMES_AN_ID.fullmatch(key):
-                yield from _texts_in(item, key, is_system=is_system)
+                yield from _texts_in(item, f"{path}{key}.", is_system=is_system)
     elif isinstance(value, list):
         for item in value:
-            yield from _texts_in(item, name, is_system=is_system)
+            yield from _texts_in(item, path, is_system=is_system)
     elif isinstance(value, str):
         yield _TIME_OF_DAY.sub("", value) if is_system else value
     else:
-        yield f"{name}={value}"
+        yield f"{path}={value}"

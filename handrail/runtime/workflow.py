@@ -27,8 +27,7 @@ from handrail.budget import OutOfBudget
 from handrail.calls import Meter, TurnFacts
 from handrail.errors import StorageError, plural, printable
 from handrail.models import Ask, CallRecord, Done, Failed, Halt, Json, Receipt, RunReason
-from handrail.models.graphs import Stored
-from handrail.patches.pregel import Loop, Task, Writes, untracked_in
+from handrail.patches.pregel import Loop, Task, untracked_in
 from handrail.rules.cycles import STALE_VISITS, CycleGuard
 from handrail.runtime.admission import Admission
 from handrail.runtime.turns import Halted, Job, halt_for_budget, new_turn
@@ -361,13 +360,9 @@ class _Supervisor(Recorder):
         """Let the result have the work of the finished nodes of a superstep that has not ended."""
         if not (self.log.invocations and (nodes := self.log.invocations[0].kept)):
             return
-
-        def read(stored: Stored) -> Writes:
-            return [(key, self.table.read(each)) for key, each in self.table.pairs(stored)]
-
-        state = dict(read(self.log.invocations[0].checkpoints[-1]["values"]))
+        state = dict(self.table.read_pairs(self.log.invocations[0].checkpoints[-1]["values"]))
         in_order = sorted(nodes, key=lambda node: node["place"])
-        writes = [pair for node in in_order for pair in read(node["writes"])]
+        writes = [pair for node in in_order for pair in self.table.read_pairs(node["writes"])]
         updated = self._graph.with_updates(state, writes)
         stored = self.table.add_pairs(updated, untracked_in(self._graph.graph.channels))
         self.add({**nodes[-1], "state": list(stored)})

@@ -76,6 +76,9 @@ class ValueTable:
         _, items = self._row(stored)
         return list(zip(map(self.read, items[::2]), items[1::2], strict=True))
 
+    def read_pairs(self, stored: Stored) -> Pairs:
+        return [(name, self.read(value)) for name, value in self.pairs(stored)]
+
     def plain(self, stored: Stored) -> Any:
         """Return a value as JSON, to show or compare. An object becomes a dict of its fields."""
         if not isinstance(stored, list | tuple):
