@@ -32,7 +32,7 @@ from handrail.store import Payer
 from handrail.store.calls import Bases, CallLog
 from handrail.threads import THREAD_NAME, CancelScope, TurnEnded, setting
 
-IN_ANOTHER_THREAD = "(or other code did) in a thread that no turn started"
+IN_ANOTHER_THREAD = "(or other code did) in a thread or a task that no turn started"
 
 _MAX_RECONNECTIONS = 4
 _MAX_RESTARTS = 4
@@ -114,13 +114,15 @@ def current_meter() -> "Meter | None":
 
 def turns_it_may_serve() -> list["Meter"]:
     """For a thread with no meter, return the turns whose work it may be doing, as from a queue."""
-    is_anyones = threading.current_thread().name not in ("MainThread", THREAD_NAME)
-    return [each for each in _running_turns() if not each.account.holds] if is_anyones else []
+    thread = threading.current_thread()
+    is_anyones = thread.name not in ("MainThread", THREAD_NAME)
+    turns = (each for each in _running_turns() if is_anyones or each.thread is thread)
+    return [each for each in turns if not each.account.holds]
 
 
 def _running_turns() -> list["Meter"]:
     """Return the meters of the turns whose own Python code is running in this process."""
-    return [m for m in _running.copy() if m.role and m.is_switched_on and not m.has_returned]
+    return [m for m in _running.copy() if m.role and m.thread and not m.has_returned]
 
 
 @contextmanager
@@ -162,7 +164,9 @@ class Meter:
         """For each stream that its caller may have left, a function that records it so far."""
         self.functions_under_way: dict[object, str] = {}
         """The name of each durable function that has begun, and has not returned or raised."""
-        self.has_reusable_calls = self.has_reused = self.is_switched_on = self.has_returned = False
+        self.thread: threading.Thread | None = None
+        """The thread that the turn's own Python code runs in, once it has begun."""
+        self.has_reusable_calls = self.has_reused = self.has_returned = False
         self._numbers, self._bases = count(1), bases or Bases(run.first_calls)
         self._changed, self._recording = threading.Condition(), threading.RLock()
         self._has_recorded = self._has_asked_anew = False
@@ -173,7 +177,7 @@ class Meter:
     def switch_on(self) -> None:
         """Meter the calls of this thread or task, and of the threads and tasks that it starts."""
         hook_threads(_child_thread_setup)
-        self.trace, self.is_switched_on = tracing.current(), True
+        self.trace, self.thread = tracing.current(), threading.current_thread()
         _current.set(self)
         _is_child_thread.set(False)
 

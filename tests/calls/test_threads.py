@@ -9,10 +9,11 @@ from multiprocessing.pool import ThreadPool
 
 import pytest
 
-from handrail import Limits, Role, Task, Team
+from handrail import Limits, Role, Task, Team, Workflow
 from tests.calls.kit import A_CALL, ASK, CHAT, PROMPT, post, request_for
 from tests.calls.libraries import plain_urllib
 from tests.kit import PATIENCE, entries, goal, numbered, team
+from tests.workflow.kit import chain
 
 
 def in_threads(call, count):
@@ -106,6 +107,26 @@ def test_a_thread_that_serves_a_queue_is_metered_or_said_not_to_be(
         worker.start()
     spend = team(lambda turn: asked.put(served) or replies.get(timeout=PATIENCE)).run(goal()).spend
     assert (spend.tokens, spend.unmeasured) == (tokens, unmeasured)
+
+
+@pytest.mark.parametrize("is_workflow", [False, True])
+def test_so_is_a_task_of_the_program_that_serves_a_queue(is_workflow, served):
+    asked, replies = asyncio.Queue(), asyncio.Queue()
+
+    async def serve():
+        await replies.put(post(await asked.get()))
+
+    async def work(_):
+        await asked.put(served)
+        await replies.get()
+
+    async def main():
+        flow, crew = Workflow(chain(work=work)), team(work)
+        run = flow.arun({}) if is_workflow else crew.arun(goal())
+        return await asyncio.gather(serve(), run)
+
+    _, result = asyncio.run(main())
+    assert (result.status, len(result.spend.unmeasured)) == ("done", 1)
 
 
 def outliving(go, call):
