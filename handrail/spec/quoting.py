@@ -17,8 +17,9 @@ _TAKES_TEXT = re.compile(r"[\s!(]*(?:echo|printf|test|\[|[ef]?grep|rg)\s")
 _PLAIN_WORDS = re.compile(r"[\w@%+=:,./ -]*")
 _PATH = re.compile(r"(?:[\w@%+=:,./~-]|\{\w+\}|\$\{?\w+\}?)*")
 _SEPARATOR = re.compile(r"[;&|\n]")
+# Before Python 3.11.5, `(?:...)*+` keeps a part of a try that failed, and `(?>...)` does not.
 _BEFORE_A_PROGRAM = re.compile(
-    r"""(?:^|\$\()(?:[\s!({]|(?:if|then|elif|else|while|until|do|time|exec)\s|\w+=\S*\s)*+"""
+    r"""(?:^|\$\()(?>(?:[\s!({]|(?:if|then|elif|else|while|until|do|time|exec)\s|\w+=\S*\s)*)"""
     r"""(?!\w+=)\S*$"""
 )
 _EVALUATES = re.compile(r"\[\[(?!.*\]\])|\(\((?!.*\)\))|\b(?:let|declare|typeset|trap)\s")

@@ -34,7 +34,7 @@ _COLON = re.compile(r"\s*:")
 _AFTER_A_VALUE = re.compile(r"([ \t]+|[ \t]*\n[ \t]+(?=#[\d{]))(#.*)")
 _UNFINISHED = re.compile(r"(?:\b(?:a|an|the|with|by|of)|[,(])\Z", re.IGNORECASE)
 _NEEDS_QUOTES = re.compile(
-    r"""^\s*+(?:-\s+)*+(?:[\w-]+:\s+)?+  # what comes before the value
+    r"""(?>^\s*(?:-\s+)*(?:[\w-]+:\s+)?)  # what comes before the value
     (?: [!&*@`%|>,] | -\s | (?:".*"|'.*'|\[.*\]|\{.*\})\s*[^\s\#,] | [^\[{'"].*:(?:\s|$) )
     | [\[{,:]\s*[!&*@`%]""",
     re.VERBOSE,
