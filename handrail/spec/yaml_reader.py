@@ -73,7 +73,9 @@ def read_yaml(text: str) -> Any:
         raise ValueError(f"{str(error).splitlines()[0]} (at line {number})") from None
     except AssertionError:  # how the parser refuses a version after 1.2
         raise ValueError("it names an unknown version of YAML; remove the %YAML line") from None
-    except OverflowError:
+    except (OverflowError, ValueError) as error:
+        if isinstance(error, ValueError) and not str(error).startswith("chr() "):
+            raise
         raise ValueError(f"a \\U in double quotes names no character; {_QUOTE_IT}") from None
 
 

@@ -194,7 +194,11 @@ def test_other_slips_are_named_with_their_line(name, text, message):
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [(f"%YAML 1.3\n---\n{START}", "remove the %YAML"), (r'a: "\UFFFFFFFF"', "no character")],
+    [
+        (f"%YAML 1.3\n---\n{START}", "remove the %YAML"),
+        (r'a: "\UFFFFFFFF"', "no character"),
+        (r'a: "\U00110000"', "no character"),
+    ],
 )
 def test_what_the_yaml_parser_crashes_on_is_bad_input(text, message):
     with pytest.raises(InputError, match=message):
