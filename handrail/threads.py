@@ -10,7 +10,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, InvalidStateError, wait
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar, copy_context
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NoReturn, TypeVar, cast
 from weakref import WeakSet
 
@@ -32,6 +32,16 @@ class Clock:
 
 
 clock = Clock()
+
+
+class locked_property(cached_property[T]):
+    """A `cached_property` that threads compute only once. Since Python 3.12, that has no lock."""
+
+    def __get__(self, instance: Any, owner: type[Any] | None = None) -> T:  # type: ignore[override]
+        if instance is None:
+            return cast(T, self)
+        with vars(instance).setdefault("_property_lock", threading.RLock()):
+            return cast(T, super().__get__(instance, owner))
 
 
 class Stopwatch:

@@ -9,7 +9,7 @@ from contextlib import closing, contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
-from functools import cached_property, partial
+from functools import partial
 from itertools import count
 from typing import Any, NoReturn
 
@@ -30,7 +30,7 @@ from handrail.patches.stdlib import hook_threads
 from handrail.secrets import Secrets
 from handrail.store import Payer
 from handrail.store.calls import Bases, CallLog
-from handrail.threads import THREAD_NAME, CancelScope, TurnEnded, setting
+from handrail.threads import THREAD_NAME, CancelScope, TurnEnded, locked_property, setting
 
 IN_ANOTHER_THREAD = "(or other code did) in a thread or a task that no turn started"
 
@@ -194,7 +194,7 @@ class Meter:
                 for record_so_far in self.unread.copy().values():
                     record_so_far()
 
-    @cached_property
+    @locked_property
     def for_late_calls(self) -> "Meter":
         """The meter for a thread that outlives its turn, which still spends the run's budget."""
         late = Meter(self.run, self.payer, self.facts)
@@ -411,14 +411,14 @@ class Meter:
         self.trace = tracing.current() or self.trace
         return self._routes.variables(environment, program)
 
-    @cached_property
+    @locked_property
     def _routes(self) -> Routes:
         return self.run.routes_for(self)
 
     def _redacted(self, asked: CallRecord) -> CallRecord:
         return asked.model_copy(update={"request": self.run.secrets.redact(asked.request)})
 
-    @cached_property
+    @locked_property
     def reusable(self) -> ReusableCalls:
         """The calls that this work made before it was interrupted."""
         leases = [self.payer.lease_id, *self.facts.interrupted()] if self.role else []

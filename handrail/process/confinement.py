@@ -9,7 +9,6 @@ import errno
 import os
 from collections.abc import Callable
 from contextvars import ContextVar
-from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -17,6 +16,7 @@ from handrail.patches import stdlib
 from handrail.process.launcher import Launcher
 from handrail.process.sandbox import Sandbox, temp_settings
 from handrail.process.trees import MARKS, end_marked, marked, new_mark
+from handrail.threads import locked_property
 
 IsUserFile = Callable[[Path], bool]
 """Returns whether a file belongs to the user, so that an agent may not write to it."""
@@ -93,7 +93,7 @@ class ProcessTracker(_Confinement):
         is_confined = self._sandbox and any(map(folder.is_relative_to, self._sandbox.protected))
         return self._sandbox if is_confined else None
 
-    @cached_property
+    @locked_property
     def _temp(self) -> Path:
         # The folder lasts as long as the clones do, since a tool's server may outlive the turn.
         assert self._sandbox is not None
