@@ -9,7 +9,7 @@ import inspect
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from langgraph.store.base import BaseStore
@@ -18,6 +18,7 @@ from langgraph.store.base.batch import AsyncBatchedBaseStore
 from handrail.patches import HookedCall, Method, inside_hook, once
 
 OPERATIONS = ("get", "search", "put", "delete", "list_namespaces")
+_signature_of = cache(inspect.signature)
 
 
 @dataclass
@@ -29,7 +30,7 @@ class StoreCall(HookedCall):
 
     @property
     def arguments(self) -> dict[str, Any]:
-        bound = inspect.signature(self.method).bind(*self._given, **self._named)
+        bound = _signature_of(self.method).bind(*self._given, **self._named)
         _, *arguments = bound.arguments.items()
         return dict(arguments)
 

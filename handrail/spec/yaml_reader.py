@@ -71,11 +71,14 @@ def read_yaml(text: str) -> Any:
     except YAMLError as error:
         number = text.count("\n", 0, getattr(error, "position", 0)) + 1
         raise ValueError(f"{str(error).splitlines()[0]} (at line {number})") from None
+
+
+def _events_in(text: str) -> Iterator[Any]:
+    try:
+        yield from YAML(typ="safe", pure=True).parse(text)
     except AssertionError:  # how the parser refuses a version after 1.2
         raise ValueError("it names an unknown version of YAML; remove the %YAML line") from None
-    except (OverflowError, ValueError) as error:
-        if isinstance(error, ValueError) and not str(error).startswith("chr() "):
-            raise
+    except (OverflowError, ValueError):  # from its call of `chr`
         raise ValueError(f"a \\U in double quotes names no character; {_QUOTE_IT}") from None
 
 
@@ -91,7 +94,7 @@ def _with_whole_characters(text: str) -> str:
 class _Reader:
     def __init__(self, text: str) -> None:
         self._text = text
-        self._events: Iterator[Any] = YAML(typ="safe", pure=True).parse(text)
+        self._events = _events_in(text)
         self._anchors: dict[str, _Node | None] = {}
         self._unused: dict[int, Any] = {}
         """The anchors on unquoted text that no alias has used yet, like `&x` in `check: &x y`."""
