@@ -32,7 +32,8 @@ class TurnGraphs:
         A function starts from its top after a kill, and may rely on what the nodes did to its
         variables. So its graphs go on at their node only after a question.
         """
-        self.turn: Turn
+        self.turn: Turn | None = None
+        """The turn, while it lasts."""
         self._is_agent, self._lock = is_agent, threading.Lock()
         self._recorder: _TurnRecorder | None = None
         self._resumes_itself = False
@@ -43,12 +44,12 @@ class TurnGraphs:
 
     def watch(self, loop: Loop) -> Watcher | None:
         self._resumes_itself |= loop.is_continued
-        if loop.is_left_alone or self.turn.account.is_closed:
+        if loop.is_left_alone or not (turn := self.turn) or turn.account.is_closed:
             return None
         with self._lock:
-            self._recorder = self._recorder or _TurnRecorder(self.turn, is_agent=self._is_agent)
+            self._recorder = self._recorder or _TurnRecorder(turn, is_agent=self._is_agent)
             # The turn's id stays the same when it starts again, and in a rerun.
-            if loop.thread_id == self.turn.id and loop.node_names not in self._on_own_thread:
+            if loop.thread_id == turn.id and loop.node_names not in self._on_own_thread:
                 self._on_own_thread.append(loop.node_names)
                 loop.forget_thread()
         return self._recorder.root.watch(loop)
@@ -67,7 +68,7 @@ class TurnGraphs:
             recorder.close(asked=None if is_handled or not entry else entry["id"])
         if is_handled or not entry:
             return returned
-        if self.turn.lease.stage != Stage.WORK:
+        if self.turn and self.turn.lease.stage != Stage.WORK:
             reason = "the graph called interrupt(), and only a turn at the work itself can ask"
             return Failed(reason, retry=False)
         question = question_from(entry, "", "")

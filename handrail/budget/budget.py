@@ -195,8 +195,7 @@ class Account:
 
     def __init__(self, budget: Budget, payer: Payer) -> None:
         self.budget, self._payer = budget, payer
-        self.levels: list[Account] = [self, *(budget.outer.levels if budget.outer else ())]
-        """This account, then the account of each turn that this run is nested in."""
+        self._outer_levels = budget.outer.levels if budget.outer else []
         self._outermost = self.levels[-1].budget
         self.ending: Starved | Halt | None = None
         """Why the budget ended the turn. It overrides whatever the agent returns."""
@@ -218,6 +217,11 @@ class Account:
         with budget.changed:
             for level in self.levels:
                 level.budget.accounts[self] = level._payer
+
+    @property
+    def levels(self) -> "list[Account]":
+        """This account, then the account of each turn that this run is nested in."""
+        return [self, *self._outer_levels]
 
     @property
     def holds(self) -> int:
@@ -248,9 +252,11 @@ class Account:
         with self._locked():
             self._require_open()
             with self._outermost.up_to_date():
-                if patient and (self._should_wait(want) or self._should_ask_again(want)):
+                fit, level = self._fit(want, self._all_held(), all_processes=True)
+                may_gain = fit.units < want.most and self._should_wait(want)
+                if patient and (may_gain or (fit.units < want.enough and want.is_outdated())):
                     return None
-                units = self._grant(want, self._all_held(), all_processes=True)
+                units = self._grant(want, fit, level)
                 self._record_need(self._held_while_waiting() + want.usage(want.least))
                 usage = want.usage(units)
                 payers = [level._payer._replace(model=want.model) for level in self.levels]
@@ -304,7 +310,8 @@ class Account:
         """End the turn if nothing is left to spend. This is for an agent that cannot reserve."""
         with self._locked(), self._outermost.up_to_date():
             self._require_open()
-            self._grant(Want(Usage(tokens=1, usd=1e-9)), {}, all_processes=False)
+            least = Want(Usage(tokens=1, usd=1e-9))
+            self._grant(least, *self._fit(least, {}, all_processes=False))
 
     def stop_run(self, detail: str) -> NoReturn:
         """Stop the run, for a problem that every turn would have, such as a bad API key."""
@@ -314,7 +321,10 @@ class Account:
     def close(self) -> None:
         """Close this account and those nested in it. Open reservations are charged as unsettled."""
         with self.budget.changed:
-            for account in [each for each in self.budget.accounts if self in each.levels]:
+            accounts = self.budget.accounts
+            for account in [
+                each for each in accounts if each is self or self in each._outer_levels
+            ]:
                 # If the journal fails, the rest stay reserved there and later count as uncertain.
                 with suppress(StorageError):
                     for hold in sorted(account._holds, key=lambda hold: hold.ids):
@@ -323,7 +333,8 @@ class Account:
                     del level.budget.accounts[account]
                 account._closed.set()
             self.budget.changed.notify_all()
-        for callback in self.on_close:
+        callbacks, self.on_close = self.on_close, []  # they would keep the turn in a cycle
+        for callback in callbacks:
             callback()
 
     @contextmanager
@@ -369,8 +380,7 @@ class Account:
                 if total > level.needed.get(name, 0):
                     level.needed[name] = total
 
-    def _grant(self, want: Want, held: "dict[Account, Usage]", *, all_processes: bool) -> int:
-        fit, level = self._fit(want, held, all_processes=all_processes)
+    def _grant(self, want: Want, fit: Fit, level: "Account") -> int:
         if fit.short_of:
             needs = level._repeated + self._held_while_waiting() + want.usage(want.least)
             level.ending = Starved(cap=fit.short_of, needs=needs)
@@ -394,12 +404,6 @@ class Account:
         now, _ = self._fit(want, held, all_processes=True)
         at_best, _ = self._fit(want, own, all_processes=False)
         return now.units < min(at_best.units, want.enough)
-
-    def _should_ask_again(self, want: Want) -> bool:
-        if not want.is_outdated():
-            return False
-        fit, _ = self._fit(want, self._all_held(), all_processes=True)
-        return fit.units < want.enough
 
     def _will_refund(self, *, is_waiting: bool) -> bool:
         return not (is_waiting or self._waiting) or any(hold.settles_itself for hold in self._holds)

@@ -5,17 +5,21 @@
 - `_channel_value_with_message_ids` takes a dict in any delta channel for a chat message if its
   `role` is "user" or the like, and then converts it or raises.
 - `_coerce_state` makes a dataclass or pydantic state, and would validate our placeholders away.
+- `SyncPregelLoop.submit` hands each save to another thread, even if the loop then waits for it.
 
-All three are private, so `pyproject.toml` pins LangGraph's minor version.
+All four are private, so `pyproject.toml` pins LangGraph's minor version.
 """
 
 from collections.abc import Callable
+from concurrent.futures import Future
 from functools import partial
+from types import MethodType
 from typing import Any
 
 from langgraph.channels import BaseChannel
 from langgraph.graph import state as graph_state
 from langgraph.pregel import _messages
+from langgraph.pregel._loop import PregelLoop, SyncPregelLoop
 
 
 def patch_channels(
@@ -49,3 +53,24 @@ def patch_channels(
 
     graph_state._get_channel, graph_state._coerce_state = get_channel, coerce_state
     _messages._channel_value_with_message_ids = stored_write
+
+
+def save_in_the_graphs_thread(saver_type: type) -> None:
+    """Have a sync graph call a checkpointer of this type directly. Call this once."""
+
+    def first(loop: SyncPregelLoop, **named: Any) -> Any:
+        if isinstance(loop.checkpointer, saver_type):
+            loop.submit = MethodType(partial(_submit, loop.submit), loop)
+        return PregelLoop._first(loop, **named)
+
+    SyncPregelLoop._first = first  # type: ignore[assignment, method-assign]
+
+
+def _submit(
+    theirs: Callable[..., Future[Any]], loop: SyncPregelLoop, work: Any, *given: Any, **named: Any
+) -> Future[Any]:
+    if work not in (loop.checkpointer_put_writes, loop._checkpointer_put_after_previous):
+        return theirs(work, *given, **named)
+    done = Future[Any]()
+    done.set_result(work(*given, **named))
+    return done

@@ -125,8 +125,12 @@ def delta(reducer: Reducer) -> DeltaChannel[Any]:
 class _Reducing:
     """What the two channels have in common."""
 
-    _SLOTS: tuple[str, ...]
-    """What LangGraph reads from the channel's base class."""
+    # These hide the slots of LangGraph's channels, so that `copy` has only one dict to copy.
+    key: Any = None
+    typ: Any = None
+    operator: Any = None
+    reducer: Any = None
+    snapshot_frequency: Any = None
 
     def _set_up(self, reducer: Reducer, value_type: Any) -> None:
         self._reducer, self._value_type = reducer, value_type
@@ -150,9 +154,7 @@ class _Reducing:
         So a copy shares the value, and its result is reused when the write is really applied.
         """
         other = object.__new__(type(self))
-        vars(other).update(vars(self))
-        for slot in self._SLOTS:
-            setattr(other, slot, getattr(self, slot))
+        other.__dict__ = self.__dict__.copy()
         return other
 
     def from_checkpoint(self, checkpoint: Any) -> Self:
@@ -199,8 +201,6 @@ class _Reducing:
 class ValueChannel(_Reducing, BinaryOperatorAggregate[Any]):
     """A key whose whole value is stored at each checkpoint."""
 
-    _SLOTS = ("key", "typ", "operator")
-
     def __init__(self, reducer: Reducer, value_type: Any, hint: Any) -> None:
         super().__init__(without_qualifiers(hint), reducer)
         self._set_up(reducer, value_type)
@@ -228,8 +228,6 @@ class ValueChannel(_Reducing, BinaryOperatorAggregate[Any]):
 
 class WritesChannel(_Reducing, DeltaChannel[Any]):
     """A key that is stored as its writes. A graph makes its own, once it knows the key's type."""
-
-    _SLOTS = ("key", "typ", "reducer", "snapshot_frequency")
 
     def __init__(self, reducer: Reducer, value_type: Any = Any) -> None:
         batched = partial(fold, reducer)

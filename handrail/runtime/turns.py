@@ -315,6 +315,7 @@ def _call_once(job: Job, workdir: Path) -> Attempt:
             if pause is not None:
                 job.cancel_scope.wait_for(spawn(partial(account.pause, pause)))
                 raise _Restart
+    graphs.turn = None  # in a cycle, the turn would stay until a full garbage collection
     if isinstance(returned, Failed):
         if job.cancel_scope.is_stopping:  # the stop itself may be why it failed
             raise Stopped

@@ -4,10 +4,11 @@ import operator
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any, Literal, Self, cast
 
 from pydantic import TypeAdapter
+from pydantic_core import from_json, to_json
 
 from handrail.models import (
     CLOSED,
@@ -57,6 +58,12 @@ _LEASES = TypeAdapter(dict[str, Lease], config=DEFERRED)
 _STATUSES = {status.value: status for status in TaskStatus}  # quicker than calling the enum
 
 
+@lru_cache(maxsize=16)
+def _limits_in(stored: bytes) -> Limits:
+    """Most nodes and edges read the limits, which are slow to validate and seldom change."""
+    return Limits.model_validate(from_json(stored))
+
+
 class StateView:
     """Typed, read-only access to a `TeamState`.
 
@@ -82,7 +89,7 @@ class StateView:
 
     @cached_property
     def limits(self) -> Limits:
-        return Limits.model_validate(self.state["limits"])
+        return _limits_in(to_json(self.state["limits"]))
 
     @cached_property
     def spend(self) -> Spend:

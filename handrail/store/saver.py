@@ -18,6 +18,7 @@ from langgraph.types import Send
 
 from handrail.errors import InputError
 from handrail.models import Json, is_turn
+from handrail.patches.langgraph import save_in_the_graphs_thread
 from handrail.state.schema import own_values
 from handrail.state.stored import GROWING
 from handrail.store.checkpoints import Checkpoints, SavedCheckpoint, next_nodes, whole_values
@@ -104,6 +105,10 @@ class Saver(BaseCheckpointSaver[int]):
     def _find(self, config: RunnableConfig) -> SavedCheckpoint | None:
         checkpoint_id = config["configurable"].get("checkpoint_id")
         return self._checkpoints.latest(_run_id(config), checkpoint_id=checkpoint_id)
+
+
+# Handing a save to a thread and back costs more than the save, above all with many turns awake.
+save_in_the_graphs_thread(Saver)
 
 
 def _is_of_a_subgraph(config: RunnableConfig) -> bool:

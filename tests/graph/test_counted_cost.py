@@ -1,9 +1,11 @@
 """What a turn costs, counted and never timed. `make bench` has the clock."""
 
+import gc
 import sqlite3
 import subprocess
 import sys
 import threading
+import weakref
 from collections import Counter
 from pathlib import Path
 from unittest import mock
@@ -79,6 +81,21 @@ def test_a_turn_is_cheap_and_no_dearer_in_a_long_run(work):
     assert {name: short[name] for name in MOST if short[name] > MOST[name]} == {}
     grown = {name: long[name] / short[name] for name in short}
     assert {name: ratio for name, ratio in grown.items() if ratio > MOST_GROWTH} == {}
+
+
+def test_a_finished_turn_is_freed_without_the_garbage_collector():
+    meters = weakref.WeakSet()
+
+    def work(turn):
+        meters.add(turn.meter)
+        return len(meters)
+
+    gc.disable()
+    try:
+        result = team(work, max_children=1).run(numbered(20))
+    finally:
+        gc.enable()
+    assert max(task.output for task in result.tasks.values()) < 10  # a thread may be slow to end
 
 
 def test_a_warm_clone_is_mended_and_not_made_again(repo, monkeypatch):

@@ -1,6 +1,9 @@
 """These fail when LangGraph stops calling a function that we wrap, or stops needing the wrap."""
 
+import threading
+from contextlib import closing
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated
 
 import pytest
@@ -10,6 +13,7 @@ from langgraph.pregel import _messages
 from typing_extensions import TypedDict
 
 from handrail.reducers import append, delta, maximum
+from handrail.store import Store
 
 
 @dataclass
@@ -43,3 +47,24 @@ def test_langgraphs_own_channel_still_starts_a_maximum_at_zero():
 
     graph = StateGraph(State).add_node("a", lambda state: {"best": -1}).add_edge(START, "a")
     assert graph.compile().invoke({}) == {"best": 0}
+
+
+@pytest.mark.parametrize("is_ours", [True, False])
+def test_only_our_saver_is_called_in_the_graphs_thread(is_ours, monkeypatch):
+    threads = {}
+
+    def noting(name, method):
+        def note(*arguments):
+            threads.setdefault(name, set()).add(threading.current_thread())
+            return method(*arguments)
+
+        return note
+
+    with closing(Store(Path("runs.db"))) as store:
+        saver = store.saver if is_ours else InMemorySaver()
+        for name in ("put", "put_writes"):
+            monkeypatch.setattr(saver, name, noting(name, getattr(saver, name)))
+        graph = StateGraph(dict).add_node("a", lambda state: {}).add_edge(START, "a")
+        graph.compile(saver).invoke({}, {"configurable": {"thread_id": "1"}}, durability="sync")
+    here = {name: each == {threading.current_thread()} for name, each in threads.items()}
+    assert here == {"put": is_ours, "put_writes": is_ours}
