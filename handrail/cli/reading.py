@@ -4,6 +4,7 @@ They import neither the user's code nor LangGraph, so they are safe and start qu
 """
 
 import errno
+import gc
 import json
 import os
 import time
@@ -72,6 +73,7 @@ def status(run_id: str | None, db: Address | None, *, as_json: bool, watch: bool
             print(json.dumps(_read_run(store, run_id, db).json()))
         else:
             plain_console().print(Text("\n").join(_read_run(store, run_id, db).lines()))
+    gc.freeze()  # or Python would look for garbage as it exits, which adds a tenth to the time
 
 
 def _print_turn_status(db: Address | None, run_id: str, lease_id: str) -> None:
