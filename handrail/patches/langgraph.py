@@ -5,7 +5,7 @@
 - `_channel_value_with_message_ids` takes a dict in any delta channel for a chat message if its
   `role` is "user" or the like, and then converts it or raises.
 - `_coerce_state` makes a dataclass or pydantic state, and would validate our placeholders away.
-- `SyncPregelLoop.submit` hands each save to another thread, even if the loop then waits for it.
+- `BackgroundExecutor.submit` hands each save to another thread, even if the loop then waits for it.
 
 All four are private, so `pyproject.toml` pins LangGraph's minor version.
 """
@@ -13,13 +13,13 @@ All four are private, so `pyproject.toml` pins LangGraph's minor version.
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
-from types import MethodType
 from typing import Any
 
 from langgraph.channels import BaseChannel
 from langgraph.graph import state as graph_state
 from langgraph.pregel import _messages
-from langgraph.pregel._loop import PregelLoop, SyncPregelLoop
+from langgraph.pregel._executor import BackgroundExecutor
+from langgraph.pregel._loop import SyncPregelLoop
 
 
 def patch_channels(
@@ -57,20 +57,16 @@ def patch_channels(
 
 def save_in_the_graphs_thread(saver_type: type) -> None:
     """Have a sync graph call a checkpointer of this type directly. Call this once."""
+    theirs = BackgroundExecutor.submit
 
-    def first(loop: SyncPregelLoop, **named: Any) -> Any:
-        if isinstance(loop.checkpointer, saver_type):
-            loop.submit = MethodType(partial(_submit, loop.submit), loop)
-        return PregelLoop._first(loop, **named)
+    def submit(executor: BackgroundExecutor, work: Any, *given: Any, **named: Any) -> Future[Any]:
+        owner = getattr(work, "__self__", None)
+        if isinstance(owner, SyncPregelLoop) and work == owner._checkpointer_put_after_previous:
+            owner = owner.checkpointer
+        if not isinstance(owner, saver_type):
+            return theirs(executor, work, *given, **named)
+        done = Future[Any]()
+        done.set_result(work(*given, **named))
+        return done
 
-    SyncPregelLoop._first = first  # type: ignore[assignment, method-assign]
-
-
-def _submit(
-    theirs: Callable[..., Future[Any]], loop: SyncPregelLoop, work: Any, *given: Any, **named: Any
-) -> Future[Any]:
-    if work not in (loop.checkpointer_put_writes, loop._checkpointer_put_after_previous):
-        return theirs(work, *given, **named)
-    done = Future[Any]()
-    done.set_result(work(*given, **named))
-    return done
+    BackgroundExecutor.submit = submit  # type: ignore[assignment, method-assign]

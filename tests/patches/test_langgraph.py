@@ -63,7 +63,7 @@ def test_only_our_saver_is_called_in_the_graphs_thread(is_ours, monkeypatch):
     with closing(Store(Path("runs.db"))) as store:
         saver = store.saver if is_ours else InMemorySaver()
         for name in ("put", "put_writes"):
-            monkeypatch.setattr(saver, name, noting(name, getattr(saver, name)))
+            monkeypatch.setattr(type(saver), name, noting(name, getattr(type(saver), name)))
         graph = StateGraph(dict).add_node("a", lambda state: {}).add_edge(START, "a")
         graph.compile(saver).invoke({}, {"configurable": {"thread_id": "1"}}, durability="sync")
     here = {name: each == {threading.current_thread()} for name, each in threads.items()}
