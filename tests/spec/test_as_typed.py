@@ -196,6 +196,7 @@ def test_other_slips_are_named_with_their_line(name, text, message):
     ("text", "message"),
     [
         (f"%YAML 1.3\n---\n{START}", "remove the %YAML"),
+        pytest.param(f"%YAML 1.{'2' * 5000}\n---\n{START}", "remove the %YAML", id="long version"),
         (r'a: "\UFFFFFFFF"', "no character"),
         (r'a: "\U00110000"', "no character"),
     ],
