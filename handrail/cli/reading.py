@@ -9,7 +9,7 @@ import json
 import os
 import time
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
@@ -52,6 +52,13 @@ _NO_WRITE_ACCESS = (errno.EACCES, errno.EPERM, errno.EROFS)
 _ANSWERED = Outcome("waiting", None, "every question has an answer, which the run has yet to use")
 
 
+@contextmanager
+def _opened(db: Address, *, brief: bool = False) -> Iterator[Store]:
+    with closing(Store(db, read_only=True, brief=brief)) as store:
+        yield store
+    gc.freeze()  # or Python would look for garbage as it exits, which adds a tenth to the time
+
+
 def status(run_id: str | None, db: Address | None, *, as_json: bool, watch: bool) -> None:
     # An agent's environment names its turn and its database.
     env_run, _, lease_id = os.environ.get("HANDRAIL_TURN_ID", "").partition("/")
@@ -64,7 +71,7 @@ def status(run_id: str | None, db: Address | None, *, as_json: bool, watch: bool
         raise InputError("--watch needs a run's id, and cannot be used with --json")
     if db and not names_other_db and isinstance(env_db, PostgresUrl):
         db = env_db  # the same database, but with its password
-    with closing(Store(db := db or DEFAULT_DB, read_only=True, brief=True)) as store:
+    with _opened(db := db or DEFAULT_DB, brief=True) as store:
         if run_id is None:
             _list_runs(store, as_json=as_json)
         elif watch:
@@ -73,13 +80,12 @@ def status(run_id: str | None, db: Address | None, *, as_json: bool, watch: bool
             print(json.dumps(_read_run(store, run_id, db).json()))
         else:
             plain_console().print(Text("\n").join(_read_run(store, run_id, db).lines()))
-    gc.freeze()  # or Python would look for garbage as it exits, which adds a tenth to the time
 
 
 def _print_turn_status(db: Address | None, run_id: str, lease_id: str) -> None:
     if db is None:
         raise InputError(f"run {run_id!r} has no database; read `frontier` in the turn's input")
-    with closing(Store(db, read_only=True, brief=True)) as store:
+    with _opened(db, brief=True) as store:
         view = _current_state(store, run_id)
     wanted, leases = f"{run_id}/{lease_id}", view.leases.values()
     lease = next((each for each in leases if turn_id(run_id, view, each) == wanted), None)
@@ -120,7 +126,7 @@ def _watch(store: Store, run_id: str, db: Address) -> None:
 
 def log(run_id: str, db: Address, task_id: str | None, *, follow: bool, as_json: bool) -> None:
     console, comma = plain_console(), ""
-    with closing(Store(db, read_only=True)) as store:
+    with _opened(db) as store:
         is_workflow = store.is_workflow(run_id)
         if task_id and is_workflow:
             raise InputError(
@@ -158,7 +164,7 @@ def _entries(store: Store, run_id: str, *, follow: bool) -> Iterator[tuple[datet
 
 
 def show(run_id: str, task_id: str, db: Address, *, with_calls: bool, as_json: bool) -> None:
-    with closing(Store(db, read_only=True)) as store:
+    with _opened(db) as store:
         view = _current_state(store, run_id)
         if view.is_workflow:
             _show_node(store, run_id, view, task_id, with_calls=with_calls, as_json=as_json)
@@ -206,7 +212,7 @@ def report(run_id: str, db: Address, output: Path | None, *, as_markdown: bool =
     from handrail.views.markdown import markdown_report
     from handrail.views.report import render_graph_report, render_report
 
-    with closing(Store(db, read_only=True)) as store:
+    with _opened(db) as store:
         run = _read_run(store, run_id, db)
         review = review_of(view := run.state.view, run.repo)
         if as_markdown and output is None:
