@@ -54,7 +54,7 @@ class TurnGraphs:
                 loop.forget_thread()
         return self._recorder.root.watch(loop)
 
-    def outcome(self, returned: Return) -> Return:
+    def outcome(self, returned: Return, stage: Stage) -> Return:
         """Store the record. If a graph has paused, return its question in place of `returned`."""
         if not (recorder := self._recorder):
             return returned
@@ -68,7 +68,7 @@ class TurnGraphs:
             recorder.close(asked=None if is_handled or not entry else entry["id"])
         if is_handled or not entry:
             return returned
-        if self.turn and self.turn.lease.stage != Stage.WORK:
+        if stage != Stage.WORK:
             reason = "the graph called interrupt(), and only a turn at the work itself can ask"
             return Failed(reason, retry=False)
         question = question_from(entry, "", "")

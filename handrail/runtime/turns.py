@@ -377,13 +377,15 @@ def _agents_return(job: Job, turn: Turn, graphs: TurnGraphs) -> Return:
     meter, agent = turn.meter, job.context.agents[job.lease.role]
     seconds, excused = job.view.limits.turn_seconds, turn.account.excused.seconds
     scope = job.cancel_scope.within(seconds, excused)
+
+    def call() -> Return:
+        return as_recorded(turn, graphs.outcome(agent(turn, scope), job.lease.stage))
+
     try:
         # The scheduler checked the budget, but not what other workers or an outer run spent since.
         if turn.role.is_command and (job.ticket or job.context.budget.outer):
             turn.account.require_room()
-        returned = _traced(
-            turn, job.trace, lambda: as_recorded(turn, graphs.outcome(agent(turn, scope)))
-        )
+        returned = _traced(turn, job.trace, call)
     except (OutOfTime, Stopped):
         raise
     except (Exception, TurnEnded) as error:
