@@ -1,8 +1,8 @@
 """Run jobs. A job does the work of one lease in its own thread: a turn, a landing or an audit."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
-from contextlib import suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from queue import Empty, SimpleQueue
@@ -57,15 +57,10 @@ def outcome_of(job: Job) -> Finished | Halt | None:
     """Do what the journal does not have of the job. Return the record, or None if cancelled."""
     if job.listener and job.lease.is_turn and job.lease.stage != Stage.GRAPH:
         return listening(job.listener, lambda c: outcome_of(replace(job, listener=None, config=c)))
-    checks = Meter(job.context.meter, job.payer, TurnFacts(notify=job.notify))
     try:
-        with checks.in_use():
-            finished = job.context.budget.journal.recorded(job.lease.id) or _do(job)
-            if isinstance(finished, Receipt) and (check := check_due(job, finished)):
-                ran = _check(job, finished, check, checks)
-                return job.record(finished.model_copy(update={"check": ran}))
-    except TurnEnded as error:
-        return _halt_for_check(checks, error)
+        finished = job.context.budget.journal.recorded(job.lease.id) or _do(job)
+        if isinstance(finished, Receipt) and (check := check_due(job, finished)):
+            return job.record(finished.model_copy(update={"check": _check(job, finished, check)}))
     except Stopped:
         return None
     except Halted as halted:
@@ -88,27 +83,36 @@ def halt_for(job: Job, error: WorkspaceError | OSError) -> Halt:
     return Halt(reason=reason, detail=job.context.secrets.redact(str(error)))
 
 
-def _halt_for_check(meter: Meter, error: TurnEnded) -> Halt:
-    """Stop the run for a check that could not make a model call, which says nothing of the work."""
-    failed = Halt(reason=RunReason.PROVIDER, detail=f"a check's model call failed: {error}")
-    return halt_for_budget(meter.account, "a check's model call") or failed
+@contextmanager
+def _metering_checks(job: Job) -> Iterator[Meter]:
+    """Meter checks and setups. One that cannot call its model stops the run, and fails no work."""
+    meter = Meter(job.context.meter, job.payer, TurnFacts(notify=job.notify))
+    try:
+        with meter.in_use():
+            yield meter
+    except TurnEnded as error:
+        failed = Halt(reason=RunReason.PROVIDER, detail=f"a check's model call failed: {error}")
+        raise Halted(halt_for_budget(meter.account, "a check's model call") or failed) from error
 
 
 def _do(job: Job) -> Finished:
-    workspace, check_of = job.context.workspace, partial(check_of_files, job)
-    match job.lease.stage:
-        case Stage.LAND:
-            view, lease, roster = job.view, job.lease, job.context.roster
-            assert job.verified is not None
-            checker = checker_for(job) if workspace else None
-            verified, check = partial(job.verified, job), check_of(lease.task_id)
-            return job.record(landing.land(checker, view, lease, roster, verified, check))
-        case Stage.AUDIT:
-            return job.record(audit(checker_for(job), job.view, job.lease, check_of))
-        case Stage.GRAPH:
-            return run_workflow(job)
-        case _:
-            return take_turn(job)
+    view, lease, workspace = job.view, job.lease, job.context.workspace
+    check_of = partial(check_of_files, job)
+    # A turn has a meter of its own, so it needs this one only for the setup of its clone.
+    is_bare_turn = lease.is_turn and lease.stage != Stage.GRAPH and not workspace
+    with nullcontext() if is_bare_turn else _metering_checks(job):
+        match lease.stage:
+            case Stage.LAND:
+                assert job.verified is not None
+                roster, checker = job.context.roster, checker_for(job) if workspace else None
+                verified, check = partial(job.verified, job), check_of(lease.task_id)
+                return job.record(landing.land(checker, view, lease, roster, verified, check))
+            case Stage.AUDIT:
+                return job.record(audit(checker_for(job), view, lease, check_of))
+            case Stage.GRAPH:
+                return run_workflow(job)
+            case _:
+                return take_turn(job)
 
 
 def check_due(job: Job, receipt: Receipt) -> str | PythonCheck | None:
@@ -120,17 +124,18 @@ def check_due(job: Job, receipt: Receipt) -> str | PythonCheck | None:
     return job.view.task(lease.task_id).check if is_submission else None
 
 
-def _check(job: Job, receipt: Receipt, check: str | PythonCheck, meter: Meter) -> CheckRun:
+def _check(job: Job, receipt: Receipt, check: str | PythonCheck) -> CheckRun:
     job.on_check()
-    try:
-        with job.context.checks.slot(job.cancel_scope):
-            return _run_check(job, receipt, check)
-    except TurnEnded as error:
-        if getattr(meter.account.ending, "cap", None) != "max_task_usd":
-            raise
-        is_python = isinstance(check, PythonCheck)
-        # Only this task has failed, and the others go on.
-        return CheckRun(command=str(check), exit_code=1, output=str(error), is_python=is_python)
+    with _metering_checks(job) as meter:
+        try:
+            with job.context.checks.slot(job.cancel_scope):
+                return _run_check(job, receipt, check)
+        except TurnEnded as error:
+            if getattr(meter.account.ending, "cap", None) != "max_task_usd":
+                raise
+            is_python = isinstance(check, PythonCheck)
+            # Only this task has failed, and the others go on.
+            return CheckRun(command=str(check), exit_code=1, output=str(error), is_python=is_python)
 
 
 def _run_check(job: Job, receipt: Receipt, check: str | PythonCheck) -> CheckRun:
