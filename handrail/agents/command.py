@@ -20,6 +20,7 @@ from handrail.errors import InputError
 from handrail.models import Done, Failed, Json, Record, Return, Role, Usage, Verdict
 from handrail.models.base import DEFERRED, MAX_COMMAND_BYTES, explain
 from handrail.models.globs import GlobIndex, covers
+from handrail.models.spend import NO_USAGE
 from handrail.models.values import MAX_OUTPUT_BYTES, to_json_value
 from handrail.process import environment
 from handrail.process.launcher import find_program
@@ -179,7 +180,7 @@ def _charge(turn: Turn, usage: Any) -> str | None:
     """Charge each amount that is valid. Return what is wrong with the others, if anything."""
     if not isinstance(usage, dict):
         return "it must be an object with `tokens` and `usd`"
-    valid, problem = Usage(), None
+    valid, problem = NO_USAGE, None
     for name, amount in usage.items():
         try:
             valid += Usage.model_validate({} if amount is None else {name: amount})

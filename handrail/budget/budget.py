@@ -14,7 +14,7 @@ from typing import NamedTuple, NoReturn
 
 from handrail.errors import StorageError
 from handrail.models import Halt, Limits, RunReason, Starved, Usage
-from handrail.models.spend import BudgetCap, dollars
+from handrail.models.spend import NO_USAGE, BudgetCap, dollars
 from handrail.store import Journal, Payer
 from handrail.store.journal import Reserved
 from handrail.threads import Stopwatch, TurnEnded, clock
@@ -52,6 +52,8 @@ class Want:
 _POLL_SECONDS = 0.5  # nothing tells a waiting turn that a stream is not being read
 LATE_NOTE = "after its turn had been given up"
 
+Amounts = Iterable[tuple[Payer, Usage]]
+
 
 class Fit(NamedTuple):
     """How much of a `Want` fits under the caps."""
@@ -72,7 +74,7 @@ class Budget:
         self.changed: threading.Condition = outer.budget.changed if outer else threading.Condition()
         self.accounts: dict[Account, Payer] = {}
         """The open accounts, including those of nested runs, each with its payer in this run."""
-        self.spent = Usage()
+        self.spent = NO_USAGE
         self.spent_on: defaultdict[str, Usage] = defaultdict(Usage)
         self.spent_by: defaultdict[str, Usage] = defaultdict(Usage)
         self.held_elsewhere: list[Reserved] = []
@@ -102,7 +104,7 @@ class Budget:
             if closes and not self.journal.release(payer, closes[0]):
                 # It was already charged in full as abandoned, so only an overrun is left.
                 usage, note = usage.beyond(closes[1]), LATE_NOTE
-                if usage == Usage():
+                if usage == NO_USAGE:
                     return
             self.journal.charge(payer, usage, basis, note)
         self._count_own(payer, usage)
@@ -118,7 +120,7 @@ class Budget:
         }
         return {name: cap for name, cap in caps.items() if cap}
 
-    def totals(self, payer: Payer, more: Iterable[tuple[Payer, Usage]]) -> dict[BudgetCap, float]:
+    def totals(self, payer: Payer, more: Amounts) -> dict[BudgetCap, float]:
         """Return the total that counts against each cap, if `more` were spent too."""
         tokens, run = self.spent.tokens, self.spent.usd
         task, role = self.spent_on[payer.task_id].usd, self.spent_by[payer.role].usd
@@ -135,13 +137,14 @@ class Budget:
             "max_role_usd": dollars(role),
         }
 
-    def fit(
-        self, want: Want, payer: Payer, held: "dict[Account, Usage]", *, all_processes: bool
-    ) -> Fit:
-        """Return how many units fit beside `held` and, if asked, what other processes hold."""
-        more = [(self.accounts[each], held[each]) for each in held if each in self.accounts]
-        more += [(each.payer, each.usage) for each in self.held_elsewhere if all_processes]
-        used, units = self.totals(payer, more), want.most
+    def held(self) -> Amounts:
+        """Return what the turns of all processes have reserved."""
+        here = [(payer, each.held) for each, payer in self.accounts.items()]
+        return here + [(each.payer, each.usage) for each in self.held_elsewhere]
+
+    def fit(self, want: Want, payer: Payer, held: Amounts) -> Fit:
+        """Return how many units fit beside what is spent and `held`."""
+        used, units = self.totals(payer, held), want.most
         for name, cap in self.caps(payer).items():
             is_tokens = name == "max_tokens"
             fixed = want.fixed.tokens if is_tokens else want.fixed.usd
@@ -196,6 +199,8 @@ class Account:
     def __init__(self, budget: Budget, payer: Payer) -> None:
         self.budget, self._payer = budget, payer
         self._outer_levels = budget.outer.levels if budget.outer else []
+        self._nested: dict[Account, None] = {}
+        """The open accounts of the runs that are nested in this turn, at any depth."""
         self._outermost = self.levels[-1].budget
         self.ending: Starved | Halt | None = None
         """Why the budget ended the turn. It overrides whatever the agent returns."""
@@ -203,12 +208,12 @@ class Account:
         self.excused = Stopwatch()
         """Time spent waiting for refunds or for a provider, which `turn_seconds` leaves out."""
         self._holds: set[Hold] = set()
-        self._held = Usage()
+        self.held = NO_USAGE
         """The sum of the holds, which every other turn reads as it reserves."""
         self._abandoned_holds: dict[Hold, Usage] = {}
         """What was charged for each hold that was open when the turn ended."""
-        self.spent = Usage()
-        self._repeated = Usage()
+        self.spent = NO_USAGE
+        self._repeated = NO_USAGE
         """The part of `spent` that the turn would spend again if it ran again."""
         self.needed: dict[str, float] = {}
         """The lowest of each cap that would have allowed all of this turn's reservations."""
@@ -217,6 +222,8 @@ class Account:
         with budget.changed:
             for level in self.levels:
                 level.budget.accounts[self] = level._payer
+            for level in self._outer_levels:
+                level._nested[self] = None
 
     @property
     def levels(self) -> "list[Account]":
@@ -252,9 +259,10 @@ class Account:
         with self._locked():
             self._require_open()
             with self._outermost.up_to_date():
-                fit, level = self._fit(want, self._all_held(), all_processes=True)
-                may_gain = fit.units < want.most and self._should_wait(want)
-                if patient and (may_gain or (fit.units < want.enough and want.is_outdated())):
+                fit, level = self._fit(want, Budget.held)
+                if patient and fit.units < want.most and self._may_gain(want, fit):
+                    return None
+                if patient and fit.units < want.enough and want.is_outdated():
                     return None
                 units = self._grant(want, fit, level)
                 self._record_need(self._held_while_waiting() + want.usage(want.least))
@@ -268,7 +276,7 @@ class Account:
             ]
             ids.append(outermost)
             self._holds.add(hold := Hold(usage, units, ids, want))
-            self._held += usage
+            self.held += usage
             return hold
 
     def wait(self, want: Want) -> None:
@@ -297,7 +305,7 @@ class Account:
                 self._charge(used, "settled" if usage else "estimated", note, hold, is_repeated)
             elif usage and hold in self._abandoned_holds:
                 more = usage.beyond(self._abandoned_holds.pop(hold))
-                if more != Usage():
+                if more != NO_USAGE:
                     self._charge(more, "settled", LATE_NOTE, None)
             return used
 
@@ -311,7 +319,7 @@ class Account:
         with self._locked(), self._outermost.up_to_date():
             self._require_open()
             least = Want(Usage(tokens=1, usd=1e-9))
-            self._grant(least, *self._fit(least, {}, all_processes=False))
+            self._grant(least, *self._fit(least, lambda _: ()))
 
     def stop_run(self, detail: str) -> NoReturn:
         """Stop the run, for a problem that every turn would have, such as a bad API key."""
@@ -321,16 +329,14 @@ class Account:
     def close(self) -> None:
         """Close this account and those nested in it. Open reservations are charged as unsettled."""
         with self.budget.changed:
-            accounts = self.budget.accounts
-            for account in [
-                each for each in accounts if each is self or self in each._outer_levels
-            ]:
+            for account in [each for each in (self, *self._nested) if not each.is_closed]:
                 # If the journal fails, the rest stay reserved there and later count as uncertain.
                 with suppress(StorageError):
                     for hold in sorted(account._holds, key=lambda hold: hold.ids):
                         account._abandoned_holds[hold] = account.settle(hold, None)
                 for level in account.levels:
                     del level.budget.accounts[account]
+                    level._nested.pop(account, None)
                 account._closed.set()
             self.budget.changed.notify_all()
         callbacks, self.on_close = self.on_close, []  # they would keep the turn in a cycle
@@ -369,9 +375,9 @@ class Account:
             payer = level._payer._replace(model=hold.want.model) if hold else level._payer
             level.budget.charge(payer, usage, basis, note, closes)
             level.spent += usage
-            level._repeated += usage if is_repeated else Usage()
+            level._repeated += usage if is_repeated else NO_USAGE
         self._holds.discard(hold)
-        self._held = sum((each.usage for each in self._holds), Usage())
+        self.held = sum((each.usage for each in self._holds), NO_USAGE)
         self.budget.changed.notify_all()
 
     def _record_need(self, more: Usage) -> None:
@@ -395,31 +401,33 @@ class Account:
         return any(level.ending or level.is_closed for level in self.levels)
 
     def _should_wait(self, want: Want) -> bool:
-        held = self._all_held()
+        now, _ = self._fit(want, Budget.held)
+        return self._may_gain(want, now)
+
+    def _may_gain(self, want: Want, now: Fit) -> bool:
+        """Return whether refunds could make more fit than does now."""
         # Avoid a deadlock: if every turn that holds budget is waiting, no refund will come.
-        here = (each._will_refund(is_waiting=each in self.levels) for each in held)
+        holders = (each for each in self._outermost.accounts if each._holds)
+        here = (each._will_refund(is_waiting=each in self.levels) for each in holders)
         if not any(here) and all(each.is_stuck for each in self._outermost.held_elsewhere):
             return False
-        own = {each: each._held_while_waiting() for each in self.levels}
-        now, _ = self._fit(want, held, all_processes=True)
-        at_best, _ = self._fit(want, own, all_processes=False)
+        at_best, _ = self._fit(want, self._held_by_own_levels)
         return now.units < min(at_best.units, want.enough)
 
     def _will_refund(self, *, is_waiting: bool) -> bool:
         return not (is_waiting or self._waiting) or any(hold.settles_itself for hold in self._holds)
 
     def _held_while_waiting(self) -> Usage:
-        return sum((hold.usage for hold in self._holds if not hold.settles_itself), Usage())
+        return sum((hold.usage for hold in self._holds if not hold.settles_itself), NO_USAGE)
 
-    def _all_held(self) -> "dict[Account, Usage]":
-        return {each: each._held for each in self._outermost.accounts if each._holds}
+    def _held_by_own_levels(self, budget: Budget) -> Amounts:
+        """Return what stays reserved on a budget for as long as this turn waits."""
+        levels = (each for each in self.levels if each in budget.accounts)
+        return [(budget.accounts[each], each._held_while_waiting()) for each in levels]
 
-    def _fit(
-        self, want: Want, held: "dict[Account, Usage]", *, all_processes: bool
-    ) -> tuple[Fit, "Account"]:
+    def _fit(self, want: Want, held_on: Callable[[Budget], Amounts]) -> tuple[Fit, "Account"]:
         """Return the tightest fit of all the levels, and the level that has it."""
         fits = [
-            (each.budget.fit(want, each._payer, held, all_processes=all_processes), each)
-            for each in self.levels
+            (each.budget.fit(want, each._payer, held_on(each.budget)), each) for each in self.levels
         ]
         return min(fits, key=lambda found: found[0].units)

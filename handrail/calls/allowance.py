@@ -7,6 +7,7 @@ is free, and an output limit that keeps it inside that share.
 import math
 import time
 from collections.abc import Callable
+from functools import cache, partial
 from typing import NamedTuple
 
 from handrail.budget import Want
@@ -16,6 +17,7 @@ from handrail.calls.meter import Meter
 from handrail.calls.protocols import Outcome
 from handrail.calls.request import ModelRequest
 from handrail.models import Usage
+from handrail.models.spend import NO_USAGE
 
 _ENOUGH_OUTPUT = 4_096
 """A call waits for other calls' refunds rather than accept a lower output limit than this."""
@@ -51,7 +53,7 @@ class Allowance:
         self.limit: int | None = None
         """The output limit that this try sends, if it is not the request's own."""
         self._tariff, self._has_cap, self._granted_at = prices.FREE, False, 0.0
-        self._input_bound, self._spent_when_asked = 0, Usage()
+        self._input_bound, self._spent_when_asked = 0, NO_USAGE
         self._input_count: int | None = None
         """The provider's count of the input, once it was asked. It is 0 if it could not say."""
         self.cut_at = 0
@@ -74,6 +76,8 @@ class Allowance:
         free = _Free(*self._meter.account.free())
         self._has_cap = free != (None, None)
         self._tariff = self._tariff_under(free)
+        # Prices are slow to look up. They can change by the hour, so each try does it anew.
+        self._worst_case = cache(partial(prices.worst_case, self._tariff, self._terms))
         self._input_bound = self._history.input_bound(self._input, self._tariff.window)
         if not self._has_cap:
             expected = _ENOUGH_OUTPUT if self._users_limit is None else self._users_limit
@@ -208,7 +212,8 @@ class Allowance:
 
     def _want(self, least: int, enough: int, most: int) -> Want:
         terms = self._terms
-        fixed_usd, per_token = prices.worst_case(self._tariff, terms, self._input_bound, most)
+        read_again = most if terms.is_open_ended else 0  # after a tool that the provider runs
+        fixed_usd, per_token = self._worst_case(self._input_bound, read_again)
         return Want(
             Usage(tokens=self._input_bound, usd=fixed_usd),
             least,

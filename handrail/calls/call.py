@@ -28,6 +28,7 @@ from handrail.calls.protocols import Outcome
 from handrail.calls.request import ModelRequest, NotSent, Reply
 from handrail.models import CallRecord, Usage
 from handrail.models.calls import Ending
+from handrail.models.spend import NO_USAGE
 from handrail.patches.langchain import has_fallback
 from handrail.threads import TurnEnded, in_thread
 
@@ -66,6 +67,17 @@ async def metered(
         raise
 
 
+class _Reading:
+    """Whether the caller is reading a stream. A reservation asks, and must not keep the call."""
+
+    offered_at: float | None = None
+    """When the caller was given a piece of the stream, if it has not asked for the next."""
+
+    def goes_on(self) -> bool:
+        since = self.offered_at
+        return since is None or time.monotonic() - since < _SECONDS_TO_READ_ON
+
+
 class Call:
     """One model call, which may take several tries."""
 
@@ -79,18 +91,17 @@ class Call:
         self._terms, self._input = request.terms, Input(request.terms)
         asked = {"model": request.terms.model, "request": request.recorded_body}
         self._asked = meter.new_record("model", protocol=request.protocol, **asked)
-        self._allowance = Allowance(meter, request, self._input, self._is_being_read)
+        self._reading = _Reading()
+        self._allowance = Allowance(meter, request, self._input, self._reading.goes_on)
         self._reservation: Reservation | None = None
         self._failures = 0
-        self._charged, self._is_recorded = Usage(), False
+        self._charged, self._is_recorded = NO_USAGE, False
         """What the current try has been charged, and whether it has its record."""
         self._began, self._earlier_trouble = time.time(), meter.trouble
         self._passed_on_before, self._is_passed_on = meter.passed.latest, False
         self._is_fallback = bool(meter.trouble and meter.trouble.source != request.source)
         self._in_its_place: CallRecord | None = None
         """What the caller gets in place of the reply that came."""
-        self._offered_at: float | None = None
-        """When the caller was given a piece of the stream, if it has not asked for the next."""
 
     @property
     def _limit(self) -> int | None:
@@ -120,7 +131,7 @@ class Call:
             held: list[Any] = []
             has_begun = is_ending = False
             self._began, self._earlier_trouble = time.time(), self._meter.trouble
-            self._charged, self._is_recorded = Usage(), False
+            self._charged, self._is_recorded = NO_USAGE, False
             self._meter.count_sending(1)
             try:
                 async with aclosing(self._request.send(self._limit)) as pieces:
@@ -151,7 +162,8 @@ class Call:
                 pause = self._finished(self._request.reply(), has_begun)
             finally:
                 self._close()
-                if self._charged != Usage() or self._request.is_wrapper:
+                self._request.release = lambda: None  # in a cycle, the request would stay in memory
+                if self._charged != NO_USAGE or self._request.is_wrapper:
                     self._record_unfinished("failed")
                 self._meter.count_sending(-1)
             if pause is None:
@@ -165,19 +177,15 @@ class Call:
     @contextmanager
     def _offering(self) -> Iterator[None]:
         """Note that the caller has a piece of the stream. It may never ask for the next."""
-        self._offered_at = time.monotonic()
+        self._reading.offered_at = time.monotonic()
         self._meter.count_sending(-1)
         self._meter.unread[self] = partial(self._record_unfinished, "dropped")
         try:
             yield
         finally:
             self._meter.unread.pop(self, None)
-            self._offered_at = None
+            self._reading.offered_at = None
             self._meter.count_sending(1)
-
-    def _is_being_read(self) -> bool:
-        since = self._offered_at
-        return since is None or time.monotonic() - since < _SECONDS_TO_READ_ON
 
     async def _pause(self, seconds: float) -> None:
         if seconds:
@@ -198,7 +206,9 @@ class Call:
                 else:
                     is_taken = reservation.take_or_wait()
         self._reservation = reservation
-        self._request.release = partial(reservation.close, Usage(), "it was not sent to a provider")
+        self._request.release = partial(
+            reservation.close, NO_USAGE, "it was not sent to a provider"
+        )
         self._allowance.grant(reservation.granted.units)
 
     def _failed(self, error: ProviderError, message: str, has_begun: bool) -> float | None:
@@ -209,9 +219,9 @@ class Call:
         if not self._reservation:
             return None
         if not has_begun and self._allowance.adapt(message):
-            self._close(Usage(), error.cause)
+            self._close(NO_USAGE, error.cause)
             return 0
-        self._close(None if error.may_be_billed or has_begun else Usage(), error.cause)
+        self._close(None if error.may_be_billed or has_begun else NO_USAGE, error.cause)
         if error.remedy == "none":
             return 0 if not has_begun and self._request.adapt(message) else None
         self._failures += 1
@@ -251,7 +261,7 @@ class Call:
     ) -> float | None:
         is_refused_login = reply.status == 401 and self._request.has_own_login
         if is_refused_login and self._reservation and self._meter.lets_login_be_renewed(error):
-            self._close(Usage(), error.cause)
+            self._close(NO_USAGE, error.cause)
             return None
         if has_begun and reply.outcome.counts and error.remedy == "none":
             self._settle(reply, error.cause)
@@ -285,9 +295,9 @@ class Call:
 
     def _settle(self, reply: Reply, note: str, *, is_repeated: bool = True) -> Usage:
         """Charge for the reply, unless the call is prepaid, and return what it cost."""
-        usage = Usage() if reply.is_free else self._usage(reply.outcome)
+        usage = NO_USAGE if reply.is_free else self._usage(reply.outcome)
         self._close(usage, note, is_repeated=is_repeated)
-        return self._charged if self._reservation else usage or Usage()
+        return self._charged if self._reservation else usage or NO_USAGE
 
     def _close(
         self, usage: Usage | None = None, note: str = "", *, is_repeated: bool = True
@@ -301,7 +311,7 @@ class Call:
         if self._is_recorded:
             return
         if self._request.is_wrapper:
-            self._record(Reply({}, Outcome(None)), Usage(), runs_again=True)
+            self._record(Reply({}, Outcome(None)), NO_USAGE, runs_again=True)
             return
         self._close()
         so_far = Reply(self._request.response_so_far(), Outcome(None))

@@ -303,7 +303,8 @@ def _is_ending(piece: Any) -> bool:
 def _message_json(message: BaseMessage) -> Json:
     role = {"human": "user", "ai": "assistant", "AIMessageChunk": "assistant"}.get(message.type)
     optional = ("name", "tool_call_id", "tool_calls", "invalid_tool_calls")
-    more = {name: value for name in optional if (value := getattr(message, name, None))}
+    fields = dict(message)  # pydantic is slow to find that an attribute is missing
+    more = {name: fields[name] for name in optional if fields.get(name)}
     return {"role": role or message.type, "content": message.content, **more}
 
 

@@ -63,13 +63,13 @@ class Comparison:
         is_same: Callable[[Any, Any], bool] = eq,
     ) -> None:
         try:
-            self._ignored = [re.compile(pattern) for pattern in ignore]
+            self._ignored = patterns = [re.compile(pattern) for pattern in ignore]
         except re.error as error:
             raise InputError(f"{error.pattern!r} is not a regular expression: {error}") from None
 
         @lru_cache(maxsize=4096)  # each request of a conversation repeats the same texts
         def masked(text: str) -> Any:
-            for pattern in self._ignored:
+            for pattern in patterns:
                 text = pattern.sub("", text)
             return mask(text)
 

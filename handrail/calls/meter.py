@@ -22,9 +22,10 @@ from handrail.calls.outages import QUIET_RETRIES, Outages, PassedErrors
 from handrail.calls.protocols import Outcome
 from handrail.calls.routes import Routes
 from handrail.errors import StorageError, printable
-from handrail.models import CallRecord, Json, Role, Usage
+from handrail.models import CallRecord, Json, Role
 from handrail.models.calls import CallKind
 from handrail.models.graphs import GRAPH
+from handrail.models.spend import NO_USAGE
 from handrail.patches.pregel import current_parent
 from handrail.patches.stdlib import hook_threads
 from handrail.secrets import Secrets
@@ -158,7 +159,7 @@ class Meter:
         self.unfinished: list[Outcome] = []
         """The replies that the provider did not finish, as when a filter stopped them."""
         self.latest: Outcome | None = None
-        self.used = Usage()
+        self.used = NO_USAGE
         """What the calls cost, including those that were answered from the journal."""
         self.unread: dict[object, Callable[[], None]] = {}
         """For each stream that its caller may have left, a function that records it so far."""
@@ -317,7 +318,7 @@ class Meter:
         """Note in the ledger, once, that the turn may spend what handrail cannot see."""
         if reason not in self._unmeasured and not self.account.is_closed:
             self._unmeasured.add(reason)
-            self.account.charge(Usage(), "unmeasured", reason)
+            self.account.charge(NO_USAGE, "unmeasured", reason)
 
     def new_record(self, kind: CallKind, **fields: Any) -> CallRecord:
         payer = self.payer

@@ -162,11 +162,12 @@ def cost_of(outcome: Outcome, terms: Terms, find: Callable[[str], Tariff | None]
 
 
 def worst_case(
-    tariff: Tariff, terms: Terms, input_tokens: int, most_output: int
+    tariff: Tariff, terms: Terms, input_tokens: int, read_again: int
 ) -> tuple[float, float]:
     """Return the most that a request may cost: fixed dollars, and dollars for each output token.
 
-    The second is for one token of one choice. `input_tokens` is an upper bound on the input.
+    The second is for one token of one choice. `input_tokens` is an upper bound on the input, and
+    `read_again` on the output that the model reads again within the call.
     """
     # The account's settings may choose the region, and also the tier if the request leaves it open.
     asked = "priority" if terms.tier in (None, "auto") else terms.tier
@@ -174,14 +175,11 @@ def worst_case(
     input_units = [_INPUT, "input_image_tokens", terms.dearest_input or _WRITE]
     if terms.is_open_ended:
         input_units += ["input_audio_tokens", "input_video_tokens"]
-        input_tokens_at_end = input_tokens + most_output  # after a tool, the output is read again
-    else:
-        input_tokens_at_end = input_tokens
     fees = {**terms.worst_counts, "requests": 1}
     now, fixed, per_token = datetime.now(UTC), 0.0, 0.0
     for at in (now, now + _LONGEST_CALL):  # an off-peak price may end during the call
         for tier in tiers:
-            rates = tariff.rates(input_tokens_at_end, tier, at)
+            rates = tariff.rates(input_tokens + read_again, tier, at)
             usd = input_tokens * max(rates.get(unit, 0) for unit in input_units)
             fixed = max(fixed, usd + sum(rates.get(unit, 0) * n for unit, n in fees.items()))
             per_token = max([per_token, *(rates[u] for u in rates if u.startswith("output_"))])

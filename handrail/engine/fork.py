@@ -17,9 +17,9 @@ from handrail.models import (
     Reason,
     Role,
     TaskStatus,
-    Usage,
 )
 from handrail.models.events import ForkOrigin
+from handrail.models.spend import NO_USAGE
 from handrail.nodes.intake import plan
 from handrail.nodes.steering import replanned, restart_task
 from handrail.reducers import deep_merge, merge_by_key
@@ -205,7 +205,7 @@ def _apply_changes(
     task_id, old = planned.task.id, draft.task(planned.task.id)
     progress = draft.progress(task_id)
     changed = changed_terms(old, planned.task)
-    draft.patch(task_id, spent=Usage(), starved=None)
+    draft.patch(task_id, spent=NO_USAGE, starved=None)
     if progress.role not in roster.roles:
         draft.patch(task_id, role=None)
     if task_id == GOAL and (changed or has_more_work):

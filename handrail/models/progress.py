@@ -9,7 +9,7 @@ from handrail.models.events import Starved
 from handrail.models.goal import Task
 from handrail.models.handoff import Answer, MessageRef
 from handrail.models.limits import TaskReason
-from handrail.models.spend import Usage
+from handrail.models.spend import NO_USAGE, Usage
 
 
 class TaskStatus(StrEnum):
@@ -109,7 +109,7 @@ class Progress(Record):
     """How many replies brought almost no new words."""
     failed_reviews: int = 0
     """How many reviews of this work ended without a verdict."""
-    spent: Usage = Usage()
+    spent: Usage = NO_USAGE
     starved: Starved | None = None
 
     work: int | None = None
@@ -144,7 +144,7 @@ class Progress(Record):
     @property
     def needs(self) -> Usage:
         """What must be free for its next turn, as far as that is known."""
-        return self.starved.needs if self.starved else Usage()
+        return self.starved.needs if self.starved else NO_USAGE
 
     @property
     def objections(self) -> list[str]:

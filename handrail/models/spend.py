@@ -36,15 +36,18 @@ class Usage(Record):
         return f"{self.tokens:,} tokens, ${cost.ljust(cost.index('.') + 3, '0')}"
 
 
+NO_USAGE = Usage()
+
+
 def uncertain_note(uncertain: Usage) -> str:
     """Return a sentence for a spend with this uncertain part. It is empty if there is none."""
     why = "it was only reserved when a process died, so the provider's bill may be lower"
-    return f"Of the spend, {uncertain} is uncertain: {why}." if uncertain != Usage() else ""
+    return f"Of the spend, {uncertain} is uncertain: {why}." if uncertain != NO_USAGE else ""
 
 
 def uncertain_mark(uncertain: Usage) -> str:
     """Return the same in a few words, to follow an amount."""
-    return f" ({uncertain} of it uncertain)" if uncertain != Usage() else ""
+    return f" ({uncertain} of it uncertain)" if uncertain != NO_USAGE else ""
 
 
 class Spend(Usage):
@@ -54,7 +57,7 @@ class Spend(Usage):
     """Turns started, or the finished steps of a workflow."""
     seconds: float = 0.0
     """Time during which the run was being driven."""
-    uncertain: Usage = Usage()
+    uncertain: Usage = NO_USAGE
     """In a result, the part of the total that was only reserved when a driver or a worker died."""
     by_role: dict[str, Usage] = Field(default_factory=dict)
     """In a result, what each role spent, including teams that ran inside its turns."""
@@ -83,7 +86,7 @@ class RoleUsage(Record):
     """What one role has used of the run."""
 
     steps: int = 0
-    spent: Usage = Usage()
+    spent: Usage = NO_USAGE
     collected: int = 0
     """Its turns that have finished. It is counted only while the role has `max_steps`."""
     charges: int = 0

@@ -17,12 +17,11 @@ from handrail.models import (
     Starved,
     TaskReason,
     Transfer,
-    Usage,
     Work,
 )
 from handrail.models.progress import UNCHANGED_TEXT
 from handrail.models.returns import raised_signals, unknown_signals
-from handrail.models.spend import BudgetCap
+from handrail.models.spend import NO_USAGE, BudgetCap
 from handrail.nodes.people import ask_for_approval, why_landing_waits
 from handrail.rules.caps import is_metered_review, turn_cap
 from handrail.rules.lifecycle import TaskEvent, transition
@@ -154,14 +153,14 @@ def _hold_if_unfunded(draft: Draft, roster: Roster, receivers: list[str]) -> boo
     """Hold the handoff if a cap leaves no room for the first receiver. Give whether it is held."""
     task_id, role = draft.receipt().task_id, roster.roles[receivers[0]]
     # A command cannot reserve before it spends, so go by what its turns have cost so far.
-    needs = draft.role_usage(role.id).mean_charge if role.is_command else Usage()
+    needs = draft.role_usage(role.id).mean_charge if role.is_command else NO_USAGE
     may_try = is_metered_review(draft.progress(task_id), roster)
     if not (cap := turn_cap(draft, task_id, role.id, None if may_try else needs)):
         return False
     draft.patch(task_id, held_for=role.id)
     text = f"{_handoff(draft, task_id, receivers)}, by {cap}"
     draft.log(Kind.HELD, Reason(cap.code, text, to=receivers), task_id, _sender(draft, task_id))
-    if needs != Usage() and cap.code in get_args(BudgetCap):
+    if needs != NO_USAGE and cap.code in get_args(BudgetCap):
         draft.patch(task_id, starved=Starved(cap=cap.code, needs=needs))
     return True
 

@@ -30,7 +30,7 @@ from handrail.models import (
     Usage,
 )
 from handrail.models.limits import MAX_COUNT
-from handrail.models.spend import BudgetCap, dollars, uncertain_note
+from handrail.models.spend import NO_USAGE, BudgetCap, dollars, uncertain_note
 from handrail.state import Roster, StateView
 
 STALE_REPLIES = 2
@@ -55,7 +55,7 @@ class NextTurn(NamedTuple):
 
     task_id: str = ""
     role: str = ""
-    needs: Usage = Usage()
+    needs: Usage = NO_USAGE
     """What must be free before it starts."""
 
 

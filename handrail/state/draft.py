@@ -23,7 +23,7 @@ from handrail.models import (
     Usage,
 )
 from handrail.models.handoff import MessageRef
-from handrail.models.spend import RoleUsage
+from handrail.models.spend import NO_USAGE, RoleUsage
 from handrail.reducers.merging import merge_by_key, sorted_queue
 from handrail.state.stored import LeaseJson, QueueItem
 from handrail.state.view import StateView
@@ -179,7 +179,7 @@ class Draft(StateView):
         """Add charges from the journal to the run, their tasks, their roles and the ledger."""
         if not charges:
             return
-        total = sum((charge.usage for charge in charges), Usage() + self.spend)
+        total = sum((charge.usage for charge in charges), NO_USAGE + self.spend)
         self.merge("spend", {"tokens": total.tokens, "usd": total.usd})
         for charge in charges:
             task_id, role, usage = charge.task_id, charge.role, charge.usage

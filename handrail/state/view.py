@@ -3,6 +3,7 @@
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any, Literal, Self, cast
@@ -41,9 +42,10 @@ from handrail.models import (
 )
 from handrail.models.base import DEFERRED
 from handrail.models.handoff import MessageRef
+from handrail.models.limits import ROLE_SHARES
 from handrail.models.progress import DROPPED
 from handrail.models.role import RoleSignature
-from handrail.models.spend import CHECKS, RoleUsage
+from handrail.models.spend import CHECKS, NO_USAGE, RoleUsage
 from handrail.models.steering import Amendment
 from handrail.models.values import as_text, to_json_value
 from handrail.state.shared import SharedWrite
@@ -89,7 +91,10 @@ class StateView:
 
     @cached_property
     def limits(self) -> Limits:
-        return _limits_in(to_json(self.state["limits"]))
+        limits = copy(_limits_in(to_json(self.state["limits"])))
+        for name in ROLE_SHARES:  # these dicts can be changed, and other runs share the cache
+            vars(limits)[name] = dict(getattr(limits, name))
+        return limits
 
     @cached_property
     def spend(self) -> Spend:
@@ -99,7 +104,7 @@ class StateView:
         """Add up what was only reserved when a process died, in the run or for one task."""
         lost = self._charges_by_basis["uncertain"]
         ours = (each["usage"] for each in lost if task_id in (None, each["task_id"]))
-        return sum(map(Usage.model_validate, ours), Usage())
+        return sum(map(Usage.model_validate, ours), NO_USAGE)
 
     def unmeasured(self, by: Literal["role", "task_id"] = "role") -> list[str]:
         """Give the roles, or the tasks, that made calls which could not be measured."""

@@ -120,7 +120,16 @@ def _difference(old: Any, new: Any) -> Json:
 
 def _is_same(old: Any, new: Any) -> bool:
     """`==` alone would take 1 for True, and would overlook the order of keys."""
-    return old is new or (old == new and repr(old) == repr(new))
+    return old is new or (old == new and _is_written_alike(old, new))
+
+
+def _is_written_alike(old: Any, new: Any) -> bool:
+    """Compare equal values by their `repr`, but without making that of a long text."""
+    if isinstance(old, dict):
+        return [*old] == [*new] and all(map(_is_written_alike, old.values(), new.values()))
+    if isinstance(old, list):
+        return all(map(_is_written_alike, old, new))
+    return isinstance(old, str) or repr(old) == repr(new)
 
 
 def patched(old: Any, change: Json) -> Any:

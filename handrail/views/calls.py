@@ -6,6 +6,7 @@ from typing import overload
 
 from handrail.errors import plural, printable
 from handrail.models import CallRecord, Usage
+from handrail.models.spend import NO_USAGE
 from handrail.views.conversation import call_line, reply_rows
 from handrail.views.text import one_line
 
@@ -68,11 +69,11 @@ class Calls(Sequence[Call]):
     @property
     def summary(self) -> str:
         """How many calls there are, and what they cost."""
-        spent = sum((Usage(tokens=call.tokens, usd=call.usd) for call in self), Usage())
+        spent = sum((Usage(tokens=call.tokens, usd=call.usd) for call in self), NO_USAGE)
         functions = sum(call.kind == "function" for call in self)
         parts = [plural(len(self) - functions, "model call")]
         parts += [plural(functions, "function call")] if functions else []
-        return ", ".join(parts + ([str(spent)] if spent != Usage() else []))
+        return ", ".join(parts + ([str(spent)] if spent != NO_USAGE else []))
 
     def __repr__(self) -> str:
         return f"<{self.summary}>"

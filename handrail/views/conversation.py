@@ -13,6 +13,7 @@ from typing import Any, Literal, NamedTuple
 
 from handrail.errors import plural
 from handrail.models import CallRecord, Json, Usage
+from handrail.models.spend import NO_USAGE
 from handrail.views.text import duration
 
 RowKind = Literal["call", "note", "text", "thinking", "tools", "tool call", "tool result", "error"]
@@ -75,7 +76,7 @@ def call_line(call: CallRecord) -> str:
         ending = f"cut off by the budget at {call.cut_at:,} tokens"
     else:
         ending = _stop_reason(call.response)
-    cost = str(usage) if usage != Usage() else "" if has_failed(call) else "no usage reported"
+    cost = str(usage) if usage != NO_USAGE else "" if has_failed(call) else "no usage reported"
     model = call.model + " (for a check)" * (call.kind == "check")
     return ", ".join(filter(None, [model, cost, duration(call.seconds), ending]))
 

@@ -12,6 +12,7 @@ from typing import Any
 from markupsafe import Markup
 
 from handrail.models import GOAL, CallRecord, Kind, Usage
+from handrail.models.spend import NO_USAGE
 from handrail.views.calls import Calls
 from handrail.views.conversation import Row, conversation, row_size, shortened
 from handrail.views.graph_run import GraphRun
@@ -104,11 +105,11 @@ def render_graph_report(
     """Return the page for a run of a workflow. `records` has all the calls of the run."""
     run = GraphRun(state.view)
     visits, unfinished = shown_visits(run, records)
-    by_node = dict.fromkeys(run.counts, Usage())
+    by_node = dict.fromkeys(run.counts, NO_USAGE)
     for visit in visits:
         if visit.calls and (visit.step is None or visit.step > run.forked_at):
             spent = (Usage(tokens=call.tokens, usd=call.usd) for call in visit.calls)
-            by_node[visit.name] = sum(spent, by_node.get(visit.name, Usage()))
+            by_node[visit.name] = sum(spent, by_node.get(visit.name, NO_USAGE))
     # The latest calls get room first, because they show why the run ended.
     conversations = _Conversations(show_command, sum(bool(visit.calls) for visit in visits))
     return _page(

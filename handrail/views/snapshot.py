@@ -23,7 +23,7 @@ from handrail.models import (
     TaskStatus,
     Usage,
 )
-from handrail.models.spend import CHECKS, GraphSpend, uncertain_mark
+from handrail.models.spend import CHECKS, NO_USAGE, GraphSpend, uncertain_mark
 from handrail.models.values import to_json_value
 from handrail.state import Roster, StateView
 from handrail.state.graph_log import WHOLE_STATE, graph_state
@@ -227,7 +227,7 @@ class Step:
     @property
     def spend(self) -> Usage:
         """What was charged in this step, in any lane. `state.spend` is the total."""
-        return sum((entry.usage for entry in self.entries if entry.usage), Usage())
+        return sum((entry.usage for entry in self.entries if entry.usage), NO_USAGE)
 
     def __repr__(self) -> str:
         turn = f"{self.role} on {self.task_id}, {self.returned.kind}; " if self.returned else ""

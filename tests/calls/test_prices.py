@@ -28,7 +28,7 @@ def list_price(model, counts, provider=None, **context):
 
 def worst(model, counts, **terms):
     tariff, output = tariff_for(model, None), counts["output_tokens"]
-    fixed, each = worst_case(tariff, Terms(model, "", 0, **terms), counts["input_tokens"], output)
+    fixed, each = worst_case(tariff, Terms(model, "", 0, **terms), counts["input_tokens"], 0)
     return fixed + each * output
 
 
@@ -190,3 +190,10 @@ def test_the_price_is_that_of_the_address_then_the_provider_then_the_maker():
 def test_the_worst_case_is_the_dearest_bill_that_the_request_allows(model, terms, counts, tier):
     dearest = tariff_for(model, None).cost(PLAIN | counts, tier)
     assert worst(model, PLAIN | counts, **terms) == pytest.approx(dearest)
+
+
+def test_output_that_is_read_again_can_reach_the_price_of_a_long_input():
+    tariff, terms = tariff_for("gpt-5.4", None), Terms("gpt-5.4", "", 0, tier="default")
+    _, with_long_input = worst_case(tariff, terms, 300_000, 0)
+    assert worst_case(tariff, terms, 200_000, 100_000)[1] == with_long_input
+    assert worst_case(tariff, terms, 200_000, 0)[1] < with_long_input

@@ -11,6 +11,7 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
+from langchain_core.language_models import FakeListChatModel
 
 from handrail import Done, Limits, Role, Task, Team, Transfer
 from handrail.agents import chat
@@ -83,11 +84,14 @@ def test_a_turn_is_cheap_and_no_dearer_in_a_long_run(work):
     assert {name: ratio for name, ratio in grown.items() if ratio > MOST_GROWTH} == {}
 
 
-def test_a_finished_turn_is_freed_without_the_garbage_collector():
-    meters = weakref.WeakSet()
+@pytest.mark.parametrize("calls", [0, 1])
+def test_a_finished_turn_is_freed_without_the_garbage_collector(calls):
+    meters, model = weakref.WeakSet(), FakeListChatModel(responses=["Hoot."])
 
     def work(turn):
         meters.add(turn.meter)
+        for _ in range(calls):
+            model.invoke("Hello")
         return len(meters)
 
     gc.disable()

@@ -96,3 +96,9 @@ def test_a_run_with_no_limits_given_still_ends():
 
 def test_each_cap_is_a_limit():
     assert {cap.name for cap in CAPS} <= {*Limits.model_fields}
+
+
+def test_a_change_to_one_runs_limits_reaches_no_run_with_equal_limits():
+    StateView({"limits": {"max_role_steps": {"writer": 2}}}).limits.max_role_steps.clear()
+    other = StateView({"limits": {"max_role_steps": {"writer": 2}}})
+    assert other.limits.max_role_steps == {"writer": 2}

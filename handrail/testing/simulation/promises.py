@@ -22,7 +22,7 @@ from handrail.models import (
     Workspace,
 )
 from handrail.models.globs import covers
-from handrail.models.spend import dollars
+from handrail.models.spend import NO_USAGE, dollars
 from handrail.models.values import as_text
 from handrail.state import Roster, StateView
 from handrail.testing.simulation.fakes import FakeRepository, passes
@@ -229,7 +229,7 @@ def _check_concurrency(facts: Facts, seen: ObservedTurn) -> Violations:
 
 
 def check_spend(facts: Facts, task_id: str, role: str) -> Violations:
-    total, limits = sum(facts.spent.values(), Usage()), facts.limits
+    total, limits = sum(facts.spent.values(), NO_USAGE), facts.limits
     for used, cap in (
         (total.tokens, limits.max_tokens),
         (total.usd, limits.max_usd),
@@ -307,7 +307,7 @@ def check_ending(facts: Facts, view: StateView, result: Result, seconds: float) 
         yield "P1", f"the run took {seconds} s, and has {len(result.tasks)} tasks"
     if result.reason in ("cancelled", "workspace") and not facts.stop_requested:
         yield "P1", f"the run stopped without a stop request: {result.ledger[-1].reason}"
-    if (real := sum(facts.spent.values(), Usage())).beyond(result.spend) != Usage():
+    if (real := sum(facts.spent.values(), NO_USAGE)).beyond(result.spend) != NO_USAGE:
         yield "P2", f"{real} was spent, which is more than was charged"
     left_out = {task.check for task in facts.listed.values() if task.id not in facts.accepted}
     checks = (check for check in facts.checks if check not in left_out)
@@ -344,7 +344,7 @@ def _check_ledger(facts: Facts, view: StateView, result: Result) -> Violations:
     logged = Counter((entry.kind, entry.task_id, entry.role) for entry in result.ledger)
     for kind, task_id, role in expected - logged:
         yield "P8", f"the ledger lacks an entry: {kind}, {task_id}, {role}"
-    charged = sum((entry.usage for entry in result.ledger if entry.usage), Usage())
+    charged = sum((entry.usage for entry in result.ledger if entry.usage), NO_USAGE)
     if (charged.tokens, charged.usd) != (result.spend.tokens, result.spend.usd):
         yield "P8", f"the ledger's charges come to {charged}, not to the spend"
     if result.ledger[-1].kind.value != result.status.value:
