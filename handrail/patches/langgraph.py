@@ -5,9 +5,10 @@
 - `_channel_value_with_message_ids` takes a dict in any delta channel for a chat message if its
   `role` is "user" or the like, and then converts it or raises.
 - `_coerce_state` makes a dataclass or pydantic state, and would validate our placeholders away.
+- `local_read` copies every channel for a conditional edge, even those that the edge cannot read.
 - `BackgroundExecutor.submit` hands each save to another thread, even if the loop then waits for it.
 
-All four are private, so `pyproject.toml` pins LangGraph's minor version.
+All five are private, so `pyproject.toml` pins LangGraph's minor version.
 """
 
 from collections.abc import Callable
@@ -17,7 +18,7 @@ from typing import Any
 
 from langgraph.channels import BaseChannel
 from langgraph.graph import state as graph_state
-from langgraph.pregel import _messages
+from langgraph.pregel import _algo, _messages
 from langgraph.pregel._executor import BackgroundExecutor
 from langgraph.pregel._loop import SyncPregelLoop
 
@@ -53,6 +54,20 @@ def patch_channels(
 
     graph_state._get_channel, graph_state._coerce_state = get_channel, coerce_state
     _messages._channel_value_with_message_ids = stored_write
+
+
+def copy_only_what_edges_read() -> None:
+    """Spare an edge the copy of one channel for each node of its graph. Call this once."""
+    theirs = _algo.local_read
+
+    def read(
+        scratchpad: Any, channels: Any, managed: Any, task: Any, select: Any, fresh: bool = False
+    ) -> Any:
+        if fresh and not isinstance(select, str):
+            channels = {key: channels[key] for key in select if key in channels}
+        return theirs(scratchpad, channels, managed, task, select, fresh)
+
+    _algo.local_read = read
 
 
 def save_in_the_graphs_thread(saver_type: type) -> None:

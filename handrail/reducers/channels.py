@@ -22,7 +22,7 @@ from langgraph.errors import EmptyChannelError, InvalidUpdateError
 from pydantic import GetCoreSchemaHandler
 from pydantic_core import core_schema
 
-from handrail.patches.langgraph import patch_channels
+from handrail.patches.langgraph import copy_only_what_edges_read, patch_channels
 from handrail.reducers.hints import annotated, without_none, without_qualifiers
 from handrail.reducers.merging import (
     BUILT_IN,
@@ -149,7 +149,7 @@ class _Reducing:
         return hash(type(self))
 
     def copy(self) -> Self:
-        """A conditional edge copies every channel, and applies its node's writes ahead of time.
+        """A conditional edge copies the channels, and applies its node's writes ahead of time.
 
         So a copy shares the value, and its result is reused when the write is really applied.
         """
@@ -286,5 +286,6 @@ def _write_to_store(channel: object, write: object) -> object:
 
 
 patch_channels(_channel_for, _write_to_store, keeping_placeholders)
+copy_only_what_edges_read()
 for _reducer in NO_EMPTY_VALUE:
     vars(_reducer).update(_FOR_PYDANTIC)

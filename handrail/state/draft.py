@@ -18,6 +18,7 @@ from handrail.models import (
     Progress,
     Reason,
     Stage,
+    Task,
     TaskStatus,
     Update,
     Usage,
@@ -53,6 +54,7 @@ class Draft(StateView):
         self.writes: Update = {}
         self._patches: dict[str, Json] = {}
         self._progress: dict[str, Progress] = {}
+        self._tasks: dict[str, Task] = {}
         self._queued: dict[tuple[Any, ...], bool] = {}
 
     def update(self) -> Update:
@@ -79,6 +81,11 @@ class Draft(StateView):
 
     def count(self, key: str, by: int = 1) -> None:
         self.writes[key] = self.writes.get(key, 0) + by
+
+    def task(self, task_id: str) -> Task:
+        if task_id not in self._tasks:
+            self._tasks[task_id] = super().task(task_id)
+        return self._tasks[task_id]
 
     def progress(self, task_id: str) -> Progress:
         if task_id not in self._progress:
@@ -108,6 +115,7 @@ class Draft(StateView):
         merged = {key: merge_by_key(state[key], self.writes[key]) for key in ("tasks", "leases")}
         frontier = ChainMap(new, state["frontier"])
         super().__init__({**state, **merged, "surface": surface, "frontier": frontier})
+        self._tasks.clear()
         for cached in ("goal", "leases", "task_ids", "max_tasks", "_unfinished_turns"):
             vars(self).pop(cached, None)
 

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Annotated
 
 import pytest
+from langgraph.channels import EphemeralValue
 from langgraph.checkpoint.memory import InMemorySaver
-from langgraph.graph import START, StateGraph, state as graph_state
+from langgraph.graph import END, START, StateGraph, state as graph_state
 from langgraph.pregel import _messages
 from typing_extensions import TypedDict
 
@@ -68,3 +69,15 @@ def test_only_our_saver_is_called_in_the_graphs_thread(is_ours, monkeypatch):
         graph.compile(saver).invoke({}, {"configurable": {"thread_id": "1"}}, durability="sync")
     here = {name: each == {threading.current_thread()} for name, each in threads.items()}
     assert here == {"put": is_ours, "put_writes": is_ours}
+
+
+def test_an_edge_sees_its_nodes_writes_and_copies_no_channel_of_another_edge(monkeypatch):
+    class Counted(TypedDict):
+        number: int
+
+    copied, copy = [], EphemeralValue.copy
+    monkeypatch.setattr(EphemeralValue, "copy", lambda one: copied.append(one) or copy(one))
+    graph = StateGraph(Counted).add_node("a", lambda state: {"number": state["number"] + 1})
+    graph.add_edge(START, "a").add_conditional_edges("a", lambda s: END if s["number"] else "a")
+    assert graph.compile().invoke({"number": -1}) == {"number": 1}
+    assert copied == []
