@@ -3,6 +3,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from functools import partial
 
 import pytest
@@ -60,6 +61,20 @@ def isolated(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
     for name in ("PYTHONDONTWRITEBYTECODE", "FORCE_COLOR", "NO_COLOR", "HANDRAIL_TURN_ID", "TMUX"):
         monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture
+def set_time_zone():
+    with pytest.MonkeyPatch.context() as patched:
+
+        def change(zone):
+            minutes = int(zone.utcoffset(None).total_seconds() // 60)
+            sign = "-" if minutes > 0 else "+"  # POSIX counts westwards
+            patched.setenv("TZ", f"ANY{sign}{abs(minutes) // 60}:{abs(minutes) % 60:02}")
+            time.tzset()
+
+        yield change
+    time.tzset()
 
 
 @pytest.fixture(params=["memory", "sqlite"])

@@ -1,6 +1,7 @@
 """Find the dates in a text, and decide whether a date has only moved with the clock."""
 
 import re
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -37,12 +38,13 @@ DATE = re.sub(r"\?P<\w+>", "?:", f"(?:{'|'.join(_FORMS)})")
 """Matches a date in any usual form, with its weekday and time if it has them. It has no groups."""
 
 _ANY_ZONE = timedelta(hours=14)
+_RECENT = timedelta(days=4)
 _MINUTES_A_DAY = 24 * 60
 
 
 @dataclass(frozen=True)
 class Period:
-    """When a recorded run was running."""
+    """When a recorded run was running, in its machine's time zone."""
 
     start: datetime
     end: datetime
@@ -53,33 +55,42 @@ def has_moved_with_the_clock(old: str, new: str, then: Period | None) -> bool:
 
     They may if the date has moved by the time that has passed, or if each is near its own time.
     """
+    now = datetime.fromtimestamp(time.time(), UTC).astimezone()
     for form in _FORMS:
         if (before := re.fullmatch(form, old)) and (after := re.fullmatch(form, new)):
             with suppress(ValueError):  # it is no date when it is read in this form
-                if _has_moved(before.groupdict(), after.groupdict(), then):
+                if _has_moved(before.groupdict(), after.groupdict(), then, now):
                     return True
     return False
 
 
-def _has_moved(before: dict[str, str], after: dict[str, str], then: Period | None) -> bool:
-    old, new, now = _read(before), _read(after), datetime.now(UTC)
+def _has_moved(
+    before: dict[str, str], after: dict[str, str], then: Period | None, now: datetime
+) -> bool:
+    old, new = _read(before), _read(after)
     if "year" not in before and "hour" in before:
-        return _has_time_of_day_moved(old, new, then)
+        return _has_time_of_day_moved(old, new, then, now)
     unit = _minutes if old.time() != new.time() else datetime.toordinal
     unit = _months if "year" in before and "day" not in before else unit
     if _is_near(new, Period(now, now), unit) and (not then or _is_near(old, then, unit)):
         return True
     if not then:
         return False
-    # A machine's time zone may have changed, but hardly in the minutes after a recording.
-    margin = min(_ANY_ZONE / 2, 5 * abs(now - then.start) + timedelta(minutes=1))
-    least = unit(now - margin) - unit(then.end + margin)
-    return least <= unit(new) - unit(old) <= unit(now + margin) - unit(then.start - margin)
+    # Code may name a third time zone. Soon after a recording, room for that would hide a date
+    # that is off by one day.
+    margin = timedelta(minutes=1) if now - then.end < _RECENT else _ANY_ZONE
+    return any(
+        unit(clock(now - margin)) - unit(clock(then.end + margin))
+        <= unit(new) - unit(old)
+        <= unit(clock(now + margin)) - unit(clock(then.start - margin))
+        for clock in (_in_utc, _in_local_time)
+    )
 
 
-def _has_time_of_day_moved(old: datetime, new: datetime, then: Period | None) -> bool:
-    now = datetime.now(UTC)
-    lateness = _minutes(now.astimezone().replace(tzinfo=UTC)) - _minutes(new)
+def _has_time_of_day_moved(
+    old: datetime, new: datetime, then: Period | None, now: datetime
+) -> bool:
+    lateness = _minutes(_in_local_time(now)) - _minutes(new)
     if lateness % _MINUTES_A_DAY <= 2:
         return True
     if not then:
@@ -89,7 +100,17 @@ def _has_time_of_day_moved(old: datetime, new: datetime, then: Period | None) ->
 
 
 def _is_near(date: datetime, period: Period, unit: Callable[[datetime], int]) -> bool:
-    return unit(period.start - _ANY_ZONE) <= unit(date) <= unit(period.end + _ANY_ZONE)
+    start, end = _in_utc(period.start), _in_utc(period.end)
+    return unit(start - _ANY_ZONE) <= unit(date) <= unit(end + _ANY_ZONE)
+
+
+def _in_utc(moment: datetime) -> datetime:
+    return moment.astimezone(UTC)
+
+
+def _in_local_time(moment: datetime) -> datetime:
+    """Return what the machine's clock showed, in the form that `_read` gives."""
+    return moment.replace(tzinfo=UTC)
 
 
 def _read(parts: dict[str, str]) -> datetime:

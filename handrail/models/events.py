@@ -161,6 +161,8 @@ class Opened(FromPeople):
     run_id: str
     opened_at: int = 0
     """The seconds since 1970, by which a rerun knows which dates have moved with the clock."""
+    utc_offset: int = 0
+    """The seconds by which the machine's clock was ahead of UTC."""
     limits: Json = Field(default_factory=dict)
     """The limits that the user changed on resuming."""
     edited_caps: list[str] = Field(default_factory=list)

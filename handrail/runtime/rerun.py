@@ -8,7 +8,7 @@ from base64 import b64encode
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from datetime import UTC, datetime
+from datetime import datetime, timedelta, timezone
 from pathlib import Path
 from typing import Self
 
@@ -288,11 +288,16 @@ def failed_in_rerun(
 
 
 def _period_of(recording: Recording) -> Period | None:
-    times = [event["opened_at"] for event in recording.arrivals if "opened_at" in event]
+    times = [_opened_at(event) for event in recording.arrivals if "opened_at" in event]
     if not times:
         return None
-    end = max(times) + recording.arrivals[-1].get("seconds", 0)
-    return Period(datetime.fromtimestamp(min(times), UTC), datetime.fromtimestamp(end, UTC))
+    seconds = recording.arrivals[-1].get("seconds", 0)
+    return Period(min(times), max(times) + timedelta(seconds=seconds))
+
+
+def _opened_at(event: Json) -> datetime:
+    zone = timezone(timedelta(seconds=event.get("utc_offset", 0)))
+    return datetime.fromtimestamp(event["opened_at"], zone)
 
 
 def _outcome(receipt: Receipt, has_edits: bool) -> Json:

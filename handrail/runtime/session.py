@@ -324,9 +324,11 @@ class Session:
         repository = workspace.repository if workspace else None
         limits = view.limits.changed(self.changes.get("limits", {}))
         sync = None if self.has_opened else self.changes.get("sync")
+        now = time.time()
         opened = Opened(
             run_id=self.run_id,
-            opened_at=int(time.time()),
+            opened_at=int(now),
+            utc_offset=time.localtime(now).tm_gmtoff,
             caps=limits.model_dump(include=EXECUTOR_CAPS | ({"max_steps"} if graph else set())),
             graph=graph and graph.outline,
             shares=workspace.settings.shares if workspace else [],

@@ -37,6 +37,8 @@ from handrail.store.files import (
 
 FORMAT = 2
 
+_CLOCK = ("opened_at", "utc_offset")
+"""When and where a run was started or resumed. They share the line of the `_TIMES`."""
 _TIMES = ("began", "seconds", "needed")
 """Running totals. They have their own line, or one slow turn would change every later line."""
 _ESCAPED = re.compile("[\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -103,10 +105,9 @@ def _lines(recording: Recording) -> Iterator[Json]:
             yield from _call_lines(calls, bases, len(written))
             written += calls
         yield body
-    opened_at = [
-        each.get("opened_at", 0) for each in recording.arrivals if each["kind"] == "opened"
-    ]
-    yield {"times": list(map(_times, recording.arrivals)), "opened_at": opened_at}
+    opened = [each for each in recording.arrivals if each["kind"] == "opened"]
+    clock = {key: [each.get(key, 0) for each in opened] for key in _CLOCK}
+    yield {"times": list(map(_times, recording.arrivals)), **clock}
     if recording.calls:
         yield {"call_times": [call.seconds for call in written]}
     yield {"end": recording.concluded}
@@ -132,7 +133,7 @@ def _arrivals(recording: Recording) -> Iterator[tuple[int, Json]]:
     step = 0
     for event in recording.arrivals:
         step += is_turn(event)
-        kept = _without(event, "run_id", "opened_at", *_TIMES)
+        kept = _without(event, "run_id", *_CLOCK, *_TIMES)
         if "charges" in kept:  # charges are numbered across all the runs of a database
             kept["charges"] = [_without(charge, "number") for charge in kept["charges"]]
         if "change" in kept:  # the diff has the same content, in a readable form
@@ -146,11 +147,11 @@ def _times(event: Json) -> list[Any]:
 
 
 def _assembled(parts: dict[str, list[Any]]) -> Recording:
-    numbers, opened_at = count(1), iter(parts.get("opened_at", [[]])[0])
+    numbers, clock = count(1), {key: iter(parts.get(key, [[]])[0]) for key in _CLOCK}
     for event, times in zip(parts["arrival"], parts["times"][0], strict=True):
         event.update(zip(_TIMES, times, strict=False))
         if event["kind"] == "opened":
-            event["run_id"], event["opened_at"] = parts["run_id"][0], next(opened_at, 0)
+            event.update({key: next(clock[key], 0) for key in _CLOCK}, run_id=parts["run_id"][0])
         for charge in event.get("charges", ()):
             charge["number"] = next(numbers)
     return Recording(

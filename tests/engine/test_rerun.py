@@ -9,7 +9,7 @@ import sys
 import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
-from datetime import datetime, timedelta
+from datetime import datetime, timedelta, timezone
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -151,12 +151,23 @@ def test_a_date_may_differ_only_if_it_has_moved_with_the_clock(offline, monkeypa
 
     then, now = datetime.now() - timedelta(40), datetime.now()
     with monkeypatch.context() as patched:
-        patched.setattr(session, "time", SimpleNamespace(time=then.timestamp))
+        patched.setattr(
+            session, "time", SimpleNamespace(time=then.timestamp, localtime=time.localtime)
+        )
         _, path = saved(crew(then))
     offline()
     assert crew(now).rerun(path).status == "done"
     assert diverges(crew(now, model="gpt-4o-2024-06-22"), path)[0] == "calls[0].model"
     assert diverges(crew(now, cutoff="2019-06-30"), path)[0] == "calls[0].messages[0].content"
+
+
+def test_a_recording_knows_the_time_zone_that_it_was_made_in(offline, set_time_zone):
+    crew = team(lambda turn: ask(f"Due {datetime.now() + timedelta(30):%F %R}"))
+    set_time_zone(timezone(timedelta(hours=-8)))
+    _, path = saved(crew)
+    offline()
+    set_time_zone(timezone(timedelta(hours=5.5)))
+    assert crew.rerun(path).status == "done"
 
 
 def test_the_times_in_a_listing_and_a_log_of_a_scratch_clone_may_differ(offline, repo, monkeypatch):
@@ -171,7 +182,9 @@ def test_the_times_in_a_listing_and_a_log_of_a_scratch_clone_may_differ(offline,
 
     then = datetime.now() - timedelta(40)
     with monkeypatch.context() as patched:
-        patched.setattr(session, "time", SimpleNamespace(time=then.timestamp))
+        patched.setattr(
+            session, "time", SimpleNamespace(time=then.timestamp, localtime=time.localtime)
+        )
         _, path = saved(crew(then))
     offline()
     assert crew(datetime.now()).rerun(path).status == "done"

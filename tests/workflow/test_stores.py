@@ -45,7 +45,7 @@ def test_a_rerun_needs_no_store_of_that_time_and_notices_another_write(db):
     assert flow.rerun("run", db) == result
     store.delete(USER, "born")
     assert (flow.rerun("run", db), store.search(())) == (result, [])
-    day = 5
+    day = 25  # the next day would pass for the clock's move, if this test ran over midnight
     with pytest.raises(Divergence, match=r"store_calls\[1\].value.on"):
         flow.rerun("run", db)
 
