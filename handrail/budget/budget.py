@@ -260,9 +260,7 @@ class Account:
             self._require_open()
             with self._outermost.up_to_date():
                 fit, level = self._fit(want, Budget.held)
-                if patient and fit.units < want.most and self._may_gain(want, fit):
-                    return None
-                if patient and fit.units < want.enough and want.is_outdated():
+                if patient and self._is_worth_waiting(want, fit):
                     return None
                 units = self._grant(want, fit, level)
                 self._record_need(self._held_while_waiting() + want.usage(want.least))
@@ -403,6 +401,11 @@ class Account:
     def _should_wait(self, want: Want) -> bool:
         now, _ = self._fit(want, Budget.held)
         return self._may_gain(want, now)
+
+    def _is_worth_waiting(self, want: Want, now: Fit) -> bool:
+        if now.units < want.most and self._may_gain(want, now):
+            return True
+        return now.units < want.enough and want.is_outdated()
 
     def _may_gain(self, want: Want, now: Fit) -> bool:
         """Return whether refunds could make more fit than does now."""

@@ -7,7 +7,6 @@ is free, and an output limit that keeps it inside that share.
 import math
 import time
 from collections.abc import Callable
-from functools import cache, partial
 from typing import NamedTuple
 
 from handrail.budget import Want
@@ -53,6 +52,7 @@ class Allowance:
         self.limit: int | None = None
         """The output limit that this try sends, if it is not the request's own."""
         self._tariff, self._has_cap, self._granted_at = prices.FREE, False, 0.0
+        self._worst_case = prices.WorstCase(self._tariff, self._terms)
         self._input_bound, self._spent_when_asked = 0, NO_USAGE
         self._input_count: int | None = None
         """The provider's count of the input, once it was asked. It is 0 if it could not say."""
@@ -76,8 +76,7 @@ class Allowance:
         free = _Free(*self._meter.account.free())
         self._has_cap = free != (None, None)
         self._tariff = self._tariff_under(free)
-        # Prices are slow to look up. They can change by the hour, so each try does it anew.
-        self._worst_case = cache(partial(prices.worst_case, self._tariff, self._terms))
+        self._worst_case = prices.WorstCase(self._tariff, self._terms)  # prices change by the hour
         self._input_bound = self._history.input_bound(self._input, self._tariff.window)
         if not self._has_cap:
             expected = _ENOUGH_OUTPUT if self._users_limit is None else self._users_limit
@@ -212,8 +211,7 @@ class Allowance:
 
     def _want(self, least: int, enough: int, most: int) -> Want:
         terms = self._terms
-        read_again = most if terms.is_open_ended else 0  # after a tool that the provider runs
-        fixed_usd, per_token = self._worst_case(self._input_bound, read_again)
+        fixed_usd, per_token = self._worst_case.within(self._input_bound, most)
         return Want(
             Usage(tokens=self._input_bound, usd=fixed_usd),
             least,

@@ -69,7 +69,7 @@ class Comparison:
 
         @lru_cache(maxsize=4096)  # each request of a conversation repeats the same texts
         def masked(text: str) -> Any:
-            for pattern in patterns:
+            for pattern in patterns:  # `self` here would make a reference cycle
                 text = pattern.sub("", text)
             return mask(text)
 

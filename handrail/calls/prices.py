@@ -161,29 +161,38 @@ def cost_of(outcome: Outcome, terms: Terms, find: Callable[[str], Tariff | None]
     return dollars(total)
 
 
-def worst_case(
-    tariff: Tariff, terms: Terms, input_tokens: int, read_again: int
-) -> tuple[float, float]:
-    """Return the most that a request may cost: fixed dollars, and dollars for each output token.
+class WorstCase:
+    """The most that one request may cost. It keeps its answers, as prices are slow to look up."""
 
-    The second is for one token of one choice. `input_tokens` is an upper bound on the input, and
-    `read_again` on the output that the model reads again within the call.
-    """
-    # The account's settings may choose the region, and also the tier if the request leaves it open.
-    asked = "priority" if terms.tier in (None, "auto") else terms.tier
-    tiers = ("standard us", f"{asked} us")
-    input_units = [_INPUT, "input_image_tokens", terms.dearest_input or _WRITE]
-    if terms.is_open_ended:
-        input_units += ["input_audio_tokens", "input_video_tokens"]
-    fees = {**terms.worst_counts, "requests": 1}
-    now, fixed, per_token = datetime.now(UTC), 0.0, 0.0
-    for at in (now, now + _LONGEST_CALL):  # an off-peak price may end during the call
-        for tier in tiers:
-            rates = tariff.rates(input_tokens + read_again, tier, at)
-            usd = input_tokens * max(rates.get(unit, 0) for unit in input_units)
-            fixed = max(fixed, usd + sum(rates.get(unit, 0) * n for unit, n in fees.items()))
-            per_token = max([per_token, *(rates[u] for u in rates if u.startswith("output_"))])
-    return dollars(fixed), per_token
+    def __init__(self, tariff: Tariff, terms: Terms) -> None:
+        self._tariff, self._terms = tariff, terms
+        self._known: dict[tuple[int, int], tuple[float, float]] = {}
+
+    def within(self, input_tokens: int, output_tokens: int) -> tuple[float, float]:
+        """Return the fixed dollars, and the dollars for each output token of one choice."""
+        # After a tool that the provider runs, the model reads its own output again.
+        lengths = input_tokens, input_tokens + output_tokens * self._terms.is_open_ended
+        if lengths not in self._known:
+            self._known[lengths] = self._look_up(*lengths)
+        return self._known[lengths]
+
+    def _look_up(self, input_tokens: int, longest_input: int) -> tuple[float, float]:
+        terms = self._terms
+        # The account's settings may choose the region, and the tier if the request leaves it open.
+        asked = "priority" if terms.tier in (None, "auto") else terms.tier
+        tiers = ("standard us", f"{asked} us")
+        input_units = [_INPUT, "input_image_tokens", terms.dearest_input or _WRITE]
+        if terms.is_open_ended:
+            input_units += ["input_audio_tokens", "input_video_tokens"]
+        fees = {**terms.worst_counts, "requests": 1}
+        now, fixed, per_token = datetime.now(UTC), 0.0, 0.0
+        for at in (now, now + _LONGEST_CALL):  # an off-peak price may end during the call
+            for tier in tiers:
+                rates = self._tariff.rates(longest_input, tier, at)
+                usd = input_tokens * max(rates.get(unit, 0) for unit in input_units)
+                fixed = max(fixed, usd + sum(rates.get(unit, 0) * n for unit, n in fees.items()))
+                per_token = max([per_token, *(rates[u] for u in rates if u.startswith("output_"))])
+        return dollars(fixed), per_token
 
 
 def _at_length(price: Any, input_tokens: int) -> float:

@@ -172,3 +172,8 @@ class Lease(Record):
     @property
     def is_turn(self) -> bool:
         return bool(self.role) and self.stage != Stage.LAND
+
+    @property
+    def calls_an_agent(self) -> bool:
+        """Whether it is a turn of a team's role. A workflow's whole graph is a turn too."""
+        return self.is_turn and self.stage != Stage.GRAPH

@@ -55,7 +55,7 @@ class Pool(Threads):
 
 def outcome_of(job: Job) -> Finished | Halt | None:
     """Do what the journal does not have of the job. Return the record, or None if cancelled."""
-    if job.listener and job.lease.is_turn and job.lease.stage != Stage.GRAPH:
+    if job.listener and job.lease.calls_an_agent:
         return listening(job.listener, lambda c: outcome_of(replace(job, listener=None, config=c)))
     try:
         finished = job.context.budget.journal.recorded(job.lease.id) or _do(job)
@@ -99,8 +99,7 @@ def _do(job: Job) -> Finished:
     view, lease, workspace = job.view, job.lease, job.context.workspace
     check_of = partial(check_of_files, job)
     # A turn has a meter of its own, so it needs this one only for the setup of its clone.
-    is_bare_turn = lease.is_turn and lease.stage != Stage.GRAPH and not workspace
-    with nullcontext() if is_bare_turn else _metering_checks(job):
+    with nullcontext() if lease.calls_an_agent and not workspace else _metering_checks(job):
         match lease.stage:
             case Stage.LAND:
                 assert job.verified is not None

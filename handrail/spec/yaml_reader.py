@@ -76,11 +76,11 @@ def read_yaml(text: str) -> Any:
 def _events_in(text: str) -> Iterator[Any]:
     try:
         yield from YAML(typ="safe", pure=True).parse(text)
-    except (AssertionError, OverflowError, ValueError) as error:
-        # The parser lets these out of `chr`, and out of its reading of a version after 1.2.
-        if isinstance(error, OverflowError) or str(error).startswith("chr()"):
-            raise ValueError(f"a \\U in double quotes names no character; {_QUOTE_IT}") from None
-        raise ValueError("it names an unknown version of YAML; remove the %YAML line") from None
+    except (AssertionError, OverflowError, ValueError):
+        # The parser lets these out of its reading of a version after 1.2, and out of `chr`.
+        if re.search(r"^\ufeff?%YAML +(?!1\.[12]\s)\d", text, re.MULTILINE):
+            raise ValueError("it names an unknown version of YAML; remove the %YAML line") from None
+        raise ValueError(f"a \\U in double quotes names no character; {_QUOTE_IT}") from None
 
 
 def _error(mark: Any, problem: str) -> ValueError:

@@ -3,7 +3,6 @@
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from copy import copy
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any, Literal, Self, cast
@@ -91,10 +90,9 @@ class StateView:
 
     @cached_property
     def limits(self) -> Limits:
-        limits = copy(_limits_in(to_json(self.state["limits"])))
-        for name in ROLE_SHARES:  # these dicts can be changed, and other runs share the cache
-            vars(limits)[name] = dict(getattr(limits, name))
-        return limits
+        cached = _limits_in(to_json(self.state["limits"]))
+        # A node could change these dicts, and other runs share the cache.
+        return cached.model_copy(update={name: dict(getattr(cached, name)) for name in ROLE_SHARES})
 
     @cached_property
     def spend(self) -> Spend:

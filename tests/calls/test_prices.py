@@ -1,11 +1,13 @@
 """Tariffs, against the price list's own arithmetic."""
 
+from dataclasses import replace
+
 import pytest
 from genai_prices import Usage, calc_price
 from genai_prices.data_snapshot import get_snapshot
 
 from handrail import Price
-from handrail.calls.prices import FREE, cost_of, tariff_for, worst_case
+from handrail.calls.prices import FREE, WorstCase, cost_of, tariff_for
 from handrail.calls.protocols import PROTOCOLS, Terms
 
 PLAIN = {"input_tokens": 100_000, "output_tokens": 10_000}
@@ -28,7 +30,8 @@ def list_price(model, counts, provider=None, **context):
 
 def worst(model, counts, **terms):
     tariff, output = tariff_for(model, None), counts["output_tokens"]
-    fixed, each = worst_case(tariff, Terms(model, "", 0, **terms), counts["input_tokens"], 0)
+    most = WorstCase(tariff, Terms(model, "", 0, **terms))
+    fixed, each = most.within(counts["input_tokens"], output)
     return fixed + each * output
 
 
@@ -194,6 +197,9 @@ def test_the_worst_case_is_the_dearest_bill_that_the_request_allows(model, terms
 
 def test_output_that_is_read_again_can_reach_the_price_of_a_long_input():
     tariff, terms = tariff_for("gpt-5.4", None), Terms("gpt-5.4", "", 0, tier="default")
-    _, with_long_input = worst_case(tariff, terms, 300_000, 0)
-    assert worst_case(tariff, terms, 200_000, 100_000)[1] == with_long_input
-    assert worst_case(tariff, terms, 200_000, 0)[1] < with_long_input
+    plain = WorstCase(tariff, terms)
+    with_server_tools = WorstCase(tariff, replace(terms, is_open_ended=True))
+    _, with_long_input = plain.within(300_000, 0)
+    assert with_server_tools.within(200_000, 1_000)[1] < with_long_input
+    assert with_server_tools.within(200_000, 100_000)[1] == with_long_input
+    assert plain.within(200_000, 100_000)[1] < with_long_input

@@ -199,6 +199,7 @@ def test_other_slips_are_named_with_their_line(name, text, message):
         pytest.param(f"%YAML 1.{'2' * 5000}\n---\n{START}", "remove the %YAML", id="long version"),
         (r'a: "\UFFFFFFFF"', "no character"),
         (r'a: "\U00110000"', "no character"),
+        ('%YAML 1.2\n---\na: "\\U00110000"', "no character"),
     ],
 )
 def test_what_the_yaml_parser_crashes_on_is_bad_input(text, message):
