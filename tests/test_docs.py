@@ -8,6 +8,7 @@ import tomllib
 from pathlib import Path
 
 import pytest
+from jinja2 import Environment, nodes
 
 from handrail import Failed, Task, Workspace
 from handrail.cli.commands import app
@@ -180,6 +181,18 @@ def test_the_source_files_that_are_named_exist(page):
     packages = "|".join(path.parent.name for path in ROOT.glob("handrail/*/__init__.py"))
     for name in re.findall(rf"`(?:handrail/)?((?:{packages})/[\w/]*(?:\.py)?)`", page.read_text()):
         assert (ROOT / "handrail" / name).exists()
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("benchmarks/templates/*")), ids=lambda p: p.stem)
+def test_the_benchmarks_would_write_the_sentences_that_the_docs_have(path):
+    docs = "".join(page.read_text() for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")))
+    template = Environment(trim_blocks=True).parse(path.read_text())
+    parts = [
+        part for each in template.body if isinstance(each, nodes.Output) for part in each.nodes
+    ]
+    texts = [part.data.strip() for part in parts if isinstance(part, nodes.TemplateData)]
+    assert texts
+    assert [text for text in texts if text not in docs] == []
 
 
 def test_every_ledger_code_is_listed():

@@ -9,8 +9,9 @@ from handrail.address import Address
 from handrail.cli.terminal import command_for, plain_console
 from handrail.engine.steering import store_amendment, store_note
 from handrail.errors import InputError, printable
-from handrail.models import GOAL, TaskStatus
+from handrail.models import GOAL, Stage, TaskStatus
 from handrail.rules.amendments import Changes
+from handrail.state import StateView
 from handrail.store import Store
 from handrail.store.store import saved_state
 from handrail.threads import POLL_SECONDS
@@ -33,7 +34,18 @@ def tell(run_id: str, task_id: str, text: str, db: Address) -> None:
             next_step = f"It has failed, so for that turn: {retry}"
         else:
             next_step = "" if store.drivers.is_driven(run_id) else _to_go_on(store, run_id, db)
-    plain_console().print(f"Task {task_id} will be told in its next turn. {next_step}".rstrip())
+    said = [f"Task {task_id} will be told in its next turn.", next_step]
+    if _may_be_done(view, task_id):
+        said.insert(1, "It will have none if its work is accepted as it is.")
+    plain_console().print(" ".join(said).rstrip())
+
+
+def _may_be_done(view: StateView, task_id: str) -> bool:
+    """Return whether the task's worker has begun what may be its last turn, or has finished it."""
+    if task_id not in view.state["tasks"] or view.status(task_id) == TaskStatus.FAILED:
+        return False
+    has_lease = any(lease.task_id == task_id for lease in view.leases.values())
+    return has_lease or view.progress(task_id).stage != Stage.WORK
 
 
 def amend(

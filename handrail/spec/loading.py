@@ -105,7 +105,8 @@ def _load(
     with _errors_in(Path(path)):
         stored = _resolve(spec, Path(path), known, agent, objective)
         # With this, a resume skips a file that is unchanged and has nothing more to read.
-        if not (spec.notify or any(role.get("skill") for role in stored["spec"]["roles"])):
+        has_skill = any(role.get("skill") for role in stored["spec"]["roles"])
+        if not (spec.notify or has_skill or any(task.each for task in spec.tasks)):
             stored["digest"] = digest_of(Path(path))
         built = _build(stored, spec.notify)
     return replace(built, unused=list(_unused(spec, agent)))

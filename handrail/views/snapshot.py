@@ -125,11 +125,14 @@ class Snapshot:
 
     def result_of(self, task_id: str) -> TaskResult:
         view, progress = self.view, self.view.progress(task_id)
+        # A worker gets a person's words as feedback too, but they are not why its task failed.
+        has_failed = progress.status == TaskStatus.FAILED
+        told = {answer.text for answer in progress.answers if has_failed}
         return TaskResult(
             status=progress.status,
             reason=progress.reason,
             output=typed_output(view, self._roster, task_id),
-            feedback=progress.objections,
+            feedback=[each for each in progress.objections if each not in told],
             commit=view.commit_of(task_id),
             spend=progress.spent,
         )

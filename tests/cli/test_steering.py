@@ -71,6 +71,31 @@ def test_a_resume_says_that_a_skill_has_changed(cli):
     assert "To take up the change: handrail amend r" in cli("resume", "r").stdout
 
 
+def test_a_resume_says_that_a_glob_matches_other_files(cli):
+    write(".", {"a.txt": ""})
+    cli("run", spec("agent:work", [{"id": "{stem}", "each": "*.txt"}]), "--run-id", "r")
+    assert "handrail amend r" not in cli("resume", "r").stdout
+    write(".", {"b.txt": ""})
+    assert "To take up the change: handrail amend r" in cli("resume", "r").stdout
+
+
+def test_a_persons_note_is_not_given_as_the_cause_of_a_failure(cli):
+    given = spec(["sh", "-c", "echo No disk >&2; exit 1"], "a", limits={"max_attempts": 1})
+    cli("run", given, "--run-id", "r")
+    ran = cli("retry", "r", "a", "--note", "Take your time", "--json")
+    feedback = json.loads(ran.stdout)["tasks"]["a"]["feedback"]
+    assert feedback and all("No disk" in each for each in feedback)
+    assert "Take your time" not in cli("status", "r").stdout
+
+
+def test_a_task_whose_work_is_in_review_is_promised_no_turn(cli):
+    roles = [{"agent_id": name, "python": "agent:work"} for name in ("a", "reviewer")]
+    given = launch_spec(*roles, tasks=[{"id": "t"}, {"id": "u"}], limits={"max_steps": 1})
+    cli("run", given, "--run-id", "r")
+    assert "It will have none if its work is accepted" in cli("tell", "r", "t", "Hurry").stdout
+    assert "It will have none" not in cli("tell", "r", "u", "Hurry").stdout
+
+
 def test_an_amendment_cannot_change_how_work_is_routed(cli):
     cli("run", given := spec("agent:work", [{"id": "a"}]), "--run-id", "r")
     document = json.loads(Path(given).read_text())
