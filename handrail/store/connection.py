@@ -77,6 +77,9 @@ class Connection(ABC):
                 raise StorageError(f"{self} is damaged: a row cannot be read") from error
             finally:
                 self._current = None
+                must_sync, self._must_be_durable = self._must_be_durable, False
+        if must_sync:
+            self._sync()  # without the lock, so that other threads need not wait for the disk
 
     def read(self, query: str, *values: object) -> list[Any]:
         with self.use() as sql:
@@ -109,6 +112,9 @@ class Connection(ABC):
 
     def __str__(self) -> str:
         return str(self.address or "in memory")
+
+    def _sync(self) -> None:  # noqa: B027
+        """Wait until all commits are on the disk. A server does that at each commit."""
 
     def _failed(self, message: str) -> StorageError:
         self.failure = None if self._recovers else message

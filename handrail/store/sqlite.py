@@ -100,19 +100,18 @@ class Sqlite(Connection):
                 if lock_run is not None:
                     self.raw.execute("BEGIN IMMEDIATE")
                 yield self.raw
-            if self._must_be_durable and self.address:
-                self._must_be_durable = False
-                self._sync_log(self.address)
         except sqlite3.Error as error:
             raise self._failed(f"{self}: {error}") from error
 
     def _close(self) -> None:
         self.raw.close()
 
-    def _sync_log(self, path: Path) -> None:
+    def _sync(self) -> None:
+        if self.address is None:
+            return
         try:
             # SQLite holds no lock on its log, so closing the file here drops none.
-            with suppress(FileNotFoundError), _beside(path, "-wal").open("rb") as log:
+            with suppress(FileNotFoundError), _beside(self.address, "-wal").open("rb") as log:
                 os.fsync(log.fileno())
         except OSError as error:
             raise self._failed(f"{self}: {error.strerror}") from error

@@ -11,6 +11,7 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from pathlib import Path
+from threading import Event
 
 import pytest
 
@@ -210,11 +211,14 @@ def test_no_lock_file_outlasts_its_run_or_a_kill_that_is_cleaned(cli, tmp_path, 
     assert [*DB.parent.glob("*-locks/*")] == []
 
 
+def is_the_log(file):
+    log = Path(f"{DB}-wal")
+    return log.exists() and os.path.samestat(os.fstat(file), log.stat())
+
+
 def test_a_turns_result_is_on_the_disk_before_the_next_turn_starts(monkeypatch):
     def note_and_sync(file):
-        if Path(f"{DB}-wal").exists() and os.path.samestat(
-            os.fstat(file), Path(f"{DB}-wal").stat()
-        ):
+        if is_the_log(file):
             with closing(Store(DB, read_only=True)) as store:
                 synced.extend(n for n in "ab" if store.journal("r").recorded(f"{n}/1"))
         sync(file)
@@ -223,6 +227,27 @@ def test_a_turns_result_is_on_the_disk_before_the_next_turn_starts(monkeypatch):
     monkeypatch.setattr(os, "fsync", note_and_sync)
     result = team(lambda turn: list(synced)).run(goal("a", "b"), DB, "r")
     assert (result.tasks["b"].output, synced[-1]) == (["a"], "b")
+
+
+def test_a_turn_that_waits_for_the_disk_does_not_hold_up_the_others(monkeypatch):
+    def sync_slowly(file):
+        if is_the_log(file) and not is_syncing.is_set():
+            is_syncing.set()
+            waited_for_b.append(has_paid.wait(PATIENCE))
+        sync(file)
+
+    def work(turn):
+        if turn.handoff.task_id == "b":
+            assert is_syncing.wait(PATIENCE)
+            with turn.reserve(tokens=2) as charge:
+                charge.settle(tokens=1)
+            has_paid.set()
+        return "done"
+
+    is_syncing, has_paid, waited_for_b, sync = Event(), Event(), [], os.fsync
+    monkeypatch.setattr(os, "fsync", sync_slowly)
+    result = team(work, max_children=2).run(goal("a", "b"), DB)
+    assert (result.status, waited_for_b) == ("done", [True])
 
 
 def test_two_never_hold_a_run_though_its_lock_file_comes_and_goes():
