@@ -16,8 +16,8 @@ from rich.console import Console
 
 from handrail.address import Address
 from handrail.cli.flags import DONE, STOPPED, WAITING, NewLimits, RunFlags, TmuxFlags, limit_changes
+from handrail.cli.output_filter import OutputFilter
 from handrail.cli.terminal import (
-    OutputFilter,
     answer_command,
     command_for,
     json_output,

@@ -20,7 +20,7 @@ from rich.console import Console
 
 from handrail.address import Address, address_of, in_full, lanes_of
 from handrail.cli.flags import TmuxFlags
-from handrail.cli.terminal import OutputFilter
+from handrail.cli.output_filter import OutputFilter
 from handrail.engine.run import Run
 from handrail.errors import InputError, requiring_extra
 from handrail.process import marked

@@ -195,7 +195,8 @@ class Checkpoints:
         number, values = self._snapshot_before(saved)
         rows = saved.run_id, 0, number
         last = self._db.read(_LAST_WITH_ENTRIES, *rows) if self._is_brief else []
-        wanted = last[0][0] if last else 0, '%"gate":%', '%"arrivals":%'
+        # No opening quotes: LIKE would stop to compare at each of the many quotes in a row.
+        wanted = last[0][0] if last else 0, '%gate":%', '%arrivals":%'
         by_key = _writes_by_key(self._db.read(_LIST_WRITES, *wanted, *rows))
         return number, values | {key: [*chain.from_iterable(by_key[key])] for key in _LISTS}
 
