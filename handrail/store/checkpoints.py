@@ -167,7 +167,7 @@ class Checkpoints:
             query = f"SELECT ledger, body {_BETWEEN} AND ledger IS NOT NULL ORDER BY number"
             rows = self._db.read(query, run_id, after, saved.number)
             times = (datetime.fromisoformat(from_json(body)[0]["ts"]) for _, body in rows)
-            written = zip(times, _parsed([text for text, _ in rows]), strict=True)
+            written = zip(times, (from_json(text) for text, _ in rows), strict=True)
             return saved.number, [(time, entry) for time, entries in written for entry in entries]
 
     def last_entry(self, run_id: str) -> Json | None:
@@ -236,8 +236,8 @@ def _is_snapshot_due(superstep: int) -> bool:
 
 def _writes_by_key(rows: list[tuple[str | None, str | None]]) -> dict[str, list[Any]]:
     by_key: dict[str, list[Any]] = {key: [] for key in GROWING}
-    by_key["ledger"] = _parsed([ledger for ledger, _ in rows if ledger])
-    for writes in _parsed([writes for _, writes in rows if writes]):
+    by_key["ledger"] = [from_json(ledger) for ledger, _ in rows if ledger]
+    for writes in (from_json(writes) for _, writes in rows if writes):
         for key, write in writes.items():
             by_key[key].append(write)
     return by_key
@@ -250,7 +250,3 @@ def or_damaged(run_id: str) -> Iterator[None]:
         yield
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise StorageError(f"the checkpoints of run {run_id!r} are damaged") from error
-
-
-def _parsed(texts: list[str]) -> list[Any]:
-    return list(from_json(f"[{','.join(texts)}]"))
