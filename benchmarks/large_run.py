@@ -83,6 +83,7 @@ def _to_the_first_turn(folder: Path, *arguments: str) -> float:
     first_turn = float((folder / "killed").read_text().split()[0])
     shutil.rmtree(folder / _DB.parent)
     shutil.copytree(folder / "as-killed", folder / _DB.parent)
+    os.sync()  # or the next command's first fsync would write this whole copy to the disk
     return first_turn - float((folder / "began").read_text())
 
 
