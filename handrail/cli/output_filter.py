@@ -12,6 +12,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from multiprocessing.connection import wait as ready
 from typing import TextIO
 
@@ -33,8 +34,9 @@ class OutputFilter:
         self._out, self._err = _Stream(1, sys.__stdout__), _Stream(2, sys.__stderr__)
         self.terminal = self._out.real
         """The real standard output, for handrail's own view of the run."""
+        self._writers = partial(self._write, self._out), partial(self._write, self._err)
         self._routing = ExitStack()
-        self._routing.enter_context(live_output.routing_prints(self._out.write, self._err.write))
+        self._routing.enter_context(live_output.routing_prints(*self._writers))
         atexit.register(self.finish)
 
     @contextmanager
@@ -43,7 +45,7 @@ class OutputFilter:
         for stream, proxy in ((self._out, sys.stdout), (self._err, sys.stderr)):
             stream.live_proxy = proxy if hasattr(proxy, "rich_proxied_file") else None
         try:
-            with live_output.routing_prints(self._out.write, self._err.write):
+            with live_output.routing_prints(*self._writers):
                 yield
         finally:
             self.finish()
@@ -58,6 +60,11 @@ class OutputFilter:
         devnull = os.open(os.devnull, os.O_WRONLY)
         for stream in (self._out, self._err):
             os.dup2(devnull, stream.real.fileno(), inheritable=False)
+
+    def _write(self, stream: "_Stream", text: str) -> None:
+        for each in (self._out, self._err):  # they often share a screen, so keep their order
+            each.catch_up()
+        stream.write(text)
 
 
 class _Stream:
@@ -82,13 +89,17 @@ class _Stream:
         os.close(write_end)
         spawn(self._follow_pipe)
 
+    def catch_up(self) -> None:
+        """Show what has been written straight to the file descriptor."""
+        if os.getpid() == self._pid:
+            with self._lock:
+                self._read_pipe()
+
     def write(self, text: str) -> None:
         if os.getpid() != self._pid:  # in a forked child, the lock may never be released
             os.write(self._fd, text.encode())
             return
         with self._lock:
-            if ready([self._pipe], timeout=0):  # earlier output comes first
-                self._read_pipe()
             self._filter(live_output.source(), text)
 
     def finish(self) -> None:

@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import re
 import subprocess
 from contextlib import suppress
 from pathlib import Path
@@ -60,6 +61,20 @@ def test_however_it_is_printed_a_key_is_hidden_and_escapes_are_inert(printer, cl
     assert_is_safe(ran.stdout + ran.stderr)
     assert "late [LATE_TOKEN]" in ran.stdout + ran.stderr
     assert not flags or json.loads(ran.stdout)["status"] == "done"
+
+
+def test_what_went_to_the_other_descriptor_is_shown_before_a_later_print(cli):
+    module = """
+import os
+def work(turn):
+    for _ in range(200):
+        os.write(2, b"earlier\\n")
+        print("later")
+    return "work"
+"""
+    write(".", {"both.py": module})
+    ran = cli("run", spec("both:work", "a"), "--json")
+    assert re.findall("earlier|later", ran.stderr) == ["earlier", "later"] * 200
 
 
 def test_a_worker_hides_them_from_the_first_import_on(printer, cli):
