@@ -160,7 +160,8 @@ def spawn(work: Callable[[], T]) -> Future[T]:
 
     def run() -> None:
         try:
-            future.set_result(work())
+            # From Python 3.14 a thread keeps its context, which would hold the turn in a cycle.
+            future.set_result(copy_context().run(work))
         except BaseException as error:
             future.set_exception(error)
 
