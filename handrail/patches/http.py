@@ -272,8 +272,9 @@ def _patch_urllib(current: Current, urllib: Any) -> None:
 def _http_response(head: Head, pieces: Generator[bytes, None, None]) -> Any:
     """Return a response of `http.client`, which reads the reply as it would from a socket."""
     lines = [f"HTTP/1.1 {head.status} {head.reason}", *map(": ".join, head.headers), "", ""]
-    file = io.BufferedReader(_File(pieces, start="\r\n".join(lines).encode("latin-1", "replace")))
-    socket: Any = SimpleNamespace(makefile=lambda mode: file)
+    start = "\r\n".join(lines).encode("latin-1", "replace")
+    # The garbage collector closes older objects first, and a response needs its file to close.
+    socket: Any = SimpleNamespace(makefile=lambda mode: io.BufferedReader(_File(pieces, start)))
     response = http.client.HTTPResponse(socket)
     response.begin()
     return response

@@ -156,3 +156,18 @@ import aiohttp
 assert aiohttp.ClientSession._request.__code__.co_filename.endswith("patches/http.py")
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_a_reply_to_urllib_that_is_left_open_is_collected_quietly():
+    program = """
+import gc
+from handrail.patches.http import Head, _http_response
+gc.disable()
+cycle = [_http_response(Head.of(500, []), (piece for piece in [b"{}"]))]
+cycle.append(cycle)
+del cycle
+gc.collect()
+"""
+    # Before Python 3.13, only its development mode shows an error in closing a file.
+    ran = subprocess.run([sys.executable, "-X", "dev", "-c", program], capture_output=True)
+    assert (ran.returncode, ran.stderr) == (0, b"")
